@@ -1,0 +1,60 @@
+cmake_minimum_required(VERSION 3.18)
+project(forerun LANGUAGES CXX)
+
+set(CMAKE_CXX_STANDARD 17)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+
+find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
+find_package(nanobind CONFIG REQUIRED)
+find_package(Threads REQUIRED)
+
+# The plan's records are defined in Python; C++ gets them from this generated header.
+set(LAYOUT_SOURCE ${CMAKE_SOURCE_DIR}/src/forerun/layout.py)
+set(LAYOUT_HEADER ${CMAKE_BINARY_DIR}/generated/layout.h)
+add_custom_command(
+  OUTPUT ${LAYOUT_HEADER}
+  COMMAND Python::Interpreter ${CMAKE_SOURCE_DIR}/csrc/generate_layout.py ${LAYOUT_SOURCE}
+          ${LAYOUT_HEADER}
+  DEPENDS ${LAYOUT_SOURCE} csrc/generate_layout.py)
+add_custom_target(layout DEPENDS ${LAYOUT_HEADER})
+
+function(use_common_settings target)
+  add_dependencies(${target} layout)
+  target_include_directories(${target} PRIVATE csrc ${CMAKE_BINARY_DIR}/generated)
+  # Contraction would fuse a * b + c on some CPUs only, and so change bits between them.
+  target_compile_options(${target} PRIVATE -ffp-contract=off -fno-math-errno -fno-strict-aliasing
+                                           -Wall -Wextra)
+endfunction()
+
+nanobind_add_module(
+  _core NOMINSIZE
+  csrc/bindings.cpp
+  csrc/runtime/bandwidth.cpp
+  csrc/runtime/isa.cpp
+  csrc/runtime/pool.cpp
+  csrc/runtime/program.cpp
+  csrc/runtime/validate.cpp
+  csrc/sampling/sampler.cpp)
+use_common_settings(_core)
+target_link_libraries(_core PRIVATE Threads::Threads)
+
+# Compiles the kernels against csrc/simd/<name>.h. Keep the list in order of rising demands: of
+# an inline function that several objects hold, the linker takes the first copy.
+function(add_instruction_set name)
+  add_library(kernels_${name} OBJECT csrc/kernels/kernels.cpp)
+  use_common_settings(kernels_${name})
+  target_compile_options(kernels_${name} PRIVATE ${ARGN})
+  target_compile_definitions(kernels_${name} PRIVATE FORERUN_ISA=${name}
+                                                     FORERUN_SIMD_HEADER="simd/${name}.h")
+  target_link_libraries(_core PRIVATE kernels_${name})
+endfunction()
+
+add_instruction_set(scalar)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  add_instruction_set(avx2 -mavx2 -mfma -mf16c)
+  add_instruction_set(avx512 -mavx512f -mavx512bw -mavx512dq -mavx512vl -mavx512vnni -mfma -mf16c)
+endif()
+
+install(TARGETS _core LIBRARY DESTINATION forerun)

@@ -1,0 +1,133 @@
+// The boundary with Python. src/forerun/_core.pyi documents it.
+#include <nanobind/nanobind.h>
+#include <nanobind/ndarray.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/tuple.h>
+#include <nanobind/stl/vector.h>
+
+#include <cstring>
+
+#include "runtime/bandwidth.h"
+#include "runtime/isa.h"
+#include "runtime/program.h"
+#include "sampling/noise.h"
+#include "sampling/sampler.h"
+
+namespace nb = nanobind;
+using namespace nb::literals;
+
+namespace forerun {
+namespace {
+
+template <class Item>
+using Array = nb::ndarray<Item, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
+using WeightEntry = std::tuple<Array<const uint8_t>, std::optional<std::string>, int64_t, int64_t>;
+using CacheShape = std::tuple<int64_t, int64_t, int64_t, int64_t>;
+
+template <class Record>
+std::vector<Record> records_of(const nb::bytes& bytes) {
+  require(bytes.size() % sizeof(Record) == 0, "a plan's table is not whole records");
+  std::vector<Record> records(bytes.size() / sizeof(Record));
+  if (!records.empty()) std::memcpy(records.data(), bytes.c_str(), bytes.size());
+  return records;
+}
+
+const Format* format_named(const Kernels& kernels, const std::string& name) {
+  for (int i = 0; i < kernels.num_formats; ++i) {
+    if (name == kernels.formats[i].name) return &kernels.formats[i];
+  }
+  throw std::invalid_argument("no kernel reads the format '" + name + "'");
+}
+
+Logits logits_of(const Array<const float>& row) {
+  require(row.size() >= 1 && row.size() <= size_t(kMaxExtent), "a row of logits is out of range");
+  return {row.data(), int(row.size())};
+}
+
+struct Isa {
+  const Kernels& kernels;
+};
+
+// Holds on to the arrays that the program points into.
+struct BoundProgram {
+  std::vector<WeightEntry> weights;
+  Array<uint16_t> cache;
+  Program program;
+};
+
+void bind_program(BoundProgram* self, const Isa& isa, int64_t rows, int64_t scratch_bytes,
+                  nb::bytes buffers, nb::bytes instructions, nb::bytes tasks,
+                  std::vector<int64_t> waits, std::vector<int64_t> event_sizes,
+                  std::vector<WeightEntry> weights, Array<uint16_t> cache, CacheShape shape) {
+  Plan plan;
+  plan.rows = rows;
+  plan.scratch_bytes = scratch_bytes;
+  plan.buffers = records_of<Buffer>(buffers);
+  plan.instructions = records_of<Instruction>(instructions);
+  plan.tasks = records_of<Task>(tasks);
+  plan.waits = std::move(waits);
+  plan.event_sizes = std::move(event_sizes);
+  for (const auto& [data, format, channels, columns] : weights) {
+    const Format* kernel = format ? format_named(isa.kernels, *format) : nullptr;
+    plan.weights.push_back({data.data(), kernel, channels, columns});
+    plan.weight_bytes.push_back(int64_t(data.size()));
+  }
+  const auto [page_size, layers, heads, head_dim] = shape;
+  plan.cache = {cache.data(), 0, page_size, layers, heads, head_dim};
+  validate_cache_shape(plan.cache);
+  plan.cache.pages = int64_t(cache.size()) / plan.cache.slab_halves() / plan.cache.slabs_per_page();
+  new (self) BoundProgram{std::move(weights), cache, Program(isa.kernels, std::move(plan))};
+}
+
+std::vector<int32_t> run_program(BoundProgram& self, Pool& pool, const nb::tuple& step_spans,
+                                 Array<uint8_t> scratch) {
+  std::vector<Span> spans(step_spans.size());
+  for (size_t i = 0; i < spans.size(); ++i) {
+    const nb::object fields = step_spans[i];
+    Span& span = spans[i];
+    require(nb::try_cast(fields[0], span.tokens) && nb::try_cast(fields[1], span.start) &&
+                nb::try_cast(fields[2], span.pages) && nb::try_cast(fields[3], span.num_outputs),
+            "a span must be (tokens, start, pages, num_outputs), all of integers");
+  }
+  const nb::gil_scoped_release release;
+  return self.program.run(pool, spans, scratch.data(), int64_t(scratch.size()));
+}
+
+}  // namespace
+}  // namespace forerun
+
+NB_MODULE(_core, module) {
+  using namespace forerun;
+  nb::set_leak_warnings(false);  // A daemon thread may still hold an engine at exit.
+  module.def("supported_isas", supported_isas);
+
+  nb::class_<Pool>(module, "Pool", nb::is_weak_referenceable()).def(nb::init<int>()).def_prop_ro("size", &Pool::size);
+
+  nb::class_<Isa>(module, "Isa")
+      .def("__init__",
+           [](Isa* self, const std::string& name) { new (self) Isa{kernels_for(name)}; })
+      .def("argmax",
+           [](const Isa& isa, Array<const float> row) { return isa.kernels.argmax(logits_of(row)); })
+      .def("sample",
+           [](const Isa& isa, Array<const float> row, double temperature, double min_p,
+              int64_t top_k, double top_p, uint64_t seed, uint64_t index, uint64_t position) {
+             return sample(isa.kernels, logits_of(row), {temperature, min_p, top_k, top_p},
+                           noise_key(seed, index, position));
+           })
+      .def("logprobs",
+           [](const Isa& isa, Array<const float> row, int token, int top) {
+             return logprobs(isa.kernels, logits_of(row), token, top);
+           })
+      .def("read_memory", [](const Isa& isa, Pool& pool, Array<const uint8_t> data, int streams,
+                             bool prefetch) {
+        const nb::gil_scoped_release release;
+        return read_memory(isa.kernels, pool, data.data(), data.size(), streams, prefetch);
+      });
+
+  nb::class_<BoundProgram>(module, "Program")
+      .def("__init__", bind_program, "isa"_a, "rows"_a, "scratch_bytes"_a, "buffers"_a,
+           "instructions"_a, "tasks"_a, "waits"_a, "event_sizes"_a, "weights"_a,
+           "cache"_a.noconvert(), "cache_shape"_a)
+      .def("run", run_program, "pool"_a, "spans"_a, "scratch"_a.noconvert());
+}

@@ -1,0 +1,259 @@
+// Paged attention. Positions are taken in chunks at fixed absolute offsets; each chunk has its own
+// softmax, and chunks merge in order. So a query's result never depends on its neighbours.
+#pragma once
+
+#include "kernels/api.h"
+#include "kernels/vector_math.h"
+
+namespace forerun::FORERUN_ISA {
+
+constexpr int kChunkPositions = 256;
+constexpr int kQueryTile = kFloatRows;
+
+// One head of `buffer`, rotated if the instruction has angles, and padded with zeros.
+inline void read_head(const Frame& frame, int64_t buffer, int64_t angles, int row, int head,
+                      float* target) {
+  const int head_dim = int(frame.cache.head_dim);
+  const float* source = frame.row_of(buffer, row) + head * head_dim;
+  if (angles == kAbsent) {
+    std::memcpy(target, source, head_dim * sizeof(float));
+  } else {
+    const int half = int(frame.buffers[angles].width / 2);
+    rotate_head(source, head_dim, frame.row_of(angles, row), half, target);
+  }
+  for (int i = head_dim; i < frame.cache.padded_dim(); ++i) target[i] = 0;
+}
+
+inline void round_to_cache(const float* values, int size, uint16_t* target) {
+  constexpr float kLargestHalf = 65504;
+  for (int i = 0; i < size; i += kLanes) {
+    F32 value = load(values + i);
+    value = value > kLargestHalf ? splat(kLargestHalf) : value;
+    store_f16(target + i, value < -kLargestHalf ? splat(-kLargestHalf) : value);
+  }
+}
+
+inline void store_kv(const Frame& frame, const Instruction& op, int row, int head) {
+  const KvCache& cache = frame.cache;
+  const int position = frame.rows[row].position, slot = position % kSlabPositions;
+  const int padded_dim = int(cache.padded_dim());
+  uint16_t* keys = cache.keys(frame.rows[row].slabs[position / kSlabPositions], op.layer, head);
+  float features[kMaxHeadDim];
+  uint16_t key[kMaxHeadDim];
+  read_head(frame, op.input, op.angles, row, head, features);
+  round_to_cache(features, padded_dim, key);
+  for (int i = 0; i < cache.head_dim; ++i) keys[i * kSlabPositions + slot] = key[i];
+  read_head(frame, op.second, kAbsent, row, head, features);
+  round_to_cache(features, padded_dim, keys + cache.key_halves() + slot * padded_dim);
+}
+
+// Positions [begin, end), counted from the start of a chunk or of a sequence.
+struct Range {
+  int begin, end;
+  bool empty() const { return begin >= end; }
+};
+
+struct alignas(kCacheLine) Query {
+  float features[kMaxHeadDim];
+  float weights[kChunkPositions];  // the chunk's scores, then their exponentials
+  float chunk_sum[kMaxHeadDim];    // of weights * values
+  float sum[kMaxHeadDim];          // over the chunks so far, relative to exp(peak)
+  float peak, mass, chunk_peak, chunk_mass;
+  Range visible;  // in the sequence
+  Range range;    // in the chunk
+  float* output;
+};
+
+// One KV head's part of one chunk.
+struct Chunk {
+  const uint16_t* keys[kChunkPositions / kSlabPositions];
+  int head_dim, padded_dim;
+  Range range;  // all that any query of the tile sees
+};
+
+// A lane is a position. Slots that were never written give garbage, which softmax() selects out.
+template <int Queries>
+void score(const Chunk& chunk, Query* queries) {
+  constexpr int kStride = 2 * kLanes;
+  const int last = chunk.range.end - 1;
+  const auto keys_at = [&](int position) {
+    const int slab = greater(lesser(position, last), chunk.range.begin) / kSlabPositions;
+    return chunk.keys[slab] + position % kSlabPositions;
+  };
+  for (int first = chunk.range.begin / kStride * kStride; first <= last; first += kStride) {
+    const uint16_t* keys[2] = {keys_at(first), keys_at(first + kLanes)};
+    const uint16_t* next[2] = {keys_at(first + kStride), keys_at(first + kStride + kLanes)};
+    F32 scores[Queries][2] = {};
+    for (int feature = 0; feature < chunk.head_dim; ++feature) {
+      FORERUN_UNROLL
+      for (int v = 0; v < 2; ++v) {
+        const uint16_t* reading = keys[v] + feature * kSlabPositions;
+        // A step of this loop covers half a cache line: fetch the next keys, or these values.
+        const uint16_t* values = reading + (chunk.padded_dim - 1) * kSlabPositions;
+        __builtin_prefetch(feature % 2 ? values : next[v] + feature * kSlabPositions, 0, 2);
+        const F32 key = load_f16(reading);
+        FORERUN_UNROLL
+        for (int q = 0; q < Queries; ++q) {
+          scores[q][v] = fma(key, splat(queries[q].features[feature]), scores[q][v]);
+        }
+      }
+    }
+    FORERUN_UNROLL
+    for (int i = 0; i < 2 * Queries; ++i) {
+      store(queries[i / 2].weights + first + i % 2 * kLanes, scores[i / 2][i % 2]);
+    }
+  }
+}
+
+inline void softmax(Query& query, float scale) {
+  const Range range = query.range;
+  const int begin = range.begin / kLogicalLanes * kLogicalLanes;
+  F32 peaks = splat(-kInfinity);
+  for (int i = begin; i < round_up(range.end, kLogicalLanes); i += kLanes) {
+    const I32 positions = lane_indices(i);
+    const I32 seen = (positions >= range.begin) & (positions < range.end);
+    const F32 scores = seen ? load(query.weights + i) * scale : splat(-kInfinity);
+    store(query.weights + i, scores);
+    peaks = scores > peaks ? scores : peaks;
+  }
+  const float peak = query.chunk_peak = largest_lane(peaks);
+  query.chunk_mass = ordered_sum(begin, range.end, [&](int i) {
+    const F32 weights = exp(load(query.weights + i) - peak);
+    store(query.weights + i, weights);
+    return weights;
+  });
+}
+
+// chunk_sum += weights * values over `range`, in order. A lane is a feature.
+template <int Queries, int Vectors>
+FORERUN_INLINE void weigh_features(const Chunk& chunk, Range range, int feature, Query* queries) {
+  F32 sums[Queries][Vectors];
+  FORERUN_UNROLL
+  for (int i = 0; i < Queries * Vectors; ++i) {
+    sums[i / Vectors][i % Vectors] =
+        load(queries[i / Vectors].chunk_sum + feature + i % Vectors * kLanes);
+  }
+  for (int position = range.begin; position < range.end;) {
+    const int slab = position / kSlabPositions;
+    const int slab_end = lesser(range.end, (slab + 1) * kSlabPositions);
+    const uint16_t* values =
+        chunk.keys[slab] + (kSlabPositions + position % kSlabPositions) * chunk.padded_dim + feature;
+    for (; position < slab_end; ++position, values += chunk.padded_dim) {
+      FORERUN_UNROLL
+      for (int v = 0; v < Vectors; ++v) {
+        const F32 value = load_f16(values + v * kLanes);
+        FORERUN_UNROLL
+        for (int q = 0; q < Queries; ++q) {
+          sums[q][v] = fma(value, splat(queries[q].weights[position]), sums[q][v]);
+        }
+      }
+    }
+  }
+  FORERUN_UNROLL
+  for (int i = 0; i < Queries * Vectors; ++i) {
+    store(queries[i / Vectors].chunk_sum + feature + i % Vectors * kLanes,
+          sums[i / Vectors][i % Vectors]);
+  }
+}
+
+template <int Queries>
+void weigh_values(const Chunk& chunk, Range range, Query* queries) {
+  if (range.empty()) return;
+  constexpr int kVectors = 2 * Queries <= kQueryTile ? 4 : 2;
+  int feature = 0;
+  for (; feature + kVectors * kLanes <= chunk.padded_dim; feature += kVectors * kLanes) {
+    weigh_features<Queries, kVectors>(chunk, range, feature, queries);
+  }
+  for (; feature < chunk.padded_dim; feature += kLanes) {
+    weigh_features<Queries, 1>(chunk, range, feature, queries);
+  }
+}
+
+inline void merge_chunk(Query& query, int padded_dim) {
+  const float peak = greater(query.peak, query.chunk_peak);
+  const F32 kept = exp(splat(query.peak - peak)), added = exp(splat(query.chunk_peak - peak));
+  for (int i = 0; i < padded_dim; i += kLanes) {
+    store(query.sum + i, fma(load(query.chunk_sum + i), added, load(query.sum + i) * kept));
+  }
+  query.mass = query.chunk_mass * added[0] + query.mass * kept[0];
+  query.peak = peak;
+}
+
+// The queries are in order of position, so their ranges' ends are too.
+template <int Queries>
+void attend_chunk(const Chunk& chunk, Query* queries, float scale) {
+  score<Queries>(chunk, queries);
+  // What all queries see is weighed for all at once; the rest, before and after, one by one.
+  const Range shared = {queries[Queries - 1].range.begin, queries[0].range.end};
+  for (Query* query = queries; query < queries + Queries; ++query) {
+    if (query->range.empty()) continue;
+    softmax(*query, scale);
+    for (int i = 0; i < chunk.padded_dim; i += kLanes) store(query->chunk_sum + i, F32{});
+    const int before = shared.empty() ? query->range.end : shared.begin;
+    weigh_values<1>(chunk, {query->range.begin, before}, query);
+  }
+  weigh_values<Queries>(chunk, shared, queries);
+  for (Query* query = queries; query < queries + Queries; ++query) {
+    if (query->range.empty()) continue;
+    if (!shared.empty()) weigh_values<1>(chunk, {shared.end, query->range.end}, query);
+    merge_chunk(*query, chunk.padded_dim);
+  }
+}
+
+// Finishes queries that belong to one sequence and one KV head.
+inline void attend_tile(const Frame& frame, const Instruction& op, const int64_t* slabs, int head,
+                        Query* queries, int count) {
+  Chunk chunk;
+  chunk.head_dim = int(frame.cache.head_dim);
+  chunk.padded_dim = int(frame.cache.padded_dim());
+  const int first = queries[0].visible.begin / kChunkPositions * kChunkPositions;
+  for (int origin = first; origin < queries[count - 1].visible.end; origin += kChunkPositions) {
+    for (int q = 0; q < count; ++q) {
+      const Range visible = queries[q].visible;
+      queries[q].range = {greater(visible.begin - origin, 0),
+                          lesser(visible.end - origin, kChunkPositions)};
+    }
+    chunk.range = {queries[0].range.begin, queries[count - 1].range.end};
+    for (int slab = chunk.range.begin / kSlabPositions; slab * kSlabPositions < chunk.range.end;
+         ++slab) {
+      chunk.keys[slab] = frame.cache.keys(slabs[origin / kSlabPositions + slab], op.layer, head);
+    }
+    with_constant<kQueryTile>(
+        count, [&](auto size) { attend_chunk<size>(chunk, queries, float(op.scalar)); });
+  }
+  for (int q = 0; q < count; ++q) {
+    for (int i = 0; i < chunk.head_dim; i += kLanes) {
+      store_within(queries[q].output, i, chunk.head_dim, load(queries[q].sum + i) / queries[q].mass);
+    }
+  }
+}
+
+// The query heads of one KV head, over consecutive rows of a sequence, share each pass over it.
+inline void attend(const Frame& frame, const Instruction& op, int row_begin, int row_end,
+                   int kv_head) {
+  const int head_dim = int(frame.cache.head_dim);
+  const int group = int(frame.buffers[op.input].width / head_dim / frame.cache.heads);
+  Query queries[kQueryTile];
+  int count = 0;
+  for (int row = row_begin; row < row_end; ++row) {
+    const Row& place = frame.rows[row];
+    const bool ends_run = row + 1 == row_end || frame.rows[row + 1].slabs != place.slabs;
+    const int end = place.position + 1;
+    for (int member = 0; member < group; ++member) {
+      const int head = kv_head * group + member;
+      Query& query = queries[count++];
+      read_head(frame, op.input, op.angles, row, head, query.features);
+      for (int i = 0; i < frame.cache.padded_dim(); i += kLanes) store(query.sum + i, F32{});
+      query.peak = -kInfinity;
+      query.mass = 0;
+      query.visible = {op.window && op.window < end ? end - int(op.window) : 0, end};
+      query.output = frame.row_of(op.output, row) + head * head_dim;
+      if (count == kQueryTile || (ends_run && member + 1 == group)) {
+        attend_tile(frame, op, place.slabs, kv_head, queries, count);
+        count = 0;
+      }
+    }
+  }
+}
+
+}  // namespace forerun::FORERUN_ISA

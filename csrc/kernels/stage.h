@@ -1,0 +1,80 @@
+// Staging: the optional norm before a product, and the layout that the product reads.
+#pragma once
+
+#include "kernels/api.h"
+#include "kernels/vector_math.h"
+
+namespace forerun::FORERUN_ISA {
+
+constexpr int kBlockVectors = kBlockValues / kLanes;
+
+struct FloatBlock {
+  float values[kBlockValues];
+};
+
+struct alignas(16) Int8Block {
+  int8_t codes[kBlockValues];
+  float scale;
+  int32_t offset;  // -(the weights' zero point) * sum(codes)
+};
+static_assert(sizeof(Int8Block) == kStagedInt8Bytes);
+
+FORERUN_INLINE void encode(const F32 (&values)[kBlockVectors], int, FloatBlock& block) {
+  std::memcpy(block.values, values, sizeof block.values);
+}
+
+FORERUN_INLINE void encode(const F32 (&values)[kBlockVectors], int zero_point, Int8Block& block) {
+  // Compared as integers, NaN is the largest magnitude, so it reaches the scale and the result.
+  I32 magnitudes = {};
+  for (const F32& value : values) {
+    const I32 magnitude = (I32)value & 0x7fffffff;
+    magnitudes = magnitude > magnitudes ? magnitude : magnitudes;
+  }
+  const int32_t largest_bits = max_lanes(magnitudes);
+  const float largest = load<float>(&largest_bits);
+  block.scale = largest / 127.0f;
+  if (!(largest > 1e-30f && largest < kInfinity)) {
+    std::memset(block.codes, 0, sizeof block.codes);
+    block.offset = 0;
+    return;
+  }
+  I32 sums = {};
+  for (int i = 0; i < kBlockVectors; ++i) {
+    const I32 codes = rounded_part(values[i] * (127.0f / largest) + kRounder);
+    store_i8(block.codes + i * kLanes, codes);
+    sums += codes;
+  }
+  block.offset = -zero_point * sum_lanes(sums);
+}
+
+template <class Block>
+void stage_row_as(const Frame& frame, const Instruction& op, int row) {
+  const Buffer& staged = frame.buffers[op.output];
+  const int width = int(staged.width);
+  const float* input = frame.row_of(op.input, row);
+  const float* gains = op.weight == kAbsent ? nullptr : frame.weights[op.weight].vector();
+  const float normaliser = gains ? inverse_rms(input, width, float(op.scalar)) : 1.0f;
+
+  const int tile_begin = row - row % kTileRows;
+  const int tile_rows = lesser(kTileRows, frame.rows_in(op.output) - tile_begin);
+  Block* block = reinterpret_cast<Block*>(frame.row_of(op.output, tile_begin)) + row % kTileRows;
+  for (int column = 0; column < width; column += kBlockValues, block += tile_rows) {
+    F32 values[kBlockVectors];
+    for (int i = 0; i < kBlockVectors; ++i) {
+      const int index = column + i * kLanes;
+      values[i] = load_within(input, index, width, 0);
+      if (gains) values[i] = values[i] * normaliser * load_within(gains, index, width, 0);
+    }
+    encode(values, int(staged.zero_point), *block);
+  }
+}
+
+inline void stage_row(const Frame& frame, const Instruction& op, int row) {
+  if (frame.buffers[op.output].encoding == Encoding::kStagedInt8) {
+    stage_row_as<Int8Block>(frame, op, row);
+  } else {
+    stage_row_as<FloatBlock>(frame, op, row);
+  }
+}
+
+}  // namespace forerun::FORERUN_ISA

@@ -1,0 +1,54 @@
+// Elementwise functions, with the same bits on every instruction set.
+#pragma once
+
+#include "layout.h"
+#include "simd/vector.h"
+
+namespace forerun::FORERUN_ISA {
+
+// Adding this to a small float leaves its nearest integer, ties to even, in the low bits.
+constexpr float kRounder = 0x1.8p23f;
+
+FORERUN_INLINE I32 rounded_part(F32 shifted) { return (I32)((U32)shifted - (U32)splat(kRounder)); }
+
+// Exactly 0 below -64: products of smaller results would be subnormal, which is slow on x86.
+FORERUN_INLINE F32 exp(F32 x) {
+  x = x > 88.0f ? splat(88.0f) : x;
+  const F32 shifted = fma(x, splat(1.44269504f), splat(kRounder));
+  const F32 power = shifted - kRounder;
+  // ln 2 in two parts, the first of few enough bits that its product is exact.
+  const F32 rest = fma(power, splat(-1.42860677e-6f), fma(power, splat(-0.693145752f), x));
+  constexpr float kTaylor[] = {1.0f / 720, 1.0f / 120, 1.0f / 24, 1.0f / 6, 0.5f, 1.0f, 1.0f};
+  F32 series = splat(1.0f / 5040);
+  FORERUN_UNROLL
+  for (float coefficient : kTaylor) series = fma(series, rest, splat(coefficient));
+  const F32 scale = (F32)(((U32)rounded_part(shifted) + 127) << 23);
+  const I32 vanishes = x < -64.0f;
+  return (vanishes ? F32{} : series) * (vanishes ? F32{} : scale);
+}
+
+FORERUN_INLINE F32 activate(int64_t /*activation*/, F32 x) { return x / (1.0f + exp(-x)); }
+
+// 1 / sqrt(mean(values^2) + epsilon)
+inline float inverse_rms(const float* values, int size, float epsilon) {
+  const float squares = ordered_sum(0, size, [&](int index) {
+    const F32 value = load_within(values, index, size, 0);
+    return value * value;
+  });
+  return 1.0f / __builtin_sqrtf(squares / float(size) + epsilon);
+}
+
+// Turns the pairs (i, i + half) of a head by `angles`, which is [cos x half][sin x half].
+// Features past the pairs are copied.
+inline void rotate_head(const float* head, int head_dim, const float* angles, int half,
+                        float* target) {
+  for (int i = 0; i < half; i += kLanes) {
+    const F32 cos = load_within(angles, i, half, 0), sin = load_within(angles + half, i, half, 0);
+    const F32 first = load_within(head, i, half, 0), second = load_within(head + half, i, half, 0);
+    store_within(target, i, half, first * cos - second * sin);
+    store_within(target + half, i, half, second * cos + first * sin);
+  }
+  for (int i = 2 * half; i < head_dim; ++i) target[i] = head[i];
+}
+
+}  // namespace forerun::FORERUN_ISA

@@ -1,0 +1,40 @@
+// How a thread waits for another that is already working.
+#pragma once
+
+#include <chrono>
+#include <thread>
+
+namespace forerun {
+
+// Spins for a few microseconds, then offers its core to other threads: with more threads than
+// cores, the one that it waits for may need that core. A long wait sleeps.
+class Backoff {
+ public:
+  void wait() {
+    if (spins_ < kSpins) {
+      if (++spins_ == kSpins) yielding_since_ = Clock::now();
+#if defined(__x86_64__)
+      __builtin_ia32_pause();
+#elif defined(__aarch64__)
+      asm volatile("isb");
+#endif
+    } else if (is_long()) {
+      std::this_thread::sleep_for(std::chrono::microseconds(50));
+    } else {
+      std::this_thread::yield();
+    }
+  }
+
+  // Longer than Python takes between two steps.
+  bool is_long() const {
+    return spins_ == kSpins && Clock::now() - yielding_since_ > std::chrono::milliseconds(2);
+  }
+
+ private:
+  using Clock = std::chrono::steady_clock;
+  static constexpr int kSpins = 256;
+  int spins_ = 0;
+  Clock::time_point yielding_since_;
+};
+
+}  // namespace forerun

@@ -1,0 +1,36 @@
+// A plan bound to its weights and cache, and the checks that make it safe to run.
+#pragma once
+
+#include <cstdint>
+#include <stdexcept>
+#include <vector>
+
+#include "kernels/api.h"
+
+namespace forerun {
+
+// Bounds every width, row count and position, so that index arithmetic cannot overflow.
+constexpr int64_t kMaxExtent = 1 << 24;
+
+struct Plan {
+  int64_t rows, scratch_bytes;
+  std::vector<Buffer> buffers;
+  std::vector<Instruction> instructions;
+  std::vector<Task> tasks;
+  std::vector<int64_t> waits;
+  std::vector<int64_t> event_sizes;  // the number of tasks that signal each event
+  std::vector<Weight> weights;
+  std::vector<int64_t> weight_bytes;
+  KvCache cache;  // `pages` is as many as its memory holds
+};
+
+inline void require(bool condition, const char* fault) {
+  if (!condition) throw std::invalid_argument(fault);
+}
+
+void validate_cache_shape(const KvCache& cache);
+
+// Throws std::invalid_argument unless every task stays within its memory and none can deadlock.
+void validate(const Plan& plan);
+
+}  // namespace forerun

@@ -1,0 +1,102 @@
+#include "runtime/program.h"
+
+#include "runtime/backoff.h"
+
+namespace forerun {
+
+Program::Program(const Kernels& kernels, Plan plan)
+    : kernels_(kernels), plan_(std::move(plan)), events_(plan_.event_sizes.size()) {
+  validate(plan_);
+  for (const Instruction& op : plan_.instructions) {
+    if (op.opcode == Opcode::kEmbed) {
+      vocabulary_ = lesser(vocabulary_, plan_.weights[op.weight].channels);
+    }
+  }
+}
+
+void Program::check(const Span& span) const {
+  const int64_t size = int64_t(span.tokens.size());
+  require(span.start >= 0 && span.start <= kMaxExtent - size, "a position is out of range");
+  require(span.num_outputs >= 0 && span.num_outputs <= size, "a span has more outputs than rows");
+  require(span.start + size <= int64_t(span.pages.size()) * plan_.cache.page_size,
+          "a span has too few pages");
+  for (int64_t token : span.tokens) {
+    require(token >= 0 && token < vocabulary_, "a token id is outside the vocabulary");
+  }
+  for (int64_t page : span.pages) {
+    require(page >= 0 && page < plan_.cache.pages, "a page index is outside the cache");
+  }
+}
+
+std::vector<int32_t> Program::run(Pool& pool, const std::vector<Span>& spans, uint8_t* scratch,
+                                  int64_t scratch_bytes) {
+  require(scratch_bytes >= plan_.scratch_bytes && reinterpret_cast<uintptr_t>(scratch) % 16 == 0,
+          "scratch memory is too small or not aligned");
+  const int64_t slabs_per_page = plan_.cache.slabs_per_page();
+  std::vector<std::vector<int64_t>> slab_tables;
+  std::vector<Row> rows;
+  std::vector<int32_t> selected;
+  slab_tables.reserve(spans.size());
+  for (const Span& span : spans) {
+    check(span);
+    const int64_t size = int64_t(span.tokens.size());
+    require(int64_t(rows.size()) + size <= plan_.rows, "a step has more rows than its plan");
+    auto& slabs = slab_tables.emplace_back(divide_up(span.start + size, kSlabPositions));
+    for (int64_t i = 0; i < int64_t(slabs.size()); ++i) {
+      slabs[i] = span.pages[i / slabs_per_page] * slabs_per_page + i % slabs_per_page;
+    }
+    for (int64_t i = 0; i < size; ++i) {
+      if (i >= size - span.num_outputs) selected.push_back(int32_t(rows.size()));
+      rows.push_back({int32_t(span.tokens[i]), int32_t(span.start + i), slabs.data()});
+    }
+  }
+  std::vector<int32_t> picks(selected.size(), -1);
+  const Frame frame = {plan_.buffers.data(), plan_.weights.data(), plan_.cache,
+                       scratch,              rows.data(),          selected.data(),
+                       picks.data(),         int(rows.size()),     int(selected.size())};
+
+  const std::lock_guard<std::mutex> one_step(running_);
+  for (Counter& event : events_) event.value.store(0, std::memory_order_relaxed);
+  next_task_.value.store(0, std::memory_order_relaxed);
+  pool.run([&] { work(frame); });
+  return picks;
+}
+
+// A worker waits only for tasks that come before its own, and those are claimed already.
+// The release on a signal and the acquire on a wait carry a task's writes to its readers.
+void Program::work(const Frame& frame) {
+  for (;;) {
+    const size_t index = next_task_.value.fetch_add(1, std::memory_order_relaxed);
+    if (index >= plan_.tasks.size()) return;
+    const Task& task = plan_.tasks[index];
+    await(task);
+    kernels_.run_task(frame, plan_.instructions[task.instruction], task);
+    events_[task.signal].value.fetch_add(1, std::memory_order_release);
+  }
+}
+
+// Weights depend on no event, so a wait is spent fetching the start of each of the task's runs.
+void Program::await(const Task& task) {
+  constexpr int64_t kLine = 64, kMostBytes = 16 << 10;
+  const Instruction& op = plan_.instructions[task.instruction];
+  int64_t fetched = op.opcode == Opcode::kLinear ? 0 : kMostBytes;
+  const auto fetch_a_line_of_each_run = [&] {
+    const PanelRuns runs(task, op.gate != kAbsent, int(task.row_end));
+    for (int64_t channel = runs.begin; channel < task.column_end; channel += runs.channels) {
+      for (const int64_t weight : {op.weight, op.gate}) {
+        if (weight == kAbsent) continue;
+        __builtin_prefetch(plan_.weights[weight].panel_of(channel) + fetched, 0, 2);
+      }
+    }
+    fetched += kLine;
+  };
+  for (int64_t wait = task.wait_begin; wait < task.wait_end; ++wait) {
+    const int64_t event = plan_.waits[wait];
+    Backoff backoff;
+    while (events_[event].value.load(std::memory_order_acquire) < plan_.event_sizes[event]) {
+      fetched < kMostBytes ? fetch_a_line_of_each_run() : backoff.wait();
+    }
+  }
+}
+
+}  // namespace forerun

@@ -1,0 +1,47 @@
+// The persistent kernel: runs all of a plan's tasks for one step.
+#pragma once
+
+#include <atomic>
+#include <mutex>
+#include <vector>
+
+#include "runtime/plan.h"
+#include "runtime/pool.h"
+
+namespace forerun {
+
+// Consecutive tokens of one sequence.
+struct Span {
+  std::vector<int64_t> tokens;
+  int64_t start;  // the first token's position
+  std::vector<int64_t> pages;
+  int64_t num_outputs;  // results are wanted for this many rows, the last ones
+};
+
+class Program {
+ public:
+  Program(const Kernels& kernels, Plan plan);
+
+  // Returns the argmax of each output row. Throws std::invalid_argument, before anything is
+  // written, if the spans do not fit the plan, the vocabulary or the cache.
+  std::vector<int32_t> run(Pool& pool, const std::vector<Span>& spans, uint8_t* scratch,
+                           int64_t scratch_bytes);
+
+ private:
+  struct alignas(64) Counter {  // a cache line each, since different workers write them
+    std::atomic<int64_t> value{0};
+  };
+
+  void check(const Span& span) const;
+  void work(const Frame& frame);
+  void await(const Task& task);
+
+  const Kernels& kernels_;
+  const Plan plan_;
+  int64_t vocabulary_ = kMaxExtent;
+  std::vector<Counter> events_;
+  Counter next_task_;
+  std::mutex running_;
+};
+
+}  // namespace forerun

@@ -1,0 +1,62 @@
+// The vector layer for AVX-512 with VNNI. scalar.h defines each operation.
+#pragma once
+
+// GCC 12 warns about the deliberately undefined vectors inside its own intrinsics.
+#if !defined(__clang__)
+#pragma GCC diagnostic ignored "-Wuninitialized"
+#pragma GCC diagnostic ignored "-Wmaybe-uninitialized"
+#endif
+#include <immintrin.h>
+
+#include <cstdint>
+#include <cstring>
+
+namespace forerun::avx512 {
+
+constexpr int kLanes = 16;
+using F32 = float __attribute__((vector_size(64)));
+using I32 = int32_t __attribute__((vector_size(64)));
+using U32 = uint32_t __attribute__((vector_size(64)));
+
+constexpr int kFloatRows = 8;
+constexpr int kDotRows = 4;
+constexpr int kDotVectors = 2;
+
+inline F32 fma(F32 a, F32 b, F32 c) { return _mm512_fmadd_ps(a, b, c); }
+
+inline F32 load_f16(const void* source) {
+  return _mm512_cvtph_ps(_mm256_loadu_si256(static_cast<const __m256i*>(source)));
+}
+
+inline void store_f16(void* target, F32 values) {
+  _mm256_storeu_si256(static_cast<__m256i*>(target),
+                      _mm512_cvtps_ph(values, _MM_FROUND_TO_NEAREST_INT));
+}
+
+inline void store_i8(int8_t* target, I32 values) {
+  _mm_storeu_si128(reinterpret_cast<__m128i*>(target), _mm512_cvtepi32_epi8((__m512i)values));
+}
+
+inline bool any(I32 mask) { return _mm512_movepi32_mask((__m512i)mask) != 0; }
+inline int32_t sum_lanes(I32 values) { return _mm512_reduce_add_epi32((__m512i)values); }
+inline int32_t max_lanes(I32 values) { return _mm512_reduce_max_epi32((__m512i)values); }
+
+template <int Bits>
+struct Dot {
+  using Codes = U32;
+  static Codes prepare(U32 codes) { return codes; }
+
+  I32 total;
+  void start(int32_t offset) { total = I32{} + offset; }
+  void add(int /*quad*/, Codes codes, const int8_t* activations) {
+    int32_t quad;
+    std::memcpy(&quad, activations, sizeof quad);
+    // Around the intrinsic, GCC copies the accumulator to another register and back.
+    I32 sum = total;
+    asm("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(codes), "v"(I32{} + quad));
+    total = sum;
+  }
+  I32 finish() const { return total; }
+};
+
+}  // namespace forerun::avx512

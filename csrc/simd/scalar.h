@@ -1,0 +1,80 @@
+// The portable vector layer, and the definition of what every other one must compute.
+#pragma once
+
+#include <cstdint>
+#include <cstring>
+
+namespace forerun::scalar {
+
+constexpr int kLanes = 4;
+using F32 = float __attribute__((vector_size(16)));
+using I32 = int32_t __attribute__((vector_size(16)));
+using U32 = uint32_t __attribute__((vector_size(16)));
+
+// Tile shapes that fit the registers. They never change a result.
+constexpr int kFloatRows = 4;   // rows of a float product, on two vectors of channels
+constexpr int kDotRows = 2;     // rows of an integer product
+constexpr int kDotVectors = 1;  // and its vectors of channels
+
+// a * b + c, rounded once.
+inline F32 fma(F32 a, F32 b, F32 c) {
+  const auto lane = [&](int i) { return __builtin_fmaf(a[i], b[i], c[i]); };
+  return F32{lane(0), lane(1), lane(2), lane(3)};
+}
+
+inline F32 load_f16(const void* source) {
+  uint16_t halves[kLanes];
+  std::memcpy(halves, source, sizeof halves);
+  const U32 bits = {halves[0], halves[1], halves[2], halves[3]};
+  const U32 magnitude = bits & 0x7fff;
+  const U32 normal = (magnitude << 13) + (112u << 23);
+  const U32 subnormal = (U32)(__builtin_convertvector((I32)magnitude, F32) * 0x1p-24f);
+  const U32 special = normal | 0x7f800000;
+  const U32 widened = magnitude < 0x400 ? subnormal : (magnitude < 0x7c00 ? normal : special);
+  return (F32)(widened | (bits & 0x8000) << 16);
+}
+
+// Rounds to nearest even. The caller keeps values within +-65504, or NaN.
+inline void store_f16(void* target, F32 values) {
+  const U32 magnitude = (U32)values & 0x7fffffff;
+  const U32 normal = (magnitude - (112u << 23) + 0xfff + (magnitude >> 13 & 1)) >> 13;
+  // Floats next to 0.5 are spaced like subnormal halves, so the addition does the rounding.
+  const U32 subnormal = (U32)((F32)magnitude + 0.5f) - (126u << 23);
+  const U32 finite = magnitude < (113u << 23) ? subnormal : normal;
+  const U32 bits = (magnitude > 0x7f800000 ? U32{} + 0x7e00 : finite) | ((U32)values >> 31 << 15);
+  for (int i = 0; i < kLanes; ++i) static_cast<uint16_t*>(target)[i] = uint16_t(bits[i]);
+}
+
+// The caller keeps values within +-127.
+inline void store_i8(int8_t* target, I32 values) {
+  for (int i = 0; i < kLanes; ++i) target[i] = int8_t(values[i]);
+}
+
+inline bool any(I32 mask) { return (mask[0] | mask[1] | mask[2] | mask[3]) != 0; }
+
+inline int32_t sum_lanes(I32 values) { return values[0] + values[1] + values[2] + values[3]; }
+
+inline int32_t max_lanes(I32 values) {
+  int32_t largest = values[0];
+  for (int i = 1; i < kLanes; ++i) largest = values[i] > largest ? values[i] : largest;
+  return largest;
+}
+
+// In each lane, the exact sum of (code - zero point) * activation over one scale group.
+// A lane of `codes` holds a quad: four unsigned codes of `Bits` bits, one in each byte.
+// `offset` is -(zero point) * (the sum of the group's activations).
+template <int Bits>
+struct Dot {
+  using Codes = U32;
+  static Codes prepare(U32 codes) { return codes; }
+
+  I32 total;
+  void start(int32_t offset) { total = I32{} + offset; }
+  // `quad` counts the calls since start(), for layers that widen their sums now and then.
+  void add(int /*quad*/, Codes codes, const int8_t* activations) {
+    for (int k = 0; k < 4; ++k) total += (I32)(codes >> (8 * k) & 0xff) * int32_t(activations[k]);
+  }
+  I32 finish() const { return total; }
+};
+
+}  // namespace forerun::scalar

@@ -1,0 +1,88 @@
+// What all instruction sets share, on top of the one that this translation unit is built for.
+#pragma once
+
+#include FORERUN_SIMD_HEADER
+
+#include <type_traits>
+
+#define FORERUN_INLINE inline __attribute__((always_inline))
+#define FORERUN_UNROLL _Pragma("GCC unroll 32")
+
+namespace forerun::FORERUN_ISA {
+
+constexpr float kInfinity = __builtin_inff();
+constexpr int kCacheLine = 64;
+
+template <class Vector = F32>
+FORERUN_INLINE Vector load(const void* source) {
+  Vector values;
+  std::memcpy(&values, source, sizeof values);
+  return values;
+}
+
+FORERUN_INLINE void store(float* target, F32 values) {
+  std::memcpy(target, &values, sizeof values);
+}
+
+// Subtracting zero keeps every bit, that of -0 too, so the compiler emits a plain broadcast.
+FORERUN_INLINE F32 splat(float value) { return value - F32{}; }
+
+FORERUN_INLINE F32 to_float(I32 values) { return __builtin_convertvector(values, F32); }
+
+FORERUN_INLINE I32 lane_indices(int first) {
+  static constexpr int32_t kIndices[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+  return load<I32>(kIndices) + first;
+}
+
+// values[index...], with `fill` in the lanes at or past `size`, whose memory is not touched.
+FORERUN_INLINE F32 load_within(const float* values, int index, int size, float fill) {
+  if (__builtin_expect(index + kLanes <= size, 1)) return load(values + index);
+  float tail[kLanes];
+  for (int i = 0; i < kLanes; ++i) tail[i] = index + i < size ? values[index + i] : fill;
+  return load(tail);
+}
+
+FORERUN_INLINE void store_within(float* target, int index, int size, F32 values) {
+  if (__builtin_expect(index + kLanes <= size, 1)) return store(target + index, values);
+  for (int i = 0; index + i < size; ++i) target[index + i] = values[i];
+}
+
+// A float sum across lanes depends on their number, so all such sums use 16 logical lanes.
+constexpr int kLogicalLanes = 16;
+constexpr int kLogicalParts = kLogicalLanes / kLanes;
+
+// The sum of term(index) for index in [begin, end), in one order on every instruction set.
+// `term` returns a vector, and is called up to the next multiple of 16 past `end`.
+template <class Term>
+FORERUN_INLINE float ordered_sum(int begin, int end, Term term) {
+  F32 parts[kLogicalParts] = {};
+  for (int index = begin; index < end; index += kLogicalLanes) {
+    FORERUN_UNROLL
+    for (int part = 0; part < kLogicalParts; ++part) parts[part] += term(index + part * kLanes);
+  }
+  float lanes[kLogicalLanes];
+  std::memcpy(lanes, parts, sizeof lanes);
+  FORERUN_UNROLL
+  for (int half = kLogicalLanes / 2; half > 0; half /= 2) {
+    FORERUN_UNROLL
+    for (int i = 0; i < half; ++i) lanes[i] += lanes[i + half];
+  }
+  return lanes[0];
+}
+
+FORERUN_INLINE float largest_lane(F32 values) {
+  // Flipping the magnitude of negative floats makes their bits sort as integers do.
+  const I32 bits = (I32)values;
+  int32_t largest = max_lanes(bits ^ (bits >> 31 & 0x7fffffff));
+  largest ^= largest >> 31 & 0x7fffffff;
+  return load<float>(&largest);
+}
+
+// Calls body(n) with `count`, which is within 1..Most, as a compile-time constant.
+template <int Most, class Body>
+FORERUN_INLINE void with_constant(int count, Body&& body) {
+  if (count == Most) return body(std::integral_constant<int, Most>{});
+  if constexpr (Most > 1) with_constant<Most - 1>(count, body);
+}
+
+}  // namespace forerun::FORERUN_ISA

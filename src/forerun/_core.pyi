@@ -1,0 +1,60 @@
+"""The native core. Every call checks its arguments and raises ValueError or TypeError."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+def supported_isas() -> list[str]:
+    """The instruction sets that this CPU runs, fastest first."""
+
+class Pool:
+    def __init__(self, size: int, /) -> None: ...
+    @property
+    def size(self) -> int: ...
+
+class Isa:
+    def __init__(self, name: str, /) -> None: ...
+    def argmax(self, logits: NDArray[np.float32], /) -> int:
+        """-1 if there is a NaN or no finite peak, as in `sample`."""
+    def sample(
+        self,
+        logits: NDArray[np.float32],
+        temperature: float,
+        min_p: float,
+        top_k: int,
+        top_p: float,
+        seed: int,
+        index: int,
+        position: int,
+        /,
+    ) -> int: ...
+    def logprobs(
+        self, logits: NDArray[np.float32], token: int, top: int, /
+    ) -> list[tuple[int, float, int]]:
+        """(token, logprob, rank) of `token`, then of the `top` best."""
+    def read_memory(
+        self, pool: Pool, data: NDArray[np.uint8], streams: int, prefetch: bool, /
+    ) -> int: ...
+
+class Program:
+    def __init__(
+        self,
+        isa: Isa,
+        rows: int,
+        scratch_bytes: int,
+        buffers: bytes,
+        instructions: bytes,
+        tasks: bytes,
+        waits: Sequence[int],
+        event_sizes: Sequence[int],
+        weights: Sequence[tuple[NDArray[np.uint8], str | None, int, int]],
+        cache: NDArray[np.uint16],
+        cache_shape: tuple[int, int, int, int],
+    ) -> None:
+        """A weight is (bytes, format or None for a vector, channels, columns).
+        `cache_shape` is (page size, layers, KV heads, head size)."""
+    def run(
+        self, pool: Pool, spans: tuple[Sequence[object], ...], scratch: NDArray[np.uint8]
+    ) -> list[int]:
+        """Runs one step without the GIL, and returns each output row's argmax."""

@@ -1,0 +1,100 @@
+"""The native backend: a whole step is one call, run from a plan by persistent threads."""
+
+from __future__ import annotations
+
+import json
+import time
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import numpy as np
+from numpy.typing import NDArray
+
+from forerun import native
+from forerun.backends.step import Setup, Step, StepResult
+from forerun.files import replacing
+from forerun.graph.fusion import fuse, stage_products
+from forerun.graph.lowering import Operand, lower
+from forerun.graph.ops import CacheShape, Weight
+from forerun.graph.plan import Plan, pack_records
+from forerun.graph.planner import build_plan, row_bucket
+from forerun.graph.verifier import verify
+from forerun.machine import reserve_memory
+
+if TYPE_CHECKING:
+    from forerun._core import Program
+
+
+class CpuBackend:
+    def __init__(self, setup: Setup) -> None:
+        self._setup = setup
+        self._kernels = native.kernels()
+        self._pool = native.thread_pool(setup.num_threads)
+        self._listing = lower(fuse(stage_products(setup.graph, setup.formats), setup.formats))
+        self._programs: dict[int, tuple[Program, NDArray[np.float32]]] = {}  # by row bucket
+        page_bytes = setup.page_size * self.position_bytes(setup.graph.cache)
+        self.cache = reserve_memory(setup.num_pages * page_bytes).view(np.uint16)
+        self.scratch = reserve_memory(row_bucket(setup.max_rows) * self._listing.row_bytes)
+        self.native_seconds = 0.0
+
+    @staticmethod
+    def position_bytes(cache: CacheShape) -> int:
+        padded_dim = cache.head_dim + -cache.head_dim % 16
+        return cache.layers * cache.heads * 2 * padded_dim * 2  # a key and a value, in float16
+
+    def run(self, step: Step) -> StepResult:
+        rows = 0
+        for span in step.spans:
+            rows += len(span.tokens)
+        bucket = row_bucket(rows)
+        if bucket not in self._programs:
+            self.install(self.plan(bucket))
+        program, logits = self._programs[bucket]
+        for source, target in step.page_copies:
+            pages = self.cache.reshape(self._setup.num_pages, -1)
+            pages[target] = pages[source]
+        began = time.perf_counter()
+        picks = program.run(self._pool, step.spans, self.scratch)
+        self.native_seconds += time.perf_counter() - began
+        return StepResult(picks, logits[: len(picks)] if step.wants_logits else None)
+
+    def plan(self, rows: int) -> Plan:
+        setup = self._setup
+        plan = build_plan(self._listing, setup.graph.cache, setup.formats, rows, setup.num_threads)
+        if setup.plan_folder:
+            verify(plan)
+            _dump(plan, setup.plan_folder)
+        return plan
+
+    def install(self, plan: Plan) -> None:
+        """Makes `plan` the one that runs the steps of its row bucket."""
+        program = native.core().Program(
+            isa=self._kernels,
+            rows=plan.rows,
+            scratch_bytes=plan.scratch_bytes,
+            buffers=pack_records(plan.buffers),
+            instructions=pack_records(plan.instructions),
+            tasks=pack_records(plan.tasks),
+            waits=plan.waits,
+            event_sizes=plan.event_sizes,
+            weights=[self._native_weight(operand) for operand in plan.operands],
+            cache=self.cache,
+            cache_shape=(self._setup.page_size, *plan.cache),
+        )
+        place = plan.buffers[plan.logits]
+        rows = self.scratch[place.offset :][: plan.rows * place.stride].reshape(plan.rows, -1)
+        self._programs[plan.rows] = program, rows.view(np.float32)[:, : place.width]
+
+    def _native_weight(self, operand: Operand) -> tuple[NDArray[np.uint8], str | None, int, int]:
+        if not isinstance(operand, Weight):
+            return np.array(operand, np.float32).view(np.uint8), None, 1, len(operand)
+        data, format = self._setup.weights[operand], self._setup.formats.get(operand)
+        if format is None:
+            return data, None, 1, operand.shape[0]
+        return data, format.name, operand.shape[0], operand.shape[1]
+
+
+def _dump(plan: Plan, folder: Path) -> None:
+    folder.mkdir(parents=True, exist_ok=True)
+    with replacing(folder / f"plan-{plan.rows}-rows.json") as file:
+        file.write(json.dumps(plan.as_json()).encode())

@@ -1,0 +1,128 @@
+"""The weight cache: a model's weights in the kernels' layout, written once and memory-mapped.
+
+A file is a header that repeats its key, then each weight at a cache-line boundary. It holds
+nothing that the checkpoint does not, so one that fails its check is simply written again.
+"""
+
+import hashlib
+import json
+import mmap
+import re
+from collections.abc import Iterator, Mapping
+from concurrent.futures import Executor, ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import BinaryIO
+
+import numpy as np
+from numpy.typing import NDArray
+from tqdm import tqdm
+
+from forerun.checkpoints.tensors import Tensors
+from forerun.errors import ModelError
+from forerun.files import lock_for, replacing
+from forerun.graph.ops import Weight
+from forerun.layout import PANEL_CHANNELS
+from forerun.machine import cache_folder, require_disk_space
+from forerun.quantization.formats import Format, matrix_bytes, pack_matrix
+
+LAYOUT_VERSION = 1  # Raise it whenever the same checkpoint would give other bytes.
+SUFFIX = ".weights"
+HEADER_BYTES = 4096
+ALIGNMENT = 64
+VALUES_AT_ONCE = 1 << 18  # Small enough that packing's temporaries stay in the CPU's cache.
+
+
+@dataclass(frozen=True)
+class PackedLayout:
+    """Where each weight lies in the file. A vector has no format, and is plain float32."""
+
+    formats: Mapping[Weight, Format]
+    extents: Mapping[Weight, tuple[int, int]]
+    size: int
+
+    @classmethod
+    def of(cls, weights: list[Weight], formats: Mapping[Weight, Format]) -> "PackedLayout":
+        extents = {}
+        end = HEADER_BYTES
+        for weight in weights:
+            begin = end + -end % ALIGNMENT
+            format = formats.get(weight)
+            end = begin + (matrix_bytes(format, *weight.shape) if format else 4 * weight.shape[0])
+            extents[weight] = begin, end
+        return cls(formats, extents, end)
+
+
+class WeightFile:
+    def __init__(self, label: str, tensors: Tensors, layout: PackedLayout) -> None:
+        self._tensors, self._layout = tensors, layout
+        formats = {weight.name: format.name for weight, format in layout.formats.items()}
+        key = json.dumps([LAYOUT_VERSION, tensors.fingerprint(), list(layout.extents), formats])
+        digest = hashlib.sha256(key.encode()).hexdigest()
+        self._header = f"forerun weights {digest}\n".encode().ljust(HEADER_BYTES, b"\0")
+        stem = re.sub(r"[^\w.-]+", "-", label, flags=re.ASCII)[-100:]
+        self.path = cache_folder() / f"{stem}-{digest[:16]}{SUFFIX}"
+
+    def is_ready(self) -> bool:
+        with suppress(OSError), self.path.open("rb") as file:
+            return file.read(HEADER_BYTES) == self._header and file.seek(0, 2) == self._layout.size
+        return False
+
+    def map(self, threads: int) -> NDArray[np.uint8]:
+        """The file's bytes, with no copy. Writes it first if need be."""
+        if not self.is_ready():
+            self._create(threads)
+        with self.path.open("rb") as file:
+            mapping = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+        with suppress(AttributeError, OSError):  # Only some systems map files with huge pages.
+            mapping.madvise(mmap.MADV_HUGEPAGE)
+        return np.frombuffer(mapping, np.uint8)
+
+    def _create(self, threads: int) -> None:
+        remedy = "set FORERUN_CACHE to another folder"
+        try:
+            with lock_for(self.path):
+                if self.is_ready():  # Another process wrote it while this one waited.
+                    return
+                with replacing(self.path) as file:
+                    require_disk_space(self.path.parent, self._layout.size, "Packing", remedy)
+                    self._write(file, threads)
+        except OSError as error:
+            if error.errno is None:
+                raise
+            raise OSError(
+                f"cannot write the weight cache in {self.path.parent}: {error.strerror}. "
+                f"Fix that, or {remedy}."
+            ) from None
+
+    def _write(self, file: BinaryIO, threads: int) -> None:
+        file.write(self._header)
+        total = self._layout.size - HEADER_BYTES
+        progress = tqdm(total=total, desc="Packing weights", unit="B", unit_scale=True, delay=0.5)
+        with progress, ThreadPoolExecutor(min(threads, 8)) as executor:
+            for weight, (begin, _) in self._layout.extents.items():
+                progress.update(file.write(bytes(begin - file.tell())))
+                for piece in self._pieces(weight, executor):
+                    progress.update(file.write(piece.data))
+
+    def _pieces(self, weight: Weight, executor: Executor) -> Iterator[NDArray[np.uint8]]:
+        format = self._layout.formats.get(weight)
+        channels = step = weight.shape[0]
+        if format:
+            step = max(1, VALUES_AT_ONCE // (weight.shape[1] * PANEL_CHANNELS)) * PANEL_CHANNELS
+        with self._tensors.reading(weight) as read_rows:
+
+            def pack(first: int) -> NDArray[np.uint8]:
+                rows = read_rows(first, min(first + step, channels))
+                if not np.isfinite(rows).all():
+                    raise ModelError(f"the tensor {weight.name} holds NaN or infinite values")
+                if format is None:
+                    return rows.view(np.uint8)
+                try:
+                    return pack_matrix(format, rows)
+                except OverflowError:
+                    raise ModelError(
+                        f"the tensor {weight.name} has values too large for {format.name}"
+                    ) from None
+
+            yield from executor.map(pack, range(0, channels, step))

@@ -1,0 +1,85 @@
+"""Talk with a model. Ctrl-C stops a reply; /clear starts over; /exit or Ctrl-D leaves."""
+
+import argparse
+import sys
+from contextlib import suppress
+
+from forerun.cli import flags
+from forerun.cli.reply import Reply
+from forerun.llm import LLM
+from forerun.sampling.params import SamplingParams
+
+
+def add_flags(parser: argparse.ArgumentParser) -> None:
+    flags.add_model(parser)
+    flags.add_group(parser, "chat", flags.CHAT_FLAGS)
+    flags.add_group(parser, "sampling", flags.SAMPLING_FLAGS)
+
+
+class Conversation:
+    """Each turn sends the whole history; the prefix cache makes the old part free."""
+
+    def __init__(self, llm: LLM, params: SamplingParams, args: argparse.Namespace) -> None:
+        self._llm, self._params = llm, params
+        self._system, self._variables = flags.system_messages(args), args.chat_template_kwargs
+        self.turns: list[dict[str, str]] = []  # user and assistant in turn
+
+    def tokens(self, turns: list[dict[str, str]]) -> list[int]:
+        messages = self._system + turns
+        return self._llm._chat_prompt(messages, chat_template_kwargs=self._variables).tokens
+
+    def answer(self, message: str) -> None:
+        turns = self._fitted([*self.turns, {"role": "user", "content": message}])
+        stream = self._llm.stream({"prompt_token_ids": self.tokens(turns)}, self._params)
+        if dropped := (len(self.turns) + 1 - len(turns)) // 2:
+            print(f"[the context is full: dropped the oldest {dropped} turn(s)]", file=sys.stderr)
+        reply = Reply(self._params)
+        try:
+            reply.show(stream)
+            reply.report()
+        except KeyboardInterrupt:
+            print("\n[stopped]", file=sys.stderr)
+        self.turns = [*turns, {"role": "assistant", "content": reply.text}]
+
+    def _fitted(self, turns: list[dict[str, str]]) -> list[dict[str, str]]:
+        context = self._llm._parts.intake.max_model_len
+        limit = context - min(self._params.max_tokens or context // 4, context // 2)
+        if len(self.tokens(turns)) > limit:
+            # Dropping a turn makes all later ones miss the cache, so drop enough for a while.
+            while len(turns) > 1 and len(self.tokens(turns)) > limit * 3 // 4:
+                turns = turns[2:]
+        return turns
+
+
+def run(args: argparse.Namespace) -> int:
+    if flags.sampling_params(args).n != 1 or args.detokenize is False:
+        raise ValueError("a chat has one reply, as text: leave out -n and --no-detokenize")
+    llm = flags.load_llm(args)
+    conversation = Conversation(llm, flags.sampling_params(args, llm), args)
+    conversation.tokens([{"role": "user", "content": "Hello"}])  # A bad template fails now.
+    interactive = sys.stdin.isatty()
+    if interactive:
+        with suppress(ImportError):
+            import readline  # noqa: F401  Importing it gives input() editing and history.
+        print(__doc__, file=sys.stderr)
+    while True:
+        try:
+            message = input(">>> " if interactive else "").strip()
+        except EOFError:
+            return 0
+        except KeyboardInterrupt:
+            if not interactive:
+                raise
+            print("\n[/exit or Ctrl-D leaves]", file=sys.stderr)
+            continue
+        if message in ("/exit", "/quit"):
+            return 0
+        if message == "/clear":
+            conversation.turns.clear()
+        elif message:
+            try:
+                conversation.answer(message)
+            except ValueError as error:
+                if not interactive:
+                    raise
+                print(f"forerun: error: {error}", file=sys.stderr)

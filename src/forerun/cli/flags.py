@@ -1,0 +1,138 @@
+"""The flags that commands share: LLM's arguments and SamplingParams' fields."""
+
+import argparse
+import json
+import re
+from collections.abc import Callable, Mapping
+from typing import Any, NoReturn
+
+from forerun.llm import LLM
+from forerun.sampling.params import SamplingParams
+
+
+class Parser(argparse.ArgumentParser):
+    def __init__(self, **options: Any) -> None:
+        # An abbreviation that works today would break when a later flag begins the same way.
+        super().__init__(**options, allow_abbrev=False)
+
+    def parse_intermixed_args(self, args: Any = None, namespace: Any = None) -> Any:
+        """Takes underscores in a flag's name for dashes."""
+        end = args.index("--") if "--" in args else len(args)
+        dashed = [
+            re.sub(r"^--[\w-]+(?==|$)", lambda m: m[0].replace("_", "-"), a) for a in args[:end]
+        ]
+        return super().parse_intermixed_args(dashed + args[end:], namespace)
+
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"forerun: error: {message} (see `{self.prog} --help`)\n")
+
+
+def json_object(text: str) -> dict[str, Any]:
+    try:
+        value = json.loads(text)
+    except (json.JSONDecodeError, RecursionError) as error:
+        raise argparse.ArgumentTypeError(f"{text!r:.80} is not valid JSON: {error}") from None
+    if not isinstance(value, dict):
+        raise argparse.ArgumentTypeError(f"{text!r:.80} is not a JSON object")
+    return value
+
+
+def integers(text: str) -> list[int]:
+    try:
+        return [int(part) for part in re.split(r"[,\s]+", text.strip("[] "))]
+    except ValueError:
+        raise argparse.ArgumentTypeError(f"{text!r:.80} is not a list such as 20,65") from None
+
+
+def positive(text: str) -> int:
+    if not text.isdecimal() or not int(text):
+        raise argparse.ArgumentTypeError(f"{text!r:.80} is not an integer of at least 1")
+    return int(text)
+
+
+# By name: how to parse the value (`bool` for a switch, `list` for a repeated flag), and the help.
+Flags = Mapping[str, tuple[Callable[[str], Any], str]]
+
+MODEL_FLAGS: Flags = {
+    "tokenizer": (str, "a folder or hub id, if not the model's"),
+    "revision": (str, "a branch, tag or commit on the hub"),
+    "chat_template": (str, "a Jinja template, or a file that holds one"),
+    "dtype": (str, "weight storage: auto, float16, bfloat16 or float32"),
+    "quantization": (str, "q8_0 or q4_0; without it, the weights are lossless"),
+    "max_model_len": (int, "the most tokens of a prompt and its output"),
+    "max_num_seqs": (int, "the most sequences in a step"),
+    "max_num_batched_tokens": (int, "the most tokens in a step"),
+    "block_size": (int, "tokens in a page of the cache, a multiple of 16"),
+    "num_gpu_blocks_override": (int, "pages in the cache"),
+    "kv_cache_memory_bytes": (int, "the size of the cache"),
+    "enable_prefix_caching": (bool, "reuse the pages of earlier prompts (on by default)"),
+    "backend": (str, "cpu, or eager for the slow NumPy reference"),
+    "num_threads": (int, "by default, the cores that this process may use"),
+    "dump_plan": (str, "a folder that gets each plan as JSON"),
+}
+SAMPLING_FLAGS: Flags = {
+    "n": (int, "the number of samples"),
+    "temperature": (float, "0 is greedy"),
+    "top_p": (float, "keep the likeliest tokens that hold this much probability"),
+    "top_k": (int, "keep this many tokens"),
+    "min_p": (float, "keep tokens at least this likely, relative to the likeliest"),
+    "seed": (int, "the same seed gives the same text"),
+    "presence_penalty": (float, "taken off the logit of each token in the output"),
+    "frequency_penalty": (float, "taken off for each time that it is there"),
+    "repetition_penalty": (float, "above 1, discourages tokens of the prompt and output"),
+    "max_tokens": (int, "without it, output runs to EOS or a full context"),
+    "min_tokens": (int, "do not stop before this many tokens"),
+    "stop": (list, "a string that ends the output; may be repeated"),
+    "stop_token_ids": (integers, "ids that end the output, such as 2,198"),
+    "ignore_eos": (bool, "go on past the end-of-sequence token"),
+    "include_stop_str_in_output": (bool, "print the stop string too"),
+    "skip_special_tokens": (bool, "leave special tokens out of the text (on by default)"),
+    "detokenize": (bool, "print text (the default), not token ids"),
+    "logprobs": (int, "list each token's logprob, with this many alternatives"),
+    "prompt_logprobs": (int, "the same for the prompt's tokens"),
+    "logit_bias": (json_object, "added to logits, such as '{\"198\": -5}'"),
+    "allowed_token_ids": (integers, "the only ids that may be chosen"),
+    "bad_words": (list, "a word that is never written; may be repeated"),
+}
+CHAT_FLAGS: Flags = {
+    "system": (str, "the system message"),
+    "chat_template_kwargs": (json_object, "further variables for the chat template, as JSON"),
+}
+SHORT_FLAGS = {"quantization": ["-q"], "n": ["-n"]}
+
+
+def add_group(parser: argparse.ArgumentParser, title: str, flags: Flags) -> None:
+    group = parser.add_argument_group(title)
+    for name, (kind, description) in flags.items():
+        options: dict[str, Any] = {"type": kind, "metavar": name.rpartition("_")[2].upper()}
+        if kind is bool:
+            options = {"action": argparse.BooleanOptionalAction}
+        elif kind is list:
+            options = {"action": "append", "metavar": "TEXT"}
+        spellings = [*SHORT_FLAGS.get(name, []), "--" + name.replace("_", "-")]
+        group.add_argument(*spellings, dest=name, help=description, **options)
+
+
+def add_model(parser: argparse.ArgumentParser, *, optional: bool = False) -> None:
+    parser.add_argument(
+        "model", metavar="MODEL", nargs="?" if optional else None, help="a folder or a hub id"
+    )
+    add_group(parser, "model", MODEL_FLAGS)
+
+
+def given(args: argparse.Namespace, flags: Flags) -> dict[str, Any]:
+    return {name: value for name in flags if (value := getattr(args, name)) is not None}
+
+
+def load_llm(args: argparse.Namespace, **defaults: Any) -> LLM:
+    return LLM(args.model, seed=None, **defaults | given(args, MODEL_FLAGS))
+
+
+def sampling_params(args: argparse.Namespace, llm: LLM | None = None) -> SamplingParams:
+    """The flags over the model's defaults. Without a model, it checks them before a long load."""
+    defaults = llm._parts.intake.model_defaults if llm else {}
+    return SamplingParams(**defaults | {"max_tokens": None} | given(args, SAMPLING_FLAGS))
+
+
+def system_messages(args: argparse.Namespace) -> list[dict[str, str]]:
+    return [] if args.system is None else [{"role": "system", "content": args.system}]

@@ -1,0 +1,65 @@
+"""Show the instruction set, threads and weight cache, and what a model needs."""
+
+import argparse
+from collections.abc import Mapping
+
+from forerun import __version__, machine, native
+from forerun.backends.cpu import CpuBackend
+from forerun.checkpoints.packed import SUFFIX, PackedLayout
+from forerun.cli import flags
+from forerun.config.engine import EngineConfig
+from forerun.machine import format_bytes
+from forerun.quantization.formats import QUANTIZED_FORMATS
+from forerun.runner.model import Outline, choose_formats
+from forerun.runner.sizing import size_cache
+
+
+def add_flags(parser: argparse.ArgumentParser) -> None:
+    flags.add_model(parser, optional=True)
+
+
+def run(args: argparse.Namespace) -> int:
+    settings = flags.given(args, flags.MODEL_FLAGS)
+    config = EngineConfig.of(**{k: v for k, v in settings.items() if hasattr(EngineConfig, k)})
+    cached = [path.stat().st_size for path in machine.cache_folder().glob(f"*{SUFFIX}*")]
+    lines = {
+        "forerun": __version__,
+        "instruction set": f"{native.isa_name()} (of {', '.join(native.core().supported_isas())})",
+        "threads": config.num_threads or machine.usable_cores(),
+        "available memory": format_bytes(machine.available_memory()),
+        "weight cache": f"{machine.cache_folder()} ({format_bytes(sum(cached))})",
+    }
+    if args.model is not None:
+        lines |= {"model": args.model} | _needs(Outline.open(args.model, args.revision), config)
+    for name, value in lines.items():
+        print(f"{name:<18}{value}")
+    return 0
+
+
+def _needs(outline: Outline, config: EngineConfig) -> Mapping[str, object]:
+    graph = outline.graph
+    stored = dict.fromkeys(graph.weights, outline.stored_format)
+
+    def size(quantization: str | None) -> int:
+        formats = choose_formats(graph, stored, config.dtype, quantization)
+        return PackedLayout.of(graph.weights, formats).size
+
+    lossless = outline.stored_format if config.dtype == "auto" else config.dtype
+    sizes = {lossless: size(None)} | {name: size(name) for name in QUANTIZED_FORMATS}
+    chosen = config.quantization or lossless
+    per_token = CpuBackend.position_bytes(graph.cache)
+    length = config.max_model_len or outline.context_length
+    try:
+        memory = machine.available_memory()
+        cache = size_cache(config, outline.context_length, per_token, sizes[chosen], memory)
+        verdict = f"yes, with a cache of up to {cache.num_pages * config.block_size} tokens"
+    except ValueError as error:
+        verdict = f"no: {error}"
+    parameters = sum(w.shape[0] * (w.shape[1] if w.shape[1:] else 1) for w in graph.weights)
+    return {
+        "parameters": f"{parameters / 1e6:,.0f} million, in {graph.cache.layers} layers",
+        "weights": ", ".join(f"{format_bytes(size)} as {name}" for name, size in sizes.items()),
+        "KV cache": f"{format_bytes(per_token)} a token; "
+        f"{format_bytes(per_token * length)} for a context of {length}",
+        f"fits as {chosen}": verdict,
+    }

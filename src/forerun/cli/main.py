@@ -1,0 +1,50 @@
+"""Parses the command line, and turns a failure into one line and a status."""
+
+import logging
+import os
+import sys
+from collections.abc import Sequence
+
+from forerun import __version__
+from forerun.cli import bench, chat, compare, generate, info
+from forerun.cli.flags import Parser
+
+COMMANDS = {"generate": generate, "chat": chat, "info": info, "bench": bench, "compare": compare}
+
+
+def build_parser() -> tuple[Parser, dict[str, Parser]]:
+    parser = Parser(prog="forerun", description="Runs language models, fast and exactly.")
+    parser.add_argument("--version", action="version", version=f"forerun {__version__}")
+    subparsers = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    commands = {}
+    for name, module in COMMANDS.items():
+        commands[name] = subparsers.add_parser(
+            name, help=module.__doc__, description=module.__doc__
+        )
+        module.add_flags(commands[name])
+    return parser, commands
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    words = list(sys.argv[1:] if argv is None else argv)
+    parser, commands = build_parser()
+    if not words or words[0] not in commands:
+        parser.parse_args(words or ["--help"])  # Prints help, the version or an error, and exits.
+    # Only this kind of parsing lets a prompt follow the flags, and it cannot have subcommands.
+    args = commands[words[0]].parse_intermixed_args(words[1:])
+    logging.basicConfig(format="%(name)s: %(message)s")
+    try:
+        status: int = COMMANDS[words[0]].run(args)
+        return status
+    except KeyboardInterrupt:
+        print(file=sys.stderr)
+        return 130
+    except BrokenPipeError:
+        # The reader has all it wants. Python would complain again as it flushes at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+    except (ValueError, OSError, ImportError, MemoryError) as error:
+        if os.environ.get("FORERUN_TRACEBACK"):
+            raise
+        print(f"forerun: error: {error}", file=sys.stderr)
+        return 1

@@ -1,0 +1,77 @@
+"""Prints a request's output as it streams, and its figures afterwards."""
+
+import sys
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping
+
+from forerun.outputs import Logprob, RequestOutput
+from forerun.sampling.params import SamplingParams
+
+
+class Reply:
+    """The first sample appears as it comes; any others follow it whole."""
+
+    def __init__(self, params: SamplingParams) -> None:
+        self._params = params
+        self._texts: defaultdict[int, str] = defaultdict(str)
+        self._scored: defaultdict[int, list[Mapping[int, Logprob]]] = defaultdict(list)
+        self._last: RequestOutput | None = None
+
+    @property
+    def text(self) -> str:
+        return self._texts[0]
+
+    def show(self, stream: Iterator[RequestOutput]) -> None:
+        try:
+            for self._last in stream:
+                for output in self._last.outputs:
+                    ids = "".join(f"{token} " for token in output.token_ids)
+                    piece = output.text if self._params.detokenize else ids
+                    self._texts[output.index] += piece
+                    self._scored[output.index] += output.logprobs or ()
+                    if output.index == 0:
+                        print(piece, end="", flush=True)
+        finally:
+            stream.close()  # type: ignore[attr-defined]
+        print(flush=True)
+        for index in range(1, self._params.n):
+            print(f"\n--- sample {index + 1} ---\n{self._texts[index]}", flush=True)
+
+    def report(self) -> None:
+        """Raises if the request failed."""
+        result = self._last
+        assert result is not None
+        for output in result.outputs:
+            if output.finish_reason == "error":
+                raise ValueError(output.stop_reason)
+        if result.prompt_logprobs:
+            _print_logprobs("prompt", filter(None, result.prompt_logprobs))
+        if self._params.logprobs is not None:
+            for index, positions in self._scored.items():
+                _print_logprobs(f"sample {index + 1}", positions)
+        print(_figures(result), file=sys.stderr)
+
+
+def _print_logprobs(title: str, positions: Iterable[Mapping[int, Logprob]]) -> None:
+    print(f"\nlogprobs of the {title}:" if title == "prompt" else f"\nlogprobs of {title}:")
+    for entries in positions:  # The position's own token comes first.
+        cells = (
+            f"{token if entry.decoded_token is None else entry.decoded_token!r} {entry.logprob:.3f}"
+            for token, entry in entries.items()
+        )
+        print("  " + "  ".join(f"{cell:<24}" for cell in cells).rstrip())
+
+
+def _figures(result: RequestOutput) -> str:
+    metrics = result.metrics
+    cached = f" ({result.num_cached_tokens} cached)" if result.num_cached_tokens else ""
+    parts = [
+        f"prompt {len(result.prompt_token_ids)} tokens{cached}",
+        f"output {metrics.num_generation_tokens} tokens",
+        f"first token {1e3 * metrics.first_token_latency:.0f} ms",
+    ]
+    later_tokens = metrics.num_generation_tokens - len(result.outputs)
+    if later_tokens > 0:
+        seconds = (metrics.last_token_ts - metrics.first_token_ts) / later_tokens
+        parts += [f"{1e3 * seconds:.1f} ms/token", f"{1 / seconds:.1f} tokens/s"]
+    return "[" + " | ".join(parts) + "]"

@@ -1,0 +1,128 @@
+"""The engine's settings, checked once."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from forerun.errors import check_choice, check_flag, check_int
+from forerun.layout import SLAB_POSITIONS
+from forerun.quantization.formats import FLOAT_FORMATS, QUANTIZED_FORMATS
+
+DTYPE_ALIASES = {
+    "half": "float16",
+    "fp16": "float16",
+    "f16": "float16",
+    "bf16": "bfloat16",
+    "float": "float32",
+    "fp32": "float32",
+    "f32": "float32",
+}
+
+# vLLM arguments that change nothing here.
+IGNORED_ARGUMENTS = frozenset(
+    {
+        "async_scheduling",
+        "cpu_offload_gb",
+        "disable_custom_all_reduce",
+        "disable_log_stats",
+        "distributed_executor_backend",
+        "enable_chunked_prefill",
+        "enforce_eager",
+        "gpu_memory_utilization",
+        "max_logprobs",
+        "max_seq_len_to_capture",
+        "swap_space",
+        "trust_remote_code",
+        "use_tqdm_on_load",
+    }
+)
+# vLLM arguments that are accepted only at the values that ask for nothing more than we do.
+NEUTRAL_VALUES: dict[str, tuple[object, ...]] = {
+    "attention_config": (None,),
+    "compilation_config": (None,),
+    "data_parallel_size": (1,),
+    "device": (None, "auto", "cpu"),
+    "enable_lora": (None, False),
+    "generation_config": ("auto",),
+    "hf_overrides": (None, {}),
+    "kv_cache_dtype": ("auto", "float16"),
+    "load_format": ("auto", "safetensors"),
+    "pipeline_parallel_size": (1,),
+    "runner": ("auto", "generate"),
+    "skip_tokenizer_init": (False,),
+    "speculative_config": (None,),
+    "tensor_parallel_size": (1,),
+    "tokenizer_mode": ("auto", "hf"),
+}
+
+
+def check_vllm_arguments(arguments: Mapping[str, Any]) -> None:
+    for name, value in arguments.items():
+        if name in NEUTRAL_VALUES:
+            if value not in NEUTRAL_VALUES[name]:
+                allowed = " or ".join(map(repr, NEUTRAL_VALUES[name]))
+                raise ValueError(f"{name}={value!r} is not supported; it must be {allowed}")
+        elif name not in IGNORED_ARGUMENTS:
+            raise TypeError(f"LLM does not support the argument {name!r}")
+
+
+def check_dtype(dtype: object) -> str:
+    name = str(dtype).lower().removeprefix("torch.")
+    return check_choice("dtype", DTYPE_ALIASES.get(name, name), ["auto", *FLOAT_FORMATS])
+
+
+def check_quantization(quantization: object) -> str | None:
+    if quantization is None or str(quantization).lower() == "none":
+        return None
+    return check_choice("quantization", quantization, QUANTIZED_FORMATS)
+
+
+@dataclass
+class EngineConfig:
+    """docs/api.md describes the fields. None leaves a choice to the engine."""
+
+    dtype: str = "auto"
+    quantization: str | None = None
+    seed: int | None = None
+    max_model_len: int | None = None
+    max_num_seqs: int = 64
+    max_num_batched_tokens: int = 256
+    block_size: int = SLAB_POSITIONS
+    num_gpu_blocks_override: int | None = None
+    kv_cache_memory_bytes: int | None = None
+    enable_prefix_caching: bool = True
+    backend: str = "cpu"
+    num_threads: int | None = None
+    dump_plan: Path | None = None
+
+    @classmethod
+    def of(cls, **settings: Any) -> "EngineConfig":
+        """A setting that is None takes its default."""
+        return cls(**{name: value for name, value in settings.items() if value is not None})
+
+    def __post_init__(self) -> None:
+        self.dump_plan = None if self.dump_plan is None else Path(self.dump_plan)
+        self.dtype = check_dtype(self.dtype)
+        self.quantization = check_quantization(self.quantization)
+        self.backend = str(self.backend).lower()
+        self.enable_prefix_caching = check_flag("enable_prefix_caching", self.enable_prefix_caching)
+        if self.max_model_len == -1:  # vLLM's way to say "whatever fits"
+            self.max_model_len = None
+        ranges = {
+            "seed": (-(1 << 63), (1 << 64) - 1),
+            "max_model_len": (2, None),
+            "max_num_seqs": (1, None),
+            "max_num_batched_tokens": (1, None),
+            "block_size": (SLAB_POSITIONS, 65536),
+            "num_gpu_blocks_override": (1, None),
+            "kv_cache_memory_bytes": (1, None),
+            "num_threads": (1, 1024),
+        }
+        for name, (least, most) in ranges.items():
+            if getattr(self, name) is not None:
+                setattr(self, name, check_int(name, getattr(self, name), least, most))
+        if self.block_size % SLAB_POSITIONS:
+            raise ValueError(
+                f"block_size must be a multiple of {SLAB_POSITIONS}, got {self.block_size}"
+            )

@@ -1,0 +1,99 @@
+"""Beam search, as one-token requests to the ordinary engine. Beams share pages through its cache."""
+
+from dataclasses import dataclass, replace
+
+from forerun.engine.driver import run_to_end
+from forerun.engine.engine import Engine
+from forerun.engine.intake import Intake
+from forerun.engine.request import Prompt
+from forerun.outputs import BeamSearchOutput, BeamSearchSequence, RequestOutput
+from forerun.sampling.params import BeamSearchParams, SamplingParams
+from forerun.text.tokenizer import Tokenizer
+
+
+@dataclass
+class _Beam:
+    tokens: list[int]
+    logprob: float
+    ended: bool = False  # with an EOS token
+
+
+class _Search:
+    def __init__(self, prompt: Prompt, params: BeamSearchParams, intake: Intake) -> None:
+        self._params = params
+        self._eos_tokens = frozenset() if params.ignore_eos else intake.eos_tokens
+        self.steps_left = min(params.max_tokens, intake.room_after(prompt))
+        self.beams = [_Beam(prompt.tokens, 0.0)]
+        self._ended: list[_Beam] = []
+
+    def extend(self, results: list[RequestOutput]) -> None:
+        """`results` has each beam's most likely next tokens."""
+        candidates = []
+        for beam, result in zip(self.beams, results, strict=True):
+            output = result.outputs[0]
+            if not output.logprobs:
+                raise ValueError(f"beam search failed: {output.stop_reason}")
+            for token, entry in output.logprobs[0].items():
+                longer = _Beam([*beam.tokens, token], beam.logprob + entry.logprob)
+                longer.ended = token in self._eos_tokens
+                candidates.append(longer)
+        self.beams = self._best([beam for beam in candidates if not beam.ended])
+        self._ended = self._best(self._ended + [beam for beam in candidates if beam.ended])
+        self.steps_left = self.steps_left - 1 if self._can_improve() else 0
+
+    def results(self) -> list[_Beam]:
+        return self._best(self._ended + self.beams)
+
+    def _score(self, logprob: float, length: int) -> float:
+        return float(logprob / length**self._params.length_penalty)
+
+    def _ranking(self, beam: _Beam) -> float:
+        return self._score(beam.logprob, len(beam.tokens) - beam.ended)
+
+    def _best(self, beams: list[_Beam]) -> list[_Beam]:
+        return sorted(beams, key=self._ranking, reverse=True)[: self._params.beam_width]
+
+    def _can_improve(self) -> bool:
+        """A beam's logprob only falls, so its score is bounded by that at one end of its lengths."""
+        if not self.beams or len(self._ended) < self._params.beam_width:
+            return bool(self.beams)
+        leader = self.beams[0]
+        lengths = len(leader.tokens), len(leader.tokens) + self.steps_left
+        bound = max(self._score(leader.logprob, length) for length in lengths)
+        return bound > self._ranking(self._ended[-1])
+
+
+def beam_search(
+    engine: Engine,
+    intake: Intake,
+    tokenizer: Tokenizer,
+    prompts: list[Prompt],
+    params: BeamSearchParams,
+) -> list[BeamSearchOutput]:
+    params = replace(params)  # Checks fields that were set after it was made.
+    next_tokens = SamplingParams(
+        temperature=0, max_tokens=1, logprobs=2 * params.beam_width, detokenize=False
+    )
+    searches = [_Search(prompt, params, intake) for prompt in prompts]
+    # As many at a time as fill a batch: the tails of more would push each other out of the cache.
+    together = max(1, engine.scheduler.max_sequences // params.beam_width)
+    for first in range(0, len(searches), together):
+        while active := [
+            search for search in searches[first : first + together] if search.steps_left
+        ]:
+            requests = [
+                intake.request(Prompt(None, beam.tokens), next_tokens, is_beam=True)
+                for search in active
+                for beam in search.beams
+            ]
+            results = iter(run_to_end(engine, requests))
+            for search in active:
+                search.extend([next(results) for _ in search.beams])
+
+    def sequence(beam: _Beam) -> BeamSearchSequence:
+        text = tokenizer.decode(beam.tokens[: len(beam.tokens) - beam.ended])
+        return BeamSearchSequence(
+            beam.tokens, text, beam.logprob, "stop" if beam.ended else "length"
+        )
+
+    return [BeamSearchOutput([sequence(beam) for beam in search.results()]) for search in searches]

@@ -1,0 +1,81 @@
+"""One sample's output. Every token goes through `commit`, the only place that stops a sample."""
+
+from collections.abc import Container, Sequence
+
+from forerun.outputs import CompletionOutput, Logprob
+from forerun.sampling.params import SamplingParams
+from forerun.text.detokenizer import Detokenizer
+from forerun.text.stops import first_stop, safe_length
+
+
+class Completion:
+    def __init__(
+        self,
+        index: int,
+        params: SamplingParams,
+        max_tokens: int,
+        eos_tokens: Container[int],
+        detokenizer: Detokenizer | None,
+    ) -> None:
+        self.index, self.max_tokens = index, max_tokens
+        self._params, self._detokenizer = params, detokenizer
+        self._eos_tokens = () if params.ignore_eos else eos_tokens
+        self._stop_tokens = frozenset(params.stop_token_ids or ())
+        self._stop_strings: Sequence[str] = params.stop or ()
+        self.token_ids: list[int] = []
+        self.finish_reason: str | None = None
+        self._stop_reason: int | str | None = None
+        self._text = ""
+        self._logprobs: list[dict[int, Logprob]] = []
+        self._cumulative_logprob = 0.0
+        self._taken_tokens = self._taken_text = 0
+
+    def commit(self, token: int, logprobs: dict[int, Logprob] | None) -> None:
+        self.token_ids.append(token)
+        if logprobs:
+            self._logprobs.append(logprobs)
+            self._cumulative_logprob += logprobs[token].logprob
+        is_eos = token in self._eos_tokens
+        stops = is_eos or token in self._stop_tokens
+        if self._detokenizer and (not stops or self._params.include_stop_str_in_output):
+            self._add_text(self._detokenizer.push(token))
+        if stops:
+            self.finish("stop", None if is_eos else token)
+        elif len(self.token_ids) >= self.max_tokens:
+            self.finish("length")
+
+    def finish(self, reason: str, stop_reason: int | str | None = None) -> None:
+        """The first reason stands."""
+        if self.finish_reason is None and self._detokenizer:
+            self._add_text(self._detokenizer.flush())
+        if self.finish_reason is None:
+            self.finish_reason, self._stop_reason = reason, stop_reason
+
+    def _add_text(self, piece: str) -> None:
+        checked = len(self._text)
+        self._text += piece
+        if not self._stop_strings or len(self.token_ids) <= self._params.min_tokens:
+            return
+        if hit := first_stop(self._text, checked, self._stop_strings):
+            stop, begin = hit
+            kept = len(stop) if self._params.include_stop_str_in_output else 0
+            self._text = self._text[: begin + kept]
+            self.finish_reason, self._stop_reason = "stop", stop
+
+    def take(self) -> CompletionOutput:
+        """All that is new since the last call, less text that could still become a stop string."""
+        end = len(self._text)
+        if self._stop_strings and self.finish_reason is None:
+            end = safe_length(self._text, self._stop_strings)
+        has_logprobs = self._params.logprobs is not None
+        output = CompletionOutput(
+            index=self.index,
+            text=self._text[self._taken_text : end],
+            token_ids=self.token_ids[self._taken_tokens :],
+            cumulative_logprob=self._cumulative_logprob if has_logprobs else None,
+            logprobs=self._logprobs[self._taken_tokens :] if has_logprobs else None,
+            finish_reason=self.finish_reason,
+            stop_reason=self._stop_reason,
+        )
+        self._taken_tokens, self._taken_text = len(self.token_ids), end
+        return output

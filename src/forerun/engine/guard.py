@@ -1,0 +1,49 @@
+"""Keeps other threads, and Ctrl-C, out of the engine's bookkeeping."""
+
+# The `signal` module wraps these calls in enum conversions that take longer than the calls do.
+import _signal  # type: ignore[import-not-found]
+import threading
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+Result = TypeVar("Result")
+
+
+class Guard:
+    """A lock. While the main thread holds it, Ctrl-C waits, and is delivered on release."""
+
+    def __init__(self) -> None:
+        self._lock = threading.RLock()
+        self._holder: int | None = None
+        self._pending: tuple[Any, ...] = ()
+
+    @property
+    def held_here(self) -> bool:
+        return self._holder == threading.get_ident()
+
+    def run(self, action: Callable[[], Result]) -> Result:
+        """Not a context manager: Ctrl-C could land between its entry and the block."""
+        with self._lock:
+            handler = _signal.getsignal(_signal.SIGINT)
+            if threading.current_thread() is not threading.main_thread() or not callable(handler):
+                return self._hold(action)
+            _signal.signal(_signal.SIGINT, self._postpone)
+            try:
+                return self._hold(action)
+            finally:
+                _signal.signal(_signal.SIGINT, handler)
+                pending, self._pending = self._pending, ()
+                if pending:
+                    handler(*pending)
+
+    def _hold(self, action: Callable[[], Result]) -> Result:
+        if self.held_here:
+            raise RuntimeError("the engine cannot be called from inside one of its own steps")
+        self._holder = threading.get_ident()
+        try:
+            return action()
+        finally:
+            self._holder = None
+
+    def _postpone(self, *signal_and_frame: Any) -> None:
+        self._pending = signal_and_frame

@@ -1,0 +1,1 @@
+"""Measuring speed, and comparing answers with those of transformers."""

@@ -1,0 +1,63 @@
+"""Runs a model through transformers in float32, as an independent reference."""
+
+from typing import Any, NamedTuple
+
+from forerun.quantization.formats import unpack_matrix
+from forerun.runner.runner import Runner
+
+
+class Divergence(NamedTuple):
+    position: int  # in the output
+    expected: int
+    found: int
+    margin: float  # how far the reference's logit for its own token is above that for ours
+
+
+def import_transformers() -> Any:
+    try:
+        import torch  # noqa: F401
+        import transformers
+    except ImportError as error:
+        raise ImportError(
+            f"comparing needs {error.name}: run `pip install '.[compare]'` in Forerun's checkout"
+        ) from None
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    return transformers
+
+
+class Reference:
+    def __init__(self, runner: Runner) -> None:
+        """Where Forerun has rounded a weight, the reference gets the rounded one. What is left of
+        a difference is then the engine's doing, and not the cost of quantization.
+        """
+        transformers = import_transformers()
+        import torch
+
+        model = runner.model
+        self._model = transformers.AutoModelForCausalLM.from_pretrained(
+            model.folder, dtype=torch.float32, trust_remote_code=False
+        )
+        parameters = self._model.state_dict()
+        for weight, format in model.layout.formats.items():
+            if format.name not in ("float32", model.tensors.stored_format(weight)):
+                begin, end = model.layout.extents[weight]
+                rounded = unpack_matrix(format, runner.packed[begin:end], *weight.shape)
+                parameters[weight.name].copy_(torch.from_numpy(rounded))
+
+    def first_divergence(self, prompt: list[int], ours: list[int]) -> Divergence | None:
+        """Decodes greedily for as long as that gives our tokens."""
+        import torch
+
+        pending, cache = prompt, None
+        with torch.inference_mode():
+            for index, found in enumerate(ours):
+                result = self._model(torch.tensor([pending]), past_key_values=cache, use_cache=True)
+                logits, cache = result.logits[0, -1], result.past_key_values
+                expected = int(logits.argmax())
+                if expected != found:
+                    return Divergence(
+                        index, expected, found, float(logits[expected] - logits[found])
+                    )
+                pending = [expected]
+        return None

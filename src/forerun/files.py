@@ -1,0 +1,84 @@
+"""Reading files that people edit, and writing files that must never be half there."""
+
+import codecs
+import json
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, BinaryIO
+
+from filelock import FileLock
+
+# UTF-32 first: its little-endian mark begins with UTF-16's.
+_MARKS = (
+    ((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE), "utf-32"),
+    ((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE), "utf-16"),
+)
+
+
+def refuse_lfs_pointer(path: Path, head: bytes) -> None:
+    if head.startswith(b"version https://git-lfs"):
+        raise ValueError(
+            f"{path} is a Git LFS pointer, not the file itself. Run `git lfs pull` in that folder."
+        )
+
+
+def decode_text(data: bytes, source: object) -> str:
+    """UTF-8, or UTF-16 or UTF-32 with a byte order mark. All line ends become \\n."""
+    encoding = next((name for marks, name in _MARKS if data.startswith(marks)), "utf-8-sig")
+    try:
+        text = data.decode(encoding)
+    except UnicodeDecodeError as error:
+        problem = f"byte {error.start} is invalid"
+    else:
+        if "\0" not in text:
+            return text.replace("\r\n", "\n").replace("\r", "\n")
+        problem = "it has NUL bytes"
+    raise ValueError(f"{source} is not UTF-8 text ({problem}). Save it as UTF-8.")
+
+
+def read_text(path: Path) -> str:
+    data = path.read_bytes()
+    refuse_lfs_pointer(path, data)
+    return decode_text(data, path)
+
+
+def parse_json(text: str, source: object) -> Any:
+    try:
+        return json.loads(text)
+    except (json.JSONDecodeError, RecursionError) as error:
+        raise ValueError(f"{source} is not valid JSON: {error}") from None
+
+
+def read_json_object(path: Path, *, optional: bool = False) -> dict[str, Any]:
+    if optional and not path.exists():
+        return {}
+    content = parse_json(read_text(path), path)
+    if not isinstance(content, dict):
+        raise ValueError(f"{path} must hold a JSON object, not {type(content).__name__}")
+    return content
+
+
+def lock_for(path: Path) -> FileLock:
+    """The system releases it if its holder dies."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    return FileLock(path.with_name(path.name + ".lock"))
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[BinaryIO]:
+    """`path` gets what is written only once all of it is on disk.
+
+    The temporary name is fixed, so that what a killed writer leaves is reused, not piled up.
+    Writers that may run at the same time hold `lock_for(path)`.
+    """
+    partial = path.with_name(path.name + ".partial")
+    try:
+        with partial.open("wb") as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)

@@ -1,0 +1,104 @@
+"""The passes that turn plain ops into the larger ones that a plan runs. None changes a bit."""
+
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+
+from forerun.graph.ops import (
+    Activate,
+    Add,
+    Attention,
+    Graph,
+    Linear,
+    Multiply,
+    Op,
+    RmsNorm,
+    Rope,
+    Weight,
+)
+from forerun.layout import Activation, Encoding
+from forerun.quantization.formats import Format
+
+
+@dataclass(eq=False)
+class Stage(Op):
+    """`x`, normed if there are gains, in the form that a product reads."""
+
+    x: Op
+    encoding: Encoding
+    zero_point: int
+    gains: Weight | None = None
+    epsilon: float = 0.0
+
+
+@dataclass(eq=False)
+class Product(Op):
+    """activation(gate @ x) * (weight @ x + bias) + residual"""
+
+    x: Op
+    weight: Weight
+    bias: Weight | None = None
+    gate: Weight | None = None
+    activation: Activation | None = None
+    residual: Op | None = None
+
+    def result_width(self) -> int:
+        return self.weight.shape[0]
+
+
+@dataclass(eq=False)
+class RotaryAttention(Attention):
+    """Rotates its queries and keys as it reads them."""
+
+    angles: Op | None = None
+
+
+def stage_products(graph: Graph, formats: Mapping[Weight, Format]) -> Graph:
+    """Splits each Linear into Stage and Product. Those of one input (Q, K, V) share the Stage."""
+    stages: dict[tuple[Op, Encoding, int], Stage] = {}
+
+    def rule(_: Op, op: Op) -> Op:
+        if not isinstance(op, Linear):
+            return op
+        key = (op.x, *formats[op.weight].staging)
+        if key not in stages:
+            stages[key] = Stage(*key)
+        return Product(stages[key], op.weight, op.bias)
+
+    return graph.rewritten(rule)
+
+
+def fuse(graph: Graph, formats: Mapping[Weight, Format]) -> Graph:
+    """Takes a staged graph. A product is merged only into its sole reader, so none runs twice."""
+    readers = Counter(source for op in graph.ops for source in op.inputs().values())
+    shared: set[Op] = set()
+
+    def is_open_product(op: Op) -> bool:
+        return isinstance(op, Product) and op.residual is None and op not in shared
+
+    def are_twins(gate: Product, up: Product) -> bool:
+        alike = gate.x is up.x and formats[gate.weight] == formats[up.weight]
+        return alike and is_open_product(gate) and is_open_product(up)
+
+    def fused(op: Op) -> Op:
+        match op:
+            case Stage(x=RmsNorm() as norm) if norm.gains.shape == (norm.width,):
+                return replace(op, x=norm.x, gains=norm.gains, epsilon=norm.epsilon)
+            case Multiply(
+                x=Activate(x=Product(bias=None, gate=None) as gate) as activated,
+                y=Product(gate=None) as up,
+            ) if activated not in shared and are_twins(gate, up):
+                return replace(up, gate=gate.weight, activation=activated.activation)
+            case Add(y=Product() as product) if is_open_product(product):
+                return replace(product, residual=op.x)
+            case Attention(queries=Rope() as q, keys=Rope() as k) if q.angles is k.angles:
+                return RotaryAttention(q.x, k.x, op.values, op.layer, op.scale, op.window, q.angles)
+        return op
+
+    def rule(original: Op, op: Op) -> Op:
+        result = fused(op)
+        if readers[original] > 1:
+            shared.add(result)
+        return result
+
+    return graph.rewritten(rule)

@@ -1,0 +1,161 @@
+"""The ops that models are made of. An op stands for its result: float32 [rows, width]."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import NamedTuple
+
+from forerun.layout import Activation
+
+
+class Weight(NamedTuple):
+    """A tensor of the checkpoint: a matrix [channels, inputs] or a vector."""
+
+    name: str
+    shape: tuple[int, ...]
+
+
+@dataclass(eq=False)
+class Op:
+    """Ops compare by identity and never change: a pass makes new ones."""
+
+    width: int = field(init=False)
+    selected: bool = field(init=False)  # has only the rows that the step wants results for
+
+    def __post_init__(self) -> None:
+        inputs = list(self.inputs().values())
+        self.width = self.result_width()
+        self.selected = isinstance(self, Select) or any(op.selected for op in inputs)
+
+    def result_width(self) -> int:
+        return next(iter(self.inputs().values())).width
+
+    def inputs(self) -> dict[str, Op]:
+        return {name: value for name, value in vars(self).items() if isinstance(value, Op)}
+
+    def weights(self) -> list[Weight]:
+        return [value for value in vars(self).values() if isinstance(value, Weight)]
+
+
+@dataclass(eq=False)
+class Embed(Op):
+    table: Weight
+
+    def result_width(self) -> int:
+        return self.table.shape[1]
+
+
+@dataclass(eq=False)
+class Angles(Op):
+    """amplitude * (cos | sin)(position * frequencies), for Rope."""
+
+    frequencies: tuple[float, ...]
+    amplitude: float = 1.0
+
+    def result_width(self) -> int:
+        return 2 * len(self.frequencies)
+
+
+@dataclass(eq=False)
+class RmsNorm(Op):
+    """Each run of len(gains) columns is normed by itself."""
+
+    x: Op
+    gains: Weight
+    epsilon: float
+
+
+@dataclass(eq=False)
+class Linear(Op):
+    x: Op
+    weight: Weight
+    bias: Weight | None = None
+
+    def result_width(self) -> int:
+        return self.weight.shape[0]
+
+
+@dataclass(eq=False)
+class Rope(Op):
+    """Turns the feature pairs (i, i + angles.width / 2) of each head."""
+
+    x: Op
+    angles: Op
+
+
+@dataclass(eq=False)
+class Attention(Op):
+    """Adds the step's keys and values to the cache, then attends causally over it."""
+
+    queries: Op
+    keys: Op
+    values: Op
+    layer: int
+    scale: float
+    window: int = 0  # positions that a query sees, itself included; 0 for all
+
+
+@dataclass(eq=False)
+class Activate(Op):
+    x: Op
+    activation: Activation
+
+
+@dataclass(eq=False)
+class Add(Op):
+    x: Op
+    y: Op
+
+
+@dataclass(eq=False)
+class Multiply(Op):
+    x: Op
+    y: Op
+
+
+@dataclass(eq=False)
+class Select(Op):
+    """Keeps the rows that the step wants results for."""
+
+    x: Op
+
+
+class CacheShape(NamedTuple):
+    layers: int
+    heads: int
+    head_dim: int
+
+
+@dataclass(frozen=True)
+class Graph:
+    logits: Op
+    cache: CacheShape
+
+    @cached_property
+    def ops(self) -> list[Op]:
+        """Each op after its inputs. Iterative, since models are deeper than Python's stack."""
+        ordered: dict[Op, None] = {}
+        stack = [self.logits]
+        while stack:
+            missing = [op for op in stack[-1].inputs().values() if op not in ordered]
+            if missing:
+                stack.extend(reversed(missing))
+            else:
+                ordered[stack.pop()] = None
+        return list(ordered)
+
+    @cached_property
+    def weights(self) -> list[Weight]:
+        """In the order of their last use, which is the order in which a step streams them."""
+        backwards = (weight for op in reversed(self.ops) for weight in reversed(op.weights()))
+        return list(dict.fromkeys(backwards))[::-1]
+
+    def rewritten(self, rule: Callable[[Op, Op], Op]) -> Graph:
+        """Replaces each op by rule(the op, a copy of it that reads the replaced inputs)."""
+        replaced: dict[Op, Op] = {}
+        for op in self.ops:
+            inputs = {name: replaced[source] for name, source in op.inputs().items()}
+            replaced[op] = rule(op, replace(op, **inputs))  # type: ignore[arg-type]
+        return replace(self, logits=replaced[self.logits])

@@ -1,0 +1,66 @@
+"""A plan: the tasks and events of one step, as plain data."""
+
+import struct
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from forerun.graph.lowering import Operand
+from forerun.graph.ops import CacheShape, Weight
+from forerun.layout import ABSENT, Buffer, Encoding, Instruction, Opcode, Task
+
+
+@dataclass(frozen=True)
+class Plan:
+    rows: int  # the most that a step may have
+    scratch_bytes: int
+    cache: CacheShape
+    operands: list[Operand]
+    buffers: list[Buffer]
+    instructions: list[Instruction]
+    tasks: list[Task]  # in the order in which workers claim them
+    waits: list[int]
+    event_sizes: list[int]  # an event is complete once this many tasks have signalled it
+    logits: int  # its buffer
+
+    def waits_of(self, task: Task) -> list[int]:
+        return self.waits[task.wait_begin : task.wait_end]
+
+    def as_json(self) -> dict[str, Any]:
+        return {
+            "rows": self.rows,
+            "scratch_bytes": self.scratch_bytes,
+            "cache": self.cache._asdict(),
+            "weights": [
+                operand._asdict() if isinstance(operand, Weight) else {"values": operand}
+                for operand in self.operands
+            ],
+            "buffers": [
+                buffer._asdict() | {"encoding": Encoding(buffer.encoding).name}
+                for buffer in self.buffers
+            ],
+            "instructions": [
+                {name: value for name, value in op._asdict().items() if value != ABSENT}
+                | {"opcode": Opcode(op.opcode).name}
+                for op in self.instructions
+            ],
+            "tasks": [
+                {
+                    "instruction": task.instruction,
+                    "rows": [task.row_begin, task.row_end],
+                    "columns": [task.column_begin, task.column_end],
+                    "waits": self.waits_of(task),
+                    "signal": task.signal,
+                }
+                for task in self.tasks
+            ],
+            "event_sizes": self.event_sizes,
+            "logits": self.logits,
+        }
+
+
+def pack_records(records: Sequence[NamedTuple]) -> bytes:
+    """The bytes of an array of the C++ struct that layout.py generates for these records."""
+    kinds = type(records[0]).__annotations__.values()
+    layout = struct.Struct("=" + "".join("d" if kind is float else "q" for kind in kinds))
+    return b"".join([layout.pack(*record) for record in records])

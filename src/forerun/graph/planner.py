@@ -1,0 +1,162 @@
+"""Cuts instructions into tasks, and derives the events that order them."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from itertools import pairwise
+
+from forerun.graph.lowering import Listing
+from forerun.graph.ops import CacheShape, Weight
+from forerun.graph.plan import Plan
+from forerun.layout import ABSENT, PANEL_CHANNELS, STREAMS, Instruction, Opcode, Task
+from forerun.quantization.formats import Format, panel_bytes
+
+# The tasks of one instruction on one band of rows share an event. Bands meet only in attention,
+# so a worker can go on to the next instruction while others finish a later band.
+BAND_ROWS = 64
+# Each run of weights that a task streams is long enough for the hardware's prefetcher.
+STREAM_BYTES = 64 << 10
+
+Range = tuple[int, int]
+Region = tuple[str, int, int]  # ("scratch", a buffer's offset, band) or ("cache", layer, band)
+
+
+def row_bucket(rows: int) -> int:
+    """The size of the plan that runs `rows` rows. Unused rows cost almost nothing."""
+    bucket = 1
+    while bucket < rows:
+        bucket *= 4 if bucket < BAND_ROWS else 2
+    return bucket
+
+
+def build_plan(
+    listing: Listing, cache: CacheShape, formats: Mapping[Weight, Format], rows: int, workers: int
+) -> Plan:
+    bands = _cut(0, rows, BAND_ROWS)
+    tiler = _Tiler(listing, cache, formats, len(bands), workers)
+    order = _Order()
+    tasks: list[Task] = []
+    waits: list[int] = []
+    event_sizes: list[int] = []
+    for index, op in enumerate(listing.instructions):
+        columns = tiler.columns(op)
+        row_tiles = []  # (rows, event, its waits)
+        for band, (begin, end) in enumerate(bands):
+            event, wait_begin = len(event_sizes), len(waits)
+            waits += order.add(event, *_regions(listing, op, band, len(bands)))
+            tiles = _cut(begin, end, tiler.rows(op, end - begin, len(columns)))
+            row_tiles += [(tile, event, (wait_begin, len(waits))) for tile in tiles]
+            event_sizes.append(len(tiles) * len(columns))
+        # Columns outermost: neighbouring tasks read the same weights, or the same KV head.
+        tasks += [
+            Task(index, *tile, *column_tile, event, *wait_range)
+            for column_tile in columns
+            for tile, event, wait_range in row_tiles
+        ]
+    return Plan(
+        rows=rows,
+        scratch_bytes=rows * listing.row_bytes,
+        cache=cache,
+        operands=listing.operands,
+        buffers=[buffer._replace(offset=buffer.offset * rows) for buffer in listing.buffers],
+        instructions=listing.instructions,
+        tasks=tasks,
+        waits=waits,
+        event_sizes=event_sizes,
+        logits=listing.logits,
+    )
+
+
+def _cut(begin: int, end: int, size: int) -> list[Range]:
+    return [(first, min(first + size, end)) for first in range(begin, end, size)]
+
+
+def _share_out(total: int, parts: int, unit: int = 1) -> list[Range]:
+    """Up to `parts` nearly equal ranges that begin at multiples of `unit`."""
+    units = -(-total // unit)
+    parts = min(parts, units)
+    return list(pairwise(min(units * part // parts * unit, total) for part in range(parts + 1)))
+
+
+class _Tiler:
+    """Tiles span rows and output columns only, so no choice here can change a sum."""
+
+    def __init__(
+        self,
+        listing: Listing,
+        cache: CacheShape,
+        formats: Mapping[Weight, Format],
+        bands: int,
+        workers: int,
+    ) -> None:
+        self._operands, self._cache, self._formats = listing.operands, cache, formats
+        self._bands, self._workers = bands, workers
+
+    def columns(self, op: Instruction) -> list[Range]:
+        if op.opcode == Opcode.LINEAR:
+            weight = self._operands[op.weight]
+            assert isinstance(weight, Weight)
+            channels, inputs = weight.shape
+            panel = panel_bytes(self._formats[weight], inputs)
+            side_by_side = STREAMS if op.gate == ABSENT else STREAMS // 2
+            groups = -(-channels // (side_by_side * PANEL_CHANNELS))
+            rounds = groups // (self._workers * max(1, STREAM_BYTES // panel))
+            if rounds < 4:  # Too few to even out: whole groups would leave a worker idle.
+                return _share_out(channels, max(rounds, 1) * self._workers, PANEL_CHANNELS)
+            return _share_out(channels, rounds * self._workers, side_by_side * PANEL_CHANNELS)
+        if op.opcode == Opcode.ATTEND:
+            return _share_out(self._cache.heads, 4 * self._workers)
+        if op.opcode == Opcode.STORE_KV:
+            return _share_out(self._cache.heads, self._workers)
+        return [(0, 0)]
+
+    def rows(self, op: Instruction, band_rows: int, column_tiles: int) -> int:
+        if op.opcode in (Opcode.LINEAR, Opcode.STORE_KV):
+            return band_rows
+        row_tiles = -(-self._workers // (column_tiles * self._bands))
+        if op.opcode == Opcode.ATTEND:
+            # Rows of one sequence share a pass over its cache; those of different ones are uneven.
+            return max(1, min(8, band_rows // row_tiles))
+        return max(2, band_rows // row_tiles)
+
+
+def _regions(
+    listing: Listing, op: Instruction, band: int, bands: int
+) -> tuple[list[Region], list[Region]]:
+    """What one band of an instruction reads and writes. Buffers that reuse a place share a region."""
+
+    def scratch(buffer: int, band: int) -> Region:
+        return "scratch", listing.buffers[buffer].offset, band
+
+    sources = [buffer for buffer in (op.input, op.second, op.angles) if buffer != ABSENT]
+    read_bands = range(bands) if op.opcode == Opcode.SELECT else [band]
+    reads = [scratch(buffer, each) for buffer in sources for each in read_bands]
+    writes = [] if op.output == ABSENT else [scratch(op.output, band)]
+    if op.opcode == Opcode.ATTEND:
+        reads += [("cache", op.layer, each) for each in range(bands)]
+    if op.opcode == Opcode.STORE_KV:
+        writes.append(("cache", op.layer, band))
+    return reads, writes
+
+
+class _Order:
+    """A read follows the region's last write. A write follows that and every read since."""
+
+    def __init__(self) -> None:
+        self._writer: dict[Region, int] = {}
+        self._readers: defaultdict[Region, list[int]] = defaultdict(list)
+        self._ancestors: list[int] = []  # for each event, a bit for each that it follows
+
+    def add(self, event: int, reads: list[Region], writes: list[Region]) -> Iterator[int]:
+        """Yields the events to wait for, leaving out those that the others imply."""
+        needed = {self._writer[region] for region in reads + writes if region in self._writer}
+        for region in writes:
+            needed.update(self._readers.pop(region, ()))
+            self._writer[region] = event
+        for region in reads:
+            self._readers[region].append(event)
+        ancestors = 0
+        for earlier in sorted(needed, reverse=True):
+            if not ancestors >> earlier & 1:
+                ancestors |= self._ancestors[earlier] | 1 << earlier
+                yield earlier
+        self._ancestors.append(ancestors)

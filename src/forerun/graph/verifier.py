@@ -1,0 +1,155 @@
+"""Proves that a plan gives one result in every order that its events allow.
+
+It works from each task's own tile and byte addresses, and shares no logic with the planner.
+"""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from forerun.graph.plan import Plan
+from forerun.layout import ABSENT, TILE_ROWS, Encoding, Instruction, Opcode, Task
+
+ALL_COLUMNS = 1 << 30
+
+
+class PlanError(Exception):
+    """A plan is wrong, which is a fault in Forerun and not in its input."""
+
+
+class _Access(NamedTuple):
+    task: int
+    writes: int
+    value: int  # a buffer, or -1 - layer for the cache
+    row_begin: int
+    row_end: int
+    column_begin: int
+    column_end: int
+    byte_begin: int  # in scratch memory; the cache has an empty range
+    byte_end: int
+
+
+def verify(plan: Plan) -> None:
+    _check_values(plan)
+    _check_tiling(plan)
+    _check_races(plan, _completed_events(plan))
+
+
+def _sources(op: Instruction) -> list[int]:
+    return [buffer for buffer in (op.input, op.second, op.angles) if buffer != ABSENT]
+
+
+def _check_values(plan: Plan) -> None:
+    """In instruction order, each buffer is written before it is read, and not overwritten."""
+    extents = [(each.offset, each.offset + plan.rows * each.stride) for each in plan.buffers]
+    intact: set[int] = set()
+    for index, op in enumerate(plan.instructions):
+        if op.output != ABSENT:
+            begin, end = extents[op.output]
+            if begin < 0 or end > plan.scratch_bytes:
+                raise PlanError(f"buffer {op.output} lies outside scratch memory")
+            intact = {
+                each for each in intact if extents[each][1] <= begin or extents[each][0] >= end
+            }
+        for buffer in _sources(op):
+            if buffer not in intact:
+                raise PlanError(f"instruction {index} reads buffer {buffer}, which is not intact")
+        if op.output != ABSENT:
+            intact.add(op.output)
+    if plan.logits not in intact:
+        raise PlanError("the logits are not intact at the end")
+
+
+def _columns(plan: Plan, op: Instruction) -> int:
+    if op.opcode == Opcode.LINEAR:
+        return plan.buffers[op.output].width
+    return plan.cache.heads if op.opcode in (Opcode.STORE_KV, Opcode.ATTEND) else 0
+
+
+def _check_tiling(plan: Plan) -> None:
+    """Each instruction's tasks cover it exactly once, and come before the next one's readers."""
+    tiles: defaultdict[int, list[Task]] = defaultdict(list)
+    for task in plan.tasks:
+        tiles[task.instruction].append(task)
+    for index, op in enumerate(plan.instructions):
+        columns = _columns(plan, op)
+        # Rectangles tile another exactly if their corners, signed in turn, add up to its corners.
+        corners: Counter[tuple[int, int]] = Counter()
+        whole = Task(index, 0, plan.rows, 0, columns, 0, 0, 0)
+        for task, sign in [(whole, -1), *((task, 1) for task in tiles[index])]:
+            left, right = (task.column_begin, task.column_end) if columns else (0, 1)
+            corners[task.row_begin, left] += sign
+            corners[task.row_begin, right] -= sign
+            corners[task.row_end, left] -= sign
+            corners[task.row_end, right] += sign
+        if any(corners.values()):
+            raise PlanError(f"the tasks of instruction {index} do not cover it exactly once")
+
+
+def _completed_events(plan: Plan) -> list[int]:
+    """For each task, a bit for each event that is certain to be complete when it starts."""
+    missing = list(plan.event_sizes)
+    implied = [1 << event for event in range(len(missing))]
+    completed = []
+    for index, task in enumerate(plan.tasks):
+        known = 0
+        for event in plan.waits_of(task):
+            if missing[event]:
+                raise PlanError(f"task {index} waits for event {event}, which may never complete")
+            known |= implied[event]
+        completed.append(known)
+        implied[task.signal] |= known
+        missing[task.signal] -= 1
+    if any(missing):
+        raise PlanError("an event's size is not the number of its tasks")
+    return completed
+
+
+def _accesses(plan: Plan, index: int) -> Iterator[_Access]:
+    task = plan.tasks[index]
+    op = plan.instructions[task.instruction]
+    rows, heads = (task.row_begin, task.row_end), (task.column_begin, task.column_end)
+
+    def scratch(value: int, writes: bool, rows: tuple[int, int], left: int, right: int) -> _Access:
+        buffer = plan.buffers[value]
+        unit = 1 if buffer.encoding == Encoding.ROWS else TILE_ROWS  # A tile's rows interleave.
+        first, last = rows[0] // unit * unit, min(-(-rows[1] // unit) * unit, plan.rows)
+        extent = buffer.offset + first * buffer.stride, buffer.offset + last * buffer.stride
+        return _Access(index, writes, value, *rows, left, right, *extent)
+
+    for buffer in _sources(op):
+        read_rows = (0, plan.rows) if op.opcode == Opcode.SELECT else rows
+        yield scratch(buffer, False, read_rows, 0, ALL_COLUMNS)
+    if op.output != ABSENT:
+        yield scratch(op.output, True, rows, *(heads if _columns(plan, op) else (0, ALL_COLUMNS)))
+    if op.opcode == Opcode.STORE_KV:
+        yield _Access(index, True, -1 - op.layer, *rows, *heads, 0, 0)
+    if op.opcode == Opcode.ATTEND:
+        yield _Access(index, False, -1 - op.layer, 0, plan.rows, *heads, 0, 0)
+
+
+def _check_races(plan: Plan, completed: list[int]) -> None:
+    """Of two accesses that overlap, one a write, the earlier instruction's is complete first."""
+    by_instruction = sorted(range(len(plan.tasks)), key=lambda index: plan.tasks[index].instruction)
+    accesses = [access for index in by_instruction for access in _accesses(plan, index)]
+    table = np.array(accesses).T
+    signals = np.array([plan.tasks[access.task].signal for access in accesses])
+    events = len(plan.event_sizes)
+    unordered_from, flags_of = 0, -1
+    for position, access in enumerate(accesses):
+        if completed[access.task] != flags_of:
+            flags_of = completed[access.task]
+            bits = np.frombuffer(flags_of.to_bytes(events // 8 + 1, "little"), np.uint8)
+            is_open = np.unpackbits(bits, bitorder="little")[signals] == 0
+            unordered_from = int(is_open.argmax())
+        others = unordered_from + np.flatnonzero(is_open[unordered_from:position])
+        task, writes, value, top, bottom, left, right, byte_begin, byte_end = table[:, others]
+        same_cells = (top < access.row_end) & (bottom > access.row_begin)
+        same_cells &= (left < access.column_end) & (right > access.column_begin)
+        same_bytes = (byte_begin < access.byte_end) & (byte_end > access.byte_begin)
+        races = np.where(value == access.value, same_cells, same_bytes)
+        races &= (writes + access.writes > 0) & (task != access.task)
+        if races.any():
+            raise PlanError(f"tasks {task[races][0]} and {access.task} race")

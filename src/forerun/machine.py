@@ -1,0 +1,97 @@
+"""What this process may use of the machine: cores, memory and disk."""
+
+import math
+import mmap
+import os
+import shutil
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+import psutil
+from numpy.typing import NDArray
+
+# Python has this constant only from 3.13 on.
+_NO_RESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000 if sys.platform == "linux" else 0)
+
+
+def _words(path: Path) -> list[str]:
+    try:
+        return path.read_text().split()
+    except OSError:
+        return []
+
+
+def _cgroups(controller: str, root: Path) -> Iterator[Path]:
+    """This process's cgroup folders and their ancestors, in both versions of the hierarchy."""
+    for entry in _words(root / "proc/self/cgroup"):
+        controllers, _, member = entry.partition(":")[2].partition(":")
+        if controllers and controller not in controllers.split(","):
+            continue
+        mount = root / "sys/fs/cgroup" / (controller if controllers else "")
+        group = Path(member.lstrip("/"))
+        yield from (mount / ancestor for ancestor in (group, *group.parents))
+
+
+def _numbers(*paths: Path) -> list[int]:
+    """Empty if a file is absent or says "max" or -1, which mean no limit."""
+    words = [word for path in paths for word in _words(path)]
+    return [int(word) for word in words] if all(word.isdigit() for word in words) else []
+
+
+def usable_cores(root: Path = Path("/")) -> int:
+    """The cores of the affinity mask, capped by any cgroup quota."""
+    has_affinity = hasattr(os, "sched_getaffinity")
+    cores = len(os.sched_getaffinity(0)) if has_affinity else os.cpu_count() or 1
+    for group in _cgroups("cpu", root):
+        quota = _numbers(group / "cpu.max") or _numbers(
+            group / "cpu.cfs_quota_us", group / "cpu.cfs_period_us"
+        )
+        if len(quota) == 2:
+            cores = min(cores, math.ceil(quota[0] / quota[1]))
+    return max(cores, 1)
+
+
+def available_memory(root: Path = Path("/")) -> int:
+    """Bytes that can be had without swapping. The page cache counts as free."""
+    available: int = psutil.virtual_memory().available
+    for group in _cgroups("memory", root):
+        limit = _numbers(group / "memory.max") or _numbers(group / "memory.limit_in_bytes")
+        if limit:
+            words = _words(group / "memory.stat")
+            usage = dict(zip(words[::2], words[1::2], strict=False))
+            available = min(available, limit[0] - int(usage.get("anon", usage.get("total_rss", 0))))
+    return max(available, 0)
+
+
+def reserve_memory(size: int) -> NDArray[np.uint8]:
+    """Page-aligned zeros that take no memory until they are touched."""
+    try:
+        mapping = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _NO_RESERVE)
+    except (OSError, OverflowError) as error:
+        raise MemoryError(f"could not reserve {format_bytes(size)} of memory: {error}") from None
+    return np.frombuffer(mapping, np.uint8)
+
+
+def cache_folder() -> Path:
+    if chosen := os.environ.get("FORERUN_CACHE"):
+        return Path(chosen).expanduser()
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "forerun"
+
+
+def require_disk_space(folder: Path, size: int, purpose: str, remedy: str) -> None:
+    existing = next(path for path in (folder, *folder.absolute().parents) if path.exists())
+    free = shutil.disk_usage(existing).free
+    if size > free:
+        raise OSError(
+            f"{purpose} needs {format_bytes(size)} of disk space in {folder}, "
+            f"but only {format_bytes(free)} is free. Free some, or {remedy}."
+        )
+
+
+def format_bytes(size: float) -> str:
+    for unit, name in ((1e9, "GB"), (1e6, "MB"), (1e3, "kB")):
+        if size >= unit:
+            return f"{size / unit:.{2 if size < 10 * unit else 1}f} {name}"
+    return f"{size:.0f} B"

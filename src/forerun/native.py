@@ -1,0 +1,50 @@
+"""Access to the C++ core, which is imported only when something needs it."""
+
+from __future__ import annotations
+
+import os
+import weakref
+from types import ModuleType
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from forerun._core import Isa, Pool
+
+_pools: weakref.WeakValueDictionary[int, Pool] = weakref.WeakValueDictionary()
+
+
+def core() -> ModuleType:
+    try:
+        import forerun._core as module
+    except ImportError as error:
+        raise ImportError(
+            f"Forerun's native core is not built ({error}). Run `pip install .` in the checkout."
+        ) from error
+    return module
+
+
+def isa_name() -> str:
+    """The fastest instruction set of this CPU, unless FORERUN_ISA names another."""
+    supported: list[str] = core().supported_isas()
+    forced = os.environ.get("FORERUN_ISA", "").strip().lower()
+    if forced and forced not in supported:
+        raise ValueError(
+            f"FORERUN_ISA={forced} is not available on this CPU, which runs: {', '.join(supported)}"
+        )
+    return forced or supported[0]
+
+
+def kernels() -> Isa:
+    isa: Isa = core().Isa(isa_name())
+    return isa
+
+
+def thread_pool(size: int) -> Pool:
+    """Models of one process share their threads, so that these never compete for cores."""
+    pool = _pools.get(size)
+    if pool is None:
+        try:
+            pool = _pools[size] = core().Pool(size)
+        except RuntimeError as error:
+            raise OSError(f"could not start {size} threads ({error}); lower num_threads") from None
+    return pool

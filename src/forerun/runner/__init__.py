@@ -1,0 +1,1 @@
+"""One loaded model: its weights, backend and pages."""

@@ -1,0 +1,39 @@
+"""A model that is ready to run steps."""
+
+from forerun import machine
+from forerun.backends import BACKENDS
+from forerun.backends.step import Setup
+from forerun.config.engine import EngineConfig
+from forerun.errors import check_choice
+from forerun.runner.model import Model
+from forerun.runner.pages import PagePool
+from forerun.runner.sizing import size_cache
+
+
+class Runner:
+    def __init__(self, model: Model, config: EngineConfig) -> None:
+        self.model = model
+        self.num_threads = config.num_threads or machine.usable_cores()
+        backend = BACKENDS[check_choice("backend", config.backend, BACKENDS)]
+        num_pages, self.max_model_len = size_cache(
+            config,
+            model.context_length,
+            backend.position_bytes(model.graph.cache),
+            model.layout.size,
+            machine.available_memory(),
+        )
+        self.max_rows = min(config.max_num_batched_tokens, num_pages * config.block_size)
+        self.pages = PagePool(num_pages, config.block_size)
+        self.packed = model.weight_file().map(self.num_threads)
+        weights = {w: self.packed[begin:end] for w, (begin, end) in model.layout.extents.items()}
+        setup = Setup(
+            graph=model.graph,
+            formats=model.layout.formats,
+            weights=weights,
+            num_pages=num_pages,
+            page_size=config.block_size,
+            max_rows=self.max_rows,
+            num_threads=self.num_threads,
+            plan_folder=config.dump_plan,
+        )
+        self.backend = backend(setup)

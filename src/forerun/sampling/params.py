@@ -1,0 +1,140 @@
+"""What a request asks for."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+from forerun.errors import check_flag, check_float, check_int
+
+GREEDY_BELOW = 1e-5
+
+
+def _items(name: str, values: object) -> list[Any]:
+    if not isinstance(values, Iterable) or isinstance(values, str | bytes | Mapping):
+        raise ValueError(f"{name} must be a list, got {values!r}")
+    return list(values)
+
+
+def _token_ids(name: str, values: object) -> list[int]:
+    return [check_int(f"each of {name}", value, 0) for value in _items(name, values)]
+
+
+def _strings(name: str, values: object) -> list[str]:
+    strings = [values] if isinstance(values, str) else _items(name, values)
+    for string in strings:
+        if not isinstance(string, str) or not string:
+            raise ValueError(f"each of {name} must be a string that is not empty, got {string!r}")
+    return strings
+
+
+def _biases(values: object) -> dict[int, float]:
+    if not isinstance(values, Mapping):
+        raise ValueError(f"logit_bias must map token ids to numbers, got {values!r}")
+    biases = {}
+    for key, bias in values.items():
+        token = int(key) if isinstance(key, str) and key.isdecimal() else key  # JSON's keys
+        clamped = min(max(check_float("each value of logit_bias", bias), -100.0), 100.0)
+        biases[check_int("each key of logit_bias", token, 0)] = clamped
+    return biases
+
+
+@dataclass(kw_only=True)
+class SamplingParams:
+    """docs/api.md describes each field. A bad value raises a ValueError that names it."""
+
+    n: int = 1
+    temperature: float = 1.0
+    top_p: float = 1.0
+    top_k: int = 0
+    min_p: float = 0.0
+    seed: int | None = None
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    repetition_penalty: float = 1.0
+    max_tokens: int | None = 16
+    min_tokens: int = 0
+    stop: str | list[str] | None = None
+    stop_token_ids: list[int] | None = None
+    ignore_eos: bool = False
+    include_stop_str_in_output: bool = False
+    skip_special_tokens: bool = True
+    detokenize: bool = True
+    logprobs: int | None = None
+    prompt_logprobs: int | None = None
+    logit_bias: dict[int, float] | None = None
+    allowed_token_ids: list[int] | None = None
+    bad_words: list[str] | None = None
+    structured_outputs: None = None
+
+    def __post_init__(self) -> None:
+        self._check_numbers()
+        for name in (
+            "ignore_eos",
+            "include_stop_str_in_output",
+            "skip_special_tokens",
+            "detokenize",
+        ):
+            setattr(self, name, check_flag(name, getattr(self, name)))
+        for name, check in (
+            ("stop", _strings),
+            ("bad_words", _strings),
+            ("stop_token_ids", _token_ids),
+        ):
+            value = getattr(self, name)
+            setattr(self, name, [] if value is None else check(name, value))
+        if self.logit_bias is not None:
+            self.logit_bias = _biases(self.logit_bias)
+        if self.allowed_token_ids is not None:
+            self.allowed_token_ids = _token_ids("allowed_token_ids", self.allowed_token_ids)
+            if not self.allowed_token_ids:
+                raise ValueError("allowed_token_ids must be None or hold at least one id")
+        if self.stop and not self.detokenize:
+            raise ValueError("stop strings need detokenize=True")
+        if self.n > 1 and self.temperature < GREEDY_BELOW:
+            raise ValueError(f"n must be 1 when temperature is 0, got {self.n}")
+        if self.structured_outputs is not None:
+            raise ValueError("structured_outputs is not supported; it must be None")
+
+    def _check_numbers(self) -> None:
+        self.n = check_int("n", self.n, 1, 16384)
+        self.temperature = check_float("temperature", self.temperature, 0)
+        self.top_p = check_float("top_p", self.top_p, 0, 1, above=True)
+        self.top_k = check_int("top_k", self.top_k, -1)
+        self.min_p = check_float("min_p", self.min_p, 0, 1)
+        self.presence_penalty = check_float("presence_penalty", self.presence_penalty, -2, 2)
+        self.frequency_penalty = check_float("frequency_penalty", self.frequency_penalty, -2, 2)
+        self.repetition_penalty = check_float(
+            "repetition_penalty", self.repetition_penalty, 1e-6, 1e6
+        )
+        optional = {
+            "seed": (-(1 << 63), (1 << 64) - 1),
+            "max_tokens": (1, None),
+            "logprobs": (-1, None),
+            "prompt_logprobs": (-1, None),
+        }
+        for name, (least, most) in optional.items():
+            if getattr(self, name) is not None:
+                setattr(self, name, check_int(name, getattr(self, name), least, most))
+        self.min_tokens = check_int("min_tokens", self.min_tokens, 0)
+        if self.max_tokens is not None and self.min_tokens > self.max_tokens:
+            raise ValueError(
+                f"min_tokens must be from 0 to max_tokens ({self.max_tokens}), got {self.min_tokens}"
+            )
+
+    def clone(self) -> "SamplingParams":
+        """An independent copy, checked anew."""
+        return replace(self)
+
+
+@dataclass
+class BeamSearchParams:
+    beam_width: int
+    max_tokens: int
+    ignore_eos: bool = False
+    length_penalty: float = 1.0
+
+    def __post_init__(self) -> None:
+        self.beam_width = check_int("beam_width", self.beam_width, 1, 16384)
+        self.max_tokens = check_int("max_tokens", self.max_tokens, 1)
+        self.ignore_eos = check_flag("ignore_eos", self.ignore_eos)
+        self.length_penalty = check_float("length_penalty", self.length_penalty, -32, 32)

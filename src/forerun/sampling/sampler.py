@@ -1,0 +1,107 @@
+"""Picks a token from a row of logits.
+
+A pick is a pure function of the logits, the tokens before it and the seed. The NumPy steps here are
+single IEEE operations, which give the same bits everywhere; sums and noise are the native core's.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Sequence
+from functools import cached_property
+from typing import TYPE_CHECKING
+
+import numpy as np
+from numpy.typing import NDArray
+
+from forerun import native
+from forerun.sampling.params import GREEDY_BELOW, SamplingParams
+
+if TYPE_CHECKING:
+    from forerun._core import Isa
+
+Logits = NDArray[np.float32]
+NO_TOKEN = -1  # The logits hold NaN, or every token is ruled out.
+
+
+class Sampler:
+    """Serves all samples of one request."""
+
+    def __init__(
+        self,
+        params: SamplingParams,
+        seed: int,
+        num_prompt: int,
+        ending_tokens: Collection[int] = (),
+        banned_runs: Collection[Sequence[int]] = (),
+    ) -> None:
+        """`ending_tokens` are held off until min_tokens. No banned run is ever completed."""
+        self._params, self._seed, self._num_prompt = params, seed % (1 << 64), num_prompt
+        self._ending_tokens = list(ending_tokens)
+        self._banned_runs = [(list(run[:-1]), run[-1]) for run in banned_runs]
+        self._allowed = np.array(params.allowed_token_ids or (), np.intp)
+        biases = params.logit_bias or {}
+        self._biased = np.array(list(biases), np.intp)
+        self._biases = np.array(list(biases.values()), np.float32)
+        self._counts_tokens = bool(params.frequency_penalty or params.presence_penalty)
+        self._adjusts = bool(
+            biases
+            or banned_runs
+            or params.allowed_token_ids
+            or params.min_tokens
+            or params.repetition_penalty != 1
+            or self._counts_tokens
+        )
+        self._is_greedy = params.temperature < GREEDY_BELOW
+        self.is_plain_argmax = self._is_greedy and not self._adjusts
+
+    @cached_property
+    def _kernels(self) -> Isa:
+        return native.kernels()
+
+    def pick(self, logits: Logits, tokens: Sequence[int], sample_index: int) -> int:
+        """The token that follows `tokens`, or NO_TOKEN. The logits are left as they are."""
+        if self._adjusts:
+            logits = self._adjusted(logits, tokens)
+        if self._is_greedy:
+            return self._kernels.argmax(logits)
+        params = self._params
+        return self._kernels.sample(
+            logits,
+            params.temperature,
+            params.min_p,
+            min(params.top_k, len(logits)),
+            params.top_p,
+            self._seed,
+            sample_index,
+            len(tokens),
+        )
+
+    def logprobs(self, logits: Logits, token: int, top: int) -> list[tuple[int, float, int]]:
+        """(token, logprob, rank) of `token`, then of the `top` best: of all, for -1."""
+        count = len(logits) if top < 0 else min(top, len(logits))
+        return self._kernels.logprobs(logits, token, count)
+
+    def _adjusted(self, raw: Logits, tokens: Sequence[int]) -> Logits:
+        params = self._params
+        num_output = len(tokens) - self._num_prompt
+        if len(self._allowed):
+            logits = np.full_like(raw, -np.inf)
+            logits[self._allowed] = raw[self._allowed]
+        else:
+            logits = raw.copy()
+        for lead, last in self._banned_runs:
+            if len(lead) <= num_output and list(tokens[len(tokens) - len(lead) :]) == lead:
+                logits[last] = -np.inf
+        if num_output < params.min_tokens:
+            logits[self._ending_tokens] = -np.inf
+        if len(self._biased):
+            logits[self._biased] += self._biases
+        if params.repetition_penalty != 1:
+            seen, penalty = np.array(tokens, np.intp), np.float32(params.repetition_penalty)
+            values = logits[seen]
+            logits[seen] = np.where(values > 0, values / penalty, values * penalty)
+        if self._counts_tokens and num_output:
+            seen, counts = np.unique(np.array(tokens[self._num_prompt :]), return_counts=True)
+            logits[seen] -= counts.astype(np.float32) * np.float32(params.frequency_penalty)
+            logits[seen] -= np.float32(params.presence_penalty)
+        return logits

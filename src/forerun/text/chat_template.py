@@ -1,0 +1,137 @@
+"""Finds and renders chat templates as transformers does."""
+
+import json
+from collections.abc import Mapping, Sequence
+from datetime import datetime
+from functools import lru_cache
+from pathlib import Path
+from typing import Any, NoReturn
+
+from forerun.files import read_json_object, read_text
+
+Message = Mapping[str, Any]
+# Marks where the final message ends. Its trailing space shows whether the template trims.
+_END_MARK = "FORERUN_MESSAGE_END "
+
+
+def find_templates(folder: Path, tokenizer_config: Mapping[str, Any]) -> dict[str, str]:
+    """By name. Template files come before the tokenizer's config, and that before a processor's."""
+    files = {path.stem: path for path in (folder / "additional_chat_templates").glob("*.jinja")}
+    if (folder / "chat_template.jinja").is_file():
+        files["default"] = folder / "chat_template.jinja"
+    if files:
+        return {name: read_text(path) for name, path in files.items()}
+    stored = tokenizer_config.get("chat_template") or read_json_object(
+        folder / "chat_template.json", optional=True
+    ).get("chat_template", {})
+    try:
+        if isinstance(stored, list):
+            return {entry["name"]: entry["template"] for entry in stored}
+        return {"default": stored} if isinstance(stored, str) else dict(stored)
+    except (KeyError, TypeError, ValueError):
+        raise ValueError(
+            f"{folder}: chat_template must be a string or a list of named ones"
+        ) from None
+
+
+def template_text(text_or_path: str | Path) -> str:
+    if isinstance(text_or_path, str) and ("{{" in text_or_path or "{%" in text_or_path):
+        return text_or_path
+    path = Path(text_or_path).expanduser()
+    if not path.is_file():
+        raise ValueError(
+            f"chat_template {str(text_or_path)!r} is neither a file nor a Jinja template"
+        )
+    return read_text(path)
+
+
+def render(
+    template: str,
+    messages: Sequence[Message],
+    *,
+    add_generation_prompt: bool,
+    continue_final_message: bool,
+    variables: Mapping[str, Any],
+) -> str:
+    if add_generation_prompt and continue_final_message:
+        raise ValueError("continue_final_message needs add_generation_prompt=False")
+    if isinstance(messages, str) or not isinstance(messages, Sequence) or not messages:
+        raise ValueError("messages must be a list of at least one {'role': ..., 'content': ...}")
+    turns = [_plain_message(message) for message in messages]
+    if continue_final_message:
+        turns[-1]["content"] += _END_MARK
+    try:
+        text: str = _compile(template).render(
+            {"tools": None, "documents": None, **variables},
+            messages=turns,
+            add_generation_prompt=add_generation_prompt,
+        )
+    except Exception as error:  # A template is a program, and can fail in any way.
+        raise ValueError(f"the chat template failed: {error}") from None
+    if not continue_final_message:
+        return text
+    before, mark, after = text.rpartition(_END_MARK.strip())
+    if not mark:
+        raise ValueError("the chat template drops the final message, so it cannot be continued")
+    return before if after.startswith(" ") else before.rstrip()
+
+
+def _plain_message(message: object) -> dict[str, Any]:
+    if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
+        raise ValueError(f"a message must be a dict with a 'role', got {message!r}")
+    content = message.get("content")
+    if content is None and "content" not in message and "tool_calls" not in message:
+        raise ValueError(f"a message must have 'content', got {message!r}")
+    if isinstance(content, list):
+        content = "\n".join(map(_part_text, content))
+    if not isinstance(content, str | None):
+        raise ValueError(f"a message's content must be text, got {content!r}")
+    return {**message, "content": content or ""}
+
+
+def _part_text(part: object) -> str:
+    text = part.get("text") if isinstance(part, Mapping) else part
+    if not isinstance(text, str):
+        raise ValueError(f"a message's content can have only text parts, got {part!r:.80}")
+    return text
+
+
+def _raise_exception(message: str) -> NoReturn:
+    raise ValueError(message)
+
+
+def _to_json(
+    value: Any,
+    ensure_ascii: bool = False,
+    indent: int | None = None,
+    separators: tuple[str, str] | None = None,
+    sort_keys: bool = False,
+) -> str:
+    """Jinja's own filter escapes HTML, which models were not trained on."""
+    return json.dumps(
+        value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys
+    )
+
+
+@lru_cache(maxsize=16)
+def _compile(template: str) -> Any:
+    from jinja2 import ext, parser, sandbox
+
+    class GenerationTag(ext.Extension):
+        """{% generation %} marks text for training masks; here only its body counts."""
+
+        tags = {"generation"}  # noqa: RUF012
+
+        def parse(self, parser: parser.Parser) -> Any:
+            next(parser.stream)
+            return parser.parse_statements(("name:endgeneration",), drop_needle=True)
+
+    environment = sandbox.ImmutableSandboxedEnvironment(
+        trim_blocks=True, lstrip_blocks=True, extensions=[GenerationTag, ext.loopcontrols]
+    )
+    environment.filters["tojson"] = _to_json
+    helpers = {
+        "raise_exception": _raise_exception,
+        "strftime_now": lambda pattern: datetime.now().strftime(pattern),
+    }
+    return environment.from_string(template, helpers)

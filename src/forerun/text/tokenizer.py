@@ -1,0 +1,122 @@
+"""A tokenizer with the commonly used part of transformers' interface."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, Literal, overload
+
+import tokenizers
+
+from forerun.errors import ModelError
+from forerun.files import read_json_object, read_text
+from forerun.text.chat_template import Message, find_templates, render, template_text
+
+
+class Tokenizer:
+    def __init__(
+        self,
+        backend: tokenizers.Tokenizer,
+        special_tokens: Mapping[str, str],
+        templates: Mapping[str, str],
+    ) -> None:
+        """`special_tokens` maps roles such as "eos_token" to their text."""
+        backend.no_truncation()
+        backend.no_padding()
+        self._backend, self._templates = backend, templates
+        self.special_tokens_map = dict(special_tokens)
+        self.bos_token, self.eos_token = map(special_tokens.get, ("bos_token", "eos_token"))
+        self.bos_token_id = backend.token_to_id(self.bos_token) if self.bos_token else None
+        self.eos_token_id = backend.token_to_id(self.eos_token) if self.eos_token else None
+
+    def __len__(self) -> int:
+        size: int = self._backend.get_vocab_size()
+        return size
+
+    @property
+    def chat_template(self) -> str | None:
+        return self._templates.get("default")
+
+    def get_vocab(self) -> dict[str, int]:
+        return dict(self._backend.get_vocab())
+
+    def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
+        try:
+            text.encode()
+        except UnicodeEncodeError as error:
+            raise ValueError(f"the text is not valid Unicode at character {error.start}") from None
+        return list(self._backend.encode(text, add_special_tokens=add_special_tokens).ids)
+
+    def decode(self, token_ids: int | Iterable[int], skip_special_tokens: bool = False) -> str:
+        ids = [token_ids] if isinstance(token_ids, int) else list(token_ids)
+        text: str = self._backend.decode(ids, skip_special_tokens)
+        return text
+
+    def convert_tokens_to_ids(self, tokens: str | Iterable[str]) -> Any:
+        find = self._backend.token_to_id
+        return find(tokens) if isinstance(tokens, str) else [find(token) for token in tokens]
+
+    def convert_ids_to_tokens(self, ids: int | Iterable[int]) -> Any:
+        find = self._backend.id_to_token
+        return find(ids) if isinstance(ids, int) else [find(token) for token in ids]
+
+    @overload
+    def apply_chat_template(
+        self, conversation: Sequence[Message], *, tokenize: Literal[False], **options: Any
+    ) -> str: ...
+    @overload
+    def apply_chat_template(
+        self, conversation: Sequence[Message], *, tokenize: Literal[True] = True, **options: Any
+    ) -> list[int]: ...
+    def apply_chat_template(
+        self,
+        conversation: Sequence[Message],
+        *,
+        tokenize: bool = True,
+        chat_template: str | None = None,
+        add_generation_prompt: bool = False,
+        continue_final_message: bool = False,
+        **options: Any,
+    ) -> str | list[int]:
+        """Further options, such as `tools`, are the template's variables."""
+        text = render(
+            self._template(chat_template, has_tools=options.get("tools") is not None),
+            conversation,
+            add_generation_prompt=add_generation_prompt,
+            continue_final_message=continue_final_message,
+            variables=self.special_tokens_map | options,
+        )
+        # The template writes any BOS itself.
+        return self.encode(text, add_special_tokens=False) if tokenize else text
+
+    def _template(self, chosen: str | None, has_tools: bool) -> str:
+        if chosen is not None:
+            return self._templates.get(chosen) or template_text(chosen)
+        name = "tool_use" if has_tools and "tool_use" in self._templates else "default"
+        if name not in self._templates:
+            raise ValueError("this model has no chat template; pass one as chat_template")
+        return self._templates[name]
+
+
+def load_tokenizer(folder: Path, chat_template: str | Path | None = None) -> Tokenizer:
+    path = folder / "tokenizer.json"
+    if not path.is_file():
+        raise ModelError(f"{folder} has no tokenizer.json; name a folder that has one as tokenizer")
+    definition = read_text(path)
+    try:
+        backend = tokenizers.Tokenizer.from_str(definition)
+    except Exception as error:  # The library raises no narrower type.
+        raise ModelError(f"{path} is damaged: {error}") from None
+    config = read_json_object(folder / "tokenizer_config.json", optional=True)
+    older = read_json_object(folder / "special_tokens_map.json", optional=True)
+    special_tokens = {}
+    for role, token in (*older.items(), *config.items()):
+        text = token.get("content") if isinstance(token, dict) else token
+        if role.endswith("_token") and isinstance(text, str):
+            special_tokens[role] = text
+    # A token with a role is special even where tokenizer.json lists it as an ordinary one.
+    added = {token.content for token in backend.get_added_tokens_decoder().values()}
+    known = [text for text in special_tokens.values() if backend.token_to_id(text) is not None]
+    if unmarked := [text for text in known if text not in added]:
+        backend.add_special_tokens(unmarked)
+    if chat_template is not None:
+        return Tokenizer(backend, special_tokens, {"default": template_text(chat_template)})
+    return Tokenizer(backend, special_tokens, find_templates(folder, config))
