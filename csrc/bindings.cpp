@@ -102,28 +102,28 @@ NB_MODULE(_core, module) {
   nb::set_leak_warnings(false);  // A daemon thread may still hold an engine at exit.
   module.def("supported_isas", supported_isas);
 
-  nb::class_<Pool>(module, "Pool", nb::is_weak_referenceable()).def(nb::init<int>()).def_prop_ro("size", &Pool::size);
+  nb::class_<Pool>(module, "Pool", nb::is_weak_referenceable())
+      .def(nb::init<int>())
+      .def_prop_ro("size", &Pool::size);
 
   nb::class_<Isa>(module, "Isa")
       .def("__init__",
            [](Isa* self, const std::string& name) { new (self) Isa{kernels_for(name)}; })
-      .def("argmax",
-           [](const Isa& isa, Array<const float> row) { return isa.kernels.argmax(logits_of(row)); })
+      .def("argmax", [](const Isa& isa,
+                        Array<const float> row) { return isa.kernels.argmax(logits_of(row)); })
       .def("sample",
            [](const Isa& isa, Array<const float> row, double temperature, double min_p,
               int64_t top_k, double top_p, uint64_t seed, uint64_t index, uint64_t position) {
              return sample(isa.kernels, logits_of(row), {temperature, min_p, top_k, top_p},
                            noise_key(seed, index, position));
            })
-      .def("logprobs",
-           [](const Isa& isa, Array<const float> row, int token, int top) {
-             return logprobs(isa.kernels, logits_of(row), token, top);
-           })
-      .def("read_memory", [](const Isa& isa, Pool& pool, Array<const uint8_t> data, int streams,
-                             bool prefetch) {
-        const nb::gil_scoped_release release;
-        return read_memory(isa.kernels, pool, data.data(), data.size(), streams, prefetch);
-      });
+      .def("logprobs", [](const Isa& isa, Array<const float> row, int token,
+                          int top) { return logprobs(isa.kernels, logits_of(row), token, top); })
+      .def("read_memory",
+           [](const Isa& isa, Pool& pool, Array<const uint8_t> data, int streams, bool prefetch) {
+             const nb::gil_scoped_release release;
+             return read_memory(isa.kernels, pool, data.data(), data.size(), streams, prefetch);
+           });
 
   nb::class_<BoundProgram>(module, "Program")
       .def("__init__", bind_program, "isa"_a, "rows"_a, "scratch_bytes"_a, "buffers"_a,

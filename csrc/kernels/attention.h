@@ -136,8 +136,9 @@ FORERUN_INLINE void weigh_features(const Chunk& chunk, Range range, int feature,
   for (int position = range.begin; position < range.end;) {
     const int slab = position / kSlabPositions;
     const int slab_end = lesser(range.end, (slab + 1) * kSlabPositions);
-    const uint16_t* values =
-        chunk.keys[slab] + (kSlabPositions + position % kSlabPositions) * chunk.padded_dim + feature;
+    const uint16_t* values = chunk.keys[slab] +
+                             (kSlabPositions + position % kSlabPositions) * chunk.padded_dim +
+                             feature;
     for (; position < slab_end; ++position, values += chunk.padded_dim) {
       FORERUN_UNROLL
       for (int v = 0; v < Vectors; ++v) {
@@ -223,7 +224,8 @@ inline void attend_tile(const Frame& frame, const Instruction& op, const int64_t
   }
   for (int q = 0; q < count; ++q) {
     for (int i = 0; i < chunk.head_dim; i += kLanes) {
-      store_within(queries[q].output, i, chunk.head_dim, load(queries[q].sum + i) / queries[q].mass);
+      store_within(queries[q].output, i, chunk.head_dim,
+                   load(queries[q].sum + i) / queries[q].mass);
     }
   }
 }

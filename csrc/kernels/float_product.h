@@ -80,7 +80,8 @@ struct FloatProduct {
     for (int64_t block = 0; block < group.blocks; ++block, inputs += Rows) {
       for (int first = 0; first < kPairs; first += kPairsAtOnce) {
         for (int i = 0; i < group.count; ++i) {
-          add_pairs<Rows, kPairsAtOnce>(group.panels[i] + block * kBlockBytes, first, inputs, sums[i]);
+          add_pairs<Rows, kPairsAtOnce>(group.panels[i] + block * kBlockBytes, first, inputs,
+                                        sums[i]);
         }
       }
     }
@@ -89,7 +90,8 @@ struct FloatProduct {
   static void multiply(const PanelGroup& group, const void* tile, int rows, PanelSums* sums) {
     const FloatBlock* inputs = static_cast<const FloatBlock*>(tile);
     if (rows <= kFloatRows) {
-      return with_constant<kFloatRows>(rows, [&](auto count) { stream<count>(group, inputs, sums); });
+      return with_constant<kFloatRows>(rows,
+                                       [&](auto count) { stream<count>(group, inputs, sums); });
     }
     for (int64_t block = 0; block < group.blocks; ++block, inputs += rows) {
       for (int i = 0; i < group.count; ++i) {

@@ -97,7 +97,8 @@ struct IntegerProduct {
       const float scale = load_f16(block + 2 * (channel - lane))[lane];
       for (int quad = 0; quad < kQuads; ++quad) {
         const uint32_t codes = unpack(block, quad, channel - lane)[lane];
-        for (int k = 0; k < 4; ++k) *values++ = scale * float(int(codes >> 8 * k & 255) - ZeroPoint);
+        for (int k = 0; k < 4; ++k)
+          *values++ = scale * float(int(codes >> 8 * k & 255) - ZeroPoint);
       }
     }
   }

@@ -77,10 +77,10 @@ uint32_t read_memory(const uint8_t* data, size_t bytes, int streams, bool prefet
 }  // namespace
 
 extern const Kernels kKernels;
-const Kernels kKernels = {kFormats,     int(sizeof kFormats / sizeof *kFormats),
-                          run_task,     argmax,
-                          mass,         count,
-                          next_above,   noisy_argmax,
+const Kernels kKernels = {kFormats,   int(sizeof kFormats / sizeof *kFormats),
+                          run_task,   argmax,
+                          mass,       count,
+                          next_above, noisy_argmax,
                           read_memory};
 
 }  // namespace forerun::FORERUN_ISA

@@ -17,7 +17,8 @@ inline void finish_panel(const Frame& frame, const Instruction& op, int channel,
         value += load_within(bias.vector(), channel + i, int(bias.columns), 0);
       }
       if (gates) value *= activate(op.activation, load((*gates)[row] + i));
-      if (op.second != kAbsent) value += load(frame.row_of(op.second, first_row + row) + channel + i);
+      if (op.second != kAbsent)
+        value += load(frame.row_of(op.second, first_row + row) + channel + i);
       store(output + i, value);
     }
   }
@@ -29,7 +30,8 @@ inline void run_linear(const Frame& frame, const Instruction& op, const Task& ta
   const Weight* gate = op.gate == kAbsent ? nullptr : &frame.weights[op.gate];
   const PanelRuns runs(task, gate != nullptr, row_end);
   alignas(kCacheLine) PanelSums sums[kStreams];
-  for (int channel = int(task.column_begin); channel < runs.first_end(); channel += kPanelChannels) {
+  for (int channel = int(task.column_begin); channel < runs.first_end();
+       channel += kPanelChannels) {
     PanelGroup group = {{}, 0, weight.blocks()};
     for (int each = channel; each < task.column_end; each += runs.channels) {
       group.panels[group.count++] = weight.panel_of(each);

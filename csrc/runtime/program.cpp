@@ -51,9 +51,9 @@ std::vector<int32_t> Program::run(Pool& pool, const std::vector<Span>& spans, ui
     }
   }
   std::vector<int32_t> picks(selected.size(), -1);
-  const Frame frame = {plan_.buffers.data(), plan_.weights.data(), plan_.cache,
-                       scratch,              rows.data(),          selected.data(),
-                       picks.data(),         int(rows.size()),     int(selected.size())};
+  const Frame frame = {plan_.buffers.data(), plan_.weights.data(), plan_.cache,  scratch,
+                       rows.data(),          selected.data(),      picks.data(), int(rows.size()),
+                       int(selected.size())};
 
   const std::lock_guard<std::mutex> one_step(running_);
   for (Counter& event : events_) event.value.store(0, std::memory_order_relaxed);

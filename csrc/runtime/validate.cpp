@@ -77,9 +77,9 @@ struct Operands {
   void product(int64_t index) const {
     const Weight& matrix = weight(index, true);
     const Buffer& input = buffer(op.input);
-    require(input.encoding == matrix.format->encoding &&
-                input.zero_point == matrix.format->zero_point,
-            "a product's input is not staged for its weight");
+    require(
+        input.encoding == matrix.format->encoding && input.zero_point == matrix.format->zero_point,
+        "a product's input is not staged for its weight");
     require(input.selected == plain(op.output).selected, "operands differ in shape");
     has_width(input, matrix.columns);
     has_width(plain(op.output), matrix.channels);

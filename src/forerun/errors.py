@@ -28,7 +28,7 @@ def check_float(
     above: bool = False,
 ) -> float:
     """Returns `value` as a finite float. With `above`, `least` itself is not allowed."""
-    if isinstance(value, numbers.Real) and not isinstance(value, bool) and abs(value) < 1e300:
+    if isinstance(value, numbers.Real) and not isinstance(value, bool) and -1e300 < value < 1e300:
         number = float(value)
         if (number > least if above else number >= least) and number <= most:
             return number

@@ -44,8 +44,8 @@ class EagerBackend:
         return cache.layers * cache.heads * 2 * cache.head_dim * 2
 
     def run(self, step: Step) -> StepResult:
-        for source, target in step.page_copies:
-            self.cache[target] = self.cache[source]
+        for original, copy in step.page_copies:
+            self.cache[copy] = self.cache[original]
         values: dict[Op, Rows] = {}
         with np.errstate(all="ignore"):  # NaN logits are reported through the picks.
             for op in self._graph.ops:
@@ -65,7 +65,9 @@ class EagerBackend:
                 result = self._weights[op.table][[t for span in step.spans for t in span.tokens]]
             case ops.Angles():
                 positions = np.concatenate([_positions(span) for span in step.spans])
-                angles = positions.astype(np.float32)[:, None] * np.float32(op.frequencies)
+                angles = positions.astype(np.float32)[:, None] * np.array(
+                    op.frequencies, np.float32
+                )
                 result = np.concatenate([np.cos(angles), np.sin(angles)], axis=1) * op.amplitude
             case ops.RmsNorm():
                 groups = inputs[0].reshape(-1, *op.gains.shape)

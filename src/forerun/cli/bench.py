@@ -44,9 +44,10 @@ def run(args: argparse.Namespace) -> int:
         "max_tokens": args.max_tokens,
     }
     results = speed.measure(llm, args.prompt_tokens, args.max_tokens, args.rounds)
+    streamed = format_bytes(speed.streamed_bytes(runner))
     print(
-        f"{args.model}, {setting['weights']} ({format_bytes(speed.streamed_bytes(runner))} a step), "
-        f"{setting['isa']}, {runner.num_threads} threads; median and range of {args.rounds} rounds"
+        f"{args.model}, {setting['weights']} ({streamed} a step), {setting['isa']}, "
+        f"{runner.num_threads} threads; median and range of {args.rounds} rounds"
     )
     for name, (label, style) in ROWS.items():
         median, least, most = (format(value, style) for value in results[name])

@@ -16,7 +16,7 @@ from forerun.outputs import CompletionOutput
 from forerun.sampling.params import SamplingParams
 
 # How far logits can move with no fault: from the 16-bit cache, and from 8-bit activations too.
-FLOAT_TOLERANCE, QUANTIZED_TOLERANCE = 0.05, 1.0
+FLOAT_TOLERANCE, QUANTIZED_TOLERANCE = 0.05, 0.5
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
@@ -101,6 +101,6 @@ def _judge(
     decode = llm.get_tokenizer().decode
     return (
         "near-tie" if split.margin <= tolerance else "MISMATCH",
-        f"token {split.position + 1} is {decode(split.found)!r}, not {decode(split.expected)!r}; "
-        f"logit margin {split.margin:.4f}",
+        f"token {split.position + 1} is {decode(split.found)!r} ({split.found}), "
+        f"not {decode(split.expected)!r} ({split.expected}); logit margin {split.margin:.4f}",
     )

@@ -131,7 +131,8 @@ def load_llm(args: argparse.Namespace, **defaults: Any) -> LLM:
 def sampling_params(args: argparse.Namespace, llm: LLM | None = None) -> SamplingParams:
     """The flags over the model's defaults. Without a model, it checks them before a long load."""
     defaults = llm._parts.intake.model_defaults if llm else {}
-    return SamplingParams(**defaults | {"max_tokens": None} | given(args, SAMPLING_FLAGS))
+    fields: dict[str, Any] = defaults | {"max_tokens": None} | given(args, SAMPLING_FLAGS)
+    return SamplingParams(**fields)
 
 
 def system_messages(args: argparse.Namespace) -> list[dict[str, str]]:

@@ -22,7 +22,7 @@ def run(args: argparse.Namespace) -> int:
     settings = flags.given(args, flags.MODEL_FLAGS)
     config = EngineConfig.of(**{k: v for k, v in settings.items() if hasattr(EngineConfig, k)})
     cached = [path.stat().st_size for path in machine.cache_folder().glob(f"*{SUFFIX}*")]
-    lines = {
+    lines: dict[str, object] = {
         "forerun": __version__,
         "instruction set": f"{native.isa_name()} (of {', '.join(native.core().supported_isas())})",
         "threads": config.num_threads or machine.usable_cores(),

@@ -1,4 +1,4 @@
-"""Beam search, as one-token requests to the ordinary engine. Beams share pages through its cache."""
+"""Beam search, as one-token requests to the engine. Beams share pages through its cache."""
 
 from dataclasses import dataclass, replace
 
@@ -54,7 +54,7 @@ class _Search:
         return sorted(beams, key=self._ranking, reverse=True)[: self._params.beam_width]
 
     def _can_improve(self) -> bool:
-        """A beam's logprob only falls, so its score is bounded by that at one end of its lengths."""
+        """A logprob only falls, so a beam's score is bounded by that at its extreme lengths."""
         if not self.beams or len(self._ended) < self._params.beam_width:
             return bool(self.beams)
         leader = self.beams[0]

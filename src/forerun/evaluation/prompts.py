@@ -15,7 +15,7 @@ class Sample(NamedTuple):
 
 
 def built_in(name: str) -> Path:
-    return Path(__file__).parent / "prompts" / f"{name}.jsonl"
+    return Path(__file__).parent / "data" / f"{name}.jsonl"
 
 
 def read_prompts(path: Path) -> list[Sample]:

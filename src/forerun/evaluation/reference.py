@@ -2,6 +2,9 @@
 
 from typing import Any, NamedTuple
 
+import numpy as np
+from numpy.typing import NDArray
+
 from forerun.quantization.formats import unpack_matrix
 from forerun.runner.runner import Runner
 
@@ -45,19 +48,19 @@ class Reference:
                 rounded = unpack_matrix(format, runner.packed[begin:end], *weight.shape)
                 parameters[weight.name].copy_(torch.from_numpy(rounded))
 
-    def first_divergence(self, prompt: list[int], ours: list[int]) -> Divergence | None:
-        """Decodes greedily for as long as that gives our tokens."""
+    def logits(self, tokens: list[int]) -> NDArray[np.float32]:
+        """[tokens, vocabulary]"""
         import torch
 
-        pending, cache = prompt, None
         with torch.inference_mode():
-            for index, found in enumerate(ours):
-                result = self._model(torch.tensor([pending]), past_key_values=cache, use_cache=True)
-                logits, cache = result.logits[0, -1], result.past_key_values
-                expected = int(logits.argmax())
-                if expected != found:
-                    return Divergence(
-                        index, expected, found, float(logits[expected] - logits[found])
-                    )
-                pending = [expected]
+            rows: NDArray[np.float32] = self._model(torch.tensor([tokens])).logits[0].numpy()
+        return rows
+
+    def first_divergence(self, prompt: list[int], ours: list[int]) -> Divergence | None:
+        """Up to the first difference, one pass over our tokens is the reference's greedy run."""
+        rows = self.logits(prompt + ours[:-1])[len(prompt) - 1 :]
+        for index, (logits, found) in enumerate(zip(rows, ours, strict=True)):
+            expected = int(logits.argmax())
+            if expected != found:
+                return Divergence(index, expected, found, float(logits[expected] - logits[found]))
         return None

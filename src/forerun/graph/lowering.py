@@ -95,7 +95,7 @@ def _stride(width: int, encoding: Encoding) -> int:
 
 
 def _place_buffers(graph: Graph) -> tuple[list[Buffer], int]:
-    """A buffer for each op. Once its last reader has run, one of the same stride takes its place."""
+    """A buffer for each op. After its last reader, one of the same stride takes its place."""
     last_reader = {source: op for op in graph.ops for source in op.inputs().values()}
     vacant: defaultdict[int, list[int]] = defaultdict(list)  # offsets, by stride
     placed: dict[Op, Buffer] = {}

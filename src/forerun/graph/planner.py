@@ -122,7 +122,7 @@ class _Tiler:
 def _regions(
     listing: Listing, op: Instruction, band: int, bands: int
 ) -> tuple[list[Region], list[Region]]:
-    """What one band of an instruction reads and writes. Buffers that reuse a place share a region."""
+    """What one band of an instruction reads and writes. Buffers in one place share a region."""
 
     def scratch(buffer: int, band: int) -> Region:
         return "scratch", listing.buffers[buffer].offset, band

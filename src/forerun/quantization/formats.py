@@ -56,7 +56,7 @@ class FloatFormat:
 
     @property
     def block_bytes(self) -> int:
-        return PANEL_CHANNELS * BLOCK_VALUES * np.dtype(self.dtype).itemsize
+        return PANEL_CHANNELS * BLOCK_VALUES * int(np.dtype(self.dtype).itemsize)
 
     @property
     def staging(self) -> tuple[Encoding, int]:
@@ -69,7 +69,7 @@ class FloatFormat:
 
     def unpack(self, panels: NDArray[np.uint8]) -> NDArray[np.float32]:
         values = panels.view(self.dtype).reshape(len(panels), -1, PANEL_CHANNELS, self.run)
-        by_channel = values.transpose(0, 2, 1, 3).astype(np.float32, order="C")
+        by_channel: NDArray[np.float32] = values.transpose(0, 2, 1, 3).astype(np.float32, order="C")
         return by_channel.reshape(len(panels) * PANEL_CHANNELS, -1)
 
 

@@ -118,7 +118,7 @@ class SamplingParams:
         self.min_tokens = check_int("min_tokens", self.min_tokens, 0)
         if self.max_tokens is not None and self.min_tokens > self.max_tokens:
             raise ValueError(
-                f"min_tokens must be from 0 to max_tokens ({self.max_tokens}), got {self.min_tokens}"
+                f"min_tokens must be at most max_tokens ({self.max_tokens}), got {self.min_tokens}"
             )
 
     def clone(self) -> "SamplingParams":

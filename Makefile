@@ -1,0 +1,33 @@
+# `make run` and `make test` each set up all that they need, in .venv.
+PYTHON ?= python3
+BIN := .venv/bin
+MODEL ?= HuggingFaceTB/SmolLM2-360M-Instruct
+PROMPT ?= Explain in three sentences why the sky is blue.
+BUILD_INPUTS := pyproject.toml CMakeLists.txt src/forerun/layout.py $(shell find csrc -type f)
+CPP_FILES := $(shell find csrc -name '*.h' -o -name '*.cpp')
+
+.PHONY: run test lint
+
+run: .venv/base-installed
+	$(BIN)/forerun generate "$(MODEL)" "$(PROMPT)" --chat -q q8_0 --temperature 0 --max-tokens 256
+
+test: .venv/dev-installed
+	$(BIN)/pytest -q
+
+lint: .venv/dev-installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+	$(BIN)/clang-format --dry-run --Werror $(CPP_FILES)
+
+$(BIN)/python:
+	$(PYTHON) -m venv .venv
+
+.venv/base-installed: $(BUILD_INPUTS) | $(BIN)/python
+	$(BIN)/pip install --quiet --editable .
+	touch $@
+
+.venv/dev-installed: $(BUILD_INPUTS) | $(BIN)/python
+	$(BIN)/pip install --quiet --editable '.[dev]'
+	touch $@ .venv/base-installed
