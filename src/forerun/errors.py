@@ -3,6 +3,7 @@
 import math
 import numbers
 from collections.abc import Collection
+from typing import Any
 
 
 class ModelError(ValueError):
@@ -21,14 +22,15 @@ def check_int(name: str, value: object, least: int, most: int | None = None) -> 
 
 def check_float(
     name: str,
-    value: object,
+    value: Any,
     least: float = -math.inf,
     most: float = math.inf,
     *,
     above: bool = False,
 ) -> float:
     """Returns `value` as a finite float. With `above`, `least` itself is not allowed."""
-    if isinstance(value, numbers.Real) and not isinstance(value, bool) and -1e300 < value < 1e300:
+    is_number = isinstance(value, numbers.Real) and not isinstance(value, bool)
+    if is_number and abs(value) < 1e300:
         number = float(value)
         if (number > least if above else number >= least) and number <= most:
             return number

@@ -77,6 +77,8 @@ def _download(
 ) -> tuple[Path, list[str]]:
     import huggingface_hub as hub
 
+    # Without a network this call fails at once, where the others would retry for half a minute.
+    hub.model_info(repo, revision=revision, timeout=15)
     sizes: dict[str, int] = {}
     subfolders: list[str | None] = [None]
     for subfolder in subfolders:

@@ -1,7 +1,6 @@
 """Show the instruction set, threads and weight cache, and what a model needs."""
 
 import argparse
-from collections.abc import Mapping
 
 from forerun import __version__, machine, native
 from forerun.backends.cpu import CpuBackend
@@ -36,7 +35,7 @@ def run(args: argparse.Namespace) -> int:
     return 0
 
 
-def _needs(outline: Outline, config: EngineConfig) -> Mapping[str, object]:
+def _needs(outline: Outline, config: EngineConfig) -> dict[str, object]:
     graph = outline.graph
     stored = dict.fromkeys(graph.weights, outline.stored_format)
 

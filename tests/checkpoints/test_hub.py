@@ -1,0 +1,62 @@
+import pytest
+import tiny
+from mock_hub import MockHub
+
+GENERATE = ("otter", "--temperature", "0", "--max-tokens", "5")
+
+
+@pytest.fixture
+def hub(tmp_path, llama):
+    sharded = tiny.make_checkpoint(tmp_path / "sharded", shard="200KB")
+    (sharded / "pytorch_model.bin").write_text("not needed")
+    (sharded / "consolidated.safetensors").write_text("not needed")
+    other = tiny.copy_checkpoint(llama, tmp_path / "other", architectures=["MambaForCausalLM"])
+    hub = MockHub(tmp_path, {"a/tiny": sharded, "a/other": other, "a/gated": "GatedRepo"})
+    yield hub
+    hub.stop()
+
+
+def test_fetches_only_what_it_needs_and_then_loads_offline(hub, llm, tmp_path):
+    expected = llm.generate("otter", tiny.greedy(5))[0].outputs[0].text + "\n"
+    assert hub.forerun("generate", "a/tiny", *GENERATE).stdout == expected
+    stored = {path.name for path in (tmp_path / "sharded").iterdir()}
+    assert stored - set(hub.downloaded) == {"pytorch_model.bin", "consolidated.safetensors"}
+    hub.stop()
+    assert hub.forerun("generate", "a/tiny", *GENERATE).stdout == expected
+    # As if another program had downloaded it.
+    elsewhere = str(tmp_path / "another cache")
+    assert hub.forerun("generate", "a/tiny", *GENERATE, FORERUN_CACHE=elsewhere).stdout == expected
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        (["a/tiyn"], "neither a folder nor a model"),
+        (["no spaces"], "neither a folder nor a model"),
+        (["a/gated"], "is gated"),
+        (["a/tiny", "--revision", "v9"], "no revision 'v9'"),
+        (["a/other"], "MambaForCausalLM is not supported"),
+    ],
+)
+def test_refusals_come_before_the_weights(hub, words, message):
+    result = hub.forerun("generate", *words, *GENERATE)
+    assert result.returncode == 1
+    assert message in result.stderr.splitlines()[-1]
+    assert "Traceback" not in result.stderr
+    assert not [name for name in hub.downloaded if name.endswith(".safetensors")]
+
+
+@pytest.mark.parametrize("variables", [{}, {"HF_HUB_OFFLINE": "1"}])
+def test_no_network(hub, variables):
+    hub.stop()
+    result = hub.forerun("generate", "a/tiny", *GENERATE, **variables)
+    assert result.returncode == 1
+    assert "cannot be reached" in result.stderr
+    assert result.stderr.count("\n") == 1
+
+
+def test_disk_space_is_checked_first(hub):
+    prelude = "import shutil\nu = shutil.disk_usage('.')._replace(free=99000)\nshutil.disk_usage = lambda _: u"
+    result = hub.forerun("generate", "a/tiny", *GENERATE, prelude=prelude)
+    assert "only 99.0 kB is free" in result.stderr
+    assert not [name for name in hub.downloaded if name.endswith(".safetensors")]

@@ -1,0 +1,101 @@
+import errno
+import os
+import shutil
+import signal
+import subprocess
+import sys
+
+import psutil
+import pytest
+import tiny
+
+from forerun import LLM
+from forerun.checkpoints import packed
+
+TOKENS = tiny.random_tokens(9)
+# Runs ACTION once the third matrix is on its way to the file.
+LOAD = """
+import os, signal, sys, time
+from forerun import LLM, SamplingParams
+from forerun.checkpoints import packed
+pieces, calls = packed.WeightFile._pieces, []
+def spy(*arguments):
+    calls.append(0)
+    if len(calls) == 3:
+        ACTION
+    return pieces(*arguments)
+packed.WeightFile._pieces = spy
+llm = LLM(sys.argv[1])
+print(bool(calls), llm.generate("otter", SamplingParams(temperature=0))[0].outputs[0].token_ids)
+"""
+
+
+def start_load(folder, action):
+    command = [sys.executable, "-c", LOAD.replace("ACTION", action), str(folder)]
+    return subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, text=True)
+
+
+def files_of(cache):
+    return [path for path in cache.iterdir() if path.stat().st_size]
+
+
+def test_weights_are_packed_once_and_mapped(llama, empty_cache, monkeypatch):
+    expected = tiny.logits_of(LLM(llama), TOKENS)
+    monkeypatch.delattr(packed.WeightFile, "_write")
+    again = LLM(llama)
+    assert tiny.same_bits(tiny.logits_of(again, TOKENS), expected)
+    (file,) = files_of(empty_cache)
+    assert not tiny.runner_of(again).packed.flags.writeable
+    if sys.platform == "linux":
+        assert str(file) in [mapping.path for mapping in psutil.Process().memory_maps()]
+
+
+@pytest.mark.parametrize("name", ["SIGKILL", "SIGINT"])
+def test_an_interrupted_first_load(llama, empty_cache, name):
+    with start_load(llama, f"os.kill(os.getpid(), signal.{name})") as child:
+        assert child.wait() == -getattr(signal, name)
+    assert not list(empty_cache.glob("*.weights"))
+    LLM(llama)
+    assert [path.suffix for path in files_of(empty_cache)] == [".weights"]
+
+
+def test_concurrent_first_loads_pack_once(llama, llm, empty_cache):
+    children = [start_load(llama, "time.sleep(1)") for _ in range(3)]
+    lines = sorted(child.communicate()[0].strip() for child in children)
+    tokens = llm.generate("otter", tiny.greedy(16, ignore_eos=False))[0].outputs[0].token_ids
+    assert lines == [f"False {tokens}", f"False {tokens}", f"True {tokens}"]
+    assert len(files_of(empty_cache)) == 1
+
+
+def test_a_truncated_cache_file_is_written_again(llama, empty_cache):
+    expected = tiny.logits_of(LLM(llama), TOKENS)
+    (file,) = files_of(empty_cache)
+    os.truncate(file, file.stat().st_size - 100)
+    assert tiny.same_bits(tiny.logits_of(LLM(llama), TOKENS), expected)
+
+
+def test_a_changed_checkpoint_is_packed_again(tmp_path):
+    before = tiny.logits_of(LLM(tiny.make_checkpoint(tmp_path, seed=1)), TOKENS)
+    after = tiny.logits_of(LLM(tiny.make_checkpoint(tmp_path, seed=2)), TOKENS)
+    assert (
+        abs(after - tiny.reference_logits(tmp_path, TOKENS)).max()
+        < 0.03
+        < abs(after - before).max()
+    )
+
+
+def test_too_little_disk_space(llama, empty_cache, monkeypatch):
+    usage = shutil.disk_usage(llama)._replace(free=1000)
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: usage)
+    with pytest.raises(OSError, match=r"disk space .* only 1\.00 kB .* FORERUN_CACHE"):
+        LLM(llama)
+
+
+def test_a_disk_that_fills_up(llama, empty_cache, monkeypatch):
+    def fail(_):
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    monkeypatch.setattr(os, "fsync", fail)
+    with pytest.raises(OSError, match=r"cannot write the weight cache .* No space left"):
+        LLM(llama)
+    assert not files_of(empty_cache)

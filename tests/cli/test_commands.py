@@ -1,0 +1,133 @@
+import dataclasses
+import inspect
+import json
+import re
+import signal
+
+import pytest
+import tiny
+
+from forerun import LLM, BeamSearchParams, SamplingParams
+from forerun.backends.cpu import CpuBackend
+from forerun.cli import flags
+from forerun.models import llama as llama_family
+from forerun.models.rope import rotary_angles
+
+
+def test_every_argument_and_field_is_a_flag():
+    fields = {field.name for field in dataclasses.fields(SamplingParams)}
+    assert fields - flags.SAMPLING_FLAGS.keys() == {"structured_outputs"}
+    arguments = set(inspect.signature(LLM).parameters)
+    assert arguments - flags.MODEL_FLAGS.keys() == {"model", "seed", "vllm_arguments"}
+
+
+def test_generate(forerun, llama, llm):
+    params = SamplingParams(seed=3, top_k=9, max_tokens=12, ignore_eos=True)
+    expected = llm.generate("the otter", params)[0].outputs[0].text + "\n"
+    options = ["--seed=3", "--top_k", 9, "--max-tokens", 12, "--ignore-eos"]
+    run = forerun("generate", llama, *options, "the otter")
+    assert (run.status, run.out) == (0, expected)
+    figures = r"prompt \d+ tokens \| output 12 tokens \| first token .* ms/token .* tokens/s"
+    assert re.search(figures, run.err)
+    assert forerun("generate", llama, *options, stdin="\ufeffthe otter\r\n").out == expected
+
+
+def test_generate_as_chat(forerun, llama, llm):
+    messages = [{"role": "system", "content": "calm"}, {"role": "user", "content": "otter"}]
+    template = "{{ mood }}" + tiny.TEMPLATE
+    result = llm.chat(
+        messages, tiny.greedy(9), chat_template=template, chat_template_kwargs={"mood": "wet"}
+    )
+    run = forerun(
+        *("generate", llama, "otter", "--system", "calm", "--chat-template", template),
+        *("--chat-template-kwargs", '{"mood": "wet"}', "--temperature", 0, "--max-tokens", 9),
+    )
+    assert run.out == result[0].outputs[0].text + "\n"
+
+
+def test_generate_with_beams(forerun, llama, llm):
+    best = llm.beam_search("a", BeamSearchParams(3, 7))[0].sequences[0]
+    run = forerun("generate", llama, "a", "--num-beams", 3, "--max-tokens", 7)
+    assert "<s>a" + run.out == best.text + "\n"
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        (["a", "--top-p", 2], "top_p must be a number in (0, 1]"),
+        (["a", "--top-k", "many"], "--top-k"),
+        (["a", "--tempreature", 1], "--tempreature"),
+        (["a", "-q", "q3"], "quantization must be one of"),
+        (["a", "--logit-bias", "{"], "not valid JSON"),
+        (["a", "--num-beams", 2, "--top-k", 3], "does not apply to beam search"),
+        ([""], "the prompt is empty"),
+        (["a " * 2000], "no room for output"),
+    ],
+)
+def test_one_line_and_a_failing_status(forerun, llama, words, message):
+    run = forerun("generate", llama, *words)
+    assert run.status and not run.out
+    assert run.err.startswith("forerun: error: ") and run.err.count("\n") == 1
+    assert message in run.err
+
+
+# These ids are single ASCII characters, so that a reply is tokenized back to the same ids.
+PLAIN_REPLIES = ("--allowed-token-ids", "17,18,19,20", "--max-tokens", 20)
+
+
+def test_chat_reuses_the_cache_and_drops_old_turns(forerun, llama):
+    run = forerun("chat", llama, *PLAIN_REPLIES, "--max-model-len", 160, stdin="otter\n" * 6)
+    assert run.status == 0 and len(run.out.splitlines()) == 6
+    prompts = [int(count) for count in re.findall(r"prompt (\d+)", run.err)]
+    cached = int(re.search(r"\((\d+) cached", run.err)[1])
+    assert prompts[0] < cached < prompts[1] <= max(prompts) <= 140
+    assert "dropped the oldest" in run.err
+
+
+def test_ctrl_c_stops_only_the_reply(forerun, llama, monkeypatch):
+    run_step, steps = CpuBackend.run, []
+
+    def spy(backend, step):
+        steps.append(step)
+        if len(steps) == 3:
+            signal.raise_signal(signal.SIGINT)
+        return run_step(backend, step)
+
+    monkeypatch.setattr(CpuBackend, "run", spy)
+    run = forerun("chat", llama, *PLAIN_REPLIES, stdin="one\ntwo\n/exit\nthree\n")
+    assert run.status == 0 and "[stopped]" in run.err
+    assert run.err.count("output 20 tokens") == 1
+
+
+def test_info(forerun, llama):
+    run = forerun("info", llama, "--num-threads", 3)
+    size = tiny.runner_of(LLM(llama, quantization="q4_0")).packed.size
+    assert re.search(r"threads +3\n", run.out) and "scalar" in run.out
+    assert f"{size / 1e3:.1f} kB as q4_0" in run.out
+
+
+def test_bench(forerun, llama, tmp_path):
+    run = forerun("bench", llama, "--rounds", 2, "--max-tokens", 8, "--json", tmp_path / "out.json")
+    speed = json.loads((tmp_path / "out.json").read_text())["decode_tokens_per_second"]
+    assert speed["least"] <= speed["median"] <= speed["most"]
+    assert f"{speed['median']:.1f}" in run.out and "read bandwidth" in run.out
+
+
+def test_compare(forerun, llama, tmp_path):
+    rows = ["otter", {"messages": [{"role": "user", "content": "heron"}]}]
+    (tmp_path / "own.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    options = ["--prompts", tmp_path / "own.jsonl", "--num-prompts", 3, "--max-tokens", "4,7"]
+    run = forerun("compare", llama, *options)
+    assert (run.status, re.findall(r"(\d+) tokens", run.out)) == (0, ["4", "7", "4"])
+    assert "All 3 prompts match" in run.out
+
+
+def test_compare_fails_on_a_real_fault(forerun, llama, monkeypatch):
+    def backwards(config, head_dim):
+        angles = rotary_angles(config, head_dim)
+        return dataclasses.replace(angles, frequencies=angles.frequencies[::-1])
+
+    monkeypatch.setattr(llama_family, "rotary_angles", backwards)
+    run = forerun("compare", llama)
+    assert run.status == 1
+    assert re.search(r"MISMATCH .* token \d+ is .* logit margin \d", run.out)

@@ -1,0 +1,45 @@
+import os
+
+import hypothesis
+import pytest
+import tiny
+import transformers
+
+from forerun import LLM
+
+hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+hypothesis.settings.load_profile("seeded")
+transformers.logging.set_verbosity_error()
+transformers.logging.disable_progress_bar()
+
+
+@pytest.fixture(scope="session", autouse=True)
+def own_weight_cache(tmp_path_factory):
+    os.environ["FORERUN_CACHE"] = str(tmp_path_factory.mktemp("weight-cache"))
+
+
+@pytest.fixture
+def empty_cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("FORERUN_CACHE", str(tmp_path / "cache"))
+    return tmp_path / "cache"
+
+
+@pytest.fixture(scope="session")
+def llama(tmp_path_factory):
+    return tiny.make_checkpoint(tmp_path_factory.mktemp("llama"))
+
+
+@pytest.fixture(scope="session")
+def llm(llama):
+    return LLM(llama)
+
+
+@pytest.fixture(scope="session")
+def smol():
+    """A real model's folder."""
+    from forerun.checkpoints.locate import locate
+
+    try:
+        return locate(tiny.SMOL_135M, None, weights=True)
+    except ConnectionError as error:
+        pytest.skip(str(error))

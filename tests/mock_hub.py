@@ -1,0 +1,88 @@
+"""A stand-in for the Hugging Face hub on loopback, which the real client talks to."""
+
+import hashlib
+import json
+import os
+import subprocess
+import sys
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import unquote, urlparse
+
+COMMIT = "c" * 40
+
+
+class MockHub:
+    def __init__(self, home, repositories):
+        """`repositories` maps an id to a folder, or to the hub's code for an error."""
+        self.home, self.downloaded = home, []
+        hub = self
+
+        class Handler(BaseHTTPRequestHandler):
+            def log_message(self, *_):
+                pass
+
+            def do_GET(self):
+                parts = unquote(urlparse(self.path).path).removeprefix("/api/models").split("/")[1:]
+                folder = repositories.get("/".join(parts[:2]), "RepoNotFound")
+                if isinstance(folder, str):
+                    return self.reply(403 if folder == "GatedRepo" else 404, b"", folder)
+                if parts[3:4] not in ([], ["main"], [COMMIT]):
+                    return self.reply(404, b"", "RevisionNotFound")
+                if parts[2:3] in ([], ["revision"]):
+                    return self.reply(200, json.dumps({"id": "/".join(parts[:2])}).encode())
+                path = folder.joinpath(*parts[4:])
+                if parts[2] == "tree":
+                    found = (
+                        path.rglob("*") if "recursive=true" in self.path.lower() else path.iterdir()
+                    )
+                    return self.reply(200, json.dumps([entry(p, folder) for p in found]).encode())
+                if not path.is_file():
+                    return self.reply(404, b"", "EntryNotFound")
+                if self.command == "GET":
+                    hub.downloaded.append("/".join(parts[4:]))
+                self.reply(200, path.read_bytes())
+
+            do_HEAD = do_GET
+
+            def reply(self, status, body, error=None):
+                self.send_response(status)
+                self.send_header("Content-Length", len(body))
+                self.send_header("ETag", f'"{hashlib.sha1(body).hexdigest()}"')
+                self.send_header(*(("X-Error-Code", error) if error else ("X-Repo-Commit", COMMIT)))
+                self.end_headers()
+                if self.command == "GET":
+                    self.wfile.write(body)
+
+        self._server = ThreadingHTTPServer(("127.0.0.1", 0), Handler)
+        threading.Thread(target=self._server.serve_forever, args=[0.01], daemon=True).start()
+
+    def stop(self):
+        self._server.shutdown()
+        self._server.server_close()
+
+    def forerun(self, *words, prelude="", **variables):
+        """In a process of its own, since the client reads its settings at import."""
+        kept = {k: v for k, v in os.environ.items() if "HF_" not in k and "proxy" not in k.lower()}
+        settings = {
+            "HF_ENDPOINT": f"http://127.0.0.1:{self._server.server_port}",
+            "HF_HOME": str(self.home / "hub"),
+            "FORERUN_CACHE": str(self.home / "cache"),
+        }
+        program = f"{prelude}\nfrom forerun.cli.main import main\nraise SystemExit(main())"
+        return subprocess.run(
+            [sys.executable, "-c", program, *words],
+            env=kept | settings | variables,
+            capture_output=True,
+            text=True,
+        )
+
+
+def entry(path, root):
+    kind = "file" if path.is_file() else "directory"
+    return {
+        "type": kind,
+        "path": str(path.relative_to(root)),
+        "size": path.stat().st_size,
+        "oid": "0",
+    }

@@ -1,0 +1,55 @@
+import os
+
+import pytest
+
+from forerun import machine
+from forerun.config.engine import EngineConfig
+from forerun.runner.sizing import size_cache
+
+
+def lay_out(root, files):
+    for name, text in files.items():
+        (root / name).parent.mkdir(parents=True, exist_ok=True)
+        (root / name).write_text(text)
+    return root
+
+
+@pytest.mark.parametrize(
+    ("files", "cores"),
+    [
+        ({}, 8),
+        ({"proc/self/cgroup": "0::/\n", "sys/fs/cgroup/cpu.max": "max 100000"}, 8),
+        ({"proc/self/cgroup": "0::/a/b\n", "sys/fs/cgroup/a/cpu.max": "250000 100000"}, 3),
+        (
+            {
+                "proc/self/cgroup": "4:memory:/x\n3:cpu,cpuacct:/x\n",
+                "sys/fs/cgroup/cpu/cpu.cfs_quota_us": "50000",
+                "sys/fs/cgroup/cpu/cpu.cfs_period_us": "100000",
+            },
+            1,
+        ),
+    ],
+)
+def test_cores_follow_affinity_and_quota(tmp_path, monkeypatch, files, cores):
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(8)), raising=False)
+    assert machine.usable_cores(lay_out(tmp_path, files)) == cores
+
+
+def test_memory_follows_the_cgroup(tmp_path):
+    files = {
+        "proc/self/cgroup": "0::/a\n",
+        "sys/fs/cgroup/a/memory.max": "5000000",
+        "sys/fs/cgroup/a/memory.stat": "anon 1000000\nfile 3000000\n",
+    }
+    assert machine.available_memory(lay_out(tmp_path, files)) == 4_000_000
+
+
+def test_the_cache_is_sized_from_memory(caplog):
+    def size(memory):
+        return size_cache(EngineConfig(), 4096, 1000, weight_bytes=10**6, memory=memory)
+
+    assert size(10**9).max_model_len == 4096 and not caplog.text
+    assert size(3 * 10**6) == (100, 1600)
+    assert "lowered from 4096 to 1600" in caplog.text
+    with pytest.raises(ValueError, match=r"weights take 1\.00 MB, but only 900\.0 kB"):
+        size(9 * 10**5)

@@ -1,0 +1,158 @@
+"""Tiny random checkpoints, made by transformers, and ways to read raw logits out of them."""
+
+import json
+import random
+import shutil
+
+import numpy as np
+import tokenizers
+import torch
+import transformers
+
+from forerun import SamplingParams
+from forerun.backends.step import Span, Step
+
+SMOL_135M = "HuggingFaceTB/SmolLM2-135M-Instruct"
+BOS, EOS = 0, 1
+# No size is a multiple of a vector, a block or a panel.
+SIZES = {
+    "vocab_size": 333,
+    "hidden_size": 72,
+    "intermediate_size": 107,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 6,
+    "num_key_value_heads": 2,
+    "head_dim": 20,
+    "max_position_embeddings": 1024,
+    "bos_token_id": BOS,
+    "eos_token_id": EOS,
+    "pad_token_id": None,
+}
+TEMPLATE = (
+    "{{ bos_token }}{% for m in messages %}[{{ m.role }}] {{ m.content }}{{ eos_token }}"
+    "{% endfor %}{% if add_generation_prompt %}[assistant]{% endif %}"
+)
+CORPUS = [
+    "the heron stood in the shallows and the otter went under the old stone bridge",
+    "then there were three of them at the weir, and the water was over the stones",
+    "a user and an assistant talk of rivers, rain, mills, meadows, floods and fishing",
+]
+
+
+def byte_tokenizer(size=SIZES["vocab_size"]):
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE())
+    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = tokenizers.decoders.ByteLevel()
+    trainer = tokenizers.trainers.BpeTrainer(
+        vocab_size=size,
+        special_tokens=["<s>", "</s>"],
+        initial_alphabet=tokenizers.pre_tokenizers.ByteLevel.alphabet(),
+        show_progress=False,
+    )
+    tokenizer.train_from_iterator(CORPUS, trainer)
+    tokenizer.post_processor = tokenizers.processors.TemplateProcessing(
+        single="<s> $A", special_tokens=[("<s>", BOS)]
+    )
+    return tokenizer
+
+
+def randomize(model, seed):
+    """Norms and biases too, which transformers leaves at values that would hide a fault."""
+    generator = torch.Generator().manual_seed(seed)
+    with torch.no_grad():
+        for name, parameter in model.named_parameters():
+            noise = torch.randn(parameter.shape, generator=generator)
+            if parameter.ndim > 1:
+                parameter.copy_(noise * 1.5 / parameter.shape[1] ** 0.5)
+            else:
+                parameter.copy_(noise * 0.2 + ("norm" in name and "Gemma" not in str(type(model))))
+    return model
+
+
+def save_tokenizer(folder):
+    byte_tokenizer().save(str(folder / "tokenizer.json"))
+    settings = {"bos_token": "<s>", "eos_token": "</s>", "chat_template": TEMPLATE}
+    settings["tokenizer_class"] = "PreTrainedTokenizerFast"
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings))
+
+
+def make_checkpoint(folder, kind="llama", seed=0, dtype=torch.float32, shard="1GB", **settings):
+    config = transformers.AutoConfig.for_model(kind, **SIZES | settings)
+    model = randomize(transformers.AutoModelForCausalLM.from_config(config), seed)
+    model.to(dtype).save_pretrained(folder, max_shard_size=shard)
+    save_tokenizer(folder)
+    return folder
+
+
+def copy_checkpoint(source, target, drop=(), **settings):
+    """With these keys of config.json dropped or changed."""
+    shutil.copytree(source, target)
+    config = json.loads((target / "config.json").read_text())
+    kept = {key: value for key, value in config.items() if key not in drop}
+    (target / "config.json").write_text(json.dumps(kept | settings))
+    return target
+
+
+def random_tokens(length, seed=0, vocabulary=SIZES["vocab_size"]):
+    return random.Random(seed).choices(range(2, vocabulary), k=length)
+
+
+def ids(tokens):
+    return {"prompt_token_ids": list(tokens)}
+
+
+def greedy(max_tokens, **fields):
+    return SamplingParams(temperature=0, max_tokens=max_tokens, **{"ignore_eos": True} | fields)
+
+
+def reference_model(folder):
+    return transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).eval()
+
+
+def reference_logits(folder, tokens):
+    with torch.inference_mode():
+        return reference_model(folder)(torch.tensor([tokens])).logits[0].numpy()
+
+
+def runner_of(llm):
+    return llm._parts.engine.runner
+
+
+def logits_of(llm, tokens, chunk=256, pages=None):
+    """Straight from the backend, past the scheduler: [tokens, vocabulary]."""
+    runner = runner_of(llm)
+    pages = tuple(pages or range(-(-len(tokens) // runner.pages.page_size)))
+    rows = []
+    for start in range(0, len(tokens), chunk):
+        part = tuple(tokens[start : start + chunk])
+        step = Step((Span(part, start, pages, len(part)),), wants_logits=True)
+        rows.append(runner.backend.run(step).logits.copy())
+    return np.concatenate(rows)
+
+
+def same_bits(first, second):
+    return np.isfinite(first).all() and first.tobytes() == second.tobytes()
+
+
+def answers(results):
+    """All that exactness covers. Logprobs are doubles, which `==` compares to the bit."""
+    return [
+        (
+            result.prompt_logprobs,
+            [
+                (o.token_ids, o.text, o.logprobs, o.cumulative_logprob, o.finish_reason)
+                for o in result.outputs
+            ],
+        )
+        for result in results
+    ]
+
+
+def metrics_of(llm):
+    return {metric.name.removeprefix("forerun:"): metric.value for metric in llm.get_metrics()}
+
+
+def is_idle(llm):
+    metrics = metrics_of(llm)
+    busy = ("num_requests_running", "num_requests_waiting", "kv_cache_usage_perc")
+    return not any(metrics[name] for name in busy)
