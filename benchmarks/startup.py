@@ -22,7 +22,8 @@ first_token = time.time()
 list(stream)
 runner = llm._parts.engine.runner
 page = runner.pages.page_size * runner.backend.position_bytes(runner.model.graph.cache)
-peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+unit = 1 if sys.platform == "darwin" else 1024
+peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
 print(json.dumps([first_token, peak, runner.packed.size, runner.pages.num_touched * page]))
 """
 

@@ -56,7 +56,7 @@ def test_no_network(hub, variables):
 
 
 def test_disk_space_is_checked_first(hub):
-    prelude = "import shutil\nu = shutil.disk_usage('.')._replace(free=99000)\nshutil.disk_usage = lambda _: u"
+    prelude = "import shutil, types; shutil.disk_usage = lambda _: types.SimpleNamespace(free=99e3)"
     result = hub.forerun("generate", "a/tiny", *GENERATE, prelude=prelude)
     assert "only 99.0 kB is free" in result.stderr
     assert not [name for name in hub.downloaded if name.endswith(".safetensors")]
