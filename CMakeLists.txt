@@ -36,7 +36,8 @@ nanobind_add_module(
   csrc/runtime/pool.cpp
   csrc/runtime/program.cpp
   csrc/runtime/validate.cpp
-  csrc/sampling/sampler.cpp)
+  csrc/sampling/sampler.cpp
+  csrc/speculation/suffix_index.cpp)
 use_common_settings(_core)
 target_link_libraries(_core PRIVATE Threads::Threads)
 

@@ -2,6 +2,7 @@
 #include <nanobind/nanobind.h>
 #include <nanobind/ndarray.h>
 #include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
@@ -13,6 +14,7 @@
 #include "runtime/program.h"
 #include "sampling/noise.h"
 #include "sampling/sampler.h"
+#include "speculation/suffix_index.h"
 
 namespace nb = nanobind;
 using namespace nb::literals;
@@ -124,6 +126,17 @@ NB_MODULE(_core, module) {
              const nb::gil_scoped_release release;
              return read_memory(isa.kernels, pool, data.data(), data.size(), streams, prefetch);
            });
+
+  nb::class_<SuffixIndex>(module, "SuffixIndex")
+      .def(nb::init<>())
+      .def("__len__", &SuffixIndex::size)
+      .def_prop_ro("bytes", &SuffixIndex::bytes)
+      .def("extend", &SuffixIndex::extend)
+      .def("drop_oldest", &SuffixIndex::drop_oldest)
+      .def("continuation", [](const SuffixIndex& self, const SuffixIndex& other, int depth,
+                              int length, double factor, double min_chance) {
+        return self.continuation(other, {depth, length, factor, min_chance});
+      });
 
   nb::class_<BoundProgram>(module, "Program")
       .def("__init__", bind_program, "isa"_a, "rows"_a, "scratch_bytes"_a, "buffers"_a,

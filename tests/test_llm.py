@@ -6,7 +6,7 @@ import pytest
 import tiny
 import torch
 
-from forerun import LLM, SamplingParams
+from forerun import LLM, BeamSearchParams, SamplingParams
 
 
 def test_the_base_install_imports_no_framework(llama):
@@ -100,3 +100,20 @@ def test_close(llama):
         assert llm.generate("a")[0].finished
     with pytest.raises(RuntimeError, match="closed"):
         llm.generate("a")
+
+
+def test_vllm_arguments_of_calls(llm):
+    assert llm.generate("a", lora_request=None)[0].finished
+    assert llm.beam_search("a", BeamSearchParams(2, 2, temperature=0.0), use_tqdm=False)[
+        0
+    ].sequences
+    with pytest.raises(ValueError, match="lora_request='mine' is not supported"):
+        llm.chat([{"role": "user", "content": "a"}], lora_request="mine")
+
+
+def test_defaults_of_the_model(llama, tmp_path, caplog):
+    folder = tiny.copy_checkpoint(llama, tmp_path / "model")
+    (folder / "generation_config.json").write_text('{"top_p": 0, "top_k": 7}')
+    assert LLM(folder).get_default_sampling_params() == SamplingParams(top_k=7)
+    assert "generation_config.json: top_p must be" in caplog.text
+    assert LLM(folder, generation_config="vllm").get_default_sampling_params() == SamplingParams()

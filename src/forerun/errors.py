@@ -1,5 +1,6 @@
 """Errors that are the input's fault, and the checks that raise them."""
 
+import importlib
 import math
 import numbers
 from collections.abc import Collection
@@ -44,6 +45,15 @@ def check_flag(name: str, value: object) -> bool:
     if value in (True, False):
         return bool(value)
     raise ValueError(f"{name} must be True or False, got {value!r}")
+
+
+def import_extra(module: str, extra: str) -> Any:
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise ImportError(
+            f"{error.name or module} is needed: run `pip install '.[{extra}]'` in the checkout"
+        ) from None
 
 
 def check_choice(name: str, value: object, choices: Collection[str]) -> str:

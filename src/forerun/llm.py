@@ -4,14 +4,15 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self
 
-from forerun.config.engine import EngineConfig, check_vllm_arguments
+from forerun.config.engine import NEUTRAL_IN_CALLS, EngineConfig, check_vllm_arguments
+from forerun.config.speculative import SpeculativeConfig
 from forerun.engine import driver
 from forerun.engine.beam_search import beam_search
 from forerun.engine.loaded import Loaded, load
 from forerun.engine.request import Prompt
 from forerun.outputs import BeamSearchOutput, Metric, RequestOutput
 from forerun.sampling.params import BeamSearchParams, SamplingParams
-from forerun.text.chat_template import Message
+from forerun.text.chat_template import Message, is_batch
 from forerun.text.tokenizer import Tokenizer
 
 PromptInput = str | Mapping[str, Any]
@@ -38,6 +39,8 @@ class LLM:
         num_gpu_blocks_override: int | None = None,
         kv_cache_memory_bytes: int | None = None,
         enable_prefix_caching: bool | None = None,
+        generation_config: str | None = None,
+        speculative_config: Mapping[str, Any] | None = None,
         backend: str | None = None,
         num_threads: int | None = None,
         dump_plan: str | Path | None = None,
@@ -55,11 +58,15 @@ class LLM:
             num_gpu_blocks_override=num_gpu_blocks_override,
             kv_cache_memory_bytes=kv_cache_memory_bytes,
             enable_prefix_caching=enable_prefix_caching,
+            generation_config=generation_config,
             backend=backend,
             num_threads=num_threads,
             dump_plan=dump_plan,
         )
-        self._loaded: Loaded | None = load(model, tokenizer, revision, chat_template, config)
+        speculative = SpeculativeConfig.of(speculative_config)
+        self._loaded: Loaded | None = load(
+            model, tokenizer, revision, chat_template, config, speculative
+        )
 
     def generate(
         self,
@@ -67,8 +74,10 @@ class LLM:
         sampling_params: ParamsInput = None,
         *,
         use_tqdm: bool = True,
+        **vllm_arguments: Any,
     ) -> list[RequestOutput]:
         """Completes the prompts in one batch. Results are in the prompts' order."""
+        check_vllm_arguments(vllm_arguments, NEUTRAL_IN_CALLS)
         return self._run(self._prompts(prompts), sampling_params, use_tqdm)
 
     def chat(
@@ -82,11 +91,10 @@ class LLM:
         continue_final_message: bool = False,
         tools: Sequence[Mapping[str, Any]] | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
+        **vllm_arguments: Any,
     ) -> list[RequestOutput]:
         """Answers one conversation, or a list of them."""
-        is_batch = (
-            isinstance(messages, Sequence) and messages and isinstance(messages[0], list | tuple)
-        )
+        check_vllm_arguments(vllm_arguments, NEUTRAL_IN_CALLS)
         prompts = [
             self._chat_prompt(
                 conversation,
@@ -96,7 +104,7 @@ class LLM:
                 tools=tools,
                 chat_template_kwargs=chat_template_kwargs,
             )
-            for conversation in (messages if is_batch else [messages])
+            for conversation in (messages if is_batch(messages) else [messages])
         ]
         return self._run(prompts, sampling_params, use_tqdm)
 
@@ -120,11 +128,17 @@ class LLM:
         return driver.stream(engine, intake.request(prepared, params))
 
     def beam_search(
-        self, prompts: PromptInput | Iterable[PromptInput], params: BeamSearchParams
+        self,
+        prompts: PromptInput | Iterable[PromptInput],
+        params: BeamSearchParams,
+        *,
+        use_tqdm: bool = False,
+        **vllm_arguments: Any,
     ) -> list[BeamSearchOutput]:
+        check_vllm_arguments(vllm_arguments, NEUTRAL_IN_CALLS)
         if not isinstance(params, BeamSearchParams):
             raise ValueError(f"params must be a BeamSearchParams, got {params!r:.80}")
-        return beam_search(*self._parts, self._prompts(prompts), params)
+        return beam_search(*self._parts, self._prompts(prompts), params, bool(use_tqdm))
 
     def get_tokenizer(self) -> Tokenizer:
         return self._parts.tokenizer
@@ -179,8 +193,7 @@ class LLM:
             "tools": tools,
             **(chat_template_kwargs or {}),
         }
-        options.pop("tokenize", None)
-        text = tokenizer.apply_chat_template(conversation, tokenize=False, **options)
+        text = tokenizer.render_chat(conversation, **options)
         return Prompt(text, tokenizer.encode(text, add_special_tokens=False))
 
     def _run(

@@ -76,7 +76,7 @@ def reserve_memory(size: int) -> NDArray[np.uint8]:
 
 def cache_folder() -> Path:
     if chosen := os.environ.get("FORERUN_CACHE"):
-        return Path(chosen).expanduser()
+        return Path(os.path.expanduser(chosen))
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "forerun"
 
 

@@ -1,6 +1,6 @@
 """What a caller gets back. docs/api.md describes the fields."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 
 @dataclass
@@ -8,6 +8,13 @@ class Logprob:
     logprob: float
     rank: int
     decoded_token: str | None
+
+
+@dataclass(frozen=True)
+class SpecDecodeMetrics:
+    num_drafts: int = 0
+    num_draft_tokens: int = 0
+    num_accepted_tokens: int = 0
 
 
 @dataclass
@@ -19,6 +26,9 @@ class CompletionOutput:
     logprobs: list[dict[int, Logprob]] | None
     finish_reason: str | None
     stop_reason: int | str | None
+    spec_decode_metrics: SpecDecodeMetrics | None = None
+    # The ranges of `text` that accepted draft tokens wrote.
+    _drafted: list[tuple[int, int]] = field(default_factory=list, repr=False, compare=False)
 
     def finished(self) -> bool:
         return self.finish_reason is not None

@@ -74,7 +74,15 @@ def test_a_truncated_cache_file_is_written_again(llama, empty_cache):
     assert tiny.same_bits(tiny.logits_of(LLM(llama), TOKENS), expected)
 
 
-def test_a_changed_checkpoint_is_packed_again(tmp_path):
+def test_links_to_one_checkpoint_share_a_file(llama, empty_cache, tmp_path):
+    (tmp_path / "links").mkdir()
+    for file in llama.iterdir():
+        (tmp_path / "links" / file.name).symlink_to(file)
+    LLM(llama), LLM(tmp_path / "links")
+    assert len(files_of(empty_cache)) == 1
+
+
+def test_a_changed_checkpoint_replaces_its_file(tmp_path, empty_cache):
     before = tiny.logits_of(LLM(tiny.make_checkpoint(tmp_path, seed=1)), TOKENS)
     after = tiny.logits_of(LLM(tiny.make_checkpoint(tmp_path, seed=2)), TOKENS)
     assert (
@@ -82,6 +90,7 @@ def test_a_changed_checkpoint_is_packed_again(tmp_path):
         < 0.03
         < abs(after - before).max()
     )
+    assert len(files_of(empty_cache)) == 1
 
 
 def test_too_little_disk_space(llama, empty_cache, monkeypatch):

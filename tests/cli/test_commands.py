@@ -16,9 +16,16 @@ from forerun.models.rope import rotary_angles
 
 def test_every_argument_and_field_is_a_flag():
     fields = {field.name for field in dataclasses.fields(SamplingParams)}
-    assert fields - flags.SAMPLING_FLAGS.keys() == {"structured_outputs"}
+    assert fields - flags.SAMPLING_FLAGS.keys() == {
+        "structured_outputs",
+        "spaces_between_special_tokens",
+    }
     arguments = set(inspect.signature(LLM).parameters)
-    assert arguments - flags.MODEL_FLAGS.keys() == {"model", "seed", "vllm_arguments"}
+    assert arguments - {*flags.MODEL_FLAGS, *flags.SPECULATION_FLAGS} == {
+        "model",
+        "seed",
+        "vllm_arguments",
+    }
 
 
 def test_generate(forerun, llama, llm):
@@ -131,3 +138,54 @@ def test_compare_fails_on_a_real_fault(forerun, llama, monkeypatch):
     run = forerun("compare", llama)
     assert run.status == 1
     assert re.search(r"MISMATCH .* token \d+ is .* logit margin \d", run.out)
+
+
+LOOP = ("--temperature", 0, "--max-tokens", 40, "--allowed-token-ids", "17,18")
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        [],
+        ["--spec-decode", "PromptLookup", "--ngram-size", 2, "--spec-length", 3],
+        ["--spec-decode", "lookahead", "--ngram-size", 4],
+        ["--speculative-config", '{"method": "suffix", "adaptive": false}'],
+        ["--draft-model", "MODEL"],
+    ],
+)
+def test_generate_with_speculation(forerun, llama, words):
+    plain = forerun("generate", llama, "a", *LOOP, "--spec-decode", "none")
+    run = forerun("generate", llama, "a", *LOOP, *(llama if w == "MODEL" else w for w in words))
+    assert run.out == plain.out and "drafted" not in plain.err
+    assert re.search(r"drafted \d+, accepted \d+", run.err)
+
+
+@pytest.mark.parametrize("stop", [[], ["--stop", "01010101x", "--stop", "1111x", "--stop", "000x"]])
+def test_show_drafts(forerun, llama, stop):
+    words = ["generate", llama, "a", *LOOP, *stop, "--speculative-config", '{"adaptive": false}']
+    run = forerun(*words, "--show-drafts")
+    coloured = "".join(re.findall("\x1b\\[32m(.*?)\x1b\\[0m", run.out))
+    assert 0 < len(coloured) == int(re.search(r"accepted (\d+)", run.err)[1])
+    assert re.sub("\x1b\\[\\d+m", "", run.out) == forerun(*words).out
+
+
+def test_bench_of_speculation(forerun, llama, tmp_path):
+    (tmp_path / "own.txt").write_text("otter\nheron\n")
+    config = json.dumps({"model": str(llama), "quantization": "none", "adaptive": False})
+    run = forerun(
+        *("bench", llama, "--prompts", tmp_path / "own.txt", "--prompts", "built-in"),
+        *("--speculative-config", config, "--temperature", 0.5, "--rounds", 2, "--max-tokens", 9),
+        *("--json", tmp_path / "out.json", "--plot", tmp_path / "out.png"),
+    )
+    results = json.loads((tmp_path / "out.json").read_text())["categories"]
+    counts = {name: result["prompts"] for name, result in results.items()}
+    assert counts == {"uncategorized": 2, "code_editing": 4, "multi_turn": 4, "all": 10}
+    assert (results["all"]["acceptance"], results["all"]["tokens_per_step"]) == (1, 8)
+    assert "code_editing" in run.out and (tmp_path / "out.png").read_bytes()[1:4] == b"PNG"
+
+
+def test_bench_gives_a_learner_no_second_look(forerun, llama, tmp_path):
+    (tmp_path / "own.txt").write_text("otter\notter\n")
+    words = ["bench", llama, "--prompts", tmp_path / "own.txt", "--temperature", 9, "--rounds", 2]
+    forerun(*words, "--speculative-config", '{"adaptive": false}', "--json", tmp_path / "out.json")
+    assert json.loads((tmp_path / "out.json").read_text())["categories"]["all"]["acceptance"] < 0.1

@@ -8,7 +8,7 @@ from forerun.evaluation.prompts import Sample, read_prompts
 @pytest.mark.parametrize(
     ("name", "text"),
     [
-        ("a.txt", "\nun café\n\n two \n"),
+        ("a.txt", "\nun café\n\ntwo \n"),
         ("a.JSONL", '{"Prompt": "un café"}\n\n"two"'),
         ("a.json", '[\n "un café",\n {"prompt": "two"}\n]\n'),
     ],

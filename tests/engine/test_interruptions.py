@@ -1,6 +1,7 @@
 import gc
 import os
 import signal
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -78,7 +79,10 @@ def test_threads_that_share_an_llm(llama, expected):
 @pytest.mark.filterwarnings("ignore:.*fork.*")
 def test_a_forked_child_does_not_hang(llama, expected):
     llm = LLM(llama, num_threads=3)
-    llm.generate(PROMPTS, PARAMS)
+    in_step = threading.Event()
+    before_step(llm, 3, lambda: (in_step.set(), time.sleep(0.2)))
+    threading.Thread(target=llm.generate, args=(PROMPTS, PARAMS)).start()
+    in_step.wait()
     if not (child := os.fork()):
         try:
             signal.alarm(60)

@@ -1,5 +1,6 @@
 import json
 
+import numpy as np
 import pytest
 import tiny
 import transformers
@@ -81,3 +82,25 @@ def test_a_template_given_as_a_file(llama, tmp_path):
 def test_a_template_that_fails(llm, template, message):
     with pytest.raises(ValueError, match=message):
         llm.chat(MESSAGES, chat_template=template)
+
+
+def test_messages_as_openai_clients_write_them(llm):
+    def render(template, **message):
+        options = {"chat_template": template, "tokenize": False, "conversation": "no clash"}
+        return llm.get_tokenizer().apply_chat_template([{"role": "user", **message}], **options)
+
+    parts = [{"type": "text", "text": "hi"}]
+    assert render("{{ messages[0].content }}", content=parts) == "hi"
+    looping = "{% for m in messages %}{% for p in m.content %}[{{p.text}}]{% endfor %}{% endfor %}"
+    assert render(looping, content=parts) == "[hi]"
+    calls = [{"function": {"name": "tide", "arguments": '{"at": 6}'}}]
+    assert render("{{ messages[0].tool_calls[0].function.arguments.at }}", tool_calls=calls) == "6"
+
+
+def test_the_tokenizer_answers_as_that_of_transformers(llama, llm):
+    for use in (
+        lambda t: (t("otter").input_ids, t(["a", "heron"])["input_ids"], t.vocab_size, len(t)),
+        lambda t: (t.batch_decode([[70, 71], [300]]), t.decode(np.int64(300)), t.pad_token_id),
+        lambda t: t.apply_chat_template([MESSAGES, MESSAGES[:2]], return_dict=True)["input_ids"],
+    ):
+        assert use(llm.get_tokenizer()) == use(transformers.AutoTokenizer.from_pretrained(llama))

@@ -54,3 +54,10 @@ def test_any_ids_even_those_past_the_tokenizer(tokens, skip_special):
 
 def test_the_space_after_a_skipped_special_token():
     assert streamed(PIECES, PIECES.encode("b"), [0, *PIECES.encode("a")]) == " a"
+
+
+@pytest.mark.parametrize("tokenizer", [BYTES, PIECES])
+@pytest.mark.parametrize("cut", [1, 2, 3])
+def test_a_prompt_that_ends_inside_a_character(tokenizer, cut):
+    tokens = tokenizer.encode("a🛒🛒")
+    assert streamed(tokenizer, tokens[: -4 - cut], tokens[-4 - cut :]) == "🛒🛒"

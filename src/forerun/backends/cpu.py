@@ -42,13 +42,17 @@ class CpuBackend:
         padded_dim = cache.head_dim + -cache.head_dim % 16
         return cache.layers * cache.heads * 2 * padded_dim * 2  # a key and a value, in float16
 
+    def prepare(self, rows: int) -> None:
+        if (bucket := row_bucket(rows)) not in self._programs:
+            self.install(self.plan(bucket))
+
     def run(self, step: Step) -> StepResult:
         rows = 0
         for span in step.spans:
             rows += len(span.tokens)
         bucket = row_bucket(rows)
         if bucket not in self._programs:
-            self.install(self.plan(bucket))
+            self.prepare(rows)
         program, logits = self._programs[bucket]
         for source, target in step.page_copies:
             pages = self.cache.reshape(self._setup.num_pages, -1)

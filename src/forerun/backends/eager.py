@@ -43,6 +43,9 @@ class EagerBackend:
     def position_bytes(cache: CacheShape) -> int:
         return cache.layers * cache.heads * 2 * cache.head_dim * 2
 
+    def prepare(self, rows: int) -> None:
+        pass
+
     def run(self, step: Step) -> StepResult:
         for original, copy in step.page_copies:
             self.cache[copy] = self.cache[original]

@@ -55,4 +55,7 @@ class Backend(Protocol):
     def position_bytes(cache: CacheShape) -> int:
         """The cache memory that one token takes."""
 
+    def prepare(self, rows: int) -> None:
+        """Does ahead whatever the first step of so many rows would, so that `run` can be timed."""
+
     def run(self, step: Step) -> StepResult: ...

@@ -1,5 +1,6 @@
 """From what the user typed to a local folder."""
 
+import os
 from collections.abc import Callable
 from pathlib import Path
 
@@ -13,7 +14,7 @@ def locate(
     """`name` is a folder or a hub id. See `hub.fetch` for the rest."""
     if not name.strip():
         raise ModelError("the model's name is empty")
-    path = Path(name).expanduser()
+    path = Path(os.path.expanduser(name))
     if path.is_dir():
         return path
     if path.exists():

@@ -53,15 +53,21 @@ class PackedLayout:
         return cls(formats, extents, end)
 
 
+def _digest(key: object) -> str:
+    return hashlib.sha256(json.dumps(key).encode()).hexdigest()
+
+
 class WeightFile:
     def __init__(self, label: str, tensors: Tensors, layout: PackedLayout) -> None:
         self._tensors, self._layout = tensors, layout
         formats = {weight.name: format.name for weight, format in layout.formats.items()}
-        key = json.dumps([LAYOUT_VERSION, tensors.fingerprint(), list(layout.extents), formats])
-        digest = hashlib.sha256(key.encode()).hexdigest()
-        self._header = f"forerun weights {digest}\n".encode().ljust(HEADER_BYTES, b"\0")
+        fingerprint = tensors.fingerprint()
+        version = _digest([LAYOUT_VERSION, fingerprint, list(layout.extents), formats])
+        self._header = f"forerun weights {version}\n".encode().ljust(HEADER_BYTES, b"\0")
+        # The name leaves out all that can go stale, so that a newer file replaces the older.
+        ending = f"-{_digest([[path for path, *_ in fingerprint], formats])[:16]}{SUFFIX}"
         stem = re.sub(r"[^\w.-]+", "-", label, flags=re.ASCII)[-100:]
-        self.path = cache_folder() / f"{stem}-{digest[:16]}{SUFFIX}"
+        self.path = min(cache_folder().glob(f"*{ending}"), default=cache_folder() / (stem + ending))
 
     def is_ready(self) -> bool:
         with suppress(OSError), self.path.open("rb") as file:

@@ -14,13 +14,14 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     flags.add_model(parser)
     flags.add_group(parser, "chat", flags.CHAT_FLAGS)
     flags.add_group(parser, "sampling", flags.SAMPLING_FLAGS)
+    flags.add_group(parser, "speculation", {**flags.SPECULATION_FLAGS, **flags.REPLY_FLAGS})
 
 
 class Conversation:
     """Each turn sends the whole history; the prefix cache makes the old part free."""
 
     def __init__(self, llm: LLM, params: SamplingParams, args: argparse.Namespace) -> None:
-        self._llm, self._params = llm, params
+        self._llm, self._params, self._show_drafts = llm, params, args.show_drafts
         self._system, self._variables = flags.system_messages(args), args.chat_template_kwargs
         self.turns: list[dict[str, str]] = []  # user and assistant in turn
 
@@ -33,7 +34,7 @@ class Conversation:
         stream = self._llm.stream({"prompt_token_ids": self.tokens(turns)}, self._params)
         if dropped := (len(self.turns) + 1 - len(turns)) // 2:
             print(f"[the context is full: dropped the oldest {dropped} turn(s)]", file=sys.stderr)
-        reply = Reply(self._params)
+        reply = Reply(self._params, self._show_drafts)
         try:
             reply.show(stream)
             reply.report()
@@ -54,7 +55,9 @@ class Conversation:
 def run(args: argparse.Namespace) -> int:
     if flags.sampling_params(args).n != 1 or args.detokenize is False:
         raise ValueError("a chat has one reply, as text: leave out -n and --no-detokenize")
-    llm = flags.load_llm(args)
+    if not sys.stdin:
+        raise ValueError("a chat needs standard input, which is closed")
+    llm = flags.load_llm(args, "auto")
     conversation = Conversation(llm, flags.sampling_params(args, llm), args)
     conversation.tokens([{"role": "user", "content": "Hello"}])  # A bad template fails now.
     interactive = sys.stdin.isatty()

@@ -9,7 +9,7 @@ from forerun.checkpoints.locate import locate
 from forerun.cli import flags
 from forerun.engine.request import Prompt
 from forerun.errors import check_float
-from forerun.evaluation.prompts import Sample, built_in, read_prompts
+from forerun.evaluation.prompts import Sample, built_in, read_prompts, tokenized
 from forerun.evaluation.reference import Reference, import_transformers
 from forerun.llm import LLM
 from forerun.outputs import CompletionOutput
@@ -21,6 +21,7 @@ FLOAT_TOLERANCE, QUANTIZED_TOLERANCE = 0.05, 0.5
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
     flags.add_model(parser)
+    flags.add_group(parser, "speculation", flags.SPECULATION_FLAGS)
     add = parser.add_argument
     add("--prompts", type=Path, metavar="FILE", help="text lines or JSON Lines; ten are built in")
     add("--num-prompts", type=flags.positive, metavar="N", help="cycles through the prompts")
@@ -46,7 +47,7 @@ def run(args: argparse.Namespace) -> int:
     tolerance = args.tolerance
     if tolerance is None:
         tolerance = QUANTIZED_TOLERANCE if runner.model.is_quantized else FLOAT_TOLERANCE
-    prompts = [_prompt(llm, sample) for sample in samples]
+    prompts = [tokenized(llm, sample) for sample in samples]
     params = [each for each, _ in zip(cycle(lengths), samples, strict=False)]
     results = llm.generate([{"prompt_token_ids": prompt.tokens} for prompt in prompts], params)
 
@@ -72,12 +73,6 @@ def run(args: argparse.Namespace) -> int:
             f"{matches} match, {ties} part at a near-tie (within {tolerance:g}), {faults} mismatch."
         )
     return 1 if faults else 0
-
-
-def _prompt(llm: LLM, sample: Sample) -> Prompt:
-    if isinstance(sample.prompt, str):
-        return llm._parts.intake.prompt(sample.prompt)
-    return llm._chat_prompt(sample.prompt)
 
 
 def _reference_tokens(tokenizer: Any, sample: Sample, llm: LLM) -> list[int]:

@@ -66,6 +66,7 @@ MODEL_FLAGS: Flags = {
     "num_gpu_blocks_override": (int, "pages in the cache"),
     "kv_cache_memory_bytes": (int, "the size of the cache"),
     "enable_prefix_caching": (bool, "reuse the pages of earlier prompts (on by default)"),
+    "generation_config": (str, "vllm ignores the model's sampling defaults"),
     "backend": (str, "cpu, or eager for the slow NumPy reference"),
     "num_threads": (int, "by default, the cores that this process may use"),
     "dump_plan": (str, "a folder that gets each plan as JSON"),
@@ -98,6 +99,14 @@ CHAT_FLAGS: Flags = {
     "system": (str, "the system message"),
     "chat_template_kwargs": (json_object, "further variables for the chat template, as JSON"),
 }
+SPECULATION_FLAGS: Flags = {
+    "speculative_config": (json_object, "all settings, as JSON; the flags below override it"),
+    "spec_decode": (str, "the method: auto, ngram, suffix, lookahead, draft_model or none"),
+    "spec_length": (positive, "the most draft tokens in a step"),
+    "ngram_size": (positive, "the longest match of ngram, or the n-grams of lookahead"),
+    "draft_model": (str, "a smaller model with the same tokenizer"),
+}
+REPLY_FLAGS: Flags = {"show_drafts": (bool, "colour the text that came from drafts")}
 SHORT_FLAGS = {"quantization": ["-q"], "n": ["-n"]}
 
 
@@ -124,8 +133,27 @@ def given(args: argparse.Namespace, flags: Flags) -> dict[str, Any]:
     return {name: value for name in flags if (value := getattr(args, name)) is not None}
 
 
-def load_llm(args: argparse.Namespace, **defaults: Any) -> LLM:
-    return LLM(args.model, seed=None, **defaults | given(args, MODEL_FLAGS))
+def speculative_config(args: argparse.Namespace, default: str = "none") -> dict[str, Any]:
+    """`default` is the method if no flag speaks of speculation."""
+    if not given(args, SPECULATION_FLAGS):
+        return {"method": default}
+    config = dict(args.speculative_config or {})
+    short = {
+        "method": args.spec_decode,
+        "num_speculative_tokens": args.spec_length,
+        "model": args.draft_model,
+    }
+    config |= {key: value for key, value in short.items() if value is not None}
+    if args.ngram_size:
+        is_lookahead = str(config.get("method")).lower() == "lookahead"
+        config["ngram_size" if is_lookahead else "prompt_lookup_max"] = args.ngram_size
+    return config
+
+
+def load_llm(args: argparse.Namespace, speculation: str = "none") -> LLM:
+    """`speculation` is the method unless a flag says otherwise."""
+    speculative = speculative_config(args, speculation) if "spec_decode" in args else None
+    return LLM(args.model, seed=None, speculative_config=speculative, **given(args, MODEL_FLAGS))
 
 
 def sampling_params(args: argparse.Namespace, llm: LLM | None = None) -> SamplingParams:

@@ -20,13 +20,14 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--length-penalty", type=float, metavar="X", help="for beam search")
     flags.add_group(parser, "chat (these imply --chat)", flags.CHAT_FLAGS)
     flags.add_group(parser, "sampling", flags.SAMPLING_FLAGS)
+    flags.add_group(parser, "speculation", {**flags.SPECULATION_FLAGS, **flags.REPLY_FLAGS})
 
 
 def run(args: argparse.Namespace) -> int:
     flags.sampling_params(args)
     _check_beam_flags(args)
     text = _prompt_text(args)
-    llm = flags.load_llm(args)
+    llm = flags.load_llm(args, "none" if args.num_beams else "auto")
     prompt: Any = text
     if args.chat or flags.given(args, flags.CHAT_FLAGS):
         messages = [*flags.system_messages(args), {"role": "user", "content": text}]
@@ -36,7 +37,7 @@ def run(args: argparse.Namespace) -> int:
         _search(llm, prompt, args)
         return 0
     params = flags.sampling_params(args, llm)
-    reply = Reply(params)
+    reply = Reply(params, args.show_drafts)
     reply.show(llm.stream(prompt, params))
     reply.report()
     return 0
@@ -45,7 +46,7 @@ def run(args: argparse.Namespace) -> int:
 def _prompt_text(args: argparse.Namespace) -> str:
     text: str | None = args.prompt
     if text is None:
-        if sys.stdin.isatty():
+        if not sys.stdin or sys.stdin.isatty():
             raise ValueError("give a prompt after the model, or pipe one in")
         text = decode_text(sys.stdin.buffer.read(), "standard input").removesuffix("\n")
     if not text:
@@ -58,7 +59,9 @@ def _check_beam_flags(args: argparse.Namespace) -> None:
         if args.length_penalty is not None:
             raise ValueError("--length-penalty needs --num-beams")
         return
-    asked = flags.given(args, flags.SAMPLING_FLAGS)
+    asked = flags.given(args, {**flags.SAMPLING_FLAGS, **flags.SPECULATION_FLAGS})
+    if asked.get("spec_decode") == "none":
+        del asked["spec_decode"]
     if asked.get("temperature") == 0:
         del asked["temperature"]
     if unused := asked.keys() - {"max_tokens", "ignore_eos", "n"}:

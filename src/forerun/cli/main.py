@@ -1,5 +1,6 @@
 """Parses the command line, and turns a failure into one line and a status."""
 
+import io
 import logging
 import os
 import sys
@@ -32,6 +33,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         parser.parse_args(words or ["--help"])  # Prints help, the version or an error, and exits.
     # Only this kind of parsing lets a prompt follow the flags, and it cannot have subcommands.
     args = commands[words[0]].parse_intermixed_args(words[1:])
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # A model writes any character.
     logging.basicConfig(format="%(name)s: %(message)s")
     try:
         status: int = COMMANDS[words[0]].run(args)

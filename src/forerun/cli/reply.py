@@ -7,13 +7,16 @@ from collections.abc import Iterable, Iterator, Mapping
 from forerun.outputs import Logprob, RequestOutput
 from forerun.sampling.params import SamplingParams
 
+GREEN, PLAIN = "\x1b[32m", "\x1b[0m"
+
 
 class Reply:
     """The first sample appears as it comes; any others follow it whole."""
 
-    def __init__(self, params: SamplingParams) -> None:
-        self._params = params
+    def __init__(self, params: SamplingParams, show_drafts: bool | None = False) -> None:
+        self._params, self._show_drafts = params, show_drafts
         self._texts: defaultdict[int, str] = defaultdict(str)
+        self._shown: defaultdict[int, str] = defaultdict(str)  # with any colours
         self._scored: defaultdict[int, list[Mapping[int, Logprob]]] = defaultdict(list)
         self._last: RequestOutput | None = None
 
@@ -29,13 +32,16 @@ class Reply:
                     piece = output.text if self._params.detokenize else ids
                     self._texts[output.index] += piece
                     self._scored[output.index] += output.logprobs or ()
+                    if self._show_drafts and self._params.detokenize:
+                        piece = _coloured(piece, output._drafted)
+                    self._shown[output.index] += piece
                     if output.index == 0:
                         print(piece, end="", flush=True)
         finally:
             stream.close()  # type: ignore[attr-defined]
         print(flush=True)
         for index in range(1, self._params.n):
-            print(f"\n--- sample {index + 1} ---\n{self._texts[index]}", flush=True)
+            print(f"\n--- sample {index + 1} ---\n{self._shown[index]}", flush=True)
 
     def report(self) -> None:
         """Raises if the request failed."""
@@ -50,6 +56,13 @@ class Reply:
             for index, positions in self._scored.items():
                 _print_logprobs(f"sample {index + 1}", positions)
         print(_figures(result), file=sys.stderr)
+
+
+def _coloured(text: str, ranges: list[tuple[int, int]]) -> str:
+    for begin, end in reversed(ranges):
+        if drafted := text[begin:end]:
+            text = f"{text[:begin]}{GREEN}{drafted}{PLAIN}{text[end:]}"
+    return text.replace(PLAIN + GREEN, "")
 
 
 def _print_logprobs(title: str, positions: Iterable[Mapping[int, Logprob]]) -> None:
@@ -74,4 +87,8 @@ def _figures(result: RequestOutput) -> str:
     if later_tokens > 0:
         seconds = (metrics.last_token_ts - metrics.first_token_ts) / later_tokens
         parts += [f"{1e3 * seconds:.1f} ms/token", f"{1 / seconds:.1f} tokens/s"]
+    if counts := [each.spec_decode_metrics for each in result.outputs if each.spec_decode_metrics]:
+        drafted = sum(each.num_draft_tokens for each in counts)
+        accepted = sum(each.num_accepted_tokens for each in counts)
+        parts.append(f"drafted {drafted}, accepted {accepted}")
     return "[" + " | ".join(parts) + "]"

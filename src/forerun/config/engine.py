@@ -43,25 +43,37 @@ NEUTRAL_VALUES: dict[str, tuple[object, ...]] = {
     "compilation_config": (None,),
     "data_parallel_size": (1,),
     "device": (None, "auto", "cpu"),
+    "download_dir": (None,),
     "enable_lora": (None, False),
-    "generation_config": ("auto",),
+    "hf_token": (None, True),
+    "tokenizer_revision": (None,),
     "hf_overrides": (None, {}),
     "kv_cache_dtype": ("auto", "float16"),
     "load_format": ("auto", "safetensors"),
     "pipeline_parallel_size": (1,),
     "runner": ("auto", "generate"),
     "skip_tokenizer_init": (False,),
-    "speculative_config": (None,),
     "tensor_parallel_size": (1,),
     "tokenizer_mode": ("auto", "hf"),
 }
+# The same for the arguments of its methods.
+NEUTRAL_IN_CALLS: dict[str, tuple[object, ...]] = {
+    "chat_template_content_format": ("auto",),
+    "concurrency_limit": (None,),
+    "lora_request": (None,),
+    "mm_processor_kwargs": (None,),
+    "priority": (None,),
+    "tokenization_kwargs": (None, {}),
+}
 
 
-def check_vllm_arguments(arguments: Mapping[str, Any]) -> None:
+def check_vllm_arguments(
+    arguments: Mapping[str, Any], neutral: Mapping[str, tuple[object, ...]] = NEUTRAL_VALUES
+) -> None:
     for name, value in arguments.items():
-        if name in NEUTRAL_VALUES:
-            if value not in NEUTRAL_VALUES[name]:
-                allowed = " or ".join(map(repr, NEUTRAL_VALUES[name]))
+        if name in neutral:
+            if value not in neutral[name]:
+                allowed = " or ".join(map(repr, neutral[name]))
                 raise ValueError(f"{name}={value!r} is not supported; it must be {allowed}")
         elif name not in IGNORED_ARGUMENTS:
             raise TypeError(f"LLM does not support the argument {name!r}")
@@ -92,6 +104,7 @@ class EngineConfig:
     num_gpu_blocks_override: int | None = None
     kv_cache_memory_bytes: int | None = None
     enable_prefix_caching: bool = True
+    generation_config: str = "auto"
     backend: str = "cpu"
     num_threads: int | None = None
     dump_plan: Path | None = None
@@ -105,6 +118,9 @@ class EngineConfig:
         self.dump_plan = None if self.dump_plan is None else Path(self.dump_plan)
         self.dtype = check_dtype(self.dtype)
         self.quantization = check_quantization(self.quantization)
+        self.generation_config = check_choice(
+            "generation_config", self.generation_config, ["auto", "vllm"]
+        )
         self.backend = str(self.backend).lower()
         self.enable_prefix_caching = check_flag("enable_prefix_caching", self.enable_prefix_caching)
         if self.max_model_len == -1:  # vLLM's way to say "whatever fits"

@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass, replace
 
+from tqdm import trange
+
 from forerun.engine.driver import run_to_end
 from forerun.engine.engine import Engine
 from forerun.engine.intake import Intake
@@ -69,6 +71,7 @@ def beam_search(
     tokenizer: Tokenizer,
     prompts: list[Prompt],
     params: BeamSearchParams,
+    progress: bool,
 ) -> list[BeamSearchOutput]:
     params = replace(params)  # Checks fields that were set after it was made.
     next_tokens = SamplingParams(
@@ -77,7 +80,7 @@ def beam_search(
     searches = [_Search(prompt, params, intake) for prompt in prompts]
     # As many at a time as fill a batch: the tails of more would push each other out of the cache.
     together = max(1, engine.scheduler.max_sequences // params.beam_width)
-    for first in range(0, len(searches), together):
+    for first in trange(0, len(searches), together, desc="Searching", disable=not progress):
         while active := [
             search for search in searches[first : first + together] if search.steps_left
         ]:

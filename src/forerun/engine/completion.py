@@ -2,7 +2,7 @@
 
 from collections.abc import Container, Sequence
 
-from forerun.outputs import CompletionOutput, Logprob
+from forerun.outputs import CompletionOutput, Logprob, SpecDecodeMetrics
 from forerun.sampling.params import SamplingParams
 from forerun.text.detokenizer import Detokenizer
 from forerun.text.stops import first_stop, safe_length
@@ -29,8 +29,13 @@ class Completion:
         self._logprobs: list[dict[int, Logprob]] = []
         self._cumulative_logprob = 0.0
         self._taken_tokens = self._taken_text = 0
+        self.draft_counts: SpecDecodeMetrics | None = None  # if the engine speculates
+        self._drafted: list[tuple[int, int]] = []  # ranges of the text that is not yet taken
 
-    def commit(self, token: int, logprobs: dict[int, Logprob] | None) -> None:
+    def commit(
+        self, token: int, logprobs: dict[int, Logprob] | None, drafted: bool = False
+    ) -> None:
+        text_begin = len(self._text)
         self.token_ids.append(token)
         if logprobs:
             self._logprobs.append(logprobs)
@@ -39,10 +44,20 @@ class Completion:
         stops = is_eos or token in self._stop_tokens
         if self._detokenizer and (not stops or self._params.include_stop_str_in_output):
             self._add_text(self._detokenizer.push(token))
+        if drafted:
+            self._drafted.append((text_begin, len(self._text)))
         if stops:
             self.finish("stop", None if is_eos else token)
         elif len(self.token_ids) >= self.max_tokens:
             self.finish("length")
+
+    def count_draft(self, drafted: int, accepted: int) -> None:
+        so_far = self.draft_counts or SpecDecodeMetrics()
+        self.draft_counts = SpecDecodeMetrics(
+            so_far.num_drafts + 1,
+            so_far.num_draft_tokens + drafted,
+            so_far.num_accepted_tokens + accepted,
+        )
 
     def finish(self, reason: str, stop_reason: int | str | None = None) -> None:
         """The first reason stands."""
@@ -76,6 +91,11 @@ class Completion:
             logprobs=self._logprobs[self._taken_tokens :] if has_logprobs else None,
             finish_reason=self.finish_reason,
             stop_reason=self._stop_reason,
+            spec_decode_metrics=self.draft_counts,
         )
+        if self._drafted:
+            taken = self._taken_text
+            output._drafted = [(max(a - taken, 0), b - taken) for a, b in self._drafted if a < end]
+            self._drafted = [(a, b) for a, b in self._drafted if b > end]
         self._taken_tokens, self._taken_text = len(self.token_ids), end
         return output

@@ -1,22 +1,46 @@
-"""The loop: schedule, run one step, pick tokens, commit them."""
+"""The loop: schedule, draft, run one step, pick tokens, commit them."""
 
 import logging
 import time
 from collections import Counter, deque
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from collections.abc import Sequence as Tokens
 
 from forerun.backends.step import Span, Step, StepResult
 from forerun.config.engine import EngineConfig
 from forerun.engine.guard import Guard
 from forerun.engine.request import Request, Sequence
-from forerun.engine.scheduler import Scheduler
-from forerun.outputs import Logprob
+from forerun.engine.scheduler import Batch, Scheduler
+from forerun.engine.speculating import Speculation
+from forerun.outputs import Logprob, SpecDecodeMetrics
 from forerun.runner.runner import Runner
 from forerun.runner.table import PageTable
 from forerun.sampling.sampler import NO_TOKEN, Logits
+from forerun.speculation.protocol import Verdict
 from forerun.text.tokenizer import Tokenizer
 
 logger = logging.getLogger("forerun")
+
+TOTALS = (
+    "prompt_tokens",
+    "generation_tokens",
+    "prefix_cache_hits",
+    "steps",
+    "spec_decode_num_drafts",
+    "spec_decode_num_draft_tokens",
+    "spec_decode_num_accepted_tokens",
+)
+
+
+def _step_for(batch: Batch, drafts: Mapping[Sequence, Tokens[int]]) -> Step:
+    spans, wants_logits = [], False
+    for sequence, rows in batch.rows.items():
+        begin = sequence.table.num_cached
+        tokens = (*sequence.tokens[begin : begin + rows], *drafts.get(sequence, ()))
+        outputs = max(0, begin + len(tokens) - max(begin, sequence.first_wanted()))
+        spans.append(Span(tokens, begin, sequence.table.pages, outputs))
+        wants_logits |= sequence.wants_logits
+    return Step(tuple(spans), wants_logits, tuple(batch.page_copies))
 
 
 class Engine:
@@ -26,6 +50,7 @@ class Engine:
         self.runner, self._tokenizer = runner, tokenizer
         self.scheduler = Scheduler(config.max_num_seqs, runner.max_rows)
         self.guard = Guard()
+        self.speculation: Speculation | None = None
         self.counts: Counter[str] = Counter()
         self._shares_prefixes = config.enable_prefix_caching
         self._arrived: deque[Request] = deque()
@@ -48,6 +73,8 @@ class Engine:
         while self._arrived:
             request = self._arrived.popleft()
             shares = self._shares_prefixes or request.is_beam
+            for completion in request.completions if self.speculation else ():
+                completion.draft_counts = SpecDecodeMetrics()
             self.scheduler.waiting.extend(
                 Sequence(request, completion, PageTable(self.runner.pages, shares))
                 for completion in request.completions
@@ -57,6 +84,8 @@ class Engine:
                 for completion in self._abandoned.popleft().completions:
                     completion.finish("abort")
             self.scheduler.drop_aborted()
+            if self.speculation:
+                self.speculation.release_finished()
 
     def _step(self) -> None:
         if self._arrived or self._abandoned:
@@ -64,45 +93,64 @@ class Engine:
         batch = self.scheduler.schedule()
         if not batch.rows:
             return
-        spans = []
-        wants_logits = False
-        for sequence, rows in batch.rows.items():
-            begin = sequence.table.num_cached
-            end = begin + rows
-            outputs = max(0, end - max(begin, sequence.first_wanted()))
-            spans.append(
-                Span(tuple(sequence.tokens[begin:end]), begin, sequence.table.pages, outputs)
-            )
-            wants_logits |= sequence.wants_logits
+        speculation = self.speculation
+        clock = speculation.drafter.clock if speculation else time.perf_counter
         try:
-            result = self.runner.backend.run(
-                Step(tuple(spans), wants_logits, tuple(batch.page_copies))
-            )
+            drafts = speculation.drafts(batch.rows) if speculation else {}
+            step = _step_for(batch, drafts)
+            if drafts:
+                self.runner.backend.prepare(sum([len(span.tokens) for span in step.spans]))
+            began = clock()
+            result = self.runner.backend.run(step)
+            seconds = clock() - began
         except BaseException:
             while self.scheduler.running:  # Their pages may be half written.
                 self.scheduler.preempt_newest()
             raise
         self.counts["steps"] += 1
-        row = 0
-        for sequence, span in zip(batch.rows, spans, strict=True):
-            self._commit(sequence, span, result, row)
+        verdicts, row = {}, 0
+        for sequence, span in zip(batch.rows, step.spans, strict=True):
+            draft = drafts.get(sequence, ())
+            accepted = self._commit(sequence, span, draft, result, row)
+            if draft:
+                predictions = result.picks[row : row + span.num_outputs]
+                verdicts[sequence] = Verdict(draft, accepted, predictions)
             row += span.num_outputs
+        if speculation:
+            speculation.settle(verdicts, seconds)
 
-    def _commit(self, sequence: Sequence, span: Span, result: StepResult, first_row: int) -> None:
-        end = span.start + len(span.tokens)
+    def _commit(
+        self, sequence: Sequence, span: Span, draft: Tokens[int], result: StepResult, first_row: int
+    ) -> int:
+        """Picks each token as if there were no draft. A row counts only if the draft token that it
+        ran was the pick before it. Returns how many were.
+        """
+        tokens, completion = sequence.tokens, sequence.completion
+        end, accepted = span.start + len(span.tokens), 0
         for row, position in enumerate(range(end - span.num_outputs, end), first_row):
             logits = None if result.logits is None else result.logits[row]
             if result.picks[row] == NO_TOKEN:
                 self._fail(sequence, "the model's logits are not finite")
-            elif position + 1 < len(sequence.tokens):
+            elif position + 1 < len(tokens):
                 self._score_prompt(sequence, position + 1, logits)
             else:
-                self._emit(sequence, result.picks[row], logits)
-            if sequence.completion.finish_reason:
+                guess = draft[accepted] if accepted < len(draft) else None
+                if not self._emit(sequence, result.picks[row], logits, guess):
+                    break
+                accepted += 1
+                if completion.finish_reason:
+                    draft = draft[:accepted]  # What lies past the end is in no count.
+            if completion.finish_reason:
                 break
-        sequence.table.advance(sequence.tokens, end)
-        if sequence.completion.finish_reason:
+        if draft:
+            completion.count_draft(len(draft), accepted)
+            self.counts["spec_decode_num_drafts"] += 1
+            self.counts["spec_decode_num_draft_tokens"] += len(draft)
+            self.counts["spec_decode_num_accepted_tokens"] += accepted
+        sequence.table.advance(tokens, min(end, len(tokens) - 1))
+        if completion.finish_reason:
             self.scheduler.retire(sequence)
+        return accepted
 
     def _score_prompt(self, sequence: Sequence, position: int, logits: Logits | None) -> None:
         request = sequence.request
@@ -112,15 +160,20 @@ class Engine:
             request.prompt_logprobs.append(scores)
             sequence.num_scored += 1
 
-    def _emit(self, sequence: Sequence, token: int, logits: Logits | None) -> None:
-        """`token` is the argmax, which stands if the request asks for no more than that."""
+    def _emit(
+        self, sequence: Sequence, token: int, logits: Logits | None, guess: int | None
+    ) -> bool:
+        """`token` is the argmax, which stands if the request asks for no more than that.
+        Says whether the token that it commits is the guess.
+        """
         request, completion = sequence.request, sequence.completion
         if logits is not None and not request.sampler.is_plain_argmax:
             token = request.sampler.pick(logits, sequence.tokens, completion.index)
             if token == NO_TOKEN:
                 self._fail(sequence, "the sampling parameters rule out every token")
-                return
-        completion.commit(token, self._logprobs(request, logits, token, request.params.logprobs))
+                return False
+        logprobs = self._logprobs(request, logits, token, request.params.logprobs)
+        completion.commit(token, logprobs, drafted=token == guess)
         sequence.tokens.append(token)
 
         metrics = request.metrics
@@ -132,6 +185,7 @@ class Engine:
             self.counts["prefix_cache_hits"] += request.num_cached_tokens or 0
         metrics.num_generation_tokens += 1
         self.counts["generation_tokens"] += 1
+        return token == guess
 
     def _logprobs(
         self, request: Request, logits: Logits | None, token: int, top: int | None
@@ -150,11 +204,12 @@ class Engine:
 
     def reset_prefix_cache(self) -> None:
         self.guard.run(self.runner.pages.forget_contents)
+        if self.speculation:
+            self.guard.run(self.speculation.drafter.reset)
 
     def metrics(self) -> dict[str, float]:
         pages = self.runner.pages
-        totals = ("prompt_tokens", "generation_tokens", "prefix_cache_hits", "steps")
-        return {name: self.counts[name] for name in totals} | {
+        return {name: self.counts[name] for name in TOTALS} | {
             "num_preemptions": self.scheduler.num_preemptions,
             "num_requests_running": len(self.scheduler.running),
             "num_requests_waiting": len(self.scheduler.waiting) + len(self._arrived),

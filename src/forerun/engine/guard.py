@@ -2,8 +2,11 @@
 
 # The `signal` module wraps these calls in enum conversions that take longer than the calls do.
 import _signal  # type: ignore[import-not-found]
+import os
 import threading
+import weakref
 from collections.abc import Callable
+from contextlib import ExitStack
 from typing import Any, TypeVar
 
 Result = TypeVar("Result")
@@ -16,6 +19,7 @@ class Guard:
         self._lock = threading.RLock()
         self._holder: int | None = None
         self._pending: tuple[Any, ...] = ()
+        _guards.add(self)
 
     @property
     def held_here(self) -> bool:
@@ -47,3 +51,21 @@ class Guard:
 
     def _postpone(self, *signal_and_frame: Any) -> None:
         self._pending = signal_and_frame
+
+
+# A fork waits for steps that are under way, since their threads would not exist in the child.
+_guards: weakref.WeakSet[Guard] = weakref.WeakSet()
+_held_for_fork = threading.local()
+
+
+def _before_fork() -> None:
+    _held_for_fork.stack = ExitStack()
+    for guard in sorted(_guards, key=id):
+        _held_for_fork.stack.enter_context(guard._lock)
+
+
+def _after_fork() -> None:
+    _held_for_fork.stack.close()
+
+
+os.register_at_fork(before=_before_fork, after_in_parent=_after_fork, after_in_child=_after_fork)

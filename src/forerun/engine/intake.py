@@ -1,10 +1,12 @@
 """Checks a prompt and its parameters against the model, and makes a request of them."""
 
 import itertools
+import logging
 import random
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from forerun.config.engine import EngineConfig
 from forerun.engine.completion import Completion
 from forerun.engine.request import Prompt, Request
 from forerun.errors import check_int
@@ -25,20 +27,27 @@ GENERATION_DEFAULTS = {
 }
 
 
+def _defaults(generation: Mapping[str, Any]) -> dict[str, Any]:
+    defaults = {}
+    for key, field in GENERATION_DEFAULTS.items():
+        if generation.get(key) is not None:
+            try:
+                defaults[field] = getattr(SamplingParams(**{field: generation[key]}), field)
+            except ValueError as error:
+                logging.getLogger("forerun").warning("generation_config.json: %s; ignored", error)
+    return defaults
+
+
 class Intake:
     def __init__(
-        self, model: Model, tokenizer: Tokenizer, max_model_len: int, seed: int | None
+        self, model: Model, tokenizer: Tokenizer, max_model_len: int, config: EngineConfig
     ) -> None:
         self._tokenizer, self._vocabulary = tokenizer, model.vocabulary
         self.max_model_len = max_model_len
-        self._seeds = random.Random(seed)
+        self._seeds = random.Random(config.seed)
         self._ids = itertools.count()
         generation = model.generation_config
-        self.model_defaults: dict[str, Any] = {
-            field: generation[key]
-            for key, field in GENERATION_DEFAULTS.items()
-            if generation.get(key) is not None
-        }
+        self.model_defaults = _defaults(generation) if config.generation_config == "auto" else {}
         named = generation.get("eos_token_id", model.config.get("eos_token_id"))
         candidates = [*(named if isinstance(named, list) else [named]), tokenizer.eos_token_id]
         self.eos_tokens = frozenset(

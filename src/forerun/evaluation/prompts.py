@@ -6,7 +6,9 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from forerun.engine.request import Prompt
 from forerun.files import parse_json, read_text
+from forerun.llm import LLM
 
 
 class Sample(NamedTuple):
@@ -16,6 +18,12 @@ class Sample(NamedTuple):
 
 def built_in(name: str) -> Path:
     return Path(__file__).parent / "data" / f"{name}.jsonl"
+
+
+def tokenized(llm: LLM, sample: Sample) -> Prompt:
+    if isinstance(sample.prompt, str):
+        return llm._parts.intake.prompt(sample.prompt)
+    return llm._chat_prompt(sample.prompt)
 
 
 def read_prompts(path: Path) -> list[Sample]:
@@ -40,7 +48,7 @@ def _rows(path: Path) -> Iterator[tuple[str, Any]]:
     ]
     if path.suffix.lower() in (".json", ".jsonl", ".ndjson") or text.lstrip().startswith('{"'):
         return ((place, parse_json(line, place)) for place, line in lines)
-    return ((place, line.strip()) for place, line in lines)
+    return ((place, line.rstrip()) for place, line in lines)
 
 
 def _sample(row: Any, place: str) -> Sample:

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from forerun.errors import import_extra
 from forerun.quantization.formats import unpack_matrix
 from forerun.runner.runner import Runner
 
@@ -17,13 +18,8 @@ class Divergence(NamedTuple):
 
 
 def import_transformers() -> Any:
-    try:
-        import torch  # noqa: F401
-        import transformers
-    except ImportError as error:
-        raise ImportError(
-            f"comparing needs {error.name}: run `pip install '.[compare]'` in Forerun's checkout"
-        ) from None
+    import_extra("torch", "compare")
+    transformers = import_extra("transformers", "compare")
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     return transformers

@@ -54,6 +54,8 @@ def measure(llm: LLM, prompt_tokens: int, output_tokens: int, rounds: int) -> di
     """Through the public API, text included. One round more, not counted, warms everything up."""
     runner = llm._parts.engine.runner
     tokens = random.Random(0)
+    if (needed := DECODE_PROMPT_TOKENS + output_tokens + 1) > runner.max_model_len:
+        raise ValueError(f"decoding {output_tokens} tokens needs a max_model_len of {needed}")
 
     def prompt(length: int) -> dict[str, list[int]]:
         llm.reset_prefix_cache()

@@ -1,5 +1,6 @@
 """A model as its files describe it, before any weight is read."""
 
+import logging
 from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
@@ -63,6 +64,7 @@ class Model(Outline):
         tensors = Tensors(folder)
         graph = family.build(config, set(tensors.names))
         stored = {weight: tensors.stored_format(weight) for weight in graph.weights}
+        _warn_of_unused(set(tensors.names) - {weight.name for weight in graph.weights}, folder)
         formats = choose_formats(graph, stored, dtype, quantization)
         generation = read_json_object(folder / "generation_config.json", optional=True)
         layout = PackedLayout.of(graph.weights, formats)
@@ -80,6 +82,14 @@ class Model(Outline):
     def weight_file(self) -> WeightFile:
         label = f"{Path(self.name).resolve().name}-{self.format_name}"
         return WeightFile(label, self.tensors, self.layout)
+
+
+def _warn_of_unused(names: set[str], folder: Path) -> None:
+    if unused := [name for name in names if "model.layers." in name and "inv_freq" not in name]:
+        logging.getLogger("forerun").warning(
+            "%s: the config has no use for %d tensors, such as %s, so answers may be wrong",
+            *(folder, len(unused), min(unused)),
+        )
 
 
 def read_config(folder: Path) -> Settings:

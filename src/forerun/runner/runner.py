@@ -1,5 +1,7 @@
 """A model that is ready to run steps."""
 
+from dataclasses import replace
+
 from forerun import machine
 from forerun.backends import BACKENDS
 from forerun.backends.step import Setup
@@ -11,8 +13,9 @@ from forerun.runner.sizing import size_cache
 
 
 class Runner:
-    def __init__(self, model: Model, config: EngineConfig) -> None:
-        self.model = model
+    def __init__(self, model: Model, config: EngineConfig, other_bytes: int = 0) -> None:
+        """`other_bytes` of the available memory are spoken for by another model."""
+        self.model, self.config = model, config
         self.num_threads = config.num_threads or machine.usable_cores()
         backend = BACKENDS[check_choice("backend", config.backend, BACKENDS)]
         num_pages, self.max_model_len = size_cache(
@@ -20,7 +23,7 @@ class Runner:
             model.context_length,
             backend.position_bytes(model.graph.cache),
             model.layout.size,
-            machine.available_memory(),
+            max(0, machine.available_memory() - other_bytes),
         )
         self.max_rows = min(config.max_num_batched_tokens, num_pages * config.block_size)
         self.pages = PagePool(num_pages, config.block_size)
@@ -37,3 +40,22 @@ class Runner:
             plan_folder=config.dump_plan,
         )
         self.backend = backend(setup)
+
+    def companion(self, model: Model) -> "Runner":
+        """Runs a draft model, with as many pages as this one has if the memory allows."""
+        config, position_bytes = self.config, self.backend.position_bytes
+        cache_bytes = (
+            self.pages.num_pages * config.block_size * position_bytes(self.model.graph.cache)
+        )
+        spare = (
+            machine.available_memory() - self.model.layout.size - cache_bytes - model.layout.size
+        )
+        affordable = spare // (config.block_size * position_bytes(model.graph.cache))
+        pages = max(1, min(self.pages.num_pages, affordable))
+        own = replace(
+            config,
+            num_gpu_blocks_override=pages,
+            max_model_len=min(self.max_model_len, model.context_length, pages * config.block_size),
+            dump_plan=config.dump_plan and config.dump_plan / "draft",
+        )
+        return Runner(model, own, self.model.layout.size)

@@ -21,6 +21,10 @@ class PageTable:
         self._keys: list[bytes] = []  # of whole pages; kept through a release, as the tokens are
         self._num_published = 0
 
+    @property
+    def capacity(self) -> int:
+        return len(self.pages) * self._pool.page_size
+
     def find_prefix(self, tokens: Sequence[int], limit: int) -> Prefix:
         """Looks at whole pages within the first `limit` tokens."""
         pages: list[int] = []

@@ -1,7 +1,7 @@
 """What a request asks for."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from forerun.errors import check_flag, check_float, check_int
@@ -65,6 +65,7 @@ class SamplingParams:
     allowed_token_ids: list[int] | None = None
     bad_words: list[str] | None = None
     structured_outputs: None = None
+    spaces_between_special_tokens: bool = True  # As in vLLM, no effect with a tokenizer.json.
 
     def __post_init__(self) -> None:
         self._check_numbers()
@@ -132,8 +133,10 @@ class BeamSearchParams:
     max_tokens: int
     ignore_eos: bool = False
     length_penalty: float = 1.0
+    temperature: float = field(default=0.0, kw_only=True)  # vLLM has it; only 0 is supported
 
     def __post_init__(self) -> None:
+        self.temperature = check_float("temperature", self.temperature, 0, 0)
         self.beam_width = check_int("beam_width", self.beam_width, 1, 16384)
         self.max_tokens = check_int("max_tokens", self.max_tokens, 1)
         self.ignore_eos = check_flag("ignore_eos", self.ignore_eos)

@@ -1,17 +1,20 @@
 """Finds and renders chat templates as transformers does."""
 
 import json
+import os
+import re
 from collections.abc import Mapping, Sequence
 from datetime import datetime
 from functools import lru_cache
 from pathlib import Path
 from typing import Any, NoReturn
 
-from forerun.files import read_json_object, read_text
+from forerun.files import parse_json, read_json_object, read_text
 
 Message = Mapping[str, Any]
 # Marks where the final message ends. Its trailing space shows whether the template trims.
 _END_MARK = "FORERUN_MESSAGE_END "
+_LOOP_OVER_PARTS = re.compile(r"""for\s+\w+\s+in\s+\w+(\.content|\[["']content["']\])""")
 
 
 def find_templates(folder: Path, tokenizer_config: Mapping[str, Any]) -> dict[str, str]:
@@ -37,12 +40,17 @@ def find_templates(folder: Path, tokenizer_config: Mapping[str, Any]) -> dict[st
 def template_text(text_or_path: str | Path) -> str:
     if isinstance(text_or_path, str) and ("{{" in text_or_path or "{%" in text_or_path):
         return text_or_path
-    path = Path(text_or_path).expanduser()
+    path = Path(os.path.expanduser(text_or_path))
     if not path.is_file():
         raise ValueError(
             f"chat_template {str(text_or_path)!r} is neither a file nor a Jinja template"
         )
     return read_text(path)
+
+
+def is_batch(messages: object) -> bool:
+    """Whether this is a list of conversations, and not one."""
+    return isinstance(messages, Sequence) and any(isinstance(m, list | tuple) for m in messages[:1])
 
 
 def render(
@@ -60,6 +68,10 @@ def render(
     turns = [_plain_message(message) for message in messages]
     if continue_final_message:
         turns[-1]["content"] += _END_MARK
+    if _LOOP_OVER_PARTS.search(template):
+        for turn, message in zip(turns, messages, strict=True):
+            if isinstance(message.get("content"), list):
+                turn["content"] = [{"type": "text", "text": turn["content"]}]
     try:
         text: str = _compile(template).render(
             {"tools": None, "documents": None, **variables},
@@ -68,6 +80,8 @@ def render(
         )
     except Exception as error:  # A template is a program, and can fail in any way.
         raise ValueError(f"the chat template failed: {error}") from None
+    if not text:
+        raise ValueError("the chat template gives no text")
     if not continue_final_message:
         return text
     before, mark, after = text.rpartition(_END_MARK.strip())
@@ -86,7 +100,19 @@ def _plain_message(message: object) -> dict[str, Any]:
         content = "\n".join(map(_part_text, content))
     if not isinstance(content, str | None):
         raise ValueError(f"a message's content must be text, got {content!r}")
-    return {**message, "content": content or ""}
+    plain = {**message, "content": content or ""}
+    if isinstance(message.get("tool_calls"), list):
+        plain["tool_calls"] = list(map(_parsed_call, message["tool_calls"]))
+    return plain
+
+
+def _parsed_call(call: Any) -> Any:
+    """OpenAI's clients give arguments as JSON text, and templates expect the object."""
+    function = call.get("function") if isinstance(call, Mapping) else None
+    if not isinstance(function, Mapping) or not isinstance(function.get("arguments"), str):
+        return call
+    arguments = parse_json(function["arguments"] or "{}", "a tool call's `arguments`")
+    return {**call, "function": {**function, "arguments": arguments}}
 
 
 def _part_text(part: object) -> str:

@@ -25,17 +25,25 @@ class Detokenizer:
                 break
         self._context = len(self._window)  # tokens whose text was all out when the window began
         self._emitted = len(text)  # characters of the window's text
+        self._cut_prompt = text if text.endswith(REPLACEMENT) else ""
 
     def push(self, token: int) -> str:
         self._window.append(token)
         text = self._decode(self._window)
         settled = text.rstrip(REPLACEMENT)
+        if self._cut_prompt and len(settled) > len(self._cut_prompt.rstrip(REPLACEMENT)):
+            # A character that the prompt began belongs to the output that completes it.
+            while not settled.startswith(self._cut_prompt):
+                self._cut_prompt = self._cut_prompt[:-1]
+            self._emitted, self._cut_prompt = len(self._cut_prompt), ""
         piece = settled[self._emitted :]
         self._emitted += len(piece)
         if piece and len(settled) == len(text):
-            del self._window[: self._context]
+            shorter = self._decode(self._window[self._context :])
+            if not shorter.startswith(REPLACEMENT):  # A window must not begin inside a character.
+                del self._window[: self._context]
+                self._emitted = len(shorter)
             self._context = len(self._window)
-            self._emitted = len(self._decode(self._window))
         return piece
 
     def flush(self) -> str:

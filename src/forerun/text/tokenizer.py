@@ -2,13 +2,19 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, Literal, overload
+from typing import Any
 
 import tokenizers
 
 from forerun.errors import ModelError
 from forerun.files import read_json_object, read_text
-from forerun.text.chat_template import Message, find_templates, render, template_text
+from forerun.text.chat_template import Message, find_templates, is_batch, render, template_text
+
+
+class Encoded(dict[str, Any]):
+    @property
+    def input_ids(self) -> Any:
+        return self["input_ids"]
 
 
 class Tokenizer:
@@ -23,9 +29,22 @@ class Tokenizer:
         backend.no_padding()
         self._backend, self._templates = backend, templates
         self.special_tokens_map = dict(special_tokens)
-        self.bos_token, self.eos_token = map(special_tokens.get, ("bos_token", "eos_token"))
-        self.bos_token_id = backend.token_to_id(self.bos_token) if self.bos_token else None
-        self.eos_token_id = backend.token_to_id(self.eos_token) if self.eos_token else None
+        self.bos_token, self.eos_token, self.pad_token = texts = [
+            special_tokens.get(role) for role in ("bos_token", "eos_token", "pad_token")
+        ]
+        self.bos_token_id, self.eos_token_id, self.pad_token_id = (
+            backend.token_to_id(text) if text else None for text in texts
+        )
+
+    def __call__(self, text: str | Iterable[str], add_special_tokens: bool = True) -> "Encoded":
+        if isinstance(text, str):
+            return Encoded(input_ids=self.encode(text, add_special_tokens))
+        return Encoded(input_ids=[self.encode(each, add_special_tokens) for each in text])
+
+    @property
+    def vocab_size(self) -> int:
+        size: int = self._backend.get_vocab_size(with_added_tokens=False)
+        return size
 
     def __len__(self) -> int:
         size: int = self._backend.get_vocab_size()
@@ -34,6 +53,10 @@ class Tokenizer:
     @property
     def chat_template(self) -> str | None:
         return self._templates.get("default")
+
+    @property
+    def added_token_ids(self) -> set[int]:
+        return set(self._backend.get_added_tokens_decoder())
 
     def get_vocab(self) -> dict[str, int]:
         return dict(self._backend.get_vocab())
@@ -46,9 +69,14 @@ class Tokenizer:
         return list(self._backend.encode(text, add_special_tokens=add_special_tokens).ids)
 
     def decode(self, token_ids: int | Iterable[int], skip_special_tokens: bool = False) -> str:
-        ids = [token_ids] if isinstance(token_ids, int) else list(token_ids)
+        ids = list(token_ids) if isinstance(token_ids, Iterable) else [token_ids]
         text: str = self._backend.decode(ids, skip_special_tokens)
         return text
+
+    def batch_decode(
+        self, sequences: Iterable[int | Iterable[int]], skip_special_tokens: bool = False
+    ) -> list[str]:
+        return [self.decode(each, skip_special_tokens) for each in sequences]
 
     def convert_tokens_to_ids(self, tokens: str | Iterable[str]) -> Any:
         find = self._backend.token_to_id
@@ -58,34 +86,47 @@ class Tokenizer:
         find = self._backend.id_to_token
         return find(ids) if isinstance(ids, int) else [find(token) for token in ids]
 
-    @overload
-    def apply_chat_template(
-        self, conversation: Sequence[Message], *, tokenize: Literal[False], **options: Any
-    ) -> str: ...
-    @overload
-    def apply_chat_template(
-        self, conversation: Sequence[Message], *, tokenize: Literal[True] = True, **options: Any
-    ) -> list[int]: ...
     def apply_chat_template(
         self,
-        conversation: Sequence[Message],
+        conversation: Any,
+        /,
         *,
         tokenize: bool = True,
+        return_dict: bool = False,
+        return_tensors: None = None,
+        **options: Any,
+    ) -> Any:
+        """Of one conversation, or a list of them. The options are those of `render_chat`."""
+        if return_tensors is not None:
+            raise ValueError("return_tensors is not supported; token ids come as lists")
+        text: str | list[str]
+        if is_batch(conversation):
+            text = [self.render_chat(each, **options) for each in conversation]
+        else:
+            text = self.render_chat(conversation, **options)
+        if not tokenize:
+            return text
+        encoded = self(text, add_special_tokens=False)  # The template writes any BOS itself.
+        return encoded if return_dict else encoded.input_ids
+
+    def render_chat(
+        self,
+        conversation: Sequence[Message],
+        /,
+        *,
         chat_template: str | None = None,
         add_generation_prompt: bool = False,
         continue_final_message: bool = False,
         **options: Any,
-    ) -> str | list[int]:
+    ) -> str:
         """Further options, such as `tools`, are the template's variables."""
-        text = render(
+        return render(
             self._template(chat_template, has_tools=options.get("tools") is not None),
             conversation,
             add_generation_prompt=add_generation_prompt,
             continue_final_message=continue_final_message,
             variables=self.special_tokens_map | options,
         )
-        # The template writes any BOS itself.
-        return self.encode(text, add_special_tokens=False) if tokenize else text
 
     def _template(self, chosen: str | None, has_tools: bool) -> str:
         if chosen is not None:

@@ -1,0 +1,32 @@
+"""Milliseconds for a step, by rows, at 200 tokens of context: step_costs.py MODEL [QUANTIZATION]"""
+
+import json
+import statistics
+import sys
+import time
+
+from forerun import LLM
+from forerun.backends.step import Span, Step
+
+ROWS = [1, 2, 3, 4, 5, 6, 8, 12, 16, 24, 32, 48, 64, 128, 256]
+CONTEXT, ROUNDS = 200, 5
+
+
+def main(model: str, quantization: str | None = None) -> None:
+    backend = LLM(model, quantization=quantization)._parts.engine.runner.backend
+    pages = tuple(range((CONTEXT + ROWS[-1]) // 16 + 1))
+    backend.run(Step((Span(tuple(range(CONTEXT)), 0, pages, 0),)))
+
+    def milliseconds(rows: int) -> float:
+        backend.prepare(rows)
+        began = time.perf_counter()
+        backend.run(Step((Span(tuple(range(rows)), CONTEXT, pages, rows),)))
+        return 1e3 * (time.perf_counter() - began)
+
+    rounds = [[milliseconds(rows) for rows in ROWS] for _ in range(ROUNDS)]
+    medians = [round(statistics.median(each), 2) for each in zip(*rounds, strict=True)]
+    print(json.dumps(dict(zip(ROWS, medians, strict=True))))
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -1,0 +1,70 @@
+"""Joins a drafter to the engine's sequences."""
+
+from collections.abc import Iterable, Mapping
+from collections.abc import Sequence as Tokens
+
+from forerun.engine.request import Sequence
+from forerun.speculation.drafter import Drafter, Outcome
+from forerun.speculation.protocol import Context, Verdict
+
+
+class Speculation:
+    def __init__(self, drafter: Drafter, vocabulary: int) -> None:
+        self.drafter, self._vocabulary = drafter, vocabulary
+        # A proposer gets a copy of the tokens, so that it cannot touch the real ones.
+        self._contexts: dict[Sequence, Context] = {}
+        self._decoding: dict[Sequence, int] = {}  # in this step, with their lengths before it
+        self._rows = 0
+        self._has_prompt_rows = False
+
+    def drafts(self, rows: Mapping[Sequence, int]) -> dict[Sequence, Tokens[int]]:
+        """For a scheduled batch. A draft takes only spare rows and free pages, and never delays a
+        first token.
+        """
+        self._decoding = {
+            sequence: len(sequence.tokens)
+            for sequence, count in rows.items()
+            if sequence.completion.token_ids
+            and sequence.table.num_cached + count == len(sequence.tokens)
+        }
+        self._rows = sum(rows.values())
+        self._has_prompt_rows = self._rows > len(self._decoding)
+        rooms = {}
+        for sequence in self._decoding:
+            context = self._contexts.get(sequence) or self._begin(sequence)
+            if room := sequence.completion.max_tokens - len(sequence.completion.token_ids) - 1:
+                rooms[context] = room
+        proposed = self.drafter.draft(rooms, self._rows)
+        drafts = {}
+        for sequence, length in self._decoding.items() if proposed else ():
+            draft = proposed.get(self._contexts[sequence], ())
+            if not sequence.table.grow(length + len(draft)):
+                draft = draft[: sequence.table.capacity - length]
+            drafts[sequence] = draft
+            self._rows += len(draft)
+        return drafts
+
+    def settle(self, verdicts: Mapping[Sequence, Verdict], seconds: float) -> None:
+        outcomes = {
+            self._contexts[sequence]: Outcome(sequence.tokens[length:], verdicts.get(sequence))
+            for sequence, length in self._decoding.items()
+        }
+        self.drafter.settle(outcomes, self._rows, None if self._has_prompt_rows else seconds)
+        self.release_finished(self._decoding)
+        self._decoding = {}
+
+    def release_finished(self, sequences: Iterable[Sequence] | None = None) -> None:
+        for sequence in list(self._contexts) if sequences is None else sequences:
+            if sequence.completion.finish_reason:
+                self.drafter.release(self._contexts.pop(sequence))
+
+    def _begin(self, sequence: Sequence) -> Context:
+        request, index = sequence.request, sequence.completion.index
+        context = self._contexts[sequence] = Context(
+            sequence.tokens.tolist(),
+            len(request.prompt.tokens),
+            self._vocabulary,
+            request.sampler,
+            index,
+        )
+        return context

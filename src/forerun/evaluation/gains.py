@@ -1,0 +1,99 @@
+"""What speculation gains over plain decoding, on the same prompts in the same run."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from itertools import product
+from typing import NamedTuple
+
+from tqdm import tqdm
+
+from forerun.evaluation.prompts import Sample, tokenized
+from forerun.llm import LLM
+from forerun.outputs import RequestOutput
+from forerun.sampling.params import SamplingParams
+
+TOTAL = "all"
+
+
+class _Pair(NamedTuple):
+    """One prompt, decoded both ways. The first token is the prefill's, and does not count."""
+
+    tokens: int
+    drafted: int
+    accepted: int
+    steps: int
+    plain_seconds: float
+    seconds: float
+
+
+class Gain(NamedTuple):
+    prompts: int
+    tokens_per_step: float
+    acceptance: float
+    plain_tokens_per_second: float
+    speed_up: float  # of the total time
+    least: float  # of any one prompt and round
+    most: float
+
+    @classmethod
+    def of(cls, pairs: Sequence[_Pair], rounds: int) -> "Gain":
+        total = _Pair._make(map(sum, zip(*pairs, strict=True)))
+        ratios = [pair.plain_seconds / pair.seconds for pair in pairs]
+        return cls(
+            len(pairs) // rounds,
+            total.tokens / total.steps,
+            total.accepted / max(1, total.drafted),
+            total.tokens / total.plain_seconds,
+            total.plain_seconds / total.seconds,
+            min(ratios),
+            max(ratios),
+        )
+
+
+def measure(
+    llm: LLM, samples: Sequence[Sample], params: SamplingParams, rounds: int
+) -> dict[str, Gain]:
+    """By category, and then in total.
+
+    Proposers forget everything before each prompt, so none has seen its answer, and a draft model
+    reads the prompt inside the timed part.
+    """
+    engine = llm._parts.engine
+    speculation = engine.speculation
+    if speculation is None:
+        raise ValueError("--prompts measures speculation, so its method cannot be none")
+    prompts = [tokenized(llm, sample) for sample in samples]
+    for prompt in prompts:
+        llm._parts.intake.room_after(prompt)
+
+    def decode(tokens: list[int], speculates: bool) -> tuple[RequestOutput, float, int]:
+        speculation.drafter.reset()
+        engine.speculation = speculation if speculates else None
+        stream = llm.stream({"prompt_token_ids": tokens}, params)
+        pieces = list(stream)  # One for each step that gave a token.
+        last = pieces[-1]
+        last.outputs[0].token_ids = [t for piece in pieces for t in piece.outputs[0].token_ids]
+        return last, last.metrics.last_token_ts - last.metrics.first_token_ts, len(pieces) - 1
+
+    pairs: defaultdict[str, list[_Pair]] = defaultdict(list)
+    work = list(product(range(rounds), range(len(samples))))
+    try:
+        for round_number, index in tqdm(work, "Measuring", unit="prompt", delay=1):
+            order = (False, True) if (round_number + index) % 2 else (True, False)
+            runs = {speculates: decode(prompts[index].tokens, speculates) for speculates in order}
+            (plain, plain_seconds, _), (result, seconds, steps) = runs[False], runs[True]
+            output = result.outputs[0]
+            if output.token_ids != plain.outputs[0].token_ids:
+                raise RuntimeError(f"speculation changed the answer to prompt {index + 1}")
+            if steps and (counts := output.spec_decode_metrics):
+                drafts = counts.num_draft_tokens, counts.num_accepted_tokens
+                pair = _Pair(len(output.token_ids) - 1, *drafts, steps, plain_seconds, seconds)
+                pairs[samples[index].category].append(pair)
+    finally:
+        engine.speculation = speculation
+    if not pairs:
+        raise ValueError("no answer has more than one token, so there is no decoding to measure")
+    everything = [pair for each in pairs.values() for pair in each]
+    if len(pairs) > 1 and TOTAL in pairs:
+        pairs["uncategorized"] = pairs.pop(TOTAL)
+    return {name: Gain.of(each, rounds) for name, each in (pairs | {TOTAL: everything}).items()}

@@ -1,0 +1,143 @@
+"""Drafts from a smaller model, which has its own cache and picks with the request's own noise."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+
+from forerun import native
+from forerun.backends.step import Span, Step
+from forerun.errors import ModelError
+from forerun.runner.runner import Runner
+from forerun.runner.table import PageTable
+from forerun.sampling.sampler import NO_TOKEN, Logits
+from forerun.speculation.protocol import Context, Draft, Proposer
+from forerun.text.tokenizer import Tokenizer
+
+# Once a draft is this unlikely to be right so far, a further token is not worth a pass.
+UNSURE_BELOW = 0.3
+
+
+def require_same_tokenizer(target: Tokenizer, draft: Tokenizer, name: str) -> None:
+    """One may go on where the other ends, and special tokens may have other names."""
+    theirs, ours = ({i: t for t, i in each.get_vocab().items()} for each in (draft, target))
+    renamable = target.added_token_ids & draft.added_token_ids
+    for token in sorted(ours.keys() & theirs.keys() - renamable):
+        if ours[token] != theirs[token]:
+            raise ModelError(
+                f"the draft model {name} has another tokenizer than the target: id {token} is "
+                f"{theirs[token]!r} there, and {ours[token]!r} in the target"
+            )
+
+
+@dataclass
+class _Follower:
+    """The draft model's view of one sequence."""
+
+    context: Context
+    table: PageTable
+    limit: int = 0
+    num_committed: int = 0  # when the draft began
+    drafted: list[int] = field(default_factory=list)
+    confidences: list[float] = field(default_factory=list)
+    num_run: int = 0  # of the committed and drafted tokens; the table counts only committed ones
+
+    def catch_up(self) -> None:
+        """Keeps what the cache has of the last draft, as far as that came true."""
+        tokens, valid = self.context.tokens, self.num_committed
+        for guess, token in zip(self.drafted, tokens[valid:], strict=False):
+            if guess != token:
+                break
+            valid += 1
+        self.num_run = min(valid, self.num_run, len(tokens) - 1)
+        self.table.advance(tokens, self.num_run)
+        self.num_committed, self.drafted, self.confidences = len(tokens), [], []
+
+    def pending(self) -> list[int]:
+        from_draft = self.drafted[max(0, self.num_run - self.num_committed) :]
+        return self.context.tokens[self.num_run :] + from_draft
+
+
+class DraftModelProposer(Proposer):
+    def __init__(self, runner: Runner, stops_when_unsure: bool) -> None:
+        self.runner = runner
+        self._unsure_below = UNSURE_BELOW if stops_when_unsure else 0
+        self._kernels = native.kernels()
+        self._followers: dict[Context, _Follower] = {}
+
+    def propose(self, contexts: Sequence[Context], limits: Sequence[int]) -> list[Draft]:
+        batch = {
+            context: follower
+            for context, limit in zip(contexts, limits, strict=True)
+            if (follower := self._prepare(context, limit, contexts))
+        }
+        active = list(batch.values())
+        while active:
+            active = [each for each, logits in self._run(active) if self._extend(each, logits)]
+        followers = map(batch.get, contexts)
+        return [Draft(f.drafted, f.confidences) if f else Draft(()) for f in followers]
+
+    def release(self, context: Context) -> None:
+        if follower := self._followers.pop(context, None):
+            follower.catch_up()
+            follower.table.release()
+
+    def reset(self) -> None:
+        self.runner.pages.forget_contents()
+
+    def _prepare(self, context: Context, limit: int, batch: Sequence[Context]) -> _Follower | None:
+        """None if the draft model's context or cache has no room."""
+        tokens = context.tokens
+        limit = min(limit, self.runner.max_model_len - len(tokens))
+        if limit < 1:
+            self.release(context)
+            return None
+        while not self._reserve(context, len(tokens) + limit - 1):
+            resting = next((each for each in self._followers if each not in batch), None)
+            if resting is None:
+                return None
+            self.release(resting)  # The target has preempted it.
+        follower = self._followers[context]
+        follower.catch_up()
+        follower.limit = limit
+        return follower
+
+    def _reserve(self, context: Context, length: int) -> bool:
+        if follower := self._followers.get(context):
+            return follower.table.grow(length)
+        table = PageTable(self.runner.pages, self.runner.config.enable_prefix_caching)
+        if not table.open(table.find_prefix(context.tokens, len(context.tokens) - 1), length):
+            return False
+        cached = table.num_cached
+        self._followers[context] = _Follower(context, table, num_committed=cached, num_run=cached)
+        return True
+
+    def _run(self, followers: list[_Follower]) -> Iterator[tuple[_Follower, Logits]]:
+        """Runs all pending tokens, in as few steps as hold them. Yields each follower's logits."""
+        vocabulary, waiting = self.runner.model.vocabulary, followers[::-1]
+        while waiting:
+            spans, complete, budget = [], [], self.runner.max_rows
+            while waiting and budget:
+                follower = waiting[-1]
+                pending = follower.pending()
+                # An id past our vocabulary is the target's padding; any token can stand in for it.
+                part = tuple([token % vocabulary for token in pending[:budget]])
+                if is_complete := len(part) == len(pending):
+                    complete.append(waiting.pop())
+                spans.append(Span(part, follower.num_run, follower.table.pages, int(is_complete)))
+                follower.num_run += len(part)
+                budget -= len(part)
+            logits = self.runner.backend.run(Step(tuple(spans), wants_logits=True)).logits
+            assert logits is not None
+            yield from zip(complete, logits, strict=True)
+
+    def _extend(self, follower: _Follower, logits: Logits) -> bool:
+        """Adds a token to the draft, and says whether to go on."""
+        token = follower.context.pick(logits, follower.drafted)
+        scores = [] if token == NO_TOKEN else self._kernels.logprobs(logits, token, 0)
+        if not scores:
+            return False
+        follower.drafted.append(token)
+        # The two models agree more often than the smaller one's probability says.
+        follower.confidences.append(0.3 + 0.69 * math.exp(scores[0][1]))
+        is_sure = math.prod(follower.confidences) >= self._unsure_below
+        return is_sure and len(follower.drafted) < follower.limit

@@ -1,0 +1,109 @@
+"""All that the engine sees of speculation: drafts before a step, and its outcome after."""
+
+import time
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from forerun.speculation.controller import Controller
+from forerun.speculation.protocol import Context, Draft, Proposer, Verdict
+from forerun.speculation.source import Source
+
+
+class Outcome(NamedTuple):
+    """Of one sequence in one step."""
+
+    committed: Sequence[int]
+    verdict: Verdict | None  # if a draft ran
+
+
+class Drafter:
+    def __init__(
+        self,
+        proposers: Sequence[Proposer],
+        longest: int,
+        adaptive: bool,
+        vocabulary: int,
+        max_rows: int,
+    ) -> None:
+        self.sources = [Source(proposer, longest, vocabulary) for proposer in proposers]
+        self.longest, self._adaptive, self._max_rows = longest, adaptive, max_rows
+        self.controller = Controller(max_rows)
+        self.clock = time.perf_counter
+        self._offers: list[tuple[Source, Context, Draft]] = []
+        self._drafting_seconds: float | None = None  # None if the step was not priced
+
+    def draft(self, rooms: Mapping[Context, int], rows: int) -> dict[Context, Sequence[int]]:
+        """`rooms` has the longest draft that each decoding sequence can take, and `rows` the rows
+        of the step without drafts.
+        """
+        self._offers, self._drafting_seconds = [], None
+        # The first step runs plain: until one is timed, nothing has a price.
+        if (
+            not rooms
+            or rows >= self._max_rows
+            or (self._adaptive and not self.controller.costs.is_known)
+        ):
+            return {}
+        self.controller.begin(rows, len(rooms))
+        self._drafting_seconds = 0.0
+        best: dict[Context, tuple[list[float], Draft]] = {}
+        for source in self.sources:
+            for context, chances, draft in self._ask(source, rooms, self._max_rows - rows):
+                if context not in best or sum(chances) > sum(best[context][0]):
+                    best[context] = chances, draft
+        if not best:
+            return {}
+        lengths = self.controller.lengths([each for each, _ in best.values()], not self._adaptive)
+        chosen = zip(best.items(), lengths, strict=True)
+        return {
+            context: draft.tokens[:length] for (context, (_, draft)), length in chosen if length
+        }
+
+    def _ask(
+        self, source: Source, rooms: Mapping[Context, int], spare_rows: int
+    ) -> list[tuple[Context, list[float], Draft]]:
+        limit = self.longest
+        if self._adaptive:
+            limit = source.allowance.limit(len(rooms), self.controller.tokens_per_second)
+        limit = min(limit, spare_rows, max(rooms.values()))
+        if not limit or source.has_failed:
+            return []
+        contexts = list(rooms)
+        began = self.clock()
+        drafts = source.propose(contexts, [min(limit, room) for room in rooms.values()])
+        chances = list(map(source.odds.chances, contexts, drafts))
+        seconds = self.clock() - began
+        self._drafting_seconds = (self._drafting_seconds or 0) + seconds
+        source.allowance.account(limit, seconds, chances, self.controller.row_price)
+        offers = [offer for offer in zip(contexts, chances, drafts, strict=True) if offer[1]]
+        self._offers += [(source, context, draft) for context, _, draft in offers]
+        return offers
+
+    def settle(self, outcomes: Mapping[Context, Outcome], rows: int, seconds: float | None) -> None:
+        """`seconds` is what the step's `rows` rows took, or None if some were a prompt's."""
+        draft_rows = tokens = 0
+        for context, (committed, verdict) in outcomes.items():
+            context.tokens += committed
+            tokens += len(committed)
+            if verdict:
+                draft_rows += len(verdict.draft)
+                for source in self.sources:
+                    source.tell("observe", context, verdict)
+        for source, context, draft in self._offers:
+            source.odds.judge(context, draft, outcomes[context].committed)
+        self._offers = []
+        if self._drafting_seconds is not None:
+            self.controller.end(draft_rows, self._drafting_seconds, tokens / len(outcomes))
+        if seconds is not None:
+            self.controller.costs.observe(rows, seconds)
+            for source in self.sources:
+                source.allowance.earn(seconds)
+
+    def release(self, context: Context) -> None:
+        for source in self.sources:
+            source.odds.release(context)
+            source.tell("release", context)
+
+    def reset(self) -> None:
+        for source in self.sources:
+            source.tell("reset")

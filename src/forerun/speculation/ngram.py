@@ -1,0 +1,44 @@
+"""Prompt lookup: what followed the last few tokens where they last occurred."""
+
+import sys
+from collections.abc import Sequence
+
+from forerun.speculation.protocol import Context, Draft, Proposer
+
+
+class NgramProposer(Proposer):
+    """Keeps each sequence as a string with a character a token, so that `rfind` is the search."""
+
+    def __init__(self, shortest: int, longest: int) -> None:
+        self._shortest, self._longest = shortest, longest
+        self._texts: dict[Context, str] = {}
+
+    def propose(self, contexts: Sequence[Context], limits: Sequence[int]) -> list[Draft]:
+        return list(map(self._draft, contexts, limits))
+
+    def release(self, context: Context) -> None:
+        self._texts.pop(context, None)
+
+    def _draft(self, context: Context, limit: int) -> Draft:
+        tokens, text = context.tokens, self._texts.get(context, "")
+        text += "".join([chr(token % sys.maxunicode) for token in tokens[len(text) :]])
+        self._texts[context] = text
+        matched, follows = self._longest_match(text)
+        if not matched:
+            return Draft(())
+        # A match near the end is a loop, and goes on round it.
+        period = tokens[follows : follows + limit]
+        drafted = (period * -(-limit // len(period)))[:limit]
+        return Draft(drafted, [run / (run + 2.5) for run in range(matched, matched + limit)])
+
+    def _longest_match(self, text: str) -> tuple[int, int]:
+        """Its length, and the position after its latest occurrence."""
+        matched, follows = 0, len(text) - 1
+        length = self._shortest
+        while length <= min(self._longest, len(text) - 1):
+            begin = text.rfind(text[-length:], 0, follows)
+            if begin < 0:
+                break
+            matched, follows = length, begin + length
+            length += 1
+        return matched, follows

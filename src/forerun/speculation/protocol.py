@@ -1,0 +1,63 @@
+"""What a proposer sees, and what it returns. Nothing that it does can change an answer."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from forerun.sampling.sampler import Logits, Sampler
+
+
+class Context:
+    """One sequence. The same object comes back at every step, so it serves as a dict's key."""
+
+    def __init__(
+        self, tokens: list[int], num_prompt: int, vocabulary: int, sampler: Sampler, index: int
+    ) -> None:
+        self.tokens = tokens  # the prompt and all committed output; it only ever grows
+        self.num_prompt_tokens = num_prompt
+        self._vocabulary, self._sampler, self._index = vocabulary, sampler, index
+
+    def pick(self, logits: Logits, drafted: Sequence[int] = ()) -> int:
+        """What the request would choose from `logits` after its tokens and `drafted`, with its own
+        penalties, filters and noise; -1 if nothing. The row is cut or padded to the vocabulary.
+        """
+        row = np.asarray(logits, np.float32)[: self._vocabulary]
+        if len(row) < self._vocabulary:
+            row = np.concatenate([row, np.full(self._vocabulary - len(row), -np.inf, np.float32)])
+        tokens = () if self._sampler.is_plain_argmax else [*self.tokens, *drafted]
+        return self._sampler.pick(row, tokens, self._index)
+
+
+@dataclass(slots=True)
+class Draft:
+    tokens: Sequence[int]
+    # For each token, a rough chance that it is right if those before it are. The controller learns
+    # what each value is really worth, so it is enough that surer tokens get higher ones.
+    confidences: Sequence[float] | None = None
+
+
+@dataclass(slots=True)
+class Verdict:
+    draft: Sequence[int]  # the tokens that ran: perhaps fewer than proposed, or another's
+    num_accepted: int
+    predictions: Sequence[int]  # the target's argmax after each prefix of the draft, empty to whole
+
+
+class Proposer:
+    """Only `propose` is required, and an object need not inherit from this class."""
+
+    def propose(
+        self, contexts: Sequence[Context], limits: Sequence[int]
+    ) -> Sequence[Draft | Sequence[int]]:
+        """For each context, up to its limit of tokens that may come next. A step can be skipped."""
+        raise NotImplementedError
+
+    def observe(self, context: Context, verdict: Verdict) -> None:
+        """After a step that ran a draft. The context has the new tokens already."""
+
+    def release(self, context: Context) -> None:
+        """The sequence has ended. It may be one that `propose` never saw."""
+
+    def reset(self) -> None:
+        """Forget all that ended sequences have taught."""

@@ -1,0 +1,57 @@
+"""One proposer, held at arm's length: its drafts are checked, and its failure is survived."""
+
+import logging
+import numbers
+from collections.abc import Callable, Sequence
+from itertools import islice, takewhile
+from typing import Any
+
+from forerun.speculation.controller import Allowance
+from forerun.speculation.odds import Odds
+from forerun.speculation.protocol import Context, Draft, Proposer
+
+logger = logging.getLogger("forerun")
+
+
+class Source:
+    def __init__(self, proposer: Proposer, longest: int, vocabulary: int) -> None:
+        self.proposer, self._vocabulary = proposer, vocabulary
+        self.odds, self.allowance = Odds(), Allowance(longest)
+        self.has_failed = False
+
+    def propose(self, contexts: Sequence[Context], limits: Sequence[int]) -> list[Draft]:
+        """A draft for each context, cut at its limit and at anything that is not a token id."""
+
+        def checked() -> list[Draft]:
+            drafts = list(self.proposer.propose(tuple(contexts), tuple(limits)))
+            if len(drafts) != len(limits):
+                raise ValueError(f"it gave {len(drafts)} drafts for {len(limits)} contexts")
+            return list(map(self._clean, drafts, limits))
+
+        return self._attempt(checked) or [Draft(())] * len(contexts)
+
+    def tell(self, event: str, *arguments: object) -> None:
+        """Calls one of the protocol's optional methods."""
+        if method := getattr(self.proposer, event, None):
+            self._attempt(lambda: method(*arguments))
+
+    def _attempt(self, action: Callable[[], Any]) -> Any:
+        try:
+            return None if self.has_failed else action()
+        except Exception:
+            name = type(self.proposer).__name__
+            logger.exception("the proposer %s failed; decoding goes on without it", name)
+            self.has_failed = True
+            return None
+
+    def _clean(self, given: Draft | Sequence[int], limit: int) -> Draft:
+        draft = given if isinstance(given, Draft) else Draft(given)
+        tokens = list(map(int, takewhile(self._is_token, islice(draft.tokens, limit))))
+        if draft.confidences is None or len(draft.confidences) < len(tokens):
+            return Draft(tokens)
+        given_confidences = islice(draft.confidences, len(tokens))
+        return Draft(tokens, [min(float(c), 1.0) if c > 0 else 0.0 for c in given_confidences])
+
+    def _is_token(self, value: Any) -> bool:
+        is_integer = type(value) is int or isinstance(value, numbers.Integral)
+        return is_integer and bool(0 <= value < self._vocabulary)
