@@ -6,13 +6,18 @@ PROMPT ?= Explain in three sentences why the sky is blue.
 BUILD_INPUTS := pyproject.toml CMakeLists.txt src/forerun/layout.py $(shell find csrc -type f)
 CPP_FILES := $(shell find csrc -name '*.h' -o -name '*.cpp')
 
-.PHONY: run test lint
+.PHONY: run test test-peer lint
 
 run: .venv/base-installed
 	$(BIN)/forerun generate "$(MODEL)" "$(PROMPT)" --chat -q q8_0 --temperature 0 --max-tokens 256
 
 test: .venv/dev-installed
 	$(BIN)/pytest -q
+
+# Compiles llama.cpp for this CPU, and checks tokenizers, files and perplexity against it.
+test-peer: .venv/dev-installed
+	CMAKE_ARGS=-DLLAVA_BUILD=OFF $(BIN)/pip install --quiet --editable '.[peer]'
+	$(BIN)/pytest -q tests/test_llama_cpp.py
 
 lint: .venv/dev-installed
 	$(BIN)/ruff check .

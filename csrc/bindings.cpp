@@ -10,6 +10,7 @@
 #include <cstring>
 
 #include "runtime/bandwidth.h"
+#include "runtime/float_mode.h"
 #include "runtime/isa.h"
 #include "runtime/program.h"
 #include "sampling/noise.h"
@@ -121,6 +122,18 @@ NB_MODULE(_core, module) {
            })
       .def("logprobs", [](const Isa& isa, Array<const float> row, int token,
                           int top) { return logprobs(isa.kernels, logits_of(row), token, top); })
+      .def("search_scales",
+           [](const Isa& isa, Array<const float> values, int least, int most, Array<float> scales) {
+             const size_t size = scales.size() ? values.size() / scales.size() : 0;
+             require(size >= 1 && size <= 256 && size * scales.size() == values.size(),
+                     "the values are not whole groups");
+             const nb::gil_scoped_release release;
+             const IeeeMode mode;
+             for (size_t i = 0; i < scales.size(); ++i) {
+               scales.data()[i] =
+                   isa.kernels.best_scale(values.data() + i * size, int(size), least, most);
+             }
+           })
       .def("read_memory",
            [](const Isa& isa, Pool& pool, Array<const uint8_t> data, int streams, bool prefetch) {
              const nb::gil_scoped_release release;

@@ -1,10 +1,13 @@
 """Tiny random checkpoints, made by transformers, and ways to read raw logits out of them."""
 
+import copy
 import json
 import random
 import shutil
+from pathlib import Path
 
 import numpy as np
+import pytest
 import tokenizers
 import torch
 import transformers
@@ -28,6 +31,71 @@ SIZES = {
     "eos_token_id": EOS,
     "pad_token_id": None,
 }
+
+
+def rope(kind, **parameters):
+    return {"rope_parameters": {"rope_type": kind, "rope_theta": 500.0, **parameters}}
+
+
+def longrope(pairs, **parameters):
+    factors = {
+        "short_factor": [1 + 0.05 * pair for pair in range(pairs)],
+        "long_factor": [1.5 + pair for pair in range(pairs)],
+    }
+    return rope("longrope", original_max_position_embeddings=64, **factors, **parameters)
+
+
+YARN = rope("yarn", factor=16.0, original_max_position_embeddings=64)
+LLAMA3 = rope(
+    "llama3",
+    factor=8.0,
+    low_freq_factor=1.0,
+    high_freq_factor=4.0,
+    original_max_position_embeddings=64,
+)
+# Each with all that sets it apart from plain Llama, and windows that the tests' tokens go past.
+FAMILIES = {
+    "llama3": {"kind": "llama", "attention_bias": True, "mlp_bias": True, **LLAMA3},
+    "mistral": {"kind": "mistral", "sliding_window": 37},
+    "qwen2": {
+        "kind": "qwen2",
+        "use_sliding_window": True,
+        "sliding_window": 41,
+        "max_window_layers": 1,
+    },
+    "qwen3": {"kind": "qwen3", "tie_word_embeddings": True, **YARN},
+    "granite": {
+        "kind": "granite",
+        "embedding_multiplier": 6.0,
+        "attention_multiplier": 0.11,
+        "residual_multiplier": 0.4,
+        "logits_scaling": 1.7,
+    },
+    "phi3": {
+        "kind": "phi3",
+        "hidden_size": 120,
+        "sliding_window": 270,
+        "original_max_position_embeddings": 64,
+        **longrope(8, partial_rotary_factor=0.8),
+    },
+    "gemma3": {
+        "kind": "gemma3_text",
+        "num_hidden_layers": 7,
+        "sliding_window": 19,
+        "query_pre_attn_scalar": SIZES["head_dim"],
+        "rope_parameters": {
+            "sliding_attention": {"rope_type": "default", "rope_theta": 10000.0},
+            "full_attention": {"rope_type": "linear", "factor": 8.0, "rope_theta": 50000.0},
+        },
+    },
+}
+# Whole blocks of every quantized format.
+ROUND_SIZES = {
+    "hidden_size": 256,
+    "intermediate_size": 512,
+    "num_attention_heads": 8,
+    "head_dim": 32,
+}
 TEMPLATE = (
     "{{ bos_token }}{% for m in messages %}[{{ m.role }}] {{ m.content }}{{ eos_token }}"
     "{% endfor %}{% if add_generation_prompt %}[assistant]{% endif %}"
@@ -39,9 +107,19 @@ CORPUS = [
 ]
 
 
-def byte_tokenizer(size=SIZES["vocab_size"]):
+def public_data(name):
+    """A file that is not part of the repository."""
+    path = Path(__file__).parents[2] / "shared" / "data" / name
+    if not path.exists():
+        pytest.skip(f"{path} is absent")
+    return path
+
+
+def byte_tokenizer(size=SIZES["vocab_size"], corpus=CORPUS, cuts=True):
     tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE())
-    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(
+        add_prefix_space=False, use_regex=cuts
+    )
     tokenizer.decoder = tokenizers.decoders.ByteLevel()
     trainer = tokenizers.trainers.BpeTrainer(
         vocab_size=size,
@@ -49,7 +127,7 @@ def byte_tokenizer(size=SIZES["vocab_size"]):
         initial_alphabet=tokenizers.pre_tokenizers.ByteLevel.alphabet(),
         show_progress=False,
     )
-    tokenizer.train_from_iterator(CORPUS, trainer)
+    tokenizer.train_from_iterator(corpus, trainer)
     tokenizer.post_processor = tokenizers.processors.TemplateProcessing(
         single="<s> $A", special_tokens=[("<s>", BOS)]
     )
@@ -77,7 +155,7 @@ def save_tokenizer(folder):
 
 
 def make_checkpoint(folder, kind="llama", seed=0, dtype=torch.float32, shard="1GB", **settings):
-    config = transformers.AutoConfig.for_model(kind, **SIZES | settings)
+    config = transformers.AutoConfig.for_model(kind, **copy.deepcopy(SIZES | settings))
     model = randomize(transformers.AutoModelForCausalLM.from_config(config), seed)
     model.to(dtype).save_pretrained(folder, max_shard_size=shard)
     save_tokenizer(folder)

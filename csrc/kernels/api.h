@@ -32,7 +32,8 @@ struct Format {
   const char* name;
   int64_t encoding;  // of the staged activations that it is multiplied with
   int64_t zero_point;
-  int64_t block_bytes;  // of kPanelChannels x kBlockValues weights
+  int64_t unit_blocks;  // that share a header
+  int64_t unit_bytes;   // for all channels of a panel
   // sums[i][row][channel] += panel i times one staged tile of `rows` rows.
   void (*multiply)(const PanelGroup&, const void* tile, int rows, PanelSums* sums);
   // One channel of a panel, as blocks * kBlockValues floats.
@@ -46,7 +47,9 @@ struct Weight {
   int64_t channels, columns;
 
   int blocks() const { return int(divide_up(columns, kBlockValues)); }
-  int64_t panel_bytes() const { return blocks() * format->block_bytes; }
+  int64_t panel_bytes() const {
+    return divide_up(blocks(), format->unit_blocks) * format->unit_bytes;
+  }
   const uint8_t* panel_of(int64_t channel) const {
     return data + channel / kPanelChannels * panel_bytes();
   }
@@ -133,6 +136,8 @@ struct Kernels {
   int (*next_above)(Logits, int from, float floor);
   // argmax(logit * sharpness + noise) over the tokens that the cut keeps; `top` is one of them.
   int (*noisy_argmax)(Logits, Cut, int top, float sharpness, NoiseKey);
+  // The scale with which codes in [least, most] fit `size` values best.
+  float (*best_scale)(const float* values, int size, int least, int most);
   // Reads memory as `streams` interleaved runs, and returns a checksum so that the reads happen.
   uint32_t (*read_memory)(const uint8_t* data, size_t bytes, int streams, bool prefetch);
 };

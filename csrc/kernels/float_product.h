@@ -114,7 +114,7 @@ struct FloatProduct {
   }
 
   static constexpr Format format(const char* name) {
-    return {name, Encoding::kStagedFloat, 0, kBlockBytes, multiply, decode};
+    return {name, Encoding::kStagedFloat, 0, 1, kBlockBytes, multiply, decode};
   }
 };
 

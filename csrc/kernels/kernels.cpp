@@ -5,6 +5,7 @@
 #include "kernels/linear.h"
 #include "kernels/logits.h"
 #include "kernels/rowwise.h"
+#include "kernels/scale_search.h"
 
 namespace forerun::FORERUN_ISA {
 namespace {
@@ -15,6 +16,12 @@ constexpr Format kFormats[] = {
     FloatProduct<Bfloat16Weights>::format("bfloat16"),
     IntegerProduct<8, 128>::format("q8_0"),
     IntegerProduct<4, 8>::format("q4_0"),
+    IntegerProduct<4, 0>::format("q4_1"),
+    IntegerProduct<5, 16>::format("q5_0"),
+    IntegerProduct<5, 0>::format("q5_1"),
+    IntegerProduct<4, 0, 8>::format("q4_k"),
+    IntegerProduct<5, 0, 8>::format("q5_k"),
+    IntegerProduct<6, 32, 8>::format("q6_k"),
 };
 
 void argmax_row(const Frame& frame, const Instruction& op, int row) {
@@ -53,6 +60,7 @@ void run_task(const Frame& frame, const Instruction& op, const Task& task) {
     case Opcode::kActivate:
     case Opcode::kAdd:
     case Opcode::kMultiply:
+    case Opcode::kScale:
       return each_row(elementwise_row);
     case Opcode::kSelect:
       return each_row(select_row);
@@ -81,6 +89,6 @@ const Kernels kKernels = {kFormats,   int(sizeof kFormats / sizeof *kFormats),
                           run_task,   argmax,
                           mass,       count,
                           next_above, noisy_argmax,
-                          read_memory};
+                          best_scale, read_memory};
 
 }  // namespace forerun::FORERUN_ISA

@@ -17,6 +17,7 @@ inline void finish_panel(const Frame& frame, const Instruction& op, int channel,
         value += load_within(bias.vector(), channel + i, int(bias.columns), 0);
       }
       if (gates) value *= activate(op.activation, load((*gates)[row] + i));
+      value *= float(op.scalar);
       if (op.second != kAbsent)
         value += load(frame.row_of(op.second, first_row + row) + channel + i);
       store(output + i, value);

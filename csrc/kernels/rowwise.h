@@ -51,6 +51,7 @@ inline void elementwise_row(const Frame& frame, const Instruction& op, int row) 
   for (int i = 0; i < frame.buffers[op.output].width; i += kLanes) {
     F32 value = load(frame.row_of(op.input, row) + i);
     if (op.opcode == Opcode::kActivate) value = activate(op.activation, value);
+    if (op.opcode == Opcode::kScale) value *= float(op.scalar);
     if (op.opcode == Opcode::kAdd) value += load(frame.row_of(op.second, row) + i);
     if (op.opcode == Opcode::kMultiply) value *= load(frame.row_of(op.second, row) + i);
     store(frame.row_of(op.output, row) + i, value);

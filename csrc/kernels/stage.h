@@ -15,15 +15,17 @@ struct FloatBlock {
 struct alignas(16) Int8Block {
   int8_t codes[kBlockValues];
   float scale;
-  int32_t offset;  // -(the weights' zero point) * sum(codes)
+  float total;         // scale * sum(codes), which meets a format's minimum
+  int32_t offsets[2];  // -(the weights' zero point) * sum(codes): of the block, or of each half
 };
 static_assert(sizeof(Int8Block) == kStagedInt8Bytes);
 
-FORERUN_INLINE void encode(const F32 (&values)[kBlockVectors], int, FloatBlock& block) {
+FORERUN_INLINE void encode(const F32 (&values)[kBlockVectors], const Buffer&, FloatBlock& block) {
   std::memcpy(block.values, values, sizeof block.values);
 }
 
-FORERUN_INLINE void encode(const F32 (&values)[kBlockVectors], int zero_point, Int8Block& block) {
+FORERUN_INLINE void encode(const F32 (&values)[kBlockVectors], const Buffer& staged,
+                           Int8Block& block) {
   // Compared as integers, NaN is the largest magnitude, so it reaches the scale and the result.
   I32 magnitudes = {};
   for (const F32& value : values) {
@@ -35,16 +37,21 @@ FORERUN_INLINE void encode(const F32 (&values)[kBlockVectors], int zero_point, I
   block.scale = largest / 127.0f;
   if (!(largest > 1e-30f && largest < kInfinity)) {
     std::memset(block.codes, 0, sizeof block.codes);
-    block.offset = 0;
+    block.total = 0;
+    block.offsets[0] = block.offsets[1] = 0;
     return;
   }
-  I32 sums = {};
+  I32 sums[2] = {};
   for (int i = 0; i < kBlockVectors; ++i) {
     const I32 codes = rounded_part(values[i] * (127.0f / largest) + kRounder);
     store_i8(block.codes + i * kLanes, codes);
-    sums += codes;
+    sums[2 * i / kBlockVectors] += codes;
   }
-  block.offset = -zero_point * sum_lanes(sums);
+  const int32_t sum = sum_lanes(sums[0] + sums[1]);
+  const int32_t second = staged.encoding == Encoding::kStagedHalves ? sum_lanes(sums[1]) : 0;
+  block.total = block.scale * float(sum);
+  block.offsets[0] = int32_t(-staged.zero_point) * (sum - second);
+  block.offsets[1] = int32_t(-staged.zero_point) * second;
 }
 
 template <class Block>
@@ -65,12 +72,12 @@ void stage_row_as(const Frame& frame, const Instruction& op, int row) {
       values[i] = load_within(input, index, width, 0);
       if (gains) values[i] = values[i] * normaliser * load_within(gains, index, width, 0);
     }
-    encode(values, int(staged.zero_point), *block);
+    encode(values, staged, *block);
   }
 }
 
 inline void stage_row(const Frame& frame, const Instruction& op, int row) {
-  if (frame.buffers[op.output].encoding == Encoding::kStagedInt8) {
+  if (frame.buffers[op.output].encoding >= Encoding::kStagedInt8) {
     stage_row_as<Int8Block>(frame, op, row);
   } else {
     stage_row_as<FloatBlock>(frame, op, row);

@@ -27,7 +27,12 @@ FORERUN_INLINE F32 exp(F32 x) {
   return (vanishes ? F32{} : series) * (vanishes ? F32{} : scale);
 }
 
-FORERUN_INLINE F32 activate(int64_t /*activation*/, F32 x) { return x / (1.0f + exp(-x)); }
+// Both are x * sigmoid(gate), since (1 + tanh(u)) / 2 = sigmoid(2u).
+FORERUN_INLINE F32 activate(int64_t activation, F32 x) {
+  const bool is_gelu = activation == Activation::kGeluTanh;
+  const F32 gate = is_gelu ? x * fma(x * x, splat(0.0713548163f), splat(1.59576912f)) : x;
+  return x / (1.0f + exp(-gate));
+}
 
 // 1 / sqrt(mean(values^2) + epsilon)
 inline float inverse_rms(const float* values, int size, float epsilon) {

@@ -26,7 +26,7 @@ void validate_buffer(const Plan& plan, const Buffer& buffer) {
               within(buffer.zero_point, 0, 128) && within(buffer.selected, 0, 1),
           "a buffer's description is out of range");
   const int64_t block_bytes =
-      buffer.encoding == Encoding::kStagedInt8 ? kStagedInt8Bytes : kBlockValues * sizeof(float);
+      buffer.encoding >= Encoding::kStagedInt8 ? kStagedInt8Bytes : kBlockValues * sizeof(float);
   const int64_t row_bytes = divide_up(buffer.width, kBlockValues) * block_bytes;
   require(within(buffer.stride, row_bytes, 8 * kMaxExtent) && buffer.stride % 16 == 0 &&
               buffer.offset % 16 == 0,
@@ -128,6 +128,8 @@ void validate_instruction(const Plan& plan, const Instruction& op) {
       return require(is.plain(op.input).width % kv_width == 0, "not whole groups of heads");
     case Opcode::kActivate:
       is.activation();
+      [[fallthrough]];
+    case Opcode::kScale:
       return is.same_shape(is.plain(op.input), is.plain(op.output));
     case Opcode::kAdd:
     case Opcode::kMultiply:

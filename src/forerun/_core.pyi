@@ -33,6 +33,10 @@ class Isa:
         self, logits: NDArray[np.float32], token: int, top: int, /
     ) -> list[tuple[int, float, int]]:
         """(token, logprob, rank) of `token`, then of the `top` best."""
+    def search_scales(
+        self, values: NDArray[np.float32], least: int, most: int, scales: NDArray[np.float32], /
+    ) -> None:
+        """Fills `scales`, one for each equal group of the values."""
     def read_memory(
         self, pool: Pool, data: NDArray[np.uint8], streams: int, prefetch: bool, /
     ) -> int: ...

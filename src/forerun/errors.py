@@ -18,7 +18,7 @@ def check_int(name: str, value: object, least: int, most: int | None = None) -> 
         if number >= least and (most is None or number <= most):
             return number
     allowed = f"of at least {least}" if most is None else f"from {least} to {most}"
-    raise ValueError(f"{name} must be an integer {allowed}, got {value!r}")
+    raise ValueError(f"{name} must be an integer {allowed}, got {value!r:.80}")
 
 
 def check_float(
@@ -38,13 +38,13 @@ def check_float(
     opening = "(" if above or least == -math.inf else "["
     closing = ")" if most == math.inf else "]"
     allowed = f"{opening}{least:g}, {most:g}{closing}"
-    raise ValueError(f"{name} must be a number in {allowed}, got {value!r}")
+    raise ValueError(f"{name} must be a number in {allowed}, got {value!r:.80}")
 
 
 def check_flag(name: str, value: object) -> bool:
     if value in (True, False):
         return bool(value)
-    raise ValueError(f"{name} must be True or False, got {value!r}")
+    raise ValueError(f"{name} must be True or False, got {value!r:.80}")
 
 
 def import_extra(module: str, extra: str) -> Any:
@@ -60,4 +60,4 @@ def check_choice(name: str, value: object, choices: Collection[str]) -> str:
     """Returns the choice that `value` spells, in any letter case."""
     if isinstance(value, str) and value.lower() in choices:
         return value.lower()
-    raise ValueError(f"{name} must be one of {', '.join(choices)}, got {value!r}")
+    raise ValueError(f"{name} must be one of {', '.join(choices)}, got {value!r:.80}")

@@ -1,6 +1,7 @@
 """Reading files that people edit, and writing files that must never be half there."""
 
 import codecs
+import fcntl
 import json
 import os
 from collections.abc import Iterator
@@ -66,19 +67,45 @@ def lock_for(path: Path) -> FileLock:
     return FileLock(path.with_name(path.name + ".lock"))
 
 
+def check_output(path: Path) -> None:
+    """Raises now what would otherwise be raised after long work."""
+    if (path.exists() and not path.is_file()) or not path.absolute().parent.is_dir():
+        raise ValueError(
+            f"cannot write {path}: it is a folder or device, or its folder does not exist"
+        )
+    if not os.access(path.absolute().parent, os.W_OK):
+        raise ValueError(f"cannot write {path}: its folder is read-only")
+
+
 @contextmanager
 def replacing(path: Path) -> Iterator[BinaryIO]:
     """`path` gets what is written only once all of it is on disk.
 
     The temporary name is fixed, so that what a killed writer leaves is reused, not piled up.
-    Writers that may run at the same time hold `lock_for(path)`.
+    A second writer is refused; those that should wait their turn hold `lock_for(path)`.
     """
     partial = path.with_name(path.name + ".partial")
-    try:
-        with partial.open("wb") as file:
+    with open(
+        partial, "wb", opener=lambda p, flags: os.open(p, flags & ~os.O_TRUNC, 0o666)
+    ) as file:
+        if not _claim(file, partial):
+            raise OSError(f"another process is writing {path}")
+        try:
+            file.truncate()
             yield file
             file.flush()
             os.fsync(file.fileno())
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
+            partial.replace(path)
+        except BaseException:
+            partial.unlink(missing_ok=True)
+            raise
+
+
+def _claim(file: BinaryIO, path: Path) -> bool:
+    try:
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        return os.path.samestat(os.fstat(file.fileno()), path.stat())  # not yet renamed by another
+    except (BlockingIOError, FileNotFoundError):
+        return False
+    except OSError:  # This file system has no locks.
+        return True

@@ -13,7 +13,7 @@ BLOCK_VALUES = 32  # Inputs that share one activation scale.
 STREAMS = 8  # Panels read side by side: one core needs several runs in flight to fill the bus.
 TILE_ROWS = 16  # Rows that are interleaved in a staged buffer.
 SLAB_POSITIONS = 16  # Positions whose keys are transposed together. A page holds whole slabs.
-STAGED_INT8_BYTES = 48  # One staged block: its codes, scale and zero-point offsets.
+STAGED_INT8_BYTES = 48  # One staged block: its codes, scale, sum and zero-point offsets.
 MAX_HEAD_DIM = 256
 
 
@@ -22,7 +22,7 @@ class Opcode(IntEnum):
     ANGLES = 1  # output = scalar * (cos | sin)(position * weight)
     NORM = 2  # output = weight * input / sqrt(mean(input^2) + scalar), per len(weight) columns
     STAGE = 3  # output = input, normed if there is a weight, in the form that LINEAR reads
-    LINEAR = 4  # output = activation(gate @ input) * (weight @ input + bias) + second
+    LINEAR = 4  # output = scalar * activation(gate @ input) * (weight @ input + bias) + second
     ROPE = 5  # output = input, each head rotated by angles
     STORE_KV = 6  # cache[layer] = keys from input (rotated by angles), values from second
     ATTEND = 7  # output = softmax(scalar * input . keys) . values, input rotated by angles
@@ -31,16 +31,19 @@ class Opcode(IntEnum):
     MULTIPLY = 10  # output = input * second
     SELECT = 11  # output = the rows of input that the step wants results for
     ARGMAX = 12  # the step's picks = argmax(input)
+    SCALE = 13  # output = scalar * input
 
 
 class Activation(IntEnum):
     SILU = 0
+    GELU_TANH = 1
 
 
 class Encoding(IntEnum):
     ROWS = 0  # float32 [row][column]
     STAGED_FLOAT = 1  # [tile][block][row of the tile] of BLOCK_VALUES float32
     STAGED_INT8 = 2  # the same order, of int8 blocks
+    STAGED_HALVES = 3  # the same, for weights with a scale for each half of a block
 
 
 class Buffer(NamedTuple):

@@ -6,6 +6,7 @@ import os
 import shutil
 import sys
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -65,13 +66,20 @@ def available_memory(root: Path = Path("/")) -> int:
     return max(available, 0)
 
 
-def reserve_memory(size: int) -> NDArray[np.uint8]:
+def reserve_memory(size: int, *, huge_pages: bool = False) -> NDArray[np.uint8]:
     """Page-aligned zeros that take no memory until they are touched."""
     try:
         mapping = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _NO_RESERVE)
     except (OSError, OverflowError) as error:
         raise MemoryError(f"could not reserve {format_bytes(size)} of memory: {error}") from None
+    if huge_pages:
+        ask_for_huge_pages(mapping)
     return np.frombuffer(mapping, np.uint8)
+
+
+def ask_for_huge_pages(mapping: mmap.mmap) -> None:
+    with suppress(AttributeError, OSError):  # Only some systems have them.
+        mapping.madvise(mmap.MADV_HUGEPAGE)
 
 
 def cache_folder() -> Path:

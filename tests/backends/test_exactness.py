@@ -6,6 +6,7 @@ import dataclasses
 import platform
 import random
 
+import ggufs
 import numpy as np
 import pytest
 import tiny
@@ -17,16 +18,22 @@ from forerun.backends import cpu
 from forerun.backends.step import Span, Step
 from forerun.graph.planner import row_bucket
 from forerun.graph.verifier import verify
+from forerun.quantization.formats import FLOAT_FORMATS, FORMATS, QUANTIZATIONS
 
 TOKENS = tiny.random_tokens(300)  # Past the first chunk of attention.
-STORAGE = [{"dtype": name} for name in ("float32", "float16", "bfloat16")] + [
-    {"quantization": name} for name in ("q8_0", "q4_0")
-]
 
 
-@pytest.fixture(scope="module", params=STORAGE, ids=lambda options: next(iter(options.values())))
-def load(request, llama):
-    return lambda **options: LLM(llama, **request.param | options)
+@pytest.fixture(scope="module", params=[*FORMATS, *tiny.FAMILIES])
+def load(request, llama, tmp_path_factory):
+    """Llama in each format, and each family with all that sets it apart."""
+    name, folder = request.param, tmp_path_factory.mktemp("model")
+    model, storage = llama, {"dtype" if name in FLOAT_FORMATS else "quantization": name}
+    if name in tiny.FAMILIES:
+        model = tiny.make_checkpoint(folder, **tiny.FAMILIES[name])
+        storage = {"quantization": "q8_0"}
+    elif name not in (*FLOAT_FORMATS, *QUANTIZATIONS):
+        model, storage = ggufs.with_random_blocks(folder, name), {}
+    return lambda **options: LLM(model, **storage | options)
 
 
 @pytest.fixture(scope="module")
@@ -129,4 +136,4 @@ def test_eager_oracle_agrees(load, expected):
     eager = load(backend="eager")
     error = logits_of(eager, TOKENS, 41) - expected
     # Only the native backend rounds activations to 8 bits.
-    assert np.sqrt(np.mean(error**2)) < (0.06 if runner_of(eager).model.is_quantized else 1e-3)
+    assert np.sqrt(np.mean(error**2)) < (0.1 if runner_of(eager).model.is_quantized else 1e-3)

@@ -1,3 +1,4 @@
+import ggufs
 import pytest
 import tiny
 from mock_hub import MockHub
@@ -59,4 +60,25 @@ def test_disk_space_is_checked_first(hub):
     prelude = "import shutil, types; shutil.disk_usage = lambda _: types.SimpleNamespace(free=99e3)"
     result = hub.forerun("generate", "a/tiny", *GENERATE, prelude=prelude)
     assert "only 99.0 kB is free" in result.stderr
+    assert not [name for name in hub.downloaded if name.endswith(".safetensors")]
+
+
+def test_a_gguf_repository(llama, llm, tmp_path):
+    (tmp_path / "repo" / "F32").mkdir(parents=True)
+    ggufs.convert(llama, tmp_path / "repo" / "F32" / "tiny-F32.gguf", split_max_tensors=12)
+    (tmp_path / "repo" / "tiny-Q4_K_M.gguf").write_text("not needed")
+    hub = MockHub(tmp_path, {"a/gguf": tmp_path / "repo"})
+    listing = hub.forerun("generate", "a/gguf", *GENERATE)
+    assert "as in a/gguf:F32, from: F32, Q4_K_M" in listing.stderr
+    expected = llm.generate("otter", tiny.greedy(5))[0].outputs[0].text + "\n"
+    assert hub.forerun("generate", "a/gguf:f32", *GENERATE).stdout == expected
+    assert hub.downloaded == [f"F32/tiny-F32-0000{part}-of-00002.gguf" for part in (1, 2)]
+    hub.stop()
+    for cache in ("cache", "another cache"):
+        offline = hub.forerun("generate", "a/gguf:f32", *GENERATE, FORERUN_CACHE=tmp_path / cache)
+        assert offline.stdout == expected
+
+
+def test_dummy_weights_are_not_downloaded(hub):
+    assert hub.forerun("generate", "a/tiny", *GENERATE, "--load-format", "dummy").returncode == 0
     assert not [name for name in hub.downloaded if name.endswith(".safetensors")]

@@ -7,12 +7,6 @@ from safetensors.numpy import load_file, save_file
 from forerun import LLM
 
 TOKENS = tiny.random_tokens(280)
-LLAMA3 = {
-    "factor": 8.0,
-    "low_freq_factor": 1.0,
-    "high_freq_factor": 4.0,
-    "original_max_position_embeddings": 64,
-}
 VARIANTS = {
     "plain": {},
     "tied": {"tie_word_embeddings": True},
@@ -22,8 +16,6 @@ VARIANTS = {
     "sharded": {"shard": "60KB"},
     "bfloat16": {"dtype": torch.bfloat16},
     "float16": {"dtype": torch.float16},
-    "linear": {"rope_parameters": {"rope_type": "linear", "factor": 3.0, "rope_theta": 500.0}},
-    "llama3": {"rope_parameters": {"rope_type": "llama3", "rope_theta": 500.0, **LLAMA3}},
 }
 
 
@@ -34,19 +26,6 @@ def test_logits_match_transformers(tmp_path, name):
     for backend in ("cpu", "eager"):
         found = tiny.logits_of(LLM(folder, backend=backend), TOKENS)
         np.testing.assert_allclose(found, expected, atol=0.03)
-
-
-@pytest.mark.parametrize("key", ["type", "rope_type"])
-def test_the_older_layout_of_rope_settings(tmp_path, key):
-    newer = tiny.make_checkpoint(tmp_path / "newer", **VARIANTS["llama3"])
-    older = tiny.copy_checkpoint(
-        newer,
-        tmp_path / "older",
-        drop=["rope_parameters"],
-        rope_theta=500,
-        rope_scaling={key: "llama3", **LLAMA3},
-    )
-    assert tiny.same_bits(tiny.logits_of(LLM(older), TOKENS), tiny.logits_of(LLM(newer), TOKENS))
 
 
 def test_a_stored_head_is_used_whatever_the_flag_says(llama, llm, tmp_path):

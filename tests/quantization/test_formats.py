@@ -1,15 +1,33 @@
 import gguf
+import ggufs
 import ml_dtypes
 import numpy as np
 import pytest
 
+from forerun import native
+from forerun.backends.cpu import CpuBackend
+from forerun.backends.step import Setup, Span, Step
+from forerun.graph.ops import CacheShape, Embed, Graph, Select, Weight
+from forerun.quantization.blocks import SCHEMES, floats_of
 from forerun.quantization.formats import FORMATS, matrix_bytes, pack_matrix, unpack_matrix
+from forerun.quantization.ggml import NUMBERS, TYPES, write_rows
+
+WRITTEN = ["q8_0", "q4_0", "q6_k"]
 
 
-def round_trip(name, matrix):
-    packed = pack_matrix(FORMATS[name], matrix)
-    assert packed.size == matrix_bytes(FORMATS[name], *matrix.shape)
-    return unpack_matrix(FORMATS[name], packed, *matrix.shape)
+def round_trip(name, rows):
+    shape = floats_of(rows).shape
+    packed = pack_matrix(FORMATS[name], rows)
+    assert packed.size == matrix_bytes(FORMATS[name], *shape)
+    return unpack_matrix(FORMATS[name], packed, *shape)
+
+
+def decoded_by_the_kernels(name, rows):
+    table = Weight("table", floats_of(rows).shape)
+    graph, count = Graph(Select(Embed(table)), CacheShape(1, 1, 16)), table.shape[0]
+    packed = {table: pack_matrix(FORMATS[name], rows)}
+    backend = CpuBackend(Setup(graph, {table: FORMATS[name]}, packed, 1, 64, 64, 1))
+    return backend.run(Step((Span(tuple(range(count)), 0, (0,), count),), True)).logits
 
 
 def weights(shape):
@@ -18,11 +36,38 @@ def weights(shape):
     return matrix
 
 
+@pytest.mark.parametrize("isa", native.core().supported_isas())
+@pytest.mark.parametrize("name", SCHEMES)
+def test_blocks_decode_exactly_as_in_the_gguf_package(name, isa, monkeypatch):
+    monkeypatch.setenv("FORERUN_ISA", isa)
+    data, kind = ggufs.random_blocks(name, (45, 768)), TYPES[NUMBERS[name]]
+    expected = gguf.dequantize(data, gguf.GGMLQuantizationType(NUMBERS[name]))
+    blocks = kind.read(name, data.reshape(45, -1, kind.unit_bytes))
+    assert np.array_equal(round_trip(name, blocks), expected)
+    assert np.array_equal(decoded_by_the_kernels(name, blocks), expected)
+    assert matrix_bytes(FORMATS[name], 64, 768) <= 1.03 * 64 * data.shape[1]
+
+
+@pytest.mark.parametrize("name", WRITTEN)
+def test_written_blocks_are_those_that_run(name):
+    matrix, kind = weights((45, 512)), gguf.GGMLQuantizationType(NUMBERS[name])
+    assert np.array_equal(gguf.dequantize(write_rows(name, matrix), kind), round_trip(name, matrix))
+
+
 @pytest.mark.parametrize("name", ["q8_0", "q4_0"])
-def test_blocks_are_those_of_gguf(name):
-    matrix, kind = weights((45, 96)), gguf.GGMLQuantizationType[name.upper()]
-    expected = gguf.dequantize(gguf.quantize(matrix, kind), kind)
-    assert np.array_equal(round_trip(name, matrix), expected)
+def test_searched_scales_beat_plain_rounding(name):
+    matrix, kind = weights((200, 512))[3:], gguf.GGMLQuantizationType(NUMBERS[name])
+    plain = gguf.dequantize(gguf.quantize(matrix, kind), kind)
+    assert np.mean((round_trip(name, matrix) - matrix) ** 2) < 0.95 * np.mean((plain - matrix) ** 2)
+
+
+@pytest.mark.parametrize("name", WRITTEN)
+def test_every_instruction_set_rounds_alike(name, monkeypatch):
+    matrix, results = weights((45, 512)), set()
+    for isa in native.core().supported_isas():
+        monkeypatch.setenv("FORERUN_ISA", isa)
+        results.add(write_rows(name, matrix).tobytes())
+    assert len(results) == 1
 
 
 @pytest.mark.parametrize(
@@ -34,7 +79,7 @@ def test_floats(name, dtype):
     assert np.array_equal(round_trip(name, matrix), matrix.astype(dtype).astype(np.float32))
 
 
-@pytest.mark.parametrize("name", ["float16", "q8_0", "q4_0"])
+@pytest.mark.parametrize("name", ["float16", *WRITTEN])
 def test_values_beyond_the_range(name):
     with pytest.raises(OverflowError):
         round_trip(name, np.full((32, 32), 1e20, np.float32))

@@ -6,7 +6,7 @@ import tiny
 import transformers
 
 from forerun import LLM
-from forerun.text.tokenizer import load_tokenizer
+from forerun.text.loading import load_tokenizer
 
 MESSAGES = [
     {"role": "system", "content": "Be <brief> & clear."},

@@ -20,7 +20,10 @@ from forerun.quantization.formats import unpack_matrix
 Rows = NDArray[np.float32]
 
 LARGEST_HALF = float(np.finfo(np.float16).max)
-ACTIVATIONS = {Activation.SILU: lambda x: x / (1 + np.exp(np.minimum(-x, 88)))}
+ACTIVATIONS = {
+    Activation.SILU: lambda x: x / (1 + np.exp(np.minimum(-x, 88))),
+    Activation.GELU_TANH: lambda x: x / 2 * (1 + np.tanh(0.7978845608 * (x + 0.044715 * x**3))),
+}
 
 
 class EagerBackend:
@@ -93,6 +96,8 @@ class EagerBackend:
                 result = inputs[0] + inputs[1]
             case ops.Multiply():
                 result = inputs[0] * inputs[1]
+            case ops.Scale():
+                result = inputs[0] * op.factor
             case ops.Select():
                 wanted = [range(r.stop - span.num_outputs, r.stop) for span, r in _rows(step)]
                 result = inputs[0][[row for rows in wanted for row in rows]]

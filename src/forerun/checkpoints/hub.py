@@ -8,8 +8,10 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from fnmatch import fnmatch
 from pathlib import Path
+from typing import NamedTuple
 
-from forerun.checkpoints.tensors import INDEX_FILE, SINGLE_FILE, shard_names
+from forerun.checkpoints.folder import INDEX_FILE, SINGLE_FILE, shard_names
+from forerun.checkpoints.gguf.choices import choose, gguf_names, names_in
 from forerun.errors import ModelError
 from forerun.files import lock_for, read_json_object, replacing
 from forerun.machine import cache_folder, require_disk_space
@@ -19,6 +21,8 @@ SMALL_FILES = (
     "config.json",
     "generation_config.json",
     "tokenizer.json",
+    "tokenizer.model",
+    "added_tokens.json",
     "tokenizer_config.json",
     "special_tokens_map.json",
     "chat_template.jinja",
@@ -27,44 +31,50 @@ SMALL_FILES = (
 )
 
 
-def fetch(
-    repo: str, revision: str | None, *, weights: bool, vet: Callable[[Path], object] | None = None
-) -> Path:
-    """The repository's local folder. Once it is complete, the hub is not asked again.
+class Wanted(NamedTuple):
+    repo: str
+    revision: str | None
+    weights: bool  # or else only the small files
+    tag: str | None = None  # picks a GGUF file
 
-    `vet` sees the folder before the weights are fetched, and may refuse the model.
+
+def fetch(wanted: Wanted, vet: Callable[[Path], object] | None = None) -> Path:
+    """The local folder, or the GGUF file. Once it is complete, the hub is not asked again.
+
+    `vet` sees a folder before the weights are fetched, and may refuse the model.
     """
-    receipt = _Receipt(repo, revision or "main", weights)
-    if folder := receipt.folder():
-        return folder
+    receipt = _Receipt(wanted)
     try:
-        with _plain_errors(repo, revision):
-            folder, files = _download(repo, revision, weights, vet)
+        found = receipt.read()
+        if found is None:
+            with _plain_errors(wanted.repo, wanted.revision):
+                found = _download(wanted, vet)
+            receipt.write(*found)
     except ConnectionError:
-        if folder := _fetched_by_others(repo, revision, weights):
-            return folder
+        if path := _fetched_by_others(wanted):
+            return path
         raise
-    receipt.write(folder, files)
-    return folder
+    folder, files = found
+    return folder if wanted.tag is None else folder / files[0]
 
 
 class _Receipt:
     """Records a finished download. Checking it is far quicker than importing the hub's client."""
 
-    def __init__(self, repo: str, revision: str, weights: bool) -> None:
-        self._revision = revision
+    def __init__(self, wanted: Wanted) -> None:
+        self._revision = wanted.revision or "main"
         homes = [os.environ.get(name) for name in ("HF_HOME", "HF_HUB_CACHE", "HF_ENDPOINT")]
-        key = hashlib.sha256(json.dumps([repo, revision, weights, homes]).encode()).hexdigest()
+        key = hashlib.sha256(json.dumps([wanted, homes]).encode()).hexdigest()
         self._path = cache_folder() / "downloads" / f"{key[:32]}.json"
 
-    def folder(self) -> Path | None:
+    def read(self) -> tuple[Path, list[str]] | None:
         with suppress(OSError, ValueError, KeyError, TypeError, IndexError):
             receipt = read_json_object(self._path)
             folder = Path(receipt["folder"])  # <repository>/snapshots/<commit>
             branch = folder.parents[1] / "refs" / self._revision
             has_moved = branch.exists() and branch.read_text().strip() != folder.name
             if not has_moved and all((folder / name).is_file() for name in receipt["files"]):
-                return folder
+                return folder, receipt["files"]
         return None
 
     def write(self, folder: Path, files: list[str]) -> None:
@@ -72,21 +82,29 @@ class _Receipt:
             file.write(json.dumps({"folder": str(folder), "files": files}).encode())
 
 
-def _download(
-    repo: str, revision: str | None, weights: bool, vet: Callable[[Path], object] | None
-) -> tuple[Path, list[str]]:
+def _file_sizes(wanted: Wanted, *, recursive: bool) -> dict[str, int]:
     import huggingface_hub as hub
 
-    # Without a network this call fails at once, where the others would retry for half a minute.
-    hub.model_info(repo, revision=revision, timeout=15)
     sizes: dict[str, int] = {}
     subfolders: list[str | None] = [None]
     for subfolder in subfolders:
-        for entry in hub.list_repo_tree(repo, subfolder, revision=revision):
+        for entry in hub.list_repo_tree(
+            wanted.repo, subfolder, recursive=recursive, revision=wanted.revision
+        ):
             if hasattr(entry, "size"):
                 sizes[entry.path] = entry.size
-            elif entry.path == TEMPLATE_FOLDER:
+            elif entry.path == TEMPLATE_FOLDER and not recursive:
                 subfolders.append(entry.path)
+    return sizes
+
+
+def _download(wanted: Wanted, vet: Callable[[Path], object] | None) -> tuple[Path, list[str]]:
+    import huggingface_hub as hub
+
+    repo, revision, weights, tag = wanted
+    # Without a network this call fails at once, where the others would retry for half a minute.
+    hub.model_info(repo, revision=revision, timeout=15)
+    sizes = _file_sizes(wanted, recursive=tag is not None)
 
     def download(names: list[str], revision: str | None) -> Path:
         cached = (hub.try_to_load_from_cache(repo, name, revision=revision) for name in names)
@@ -98,20 +116,27 @@ def _download(
             "set HF_HOME to a folder on a larger disk",
         )
         for name in names:
-            if name in missing and name.endswith(".safetensors") and not sys.stderr.isatty():
+            if name in missing and sizes.get(name, 0) > 50e6 and not sys.stderr.isatty():
                 print(f"Downloading {repo}/{name}", file=sys.stderr)  # The bar needs a terminal.
             path = Path(hub.hf_hub_download(repo, name, revision=revision))
-        return path.parents[name.count("/")]
+            folder = path.parents[name.count("/")]
+            revision = folder.name  # The commit: all files come from it, even if the branch moves.
+        return folder
 
+    if tag is not None:
+        parts = choose(repo, gguf_names(sizes), tag)
+        return download(parts, revision), parts
     files = [name for name in sizes if any(fnmatch(name, pattern) for pattern in SMALL_FILES)]
-    if not files or (weights and not {SINGLE_FILE, INDEX_FILE} & sizes.keys()):
+    has_weights = {SINGLE_FILE, INDEX_FILE} & sizes.keys()
+    if not files or (weights and not has_weights):
+        if choices := gguf_names(_file_sizes(wanted, recursive=True)):
+            choose(repo, choices, "")  # Raises, and lists them.
         lacks = f"safetensors weights ({SINGLE_FILE})" if files else "config.json or tokenizer.json"
         raise ModelError(f"{repo} has no {lacks}")
     folder = download(files, revision)
     if vet:
         vet(folder)
     if weights:
-        # The folder is named for the commit: all files come from it, even if the branch moves.
         shards = [SINGLE_FILE]
         if SINGLE_FILE not in sizes:
             files.append(INDEX_FILE)
@@ -121,14 +146,21 @@ def _download(
     return folder, files
 
 
-def _fetched_by_others(repo: str, revision: str | None, weights: bool) -> Path | None:
+def _fetched_by_others(wanted: Wanted) -> Path | None:
     import huggingface_hub as hub
 
-    for name in (SINGLE_FILE, INDEX_FILE) if weights else ("tokenizer.json", "config.json"):
-        path = hub.try_to_load_from_cache(repo, name, revision=revision)
-        if isinstance(path, str):
-            return Path(path).parent
-    return None
+    repo, revision, weights, tag = wanted
+    home = Path(hub.constants.HF_HUB_CACHE) / f"models--{repo.replace('/', '--')}"
+    commit = revision or "main"
+    with suppress(OSError):
+        commit = (home / "refs" / commit).read_text().strip()
+    folder = home / "snapshots" / commit
+    if tag is not None:
+        with suppress(ModelError):
+            return folder / choose(repo, names_in(folder), tag)[0]
+        return None
+    needed = (SINGLE_FILE, INDEX_FILE) if weights else ("tokenizer.json", "config.json")
+    return folder if any((folder / name).is_file() for name in needed) else None
 
 
 @contextmanager

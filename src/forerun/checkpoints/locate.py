@@ -1,24 +1,50 @@
-"""From what the user typed to a local folder."""
+"""From what the user typed to a checkpoint."""
 
 import os
 from collections.abc import Callable
 from pathlib import Path
 
 from forerun.checkpoints import hub
+from forerun.checkpoints.folder import CONFIG_FILE, INDEX_FILE, SINGLE_FILE, ConfigOnly, Folder
+from forerun.checkpoints.gguf.checkpoint import GgufCheckpoint
+from forerun.checkpoints.gguf.choices import choose, names_in
+from forerun.checkpoints.source import Checkpoint
 from forerun.errors import ModelError
 
 
 def locate(
     name: str, revision: str | None, *, weights: bool, vet: Callable[[Path], object] | None = None
 ) -> Path:
-    """`name` is a folder or a hub id. See `hub.fetch` for the rest."""
+    """A folder, or a file that should be GGUF.
+
+    `name` is a path or a hub id. `:TAG` after a folder or an id picks one of its GGUF files.
+    `hub.fetch` explains the rest.
+    """
     if not name.strip():
         raise ModelError("the model's name is empty")
-    path = Path(os.path.expanduser(name))
-    if path.is_dir():
+    path, tag = Path(os.path.expanduser(name)), None
+    if ":" in path.name and not os.path.exists(path):
+        name, _, tag = name.rpartition(":")
+        path = Path(os.path.expanduser(name))
+    if path.is_file() and tag is None:
         return path
+    if path.is_dir():
+        own_files = (SINGLE_FILE, INDEX_FILE) if weights else (CONFIG_FILE, "tokenizer.json")
+        if tag is None and any((path / each).is_file() for each in own_files):
+            return path
+        choices = names_in(path)
+        return path / choose(name, choices, tag or "")[0] if choices or tag else path
     if path.exists():
-        raise ModelError(f"{name} is a file. Name the folder that holds config.json.")
-    if name.startswith(("/", ".", "~")) or name.count("/") > 1:
-        raise ModelError(f"the folder {name} does not exist")
-    return hub.fetch(name, revision, weights=weights, vet=vet)
+        raise ModelError(
+            f"{name} is not a {'folder or a regular file' if tag is None else 'folder'}"
+        )
+    is_path = name.startswith(("/", ".", "~")) or name.count("/") > 1
+    if is_path or name.lower().endswith(".gguf"):
+        raise ModelError(f"the file or folder {name} does not exist")
+    return hub.fetch(hub.Wanted(name, revision, weights, tag), vet)
+
+
+def open_checkpoint(path: Path, *, weights: bool) -> Checkpoint:
+    if path.is_file():
+        return GgufCheckpoint(path)
+    return Folder(path) if weights else ConfigOnly(path)

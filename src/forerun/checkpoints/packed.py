@@ -12,25 +12,25 @@ from collections.abc import Iterator, Mapping
 from concurrent.futures import Executor, ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from typing import BinaryIO
 
 import numpy as np
 from numpy.typing import NDArray
 from tqdm import tqdm
 
-from forerun.checkpoints.tensors import Tensors
-from forerun.errors import ModelError
+from forerun.checkpoints.convert import converted
+from forerun.checkpoints.source import Checkpoint, fingerprint
 from forerun.files import lock_for, replacing
 from forerun.graph.ops import Weight
-from forerun.layout import PANEL_CHANNELS
-from forerun.machine import cache_folder, require_disk_space
+from forerun.machine import ask_for_huge_pages, cache_folder, require_disk_space
 from forerun.quantization.formats import Format, matrix_bytes, pack_matrix
+from forerun.quantization.ggml import write_rows
 
-LAYOUT_VERSION = 1  # Raise it whenever the same checkpoint would give other bytes.
+LAYOUT_VERSION = 2  # Raise it whenever the same checkpoint would give other bytes.
 SUFFIX = ".weights"
 HEADER_BYTES = 4096
 ALIGNMENT = 64
-VALUES_AT_ONCE = 1 << 18  # Small enough that packing's temporaries stay in the CPU's cache.
 
 
 @dataclass(frozen=True)
@@ -58,14 +58,14 @@ def _digest(key: object) -> str:
 
 
 class WeightFile:
-    def __init__(self, label: str, tensors: Tensors, layout: PackedLayout) -> None:
-        self._tensors, self._layout = tensors, layout
-        formats = {weight.name: format.name for weight, format in layout.formats.items()}
-        fingerprint = tensors.fingerprint()
-        version = _digest([LAYOUT_VERSION, fingerprint, list(layout.extents), formats])
+    def __init__(self, label: str, checkpoint: Checkpoint, layout: PackedLayout) -> None:
+        self._checkpoint, self._layout = checkpoint, layout
+        formats = [format.name for format in layout.formats.values()]
+        files = fingerprint(checkpoint)
+        version = _digest([LAYOUT_VERSION, files, list(layout.extents), formats])
         self._header = f"forerun weights {version}\n".encode().ljust(HEADER_BYTES, b"\0")
         # The name leaves out all that can go stale, so that a newer file replaces the older.
-        ending = f"-{_digest([[path for path, *_ in fingerprint], formats])[:16]}{SUFFIX}"
+        ending = f"-{_digest([[path for path, *_ in files], formats])[:16]}{SUFFIX}"
         stem = re.sub(r"[^\w.-]+", "-", label, flags=re.ASCII)[-100:]
         self.path = min(cache_folder().glob(f"*{ending}"), default=cache_folder() / (stem + ending))
 
@@ -80,8 +80,7 @@ class WeightFile:
             self._create(threads)
         with self.path.open("rb") as file:
             mapping = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-        with suppress(AttributeError, OSError):  # Only some systems map files with huge pages.
-            mapping.madvise(mmap.MADV_HUGEPAGE)
+        ask_for_huge_pages(mapping)
         return np.frombuffer(mapping, np.uint8)
 
     def _create(self, threads: int) -> None:
@@ -112,23 +111,8 @@ class WeightFile:
                     progress.update(file.write(piece.data))
 
     def _pieces(self, weight: Weight, executor: Executor) -> Iterator[NDArray[np.uint8]]:
-        format = self._layout.formats.get(weight)
-        channels = step = weight.shape[0]
-        if format:
-            step = max(1, VALUES_AT_ONCE // (weight.shape[1] * PANEL_CHANNELS)) * PANEL_CHANNELS
-        with self._tensors.reading(weight) as read_rows:
-
-            def pack(first: int) -> NDArray[np.uint8]:
-                rows = read_rows(first, min(first + step, channels))
-                if not np.isfinite(rows).all():
-                    raise ModelError(f"the tensor {weight.name} holds NaN or infinite values")
-                if format is None:
-                    return rows.view(np.uint8)
-                try:
-                    return pack_matrix(format, rows)
-                except OverflowError:
-                    raise ModelError(
-                        f"the tensor {weight.name} has values too large for {format.name}"
-                    ) from None
-
-            yield from executor.map(pack, range(0, channels, step))
+        if format := self._layout.formats.get(weight):
+            name, pack = format.name, partial(pack_matrix, format)
+        else:
+            name, pack = "float32", partial(write_rows, "float32")
+        return converted(self._checkpoint, weight, name, pack, executor)

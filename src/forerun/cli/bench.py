@@ -9,7 +9,7 @@ from forerun import native
 from forerun.cli import flags
 from forerun.evaluation import charts, gains, speed
 from forerun.evaluation.prompts import built_in, read_prompts
-from forerun.files import replacing
+from forerun.files import check_output, replacing
 from forerun.llm import LLM
 from forerun.machine import format_bytes
 from forerun.sampling.params import SamplingParams
@@ -31,8 +31,10 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     add("--prompt-tokens", type=flags.positive, default=256, metavar="N", help="to prefill (256)")
     add("--max-tokens", type=flags.positive, default=64, metavar="N", help="to decode (64)")
     add("--rounds", type=flags.positive, default=5, metavar="N", help="to take medians of (5)")
-    add("--json", type=Path, metavar="FILE", help="also write the results here")
-    add("--plot", type=Path, metavar="FILE", help="draw a comparison here, as PNG, SVG or PDF")
+    add("--json", type=flags.path, metavar="FILE", help="also write the results here")
+    add(
+        "--plot", type=flags.path, metavar="FILE", help="draw a comparison here, as PNG, SVG or PDF"
+    )
     add(
         "--prompts",
         action="append",
@@ -46,8 +48,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     for path in filter(None, (args.json, args.plot)):
-        if path.is_dir() or not path.absolute().parent.is_dir():
-            raise ValueError(f"cannot write {path}: it is a folder, or its folder does not exist")
+        check_output(path)
     if args.plot:
         charts.check_target(args.plot)
     asks_for_speculation = flags.given(args, flags.SPECULATION_FLAGS) and args.spec_decode != "none"

@@ -1,19 +1,24 @@
-"""Check greedy answers against transformers, and tell near-ties from faults."""
+"""Check greedy answers against transformers or, on a text, measure what quantization costs."""
 
 import argparse
 from itertools import cycle
-from pathlib import Path
 from typing import Any
 
 from forerun.checkpoints.locate import locate
 from forerun.cli import flags
 from forerun.engine.request import Prompt
 from forerun.errors import check_float
+from forerun.evaluation import quality
 from forerun.evaluation.prompts import Sample, built_in, read_prompts, tokenized
 from forerun.evaluation.reference import Reference, import_transformers
+from forerun.files import read_text
 from forerun.llm import LLM
+from forerun.machine import format_bytes
 from forerun.outputs import CompletionOutput
+from forerun.quantization.formats import FLOAT_FORMATS
 from forerun.sampling.params import SamplingParams
+from forerun.text.loading import has_tokenizer
+from forerun.text.tokenizer import require_same_tokenizer
 
 # How far logits can move with no fault: from the 16-bit cache, and from 8-bit activations too.
 FLOAT_TOLERANCE, QUANTIZED_TOLERANCE = 0.05, 0.5
@@ -23,7 +28,12 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     flags.add_model(parser)
     flags.add_group(parser, "speculation", flags.SPECULATION_FLAGS)
     add = parser.add_argument
-    add("--prompts", type=Path, metavar="FILE", help="text lines or JSON Lines; ten are built in")
+    add(
+        "--prompts",
+        type=flags.path,
+        metavar="FILE",
+        help="text lines or JSON Lines; ten are built in",
+    )
     add("--num-prompts", type=flags.positive, metavar="N", help="cycles through the prompts")
     add("--max-tokens", type=flags.integers, default=[32], metavar="N,N", help="cycled over them")
     add(
@@ -32,9 +42,48 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
         metavar="MARGIN",
         help=f"the largest near-tie: {FLOAT_TOLERANCE}, or {QUANTIZED_TOLERANCE} if quantized",
     )
+    add("--text", type=flags.path, metavar="FILE", help="measure quantization's cost on this text")
+    add("--text-tokens", type=flags.positive, default=4096, metavar="N", help="of it (4096)")
+    add("--reference", metavar="MODEL", help="the unquantized model, if MODEL is a quantized GGUF")
 
 
 def run(args: argparse.Namespace) -> int:
+    if args.text:
+        _report_cost(args)
+    return _check_answers(args) if args.prompts or args.num_prompts or not args.text else 0
+
+
+def _report_cost(args: argparse.Namespace) -> None:
+    text = read_text(args.text)
+    settings: dict[str, Any] = {"max_num_seqs": 1} | flags.given(args, flags.MODEL_FLAGS)
+    llm = LLM(args.model, **settings)
+    runner, tokenizer = llm._parts.engine.runner, llm.get_tokenizer()
+    if args.reference:
+        settings = {k: v for k, v in settings.items() if k not in ("revision", "tokenizer")}
+    elif any(name not in FLOAT_FORMATS for name in runner.model.stored.values()):
+        raise ValueError(f"{args.model} is quantized already: name its original with --reference")
+    settings.update(quantization=None, dtype="auto")
+    original = LLM(args.reference or args.model, **settings)
+    require_same_tokenizer(tokenizer, original.get_tokenizer(), f"the reference {args.reference}")
+    reference = original._parts.engine.runner
+    size = min(quality.WINDOW, runner.max_model_len, reference.max_model_len)
+    windows = quality.text_windows(tokenizer, text, args.text_tokens, size)
+    cost = quality.measure(quality.scorer_of(runner), quality.scorer_of(reference), windows)
+    ours, theirs = (
+        f"{each.model.format_name} ({format_bytes(each.model.layout.size)})"
+        for each in (runner, reference)
+    )
+    rise = cost.perplexity / cost.reference_perplexity - 1
+    print(
+        f"{ours} against {theirs}, at {cost.positions} positions of {args.text}\n"
+        f"  perplexity           {cost.perplexity:.3f} against {cost.reference_perplexity:.3f} "
+        f"({rise:+.2%})\n"
+        f"  KL divergence        {cost.kl_divergence:.5f} +- {cost.kl_error:.5f}\n"
+        f"  top-token agreement  {cost.top_agreement:.1%}"
+    )
+
+
+def _check_answers(args: argparse.Namespace) -> int:
     samples = read_prompts(args.prompts or built_in("compare"))
     samples = [samples[index % len(samples)] for index in range(args.num_prompts or len(samples))]
     lengths = [SamplingParams(temperature=0, max_tokens=count) for count in args.max_tokens]
@@ -52,13 +101,18 @@ def run(args: argparse.Namespace) -> int:
     results = llm.generate([{"prompt_token_ids": prompt.tokens} for prompt in prompts], params)
 
     reference = Reference(runner)
-    folder = locate(args.tokenizer, None, weights=False) if args.tokenizer else runner.model.folder
-    tokenizer = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+    named = args.tokenizer or args.reference
+    source = locate(named, None, weights=False) if named else runner.model.checkpoint.path
+    tokenizer = None
+    if source.is_dir() and has_tokenizer(source):
+        tokenizer = transformers.AutoTokenizer.from_pretrained(source, trust_remote_code=False)
+    else:
+        print("The prompts' tokens are not checked: --reference names a model to check them with.")
     verdicts = []
     for number, (sample, prompt, result) in enumerate(
         zip(samples, prompts, results, strict=True), 1
     ):
-        if _reference_tokens(tokenizer, sample, llm) != prompt.tokens:
+        if tokenizer is not None and _reference_tokens(tokenizer, sample, llm) != prompt.tokens:
             verdict, detail = "MISMATCH", "the prompt's tokens differ"
         else:
             verdict, detail = _judge(llm, reference, prompt, result.outputs[0], tolerance)

@@ -2,8 +2,10 @@
 
 import argparse
 import json
+import os
 import re
 from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import Any, NoReturn
 
 from forerun.llm import LLM
@@ -44,6 +46,10 @@ def integers(text: str) -> list[int]:
         raise argparse.ArgumentTypeError(f"{text!r:.80} is not a list such as 20,65") from None
 
 
+def path(text: str) -> Path:
+    return Path(os.path.expanduser(text))
+
+
 def positive(text: str) -> int:
     if not text.isdecimal() or not int(text):
         raise argparse.ArgumentTypeError(f"{text!r:.80} is not an integer of at least 1")
@@ -58,7 +64,8 @@ MODEL_FLAGS: Flags = {
     "revision": (str, "a branch, tag or commit on the hub"),
     "chat_template": (str, "a Jinja template, or a file that holds one"),
     "dtype": (str, "weight storage: auto, float16, bfloat16 or float32"),
-    "quantization": (str, "q8_0 or q4_0; without it, the weights are lossless"),
+    "quantization": (str, "q8_0 or q4_0; without it, the weights stay as stored"),
+    "load_format": (str, "dummy fills the weights at random, and needs only a config"),
     "max_model_len": (int, "the most tokens of a prompt and its output"),
     "max_num_seqs": (int, "the most sequences in a step"),
     "max_num_batched_tokens": (int, "the most tokens in a step"),
@@ -122,11 +129,16 @@ def add_group(parser: argparse.ArgumentParser, title: str, flags: Flags) -> None
         group.add_argument(*spellings, dest=name, help=description, **options)
 
 
-def add_model(parser: argparse.ArgumentParser, *, optional: bool = False) -> None:
+def add_model(
+    parser: argparse.ArgumentParser, flags: Flags = MODEL_FLAGS, *, optional: bool = False
+) -> None:
     parser.add_argument(
-        "model", metavar="MODEL", nargs="?" if optional else None, help="a folder or a hub id"
+        "model",
+        metavar="MODEL",
+        nargs="?" if optional else None,
+        help="a folder, a GGUF file, a hub id, or ID:Q4_K_M",
     )
-    add_group(parser, "model", MODEL_FLAGS)
+    add_group(parser, "model", flags)
 
 
 def given(args: argparse.Namespace, flags: Flags) -> dict[str, Any]:

@@ -4,12 +4,12 @@ import argparse
 
 from forerun import __version__, machine, native
 from forerun.backends.cpu import CpuBackend
-from forerun.checkpoints.packed import SUFFIX, PackedLayout
+from forerun.checkpoints.packed import SUFFIX
 from forerun.cli import flags
 from forerun.config.engine import EngineConfig
 from forerun.machine import format_bytes
-from forerun.quantization.formats import QUANTIZED_FORMATS
-from forerun.runner.model import Outline, choose_formats
+from forerun.quantization.formats import QUANTIZATIONS
+from forerun.runner.model import Model
 from forerun.runner.sizing import size_cache
 
 
@@ -29,28 +29,24 @@ def run(args: argparse.Namespace) -> int:
         "weight cache": f"{machine.cache_folder()} ({format_bytes(sum(cached))})",
     }
     if args.model is not None:
-        lines |= {"model": args.model} | _needs(Outline.open(args.model, args.revision), config)
+        model = Model.load(args.model, args.revision, config.dtype, None, is_dummy=True)
+        lines |= {"model": args.model} | _needs(model, config)
     for name, value in lines.items():
         print(f"{name:<18}{value}")
     return 0
 
 
-def _needs(outline: Outline, config: EngineConfig) -> dict[str, object]:
-    graph = outline.graph
-    stored = dict.fromkeys(graph.weights, outline.stored_format)
-
-    def size(quantization: str | None) -> int:
-        formats = choose_formats(graph, stored, config.dtype, quantization)
-        return PackedLayout.of(graph.weights, formats).size
-
-    lossless = outline.stored_format if config.dtype == "auto" else config.dtype
-    sizes = {lossless: size(None)} | {name: size(name) for name in QUANTIZED_FORMATS}
+def _needs(model: Model, config: EngineConfig) -> dict[str, object]:
+    graph = model.graph
+    lossless = "stored" if model.is_quantized else model.format_name
+    sizes = {lossless: model.layout.size}
+    sizes |= {name: model.converted(config.dtype, name).layout.size for name in QUANTIZATIONS}
     chosen = config.quantization or lossless
     per_token = CpuBackend.position_bytes(graph.cache)
-    length = config.max_model_len or outline.context_length
+    length = config.max_model_len or model.context_length
     try:
         memory = machine.available_memory()
-        cache = size_cache(config, outline.context_length, per_token, sizes[chosen], memory)
+        cache = size_cache(config, model.context_length, per_token, sizes[chosen], memory)
         verdict = f"yes, with a cache of up to {cache.num_pages * config.block_size} tokens"
     except ValueError as error:
         verdict = f"no: {error}"

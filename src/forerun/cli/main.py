@@ -7,10 +7,17 @@ import sys
 from collections.abc import Sequence
 
 from forerun import __version__
-from forerun.cli import bench, chat, compare, generate, info
+from forerun.cli import bench, chat, compare, generate, info, quantize
 from forerun.cli.flags import Parser
 
-COMMANDS = {"generate": generate, "chat": chat, "info": info, "bench": bench, "compare": compare}
+COMMANDS = {
+    "generate": generate,
+    "chat": chat,
+    "info": info,
+    "bench": bench,
+    "compare": compare,
+    "quantize": quantize,
+}
 
 
 def build_parser() -> tuple[Parser, dict[str, Parser]]:

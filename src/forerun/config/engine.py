@@ -7,7 +7,7 @@ from typing import Any
 
 from forerun.errors import check_choice, check_flag, check_int
 from forerun.layout import SLAB_POSITIONS
-from forerun.quantization.formats import FLOAT_FORMATS, QUANTIZED_FORMATS
+from forerun.quantization.formats import FLOAT_FORMATS, QUANTIZATIONS
 
 DTYPE_ALIASES = {
     "half": "float16",
@@ -18,6 +18,12 @@ DTYPE_ALIASES = {
     "fp32": "float32",
     "f32": "float32",
 }
+LOAD_FORMATS = (
+    "auto",
+    "safetensors",
+    "gguf",
+    "dummy",
+)  # The files themselves tell the first three.
 
 # vLLM arguments that change nothing here.
 IGNORED_ARGUMENTS = frozenset(
@@ -49,7 +55,6 @@ NEUTRAL_VALUES: dict[str, tuple[object, ...]] = {
     "tokenizer_revision": (None,),
     "hf_overrides": (None, {}),
     "kv_cache_dtype": ("auto", "float16"),
-    "load_format": ("auto", "safetensors"),
     "pipeline_parallel_size": (1,),
     "runner": ("auto", "generate"),
     "skip_tokenizer_init": (False,),
@@ -85,9 +90,9 @@ def check_dtype(dtype: object) -> str:
 
 
 def check_quantization(quantization: object) -> str | None:
-    if quantization is None or str(quantization).lower() == "none":
+    if quantization is None or str(quantization).lower() in ("none", "gguf"):
         return None
-    return check_choice("quantization", quantization, QUANTIZED_FORMATS)
+    return check_choice("quantization", quantization, QUANTIZATIONS)
 
 
 @dataclass
@@ -96,6 +101,7 @@ class EngineConfig:
 
     dtype: str = "auto"
     quantization: str | None = None
+    load_format: str = "auto"
     seed: int | None = None
     max_model_len: int | None = None
     max_num_seqs: int = 64
@@ -114,6 +120,10 @@ class EngineConfig:
         """A setting that is None takes its default."""
         return cls(**{name: value for name, value in settings.items() if value is not None})
 
+    @property
+    def is_dummy(self) -> bool:
+        return self.load_format == "dummy"
+
     def __post_init__(self) -> None:
         self.dump_plan = None if self.dump_plan is None else Path(self.dump_plan)
         self.dtype = check_dtype(self.dtype)
@@ -121,6 +131,7 @@ class EngineConfig:
         self.generation_config = check_choice(
             "generation_config", self.generation_config, ["auto", "vllm"]
         )
+        self.load_format = check_choice("load_format", self.load_format, LOAD_FORMATS)
         self.backend = str(self.backend).lower()
         self.enable_prefix_caching = check_flag("enable_prefix_caching", self.enable_prefix_caching)
         if self.max_model_len == -1:  # vLLM's way to say "whatever fits"

@@ -46,15 +46,9 @@ class Intake:
         self.max_model_len = max_model_len
         self._seeds = random.Random(config.seed)
         self._ids = itertools.count()
-        generation = model.generation_config
+        generation = model.checkpoint.generation_config
         self.model_defaults = _defaults(generation) if config.generation_config == "auto" else {}
-        named = generation.get("eos_token_id", model.config.get("eos_token_id"))
-        candidates = [*(named if isinstance(named, list) else [named]), tokenizer.eos_token_id]
-        self.eos_tokens = frozenset(
-            token
-            for token in candidates
-            if isinstance(token, int) and 0 <= token < self._vocabulary
-        )
+        self.eos_tokens = frozenset(model.eos_tokens(tokenizer.eos_token_id))
 
     def prompt(self, given: object) -> Prompt:
         """From a string, {"prompt": string} or {"prompt_token_ids": ids}."""

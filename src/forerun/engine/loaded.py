@@ -12,10 +12,10 @@ from forerun.engine.intake import Intake
 from forerun.engine.speculating import Speculation
 from forerun.runner.model import Model
 from forerun.runner.runner import Runner
-from forerun.speculation.draft_model import require_same_tokenizer
 from forerun.speculation.drafter import Drafter
 from forerun.speculation.methods import method_of
-from forerun.text.tokenizer import Tokenizer, load_tokenizer
+from forerun.text.loading import byte_tokenizer, has_tokenizer, load_tokenizer
+from forerun.text.tokenizer import Tokenizer, require_same_tokenizer
 
 
 class Loaded(NamedTuple):
@@ -34,12 +34,11 @@ def load(
 ) -> Loaded:
     """Reads the small files first, so that a fault in one shows before the weights are packed."""
     method = speculative and method_of(speculative)
-    model = Model.load(os.fspath(name), revision, config.dtype, config.quantization)
-    folder = model.folder
-    if tokenizer_name is not None and tokenizer_name != name:
-        folder = locate(os.fspath(tokenizer_name), None, weights=False)
-    tokenizer = load_tokenizer(folder, chat_template)
-    draft = _draft_model(speculative, tokenizer) if speculative else None
+    model = Model.load(
+        os.fspath(name), revision, config.dtype, config.quantization, is_dummy=config.is_dummy
+    )
+    tokenizer = tokenizer_of(model, tokenizer_name, chat_template)
+    draft = _draft_model(speculative, tokenizer, config.is_dummy) if speculative else None
 
     runner = Runner(model, config, draft.layout.size if draft else 0)
     engine = Engine(runner, tokenizer, config)
@@ -55,10 +54,21 @@ def load(
     return Loaded(engine, Intake(model, tokenizer, runner.max_model_len, config), tokenizer)
 
 
-def _draft_model(config: SpeculativeConfig, tokenizer: Tokenizer) -> Model | None:
+def tokenizer_of(
+    model: Model, name: str | Path | None, chat_template: str | Path | None
+) -> Tokenizer:
+    """The one that `name` has, or else the model's own."""
+    if name is not None and os.fspath(name) != model.name:
+        return load_tokenizer(locate(os.fspath(name), None, weights=False), chat_template)
+    if model.is_dummy and not has_tokenizer(model.checkpoint.path):
+        return byte_tokenizer(model.vocabulary, chat_template)
+    return load_tokenizer(model.checkpoint.path, chat_template)
+
+
+def _draft_model(config: SpeculativeConfig, tokenizer: Tokenizer, is_dummy: bool) -> Model | None:
     if config.model is None:
         return None
-    folder = locate(config.model, config.revision, weights=False)
-    if (folder / "tokenizer.json").is_file():  # A model made for drafting may come without one.
-        require_same_tokenizer(tokenizer, load_tokenizer(folder), config.model)
-    return Model.load(config.model, config.revision, "auto", config.quantization)
+    path = locate(config.model, config.revision, weights=False)
+    if has_tokenizer(path):  # A model made for drafting may come without one.
+        require_same_tokenizer(tokenizer, load_tokenizer(path), f"the draft model {config.model}")
+    return Model.load(config.model, config.revision, "auto", config.quantization, is_dummy=is_dummy)

@@ -1,12 +1,16 @@
 """Runs a model through transformers in float32, as an independent reference."""
 
+from copy import deepcopy
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from forerun.checkpoints.folder import text_name
 from forerun.errors import import_extra
+from forerun.models.rope import Rotary
 from forerun.quantization.formats import unpack_matrix
+from forerun.runner.model import Model
 from forerun.runner.runner import Runner
 
 
@@ -25,6 +29,18 @@ def import_transformers() -> Any:
     return transformers
 
 
+def _config_of(model: Model, transformers: Any) -> Any:
+    """For a model that transformers cannot load from its files."""
+    values = {key: value for key, value in model.config.values.items() if value is not None}
+    kind = {"gemma3": "gemma3_text"}.get(model.family.model_type, model.family.model_type)
+    unwanted = ("model_type", "text_config", "vision_config", "architectures", "eos_token_id")
+    kept = {key: value for key, value in values.items() if key not in unwanted}
+    window = {"sliding_window": model.config.get("sliding_window")}
+    return transformers.AutoConfig.for_model(
+        kind, **deepcopy(kept) | window | {"pad_token_id": None}
+    )
+
+
 class Reference:
     def __init__(self, runner: Runner) -> None:
         """Where Forerun has rounded a weight, the reference gets the rounded one. What is left of
@@ -33,16 +49,36 @@ class Reference:
         transformers = import_transformers()
         import torch
 
-        model = runner.model
-        self._model = transformers.AutoModelForCausalLM.from_pretrained(
-            model.folder, dtype=torch.float32, trust_remote_code=False
+        model, loader = runner.model, transformers.AutoModelForCausalLM
+        is_loaded = model.checkpoint.path.is_dir() and not model.is_dummy
+        folder = model.checkpoint.path
+        if is_loaded:
+            config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+        else:
+            config = _config_of(model, transformers)
+        # transformers would choose longrope's factors anew for each input, by its length.
+        rope = getattr(config, "rope_parameters", None) or {}
+        if "long_factor" in rope:
+            is_long = runner.max_model_len > Rotary.read(model.config).trained
+            factors = rope["long_factor" if is_long else "short_factor"]
+            rope.update(long_factor=factors, short_factor=factors)
+        options = {"config": config, "dtype": torch.float32, "trust_remote_code": False}
+        self._model = (
+            loader.from_pretrained(folder, **options)
+            if is_loaded
+            else loader.from_config(**options)
         )
-        parameters = self._model.state_dict()
-        for weight, format in model.layout.formats.items():
-            if format.name not in ("float32", model.tensors.stored_format(weight)):
-                begin, end = model.layout.extents[weight]
-                rounded = unpack_matrix(format, runner.packed[begin:end], *weight.shape)
-                parameters[weight.name].copy_(torch.from_numpy(rounded))
+        self._model.eval()
+        parameters = {text_name(name): each for name, each in self._model.state_dict().items()}
+        for weight, (begin, end) in model.layout.extents.items():
+            format, data = model.layout.formats.get(weight), runner.packed[begin:end]
+            if is_loaded and (not format or format.name in ("float32", model.stored[weight])):
+                continue
+            if format:
+                values = unpack_matrix(format, data, *weight.shape)
+            else:
+                values = data.view(np.float32) - np.float32(weight.less_one)
+            parameters[weight.name][weight.first_row :][: len(values)] = torch.from_numpy(values)
 
     def logits(self, tokens: list[int]) -> NDArray[np.float32]:
         """[tokens, vocabulary]"""

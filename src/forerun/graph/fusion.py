@@ -14,6 +14,7 @@ from forerun.graph.ops import (
     Op,
     RmsNorm,
     Rope,
+    Scale,
     Weight,
 )
 from forerun.layout import Activation, Encoding
@@ -33,13 +34,14 @@ class Stage(Op):
 
 @dataclass(eq=False)
 class Product(Op):
-    """activation(gate @ x) * (weight @ x + bias) + residual"""
+    """factor * activation(gate @ x) * (weight @ x + bias) + residual"""
 
     x: Op
     weight: Weight
     bias: Weight | None = None
     gate: Weight | None = None
     activation: Activation | None = None
+    factor: float = 1
     residual: Op | None = None
 
     def result_width(self) -> int:
@@ -85,10 +87,12 @@ def fuse(graph: Graph, formats: Mapping[Weight, Format]) -> Graph:
             case Stage(x=RmsNorm() as norm) if norm.gains.shape == (norm.width,):
                 return replace(op, x=norm.x, gains=norm.gains, epsilon=norm.epsilon)
             case Multiply(
-                x=Activate(x=Product(bias=None, gate=None) as gate) as activated,
-                y=Product(gate=None) as up,
+                x=Activate(x=Product(bias=None, gate=None, factor=1) as gate) as activated,
+                y=Product(gate=None, factor=1) as up,
             ) if activated not in shared and are_twins(gate, up):
                 return replace(up, gate=gate.weight, activation=activated.activation)
+            case Scale(x=Product(factor=1) as product) if is_open_product(product):
+                return replace(product, factor=op.factor)
             case Add(y=Product() as product) if is_open_product(product):
                 return replace(product, residual=op.x)
             case Attention(queries=Rope() as q, keys=Rope() as k) if q.angles is k.angles:

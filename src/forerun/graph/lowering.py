@@ -63,6 +63,7 @@ def lower(graph: Graph) -> Listing:
                     gate=operand(op.gate),
                     bias=operand(op.bias),
                     activation=ABSENT if op.activation is None else op.activation,
+                    scalar=op.factor,
                 )
             case ops.Rope():
                 return [Instruction(Opcode.ROPE, buffer_of[op], sources[0], angles=sources[1])]
@@ -78,6 +79,8 @@ def lower(graph: Graph) -> Listing:
                 return one(Opcode.ADD)
             case ops.Multiply():
                 return one(Opcode.MULTIPLY)
+            case ops.Scale():
+                return one(Opcode.SCALE, scalar=op.factor)
             case ops.Select():
                 return one(Opcode.SELECT)
         raise TypeError(f"no instruction runs {type(op).__name__}")
@@ -89,7 +92,7 @@ def lower(graph: Graph) -> Listing:
 
 
 def _stride(width: int, encoding: Encoding) -> int:
-    block_bytes = STAGED_INT8_BYTES if encoding == Encoding.STAGED_INT8 else 4 * BLOCK_VALUES
+    block_bytes = STAGED_INT8_BYTES if encoding >= Encoding.STAGED_INT8 else 4 * BLOCK_VALUES
     lines = -(-(-(-width // BLOCK_VALUES) * block_bytes) // CACHE_LINE)
     return (lines | 1) * CACHE_LINE  # An odd count spreads a column over the cache's sets.
 

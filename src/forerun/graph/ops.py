@@ -15,6 +15,14 @@ class Weight(NamedTuple):
 
     name: str
     shape: tuple[int, ...]
+    # If it is only some rows of the tensor: its first, and the rows of the whole.
+    first_row: int = 0
+    stacked_rows: int = 0
+    less_one: bool = False  # Hugging Face's checkpoints store it with 1 taken off.
+
+    @property
+    def stored_shape(self) -> tuple[int, ...]:
+        return self.stacked_rows or self.shape[0], *self.shape[1:]
 
 
 @dataclass(eq=False)
@@ -53,6 +61,9 @@ class Angles(Op):
 
     frequencies: tuple[float, ...]
     amplitude: float = 1.0
+    # These take the frequencies' place if sequences may be longer than `short_limit`.
+    long_frequencies: tuple[float, ...] = ()
+    short_limit: int = 0
 
     def result_width(self) -> int:
         return 2 * len(self.frequencies)
@@ -116,6 +127,12 @@ class Multiply(Op):
 
 
 @dataclass(eq=False)
+class Scale(Op):
+    x: Op
+    factor: float
+
+
+@dataclass(eq=False)
 class Select(Op):
     """Keeps the rows that the step wants results for."""
 
@@ -151,6 +168,17 @@ class Graph:
         """In the order of their last use, which is the order in which a step streams them."""
         backwards = (weight for op in reversed(self.ops) for weight in reversed(op.weights()))
         return list(dict.fromkeys(backwards))[::-1]
+
+    def for_length(self, max_model_len: int) -> Graph:
+        """Settles the frequencies once: a position's angles must not depend on what follows."""
+
+        def rule(_: Op, op: Op) -> Op:
+            if isinstance(op, Angles) and op.long_frequencies and max_model_len > op.short_limit:
+                return Angles(op.long_frequencies, op.amplitude)
+            return op
+
+        has_choice = any(isinstance(op, Angles) and op.long_frequencies for op in self.ops)
+        return self.rewritten(rule) if has_choice else self
 
     def rewritten(self, rule: Callable[[Op, Op], Op]) -> Graph:
         """Replaces each op by rule(the op, a copy of it that reads the replaced inputs)."""

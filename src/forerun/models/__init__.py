@@ -1,20 +1,47 @@
 """Model families. Each builds a graph from a config and the names of the checkpoint's tensors."""
 
-from collections.abc import Callable, Collection
-from typing import NamedTuple
+from collections.abc import Collection, Mapping
+from typing import Any, NamedTuple, Protocol
 
 from forerun.graph.ops import Graph
-from forerun.models import llama
-from forerun.models.settings import Settings
+from forerun.models import gemma3, granite, llama, mistral, phi3, qwen2, qwen3
+from forerun.settings import Settings
+
+
+class Definition(Protocol):
+    """A family's module."""
+
+    @property
+    def DEFAULTS(self) -> Mapping[str, Any]:
+        """What transformers takes for keys that a config leaves out, where it is not the usual."""
+
+    def build(self, config: Settings, tensors: Collection[str]) -> Graph: ...
 
 
 class Family(NamedTuple):
     architecture: str
     model_type: str
-    build: Callable[[Settings, Collection[str]], Graph]
+    definition: Definition
+
+    def settings(self, config: Settings) -> Settings:
+        """Those of the text model, with the defaults filled in."""
+        text = config.section("text_config").values
+        values = {**self.definition.DEFAULTS, **config.values, **text}
+        if config.get("eos_token_id") is not None:
+            values["eos_token_id"] = config.get("eos_token_id")
+        return Settings(values, config.source)
 
 
-FAMILIES = [Family("LlamaForCausalLM", "llama", llama.build)]
+FAMILIES = [
+    Family("LlamaForCausalLM", "llama", llama),
+    Family("MistralForCausalLM", "mistral", mistral),
+    Family("Qwen2ForCausalLM", "qwen2", qwen2),
+    Family("Qwen3ForCausalLM", "qwen3", qwen3),
+    Family("GraniteForCausalLM", "granite", granite),
+    Family("Phi3ForCausalLM", "phi3", phi3),
+    Family("Gemma3ForCausalLM", "gemma3_text", gemma3),
+    Family("Gemma3ForConditionalGeneration", "gemma3", gemma3),
+]
 
 
 def family_of(config: Settings) -> Family:
@@ -22,15 +49,18 @@ def family_of(config: Settings) -> Family:
         method = config.section("quantization_config").get("quant_method", "an unnamed method")
         raise config.error(
             f"the weights are quantized with {method}, which is not supported. "
-            "Use the unquantized model, with quantization q8_0 or q4_0."
+            "Use a GGUF file, or the unquantized model with quantization q8_0 or q4_0."
         )
     named = config.get("architectures", [])
-    architectures = named if isinstance(named, list) else [named]
+    architectures = [
+        str(name).replace("LLaMA", "Llama")  # as the first conversions of Llama 1 spell it
+        for name in (named if isinstance(named, list) else [named])
+    ]
     for family in FAMILIES:
         if family.architecture in architectures or (
             not architectures and family.model_type == config.get("model_type")
         ):
             return family
-    found = ", ".join(map(str, architectures)) or config.get("model_type", "(none is named)")
+    found = ", ".join(architectures) or config.get("model_type", "(none is named)")
     supported = ", ".join(family.architecture for family in FAMILIES)
     raise config.error(f"the architecture {found} is not supported (supported: {supported})")

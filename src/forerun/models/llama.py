@@ -1,22 +1,23 @@
-"""Llama, and the models that share its architecture, such as SmolLM2 and TinyLlama."""
+"""Llama 1 to 3, and the models that share its architecture, such as SmolLM2 and TinyLlama."""
 
 from collections.abc import Collection
+from dataclasses import replace
 
-from forerun.graph.ops import Add, Graph
+from forerun.graph.ops import Graph
 from forerun.models.blocks import Decoder
 from forerun.models.rope import rotary_angles
-from forerun.models.settings import Settings
+from forerun.settings import Settings
+
+DEFAULTS = {"max_position_embeddings": 2048}
+
+
+def decoder(config: Settings, tensors: Collection[str]) -> Decoder:
+    bias, mlp_bias = config.flag("attention_bias", False), config.flag("mlp_bias", False)
+    return replace(
+        Decoder.read(config, tensors), qkv_bias=bias, output_bias=bias, mlp_bias=mlp_bias
+    )
 
 
 def build(config: Settings, tensors: Collection[str]) -> Graph:
-    model = Decoder.read(config, tensors)
-    angles = rotary_angles(config, model.cache.head_dim)
-    attention_bias, mlp_bias = config.flag("attention_bias", False), config.flag("mlp_bias", False)
-    x = model.embed()
-    for layer in range(model.cache.layers):
-        name = f"model.layers.{layer}"
-        normed = model.norm(x, f"{name}.input_layernorm")
-        x = Add(x, model.attention(normed, f"{name}.self_attn", layer, angles, attention_bias))
-        normed = model.norm(x, f"{name}.post_attention_layernorm")
-        x = Add(x, model.gated_mlp(normed, f"{name}.mlp", mlp_bias))
-    return Graph(model.head(x), model.cache)
+    model = decoder(config, tensors)
+    return model.head(model.layers(model.embed(), rotary_angles(config, model.cache.head_dim)))

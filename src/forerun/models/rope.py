@@ -2,52 +2,143 @@
 
 import math
 from collections.abc import Callable
+from dataclasses import dataclass
 from decimal import Context, Decimal
 
 from forerun.graph.ops import Angles
-from forerun.models.settings import Settings
+from forerun.settings import LARGEST_SIZE, Settings
 
-Scaling = Callable[[list[float], Settings], list[float]]
-
-
-def _linear(frequencies: list[float], rope: Settings) -> list[float]:
-    return [frequency / rope.number("factor") for frequency in frequencies]
+# Decimal's results are the same everywhere; the C library's pow() and log() vary in the last bit.
+_EXACT = Context(prec=24)
 
 
-def _llama3(frequencies: list[float], rope: Settings) -> list[float]:
+def _log(value: float) -> float:
+    return float(_EXACT.ln(Decimal(value)))
+
+
+@dataclass(frozen=True)
+class Rotary:
+    """A config's RoPE settings, from either layout: `rope_theta` with `rope_scaling`, or
+    `rope_parameters`.
+    """
+
+    kind: str
+    base: float
+    share: float  # of a head's features that turn
+    trained: int  # the context before any scaling
+    stretch: float  # the factor, or else the one that the two contexts imply
+    scaling: Settings
+
+    @classmethod
+    def read(cls, config: Settings) -> "Rotary":
+        rope = config.section("rope_scaling" if config.get("rope_scaling") else "rope_parameters")
+        rope.refuse(["mrope_section", "full_attention", "sliding_attention"])
+        kind = rope.choice("rope_type" if rope.get("rope_type") else "type", SCALINGS, "default")
+        if kind == "su" or (kind == "yarn" and rope.get("long_factor")):  # early Phi-3 configs
+            kind = "longrope"
+        context, key = config.size("max_position_embeddings"), "original_max_position_embeddings"
+        trained = config.size(key, rope.size(key, context))
+        return cls(
+            kind,
+            rope.number("rope_theta", config.number("rope_theta", 10000.0)),
+            rope.number("partial_rotary_factor", config.number("partial_rotary_factor", 1)),
+            trained,
+            rope.number("factor", None if kind in ("linear", "llama3") else context / trained),
+            rope,
+        )
+
+    def frequencies(self, head_dim: int) -> list[float]:
+        """Before any scaling."""
+        width = int(head_dim * self.share + 1e-6)
+        if width % 2 or not 0 < width <= head_dim or self.base <= 1:
+            raise self.scaling.error(
+                f"cannot turn {width} features of {head_dim} in pairs at rope_theta {self.base:g}"
+            )
+        ratio = _EXACT.power(Decimal(self.base), _EXACT.divide(-2, width))
+        return [float(_EXACT.power(ratio, pair)) for pair in range(width // 2)]
+
+
+def _blend(rope: Rotary, frequency: float, kept: float) -> float:
+    kept = min(max(kept, 0), 1)
+    return frequency * (kept + (1 - kept) / rope.stretch)
+
+
+def _linear(rope: Rotary, frequencies: list[float]) -> Angles:
+    return Angles(tuple(frequency / rope.stretch for frequency in frequencies))
+
+
+def _llama3(rope: Rotary, frequencies: list[float]) -> Angles:
     """Slow frequencies are divided by the factor, fast ones kept, and those between blended."""
-    factor, trained = rope.number("factor"), rope.size("original_max_position_embeddings")
-    slow, fast = rope.number("low_freq_factor"), rope.number("high_freq_factor")
+    slow, fast = rope.scaling.number("low_freq_factor"), rope.scaling.number("high_freq_factor")
     if fast < slow:
-        raise rope.error("high_freq_factor is below low_freq_factor")
-
-    def scaled(frequency: float) -> float:
-        turns = trained * frequency / math.tau
-        kept = 0 if turns <= slow else 1 if turns >= fast else (turns - slow) / (fast - slow)
-        return frequency * (kept + (1 - kept) / factor)
-
-    return [scaled(frequency) for frequency in frequencies]
+        raise rope.scaling.error("high_freq_factor is below low_freq_factor")
+    kept = [
+        (rope.trained * each / math.tau - slow) / max(fast - slow, 1e-9) for each in frequencies
+    ]
+    return Angles(tuple(_blend(rope, *pair) for pair in zip(frequencies, kept, strict=True)))
 
 
-SCALINGS: dict[str, Scaling] = {
-    "default": lambda frequencies, _: frequencies,
+def _yarn(rope: Rotary, frequencies: list[float]) -> Angles:
+    """Blends likewise, but by a pair's index, and makes the angles' cos and sin larger."""
+    settings, pairs = rope.scaling, len(frequencies)
+
+    def pair_with(turns: float) -> float:
+        return pairs * _log(rope.trained / (turns * math.tau)) / _log(rope.base)
+
+    def gain(slope: float) -> float:
+        return 1 + 0.1 * slope * _log(max(rope.stretch, 1))
+
+    first, last = (
+        pair_with(settings.number("beta_fast", 32)),
+        pair_with(settings.number("beta_slow", 1)),
+    )
+    if settings.flag("truncate", True):
+        first, last = math.floor(first), math.ceil(last)
+    first, last = max(first, 0), min(last, 2 * pairs - 1)
+    amplitude = gain(1)
+    if settings.get("mscale") and settings.get("mscale_all_dim"):
+        amplitude = gain(settings.number("mscale")) / gain(settings.number("mscale_all_dim"))
+    blended = (
+        _blend(rope, frequency, 1 - (pair - first) / (last - first or 0.001))
+        for pair, frequency in enumerate(frequencies)
+    )
+    amplitude = settings.number("attention_factor", amplitude) * settings.number("attn_factor", 1)
+    return Angles(tuple(blended), amplitude)
+
+
+def _longrope(rope: Rotary, frequencies: list[float]) -> Angles:
+    """A divisor for each frequency, from one list within the trained context, or one past it."""
+    rope.scaling.refuse(["short_mscale", "long_mscale"])
+    short, long = (
+        tuple(map(float.__truediv__, frequencies, rope.scaling.numbers(key, len(frequencies))))
+        for key in ("short_factor", "long_factor")
+    )
+    amplitude = math.sqrt(1 + _log(max(rope.stretch, 1)) / _log(max(rope.trained, 2)))
+    return Angles(short, rope.scaling.number("attention_factor", amplitude), long, rope.trained)
+
+
+SCALINGS: dict[str, Callable[[Rotary, list[float]], Angles]] = {
+    "default": lambda _, frequencies: Angles(tuple(frequencies)),
     "linear": _linear,
     "llama3": _llama3,
+    "yarn": _yarn,
+    "longrope": _longrope,
+    "su": _longrope,
 }
 
 
-def rotary_angles(config: Settings, head_dim: int) -> Angles:
-    """Reads both layouts: `rope_theta` with `rope_scaling`, and `rope_parameters`."""
-    rope = config.section("rope_scaling" if config.get("rope_scaling") else "rope_parameters")
-    kind = rope.choice("rope_type" if rope.get("rope_type") else "type", SCALINGS, "default")
-    base = rope.number("rope_theta", config.number("rope_theta", 10000.0))
-    for settings in (config, rope):
-        settings.choice("partial_rotary_factor", [1], 1)
-    config.choice("rope_interleaved", [False], False)
-    if head_dim % 2:
-        raise config.error(f"rotary embeddings need an even head size, got {head_dim}")
-    # Decimal's results are the same everywhere; the C library's pow() varies in the last bit.
-    exact = Context(prec=24)
-    ratio = exact.power(Decimal(base), exact.divide(-2, head_dim))
-    frequencies = [float(exact.power(ratio, pair)) for pair in range(head_dim // 2)]
-    return Angles(tuple(SCALINGS[kind](frequencies, rope)))
+def rotary_angles(config: Settings, head_dim: int, may_be_partial: bool = False) -> Angles:
+    rope = Rotary.read(config)
+    if rope.share != 1 and not may_be_partial:
+        raise config.error(f"partial_rotary_factor={rope.share:g} is not supported in this family")
+    return SCALINGS[rope.kind](rope, rope.frequencies(head_dim))
+
+
+def context_length(config: Settings) -> int:
+    """As vLLM has it: linear scaling and YaRN stretch the context that the config states."""
+    context = config.size("max_position_embeddings")
+    if config.get("context_includes_scaling"):
+        return context
+    rope = Rotary.read(config)
+    stretched = {"linear": context, "yarn": rope.trained}.get(rope.kind, 0) * rope.stretch
+    return min(max(context, int(stretched)), LARGEST_SIZE)

@@ -1,10 +1,9 @@
-"""How each format stores a matrix, in a checkpoint's row order and in the kernels' panels.
+"""How each format stores a matrix in the kernels' panels.
 
-A panel holds PANEL_CHANNELS output channels over all inputs, one block of inputs after another,
+A panel holds PANEL_CHANNELS output channels over all inputs, one unit of inputs after another,
 so a product reads memory in address order. csrc/kernels/*_product.h read these layouts.
 """
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -13,7 +12,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from forerun.layout import BLOCK_VALUES, PANEL_CHANNELS, Encoding
-from forerun.quantization.rounding import Blocks, round_to_q4_0, round_to_q8_0
+from forerun.quantization.blocks import SCHEMES, Blocks, Rows, Scheme, floats_of
+from forerun.quantization.rounding import narrow, round_to
 
 
 class Format(Protocol):
@@ -21,29 +21,24 @@ class Format(Protocol):
     def name(self) -> str: ...
 
     @property
-    def block_bytes(self) -> int:
-        """Of PANEL_CHANNELS x BLOCK_VALUES weights."""
+    def unit_values(self) -> int: ...
+
+    @property
+    def unit_bytes(self) -> int:
+        """Of PANEL_CHANNELS x unit_values weights."""
 
     @property
     def staging(self) -> tuple[Encoding, int]:
         """The form of the activations that it multiplies, and its zero point."""
 
-    def pack(self, matrix: NDArray[np.float32]) -> NDArray[np.uint8]:
-        """[channels, inputs], whole panels and blocks -> [panels, bytes].
+    def pack(self, rows: Rows) -> NDArray[np.uint8]:
+        """Whole panels and units -> [panels, bytes].
 
         Raises OverflowError if a value is beyond the format's range.
         """
 
     def unpack(self, panels: NDArray[np.uint8]) -> NDArray[np.float32]:
         """[panels, bytes] -> [channels, inputs], padding included."""
-
-
-def _narrow(values: NDArray[np.float32], dtype: Any) -> NDArray[Any]:
-    with np.errstate(over="ignore"):
-        extremes = np.array([values.min(), values.max()]).astype(dtype).astype(np.float32)
-    if not np.isfinite(extremes).all():
-        raise OverflowError
-    return values.astype(dtype, copy=False)
 
 
 @dataclass(frozen=True)
@@ -53,17 +48,16 @@ class FloatFormat:
     name: str
     dtype: Any
     run: int = 1
+    unit_values = BLOCK_VALUES
+    staging = Encoding.STAGED_FLOAT, 0
 
     @property
-    def block_bytes(self) -> int:
+    def unit_bytes(self) -> int:
         return PANEL_CHANNELS * BLOCK_VALUES * int(np.dtype(self.dtype).itemsize)
 
-    @property
-    def staging(self) -> tuple[Encoding, int]:
-        return Encoding.STAGED_FLOAT, 0
-
-    def pack(self, matrix: NDArray[np.float32]) -> NDArray[np.uint8]:
-        runs = _narrow(matrix, self.dtype).view(f"u{self.run * np.dtype(self.dtype).itemsize}")
+    def pack(self, rows: Rows) -> NDArray[np.uint8]:
+        values = np.ascontiguousarray(narrow(floats_of(rows), self.dtype))
+        runs = values.view(f"u{self.run * values.itemsize}")
         panels = runs.reshape(-1, PANEL_CHANNELS, runs.shape[1]).transpose(0, 2, 1)
         return np.ascontiguousarray(panels).reshape(len(panels), -1).view(np.uint8)
 
@@ -75,44 +69,92 @@ class FloatFormat:
 
 @dataclass(frozen=True)
 class BlockFormat:
-    """weight = scale * (code - zero_point), with a float16 scale for each block of a channel.
+    """One unit of a panel is
 
-    One block of a panel is scales [channel], then codes [line][channel][4 bytes].
+        float16 [scale, any minimum][channel]
+        int8    [pair of blocks][channel][4 factors], if it has them
+        uint8   [block][line][channel][4 consecutive inputs]
+
+    With 8 bits a line is a quad of inputs. Otherwise line i has the low four bits of quads i and
+    i + 4, and one or two more lines have the high bits of all quads, in order from the lowest.
     """
 
-    name: str
-    bits: int
-    zero_point: int
-    round: Callable[[NDArray[np.float32]], Blocks]
+    scheme: Scheme
 
     @property
-    def block_bytes(self) -> int:
-        return PANEL_CHANNELS * (2 + BLOCK_VALUES * self.bits // 8)
+    def name(self) -> str:
+        return self.scheme.name
+
+    @property
+    def unit_values(self) -> int:
+        return self.scheme.unit_values
+
+    @property
+    def unit_bytes(self) -> int:
+        return PANEL_CHANNELS * sum(self._field_bytes)
 
     @property
     def staging(self) -> tuple[Encoding, int]:
-        return Encoding.STAGED_INT8, self.zero_point
+        encoding = Encoding.STAGED_HALVES if self.scheme.has_halves else Encoding.STAGED_INT8
+        return encoding, self.scheme.zero_point
 
-    def pack(self, matrix: NDArray[np.float32]) -> NDArray[np.uint8]:
-        blocks = matrix.shape[1] // BLOCK_VALUES
-        scales, codes = self.round(matrix.reshape(-1, PANEL_CHANNELS, blocks, BLOCK_VALUES))
-        quads = codes.view(np.uint32)  # [panel, channel, block, 8]
-        lines = quads if self.bits == 8 else quads[..., :4] | quads[..., 4:] << 4
-        fields = (
-            _narrow(scales, np.float16).transpose(0, 2, 1),
-            lines.transpose(0, 2, 3, 1).reshape(len(lines), blocks, -1),
-        )
-        joined = np.concatenate([np.ascontiguousarray(f).view(np.uint8) for f in fields], axis=2)
-        return joined.reshape(len(joined), -1)
+    @property
+    def _field_bytes(self) -> list[int]:
+        scheme = self.scheme
+        factors = 2 * scheme.unit_blocks * scheme.has_factors
+        return [2 + 2 * scheme.has_minimum, factors, scheme.unit_values * scheme.bits // 8]
+
+    def pack(self, rows: Rows) -> NDArray[np.uint8]:
+        _, codes, scales, factors = round_to(self.scheme, rows)
+        channels, units, _ = codes.shape
+        lines = np.ascontiguousarray(codes).view(np.uint32).reshape(channels, units, -1, 8)
+        if self.scheme.bits < 8:
+            quads, high_bits = lines, self.scheme.bits - 4
+            lines = np.zeros((*quads.shape[:3], self.scheme.bits), np.uint32)
+            low = quads & 0x0F0F0F0F if high_bits else quads
+            lines[..., :4] = low[..., :4] | low[..., 4:] << 4
+            for quad in range(8 if high_bits else 0):
+                line, shift = divmod(quad * high_bits, 8)
+                lines[..., 4 + line] |= (quads[..., quad] >> 4 & 0x03030303) << shift
+        fields: list[NDArray[Any]] = [scales, np.ascontiguousarray(factors).view(np.uint32), lines]
+        by_panel = [
+            field.reshape(-1, PANEL_CHANNELS, units, field[0, 0].size).transpose(0, 2, 3, 1)
+            for field in fields
+            if field.size
+        ]
+        parts = [
+            np.ascontiguousarray(f).reshape(len(f), units, -1).view(np.uint8) for f in by_panel
+        ]
+        return np.concatenate(parts, axis=2).reshape(channels // PANEL_CHANNELS, -1)
 
     def unpack(self, panels: NDArray[np.uint8]) -> NDArray[np.float32]:
-        blocks = panels.reshape(len(panels), -1, self.block_bytes)
-        scales = blocks[..., : 2 * PANEL_CHANNELS].view(np.float16).astype(np.float32)
-        lines = blocks[..., 2 * PANEL_CHANNELS :].reshape(*blocks.shape[:2], -1, PANEL_CHANNELS, 4)
-        quads = lines if self.bits == 8 else np.concatenate([lines & 15, lines >> 4], axis=2)
-        values = (quads.astype(np.float32) - self.zero_point) * scales[:, :, None, :, None]
-        matrix: NDArray[np.float32] = values.transpose(0, 3, 1, 2, 4)
-        return matrix.reshape(len(panels) * PANEL_CHANNELS, -1)
+        units = panels.reshape(len(panels), -1, self.unit_bytes)
+        shape = len(panels) * PANEL_CHANNELS, units.shape[1]
+
+        def by_channel(field: NDArray[np.uint8], dtype: Any) -> NDArray[Any]:
+            items = np.ascontiguousarray(field).view(dtype)
+            items = items.reshape(
+                *units.shape[:2], items.shape[2] // PANEL_CHANNELS, PANEL_CHANNELS
+            )
+            return np.ascontiguousarray(items.transpose(0, 3, 1, 2)).reshape(*shape, items.shape[2])
+
+        scales, factors, codes = np.split(
+            units, PANEL_CHANNELS * np.cumsum(self._field_bytes[:2]), 2
+        )
+        quads = lines = by_channel(codes, np.uint32).reshape(*shape, -1, self.scheme.bits)
+        if self.scheme.bits < 8:
+            quads = np.concatenate([lines[..., :4], lines[..., :4] >> 4], axis=3) & 0x0F0F0F0F
+            high_bits = self.scheme.bits - 4
+            for quad in range(8 if high_bits else 0):
+                line, shift = divmod(quad * high_bits, 8)
+                mask = 0x01010101 * ((1 << high_bits) - 1)
+                quads[..., quad] |= (lines[..., 4 + line] >> shift & mask) << 4
+        return Blocks(
+            self.scheme,
+            quads.view(np.uint8).reshape(*shape, -1),
+            by_channel(scales, np.float16),
+            by_channel(factors, np.uint32).view(np.int8),
+        ).values()
 
 
 FLOAT_FORMATS: dict[str, Format] = {
@@ -120,26 +162,34 @@ FLOAT_FORMATS: dict[str, Format] = {
     "float16": FloatFormat("float16", np.float16),
     "bfloat16": FloatFormat("bfloat16", ml_dtypes.bfloat16, run=2),
 }
-QUANTIZED_FORMATS: dict[str, Format] = {
-    "q8_0": BlockFormat("q8_0", bits=8, zero_point=128, round=round_to_q8_0),
-    "q4_0": BlockFormat("q4_0", bits=4, zero_point=8, round=round_to_q4_0),
-}
-FORMATS = FLOAT_FORMATS | QUANTIZED_FORMATS
+FORMATS = FLOAT_FORMATS | {name: BlockFormat(scheme) for name, scheme in SCHEMES.items()}
+QUANTIZATIONS = ("q8_0", "q4_0")  # What a model can be quantized to; the rest come from GGUF files.
+
+
+def bits_per_weight(format: Format) -> float:
+    return 8 * format.unit_bytes / (PANEL_CHANNELS * format.unit_values)
 
 
 def panel_bytes(format: Format, columns: int) -> int:
-    return -(-columns // BLOCK_VALUES) * format.block_bytes
+    return -(-columns // format.unit_values) * format.unit_bytes
 
 
 def matrix_bytes(format: Format, channels: int, columns: int) -> int:
     return -(-channels // PANEL_CHANNELS) * panel_bytes(format, columns)
 
 
-def pack_matrix(format: Format, matrix: NDArray[np.float32]) -> NDArray[np.uint8]:
-    """Pads with zeros to whole panels and blocks, and returns the panels' bytes."""
-    padding = (0, -matrix.shape[0] % PANEL_CHANNELS), (0, -matrix.shape[1] % BLOCK_VALUES)
-    padded = np.pad(matrix, padding) if padding != ((0, 0), (0, 0)) else matrix
-    return format.pack(np.ascontiguousarray(padded)).reshape(-1)
+def pack_matrix(format: Format, rows: Rows) -> NDArray[np.uint8]:
+    """Pads with zeros to whole panels and units, and returns the panels' bytes."""
+
+    def padded(array: NDArray[Any], unit: int = 1) -> NDArray[Any]:
+        padding = [(0, -len(array) % PANEL_CHANNELS), (0, -array.shape[1] % unit), (0, 0)]
+        return np.pad(array, padding[: array.ndim]) if np.any(padding) else array
+
+    if isinstance(rows, Blocks) and rows.scheme.name == format.name:
+        rows = Blocks(rows.scheme, padded(rows.codes), padded(rows.scales), padded(rows.factors))
+    else:
+        rows = padded(floats_of(rows), format.unit_values)
+    return format.pack(rows).reshape(-1)
 
 
 def unpack_matrix(

@@ -1,35 +1,54 @@
-"""Rounds weights to GGUF's blocks. Only IEEE-exact steps, so every machine gets the same codes."""
+"""Rounds weights to blocks. Only IEEE-exact steps, so every machine gets the same codes."""
 
-from typing import NamedTuple
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-
-class Blocks(NamedTuple):
-    scales: NDArray[np.float32]  # [...]
-    codes: NDArray[np.uint8]  # [..., 32], with the zero point added
-
-
-def _in_steps_of(values: NDArray[np.float32], scales: NDArray[np.float32]) -> NDArray[np.float32]:
-    # A scale this small is 0 as a float16, and its inverse may not be finite.
-    usable = np.abs(scales) > 1e-30
-    inverse = np.divide(np.float32(1), scales, out=np.zeros_like(scales), where=usable)
-    steps: NDArray[np.float32] = values * inverse[..., None]
-    return steps
+from forerun import native
+from forerun.layout import BLOCK_VALUES
+from forerun.quantization.blocks import Blocks, Rows, Scheme, floats_of
 
 
-def round_to_q8_0(values: NDArray[np.float32]) -> Blocks:
-    scales = np.abs(values).max(axis=-1) / np.float32(127)
-    steps = _in_steps_of(values, scales)
-    steps += np.copysign(np.nextafter(np.float32(0.5), np.float32(0)), steps)  # halves away from 0
-    return Blocks(scales, steps.astype(np.int8).view(np.uint8) ^ np.uint8(128))
+def narrow(values: NDArray[np.float32], dtype: Any) -> NDArray[Any]:
+    """Raises OverflowError if a value is beyond the type's range."""
+    with np.errstate(over="ignore"):
+        extremes = np.array([values.min(), values.max()]).astype(dtype).astype(np.float32)
+    if not np.isfinite(extremes).all():
+        raise OverflowError
+    return values.astype(dtype, copy=False)
 
 
-def round_to_q4_0(values: NDArray[np.float32]) -> Blocks:
-    # The codes run from -8 to 7, so the scale's sign puts the largest weight at the longer end.
-    peaks = np.take_along_axis(values, np.abs(values).argmax(axis=-1, keepdims=True), axis=-1)
-    scales = peaks[..., 0] / np.float32(-8)
-    steps = _in_steps_of(values, scales)
-    steps += np.float32(8.5)
-    return Blocks(scales, np.minimum(steps.astype(np.uint8), np.uint8(15)))
+def round_to(scheme: Scheme, rows: Rows) -> Blocks:
+    """For a scheme without a minimum, and whole units. Blocks of that scheme stay as they are."""
+    if isinstance(rows, Blocks) and rows.scheme == scheme:
+        return rows
+    matrix = floats_of(rows)
+    size = BLOCK_VALUES // 2 if scheme.has_halves else BLOCK_VALUES
+    groups = np.ascontiguousarray(matrix).reshape(len(matrix), -1, scheme.unit_values // size, size)
+    # llama.cpp's 8-bit kernels negate codes, which -128 does not survive.
+    least, most = max(-scheme.zero_point, -127), scheme.zero_point - 1
+    steps = np.empty(groups.shape[:3], np.float32)
+    native.kernels().search_scales(groups.reshape(-1), least, most, steps.reshape(-1))
+
+    if scheme.has_factors:
+        peaks = np.take_along_axis(steps, np.abs(steps).argmax(axis=2, keepdims=True), axis=2)
+        scales = narrow(peaks / np.float32(-128), np.float16)
+        factors = _nearest(steps, scales.astype(np.float32), -128, 127)
+        steps = scales.astype(np.float32) * factors
+    else:
+        scales, factors = narrow(steps, np.float16), np.empty((*steps.shape[:2], 0), np.int8)
+        steps = scales.astype(np.float32)
+    codes = _nearest(groups, steps[..., None], least, most).view(np.uint8)
+    codes += np.uint8(scheme.zero_point)
+    return Blocks(scheme, codes.reshape(*steps.shape[:2], -1), scales, factors)
+
+
+def _nearest(
+    values: NDArray[np.float32], steps: NDArray[np.float32], least: int, most: int
+) -> NDArray[np.int8]:
+    counts = values * np.divide(np.float32(1), steps, out=np.zeros_like(steps), where=steps != 0)
+    codes: NDArray[np.int8] = (
+        np.rint(counts, out=counts).clip(least, most, out=counts).astype(np.int8)
+    )
+    return codes

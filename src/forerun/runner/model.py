@@ -2,36 +2,59 @@
 
 import logging
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
-from forerun.checkpoints.locate import locate
+import numpy as np
+from numpy.typing import NDArray
+
+from forerun.checkpoints.dummy import random_weights
+from forerun.checkpoints.locate import locate, open_checkpoint
 from forerun.checkpoints.packed import PackedLayout, WeightFile
-from forerun.checkpoints.tensors import Tensors
-from forerun.errors import ModelError
-from forerun.files import read_json_object
+from forerun.checkpoints.source import Checkpoint
 from forerun.graph.ops import Graph, Weight
-from forerun.models import family_of
-from forerun.models.settings import Settings
-from forerun.quantization.formats import FLOAT_FORMATS, FORMATS, Format
+from forerun.machine import format_bytes
+from forerun.models import Family, family_of, rope
+from forerun.quantization.choice import choose_format
+from forerun.quantization.formats import FLOAT_FORMATS, FORMATS, matrix_bytes
+from forerun.settings import Settings
 
 
 @dataclass(frozen=True)
-class Outline:
-    """What the config tells, without a download of the weights."""
-
+class Model:
+    name: str
+    checkpoint: Checkpoint
+    family: Family
     config: Settings
     graph: Graph
+    stored: dict[Weight, str]  # the format that each weight has in the checkpoint
+    layout: PackedLayout
+    is_dummy: bool  # Its weights are random, and only its config is read.
 
-    @staticmethod
-    def open(name: str, revision: str | None) -> "Outline":
-        return Outline.read(locate(name, revision, weights=False))
+    @classmethod
+    def load(
+        cls,
+        name: str,
+        revision: str | None,
+        dtype: str,
+        quantization: str | None,
+        *,
+        is_dummy: bool = False,
+    ) -> "Model":
+        def describe(path: Path, is_dummy: bool = True) -> Model:
+            checkpoint = open_checkpoint(path, weights=not is_dummy)
+            family = family_of(checkpoint.config)
+            config = family.settings(checkpoint.config)
+            graph = family.definition.build(config, checkpoint.names)
+            stored = {weight: checkpoint.stored_format(weight) for weight in graph.weights}
+            checkpoint.check_unused(graph.weights)
+            layout = _layout(graph, stored, dtype, quantization)
+            return cls(name, checkpoint, family, config, graph, stored, layout, is_dummy)
 
-    @staticmethod
-    def read(folder: Path) -> "Outline":
-        config = read_config(folder)
-        return Outline(config, family_of(config).build(config, ()))
+        return describe(locate(name, revision, weights=not is_dummy, vet=describe), is_dummy)
+
+    def converted(self, dtype: str, quantization: str | None) -> "Model":
+        return replace(self, layout=_layout(self.graph, self.stored, dtype, quantization))
 
     @property
     def vocabulary(self) -> int:
@@ -39,36 +62,7 @@ class Outline:
 
     @property
     def context_length(self) -> int:
-        return self.config.size("max_position_embeddings", 2048)
-
-    @property
-    def stored_format(self) -> str:
-        """The config's claim, which the tensors need not bear out."""
-        named = self.config.get("dtype", self.config.get("torch_dtype"))
-        return named if named in ("float16", "bfloat16") else "float32"
-
-
-@dataclass(frozen=True)
-class Model(Outline):
-    name: str
-    folder: Path
-    generation_config: dict[str, Any]
-    tensors: Tensors
-    layout: PackedLayout
-
-    @classmethod
-    def load(cls, name: str, revision: str | None, dtype: str, quantization: str | None) -> "Model":
-        folder = locate(name, revision, weights=True, vet=Outline.read)
-        config = read_config(folder)
-        family = family_of(config)
-        tensors = Tensors(folder)
-        graph = family.build(config, set(tensors.names))
-        stored = {weight: tensors.stored_format(weight) for weight in graph.weights}
-        _warn_of_unused(set(tensors.names) - {weight.name for weight in graph.weights}, folder)
-        formats = choose_formats(graph, stored, dtype, quantization)
-        generation = read_json_object(folder / "generation_config.json", optional=True)
-        layout = PackedLayout.of(graph.weights, formats)
-        return cls(config, graph, name, folder, generation, tensors, layout)
+        return rope.context_length(self.config)
 
     @property
     def format_name(self) -> str:
@@ -79,35 +73,39 @@ class Model(Outline):
     def is_quantized(self) -> bool:
         return any(format.name not in FLOAT_FORMATS for format in self.layout.formats.values())
 
+    def eos_tokens(self, of_tokenizer: int | None) -> list[int]:
+        generation = self.checkpoint.generation_config
+        named = generation.get("eos_token_id", self.config.get("eos_token_id"))
+        candidates = [of_tokenizer, *(named if isinstance(named, list) else [named])]
+        valid = (t for t in candidates if isinstance(t, int) and 0 <= t < self.vocabulary)
+        return list(dict.fromkeys(valid))
+
     def weight_file(self) -> WeightFile:
         label = f"{Path(self.name).resolve().name}-{self.format_name}"
-        return WeightFile(label, self.tensors, self.layout)
+        return WeightFile(label, self.checkpoint, self.layout)
+
+    def packed_weights(self, threads: int) -> NDArray[np.uint8]:
+        formats = self.layout.formats
+        if foreign := [weight for weight in formats if self.stored[weight] not in FORMATS]:
+            logging.getLogger("forerun").warning(
+                "%s has no kernel, so %d tensors run as %s and take %s; all weights take %s",
+                ", ".join(sorted({self.stored[weight] for weight in foreign})),
+                len(foreign),
+                formats[foreign[0]].name,
+                format_bytes(sum(matrix_bytes(formats[each], *each.shape) for each in foreign)),
+                format_bytes(self.layout.size),
+            )
+        return random_weights(self.layout) if self.is_dummy else self.weight_file().map(threads)
 
 
-def _warn_of_unused(names: set[str], folder: Path) -> None:
-    if unused := [name for name in names if "model.layers." in name and "inv_freq" not in name]:
-        logging.getLogger("forerun").warning(
-            "%s: the config has no use for %d tensors, such as %s, so answers may be wrong",
-            *(folder, len(unused), min(unused)),
-        )
-
-
-def read_config(folder: Path) -> Settings:
-    path = folder / "config.json"
-    if not path.is_file():
-        raise ModelError(f"{folder} has no config.json")
-    return Settings(read_json_object(path), str(path))
-
-
-def choose_formats(
+def _layout(
     graph: Graph, stored: dict[Weight, str], dtype: str, quantization: str | None
-) -> dict[Weight, Format]:
+) -> PackedLayout:
     """A format for each matrix. Vectors stay float32."""
-    formats = {}
-    for weight in graph.weights:
-        if len(weight.shape) == 2:
-            name = quantization or (stored[weight] if dtype == "auto" else dtype)
-            # The head's errors go straight into the logits, so it keeps 8 bits.
-            is_head = weight == graph.weights[-1]
-            formats[weight] = FORMATS["q8_0" if quantization and is_head else name]
-    return formats
+    head = graph.weights[-1]
+    formats = {
+        weight: choose_format(stored[weight], dtype, quantization, weight.shape[1], weight == head)
+        for weight in graph.weights
+        if len(weight.shape) == 2
+    }
+    return PackedLayout.of(graph.weights, formats)

@@ -27,10 +27,10 @@ class Runner:
         )
         self.max_rows = min(config.max_num_batched_tokens, num_pages * config.block_size)
         self.pages = PagePool(num_pages, config.block_size)
-        self.packed = model.weight_file().map(self.num_threads)
+        self.packed = model.packed_weights(self.num_threads)
         weights = {w: self.packed[begin:end] for w, (begin, end) in model.layout.extents.items()}
         setup = Setup(
-            graph=model.graph,
+            graph=model.graph.for_length(self.max_model_len),
             formats=model.layout.formats,
             weights=weights,
             num_pages=num_pages,

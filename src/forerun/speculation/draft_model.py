@@ -6,27 +6,13 @@ from dataclasses import dataclass, field
 
 from forerun import native
 from forerun.backends.step import Span, Step
-from forerun.errors import ModelError
 from forerun.runner.runner import Runner
 from forerun.runner.table import PageTable
 from forerun.sampling.sampler import NO_TOKEN, Logits
 from forerun.speculation.protocol import Context, Draft, Proposer
-from forerun.text.tokenizer import Tokenizer
 
 # Once a draft is this unlikely to be right so far, a further token is not worth a pass.
 UNSURE_BELOW = 0.3
-
-
-def require_same_tokenizer(target: Tokenizer, draft: Tokenizer, name: str) -> None:
-    """One may go on where the other ends, and special tokens may have other names."""
-    theirs, ours = ({i: t for t, i in each.get_vocab().items()} for each in (draft, target))
-    renamable = target.added_token_ids & draft.added_token_ids
-    for token in sorted(ours.keys() & theirs.keys() - renamable):
-        if ours[token] != theirs[token]:
-            raise ModelError(
-                f"the draft model {name} has another tokenizer than the target: id {token} is "
-                f"{theirs[token]!r} there, and {ours[token]!r} in the target"
-            )
 
 
 @dataclass

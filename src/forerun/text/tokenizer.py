@@ -1,14 +1,12 @@
 """A tokenizer with the commonly used part of transformers' interface."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 import tokenizers
 
 from forerun.errors import ModelError
-from forerun.files import read_json_object, read_text
-from forerun.text.chat_template import Message, find_templates, is_batch, render, template_text
+from forerun.text.chat_template import Message, is_batch, render, template_text
 
 
 class Encoded(dict[str, Any]):
@@ -27,7 +25,7 @@ class Tokenizer:
         """`special_tokens` maps roles such as "eos_token" to their text."""
         backend.no_truncation()
         backend.no_padding()
-        self._backend, self._templates = backend, templates
+        self.backend, self.templates = backend, templates
         self.special_tokens_map = dict(special_tokens)
         self.bos_token, self.eos_token, self.pad_token = texts = [
             special_tokens.get(role) for role in ("bos_token", "eos_token", "pad_token")
@@ -43,34 +41,34 @@ class Tokenizer:
 
     @property
     def vocab_size(self) -> int:
-        size: int = self._backend.get_vocab_size(with_added_tokens=False)
+        size: int = self.backend.get_vocab_size(with_added_tokens=False)
         return size
 
     def __len__(self) -> int:
-        size: int = self._backend.get_vocab_size()
+        size: int = self.backend.get_vocab_size()
         return size
 
     @property
     def chat_template(self) -> str | None:
-        return self._templates.get("default")
+        return self.templates.get("default")
 
     @property
     def added_token_ids(self) -> set[int]:
-        return set(self._backend.get_added_tokens_decoder())
+        return set(self.backend.get_added_tokens_decoder())
 
     def get_vocab(self) -> dict[str, int]:
-        return dict(self._backend.get_vocab())
+        return dict(self.backend.get_vocab())
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
         try:
             text.encode()
         except UnicodeEncodeError as error:
             raise ValueError(f"the text is not valid Unicode at character {error.start}") from None
-        return list(self._backend.encode(text, add_special_tokens=add_special_tokens).ids)
+        return list(self.backend.encode(text, add_special_tokens=add_special_tokens).ids)
 
     def decode(self, token_ids: int | Iterable[int], skip_special_tokens: bool = False) -> str:
         ids = list(token_ids) if isinstance(token_ids, Iterable) else [token_ids]
-        text: str = self._backend.decode(ids, skip_special_tokens)
+        text: str = self.backend.decode(ids, skip_special_tokens)
         return text
 
     def batch_decode(
@@ -79,11 +77,11 @@ class Tokenizer:
         return [self.decode(each, skip_special_tokens) for each in sequences]
 
     def convert_tokens_to_ids(self, tokens: str | Iterable[str]) -> Any:
-        find = self._backend.token_to_id
+        find = self.backend.token_to_id
         return find(tokens) if isinstance(tokens, str) else [find(token) for token in tokens]
 
     def convert_ids_to_tokens(self, ids: int | Iterable[int]) -> Any:
-        find = self._backend.id_to_token
+        find = self.backend.id_to_token
         return find(ids) if isinstance(ids, int) else [find(token) for token in ids]
 
     def apply_chat_template(
@@ -130,34 +128,21 @@ class Tokenizer:
 
     def _template(self, chosen: str | None, has_tools: bool) -> str:
         if chosen is not None:
-            return self._templates.get(chosen) or template_text(chosen)
-        name = "tool_use" if has_tools and "tool_use" in self._templates else "default"
-        if name not in self._templates:
+            return self.templates.get(chosen) or template_text(chosen)
+        name = "tool_use" if has_tools and "tool_use" in self.templates else "default"
+        if name not in self.templates:
             raise ValueError("this model has no chat template; pass one as chat_template")
-        return self._templates[name]
+        return self.templates[name]
 
 
-def load_tokenizer(folder: Path, chat_template: str | Path | None = None) -> Tokenizer:
-    path = folder / "tokenizer.json"
-    if not path.is_file():
-        raise ModelError(f"{folder} has no tokenizer.json; name a folder that has one as tokenizer")
-    definition = read_text(path)
-    try:
-        backend = tokenizers.Tokenizer.from_str(definition)
-    except Exception as error:  # The library raises no narrower type.
-        raise ModelError(f"{path} is damaged: {error}") from None
-    config = read_json_object(folder / "tokenizer_config.json", optional=True)
-    older = read_json_object(folder / "special_tokens_map.json", optional=True)
-    special_tokens = {}
-    for role, token in (*older.items(), *config.items()):
-        text = token.get("content") if isinstance(token, dict) else token
-        if role.endswith("_token") and isinstance(text, str):
-            special_tokens[role] = text
-    # A token with a role is special even where tokenizer.json lists it as an ordinary one.
-    added = {token.content for token in backend.get_added_tokens_decoder().values()}
-    known = [text for text in special_tokens.values() if backend.token_to_id(text) is not None]
-    if unmarked := [text for text in known if text not in added]:
-        backend.add_special_tokens(unmarked)
-    if chat_template is not None:
-        return Tokenizer(backend, special_tokens, {"default": template_text(chat_template)})
-    return Tokenizer(backend, special_tokens, find_templates(folder, config))
+def require_same_tokenizer(target: Tokenizer, other: Tokenizer, owner: str) -> None:
+    """One may go on where the other ends, and special tokens and padding may have other names."""
+    theirs, ours = ({i: t for t, i in each.get_vocab().items()} for each in (other, target))
+    renamable = target.added_token_ids & other.added_token_ids
+    for token in sorted(ours.keys() & theirs.keys() - renamable):
+        texts = {each[token].replace("\u2581", " ") for each in (ours, theirs)}
+        if len(texts) > 1 and f"[PAD{token}]" not in texts:
+            raise ModelError(
+                f"{owner} has another tokenizer than the target: id {token} is "
+                f"{theirs[token]!r} there, and {ours[token]!r} in the target"
+            )

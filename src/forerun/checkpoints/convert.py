@@ -1,0 +1,44 @@
+"""Converts a weight a few rows at a time, so that no tensor is ever whole in float32."""
+
+from collections.abc import Callable, Iterator
+from concurrent.futures import Executor
+
+import numpy as np
+from numpy.typing import NDArray
+
+from forerun.checkpoints.source import Checkpoint
+from forerun.errors import ModelError
+from forerun.graph.ops import Weight
+from forerun.layout import PANEL_CHANNELS
+from forerun.quantization.blocks import Rows, is_finite
+
+VALUES_AT_ONCE = 1 << 18  # Small enough that the temporaries stay in the CPU's cache.
+PIECES_AT_ONCE = 64  # Bounds what piles up if the disk is slower than the threads.
+
+
+def converted(
+    checkpoint: Checkpoint,
+    weight: Weight,
+    format_name: str,
+    encode: Callable[[Rows], NDArray[np.uint8]],
+    executor: Executor,
+) -> Iterator[NDArray[np.uint8]]:
+    """`encode` gets whole panels of a matrix, in order, or all of a vector."""
+    rows = step = weight.shape[0]
+    if len(weight.shape) == 2:
+        step = max(1, VALUES_AT_ONCE // (weight.shape[1] * PANEL_CHANNELS)) * PANEL_CHANNELS
+    with checkpoint.reading(weight) as read_rows:
+
+        def piece(first: int) -> NDArray[np.uint8]:
+            values = read_rows(first, min(first + step, rows))
+            problem = "holds NaN or infinite values"
+            try:
+                if is_finite(values):
+                    return encode(values)
+            except OverflowError:
+                problem = f"has values too large for {format_name}"
+            raise ModelError(f"{checkpoint.path}: the tensor {weight.name} {problem}")
+
+        firsts = range(0, rows, step)
+        for begin in range(0, len(firsts), PIECES_AT_ONCE):
+            yield from executor.map(piece, firsts[begin : begin + PIECES_AT_ONCE])

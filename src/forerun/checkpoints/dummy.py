@@ -1,0 +1,33 @@
+"""Random weights in the kernels' layout, to measure a model's shape without its checkpoint."""
+
+from functools import cache
+
+import numpy as np
+from numpy.typing import NDArray
+
+from forerun.checkpoints.packed import PackedLayout
+from forerun.layout import PANEL_CHANNELS
+from forerun.machine import reserve_memory
+from forerun.quantization.formats import FORMATS, pack_matrix
+
+PIECE_CHANNELS = 7 * PANEL_CHANNELS
+
+
+def random_weights(layout: PackedLayout) -> NDArray[np.uint8]:
+    """A matrix repeats a few random panels: it takes the memory and the time of a real one."""
+    memory = reserve_memory(layout.size, huge_pages=True)
+    generator = np.random.default_rng(0)
+
+    @cache
+    def piece(format: str, columns: int) -> NDArray[np.uint8]:
+        values = generator.random((PIECE_CHANNELS, columns), np.float32) - np.float32(0.5)
+        return pack_matrix(FORMATS[format], values / np.sqrt(np.float32(columns)))
+
+    for weight, (begin, end) in layout.extents.items():
+        if format := layout.formats.get(weight):
+            panels = piece(format.name, weight.shape[1])
+            for first in range(begin, end, panels.size):
+                memory[first:end][: panels.size] = panels[: end - first]
+        else:
+            memory[begin:end].view(np.float32)[:] = 0.5 + generator.random(weight.shape, np.float32)
+    return memory

@@ -1,0 +1,140 @@
+"""A folder in Hugging Face's layout: a config, and safetensors files, sharded or not."""
+
+import logging
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import ml_dtypes  # noqa: F401  Registers bfloat16 with NumPy, where safetensors looks for it.
+import numpy as np
+from numpy.typing import NDArray
+from safetensors import SafetensorError, safe_open
+
+from forerun.checkpoints.source import RowReader
+from forerun.errors import ModelError
+from forerun.files import read_json_object, refuse_lfs_pointer
+from forerun.graph.ops import Weight
+from forerun.quantization.blocks import Rows
+from forerun.settings import Settings
+
+CONFIG_FILE = "config.json"
+SINGLE_FILE, INDEX_FILE = "model.safetensors", "model.safetensors.index.json"
+STORED_FORMATS = {"F32": "float32", "F16": "float16", "BF16": "bfloat16", "F64": "float32"}
+
+
+class _Entry(NamedTuple):
+    file: Path
+    name: str
+    shape: tuple[int, ...]
+    dtype: str
+
+
+def shard_names(index: Path) -> list[str]:
+    shards = read_json_object(index).get("weight_map")
+    if not isinstance(shards, dict) or not shards:
+        raise ModelError(f"{index} has no weight_map")
+    for name in shards.values():
+        if not isinstance(name, str) or Path(name).name != name:
+            raise ModelError(f"{index} names the shard {name!r}, which is not a file of its folder")
+    return sorted(set(shards.values()))
+
+
+def weight_files(folder: Path) -> list[Path]:
+    if (folder / SINGLE_FILE).is_file():
+        return [folder / SINGLE_FILE]
+    if (folder / INDEX_FILE).is_file():
+        files = [folder / name for name in shard_names(folder / INDEX_FILE)]
+        for file in files:
+            if not file.is_file():
+                raise ModelError(f"{file} is missing, though {INDEX_FILE} lists it")
+        return files
+    raise ModelError(f"{folder} has neither {SINGLE_FILE} nor {INDEX_FILE}")
+
+
+def _open(file: Path) -> Any:
+    with file.open("rb") as stream:
+        refuse_lfs_pointer(file, stream.read(64))
+    try:
+        return safe_open(file, framework="numpy")
+    except SafetensorError as error:
+        raise ModelError(
+            f"{file} is truncated or damaged ({error}). Delete it and download it again."
+        ) from None
+
+
+def text_name(name: str) -> str:
+    """A multimodal checkpoint nests its text model, in one of two ways."""
+    return name.removeprefix("language_model.").replace("model.language_model.", "model.", 1)
+
+
+class ConfigOnly:
+    """A folder whose weights are not read, and need not be there."""
+
+    def __init__(self, folder: Path) -> None:
+        if not (folder / CONFIG_FILE).is_file():
+            raise ModelError(f"{folder} has no {CONFIG_FILE}")
+        self.path = folder
+        self.config = Settings(read_json_object(folder / CONFIG_FILE), str(folder / CONFIG_FILE))
+        self.generation_config = read_json_object(folder / "generation_config.json", optional=True)
+        self.files: list[Path] = []
+        self._entries: dict[str, _Entry] = {}
+
+    @property
+    def names(self) -> Collection[str]:
+        return self._entries.keys()
+
+    def stored_format(self, weight: Weight) -> str:
+        """The config's claim, which the tensors need not bear out."""
+        named = self.config.get("dtype", self.config.get("torch_dtype"))
+        return named if named in ("float16", "bfloat16") else "float32"
+
+    def check_unused(self, used: Collection[Weight]) -> None:
+        spare = self._entries.keys() - {weight.name for weight in used}
+        if unused := [n for n in spare if n.startswith("model.layers.") and "inv_freq" not in n]:
+            logging.getLogger("forerun").warning(
+                "%s: the config has no use for %d tensors, such as %s, so answers may be wrong",
+                *(self.path, len(unused), min(unused)),
+            )
+
+    @contextmanager
+    def reading(self, weight: Weight) -> Iterator[RowReader]:
+        entry = self._entry(weight)
+        with _open(entry.file) as archive:
+            part, first = archive.get_slice(entry.name), weight.first_row
+
+            def read(begin: int, end: int) -> Rows:
+                rows: NDArray[np.float32] = part[first + begin : first + end].astype(
+                    np.float32, copy=False
+                )
+                return np.add(rows, np.float32(1)) if weight.less_one else rows
+
+            yield read
+
+    def _entry(self, weight: Weight) -> _Entry:
+        if weight.name not in self._entries:
+            raise ModelError(f"the tensor {weight.name} is missing from {self.path}")
+        return self._entries[weight.name]
+
+
+class Folder(ConfigOnly):
+    def __init__(self, folder: Path) -> None:
+        super().__init__(folder)
+        self.files = weight_files(folder)
+        for file in self.files:
+            with _open(file) as archive:
+                for name in archive.keys():  # noqa: SIM118  It is not iterable.
+                    part = archive.get_slice(name)
+                    entry = _Entry(file, name, tuple(part.get_shape()), part.get_dtype())
+                    self._entries[text_name(name)] = entry
+
+    def stored_format(self, weight: Weight) -> str:
+        entry = self._entry(weight)
+        if entry.shape != weight.stored_shape:
+            raise ModelError(
+                f"{entry.file}: {entry.name} has the shape {list(entry.shape)}, "
+                f"but the config implies {list(weight.stored_shape)}"
+            )
+        if entry.dtype not in STORED_FORMATS:
+            raise ModelError(f"{entry.file}: {entry.name} is {entry.dtype}, which is not supported")
+        return STORED_FORMATS[entry.dtype]

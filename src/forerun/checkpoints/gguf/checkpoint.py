@@ -1,0 +1,97 @@
+"""A GGUF file or set, read as the checkpoint that it was converted from."""
+
+import re
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+from forerun.checkpoints.gguf import naming
+from forerun.checkpoints.gguf.config import config_of, generation_config_of
+from forerun.checkpoints.gguf.header import Tensor, read_header
+from forerun.checkpoints.source import RowReader
+from forerun.errors import ModelError
+from forerun.graph.ops import Weight
+from forerun.layout import MAX_HEAD_DIM
+from forerun.quantization.blocks import Rows, floats_of
+
+
+def _stored_bytes(tensor: Tensor) -> NDArray[np.uint8]:
+    """[row, unit, byte], mapped. A vector is one row."""
+    shape = -1, tensor.shape[-1] // tensor.type.unit_values, tensor.type.unit_bytes
+    data = np.memmap(tensor.file, np.uint8, "r", tensor.offset, (tensor.size,))
+    return np.asarray(data).reshape(shape)
+
+
+def _decoded(name: str, tensor: Tensor, data: NDArray[np.uint8]) -> Rows:
+    try:
+        with np.errstate(all="ignore"):  # Values that are not finite are refused later, by name.
+            return tensor.type.read(tensor.type.name, data)
+    except NotImplementedError:
+        raise ModelError(
+            f"{tensor.file}: the tensor {name} has the unsupported type {tensor.type.name}"
+        ) from None
+
+
+def _vector(name: str, tensor: Tensor) -> NDArray[np.float32]:
+    return floats_of(_decoded(name, tensor, _stored_bytes(tensor))).reshape(-1)
+
+
+class GgufCheckpoint:
+    def __init__(self, path: Path) -> None:
+        self.files, metadata, self._tensors = read_header(path)
+        self.path = self.files[0]
+        metadata.choice("general.type", ["model"], "model")
+        name = metadata.choice("general.architecture", naming.ARCHITECTURES, None)
+        self._architecture = naming.ARCHITECTURES[name]
+        divisors = {n: self._divisors(n) for n in naming.FREQUENCY_TENSORS if n in self._tensors}
+        vocabulary = self._tensor("token_embd.weight").shape[0]
+        self.config = config_of(metadata, self._tensors, vocabulary, divisors)
+        self.generation_config = generation_config_of(metadata)
+        # Families look only for these two: the config says what else there is.
+        self.names = [
+            each
+            for each in ("model.embed_tokens.weight", "lm_head.weight")
+            if naming.tensor_name(self._architecture, each) in self._tensors
+        ]
+
+    def stored_format(self, weight: Weight) -> str:
+        name = naming.tensor_name(self._architecture, weight.name)
+        tensor = self._tensor(name)
+        if tensor.shape != weight.stored_shape:
+            raise ModelError(
+                f"{tensor.file}: the tensor {name} has the shape {list(tensor.shape)}, "
+                f"but the metadata implies {list(weight.stored_shape)}"
+            )
+        return tensor.type.name
+
+    def check_unused(self, used: Collection[Weight]) -> None:
+        names = {naming.tensor_name(self._architecture, weight.name) for weight in used}
+        for name, tensor in self._tensors.items():
+            is_vision = re.match(r"(v|mm)\.", name)
+            if name not in names and name not in naming.FREQUENCY_TENSORS and not is_vision:
+                raise ModelError(f"{tensor.file}: the tensor {name:.80} is not supported")
+
+    @contextmanager
+    def reading(self, weight: Weight) -> Iterator[RowReader]:
+        name = naming.tensor_name(self._architecture, weight.name)
+        tensor, head_dim = self._tensor(name), self.config.size("head_dim")
+        order = naming.stored_rows(self._architecture, weight.name, tensor.shape[0], head_dim)
+        rows, data = order[weight.first_row :], _stored_bytes(tensor)
+        if len(tensor.shape) == 1:
+            yield lambda begin, end: _vector(name, tensor)[rows[begin:end]]
+        else:
+            yield lambda begin, end: _decoded(name, tensor, data[rows[begin:end]])
+
+    def _tensor(self, name: str) -> Tensor:
+        if name not in self._tensors:
+            raise ModelError(f"the tensor {name} is missing from {self.path}")
+        return self._tensors[name]
+
+    def _divisors(self, name: str) -> list[float]:
+        tensor = self._tensors[name]
+        if len(tensor.shape) != 1 or not 0 < tensor.shape[0] <= MAX_HEAD_DIM:
+            raise ModelError(f"{tensor.file}: the tensor {name} has the shape {list(tensor.shape)}")
+        return [float(value) for value in _vector(name, tensor)]

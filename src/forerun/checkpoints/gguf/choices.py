@@ -1,0 +1,50 @@
+"""Picks one model, which may be a set of parts, from the GGUF files of a folder or repository."""
+
+import re
+from collections.abc import Iterable
+from pathlib import Path
+
+from forerun.errors import ModelError
+
+PART = re.compile(r"-(\d{5})-of-(\d{5})(?=(\.gguf)?$)", re.IGNORECASE)
+QUANTIZATION = re.compile(r"(?<![a-z\d])(UD-)?([IT]?Q\d\w*|B?FP?16|FP?32)$", re.IGNORECASE)
+
+
+def gguf_names(names: Iterable[str]) -> list[str]:
+    """Vision projectors and importance matrices are GGUF files too, but no models."""
+    others = re.compile(r"mmproj[^/]*$|(^|/)imatrix[^/]*$|imatrix\.gguf$", re.IGNORECASE)
+    return sorted(n for n in names if n.lower().endswith(".gguf") and not others.search(n))
+
+
+def names_in(folder: Path) -> list[str]:
+    paths = [*folder.glob("*"), *folder.glob("*/*.gguf")]
+    return gguf_names(path.relative_to(folder).as_posix() for path in paths)
+
+
+def choose(source: str, names: list[str], tag: str) -> list[str]:
+    """The parts, in order, of the model whose name ends in `tag`. Raises with the choices."""
+    models: dict[str, list[str]] = {}
+    for name in names:
+        models.setdefault(PART.sub("", name)[: -len(".gguf")], []).append(name)
+    if stem := _match(models, tag):
+        return models[stem]
+    if not models:
+        raise ModelError(f"{source} has no GGUF files")
+    labels = []
+    for stem in models:
+        short = QUANTIZATION.search(stem)
+        labels.append(short[0] if short and _match(models, short[0]) == stem else stem)
+    problem = f"has no single GGUF file for {tag!r}" if tag else "holds GGUF files"
+    raise ModelError(
+        f"{source} {problem}. Choose one, as in {source}:{labels[0]}, from: {', '.join(labels)}"
+    )
+
+
+def _match(stems: Iterable[str], tag: str) -> str | None:
+    """Of `m-Q4_0` and `m-UD-Q4_0`, the tag Q4_0 means the first. Of `a-Q4_0` and `b-Q4_0`, none."""
+    tag = PART.sub("", tag).lower().removesuffix(".gguf")
+    ending = re.compile(rf"(^|[-._/]){re.escape(tag)}$", re.IGNORECASE)
+    found = sorted((stem for stem in stems if tag and ending.search(stem)), key=len)
+    leads = [stem[: -len(tag)].rpartition("/")[2] for stem in found]
+    is_clear = all(lead.startswith(leads[0]) and lead != leads[0] for lead in leads[1:])
+    return found[0] if found and is_clear else None

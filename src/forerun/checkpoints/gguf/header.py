@@ -1,0 +1,196 @@
+"""Reads a GGUF file's metadata and table of tensors, and trusts none of it."""
+
+import math
+import mmap
+import struct
+from collections.abc import Iterator, Sequence
+from itertools import pairwise
+from pathlib import Path
+from typing import Any, NamedTuple, overload
+
+from forerun.checkpoints.gguf.choices import PART
+from forerun.errors import ModelError
+from forerun.files import refuse_lfs_pointer
+from forerun.quantization.ggml import TensorType, tensor_type
+from forerun.settings import Settings
+
+MAGIC = b"GGUF"
+# By GGUF's number for a value's type.
+SCALARS = dict(zip((0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12), "BbHhIif?Qqd", strict=True))
+STRING, ARRAY = 8, 9
+# Far above what any model needs, and low enough that a bad file is refused within a second.
+MOST_ENTRIES, MOST_ITEMS, MOST_HEADER_BYTES = 1 << 16, 1 << 22, 1 << 28
+LENGTH = struct.Struct("<Q")
+
+
+class Tensor(NamedTuple):
+    file: Path
+    shape: tuple[int, ...]  # outermost first, unlike in the file
+    type: TensorType
+    offset: int
+    size: int
+
+
+class Header(NamedTuple):
+    files: list[Path]
+    metadata: Settings
+    tensors: dict[str, Tensor]
+
+
+class Strings(Sequence[str]):
+    """An array that is decoded only when it is used: a vocabulary's takes a while."""
+
+    def __init__(self, data: bytes, bounds: list[int]) -> None:
+        self._data, self._bounds = data, bounds  # Each string has its length before it.
+
+    def __len__(self) -> int:
+        return len(self._bounds) - 1
+
+    def __iter__(self) -> Iterator[str]:
+        data = self._data
+        return (data[a + 8 : b].decode(errors="replace") for a, b in pairwise(self._bounds))
+
+    @overload
+    def __getitem__(self, index: int) -> str: ...
+    @overload
+    def __getitem__(self, index: slice) -> list[str]: ...
+    def __getitem__(self, index: int | slice) -> str | list[str]:
+        return list(self)[index]
+
+
+class _Reader:
+    def __init__(self, path: Path, data: mmap.mmap) -> None:
+        self._path, self._data, self._end = path, data, min(len(data), MOST_HEADER_BYTES)
+        self.position, self.place = len(MAGIC), "the header"
+        self._items = 0
+
+    def error(self, problem: str) -> ModelError:
+        return ModelError(f"{self._path} is truncated or damaged: {self.place} {problem}")
+
+    def take(self, size: int) -> bytes:
+        if size > self._end - self.position:
+            raise self.error("runs past the end of the file, or of any sane header")
+        self.position += size
+        return self._data[self.position - size : self.position]
+
+    def numbers(self, code: str, count: int) -> list[Any]:
+        return list(struct.unpack(f"<{count}{code}", self.take(count * struct.calcsize(code))))
+
+    def number(self, code: str, most: int | None = None) -> int:
+        value: int = self.numbers(code, 1)[0]
+        if most is not None and value > most:
+            raise self.error(f"has a count of {value}, and at most {most} is allowed")
+        return value
+
+    def text(self, most: int | None = None) -> str:
+        return self.take(self.number("Q", most)).decode(errors="replace")
+
+    def value(self) -> Any:
+        kind, count = self.number("I"), None
+        if kind == ARRAY:
+            kind, count = self.number("I"), self.number("Q", MOST_ITEMS - self._items)
+            self._items += count
+        if kind == STRING:
+            return self.text() if count is None else self._strings(count)
+        if kind not in SCALARS:
+            raise self.error(f"has a value of the unknown type {kind}")
+        return self.number(SCALARS[kind]) if count is None else self.numbers(SCALARS[kind], count)
+
+    def _strings(self, count: int) -> Strings:
+        data, begin, last, length_at = self._data, self.position, self._end - 8, LENGTH.unpack_from
+        bounds, size = [0], 0
+        for _ in range(count):
+            if begin + size > last:
+                size += 8
+                break
+            size += 8 + length_at(data, begin + size)[0]
+            bounds.append(size)
+        return Strings(self.take(size), bounds)
+
+    def tensor(self) -> Tensor:
+        shape = tuple(self.numbers("Q", self.number("I", 4))[::-1]) or (1,)
+        number, offset = self.number("I"), self.number("Q")
+        kind = tensor_type(number)
+        if kind is None:
+            raise ModelError(f"{self._path}: {self.place} has the unsupported type {number}")
+        if shape[-1] % kind.unit_values:
+            raise self.error(f"has rows of {shape[-1]}, which are not whole {kind.name} blocks")
+        size = math.prod(shape) // kind.unit_values * kind.unit_bytes
+        return Tensor(self._path, shape, kind, offset, size)
+
+
+def _read_part(path: Path) -> Header:
+    with path.open("rb") as file:
+        head = file.read(64)
+        refuse_lfs_pointer(path, head)
+        if not head.startswith(MAGIC):
+            raise ModelError(
+                f"{path} is not a GGUF file. For safetensors, name the folder with config.json."
+            )
+        with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
+            return _parse(path, _Reader(path, data), len(data))
+
+
+def _parse(path: Path, reader: _Reader, file_size: int) -> Header:
+    version = reader.number("I")
+    if version not in (2, 3):
+        kind = "big-endian GGUF" if version and not version & 0xFFFF else f"GGUF version {version}"
+        raise ModelError(f"{path} is {kind}, which is not supported")
+    num_tensors, num_keys = reader.number("Q", MOST_ENTRIES), reader.number("Q", MOST_ENTRIES)
+    values: dict[str, Any] = {}
+    tensors: dict[str, Tensor] = {}
+    tables: list[tuple[str, int, dict[str, Any], Any]] = [
+        ("key", num_keys, values, reader.value),
+        ("tensor", num_tensors, tensors, reader.tensor),
+    ]
+    for noun, count, table, read in tables:
+        for index in range(count):
+            reader.place = f"the name of {noun} {index}"
+            name = reader.text(most=65535)
+            reader.place = f"the {noun} {name if name.isprintable() else ascii(name):.80}"
+            if name in table:
+                raise reader.error("is there twice")
+            table[name] = read()
+
+    metadata = Settings(values, str(path))
+    alignment = metadata.size("general.alignment", 32)
+    start = end = reader.position + -reader.position % alignment
+    for name, tensor in sorted(tensors.items(), key=lambda entry: entry[1].offset):
+        reader.place = f"the tensor {name:.80}"
+        if tensor.offset % alignment or start + tensor.offset < end:
+            raise reader.error("is not aligned, or overlaps another")
+        end = start + tensor.offset + tensor.size
+        if end > file_size:
+            raise reader.error(f"ends at byte {end:,}, but the file has {file_size:,}")
+        tensors[name] = tensor._replace(offset=start + tensor.offset)
+    return Header([path], metadata, tensors)
+
+
+def read_header(path: Path) -> Header:
+    """Of the whole set, if `path` is any part of one."""
+    header = _read_part(path)
+    count = header.metadata.size("split.count", 1, most=99999, least=0)
+    if count <= 1:
+        return header
+    if not PART.search(path.name):
+        raise header.metadata.error(
+            f"a part of a set must be named like x-00001-of-{count:05}.gguf"
+        )
+    parts = []
+    for index in range(count):
+        file = path.with_name(PART.sub(f"-{index + 1:05}-of-{count:05}", path.name))
+        if not file.is_file():
+            raise ModelError(f"{file} is missing: it is part {index + 1} of {count}")
+        parts.append(header if file == path else _read_part(file))
+        stated = [parts[-1].metadata.get(key) for key in ("split.no", "split.count")]
+        if stated != [index, count]:
+            raise ModelError(f"{file} is not part {index + 1} of {count}, whatever its name says")
+    tensors: dict[str, Tensor] = {}
+    for part in parts:
+        if twice := tensors.keys() & part.tensors.keys():
+            raise part.metadata.error(f"the tensor {min(twice):.80} is in an earlier part too")
+        tensors |= part.tensors
+    metadata = parts[0].metadata
+    if (stated_count := metadata.get("split.tensors.count", len(tensors))) != len(tensors):
+        raise metadata.error(f"the set has {len(tensors)} tensors, not {stated_count}")
+    return Header([part.files[0] for part in parts], metadata, tensors)

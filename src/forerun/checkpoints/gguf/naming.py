@@ -1,0 +1,103 @@
+"""What GGUF calls the architectures, settings and tensors, for reading and writing alike."""
+
+import re
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+
+class Architecture(NamedTuple):
+    model_types: tuple[str, ...]  # Hugging Face's. A file that has a window is of the last.
+    # Q and K have the two features of each rotary pair side by side.
+    interleaves: bool = False
+    has_frequency_tensors: bool = False  # llama.cpp reads them only for these.
+    numbers: Mapping[str, str] = {}  # further keys, and the config's for them
+    layer_tensors: Mapping[str, str] = {}  # where they differ from LAYER_TENSORS
+
+
+GRANITE_NUMBERS = {
+    "attention.scale": "attention_multiplier",
+    "embedding_scale": "embedding_multiplier",
+    "residual_scale": "residual_multiplier",
+    "logit_scale": "logits_scaling",
+}
+GEMMA_TENSORS = {
+    "post_attention_layernorm": "post_attention_norm",
+    "pre_feedforward_layernorm": "ffn_norm",
+    "post_feedforward_layernorm": "post_ffw_norm",
+}
+ARCHITECTURES = {
+    "llama": Architecture(("llama", "mistral"), interleaves=True, has_frequency_tensors=True),
+    "qwen2": Architecture(("qwen2",)),
+    "qwen3": Architecture(("qwen3",)),
+    "granite": Architecture(("granite",), True, True, GRANITE_NUMBERS),
+    "phi3": Architecture(("phi3",), has_frequency_tensors=True),
+    "gemma3": Architecture(("gemma3", "gemma3_text"), layer_tensors=GEMMA_TENSORS),
+}
+
+MODEL_TENSORS = {
+    "model.embed_tokens": "token_embd",
+    "model.norm": "output_norm",
+    "lm_head": "output",
+}
+LAYER_TENSORS = {
+    "input_layernorm": "attn_norm",
+    "self_attn.q_proj": "attn_q",
+    "self_attn.k_proj": "attn_k",
+    "self_attn.v_proj": "attn_v",
+    "self_attn.qkv_proj": "attn_qkv",
+    "self_attn.o_proj": "attn_output",
+    "self_attn.q_norm": "attn_q_norm",
+    "self_attn.k_norm": "attn_k_norm",
+    "post_attention_layernorm": "ffn_norm",
+    "mlp.gate_proj": "ffn_gate",
+    "mlp.up_proj": "ffn_up",
+    "mlp.gate_up_proj": "ffn_up",
+    "mlp.down_proj": "ffn_down",
+}
+# Divisors of the rotary frequencies: one list, or longrope's two.
+FREQUENCIES = "rope_freqs.weight"
+SHORT_FREQUENCIES, LONG_FREQUENCIES = "rope_factors_short.weight", "rope_factors_long.weight"
+FREQUENCY_TENSORS = (FREQUENCIES, SHORT_FREQUENCIES, LONG_FREQUENCIES)
+# generation_config.json's keys, by those under general.sampling.
+SAMPLING_KEYS = {
+    "temp": "temperature",
+    "top_k": "top_k",
+    "top_p": "top_p",
+    "min_p": "min_p",
+    "penalty_repeat": "repetition_penalty",
+}
+ENDING_KEYS = [f"tokenizer.ggml.{role}_token_id" for role in ("eos", "eot", "eom")]
+# Many files have no key for the end of a turn, so llama.cpp knows these by their text too.
+ENDING_TOKENS = frozenset(
+    {
+        "<|eot_id|>",
+        "<|eom_id|>",
+        "<|im_end|>",
+        "<|end|>",
+        "<end_of_turn>",
+        "<|endoftext|>",
+        "<|end_of_text|>",
+    }
+)
+
+
+def tensor_name(architecture: Architecture, name: str) -> str:
+    """From Hugging Face's name."""
+    module, _, kind = name.rpartition(".")
+    if layer := re.fullmatch(r"model\.layers\.(\d+)\.(.+)", module):
+        part = architecture.layer_tensors.get(layer[2]) or LAYER_TENSORS[layer[2]]
+        return f"blk.{layer[1]}.{part}.{kind}"
+    return f"{MODEL_TENSORS[module]}.{kind}"
+
+
+def stored_rows(
+    architecture: Architecture, name: str, rows: int, head_dim: int
+) -> NDArray[np.intp]:
+    """For each row of the tensor with Hugging Face's `name`, the file's row that holds it."""
+    order = np.arange(rows)
+    if architecture.interleaves and re.search(r"\.[qk]_proj\.", name):
+        return order.reshape(-1, head_dim // 2, 2).swapaxes(1, 2).reshape(-1)
+    return order

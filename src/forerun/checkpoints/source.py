@@ -1,0 +1,42 @@
+"""What the rest of Forerun sees of a model's files, whatever their format."""
+
+from collections.abc import Callable, Collection
+from contextlib import AbstractContextManager
+from pathlib import Path
+from typing import Any, Protocol
+
+from forerun.graph.ops import Weight
+from forerun.quantization.blocks import Rows
+from forerun.settings import Settings
+
+RowReader = Callable[[int, int], Rows]  # Takes a range of a weight's rows.
+Fingerprint = list[tuple[str, int, int]]
+
+
+class Checkpoint(Protocol):
+    """Configs and tensors go by Hugging Face's names."""
+
+    path: Path
+    config: Settings
+    generation_config: dict[str, Any]
+
+    @property
+    def names(self) -> Collection[str]: ...
+
+    @property
+    def files(self) -> list[Path]:
+        """Those that hold the tensors."""
+
+    def stored_format(self, weight: Weight) -> str:
+        """Raises unless the checkpoint has this weight, in its shape."""
+
+    def check_unused(self, used: Collection[Weight]) -> None:
+        """Warns of, or refuses, tensors that the model has no place for."""
+
+    def reading(self, weight: Weight) -> AbstractContextManager[RowReader]:
+        """What it has read does not stay in memory once it is closed."""
+
+
+def fingerprint(checkpoint: Checkpoint) -> Fingerprint:
+    """Changes when a file does."""
+    return [(str(f.resolve()), f.stat().st_size, f.stat().st_mtime_ns) for f in checkpoint.files]

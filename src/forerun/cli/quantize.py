@@ -1,0 +1,53 @@
+"""Write a model as a quantized GGUF file, which llama.cpp loads too."""
+
+import argparse
+import logging
+import sys
+from pathlib import Path
+
+from forerun import machine
+from forerun.checkpoints.locate import locate
+from forerun.cli import flags
+from forerun.config.engine import EngineConfig
+from forerun.engine.loaded import tokenizer_of
+from forerun.files import check_output
+from forerun.quantization.formats import FLOAT_FORMATS, QUANTIZATIONS
+from forerun.runner.model import Model
+
+FLAGS = {
+    name: flags.MODEL_FLAGS[name]
+    for name in ("tokenizer", "revision", "chat_template", "num_threads")
+}
+
+
+def add_flags(parser: argparse.ArgumentParser) -> None:
+    flags.add_model(parser, FLAGS)
+    parser.add_argument(
+        "-q", "--quantization", required=True, type=str.lower, choices=QUANTIZATIONS
+    )
+    parser.add_argument("-o", "--output", required=True, type=flags.path, metavar="FILE")
+
+
+def run(args: argparse.Namespace) -> int:
+    from forerun.export.gguf_file import write_gguf  # The `gguf` package is slow to import.
+    from forerun.export.vocabulary import tokenizer_metadata
+
+    output: Path = args.output
+    threads = EngineConfig.of(num_threads=args.num_threads).num_threads or machine.usable_cores()
+    check_output(output)
+    model = Model.load(args.model, args.revision, "auto", None)
+    if output.exists() and any(map(output.samefile, model.checkpoint.files)):
+        raise ValueError(f"{output} is the model itself; write to another file")
+    if any(name not in FLOAT_FORMATS for name in model.stored.values()):
+        logging.getLogger("forerun").warning(
+            "%s is quantized already, so the errors add up: its original would do better",
+            args.model,
+        )
+    tokenizer = tokenizer_of(model, args.tokenizer, args.chat_template)
+    source = (
+        locate(args.tokenizer, None, weights=False) if args.tokenizer else model.checkpoint.path
+    )
+    metadata = tokenizer_metadata(tokenizer, source, model)
+    write_gguf(model, args.quantization, metadata, output, threads)
+    print(f"Wrote {output} ({machine.format_bytes(output.stat().st_size)})", file=sys.stderr)
+    return 0

@@ -1,0 +1,1 @@
+"""Writing models as GGUF files."""

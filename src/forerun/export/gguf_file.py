@@ -1,0 +1,134 @@
+"""Writes a model as one GGUF file, a few rows at a time."""
+
+import logging
+import re
+from collections.abc import Collection, Iterator, Mapping
+from concurrent.futures import Executor, ThreadPoolExecutor
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import gguf
+import numpy as np
+from numpy.typing import NDArray
+from tqdm import tqdm
+
+from forerun.checkpoints.convert import converted
+from forerun.checkpoints.gguf import naming
+from forerun.export.metadata import describe
+from forerun.files import replacing
+from forerun.graph.ops import Weight
+from forerun.machine import require_disk_space
+from forerun.quantization.choice import choose_format
+from forerun.quantization.ggml import NUMBERS, TYPES, write_rows
+from forerun.runner.model import Model
+
+FILE_TYPES = {None: "ALL_F32", "q4_0": "MOSTLY_Q4_0", "q8_0": "MOSTLY_Q8_0"}
+
+
+@dataclass(frozen=True)
+class _Tensor:
+    weight: Weight  # the whole of it, even if the model reads it in parts
+    format: str
+
+    @property
+    def size(self) -> int:
+        kind = TYPES[NUMBERS[self.format]]
+        return int(np.prod(self.weight.shape)) // kind.unit_values * kind.unit_bytes
+
+
+def write_gguf(
+    model: Model, quantization: str | None, extra: Mapping[str, Any], path: Path, threads: int
+) -> None:
+    """Without a quantization, in float32. `extra` is further metadata, such as the tokenizer's."""
+    description = describe(model)
+    architecture = naming.ARCHITECTURES[description.architecture]
+    tensors = _tensors(model, quantization)
+    # Tied weights that go by the head's name are GGUF's embedding.
+    is_tied = not any(each.weight.name == "model.embed_tokens.weight" for each in tensors)
+    metadata = {
+        "general.name": _name(model, extra.get("tokenizer.ggml.tokens", ())),
+        "general.file_type": int(gguf.LlamaFileType[FILE_TYPES[quantization]]),
+        "general.quantization_version": gguf.GGML_QUANT_VERSION,
+        **description.metadata,
+        **extra,
+    }
+    total = sum(tensor.size for tensor in tensors)
+    with replacing(path) as file, ThreadPoolExecutor(min(threads, 8)) as executor:
+        require_disk_space(path.parent, total, "The GGUF file", "write it elsewhere")
+        writer = gguf.GGUFWriter(file.name, description.architecture)
+        for key, value in metadata.items():
+            writer.add_key_value(key, value, _value_type(key, value))
+        for name, divisors in description.divisors.items():
+            writer.add_tensor_info(name, [len(divisors)], np.dtype("<f4"), 4 * len(divisors))
+        for tensor in tensors:
+            name = naming.tensor_name(architecture, tensor.weight.name)
+            name = "token_embd.weight" if is_tied and name == "output.weight" else name
+            kind = gguf.GGMLQuantizationType(NUMBERS[tensor.format])
+            writer.add_tensor_info(name, tensor.weight.shape, np.dtype("<f4"), tensor.size, kind)
+        try:
+            writer.write_header_to_file()
+            writer.write_kv_data_to_file()
+            writer.write_ti_data_to_file()
+        finally:
+            writer.close()
+
+        def align() -> None:
+            file.write(bytes(-file.seek(0, 2) % writer.data_alignment))
+
+        for divisors in description.divisors.values():
+            align()
+            file.write(np.array(divisors, "<f4").data)
+        with tqdm(total=total, desc="Quantizing", unit="B", unit_scale=True, delay=0.5) as progress:
+            for tensor in tensors:
+                align()
+                for piece in _pieces(model, architecture, tensor, executor):
+                    progress.update(file.write(piece.data))
+        align()
+
+
+def _name(model: Model, tokens: Collection[str]) -> str:
+    name = Path(model.name).resolve().name
+    # llama.cpp looks for these in a model that has Phi-3's name, and fails if one is missing.
+    if not all(token in tokens for token in ("<s>", "</s>", "<unk>", "<|endoftext|>")):
+        return re.sub(r"(?i)(phi)-?3", r"\1 3", name)
+    return name
+
+
+def _tensors(model: Model, quantization: str | None) -> list[_Tensor]:
+    tensors, unblocked = {}, 0
+    for part in model.graph.weights:
+        format = "float32"
+        if quantization and len(part.shape) == 2:
+            columns, is_head = part.shape[1], part == model.graph.weights[-1]
+            format = choose_format("float32", "auto", quantization, columns, is_head).name
+            if columns % TYPES[NUMBERS[format]].unit_values:
+                format, unblocked = "float16", unblocked + 1
+        whole = Weight(part.name, part.stored_shape, less_one=part.less_one)
+        tensors[whole] = _Tensor(whole, format)
+    if unblocked:
+        logging.getLogger("forerun").warning(
+            "%d matrices are written as float16, since their rows are not whole blocks", unblocked
+        )
+    return list(tensors.values())
+
+
+def _value_type(key: str, value: Any) -> gguf.GGUFValueType:
+    if isinstance(value, int) and not isinstance(value, bool) and not key.endswith("top_k"):
+        return gguf.GGUFValueType.UINT32
+    return gguf.GGUFValueType.get_type(value)
+
+
+def _pieces(
+    model: Model, architecture: naming.Architecture, tensor: _Tensor, executor: Executor
+) -> Iterator[NDArray[np.uint8]]:
+    weight, encode = tensor.weight, partial(write_rows, tensor.format)
+    pieces = converted(model.checkpoint, weight, tensor.format, encode, executor)
+    rows = naming.stored_rows(
+        architecture, weight.name, weight.shape[0], model.graph.cache.head_dim
+    )
+    if (np.diff(rows) == 1).all():
+        return pieces
+    whole = np.concatenate(list(pieces)).reshape(len(rows), -1)
+    return iter([whole[np.argsort(rows)]])

@@ -1,0 +1,125 @@
+"""A model's config as GGUF's metadata."""
+
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from forerun.checkpoints.gguf import naming
+from forerun.checkpoints.gguf.config import config_of
+from forerun.errors import ModelError
+from forerun.graph.ops import Angles, Attention, Graph, Op, RmsNorm
+from forerun.models import family_of, gemma3
+from forerun.models.blocks import FULL, SLIDING
+from forerun.models.rope import SCALINGS, Rotary
+from forerun.runner.model import Model
+from forerun.settings import Settings
+
+
+class Description(NamedTuple):
+    architecture: str
+    metadata: dict[str, Any]
+    divisors: dict[str, list[float]]  # of the rotary frequencies, by tensor
+
+
+def describe(model: Model) -> Description:
+    """Raises if a reader of the result would run another model."""
+    config, (layers, kv_heads, head_dim) = model.config, model.graph.cache
+    name, architecture = next(
+        entry
+        for entry in naming.ARCHITECTURES.items()
+        if model.family.model_type in entry[1].model_types
+    )
+    own: dict[str, Any] = {
+        "vocab_size": model.vocabulary,
+        "context_length": model.context_length,
+        "block_count": layers,
+        "embedding_length": config.size("hidden_size"),
+        "feed_forward_length": config.size("intermediate_size"),
+        "attention.head_count": config.size("num_attention_heads"),
+        "attention.head_count_kv": kv_heads,
+        "attention.key_length": head_dim,
+        "attention.value_length": head_dim,
+        "attention.layer_norm_rms_epsilon": next(
+            op.epsilon for op in model.graph.ops if isinstance(op, RmsNorm)
+        ),
+    }
+    own |= {key: config.number(theirs, 1) for key, theirs in architecture.numbers.items()}
+    windows = [op.window for op in model.graph.ops if isinstance(op, Attention)]
+    usual = [(layer + 1) % 6 > 0 or name != "gemma3" for layer in range(layers)]
+    if any(windows):
+        own["attention.sliding_window"] = max(windows)
+        if (pattern := [window > 0 for window in windows]) != usual:
+            own["attention.sliding_window_pattern"] = pattern
+    if name == "gemma3":
+        own["rope.freq_base_swa"] = Rotary.read(gemma3.rope_settings(config, SLIDING)).base
+        config = gemma3.rope_settings(config, FULL)
+    rope_keys, divisors = _rope(Rotary.read(config), head_dim)
+    if divisors and not architecture.has_frequency_tensors:
+        raise config.error(f"GGUF's {name} has no place for this RoPE scaling")
+
+    metadata = {f"{name}.{key}": value for key, value in (own | rope_keys).items()}
+    for key, theirs in naming.SAMPLING_KEYS.items():
+        value = model.checkpoint.generation_config.get(theirs)
+        if isinstance(value, int | float) and 0 <= value < 1e9:
+            metadata[f"general.sampling.{key}"] = int(value) if key == "top_k" else float(value)
+    description = Description(name, metadata, divisors)
+    _require_same_model(model, description)
+    return description
+
+
+def _rope(rope: Rotary, head_dim: int) -> tuple[dict[str, Any], dict[str, list[float]]]:
+    plain = rope.frequencies(head_dim)
+    angles = SCALINGS[rope.kind](rope, plain)
+    keys: dict[str, Any] = {"freq_base": rope.base, "dimension_count": 2 * len(plain)}
+    lists = {}
+    if rope.kind in ("linear", "yarn"):
+        keys |= {"scaling.type": rope.kind, "scaling.factor": rope.stretch}
+    if rope.kind in ("yarn", "longrope"):
+        keys |= {"scaling.type": rope.kind, "scaling.original_context_length": rope.trained}
+        implied = 1 + 0.1 * math.log(max(rope.stretch, 1)) if rope.kind == "yarn" else 1
+        keys["scaling.attn_factor"] = angles.amplitude / implied
+    for key in ("beta_fast", "beta_slow"):
+        if rope.kind == "yarn" and rope.scaling.get(key):
+            keys[f"scaling.yarn_{key}"] = rope.scaling.number(key)
+    if rope.kind == "llama3":
+        lists = {naming.FREQUENCIES: angles.frequencies}
+    if rope.kind == "longrope":
+        lists = {
+            naming.SHORT_FREQUENCIES: angles.frequencies,
+            naming.LONG_FREQUENCIES: angles.long_frequencies,
+        }
+    divisors = {name: np.divide(plain, scaled).tolist() for name, scaled in lists.items()}
+    return {f"rope.{key}": value for key, value in keys.items()}, divisors
+
+
+def _require_same_model(model: Model, description: Description) -> None:
+    """Reads the description back, and compares the graphs."""
+    name, source = description.architecture, str(model.checkpoint.path)
+    weights = [weight.name for weight in model.graph.weights]
+    tensors = [naming.tensor_name(naming.ARCHITECTURES[name], each) for each in weights]
+    metadata = Settings(description.metadata | {"general.architecture": name}, source)
+    config = config_of(metadata, tensors, model.vocabulary, description.divisors)
+    family = family_of(config)
+    again: Graph = family.definition.build(family.settings(config), weights)
+    for ours, theirs in zip(model.graph.ops, again.ops, strict=False):
+        if field := _first_difference(ours, theirs):
+            part = "RoPE" if isinstance(ours, Angles) else type(ours).__name__
+            raise ModelError(f"{source}: GGUF's {name} cannot hold this model's {part} {field}")
+
+
+def _first_difference(ours: Op, theirs: Op) -> str | None:
+    for field, value in vars(ours).items():
+        other = getattr(theirs, field, None)
+        is_real = isinstance(value, float) or field.endswith("frequencies")
+        if isinstance(value, Op) or value == other:
+            continue
+        if (
+            isinstance(ours, Angles)
+            and not ours.long_frequencies
+            and field.startswith(("long", "short"))
+        ):
+            continue  # One list of divisors comes back as longrope with two equal ones.
+        if not is_real or other is None or not np.allclose(value, other, rtol=1e-5, atol=0):
+            return field
+    return None

@@ -1,0 +1,123 @@
+"""A tokenizer as GGUF's metadata."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import tokenizers
+
+from forerun.checkpoints.gguf.header import Strings, read_header
+from forerun.checkpoints.gguf.naming import ENDING_KEYS
+from forerun.errors import ModelError
+from forerun.runner.model import Model
+from forerun.text.from_gguf import ROLE_KEYS, TEMPLATE_KEY
+from forerun.text.from_sentencepiece import MODEL_FILE, read_model
+from forerun.text.splitting import SPLITTINGS
+from forerun.text.tokenizer import Tokenizer
+from forerun.text.vocabulary import SPACE, Kind, Vocabulary
+
+# A file names its way of cutting text, so the name is found by trying each on this.
+PROBE = (
+    "They'll say I'M o'Neil's camelCase HTTPServer: 7 42 1234567 3.14159 (x+y)=z?!\n\n  two"
+    "\t\tthree   \n \r\nend.\n/a/b café Ünïcode Привет 日本語 नमस्ते ٣٤٥٦ 🙂🙂 $_x  9  "
+)
+
+
+def tokenizer_metadata(tokenizer: Tokenizer, source: Path, model: Model) -> dict[str, Any]:
+    """`source` is where the tokenizer came from. Its tokens are padded or cut to the model's."""
+    if source.is_file():  # GGUF already, so there is nothing to translate.
+        return _templates(tokenizer) | {
+            key: list(value) if isinstance(value, Strings) else value
+            for key, value in read_header(source).metadata.values.items()
+            if key.startswith("tokenizer.ggml.")
+        }
+    size = model.vocabulary
+    vocabulary = _vocabulary_of(tokenizer.backend, source, size)
+    own: dict[str, Any] = {
+        "model": "gpt2" if vocabulary.splitting else "llama",
+        "pre": vocabulary.splitting or "default",
+        "tokens": vocabulary.tokens,
+        "token_type": [int(kind) for kind in vocabulary.kinds],
+        "add_space_prefix": vocabulary.adds_space,
+    }
+    if vocabulary.splitting:
+        own["merges"] = [" ".join(pair) for pair in vocabulary.merges]
+    else:
+        own["scores"] = [float(score) for score in vocabulary.scores]
+    for role, key in ROLE_KEYS.items():
+        token = tokenizer.convert_tokens_to_ids(tokenizer.special_tokens_map.get(role, ""))
+        if token is not None and token < size:
+            own[key] = token
+    bare, framed = tokenizer.encode("a", add_special_tokens=False), tokenizer.encode("a")
+    own["add_bos_token"], own["add_eos_token"] = framed[0] != bare[0], framed[-1] != bare[-1]
+    if own["add_bos_token"]:
+        own["bos_token_id"] = framed[0]
+
+    metadata = {f"tokenizer.ggml.{key}": value for key, value in own.items()}
+    metadata |= dict(zip(ENDING_KEYS, model.eos_tokens(tokenizer.eos_token_id), strict=False))
+    return metadata | _templates(tokenizer)
+
+
+def _templates(tokenizer: Tokenizer) -> dict[str, Any]:
+    metadata: dict[str, Any] = {}
+    for name, template in tokenizer.templates.items():
+        metadata[TEMPLATE_KEY if name == "default" else f"{TEMPLATE_KEY}.{name}"] = template
+    if named := [name for name in tokenizer.templates if name != "default"]:
+        metadata["tokenizer.chat_templates"] = named
+    return metadata
+
+
+def _vocabulary_of(backend: tokenizers.Tokenizer, source: Path, size: int) -> Vocabulary:
+    model = json.loads(backend.to_str())["model"]
+    if model["type"] != "BPE":
+        raise ModelError(f"{source}: a {model['type']} tokenizer cannot be written to GGUF")
+    texts = {index: token for token, index in backend.get_vocab().items()}
+    vocabulary = Vocabulary(
+        [texts.get(index, f"[PAD{index}]") for index in range(size)],
+        [Kind.NORMAL if index in texts else Kind.UNUSED for index in range(size)],
+        merges=[(left, right) for left, right in model["merges"]],
+    )
+    for index, token in backend.get_added_tokens_decoder().items():
+        if index < size:
+            vocabulary.kinds[index] = Kind.CONTROL if token.special else Kind.USER_DEFINED
+    if model["byte_fallback"]:
+        _describe_pieces(vocabulary, model["unk_token"], source)
+        vocabulary.adds_space = backend.encode("a", add_special_tokens=False).tokens[0][0] == SPACE
+    else:
+        vocabulary.splitting = _splitting_of(backend, model["ignore_merges"])
+    expected = backend.encode(PROBE, add_special_tokens=False).ids
+    is_named = vocabulary.splitting or model["byte_fallback"]
+    if not is_named or vocabulary.backend().encode(PROBE).ids != expected:
+        raise ModelError(f"{source}: no tokenizer that GGUF can name cuts text as this one does")
+    return vocabulary
+
+
+def _splitting_of(backend: tokenizers.Tokenizer, prefers_whole_words: bool) -> str | None:
+    expected = backend.pre_tokenizer and backend.pre_tokenizer.pre_tokenize_str(PROBE)
+    names = [
+        name
+        for name, splitting in SPLITTINGS.items()
+        if splitting.pre_tokenizer().pre_tokenize_str(PROBE) == expected
+    ]
+    names.sort(key=lambda name: SPLITTINGS[name].prefers_whole_words != prefers_whole_words)
+    return names[0] if names else None
+
+
+def _describe_pieces(vocabulary: Vocabulary, unknown: str | None, source: Path) -> None:
+    """Scores are SentencePiece's own where the folder has them, and else follow the merges."""
+    scores: dict[str, float] = {}
+    if (source / MODEL_FILE).is_file():
+        pieces, _ = read_model(source / MODEL_FILE)
+        scores = dict(zip(pieces.tokens, pieces.scores, strict=True))
+    for rank, pair in enumerate(() if scores else vocabulary.merges):
+        # Runs of spaces tie in SentencePiece, and tokenizer.json cannot say so.
+        token = "".join(pair)
+        scores.setdefault(token, -float(rank) if token.strip(SPACE) else -1e9)
+    vocabulary.scores = [float(np.float32(scores.get(token, 0))) for token in vocabulary.tokens]
+    bytes_ = {f"<0x{byte:02X}>" for byte in range(256)}
+    for index, token in enumerate(vocabulary.tokens):
+        if token in bytes_ or token == unknown:
+            vocabulary.kinds[index] = Kind.UNKNOWN if token == unknown else Kind.BYTE
+        elif vocabulary.kinds[index] == Kind.USER_DEFINED:
+            vocabulary.tokens[index] = token.replace(SPACE, " ")

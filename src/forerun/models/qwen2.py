@@ -1,0 +1,24 @@
+"""Qwen2 and 2.5: biases on Q, K and V, and an optional window in the later layers."""
+
+from collections.abc import Collection
+from dataclasses import replace
+
+from forerun.graph.ops import Graph
+from forerun.models.blocks import Decoder, layer_windows
+from forerun.models.rope import rotary_angles
+from forerun.settings import Settings
+
+DEFAULTS = {"max_position_embeddings": 32768, "sliding_window": 4096, "max_window_layers": 28}
+
+
+def graph_of(model: Decoder, config: Settings) -> Graph:
+    windows = []
+    if config.flag("use_sliding_window", False):
+        first = config.size("max_window_layers", least=0)
+        windows = layer_windows(config, [layer >= first for layer in range(model.cache.layers)])
+    angles = rotary_angles(config, model.cache.head_dim)
+    return model.head(model.layers(model.embed(), angles, windows))
+
+
+def build(config: Settings, tensors: Collection[str]) -> Graph:
+    return graph_of(replace(Decoder.read(config, tensors), qkv_bias=True), config)

@@ -1,0 +1,14 @@
+"""Qwen3: Qwen2 with a norm on each head's query and key, and without its biases."""
+
+from collections.abc import Collection
+from dataclasses import replace
+
+from forerun.graph.ops import Graph
+from forerun.models import llama, qwen2
+from forerun.settings import Settings
+
+DEFAULTS = qwen2.DEFAULTS | {"head_dim": 128}
+
+
+def build(config: Settings, tensors: Collection[str]) -> Graph:
+    return qwen2.graph_of(replace(llama.decoder(config, tensors), norms_heads=True), config)

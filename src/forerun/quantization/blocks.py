@@ -1,0 +1,89 @@
+"""Block-quantized weights, apart from any layout in memory."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from forerun.layout import BLOCK_VALUES
+
+SUPER_BLOCKS = 8  # The blocks in a unit of the K formats.
+
+
+@dataclass(frozen=True)
+class Scheme:
+    """weight = scale * (code - zero_point) + minimum.
+
+    A unit of blocks shares a float16 scale and minimum. In a unit of several, each block also has
+    two signed bytes: factors for its scale and minimum or, without a minimum, for the scales of
+    its two halves. csrc/kernels/kernels.cpp lists the same parameters.
+    """
+
+    name: str
+    bits: int
+    zero_point: int = 0
+    unit_blocks: int = 1
+
+    @property
+    def has_minimum(self) -> bool:
+        return not self.zero_point
+
+    @property
+    def has_factors(self) -> bool:
+        return self.unit_blocks > 1
+
+    @property
+    def has_halves(self) -> bool:
+        return self.has_factors and not self.has_minimum
+
+    @property
+    def unit_values(self) -> int:
+        return self.unit_blocks * BLOCK_VALUES
+
+
+SCHEMES = {
+    scheme.name: scheme
+    for scheme in (
+        Scheme("q8_0", bits=8, zero_point=128),
+        Scheme("q4_0", bits=4, zero_point=8),
+        Scheme("q4_1", bits=4),
+        Scheme("q5_0", bits=5, zero_point=16),
+        Scheme("q5_1", bits=5),
+        Scheme("q4_k", bits=4, unit_blocks=SUPER_BLOCKS),
+        Scheme("q5_k", bits=5, unit_blocks=SUPER_BLOCKS),
+        Scheme("q6_k", bits=6, zero_point=32, unit_blocks=SUPER_BLOCKS),
+    )
+}
+
+
+class Blocks(NamedTuple):
+    scheme: Scheme
+    codes: NDArray[np.uint8]  # [channel, unit, value]
+    # [channel, unit, 1 or 2]: the scale, and then any minimum
+    scales: NDArray[np.float16]
+    factors: NDArray[np.int8]  # [channel, unit, 2 a block], or [channel, unit, 0]
+
+    def values(self) -> NDArray[np.float32]:
+        """[channel, input]"""
+        scheme, (channels, units, _) = self.scheme, self.codes.shape
+        scales = self.scales.astype(np.float32)[:, :, None, :]  # [channel, unit, group, 1 or 2]
+        if scheme.has_factors:
+            scales = scales * self.factors.reshape(channels, units, -1, scales.shape[3])
+        groups = self.codes.reshape(*scales.shape[:3], -1).astype(np.float32)
+        values = (groups - np.float32(scheme.zero_point)) * scales[..., :1]
+        if scheme.has_minimum:
+            values += scales[..., 1:]
+        matrix: NDArray[np.float32] = values.reshape(channels, -1)
+        return matrix
+
+
+Rows = NDArray[np.float32] | Blocks  # Consecutive channels of a matrix, or a part of a vector.
+
+
+def is_finite(rows: Rows) -> bool:
+    return bool(np.isfinite(rows.scales if isinstance(rows, Blocks) else rows).all())
+
+
+def floats_of(rows: Rows) -> NDArray[np.float32]:
+    return rows.values() if isinstance(rows, Blocks) else rows

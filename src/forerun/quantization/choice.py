@@ -1,0 +1,18 @@
+"""Which format a matrix runs in."""
+
+from forerun.quantization.formats import FLOAT_FORMATS, FORMATS, Format, bits_per_weight
+
+
+def choose_format(
+    stored: str, dtype: str, quantization: str | None, columns: int, is_head: bool
+) -> Format:
+    """Blocks keep their stored values, unless `quantization` asks for fewer bits."""
+    if stored in FLOAT_FORMATS and dtype != "auto":
+        stored = dtype
+    lossless = FORMATS.get(stored, FORMATS["q8_0"])
+    if quantization is None:
+        return lossless
+    target = FORMATS[quantization]
+    if is_head and quantization == "q4_0":  # The head's errors go straight into the logits.
+        target = FORMATS["q8_0" if columns % FORMATS["q6_k"].unit_values else "q6_k"]
+    return min(lossless, target, key=bits_per_weight)

@@ -1,0 +1,99 @@
+"""Builds a tokenizer from a list of tokens, as GGUF files and SentencePiece models hold one."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from enum import IntEnum
+
+import tokenizers
+from tokenizers import AddedToken, decoders, models, normalizers, processors
+
+from forerun.text.splitting import SPLITTINGS
+
+SPACE = "\u2581"  # SentencePiece's mark for one
+
+
+class Kind(IntEnum):
+    """Both formats number them so."""
+
+    NORMAL = 1
+    UNKNOWN = 2
+    CONTROL = 3
+    USER_DEFINED = 4
+    UNUSED = 5
+    BYTE = 6
+
+
+@dataclass
+class Vocabulary:
+    tokens: list[str]
+    kinds: list[int]
+    # Byte-level BPE has a splitting and merges; SentencePiece has scores.
+    splitting: str | None = None
+    merges: Sequence[tuple[str, str]] = ()
+    scores: Sequence[float] = ()
+    adds_space: bool = False  # before the text, and after each special token
+    prefix: list[int] = field(default_factory=list)  # BOS, if it is added
+    suffix: list[int] = field(default_factory=list)
+    strips_after_special: bool = False
+
+    def backend(self) -> tokenizers.Tokenizer:
+        """Raises whatever the `tokenizers` library does, if the lists do not fit each other."""
+        ids = {token: index for index, token in reversed(list(enumerate(self.tokens)))}
+        if self.splitting is None:
+            backend = self._sentencepiece(ids)
+        else:
+            splitting = SPLITTINGS[self.splitting]
+            bpe = models.BPE(ids, list(self.merges), ignore_merges=splitting.prefers_whole_words)
+            backend = tokenizers.Tokenizer(bpe)
+            backend.pre_tokenizer = splitting.pre_tokenizer()
+            backend.decoder = decoders.ByteLevel()
+        backend.add_tokens(
+            [
+                self._added(token, is_special=kind != Kind.USER_DEFINED)
+                for token, kind in zip(self.tokens, self.kinds, strict=True)
+                if kind in (Kind.UNKNOWN, Kind.CONTROL, Kind.USER_DEFINED)
+            ]
+        )
+        ends = {"first": self.prefix, "last": self.suffix}
+        backend.post_processor = processors.TemplateProcessing(
+            single=["first"] * bool(self.prefix) + ["$A"] + ["last"] * bool(self.suffix),
+            special_tokens=[
+                {"id": name, "ids": added, "tokens": [self.tokens[each] for each in added]}
+                for name, added in ends.items()
+            ],
+        )
+        return backend
+
+    def _added(self, token: str, is_special: bool) -> AddedToken:
+        strips = self.strips_after_special and token not in ("<unk>", "<s>", "<|endoftext|>")
+        return AddedToken(token, special=is_special, normalized=False, rstrip=strips)
+
+    def _sentencepiece(self, ids: dict[str, int]) -> tokenizers.Tokenizer:
+        unknown = (
+            self.tokens[self.kinds.index(Kind.UNKNOWN)] if Kind.UNKNOWN in self.kinds else None
+        )
+        bpe = models.BPE(
+            ids, self._merges_by_score(ids), unk_token=unknown, fuse_unk=True, byte_fallback=True
+        )
+        backend = tokenizers.Tokenizer(bpe)
+        backend.normalizer = normalizers.Sequence(
+            [normalizers.Prepend(SPACE)] * self.adds_space + [normalizers.Replace(" ", SPACE)]
+        )
+        backend.decoder = decoders.Sequence(
+            [decoders.Replace(SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
+            + [decoders.Strip(" ", 1, 0)] * self.adds_space
+        )
+        return backend
+
+    def _merges_by_score(self, ids: dict[str, int]) -> list[tuple[str, str]]:
+        """SentencePiece joins the neighbours that make the best token, the leftmost among equals.
+        Ranking longer left parts first comes to the same in a run of spaces, where scores tie.
+        """
+        ranked = sorted(
+            (-score, -cut, token)
+            for token, kind, score in zip(self.tokens, self.kinds, self.scores, strict=True)
+            if kind == Kind.NORMAL
+            for cut in range(1, min(len(token), 256))
+            if token[:cut] in ids and token[cut:] in ids
+        )
+        return [(token[:-cut], token[-cut:]) for _, cut, token in ranked]

@@ -1,0 +1,119 @@
+"""GGUF files made with the `gguf` package alone, by llama.cpp's conventions."""
+
+import json
+
+import gguf
+import numpy as np
+import tiny
+from gguf import GGMLQuantizationType as Type
+
+# Where each block keeps its float16 scales.
+SCALE_BYTES = {"q4_1": (0, 2), "q5_1": (0, 2), "q4_k": (0, 2), "q5_k": (0, 2), "q6_k": (208,)}
+SCALE_BYTES |= {"q2_k": (80, 82), "q3_k": (108,)}
+
+
+def random_blocks(name, shape, seed=0):
+    """Every code and factor at random, with scales that keep a product near 1: [row, byte]."""
+    kind, rng = Type[name.upper()], np.random.default_rng(seed)
+    values, size = gguf.GGML_QUANT_SIZES[kind]
+    blocks = rng.integers(0, 256, (shape[0], shape[1] // values, size), np.uint8)
+    scales = rng.uniform(-1, 1, (2, *blocks.shape[:2], 1))
+
+    def with_scales(gain):
+        for first, each in zip(SCALE_BYTES.get(name, (0,)), scales * gain, strict=False):
+            blocks[..., first : first + 2] = each.astype(np.float16).view(np.uint8)
+        return blocks.reshape(shape[0], -1)
+
+    return with_scales(1 / gguf.dequantize(with_scales(1), kind).std() / shape[1] ** 0.5)
+
+
+def add_tokenizer(writer, folder):
+    model = json.loads((folder / "tokenizer.json").read_text())["model"]
+    tokens = sorted(model["vocab"], key=model["vocab"].get)
+    writer.add_tokenizer_model("gpt2")
+    writer.add_tokenizer_pre("gpt-2")
+    writer.add_token_list(tokens)
+    writer.add_token_types([3, 3] + [1] * (len(tokens) - 2))
+    writer.add_token_merges([" ".join(pair) for pair in model["merges"]])
+    writer.add_bos_token_id(tiny.BOS)
+    writer.add_eos_token_id(tiny.EOS)
+    writer.add_add_bos_token(True)
+    writer.add_chat_template(tiny.TEMPLATE)
+
+
+def add_rope(writer, model, rope):
+    config, kind = model.config, rope["rope_type"]
+    width = int(config.head_dim * rope.get("partial_rotary_factor", 1))
+    writer.add_rope_freq_base(rope["rope_theta"])
+    writer.add_rope_dimension_count(width)
+    if kind in ("linear", "yarn"):
+        writer.add_rope_scaling_type(gguf.RopeScalingType(kind))
+        writer.add_rope_scaling_factor(rope["factor"])
+    if kind in ("yarn", "longrope"):
+        writer.add_rope_scaling_orig_ctx_len(rope["original_max_position_embeddings"])
+    if kind == "llama3":
+        plain = rope["rope_theta"] ** -(np.arange(0, width, 2) / width)
+        divisors = plain / model.model.rotary_emb.inv_freq.numpy()
+        writer.add_tensor("rope_freqs.weight", divisors.astype(np.float32))
+    if kind == "longrope":
+        writer.add_rope_scaling_attn_factors(model.model.rotary_emb.attention_scaling)
+        for regime in ("long", "short"):
+            divisors = np.array(rope[f"{regime}_factor"], np.float32)
+            writer.add_tensor(f"rope_factors_{regime}.weight", divisors)
+
+
+def add_settings(writer, model):
+    config = model.config
+    writer.add_context_length(config.max_position_embeddings)
+    writer.add_block_count(config.num_hidden_layers)
+    writer.add_embedding_length(config.hidden_size)
+    writer.add_feed_forward_length(config.intermediate_size)
+    writer.add_head_count(config.num_attention_heads)
+    writer.add_head_count_kv(config.num_key_value_heads)
+    writer.add_key_length(config.head_dim)
+    writer.add_value_length(config.head_dim)
+    writer.add_layer_norm_rms_eps(config.rms_norm_eps)
+    add_rope(writer, model, config.rope_parameters.get("full_attention", config.rope_parameters))
+    if getattr(config, "sliding_window", None):
+        writer.add_sliding_window(config.sliding_window)
+        if writer.arch.startswith("qwen"):
+            writer.add_sliding_window_pattern(["sliding" in kind for kind in config.layer_types])
+    if writer.arch == "granite":
+        writer.add_attention_scale(config.attention_multiplier)
+        writer.add_embedding_scale(config.embedding_multiplier)
+        writer.add_residual_scale(config.residual_multiplier)
+        writer.add_logit_scale(config.logits_scaling)
+
+
+def convert(folder, path, encode=None, edit=None, **splitting):
+    """`encode(name, matrix)` gives (data, type). `edit(writer)` sees it before it is written."""
+    model = tiny.reference_model(folder)
+    config = model.config
+    arch = {"mistral": "llama", "gemma3_text": "gemma3"}.get(config.model_type, config.model_type)
+    writer = gguf.GGUFWriter(path, arch, **splitting)
+    add_settings(writer, model)
+    add_tokenizer(writer, folder)
+    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH[arch.upper()], config.num_hidden_layers)
+    for theirs, parameter in model.named_parameters():
+        name, values = names.get_name(theirs, (".weight", ".bias")), parameter.detach().numpy()
+        if arch in ("llama", "granite") and ("attn_q" in name or "attn_k" in name):
+            halves = values.reshape(-1, 2, config.head_dim // 2, *values.shape[1:])
+            values = halves.swapaxes(1, 2).reshape(values.shape)
+        if arch == "gemma3" and "norm" in name:
+            values = values + 1
+        data, kind = encode(name, values) if encode and values.ndim == 2 else (values, None)
+        writer.add_tensor(name, data, raw_dtype=kind)
+    if edit:
+        edit(writer)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    return path
+
+
+def with_random_blocks(folder, name):
+    def encode(tensor, matrix):
+        return random_blocks(name, matrix.shape, sum(tensor.encode())), Type[name.upper()]
+
+    return convert(tiny.make_checkpoint(folder, **tiny.ROUND_SIZES), folder / "model.gguf", encode)
