@@ -31,9 +31,10 @@ endfunction()
 nanobind_add_module(
   _core NOMINSIZE
   csrc/bindings.cpp
-  csrc/runtime/bandwidth.cpp
   csrc/runtime/isa.cpp
+  csrc/runtime/numa.cpp
   csrc/runtime/pool.cpp
+  csrc/runtime/probes.cpp
   csrc/runtime/program.cpp
   csrc/runtime/validate.cpp
   csrc/sampling/sampler.cpp
@@ -44,18 +45,33 @@ target_link_libraries(_core PRIVATE Threads::Threads)
 # Compiles the kernels against csrc/simd/<name>.h. Keep the list in order of rising demands: of
 # an inline function that several objects hold, the linker takes the first copy.
 function(add_instruction_set name)
+  string(JOIN " " flags ${ARGN})
+  check_cxx_compiler_flag("${flags}" COMPILES_${name})
+  if(NOT COMPILES_${name})
+    message(WARNING "This compiler is too old for the ${name} kernels, which are left out.")
+    return()
+  endif()
   add_library(kernels_${name} OBJECT csrc/kernels/kernels.cpp)
   use_common_settings(kernels_${name})
   target_compile_options(kernels_${name} PRIVATE ${ARGN})
   target_compile_definitions(kernels_${name} PRIVATE FORERUN_ISA=${name}
                                                      FORERUN_SIMD_HEADER="simd/${name}.h")
+  target_compile_definitions(_core PRIVATE FORERUN_HAS_${name})
   target_link_libraries(_core PRIVATE kernels_${name})
 endfunction()
 
-add_instruction_set(scalar)
-if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+include(CheckCXXCompilerFlag)
+set(PROCESSOR ${CMAKE_SYSTEM_PROCESSOR})
+if(CMAKE_OSX_ARCHITECTURES)
+  set(PROCESSOR "${CMAKE_OSX_ARCHITECTURES}")
+endif()
+add_instruction_set(scalar -O3)
+if(PROCESSOR MATCHES "^(x86_64|AMD64)$")
   add_instruction_set(avx2 -mavx2 -mfma -mf16c)
+  add_instruction_set(avxvnni -mavx2 -mfma -mf16c -mavxvnni)
   add_instruction_set(avx512 -mavx512f -mavx512bw -mavx512dq -mavx512vl -mavx512vnni -mfma -mf16c)
+elseif(PROCESSOR MATCHES "^(aarch64|arm64)$")
+  add_instruction_set(neon -march=armv8.2-a+dotprod)
 endif()
 
 install(TARGETS _core LIBRARY DESTINATION forerun)

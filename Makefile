@@ -4,7 +4,7 @@ BIN := .venv/bin
 MODEL ?= HuggingFaceTB/SmolLM2-360M-Instruct
 PROMPT ?= Explain in three sentences why the sky is blue.
 BUILD_INPUTS := pyproject.toml CMakeLists.txt src/forerun/layout.py $(shell find csrc -type f)
-CPP_FILES := $(shell find csrc -name '*.h' -o -name '*.cpp')
+CPP_FILES := $(shell find csrc tests -name '*.h' -o -name '*.cpp')
 
 .PHONY: run test test-peer lint
 

@@ -9,9 +9,10 @@
 
 #include <cstring>
 
-#include "runtime/bandwidth.h"
 #include "runtime/float_mode.h"
 #include "runtime/isa.h"
+#include "runtime/numa.h"
+#include "runtime/probes.h"
 #include "runtime/program.h"
 #include "sampling/noise.h"
 #include "sampling/sampler.h"
@@ -84,7 +85,9 @@ void bind_program(BoundProgram* self, const Isa& isa, int64_t rows, int64_t scra
 }
 
 std::vector<int32_t> run_program(BoundProgram& self, Pool& pool, const nb::tuple& step_spans,
-                                 Array<uint8_t> scratch) {
+                                 Array<uint8_t> scratch, std::optional<Array<int64_t>> timings) {
+  require(!timings || timings->nbytes() == self.program.num_tasks() * sizeof(Timing),
+          "the timings are not one for each task");
   std::vector<Span> spans(step_spans.size());
   for (size_t i = 0; i < spans.size(); ++i) {
     const nb::object fields = step_spans[i];
@@ -94,7 +97,8 @@ std::vector<int32_t> run_program(BoundProgram& self, Pool& pool, const nb::tuple
             "a span must be (tokens, start, pages, num_outputs), all of integers");
   }
   const nb::gil_scoped_release release;
-  return self.program.run(pool, spans, scratch.data(), int64_t(scratch.size()));
+  return self.program.run(pool, spans, scratch.data(), int64_t(scratch.size()),
+                          timings ? reinterpret_cast<Timing*>(timings->data()) : nullptr);
 }
 
 }  // namespace
@@ -104,6 +108,10 @@ NB_MODULE(_core, module) {
   using namespace forerun;
   nb::set_leak_warnings(false);  // A daemon thread may still hold an engine at exit.
   module.def("supported_isas", supported_isas);
+  module.def("interleave", [](Array<const uint8_t> data, uint64_t nodes) {
+    const nb::gil_scoped_release release;
+    return nodes != 0 && interleave(data.data(), data.size(), nodes);
+  });
 
   nb::class_<Pool>(module, "Pool", nb::is_weak_referenceable())
       .def(nb::init<int>())
@@ -134,6 +142,11 @@ NB_MODULE(_core, module) {
                    isa.kernels.best_scale(values.data() + i * size, int(size), least, most);
              }
            })
+      .def("multiply_adds",
+           [](const Isa& isa, Pool& pool, int bits, int pieces) {
+             const nb::gil_scoped_release release;
+             return multiply_adds(isa.kernels, pool, bits, pieces);
+           })
       .def("read_memory",
            [](const Isa& isa, Pool& pool, Array<const uint8_t> data, int streams, bool prefetch) {
              const nb::gil_scoped_release release;
@@ -155,5 +168,6 @@ NB_MODULE(_core, module) {
       .def("__init__", bind_program, "isa"_a, "rows"_a, "scratch_bytes"_a, "buffers"_a,
            "instructions"_a, "tasks"_a, "waits"_a, "event_sizes"_a, "weights"_a,
            "cache"_a.noconvert(), "cache_shape"_a)
-      .def("run", run_program, "pool"_a, "spans"_a, "scratch"_a.noconvert());
+      .def("run", run_program, "pool"_a, "spans"_a, "scratch"_a.noconvert(),
+           "timings"_a.noconvert().none() = nb::none());
 }

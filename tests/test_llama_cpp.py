@@ -40,7 +40,9 @@ def test_it_runs_our_files(tmp_path, family, quantization):
     if family == "phi3":
         settings |= tiny.longrope(12, partial_rotary_factor=0.75)
     path = quantized(tiny.make_checkpoint(tmp_path, **settings), tmp_path / "m.gguf", quantization)
-    theirs = np.concatenate(list(peer.LlamaCpp(path, 2, 1024).logits(TOKENS, 0)))
+    theirs = np.concatenate(
+        list(peer.LlamaCpp(peer.LlamaCpp.load(path), 2, 1024).logits(TOKENS, 0))
+    )
     ours = tiny.logits_of(LLM(path), TOKENS)
     assert np.sqrt(np.mean((ours - theirs) ** 2)) < 0.06 * ours.std()
 
@@ -68,7 +70,7 @@ def test_pre_tokenizers_agree(tmp_path, llama, name):
 
 @pytest.fixture(scope="module")
 def original(smol, tmp_path_factory):
-    return peer.unquantized_file(LLM(smol), tmp_path_factory.mktemp("smol") / "f32.gguf")
+    return peer.exported(LLM(smol, dtype="float32"), tmp_path_factory.mktemp("smol") / "f32.gguf")
 
 
 @pytest.fixture(scope="module")
@@ -90,7 +92,9 @@ def test_the_real_tokenizer_agrees(smol, original):
 @pytest.mark.parametrize("kind", ["Q4_K_M", "Q5_K_M", "Q6_K"])
 def test_perplexity_of_its_files(original, windows, tmp_path, kind):
     path = peer.quantize(original, tmp_path / "m.gguf", kind)
-    cost = quality.measure(scorer(path), peer.LlamaCpp(path, 2, 512).logits, windows)
+    cost = quality.measure(
+        scorer(path), peer.LlamaCpp(peer.LlamaCpp.load(path), 2, 512).logits, windows
+    )
     print(kind, cost)
     assert cost.perplexity == pytest.approx(cost.reference_perplexity, rel=0.01)
     assert tiny.runner_of(LLM(path)).packed.size < 1.15 * path.stat().st_size

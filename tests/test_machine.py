@@ -2,9 +2,11 @@ import os
 
 import pytest
 
-from forerun import machine
+from forerun import machine, native
 from forerun.config.engine import EngineConfig
 from forerun.runner.sizing import size_cache
+
+CPUS = "sys/devices/system/cpu/cpu"
 
 
 def lay_out(root, files):
@@ -18,6 +20,10 @@ def lay_out(root, files):
     ("files", "cores"),
     [
         ({}, 8),
+        ({f"{CPUS}{n}/topology/thread_siblings_list": f"{n % 4},{n % 4 + 4}" for n in range(8)}, 4),
+        ({"sys/devices/cpu_core/cpus": "0-2,9\n"}, 3),
+        ({"sys/devices/cpu_core/cpus": "8-11\n"}, 8),
+        ({f"{CPUS}{n}/cpu_capacity": str([1024, 800, 300][min(n, 2)]) for n in range(8)}, 2),
         ({"proc/self/cgroup": "0::/\n", "sys/fs/cgroup/cpu.max": "max 100000"}, 8),
         ({"proc/self/cgroup": "0::/a/b\n", "sys/fs/cgroup/a/cpu.max": "250000 100000"}, 3),
         (
@@ -33,6 +39,22 @@ def lay_out(root, files):
 def test_cores_follow_affinity_and_quota(tmp_path, monkeypatch, files, cores):
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(8)), raising=False)
     assert machine.usable_cores(lay_out(tmp_path, files)) == cores
+
+
+def test_nodes_follow_affinity(tmp_path, monkeypatch):
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: {3, 9}, raising=False)
+    lists = ["0-3", "4-7", "8-11", ""]
+    files = {f"sys/devices/system/node/node{n}/cpulist": cpus for n, cpus in enumerate(lists)}
+    assert machine.memory_nodes(lay_out(tmp_path, files)) == [0, 2]
+
+
+def test_interleaving_keeps_the_bytes_and_the_threads_policy():
+    memory = machine.reserve_memory(5 << 20)
+    memory[::4096] = 7
+    if not native.core().interleave(memory, 1):
+        pytest.skip("this system has no memory policies")
+    assert int(memory.sum()) == 7 * 1280
+    assert native.core().interleave(memory, 1)  # It declines under any policy but the default.
 
 
 def test_memory_follows_the_cgroup(tmp_path):

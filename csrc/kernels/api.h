@@ -140,6 +140,8 @@ struct Kernels {
   float (*best_scale)(const float* values, int size, int least, int most);
   // Reads memory as `streams` interleaved runs, and returns a checksum so that the reads happen.
   uint32_t (*read_memory)(const uint8_t* data, size_t bytes, int streams, bool prefetch);
+  // Multiplies and adds as for weights of so many bits, and returns how often it did.
+  int64_t (*multiply_adds)(int bits, int64_t rounds);
 };
 
 }  // namespace forerun

@@ -4,6 +4,7 @@
 #include "kernels/integer_product.h"
 #include "kernels/linear.h"
 #include "kernels/logits.h"
+#include "kernels/probes.h"
 #include "kernels/rowwise.h"
 #include "kernels/scale_search.h"
 
@@ -69,26 +70,14 @@ void run_task(const Frame& frame, const Instruction& op, const Task& task) {
   }
 }
 
-uint32_t read_memory(const uint8_t* data, size_t bytes, int streams, bool prefetch) {
-  const size_t length = bytes / streams / kCacheLine * kCacheLine;
-  U32 checksum = {};
-  for (size_t offset = 0; offset < length; offset += kCacheLine) {
-    for (int stream = 0; stream < streams; ++stream) {
-      const uint8_t* line = data + stream * length + offset;
-      if (prefetch) prefetch_ahead<kCacheLine>(line);
-      for (int i = 0; i < kCacheLine; i += sizeof checksum) checksum ^= load<U32>(line + i);
-    }
-  }
-  return uint32_t(max_lanes((I32)checksum));
-}
-
 }  // namespace
 
 extern const Kernels kKernels;
-const Kernels kKernels = {kFormats,   int(sizeof kFormats / sizeof *kFormats),
-                          run_task,   argmax,
-                          mass,       count,
-                          next_above, noisy_argmax,
-                          best_scale, read_memory};
+const Kernels kKernels = {kFormats,     int(sizeof kFormats / sizeof *kFormats),
+                          run_task,     argmax,
+                          mass,         count,
+                          next_above,   noisy_argmax,
+                          best_scale,   read_memory,
+                          multiply_adds};
 
 }  // namespace forerun::FORERUN_ISA

@@ -20,7 +20,7 @@ class Pool::Crew {
  public:
   explicit Crew(int helpers) {
     try {
-      for (int i = 0; i < helpers; ++i) threads_.emplace_back([this] { serve(); });
+      for (int i = 0; i < helpers; ++i) threads_.emplace_back([this, i] { serve(i + 1); });
     } catch (...) {
       stop();
       throw;
@@ -29,12 +29,12 @@ class Pool::Crew {
 
   ~Crew() { stop(); }
 
-  void run(const std::function<void()>& work) {
+  void run(const Work& work) {
     const std::lock_guard<std::mutex> one_job(running_);
     const IeeeMode mode;
     work_ = &work;
     start_round();
-    work();
+    work(0);
     work_ = nullptr;
     for (Backoff backoff; inside_ != 0;) backoff.wait();
   }
@@ -57,14 +57,14 @@ class Pool::Crew {
     --sleepers_;
   }
 
-  void serve() {
+  void serve(int worker) {
     const IeeeMode mode;
     for (uint64_t seen = 0;;) {
       await_round_after(seen);
       seen = round_;
       if (stopping_) return;
       ++inside_;
-      if (const auto* work = work_.load()) (*work)();
+      if (const auto* work = work_.load()) (*work)(worker);
       --inside_;
     }
   }
@@ -75,7 +75,7 @@ class Pool::Crew {
     for (std::thread& thread : threads_) thread.join();
   }
 
-  std::atomic<const std::function<void()>*> work_{nullptr};
+  std::atomic<const Work*> work_{nullptr};
   std::atomic<uint64_t> round_{0};
   std::atomic<int> inside_{0}, sleepers_{0};
   std::atomic<bool> stopping_{false};
@@ -98,7 +98,7 @@ void Pool::leave_crew_if_forked() {
   owner_ = getpid();
 }
 
-void Pool::run(const std::function<void()>& work) {
+void Pool::run(const Work& work) {
   leave_crew_if_forked();
   if (!crew_) crew_ = std::make_unique<Crew>(size_ - 1);
   crew_->run(work);

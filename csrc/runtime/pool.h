@@ -10,13 +10,15 @@ namespace forerun {
 
 class Pool {
  public:
-  // The caller of run() is one of the `size` workers.
+  using Work = std::function<void(int worker)>;
+
+  // The caller of run() is worker 0 of the `size`.
   explicit Pool(int size);
   ~Pool();
 
   // Calls `work` on this thread and on each worker that turns up before this thread's call
   // returns, then waits for those. So `work` must claim its share, and finish the job if alone.
-  void run(const std::function<void()>& work);
+  void run(const Work& work);
 
   int size() const { return size_; }
 

@@ -29,7 +29,7 @@ void Program::check(const Span& span) const {
 }
 
 std::vector<int32_t> Program::run(Pool& pool, const std::vector<Span>& spans, uint8_t* scratch,
-                                  int64_t scratch_bytes) {
+                                  int64_t scratch_bytes, Timing* timings) {
   require(scratch_bytes >= plan_.scratch_bytes && reinterpret_cast<uintptr_t>(scratch) % 16 == 0,
           "scratch memory is too small or not aligned");
   const int64_t slabs_per_page = plan_.cache.slabs_per_page();
@@ -58,20 +58,30 @@ std::vector<int32_t> Program::run(Pool& pool, const std::vector<Span>& spans, ui
   const std::lock_guard<std::mutex> one_step(running_);
   for (Counter& event : events_) event.value.store(0, std::memory_order_relaxed);
   next_task_.value.store(0, std::memory_order_relaxed);
-  pool.run([&] { work(frame); });
+  pool.run([&](int worker) {
+    timings ? work<true>(frame, worker, timings) : work<false>(frame, worker, nullptr);
+  });
   return picks;
 }
 
 // A worker waits only for tasks that come before its own, and those are claimed already.
 // The release on a signal and the acquire on a wait carry a task's writes to its readers.
-void Program::work(const Frame& frame) {
+template <bool IsTimed>
+void Program::work(const Frame& frame, int worker, Timing* timings) {
+  const auto now = []() -> int64_t {
+    if (!IsTimed) return 0;
+    return std::chrono::nanoseconds(std::chrono::steady_clock::now().time_since_epoch()).count();
+  };
   for (;;) {
     const size_t index = next_task_.value.fetch_add(1, std::memory_order_relaxed);
     if (index >= plan_.tasks.size()) return;
     const Task& task = plan_.tasks[index];
+    const int64_t claimed = now();
     await(task);
+    const int64_t began = now();
     kernels_.run_task(frame, plan_.instructions[task.instruction], task);
     events_[task.signal].value.fetch_add(1, std::memory_order_release);
+    if (IsTimed) timings[index] = {worker, claimed, began, now()};
   }
 }
 

@@ -23,9 +23,12 @@ class Program {
   Program(const Kernels& kernels, Plan plan);
 
   // Returns the argmax of each output row. Throws std::invalid_argument, before anything is
-  // written, if the spans do not fit the plan, the vocabulary or the cache.
+  // written, if the spans do not fit the plan, the vocabulary or the cache. Any `timings` get
+  // an entry for each task.
   std::vector<int32_t> run(Pool& pool, const std::vector<Span>& spans, uint8_t* scratch,
-                           int64_t scratch_bytes);
+                           int64_t scratch_bytes, Timing* timings = nullptr);
+
+  size_t num_tasks() const { return plan_.tasks.size(); }
 
  private:
   struct alignas(64) Counter {  // a cache line each, since different workers write them
@@ -33,7 +36,8 @@ class Program {
   };
 
   void check(const Span& span) const;
-  void work(const Frame& frame);
+  template <bool IsTimed>
+  void work(const Frame& frame, int worker, Timing* timings);
   void await(const Task& task);
 
   const Kernels& kernels_;

@@ -51,9 +51,13 @@ struct Dot {
   void add(int /*quad*/, Codes codes, const int8_t* activations) {
     int32_t quad;
     std::memcpy(&quad, activations, sizeof quad);
-    // Around the intrinsic, GCC copies the accumulator to another register and back.
     I32 sum = total;
+#if defined(__AVX512VNNI__) && !defined(__clang__)
+    // Around the intrinsic, GCC copies the accumulator to another register and back.
     asm("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(codes), "v"(I32{} + quad));
+#else
+    sum = (I32)_mm512_dpbusd_epi32((__m512i)sum, (__m512i)codes, (__m512i)(I32{} + quad));
+#endif
     total = sum;
   }
   I32 finish() const { return total; }

@@ -8,6 +8,9 @@ from numpy.typing import NDArray
 def supported_isas() -> list[str]:
     """The instruction sets that this CPU runs, fastest first."""
 
+def interleave(mapping: NDArray[np.uint8], nodes: int, /) -> bool:
+    """See csrc/runtime/numa.h."""
+
 class Pool:
     def __init__(self, size: int, /) -> None: ...
     @property
@@ -37,6 +40,7 @@ class Isa:
         self, values: NDArray[np.float32], least: int, most: int, scales: NDArray[np.float32], /
     ) -> None:
         """Fills `scales`, one for each equal group of the values."""
+    def multiply_adds(self, pool: Pool, bits: int, pieces: int, /) -> int: ...
     def read_memory(
         self, pool: Pool, data: NDArray[np.uint8], streams: int, prefetch: bool, /
     ) -> int: ...
@@ -71,6 +75,11 @@ class Program:
         """A weight is (bytes, format or None for a vector, channels, columns).
         `cache_shape` is (page size, layers, KV heads, head size)."""
     def run(
-        self, pool: Pool, spans: tuple[Sequence[object], ...], scratch: NDArray[np.uint8]
+        self,
+        pool: Pool,
+        spans: tuple[Sequence[object], ...],
+        scratch: NDArray[np.uint8],
+        timings: NDArray[np.int64] | None = None,
     ) -> list[int]:
-        """Runs one step without the GIL, and returns each output row's argmax."""
+        """Runs one step without the GIL, and returns each output row's argmax.
+        `timings` gets a layout.Timing for each task."""

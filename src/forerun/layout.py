@@ -85,3 +85,12 @@ class Task(NamedTuple):
     signal: int  # the event that counts this task
     wait_begin: int  # a range of the plan's `waits`: the events that must be complete first
     wait_end: int
+
+
+class Timing(NamedTuple):
+    """Of one task in a profiled step, in nanoseconds."""
+
+    worker: int
+    claimed: int
+    began: int  # once its events were complete
+    ended: int

@@ -4,6 +4,7 @@ import math
 import mmap
 import os
 import shutil
+import subprocess
 import sys
 from collections.abc import Iterator
 from contextlib import suppress
@@ -15,6 +16,7 @@ from numpy.typing import NDArray
 
 # Python has this constant only from 3.13 on.
 _NO_RESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000 if sys.platform == "linux" else 0)
+FAST_SHARE = 0.6  # of the fastest core's capacity, which a performance core has at least
 
 
 def _words(path: Path) -> list[str]:
@@ -41,10 +43,47 @@ def _numbers(*paths: Path) -> list[int]:
     return [int(word) for word in words] if all(word.isdigit() for word in words) else []
 
 
+def _cpu_list(path: Path) -> set[int]:
+    """From the kernel's notation, such as 0-3,8."""
+    spans = [part.split("-") for word in _words(path) for part in word.split(",")]
+    return {cpu for span in spans for cpu in range(int(span[0]), int(span[-1]) + 1)}
+
+
+def _performance_cores(root: Path) -> int:
+    """The physical ones in the affinity mask. A step waits for its slowest task, so efficiency
+    cores hold it back, and two threads of one core share its arithmetic.
+    """
+    if not hasattr(os, "sched_getaffinity"):
+        with suppress(OSError, ValueError, subprocess.SubprocessError):
+            return int(
+                subprocess.check_output(
+                    ["sysctl", "-n", "hw.perflevel0.physicalcpu"], stderr=subprocess.DEVNULL
+                )
+            )
+        return int(psutil.cpu_count(logical=False) or 1)
+    cpus = os.sched_getaffinity(0)
+    cpus = cpus & _cpu_list(root / "sys/devices/cpu_core/cpus") or cpus  # Intel's hybrid CPUs
+    folders = {cpu: root / f"sys/devices/system/cpu/cpu{cpu}" for cpu in cpus}
+    capacity = {
+        cpu: max(_numbers(folders[cpu] / "cpu_capacity"), default=1) for cpu in cpus
+    }  # Arm's
+    fast = [cpu for cpu in cpus if capacity[cpu] >= FAST_SHARE * max(capacity.values())]
+    siblings = (_cpu_list(folders[cpu] / "topology/thread_siblings_list") or {cpu} for cpu in fast)
+    return len(set(map(min, siblings)))
+
+
+def memory_nodes(root: Path = Path("/")) -> list[int]:
+    """The NUMA nodes that have a core which this process may use."""
+    return sorted(
+        int(folder.name.removeprefix("node"))
+        for folder in (root / "sys/devices/system/node").glob("node[0-9]*")
+        if _cpu_list(folder / "cpulist") & os.sched_getaffinity(0)
+    )
+
+
 def usable_cores(root: Path = Path("/")) -> int:
-    """The cores of the affinity mask, capped by any cgroup quota."""
-    has_affinity = hasattr(os, "sched_getaffinity")
-    cores = len(os.sched_getaffinity(0)) if has_affinity else os.cpu_count() or 1
+    """The physical performance cores of the affinity mask, capped by any cgroup quota."""
+    cores = _performance_cores(root)
     for group in _cgroups("cpu", root):
         quota = _numbers(group / "cpu.max") or _numbers(
             group / "cpu.cfs_quota_us", group / "cpu.cfs_period_us"

@@ -8,6 +8,11 @@ from types import ModuleType
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from collections.abc import Sequence
+
+    import numpy as np
+    from numpy.typing import NDArray
+
     from forerun._core import Isa, Pool
 
 _pools: weakref.WeakValueDictionary[int, Pool] = weakref.WeakValueDictionary()
@@ -37,6 +42,11 @@ def isa_name() -> str:
 def kernels() -> Isa:
     isa: Isa = core().Isa(isa_name())
     return isa
+
+
+def spread_over_nodes(mapping: NDArray[np.uint8], nodes: Sequence[int]) -> None:
+    if len(nodes) > 1:
+        core().interleave(mapping, sum(1 << node for node in nodes if node < 64))
 
 
 def thread_pool(size: int) -> Pool:

@@ -1,5 +1,6 @@
 import dataclasses
 import inspect
+import itertools
 import json
 import re
 import signal
@@ -115,9 +116,45 @@ def test_info(forerun, llama):
 
 def test_bench(forerun, llama, tmp_path):
     run = forerun("bench", llama, "--rounds", 2, "--max-tokens", 8, "--json", tmp_path / "out.json")
-    speed = json.loads((tmp_path / "out.json").read_text())["decode_tokens_per_second"]
+    figures = json.loads((tmp_path / "out.json").read_text())["figures"]
+    assert list(figures) == ["hardware", "decode", "prefill"]
+    speed = figures["decode"]["forerun"]["tokens_per_second"]
     assert speed["least"] <= speed["median"] <= speed["most"]
     assert f"{speed['median']:.1f}" in run.out and "read bandwidth" in run.out
+
+
+@pytest.mark.parametrize("peer", ["transformers", "llama.cpp"])
+def test_bench_beside_a_peer(forerun, tmp_path, peer):
+    pytest.importorskip(peer.replace(".", "_"))
+    model = tiny.make_checkpoint(tmp_path / "model", **tiny.ROUND_SIZES)
+    run = forerun(
+        *("bench", model, "-q", "q4_0", "--peer", peer, "--thread-sweep", "1,3", "--rounds", 1),
+        *("--max-tokens", 4, "--json", tmp_path / "out.json", "--plot", tmp_path / "out.svg"),
+    )
+    figures = json.loads((tmp_path / "out.json").read_text())["figures"]
+    assert list(figures) == ["hardware", "decode", "prefill", "batch4", "batch16", "long", "start"]
+    for work in list(figures)[1:-1]:
+        assert list(figures[work]) == ["forerun", "1 threads", "3 threads", peer]
+        ours, theirs = (figures[work][n]["tokens_per_second"]["median"] for n in ("forerun", peer))
+        assert figures[work][peer]["ratio"]["median"] == pytest.approx(ours / theirs)
+    assert figures["start"][peer]["peak_bytes"]["median"] > 1e7
+    assert "16 sequences at once" in run.out and "<svg" in (tmp_path / "out.svg").read_text()
+
+
+def test_profile(forerun, llama, tmp_path):
+    words = ["generate", llama, "otter", "--seed", 1, "--max-tokens", 5, "--spec-decode", "none"]
+    run = forerun(*words, "--profile", tmp_path / "trace.json", "--dump-plan", tmp_path)
+    assert run.out == forerun(*words).out
+    assert "4 steps of up to 1 rows" in run.err and "LINEAR up_proj, gated" in run.err
+    events = json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
+    tracks = {event["tid"]: event["args"]["name"] for event in events if event["ph"] == "M"}
+    slices = sorted((e for e in events if e["ph"] == "X"), key=lambda e: (e["tid"], e["ts"]))
+    assert {tracks[each["tid"]][:6] for each in slices} == {"steps", "worker"}
+    for first, second in itertools.pairwise(slices):
+        assert first["tid"] != second["tid"] or first["ts"] + first["dur"] <= second["ts"] + 1e-6
+    last_step = [each for each in slices if each["name"] == "step"][-1]
+    ran = [each for each in slices if each["ts"] >= last_step["ts"] and "signal" in each["args"]]
+    assert len(ran) == len(json.loads((tmp_path / "plan-1-rows.json").read_text())["tasks"])
 
 
 def test_compare(forerun, llama, tmp_path):

@@ -11,9 +11,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from forerun import native
+from forerun.backends.profile import Profile
 from forerun.backends.step import Setup, Step, StepResult
 from forerun.files import replacing
-from forerun.graph.fusion import fuse, stage_products
+from forerun.graph.fusion import fuse, select_early, stage_products
 from forerun.graph.lowering import Operand, lower
 from forerun.graph.ops import CacheShape, Weight
 from forerun.graph.plan import Plan, pack_records
@@ -30,12 +31,14 @@ class CpuBackend:
         self._setup = setup
         self._kernels = native.kernels()
         self._pool = native.thread_pool(setup.num_threads)
-        self._listing = lower(fuse(stage_products(setup.graph, setup.formats), setup.formats))
-        self._programs: dict[int, tuple[Program, NDArray[np.float32]]] = {}  # by row bucket
+        staged = stage_products(select_early(setup.graph), setup.formats)
+        self._listing = lower(fuse(staged, setup.formats))
+        self._programs: dict[int, tuple[Program, Plan, NDArray[np.float32]]] = {}  # by row bucket
         page_bytes = setup.page_size * self.position_bytes(setup.graph.cache)
         self.cache = reserve_memory(setup.num_pages * page_bytes).view(np.uint16)
         self.scratch = reserve_memory(row_bucket(setup.max_rows) * self._listing.row_bytes)
         self.native_seconds = 0.0
+        self.profile: Profile | None = None
 
     @staticmethod
     def position_bytes(cache: CacheShape) -> int:
@@ -53,13 +56,16 @@ class CpuBackend:
         bucket = row_bucket(rows)
         if bucket not in self._programs:
             self.prepare(rows)
-        program, logits = self._programs[bucket]
+        program, plan, logits = self._programs[bucket]
         for source, target in step.page_copies:
             pages = self.cache.reshape(self._setup.num_pages, -1)
             pages[target] = pages[source]
+        timings = self.profile.blank_timings(plan) if self.profile else None
         began = time.perf_counter()
-        picks = program.run(self._pool, step.spans, self.scratch)
+        picks = program.run(self._pool, step.spans, self.scratch, timings)
         self.native_seconds += time.perf_counter() - began
+        if self.profile and timings is not None:
+            self.profile.add(plan, rows, timings)
         return StepResult(picks, logits[: len(picks)] if step.wants_logits else None)
 
     def plan(self, rows: int) -> Plan:
@@ -87,7 +93,7 @@ class CpuBackend:
         )
         place = plan.buffers[plan.logits]
         rows = self.scratch[place.offset :][: plan.rows * place.stride].reshape(plan.rows, -1)
-        self._programs[plan.rows] = program, rows.view(np.float32)[:, : place.width]
+        self._programs[plan.rows] = program, plan, rows.view(np.float32)[:, : place.width]
 
     def _native_weight(self, operand: Operand) -> tuple[NDArray[np.uint8], str | None, int, int]:
         if not isinstance(operand, Weight):

@@ -1,4 +1,4 @@
-"""Measure decode and prefill speed or, over prompts, what speculation gains."""
+"""Measure speed, beside other engines if you like, or, over prompts, what speculation gains."""
 
 import argparse
 import json
@@ -6,29 +6,20 @@ from pathlib import Path
 from typing import Any
 
 from forerun import native
-from forerun.cli import flags
+from forerun.cli import bench_speed, flags
 from forerun.evaluation import charts, gains, speed
 from forerun.evaluation.prompts import built_in, read_prompts
 from forerun.files import check_output, replacing
 from forerun.llm import LLM
-from forerun.machine import format_bytes
 from forerun.sampling.params import SamplingParams
 
 BUILT_IN = "built-in"
-# By measure: its label, and how to print it.
-ROWS = {
-    "decode_tokens_per_second": ("decode, tokens/s", ".1f"),
-    "prefill_tokens_per_second": ("prefill, tokens/s", ".1f"),
-    "read_gigabytes_per_second": ("read bandwidth, GB/s", ".1f"),
-    "decode_share_of_bandwidth": ("decode / read bandwidth", ".0%"),
-    "python_share_of_decode": ("Python's share of decode", ".1%"),
-}
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
     flags.add_model(parser)
+    flags.add_group(parser, "profiling", flags.PROFILE_FLAGS)
     add = parser.add_argument
-    add("--prompt-tokens", type=flags.positive, default=256, metavar="N", help="to prefill (256)")
     add("--max-tokens", type=flags.positive, default=64, metavar="N", help="to decode (64)")
     add("--rounds", type=flags.positive, default=5, metavar="N", help="to take medians of (5)")
     add("--json", type=flags.path, metavar="FILE", help="also write the results here")
@@ -43,6 +34,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     )
     add("--temperature", type=float, default=0.0, metavar="X", help="for the prompts (0)")
     add("--seed", type=int, default=0, metavar="N", help="for the prompts (0)")
+    bench_speed.add_flags(parser)
     flags.add_group(parser, "speculation", flags.SPECULATION_FLAGS)
 
 
@@ -77,20 +69,17 @@ def _heading(setting: dict[str, Any]) -> str:
 
 
 def _plain_speed(args: argparse.Namespace) -> dict[str, Any]:
-    if args.plot:
-        raise ValueError("--plot needs something to compare, such as --prompts")
+    is_timed = set(bench_speed.chosen_measures(args)) != {speed.START}
+    if args.plot and not (is_timed and (args.peer or args.thread_sweep)):
+        raise ValueError("--plot needs something to compare: --peer, --thread-sweep or --prompts")
     llm = flags.load_llm(args)
-    setting = _setting(args, llm) | {"prompt_tokens": args.prompt_tokens}
-    results = speed.measure(llm, args.prompt_tokens, args.max_tokens, args.rounds)
-    streamed = format_bytes(speed.streamed_bytes(llm._parts.engine.runner))
-    print(f"{_heading(setting)}; {streamed} a step; median and range")
-    for name, (label, style) in ROWS.items():
-        median, least, most = (format(value, style) for value in results[name])
-        print(f"  {label:<26}{median:>8}   ({least} to {most})")
-    return setting | {name: spread._asdict() for name, spread in results.items()}
+    setting = _setting(args, llm)
+    return setting | bench_speed.run(args, llm, _heading(setting))
 
 
 def _speculation(args: argparse.Namespace) -> dict[str, Any]:
+    if args.peer or args.thread_sweep or args.measure:
+        raise ValueError("--peer, --thread-sweep and --measure are for speed without speculation")
     files = [built_in("drafts") if p == BUILT_IN else Path(p) for p in args.prompts or [BUILT_IN]]
     samples = [sample for file in files for sample in read_prompts(file)]
     params = SamplingParams(

@@ -12,6 +12,7 @@ from forerun.sampling.params import SamplingParams
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
     flags.add_model(parser)
+    flags.add_group(parser, "profiling", flags.PROFILE_FLAGS)
     flags.add_group(parser, "chat", flags.CHAT_FLAGS)
     flags.add_group(parser, "sampling", flags.SAMPLING_FLAGS)
     flags.add_group(parser, "speculation", {**flags.SPECULATION_FLAGS, **flags.REPLY_FLAGS})

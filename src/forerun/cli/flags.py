@@ -8,6 +8,7 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, NoReturn
 
+from forerun.backends.cpu import CpuBackend
 from forerun.llm import LLM
 from forerun.sampling.params import SamplingParams
 
@@ -113,6 +114,7 @@ SPECULATION_FLAGS: Flags = {
     "ngram_size": (positive, "the longest match of ngram, or the n-grams of lookahead"),
     "draft_model": (str, "a smaller model with the same tokenizer"),
 }
+PROFILE_FLAGS: Flags = {"profile": (path, "write a trace for Perfetto here, and sum it up by op")}
 REPLY_FLAGS: Flags = {"show_drafts": (bool, "colour the text that came from drafts")}
 SHORT_FLAGS = {"quantization": ["-q"], "n": ["-n"]}
 
@@ -165,7 +167,14 @@ def speculative_config(args: argparse.Namespace, default: str = "none") -> dict[
 def load_llm(args: argparse.Namespace, speculation: str = "none") -> LLM:
     """`speculation` is the method unless a flag says otherwise."""
     speculative = speculative_config(args, speculation) if "spec_decode" in args else None
-    return LLM(args.model, seed=None, speculative_config=speculative, **given(args, MODEL_FLAGS))
+    llm = LLM(args.model, seed=None, speculative_config=speculative, **given(args, MODEL_FLAGS))
+    if args.recorder:
+        runner = llm._parts.engine.runner
+        for each in (runner, *runner.companions):
+            if not isinstance(each.backend, CpuBackend):
+                raise ValueError("--profile needs the cpu backend")
+            each.backend.profile = args.recorder
+    return llm
 
 
 def sampling_params(args: argparse.Namespace, llm: LLM | None = None) -> SamplingParams:

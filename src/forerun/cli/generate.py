@@ -14,6 +14,7 @@ from forerun.sampling.params import BeamSearchParams
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
     flags.add_model(parser)
+    flags.add_group(parser, "profiling", flags.PROFILE_FLAGS)
     parser.add_argument("prompt", metavar="PROMPT", nargs="?", help="by default, standard input")
     parser.add_argument("--chat", action="store_true", help="send the prompt as a user's message")
     parser.add_argument("--num-beams", type=flags.positive, metavar="N", help="use beam search")

@@ -4,11 +4,15 @@ import io
 import logging
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
 
 from forerun import __version__
+from forerun.backends.profile import Profile
 from forerun.cli import bench, chat, compare, generate, info, quantize
 from forerun.cli.flags import Parser
+from forerun.files import check_output
 
 COMMANDS = {
     "generate": generate,
@@ -33,6 +37,21 @@ def build_parser() -> tuple[Parser, dict[str, Parser]]:
     return parser, commands
 
 
+@contextmanager
+def _profiling(path: Path | None) -> Iterator[Profile | None]:
+    if path is None:
+        yield None
+        return
+    check_output(path)
+    profile = Profile()
+    try:
+        yield profile
+    finally:  # What ran before Ctrl-C is worth seeing too.
+        if profile.has_steps:
+            profile.write_trace(path)
+            print(profile.summary(), file=sys.stderr)
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     words = list(sys.argv[1:] if argv is None else argv)
     parser, commands = build_parser()
@@ -44,7 +63,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         sys.stdout.reconfigure(errors="backslashreplace")  # A model writes any character.
     logging.basicConfig(format="%(name)s: %(message)s")
     try:
-        status: int = COMMANDS[words[0]].run(args)
+        with _profiling(getattr(args, "profile", None)) as args.recorder:
+            status: int = COMMANDS[words[0]].run(args)
         return status
     except KeyboardInterrupt:
         print(file=sys.stderr)

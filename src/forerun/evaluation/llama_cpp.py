@@ -2,7 +2,8 @@
 
 import ctypes
 import sys
-from collections.abc import Iterator, Sequence
+import weakref
+from collections.abc import Callable, Iterator, Sequence
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -31,15 +32,15 @@ def library() -> Any:
     return module
 
 
-def unquantized_file(llm: LLM, path: Path) -> Path:
-    """What llama.cpp's own quantizer starts from."""
+def exported(llm: LLM, path: Path) -> Path:
+    """A GGUF file of the weights that `llm` runs."""
     from forerun.export.gguf_file import write_gguf
     from forerun.export.vocabulary import tokenizer_metadata
 
     runner, tokenizer = llm._parts.engine.runner, llm.get_tokenizer()
     model = runner.model
     metadata = tokenizer_metadata(tokenizer, model.checkpoint.path, model)
-    write_gguf(model, None, metadata, path, runner.num_threads)
+    write_gguf(model, model.format_name, metadata, path, runner.num_threads)
     return path
 
 
@@ -53,30 +54,43 @@ def quantize(source: Path, target: Path, kind: str) -> Path:
     return target
 
 
-class LlamaCpp:
-    """With the library's default settings, as its own benchmark has them."""
+class _Handle:
+    """Frees what it points to, when nothing uses it any more."""
 
-    def __init__(self, path: Path, threads: int, context: int, sequences: int = 1) -> None:
+    def __init__(self, pointer: Any, free: Callable[[Any], None]) -> None:
+        self.pointer = pointer
+        weakref.finalize(self, free, pointer).atexit = False
+
+
+class LlamaCpp:
+    """A context, with the library's default settings, as its own benchmark has them."""
+
+    @staticmethod
+    def load(path: Path) -> _Handle:
+        api = library()
+        model = api.llama_model_load_from_file(bytes(path), api.llama_model_default_params())
+        if not model:
+            raise ValueError(f"llama.cpp cannot load {path}")
+        return _Handle(model, api.llama_model_free)
+
+    def __init__(self, model: _Handle, threads: int, context: int, sequences: int = 1) -> None:
         """`context` is the room for each sequence."""
         self._api = api = library()
-        self._batch = api.llama_batch_init(BATCH_ROWS, 0, 1)
-        self._model = api.llama_model_load_from_file(bytes(path), api.llama_model_default_params())
-        self._context = None
-        if self._model:
-            params = api.llama_context_default_params()
-            params.n_ctx, params.n_seq_max = context * sequences, sequences
-            params.n_threads = params.n_threads_batch = threads
-            params.n_batch = BATCH_ROWS
-            self._context = api.llama_init_from_model(self._model, params)
+        params = api.llama_context_default_params()
+        params.n_ctx, params.n_seq_max = (context + -context % 256) * sequences, sequences
+        params.n_threads = params.n_threads_batch = threads
+        params.n_batch = BATCH_ROWS
+        self._context = api.llama_init_from_model(model.pointer, params)
         if not self._context:
-            raise ValueError(f"llama.cpp cannot load {path}")
-        self.vocabulary: int = api.llama_vocab_n_tokens(api.llama_model_get_vocab(self._model))
-
-    def __del__(self) -> None:
-        if hasattr(self, "_context"):
-            self._api.llama_batch_free(self._batch)
-            self._api.llama_free(self._context)
-            self._api.llama_model_free(self._model)
+            raise ValueError(f"llama.cpp cannot make a context of {params.n_ctx} tokens")
+        self._batch = api.llama_batch_init(BATCH_ROWS, 0, 1)
+        # A tuple lets go of its last item first, so the model outlives the context.
+        self._owned = (
+            model,
+            _Handle(self._context, api.llama_free),
+            _Handle(self._batch, api.llama_batch_free),
+        )
+        self.vocabulary: int = api.llama_vocab_n_tokens(api.llama_model_get_vocab(model.pointer))
 
     def forget(self, from_position: int = 0) -> None:
         memory = self._api.llama_get_memory(self._context)

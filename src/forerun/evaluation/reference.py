@@ -63,13 +63,13 @@ class Reference:
             factors = rope["long_factor" if is_long else "short_factor"]
             rope.update(long_factor=factors, short_factor=factors)
         options = {"config": config, "dtype": torch.float32, "trust_remote_code": False}
-        self._model = (
+        self.model = (
             loader.from_pretrained(folder, **options)
             if is_loaded
             else loader.from_config(**options)
         )
-        self._model.eval()
-        parameters = {text_name(name): each for name, each in self._model.state_dict().items()}
+        self.model.eval()
+        parameters = {text_name(name): each for name, each in self.model.state_dict().items()}
         for weight, (begin, end) in model.layout.extents.items():
             format, data = model.layout.formats.get(weight), runner.packed[begin:end]
             if is_loaded and (not format or format.name in ("float32", model.stored[weight])):
@@ -85,7 +85,7 @@ class Reference:
         import torch
 
         with torch.inference_mode():
-            rows: NDArray[np.float32] = self._model(torch.tensor([tokens])).logits[0].numpy()
+            rows: NDArray[np.float32] = self.model(torch.tensor([tokens])).logits[0].numpy()
         return rows
 
     def first_divergence(self, prompt: list[int], ours: list[int]) -> Divergence | None:

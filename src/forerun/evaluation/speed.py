@@ -1,21 +1,22 @@
-"""Decode and prefill speed, beside the memory bandwidth measured in the same rounds."""
+"""Times engines in alternating rounds, beside the hardware's limits measured in the same rounds."""
 
 import random
 import statistics
 import time
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from forerun import native
-from forerun.backends.cpu import CpuBackend
-from forerun.graph.ops import Linear
-from forerun.llm import LLM
-from forerun.runner.runner import Runner
-from forerun.sampling.params import SamplingParams
+from tqdm import tqdm
 
-DECODE_PROMPT_TOKENS = 8
-READ_PATTERNS = [(streams, prefetch) for streams in (1, 4, 8) for prefetch in (False, True)]
-BYTES_PER_PROBE = 1 << 30
+from forerun.evaluation.contenders import Contender, Forerun
+from forerun.evaluation.limits import Demand, Limits
+from forerun.evaluation.startup import start
+from forerun.runner.runner import Runner
+
+SHORT_PROMPT = 8
+START = "start"
+REST_SECONDS = 0.05  # for the last engine's threads to stop spinning
 
 
 class Spread(NamedTuple):
@@ -28,59 +29,95 @@ class Spread(NamedTuple):
         return cls(statistics.median(values), min(values), max(values))
 
 
-def streamed_bytes(runner: Runner) -> int:
-    """What a decode step must read: every matrix that it multiplies by."""
-    extents = runner.model.layout.extents
-    matrices = [op.weight for op in runner.model.graph.ops if isinstance(op, Linear)]
-    return sum(extents[matrix][1] - extents[matrix][0] for matrix in matrices)
+class Work(NamedTuple):
+    sequences: int
+    prompt_tokens: int
+    steps: int  # of decoding; with none, the prompt is what is timed
+
+    @property
+    def label(self) -> str:
+        if not self.steps:
+            return f"prefill of {self.prompt_tokens:,} tokens"
+        if self.prompt_tokens > SHORT_PROMPT:
+            return f"decode at {self.prompt_tokens:,} tokens"
+        return "decode" if self.sequences == 1 else f"{self.sequences} sequences at once"
 
 
-def read_bandwidth(runner: Runner) -> float:
-    """Bytes a second over the model's own weights, with its threads, in the best way of reading."""
-    kernels, pool = native.kernels(), native.thread_pool(runner.num_threads)
-    data = runner.packed[:BYTES_PER_PROBE]
-    passes = min(BYTES_PER_PROBE // data.size, 100)
-
-    def rate(streams: int, prefetch: bool) -> float:
-        began = time.perf_counter()
-        for _ in range(passes):
-            kernels.read_memory(pool, data, streams, prefetch)
-        return passes * data.size / (time.perf_counter() - began)
-
-    return max(rate(*pattern) for pattern in READ_PATTERNS)
+def workloads(prompt_tokens: int, context_tokens: int, steps: int) -> dict[str, Work]:
+    return {
+        "decode": Work(1, SHORT_PROMPT, steps),
+        "prefill": Work(1, prompt_tokens, 0),
+        "batch4": Work(4, SHORT_PROMPT, -(-steps // 2)),
+        "batch16": Work(16, SHORT_PROMPT, -(-steps // 4)),
+        "long": Work(1, context_tokens, -(-steps // 2)),
+    }
 
 
-def measure(llm: LLM, prompt_tokens: int, output_tokens: int, rounds: int) -> dict[str, Spread]:
-    """Through the public API, text included. One round more, not counted, warms everything up."""
-    runner = llm._parts.engine.runner
-    tokens = random.Random(0)
-    if (needed := DECODE_PROMPT_TOKENS + output_tokens + 1) > runner.max_model_len:
-        raise ValueError(f"decoding {output_tokens} tokens needs a max_model_len of {needed}")
+Figures = dict[str, dict[str, dict[str, Spread]]]  # by work, engine and measure
+HARDWARE = "hardware"  # stands for both the work and the engine of the limits
 
-    def prompt(length: int) -> dict[str, list[int]]:
-        llm.reset_prefix_cache()
-        return {"prompt_token_ids": tokens.choices(range(runner.model.vocabulary), k=length)}
 
-    def one_round() -> dict[str, float]:
-        first_only = SamplingParams(temperature=0, max_tokens=1)
-        prefill = llm.generate(prompt(prompt_tokens), first_only, use_tqdm=False)[0].metrics
-        bandwidth = read_bandwidth(runner)
+def measure(
+    runner: Runner,
+    contenders: Mapping[str, Contender],
+    works: Mapping[str, Work],
+    rounds: int,
+    with_start: bool,
+) -> Figures:
+    """The first contender is what the others' `ratio` is taken against, round by round."""
+    for work in works.values():
+        if (needed := work.prompt_tokens + work.steps + 2) > runner.max_model_len:
+            raise ValueError(f"{work.label} needs a max_model_len of {needed}")
+    values: defaultdict[tuple[str, str, str], list[float]] = defaultdict(list)
+    names, tokens = list(contenders), random.Random(0)
 
-        params = SamplingParams(temperature=0, max_tokens=output_tokens + 1, ignore_eos=True)
-        stream = llm.stream(prompt(DECODE_PROMPT_TOKENS), params)
-        next(stream)
-        backend = runner.backend if isinstance(runner.backend, CpuBackend) else None
-        began, native_before = time.perf_counter(), backend.native_seconds if backend else 0.0
-        count = sum(len(piece.outputs[0].token_ids) for piece in stream)
-        seconds = time.perf_counter() - began
-        in_native = backend.native_seconds - native_before if backend else 0.0
-        return {
-            "decode_tokens_per_second": count / seconds,
-            "prefill_tokens_per_second": prompt_tokens / prefill.first_token_latency,
-            "read_gigabytes_per_second": bandwidth / 1e9,
-            "decode_share_of_bandwidth": count / seconds * streamed_bytes(runner) / bandwidth,
-            "python_share_of_decode": 1 - in_native / seconds,
-        }
+    def prompts_for(work: Work) -> list[list[int]]:
+        ids = range(runner.model.vocabulary)
+        return [tokens.choices(ids, k=work.prompt_tokens) for _ in range(work.sequences)]
 
-    results = [one_round() for _ in range(rounds + 1)][1:]
-    return {name: Spread.of([result[name] for result in results]) for name in results[0]}
+    def record(work: str, name: str, **measures: float) -> None:
+        for key, value in measures.items():
+            values[work, name, key].append(value)
+
+    def race(key: str, work: Work, order: list[str], prompts: list[list[int]]) -> None:
+        limits, seconds = Limits.measure(runner), {}
+        record(HARDWARE, HARDWARE, **limits._asdict())
+        for name in order:
+            time.sleep(REST_SECONDS)
+            seconds[name] = _time(contenders[name], work, prompts)
+        demand, count = Demand.of(runner, work.prompt_tokens, 1), work.prompt_tokens
+        if work.steps:
+            count = work.sequences
+            demand = Demand.of(runner, count, count, work.prompt_tokens + work.steps / 2)
+        for name in names:
+            bandwidth, arithmetic = demand.shares(limits, seconds[name])
+            record(key, name, tokens_per_second=count / seconds[name])
+            record(key, name, share_of_bandwidth=bandwidth, share_of_arithmetic=arithmetic)
+            record(key, name, ratio=seconds[name] / seconds[names[0]])
+            if work.steps and isinstance(contender := contenders[name], Forerun):
+                record(key, name, python_share=contender.python_share)
+
+    for key, work in works.items():
+        prompts = prompts_for(work)
+        for name in names:  # Not counted: this builds plans, maps pages and reads the prompts.
+            _time(contenders[name], work, prompts)
+        for number in tqdm(range(rounds), work.label, unit="round", delay=1, leave=False):
+            race(key, work, names[:: (-1) ** number], prompts if work.steps else prompts_for(work))
+    scripts = {name: script for name in names if (script := contenders[name].start_script)}
+    for number in range(rounds if with_start else 0):
+        starts = {name: start(scripts[name]) for name in list(scripts)[:: (-1) ** number]}
+        for name in scripts:
+            (seconds, peak), ours = starts[name], starts[names[0]]
+            record(START, name, seconds=seconds, peak_bytes=peak, ratio=seconds / ours[0])
+
+    figures: Figures = {}
+    for (key, name, measure_name), each in values.items():
+        figures.setdefault(key, {}).setdefault(name, {})[measure_name] = Spread.of(each)
+    return figures
+
+
+def _time(contender: Contender, work: Work, prompts: list[list[int]]) -> float:
+    """The seconds of one step, or of the whole prompt."""
+    if work.steps:
+        return contender.decode(prompts, work.steps) / work.steps
+    return contender.prefill(prompts[0])

@@ -21,10 +21,17 @@ from forerun.files import replacing
 from forerun.graph.ops import Weight
 from forerun.machine import require_disk_space
 from forerun.quantization.choice import choose_format
+from forerun.quantization.formats import QUANTIZATIONS
 from forerun.quantization.ggml import NUMBERS, TYPES, write_rows
 from forerun.runner.model import Model
 
-FILE_TYPES = {None: "ALL_F32", "q4_0": "MOSTLY_Q4_0", "q8_0": "MOSTLY_Q8_0"}
+FILE_TYPES = {
+    "float32": "ALL_F32",
+    "float16": "MOSTLY_F16",
+    "bfloat16": "MOSTLY_BF16",
+    "q4_0": "MOSTLY_Q4_0",
+    "q8_0": "MOSTLY_Q8_0",
+}
 
 
 @dataclass(frozen=True)
@@ -39,17 +46,17 @@ class _Tensor:
 
 
 def write_gguf(
-    model: Model, quantization: str | None, extra: Mapping[str, Any], path: Path, threads: int
+    model: Model, format_name: str, extra: Mapping[str, Any], path: Path, threads: int
 ) -> None:
-    """Without a quantization, in float32. `extra` is further metadata, such as the tokenizer's."""
+    """`extra` is further metadata, such as the tokenizer's."""
     description = describe(model)
     architecture = naming.ARCHITECTURES[description.architecture]
-    tensors = _tensors(model, quantization)
+    tensors = _tensors(model, format_name)
     # Tied weights that go by the head's name are GGUF's embedding.
     is_tied = not any(each.weight.name == "model.embed_tokens.weight" for each in tensors)
     metadata = {
         "general.name": _name(model, extra.get("tokenizer.ggml.tokens", ())),
-        "general.file_type": int(gguf.LlamaFileType[FILE_TYPES[quantization]]),
+        "general.file_type": int(gguf.LlamaFileType[FILE_TYPES[format_name]]),
         "general.quantization_version": gguf.GGML_QUANT_VERSION,
         **description.metadata,
         **extra,
@@ -96,13 +103,13 @@ def _name(model: Model, tokens: Collection[str]) -> str:
     return name
 
 
-def _tensors(model: Model, quantization: str | None) -> list[_Tensor]:
+def _tensors(model: Model, format_name: str) -> list[_Tensor]:
     tensors, unblocked = {}, 0
     for part in model.graph.weights:
-        format = "float32"
-        if quantization and len(part.shape) == 2:
+        format = format_name if len(part.shape) == 2 else "float32"
+        if format in QUANTIZATIONS:
             columns, is_head = part.shape[1], part == model.graph.weights[-1]
-            format = choose_format("float32", "auto", quantization, columns, is_head).name
+            format = choose_format("float32", "auto", format, columns, is_head).name
             if columns % TYPES[NUMBERS[format]].unit_values:
                 format, unblocked = "float16", unblocked + 1
         whole = Weight(part.name, part.stored_shape, less_one=part.less_one)

@@ -15,6 +15,7 @@ from forerun.graph.ops import (
     RmsNorm,
     Rope,
     Scale,
+    Select,
     Weight,
 )
 from forerun.layout import Activation, Encoding
@@ -53,6 +54,28 @@ class RotaryAttention(Attention):
     """Rotates its queries and keys as it reads them."""
 
     angles: Op | None = None
+
+
+def select_early(graph: Graph) -> Graph:
+    """Moves Select up to the last attention: past it, rows that give no result are of no use."""
+    attention = [index for index, op in enumerate(graph.ops) if isinstance(op, Attention)]
+    if not attention:
+        return graph
+    # What comes after it in this order feeds no other attention, and so works row by row.
+    late = set(graph.ops[attention[-1] + 1 :])
+    selections: dict[Op, Op] = {}
+
+    def selected(op: Op) -> Op:
+        return op if op.selected else selections.setdefault(op, Select(op))
+
+    def rule(original: Op, op: Op) -> Op:
+        if original not in late or not op.inputs():
+            return op
+        if isinstance(op, Select):
+            return selected(op.x)
+        return replace(op, **{name: selected(x) for name, x in op.inputs().items()})  # type: ignore[arg-type]
+
+    return graph.rewritten(rule)
 
 
 def stage_products(graph: Graph, formats: Mapping[Weight, Format]) -> Graph:

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from forerun import machine
+from forerun import machine, native
 from forerun.backends import BACKENDS
 from forerun.backends.step import Setup
 from forerun.config.engine import EngineConfig
@@ -28,6 +28,7 @@ class Runner:
         self.max_rows = min(config.max_num_batched_tokens, num_pages * config.block_size)
         self.pages = PagePool(num_pages, config.block_size)
         self.packed = model.packed_weights(self.num_threads)
+        native.spread_over_nodes(self.packed, machine.memory_nodes())
         weights = {w: self.packed[begin:end] for w, (begin, end) in model.layout.extents.items()}
         setup = Setup(
             graph=model.graph.for_length(self.max_model_len),
@@ -40,6 +41,7 @@ class Runner:
             plan_folder=config.dump_plan,
         )
         self.backend = backend(setup)
+        self.companions: list[Runner] = []
 
     def companion(self, model: Model) -> "Runner":
         """Runs a draft model, with as many pages as this one has if the memory allows."""
@@ -58,4 +60,5 @@ class Runner:
             max_model_len=min(self.max_model_len, model.context_length, pages * config.block_size),
             dump_plan=config.dump_plan and config.dump_plan / "draft",
         )
-        return Runner(model, own, self.model.layout.size)
+        self.companions.append(Runner(model, own, self.model.layout.size))
+        return self.companions[-1]

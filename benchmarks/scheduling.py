@@ -1,0 +1,53 @@
+"""Time outside the native call, for each token, as the queue and the context grow."""
+
+import random
+import statistics
+import sys
+import time
+
+from forerun import LLM, SamplingParams
+from forerun.backends.cpu import CpuBackend
+
+STEPS = 200
+
+
+def microseconds(llm: LLM, requests: int, context: int) -> float:
+    """Over steps in which requests finish and others are admitted, if any wait."""
+    engine, intake, _ = llm._parts
+    backend, tokens = engine.runner.backend, random.Random(0)
+    assert isinstance(backend, CpuBackend)
+    queue = [
+        intake.request(
+            intake.prompt({"prompt_token_ids": tokens.choices(range(1000), k=context)}),
+            SamplingParams(
+                temperature=0,
+                ignore_eos=True,
+                max_tokens=tokens.randint(20, 40) if requests > 1 else None,
+            ),
+        )
+        for _ in range(requests)
+    ]
+    engine.submit(queue)
+    while not queue[0].metrics.num_generation_tokens:
+        engine.step()
+    outside = []
+    for _ in range(5):
+        native, made = backend.native_seconds, engine.counts["generation_tokens"]
+        began = time.perf_counter()
+        for _ in range(STEPS // 5):
+            engine.step()
+        seconds = time.perf_counter() - began - (backend.native_seconds - native)
+        outside.append(1e6 * seconds / (engine.counts["generation_tokens"] - made))
+    engine.abort(queue)
+    return statistics.median(outside)
+
+
+def main(model: str = "HuggingFaceTB/SmolLM2-135M-Instruct") -> None:
+    llm = LLM(model, quantization="q4_0", max_num_seqs=8)
+    for requests, context in ((100, 8), (1000, 8), (1, 800), (1, 7900)):
+        cost = microseconds(llm, requests, context)
+        print(f"{requests:>5} requests of {context:>5} tokens: {cost:.0f} us a token")
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -1,0 +1,25 @@
+// The vector layer for AVX-VNNI. scalar.h defines each operation.
+#pragma once
+
+#include "simd/x86_256.h"
+
+namespace forerun::avxvnni {
+
+constexpr int kFloatRows = 4;
+constexpr int kDotRows = 4;
+constexpr int kDotVectors = 2;
+
+template <int Bits>
+struct Dot {
+  using Codes = __m256i;
+  static Codes prepare(U32 codes) { return (__m256i)codes; }
+
+  I32 total;
+  void start(int32_t offset) { total = I32{} + offset; }
+  void add(int /*quad*/, Codes codes, const int8_t* activations) {
+    total = (I32)_mm256_dpbusd_avx_epi32((__m256i)total, codes, broadcast_quad(activations));
+  }
+  I32 finish() const { return total; }
+};
+
+}  // namespace forerun::avxvnni

@@ -1,0 +1,70 @@
+// The vector layer for 64-bit Arm with the dot-product extension. scalar.h defines each operation.
+#pragma once
+
+#include <arm_neon.h>
+
+#include <cstdint>
+#include <cstring>
+
+namespace forerun::neon {
+
+constexpr int kLanes = 4;
+using F32 = float __attribute__((vector_size(16)));
+using I32 = int32_t __attribute__((vector_size(16)));
+using U32 = uint32_t __attribute__((vector_size(16)));
+
+constexpr int kFloatRows = 8;
+constexpr int kDotRows = 4;
+constexpr int kDotVectors = 2;
+
+inline F32 fma(F32 a, F32 b, F32 c) {
+  return (F32)vfmaq_f32((float32x4_t)c, (float32x4_t)a, (float32x4_t)b);
+}
+
+inline F32 load_f16(const void* source) {
+  return (F32)vcvt_f32_f16(vreinterpret_f16_u8(vld1_u8(static_cast<const uint8_t*>(source))));
+}
+
+inline void store_f16(void* target, F32 values) {
+  vst1_u8(static_cast<uint8_t*>(target), vreinterpret_u8_f16(vcvt_f16_f32((float32x4_t)values)));
+}
+
+inline void store_i8(int8_t* target, I32 values) {
+  const int16x4_t words = vmovn_s32((int32x4_t)values);
+  const int8x8_t bytes = vmovn_s16(vcombine_s16(words, words));
+  std::memcpy(target, &bytes, kLanes);
+}
+
+inline bool any(I32 mask) { return vmaxvq_u32((uint32x4_t)mask) != 0; }
+inline int32_t sum_lanes(I32 values) { return vaddvq_s32((int32x4_t)values); }
+inline int32_t max_lanes(I32 values) { return vmaxvq_s32((int32x4_t)values); }
+
+// Both operands are signed. Codes of 8 bits lose their zero point (128) to fit, and need no offset.
+template <int Bits>
+struct Dot {
+  using Codes = int8x16_t;
+  static Codes prepare(U32 codes) { return (int8x16_t)(Bits == 8 ? codes ^ 0x80808080 : codes); }
+
+  int32x4_t total;
+  void start(int32_t offset) { total = vdupq_n_s32(Bits == 8 ? 0 : offset); }
+  // One load serves four quads: the caller's loop is unrolled, so the switch folds away.
+  __attribute__((always_inline)) void add(int quad, Codes codes, const int8_t* activations) {
+    const int8x16_t quads = vld1q_s8(activations - quad % 4 * 4);
+    switch (quad % 4) {
+      case 0:
+        total = vdotq_laneq_s32(total, codes, quads, 0);
+        break;
+      case 1:
+        total = vdotq_laneq_s32(total, codes, quads, 1);
+        break;
+      case 2:
+        total = vdotq_laneq_s32(total, codes, quads, 2);
+        break;
+      default:
+        total = vdotq_laneq_s32(total, codes, quads, 3);
+    }
+  }
+  I32 finish() const { return (I32)total; }
+};
+
+}  // namespace forerun::neon

@@ -1,0 +1,55 @@
+// What the vector layers for AVX2 and AVX-VNNI share. Both have FMA and F16C.
+#pragma once
+
+#include <immintrin.h>
+
+#include <cstdint>
+#include <cstring>
+
+namespace forerun::FORERUN_ISA {
+
+constexpr int kLanes = 8;
+using F32 = float __attribute__((vector_size(32)));
+using I32 = int32_t __attribute__((vector_size(32)));
+using U32 = uint32_t __attribute__((vector_size(32)));
+
+inline F32 fma(F32 a, F32 b, F32 c) { return _mm256_fmadd_ps(a, b, c); }
+
+inline F32 load_f16(const void* source) {
+  return _mm256_cvtph_ps(_mm_loadu_si128(static_cast<const __m128i*>(source)));
+}
+
+inline void store_f16(void* target, F32 values) {
+  _mm_storeu_si128(static_cast<__m128i*>(target),
+                   _mm256_cvtps_ph(values, _MM_FROUND_TO_NEAREST_INT));
+}
+
+inline __m128i low_half(I32 values) { return _mm256_castsi256_si128((__m256i)values); }
+inline __m128i high_half(I32 values) { return _mm256_extracti128_si256((__m256i)values, 1); }
+
+inline void store_i8(int8_t* target, I32 values) {
+  const __m128i words = _mm_packs_epi32(low_half(values), high_half(values));
+  _mm_storel_epi64(reinterpret_cast<__m128i*>(target), _mm_packs_epi16(words, words));
+}
+
+inline bool any(I32 mask) { return _mm256_movemask_ps((__m256)mask) != 0; }
+
+inline int32_t sum_lanes(I32 values) {
+  __m128i sum = _mm_add_epi32(low_half(values), high_half(values));
+  sum = _mm_add_epi32(sum, _mm_shuffle_epi32(sum, 0x4e));
+  return _mm_cvtsi128_si32(_mm_add_epi32(sum, _mm_shuffle_epi32(sum, 0xb1)));
+}
+
+inline int32_t max_lanes(I32 values) {
+  __m128i largest = _mm_max_epi32(low_half(values), high_half(values));
+  largest = _mm_max_epi32(largest, _mm_shuffle_epi32(largest, 0x4e));
+  return _mm_cvtsi128_si32(_mm_max_epi32(largest, _mm_shuffle_epi32(largest, 0xb1)));
+}
+
+inline __m256i broadcast_quad(const int8_t* activations) {
+  int32_t quad;
+  std::memcpy(&quad, activations, sizeof quad);
+  return _mm256_set1_epi32(quad);
+}
+
+}  // namespace forerun::FORERUN_ISA

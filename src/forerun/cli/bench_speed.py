@@ -1,0 +1,124 @@
+"""`bench` without prompts: Forerun's speed, beside its peers' or at several thread counts."""
+
+import argparse
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from forerun.cli import flags
+from forerun.errors import check_choice
+from forerun.evaluation import charts, llama_cpp, speed
+from forerun.evaluation.contenders import Contender, Forerun, LlamaCppPeer, TransformersPeer
+from forerun.evaluation.speed import HARDWARE, START, Figures, Spread, Work
+from forerun.llm import LLM
+from forerun.machine import format_bytes
+
+OURS = "forerun"
+PEERS = ("llama.cpp", "transformers")
+MEASURES = (*speed.workloads(1, 1, 1), START)
+
+
+def add_flags(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("speed").add_argument
+    add(
+        "--peer",
+        action="append",
+        type=str.lower,
+        choices=PEERS,
+        help="also run it; may be repeated",
+    )
+    add(
+        "--measure",
+        metavar="LIST",
+        help=f"some of {','.join(MEASURES)}; by default the first two, or all with a peer",
+    )
+    add("--prompt-tokens", type=flags.positive, default=256, metavar="N", help="to prefill (256)")
+    add("--context-tokens", type=flags.positive, metavar="N", help="of `long` (4000, if they fit)")
+    add("--thread-sweep", type=flags.integers, metavar="N,N", help="also run with so many threads")
+
+
+def chosen_measures(args: argparse.Namespace) -> list[str]:
+    if args.measure is None:
+        return list(MEASURES if args.peer else MEASURES[:2])
+    return [check_choice("--measure", name.strip(), MEASURES) for name in args.measure.split(",")]
+
+
+def run(args: argparse.Namespace, llm: LLM, heading: str) -> dict[str, Any]:
+    runner, measures = llm._parts.engine.runner, chosen_measures(args)
+    context = args.context_tokens or max(1, min(4000, runner.max_model_len - args.max_tokens - 2))
+    works = speed.workloads(args.prompt_tokens, context, args.max_tokens)
+    works = {name: work for name, work in works.items() if name in measures}
+    with tempfile.TemporaryDirectory() as folder:
+        contenders = _contenders(args, llm, Path(folder))
+        figures = speed.measure(runner, contenders, works, args.rounds, START in measures)
+    print(f"{heading}; median (range)")
+    for name in args.peer or ():
+        print(f"{name}: {contenders[name].description}")
+    _print_table(figures, works)
+    if args.plot:
+        bars = {
+            f"{work.label}, against {name}": figures[key][name]["ratio"]
+            for key, work in works.items()
+            for name in list(contenders)[1:]
+        }
+        charts.draw_ratios(args.plot, heading, "Forerun's speed over the other's", bars)
+    return {
+        "engines": {name: contender.description for name, contender in contenders.items()},
+        "works": {name: work._asdict() for name, work in works.items()},
+        "figures": {
+            key: {name: {k: v._asdict() for k, v in each.items()} for name, each in engines.items()}
+            for key, engines in figures.items()
+        },
+    }
+
+
+def _contenders(args: argparse.Namespace, llm: LLM, folder: Path) -> dict[str, Contender]:
+    runner = llm._parts.engine.runner
+    arguments = {"model": args.model} | flags.given(args, flags.MODEL_FLAGS)
+    contenders: dict[str, Contender] = {OURS: Forerun(llm, arguments)}
+    for count in args.thread_sweep or ():
+        changed = arguments | {"num_threads": count}
+        contenders[f"{count} threads"] = Forerun(LLM(**changed), changed)
+    if "llama.cpp" in (args.peer or ()):
+        llama_cpp.library()
+        model = runner.model
+        path = model.checkpoint.path
+        is_changed = any(
+            model.stored[w] != format.name for w, format in model.layout.formats.items()
+        )
+        if model.is_dummy or (path.is_file() and is_changed and (args.quantization or args.dtype)):
+            raise ValueError("llama.cpp needs real weights, and runs a GGUF file only as it is")
+        if path.is_dir():
+            path = llama_cpp.exported(llm, folder / "model.gguf")
+        contenders["llama.cpp"] = LlamaCppPeer(path, runner.num_threads)
+    if "transformers" in (args.peer or ()):
+        contenders["transformers"] = TransformersPeer(llm)
+    return contenders
+
+
+def _ranged(spread: Spread, style: str, unit: float = 1) -> str:
+    return "{} ({} to {})".format(*(format(value / unit, style) for value in spread))
+
+
+def _print_table(figures: Figures, works: dict[str, Work]) -> None:
+    for key, engines in figures.items():
+        if key == HARDWARE:
+            limits = engines[HARDWARE]
+            print(f"read bandwidth    {_ranged(limits['bytes_per_second'], '.1f', 1e9)} GB/s")
+            rate = _ranged(limits["multiply_adds_per_second"], ".0f", 1e9)
+            print(f"arithmetic limit  {rate} G multiply-adds/s")
+            continue
+        print(f"\n{'start to first token' if key == START else works[key].label}")
+        for name, own in engines.items():
+            if key == START:
+                cells = [f"{_ranged(own['seconds'], '.2f')} s"]
+                cells.append(f"peak memory {format_bytes(own['peak_bytes'].median)}")
+            else:
+                limit = max("bandwidth", "arithmetic", key=lambda n: own[f"share_of_{n}"].median)
+                cells = [f"{_ranged(own['tokens_per_second'], '.1f')} tokens/s"]
+                cells.append(f"{own[f'share_of_{limit}'].median:.0%} of the {limit}")
+            if name != OURS:
+                cells.append(f"{OURS} is {_ranged(own['ratio'], '.2f')} times as fast")
+            elif "python_share" in own:
+                cells.append(f"{own['python_share'].median:.1%} in Python")
+            print(f"  {name:<14}{cells[0]:<38}{cells[1]:<24}{''.join(cells[2:])}".rstrip())

@@ -1,0 +1,161 @@
+"""Forerun and its peers, behind one interface for the benchmark. Times are in seconds."""
+
+import time
+from collections.abc import Sequence
+from copy import deepcopy
+from pathlib import Path
+from typing import Any, Protocol
+
+from forerun.backends.cpu import CpuBackend
+from forerun.evaluation.llama_cpp import BATCH_ROWS, LlamaCpp, library
+from forerun.evaluation.reference import Reference
+from forerun.llm import LLM
+from forerun.sampling.params import SamplingParams
+
+START_CONTEXT = 512  # llama.cpp takes all of its cache's memory at once.
+
+
+class Contender(Protocol):
+    description: str
+    # Python that loads the model in a new process, and then gives a token for `PROMPT`.
+    start_script: str | None
+
+    def prefill(self, tokens: list[int]) -> float: ...
+
+    def decode(self, prompts: Sequence[list[int]], steps: int) -> float:
+        """Greedily, all at once. Reading the prompts is not timed, and need not be done twice."""
+
+
+class Forerun:
+    def __init__(self, llm: LLM, arguments: dict[str, Any]) -> None:
+        """`arguments` are those that `llm` was made with."""
+        self._llm, self.description = llm, "through the Python API, text included"
+        self.python_share = 0.0  # of the last decoding
+        context = min(START_CONTEXT, llm._parts.intake.max_model_len)
+        self.start_script: str | None = (
+            f"from forerun import LLM, SamplingParams\n"
+            f"llm = LLM(**{arguments | {'max_model_len': context}!r})\n"
+            "params = SamplingParams(temperature=0, max_tokens=1)\n"
+            "llm.generate({'prompt_token_ids': PROMPT}, params)"
+        )
+
+    def prefill(self, tokens: list[int]) -> float:
+        """`tokens` must be new to the prefix cache."""
+        params = SamplingParams(temperature=0, max_tokens=1)
+        result = self._llm.generate({"prompt_token_ids": tokens}, params, use_tqdm=False)[0]
+        return result.metrics.first_token_latency
+
+    def decode(self, prompts: Sequence[list[int]], steps: int) -> float:
+        engine, intake, _ = self._llm._parts
+        backend = engine.runner.backend
+        # Some may have begun while others' prompts are read, so all get room to spare.
+        params = SamplingParams(temperature=0, max_tokens=None, ignore_eos=True)
+        requests = [intake.request(intake.prompt({"prompt_token_ids": p}), params) for p in prompts]
+        try:
+            engine.submit(requests)
+            while not all(request.metrics.num_generation_tokens for request in requests):
+                engine.step()
+            native_before = backend.native_seconds if isinstance(backend, CpuBackend) else 0
+            began, tokens_before = time.perf_counter(), engine.counts["generation_tokens"]
+            for _ in range(steps):
+                engine.step()
+                engine.guard.run(lambda: [request.take() for request in requests])
+            seconds = time.perf_counter() - began
+        finally:
+            engine.abort(requests)
+        if engine.counts["generation_tokens"] - tokens_before != steps * len(prompts):
+            raise ValueError(f"the engine's limits do not let {len(prompts)} sequences run at once")
+        native = backend.native_seconds - native_before if isinstance(backend, CpuBackend) else 0
+        self.python_share = 1 - native / seconds
+        return seconds
+
+
+class LlamaCppPeer:
+    def __init__(self, path: Path, threads: int) -> None:
+        self._path, self._threads = path, threads
+        self._contexts: dict[tuple[int, ...], LlamaCpp] = {}
+        self._first_tokens: dict[LlamaCpp, list[int]] = {}
+        self._model = LlamaCpp.load(path)
+        features = library().llama_print_system_info().decode()
+        self.description = f"{library().__version__} of llama-cpp-python; {features.strip(' |')}"
+        self.start_script: str | None = (
+            "import llama_cpp\n"
+            f"model = llama_cpp.Llama({str(path)!r}, n_ctx={START_CONTEXT}, n_threads={threads}, "
+            f"n_threads_batch={threads}, verbose=False)\n"
+            "next(model.generate(PROMPT, temp=0))"
+        )
+
+    def _context(self, *shape: int) -> LlamaCpp:
+        """One of just the right size for each kind of work: (sequences, prompt, steps)."""
+        if shape not in self._contexts:
+            self._contexts[shape] = LlamaCpp(
+                self._model, self._threads, sum(shape[1:]) + 1, shape[0]
+            )
+        return self._contexts[shape]
+
+    def prefill(self, tokens: list[int]) -> float:
+        context = self._context(1, len(tokens), 0)
+        context.forget()
+        began = time.perf_counter()
+        self._read(context, tokens, 0)
+        return time.perf_counter() - began
+
+    def decode(self, prompts: Sequence[list[int]], steps: int) -> float:
+        length = len(prompts[0])
+        context = self._context(len(prompts), length, steps)
+        if context not in self._first_tokens:
+            self._first_tokens[context] = [self._read(context, p, i) for i, p in enumerate(prompts)]
+        context.forget(length)
+        tokens, began = self._first_tokens[context], time.perf_counter()
+        for position in range(length, length + steps):
+            rows = [(token, position, sequence, True) for sequence, token in enumerate(tokens)]
+            tokens = context.run(rows).argmax(axis=1).tolist()
+        return time.perf_counter() - began
+
+    @staticmethod
+    def _read(context: LlamaCpp, tokens: list[int], sequence: int) -> int:
+        rows = [(token, at, sequence, at + 1 == len(tokens)) for at, token in enumerate(tokens)]
+        for first in range(0, len(rows), BATCH_ROWS):
+            logits = context.run(rows[first : first + BATCH_ROWS])
+        return int(logits.argmax())
+
+
+class TransformersPeer:
+    def __init__(self, llm: LLM) -> None:
+        runner = llm._parts.engine.runner
+        self._model = Reference(runner).model
+        import torch
+
+        torch.set_num_threads(runner.num_threads)
+        self.description = f"float32, on PyTorch {torch.__version__}"
+        self._caches: dict[tuple[int, int], tuple[Any, Any]] = {}
+        self.start_script: str | None = None
+        if (folder := runner.model.checkpoint.path).is_dir() and not runner.model.is_dummy:
+            self.start_script = (
+                f"import torch, transformers\ntorch.set_num_threads({runner.num_threads})\n"
+                f"model = transformers.AutoModelForCausalLM.from_pretrained({str(folder)!r}, "
+                "dtype=torch.float32)\n"
+                "model.generate(torch.tensor([PROMPT]), max_new_tokens=1, do_sample=False)"
+            )
+
+    def _step(self, tokens: Any, cache: Any = None) -> tuple[Any, Any]:
+        import torch
+
+        with torch.inference_mode():
+            result = self._model(torch.as_tensor(tokens), past_key_values=cache, logits_to_keep=1)
+        return result.logits.argmax(dim=2), result.past_key_values
+
+    def prefill(self, tokens: list[int]) -> float:
+        began = time.perf_counter()
+        self._step([tokens])
+        return time.perf_counter() - began
+
+    def decode(self, prompts: Sequence[list[int]], steps: int) -> float:
+        shape = len(prompts), len(prompts[0])
+        if shape not in self._caches:
+            self._caches[shape] = self._step(prompts)
+        tokens, cache = deepcopy(self._caches[shape])
+        began = time.perf_counter()
+        for _ in range(steps):
+            tokens, cache = self._step(tokens, cache)
+        return time.perf_counter() - began

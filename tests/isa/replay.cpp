@@ -1,0 +1,96 @@
+// Runs a recorded plan without Python, so that it can be cross-compiled or emulated.
+// Reads what test_foreign.py writes, and writes each step's logits and all that is made of them.
+#include <cstdio>
+#include <cstdlib>
+#include <cstring>
+#include <string>
+
+#include "runtime/isa.h"
+#include "runtime/program.h"
+#include "sampling/noise.h"
+#include "sampling/sampler.h"
+
+using namespace forerun;
+
+#if defined(EMULATED_ISA)
+namespace forerun::EMULATED_ISA {
+extern const Kernels kKernels;
+}
+#endif
+
+namespace {
+
+// Each field is its length in bytes, and then those.
+template <class Item>
+std::vector<Item> read() {
+  int64_t bytes = 0;
+  require(std::fread(&bytes, sizeof bytes, 1, stdin) == 1, "the input ends early");
+  std::vector<Item> items(bytes / sizeof(Item));
+  require(std::fread(items.data(), 1, bytes, stdin) == size_t(bytes), "the input ends early");
+  return items;
+}
+
+template <class Item>
+void write(const Item& item) {
+  std::fwrite(&item, sizeof item, 1, stdout);
+}
+
+void write_row(const Kernels& kernels, Logits logits, int pick, int position) {
+  std::fwrite(logits.values, sizeof(float), logits.size, stdout);
+  write(pick);
+  write(int32_t(sample(kernels, logits, {0.8, 0.01, 50, 0.9}, noise_key(7, 0, position))));
+  write(std::get<1>(logprobs(kernels, logits, pick, 0)[0]));
+  write(kernels.best_scale(logits.values, kBlockValues, -8, 7));
+}
+
+}  // namespace
+
+int main() {
+#if defined(EMULATED_ISA)
+  const Kernels& kernels = EMULATED_ISA::kKernels;
+#else
+  const Kernels& kernels = kernels_for(supported_isas()[0]);
+  std::fprintf(stderr, "%s", supported_isas()[0].c_str());
+#endif
+  const auto sizes = read<int64_t>();  // named in order below
+  Plan plan;
+  plan.rows = sizes[0];
+  plan.scratch_bytes = sizes[1];
+  plan.cache = {nullptr, sizes[2], sizes[3], sizes[4], sizes[5], sizes[6]};
+  const int64_t logits_index = sizes[7], num_weights = sizes[8], num_steps = sizes[9];
+  std::vector<uint16_t> cache(plan.cache.pages * plan.cache.slabs_per_page() * plan.cache.slab_halves(), 0xffff);
+  plan.cache.data = cache.data();
+  plan.buffers = read<Buffer>();
+  plan.instructions = read<Instruction>();
+  plan.tasks = read<Task>();
+  plan.waits = read<int64_t>();
+  plan.event_sizes = read<int64_t>();
+  std::vector<std::vector<uint8_t>> weights(num_weights);
+  for (auto& data : weights) {
+    data = read<uint8_t>();
+    const auto name = read<char>();
+    const auto shape = read<int64_t>();
+    const Format* format = nullptr;
+    for (int i = 0; i < kernels.num_formats; ++i) {
+      if (std::string(name.begin(), name.end()) == kernels.formats[i].name) format = kernels.formats + i;
+    }
+    plan.weights.push_back({data.data(), format, shape[0], shape[1]});
+    plan.weight_bytes.push_back(int64_t(data.size()));
+  }
+
+  const Buffer logits = plan.buffers[logits_index];
+  std::vector<uint8_t> scratch(plan.scratch_bytes, 0xff);
+  Span span = {{}, 0, {}, 0};
+  for (int64_t page = 0; page < plan.cache.pages; ++page) span.pages.push_back(page);
+  Program program(kernels, std::move(plan));
+  Pool pool(3);
+  for (int64_t step = 0; step < num_steps; ++step, span.start += span.num_outputs) {
+    span.tokens = read<int64_t>();
+    span.num_outputs = int64_t(span.tokens.size());
+    const auto picks = program.run(pool, {span}, scratch.data(), int64_t(scratch.size()));
+    for (int row = 0; row < span.num_outputs; ++row) {
+      const auto* values = reinterpret_cast<const float*>(&scratch[logits.offset + row * logits.stride]);
+      write_row(kernels, {values, int(logits.width)}, picks[row], int(span.start + row));
+    }
+  }
+}

@@ -1,0 +1,152 @@
+"""The kernels of instruction sets that this CPU may lack give the portable kernels' bits.
+
+They need Debian's g++-aarch64-linux-gnu, qemu-user, clang and libsimde-dev, and an x86 host.
+"""
+
+import os
+import platform
+import shutil
+import struct
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from itertools import pairwise
+from pathlib import Path
+
+import ggufs
+import numpy as np
+import pytest
+import tiny
+
+from forerun import LLM, native
+from forerun.graph.plan import pack_records
+from forerun.quantization.formats import FLOAT_FORMATS, FORMATS
+
+HERE = Path(__file__).parent
+CSRC = HERE.parents[1] / "csrc"
+RUNTIME = [HERE / "replay.cpp", CSRC / "sampling/sampler.cpp"] + [
+    CSRC / f"runtime/{name}.cpp" for name in ("isa", "pool", "program", "validate")
+]
+ARM = "aarch64-linux-gnu-g++"
+EMULATION = ["-mavx2", "-mfma", "-mf16c", "-include", HERE / "emulated/intrinsics.h", "-Wno-psabi"]
+# By name: the compiler, and each instruction set with its flags. Clang stands in for macOS's.
+BUILDS = {
+    "arm": (ARM, {"scalar": [], "neon": ["-march=armv8.2-a+dotprod"]}),
+    "avx512": ("clang++", {"avx512": EMULATION}),
+    "avxvnni": ("clang++", {"avxvnni": EMULATION}),
+}
+# By instruction set: its build, and how that is run.
+RUNS = {
+    "neon": ("arm", ["qemu-aarch64", "-cpu", "neoverse-n1"]),
+    "scalar": ("arm", ["qemu-aarch64", "-cpu", "cortex-a53"]),
+    "avx512": ("avx512", []),
+    "avxvnni": ("avxvnni", []),
+}
+CUTS = [0, 1, 3, 6, 10, 15, 32, 45]  # Steps of every kind of tile.
+LONG_CUTS = [*CUTS, *range(109, 302, 64), 302]  # Past a chunk of attention.
+
+
+@pytest.fixture(scope="module", autouse=True)
+def tools():
+    missing = [tool for tool in (ARM, "clang++", "qemu-aarch64") if not shutil.which(tool)]
+    missing += [] if Path("/usr/include/simde").exists() else ["SIMDe"]
+    if platform.machine() != "x86_64" or "avx2" not in native.core().supported_isas():
+        pytest.skip("the host must be x86 with AVX2")
+    if missing:
+        (pytest.fail if os.environ.get("FORERUN_TEST_ALL") else pytest.skip)(f"needs {missing}")
+
+
+@pytest.fixture(scope="module")
+def programs(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("replay")
+    layout = CSRC.parent / "src/forerun/layout.py"
+    subprocess.check_call(
+        [sys.executable, CSRC / "generate_layout.py", layout, folder / "layout.h"]
+    )
+
+    def build(name):
+        compiler, isas = BUILDS[name]
+        command = [compiler, "-std=c++17", "-ffp-contract=off", "-fno-math-errno"]
+        command += ["-fno-strict-aliasing", "-Wall", "-Werror", f"-I{CSRC}", f"-I{folder}"]
+        objects = [folder / f"{name}-{isa}.o" for isa in isas]
+        for (isa, flags), target in zip(isas.items(), objects, strict=True):
+            names = [f"-DFORERUN_ISA={isa}", f'-DFORERUN_SIMD_HEADER="simd/{isa}.h"']
+            source = ["-O2", "-c", CSRC / "kernels/kernels.cpp", "-o", target]
+            subprocess.check_call([*command, *flags, *names, *source])
+        if name == "arm":
+            command += ["-static", "-DFORERUN_HAS_neon"]
+            subprocess.check_call([*command, *RUNTIME, *objects, "-pthread", "-o", folder / name])
+        else:
+            sources = [each for each in RUNTIME if each.name != "isa.cpp"]
+            command += [f"-DEMULATED_ISA={name}", *sources, *objects]
+            subprocess.check_call([*command, "-pthread", "-o", folder / name])
+
+    with ThreadPoolExecutor(2) as executor:
+        list(executor.map(build, BUILDS))
+    return folder
+
+
+def recording(llm, tokens, cuts):
+    runner = tiny.runner_of(llm)
+    plan = runner.backend.plan(64)
+
+    def numbers(*values):
+        return np.array(values, np.int64).tobytes()
+
+    sizes = plan.rows, plan.scratch_bytes, 20, 16, *plan.cache, plan.logits, len(plan.operands)
+    fields = [numbers(*sizes, len(cuts) - 1)]
+    fields += map(pack_records, (plan.buffers, plan.instructions, plan.tasks))
+    fields += numbers(*plan.waits), numbers(*plan.event_sizes)
+    for data, format, *shape in map(runner.backend._native_weight, plan.operands):
+        fields += data.tobytes(), (format or "").encode(), numbers(*shape)
+    fields += [numbers(*tokens[begin:end]) for begin, end in pairwise(cuts)]
+    return b"".join(numbers(len(field)) + field for field in fields)
+
+
+@pytest.fixture(scope="module", params=[*FORMATS, "gemma3", "phi3"])
+def case(request, llama, tmp_path_factory):
+    """The input of the program, and what the portable kernels make of it here."""
+    name, folder = request.param, tmp_path_factory.mktemp("model")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("FORERUN_ISA", "scalar")
+        if name in tiny.FAMILIES:
+            llm = LLM(tiny.make_checkpoint(folder, **tiny.FAMILIES[name]), quantization="q4_0")
+        elif name in FLOAT_FORMATS:
+            llm = LLM(llama, dtype=name)
+        else:
+            llm = LLM(ggufs.with_random_blocks(folder, name))
+        kernels = native.kernels()
+    cuts = LONG_CUTS if name in ("bfloat16", "phi3") else CUTS
+    tokens, expected, scale = tiny.random_tokens(cuts[-1]), b"", np.empty(1, np.float32)
+    for position, row in enumerate(tiny.logits_of(llm, tokens)):
+        pick, drawn = kernels.argmax(row), kernels.sample(row, 0.8, 0.01, 50, 0.9, 7, 0, position)
+        kernels.search_scales(row[:32], -8, 7, scale)
+        logprob = kernels.logprobs(row, pick, 0)[0][1]
+        expected += row.tobytes() + struct.pack("<iidf", pick, drawn, logprob, scale[0])
+    return recording(llm, tokens, cuts), expected
+
+
+@pytest.mark.parametrize("isa", RUNS)
+def test_the_same_bits(programs, case, isa):
+    (build, emulator), (given, expected) = RUNS[isa], case
+    run = subprocess.run([*emulator, programs / build], input=given, capture_output=True)
+    assert (run.returncode, run.stderr.decode()) == (0, isa if emulator else "")
+    assert run.stdout == expected
+
+
+def test_the_package_runs_on_a_cpu_without_avx(llama, llm):
+    script = (
+        "import sys; from forerun import LLM, SamplingParams, native\n"
+        "params = SamplingParams(seed=1, max_tokens=6, ignore_eos=True)\n"
+        "output = LLM(sys.argv[1], quantization='q4_0').generate('otter', params)[0].outputs[0]\n"
+        "print(native.isa_name(), output.token_ids)"
+    )
+    command = [sys.executable, "-c", script, llama]
+    cache = os.environ | {"FORERUN_CACHE": str(llama.parent / "cache-of-an-old-cpu")}
+    old = subprocess.check_output(
+        ["qemu-x86_64", "-cpu", "Nehalem", *command], text=True, env=cache
+    )
+    assert old.split(" ", 1) == [
+        "scalar",
+        subprocess.check_output(command, text=True).split(" ", 1)[1],
+    ]
