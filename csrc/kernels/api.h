@@ -19,7 +19,8 @@ constexpr Number greater(Number a, Number b) {
   return b > a ? b : a;
 }
 
-using PanelSums = float[kTileRows][kPanelChannels];
+// The spare row keeps the sums of neighbouring panels out of the same cache sets.
+using PanelSums = float[kTileRows + 1][kPanelChannels];
 
 // Panels of one format and length, each to be multiplied with the same staged tile.
 struct PanelGroup {
@@ -60,16 +61,18 @@ struct Weight {
 struct PanelRuns {
   int begin, channels;  // of the first run
 
-  PanelRuns(const Task& task, bool is_gated, int row_end) : begin(int(task.column_begin)) {
-    // Several tiles of rows are bound by arithmetic, and want their panels to stay in the cache.
-    const int streams = row_end - task.row_begin > kTileRows ? 2 : kStreams;
+  PanelRuns(const Task& task, bool is_gated, int row_end, int most)
+      : begin(int(task.column_begin)) {
+    // More rows take longer over each weight, and then further streams only crowd the cache.
+    const int streams = row_end - task.row_begin > most / 2 ? 2 : most;
     const int64_t panels = divide_up(task.column_end - begin, kPanelChannels);
     channels = int(divide_up(panels, is_gated ? streams / 2 : streams)) * kPanelChannels;
   }
   int first_end() const { return begin + channels; }
 };
 
-// float16 [slab][layer][head]{keys [feature][position], values [position][feature]}.
+// float16 [layer][head][slab]{keys [feature][position], values [position][feature]}. A sequence
+// mostly gets consecutive pages, and then one head's keys and values are one run of memory.
 struct KvCache {
   uint16_t* data;
   int64_t pages, page_size, layers, heads, head_dim;
@@ -80,7 +83,7 @@ struct KvCache {
   int64_t slabs_per_page() const { return page_size / kSlabPositions; }
   // The values follow these keys, key_halves() on.
   uint16_t* keys(int64_t slab, int64_t layer, int64_t head) const {
-    return data + slab * slab_halves() + (layer * heads + head) * 2 * key_halves();
+    return data + ((layer * heads + head) * pages * slabs_per_page() + slab) * 2 * key_halves();
   }
 };
 
@@ -126,6 +129,7 @@ struct NoiseKey {
 struct Kernels {
   const Format* formats;
   int num_formats;
+  int runs;  // the most that a product reads side by side, up to kStreams
   void (*run_task)(const Frame&, const Instruction&, const Task&);
   // The first token with the largest logit, or -1 if there is a NaN or that logit is infinite.
   int (*argmax)(Logits);

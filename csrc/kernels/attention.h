@@ -8,7 +8,11 @@
 namespace forerun::FORERUN_ISA {
 
 constexpr int kChunkPositions = 256;
-constexpr int kQueryTile = kFloatRows;
+// A tile is some queries times some vectors, of positions or of features. Its sums fill the
+// registers, and its positions are whole slabs.
+constexpr int kTileSums = 3 * kFloatRows, kFewestVectors = greater(2, kSlabPositions / kLanes);
+constexpr int kQueryTile = lesser(8, kTileSums / kFewestVectors);
+constexpr int vectors_for(int queries) { return 4 * queries <= kTileSums ? 4 : kFewestVectors; }
 
 // One head of `buffer`, rotated if the instruction has angles, and padded with zeros.
 inline void read_head(const Frame& frame, int64_t buffer, int64_t angles, int row, int head,
@@ -42,7 +46,7 @@ inline void store_kv(const Frame& frame, const Instruction& op, int row, int hea
   uint16_t key[kMaxHeadDim];
   read_head(frame, op.input, op.angles, row, head, features);
   round_to_cache(features, padded_dim, key);
-  for (int i = 0; i < cache.head_dim; ++i) keys[i * kSlabPositions + slot] = key[i];
+  for (int i = 0; i < padded_dim; ++i) keys[i * kSlabPositions + slot] = key[i];
   read_head(frame, op.second, kAbsent, row, head, features);
   round_to_cache(features, padded_dim, keys + cache.key_halves() + slot * padded_dim);
 }
@@ -67,40 +71,65 @@ struct alignas(kCacheLine) Query {
 // One KV head's part of one chunk.
 struct Chunk {
   const uint16_t* keys[kChunkPositions / kSlabPositions];
+  const uint16_t* following[4];  // the first slabs of the next chunk, to prefetch
   int head_dim, padded_dim;
   Range range;  // all that any query of the tile sees
 };
 
+// sums[q][v] += vector_of(v) * factor_of(q). Whichever there are fewer of stay in registers.
+template <int Queries, int Vectors, class Vector, class Factor>
+FORERUN_INLINE void add_outer_product(F32 (&sums)[Queries][Vectors], Vector vector_of,
+                                      Factor factor_of) {
+  FORERUN_UNROLL
+  for (int i = 0; i < Queries * Vectors; ++i) {
+    const int q = Queries < Vectors ? i % Queries : i / Vectors;
+    const int v = Queries < Vectors ? i / Queries : i % Vectors;
+    sums[q][v] = fma(vector_of(v), splat(factor_of(q)), sums[q][v]);
+  }
+}
+
 // A lane is a position. Slots that were never written give garbage, which softmax() selects out.
 template <int Queries>
 void score(const Chunk& chunk, Query* queries) {
-  constexpr int kStride = 2 * kLanes;
-  const int last = chunk.range.end - 1;
-  const auto keys_at = [&](int position) {
-    const int slab = greater(lesser(position, last), chunk.range.begin) / kSlabPositions;
-    return chunk.keys[slab] + position % kSlabPositions;
+  constexpr int kVectors = vectors_for(Queries), kStride = kVectors * kLanes;
+  constexpr int kSlabs = kStride / kSlabPositions, kSlabVectors = kVectors / kSlabs;
+  constexpr int kFeaturesAtOnce = 4, kLineHalves = kCacheLine / 2;
+  const int last = chunk.range.end - 1, to_values = chunk.padded_dim * kSlabPositions;
+  const auto slab_at = [&](int position) {
+    return chunk.keys[greater(lesser(position, last), chunk.range.begin) / kSlabPositions];
   };
   for (int first = chunk.range.begin / kStride * kStride; first <= last; first += kStride) {
-    const uint16_t* keys[2] = {keys_at(first), keys_at(first + kLanes)};
-    const uint16_t* next[2] = {keys_at(first + kStride), keys_at(first + kStride + kLanes)};
-    F32 scores[Queries][2] = {};
-    for (int feature = 0; feature < chunk.head_dim; ++feature) {
+    const uint16_t *keys[kSlabs], *next[kSlabs];
+    for (int s = 0; s < kSlabs; ++s) {
+      keys[s] = slab_at(first + s * kSlabPositions);
+      next[s] = first + kStride <= last ? slab_at(first + kStride + s * kSlabPositions)
+                                        : chunk.following[s];
+    }
+    F32 scores[Queries][kVectors] = {};
+    FORERUN_NO_UNROLL
+    for (int64_t feature = 0; feature < chunk.padded_dim; feature += kFeaturesAtOnce) {
+      const int64_t offset = feature * kSlabPositions;
+      // Slabs may lie anywhere, so fetch as much of the next keys, and of these
+      // values, as this round reads.
       FORERUN_UNROLL
-      for (int v = 0; v < 2; ++v) {
-        const uint16_t* reading = keys[v] + feature * kSlabPositions;
-        // A step of this loop covers half a cache line: fetch the next keys, or these values.
-        const uint16_t* values = reading + (chunk.padded_dim - 1) * kSlabPositions;
-        __builtin_prefetch(feature % 2 ? values : next[v] + feature * kSlabPositions, 0, 2);
-        const F32 key = load_f16(reading);
-        FORERUN_UNROLL
-        for (int q = 0; q < Queries; ++q) {
-          scores[q][v] = fma(key, splat(queries[q].features[feature]), scores[q][v]);
-        }
+      for (int i = 0; i < 2 * kSlabs; ++i) {
+        __builtin_prefetch(next[i / 2] + offset + i % 2 * kLineHalves);
+        __builtin_prefetch(keys[i / 2] + to_values + offset + i % 2 * kLineHalves, 0, 2);
+      }
+      FORERUN_UNROLL
+      for (int step = 0; step < kFeaturesAtOnce; ++step) {
+        const auto key_of = [&](int v) {
+          return load_f16(keys[v / kSlabVectors] + offset + step * kSlabPositions +
+                          v % kSlabVectors * kLanes);
+        };
+        add_outer_product(scores, key_of,
+                          [&](int q) { return queries[q].features[feature + step]; });
       }
     }
     FORERUN_UNROLL
-    for (int i = 0; i < 2 * Queries; ++i) {
-      store(queries[i / 2].weights + first + i % 2 * kLanes, scores[i / 2][i % 2]);
+    for (int i = 0; i < Queries * kVectors; ++i) {
+      store(queries[i / kVectors].weights + first + i % kVectors * kLanes,
+            scores[i / kVectors][i % kVectors]);
     }
   }
 }
@@ -133,21 +162,16 @@ FORERUN_INLINE void weigh_features(const Chunk& chunk, Range range, int feature,
     sums[i / Vectors][i % Vectors] =
         load(queries[i / Vectors].chunk_sum + feature + i % Vectors * kLanes);
   }
-  for (int position = range.begin; position < range.end;) {
-    const int slab = position / kSlabPositions;
-    const int slab_end = lesser(range.end, (slab + 1) * kSlabPositions);
+  for (int64_t position = range.begin; position < range.end;) {
+    const int64_t slab = position / kSlabPositions;
+    const int64_t slab_end = lesser<int64_t>(range.end, (slab + 1) * kSlabPositions);
     const uint16_t* values = chunk.keys[slab] +
                              (kSlabPositions + position % kSlabPositions) * chunk.padded_dim +
                              feature;
     for (; position < slab_end; ++position, values += chunk.padded_dim) {
-      FORERUN_UNROLL
-      for (int v = 0; v < Vectors; ++v) {
-        const F32 value = load_f16(values + v * kLanes);
-        FORERUN_UNROLL
-        for (int q = 0; q < Queries; ++q) {
-          sums[q][v] = fma(value, splat(queries[q].weights[position]), sums[q][v]);
-        }
-      }
+      add_outer_product(
+          sums, [&](int v) { return load_f16(values + v * kLanes); },
+          [&](int q) { return queries[q].weights[position]; });
     }
   }
   FORERUN_UNROLL
@@ -160,7 +184,7 @@ FORERUN_INLINE void weigh_features(const Chunk& chunk, Range range, int feature,
 template <int Queries>
 void weigh_values(const Chunk& chunk, Range range, Query* queries) {
   if (range.empty()) return;
-  constexpr int kVectors = 2 * Queries <= kQueryTile ? 4 : 2;
+  constexpr int kVectors = vectors_for(Queries);
   int feature = 0;
   for (; feature + kVectors * kLanes <= chunk.padded_dim; feature += kVectors * kLanes) {
     weigh_features<Queries, kVectors>(chunk, range, feature, queries);
@@ -218,6 +242,11 @@ inline void attend_tile(const Frame& frame, const Instruction& op, const int64_t
     for (int slab = chunk.range.begin / kSlabPositions; slab * kSlabPositions < chunk.range.end;
          ++slab) {
       chunk.keys[slab] = frame.cache.keys(slabs[origin / kSlabPositions + slab], op.layer, head);
+    }
+    const int last_slab = (queries[count - 1].visible.end - 1) / kSlabPositions;
+    for (int i = 0; i < 4; ++i) {
+      const int slab = lesser((origin + kChunkPositions) / kSlabPositions + i, last_slab);
+      chunk.following[i] = frame.cache.keys(slabs[slab], op.layer, head);
     }
     with_constant<kQueryTile>(
         count, [&](auto size) { attend_chunk<size>(chunk, queries, float(op.scalar)); });

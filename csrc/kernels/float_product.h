@@ -48,7 +48,8 @@ struct FloatProduct {
         totals[i / kVectors][i % kVectors] =
             load(sums[i / kVectors] + channel + i % kVectors * kLanes);
       }
-      _Pragma("GCC unroll 1") for (int index = first; index < first + Pairs; ++index) {
+      FORERUN_NO_UNROLL
+      for (int index = first; index < first + Pairs; ++index) {
         const uint8_t* pair = block + index * Weights::kPairBytes;
         constexpr int kShare = Weights::kPairBytes * kVectors * kLanes / kPanelChannels;
         prefetch_ahead<kShare>(pair + channel * (Weights::kPairBytes / kPanelChannels));

@@ -5,8 +5,6 @@
 
 namespace forerun::FORERUN_ISA {
 
-constexpr int kPrefetchDistance = 2304;
-
 // A prefetch never faults, so this may run past the end of the weights.
 template <int Bytes>
 FORERUN_INLINE void prefetch_ahead(const uint8_t* reading) {

@@ -20,40 +20,43 @@ inline uint32_t read_memory(const uint8_t* data, size_t bytes, int streams, bool
 }
 
 // Enough independent sums to fill the pipelines, and few enough for the registers.
-constexpr int kProbeRows = kFloatRows + 1, kProbeVectors = 2;
+constexpr int kProbeRows = kLanes == 8 ? 5 : 9;
 
 // Calls step(row, vector, operands) for each sum, `rounds` times. The compiler must take the
 // operands for new in each round. Returns the number of calls.
-template <class Step>
+template <int Vectors, class Step>
 FORERUN_INLINE int64_t repeat(int64_t rounds, const int8_t* operands, Step step) {
   for (int64_t round = 0; round < rounds; ++round) {
     asm volatile("" : "+r"(operands));
     FORERUN_UNROLL
-    for (int i = 0; i < kProbeRows * kProbeVectors; ++i) {
-      step(i / kProbeVectors, i % kProbeVectors, operands + i / kProbeVectors * 16);
+    for (int i = 0; i < kProbeRows * Vectors; ++i) {
+      step(i / Vectors, i % Vectors, operands + i / Vectors * 16);
     }
   }
-  return rounds * kProbeRows * kProbeVectors;
+  return rounds * kProbeRows * Vectors;
 }
 
 // Nothing but multiplying and adding: no weight is loaded, unpacked, widened or scaled.
 template <int Bits>
 int64_t integer_products(int64_t rounds, const int8_t* zeros, I32& checksum) {
-  Dot<Bits> dots[kProbeRows][kProbeVectors] = {};
-  const typename Dot<Bits>::Codes codes[] = {Dot<Bits>::prepare(load<U32>(zeros)),
-                                             Dot<Bits>::prepare(load<U32>(zeros + 4))};
-  const int64_t steps = repeat(rounds, zeros, [&](int row, int v, const int8_t* operands) {
-    dots[row][v].add(1, codes[v], operands + 4);
-  });
+  using Codes = typename Dot<Bits>::Codes;
+  constexpr int kVectors = 2 * sizeof(U32) / sizeof(Codes);
+  Dot<Bits> dots[kProbeRows][kVectors] = {};
+  const Codes codes[] = {Dot<Bits>::prepare(load<U32>(zeros)),
+                         Dot<Bits>::prepare(load<U32>(zeros + 4))};
+  const int64_t steps = repeat<kVectors>(
+      rounds, zeros,
+      [&](int row, int v, const int8_t* operands) { dots[row][v].add(1, codes[v], operands + 4); });
   FORERUN_UNROLL
-  for (auto& row : dots) checksum += row[0].finish() + row[1].finish();
+  for (int i = 0; i < kProbeRows * kVectors; ++i)
+    checksum += dots[i / kVectors][i % kVectors].finish(I32{});
   return steps * 4 * kLanes;
 }
 
 inline int64_t float_products(int64_t rounds, const int8_t* zeros, I32& checksum) {
-  F32 sums[kProbeRows][kProbeVectors] = {};
+  F32 sums[kProbeRows][2] = {};
   const F32 weights[] = {load(zeros), load(zeros + 4)};
-  const int64_t steps = repeat(rounds, zeros, [&](int row, int v, const int8_t* operands) {
+  const int64_t steps = repeat<2>(rounds, zeros, [&](int row, int v, const int8_t* operands) {
     sums[row][v] = fma(weights[v], splat(load<float>(operands)), sums[row][v]);
   });
   FORERUN_UNROLL

@@ -72,40 +72,68 @@ void Program::work(const Frame& frame, int worker, Timing* timings) {
     if (!IsTimed) return 0;
     return std::chrono::nanoseconds(std::chrono::steady_clock::now().time_since_epoch()).count();
   };
-  for (;;) {
-    const size_t index = next_task_.value.fetch_add(1, std::memory_order_relaxed);
-    if (index >= plan_.tasks.size()) return;
+  const size_t end = plan_.tasks.size();
+  for (size_t ahead = end;;) {
+    const size_t index =
+        ahead < end ? ahead : next_task_.value.fetch_add(1, std::memory_order_relaxed);
+    if (index >= end) return;
     const Task& task = plan_.tasks[index];
+    const Instruction& op = plan_.instructions[task.instruction];
     const int64_t claimed = now();
-    await(task);
+    ahead = end;
+    if (!is_ready(task)) {
+      // Staging is brief, so its worker takes the product after it too, and has weights to fetch.
+      if (op.opcode == Opcode::kStage) ahead = claim_product();
+      await(task, ahead < end ? plan_.tasks[ahead] : task, frame.num_rows);
+    }
     const int64_t began = now();
-    kernels_.run_task(frame, plan_.instructions[task.instruction], task);
+    kernels_.run_task(frame, op, task);
     events_[task.signal].value.fetch_add(1, std::memory_order_release);
     if (IsTimed) timings[index] = {worker, claimed, began, now()};
   }
 }
 
-// Weights depend on no event, so a wait is spent fetching the start of each of the task's runs.
-void Program::await(const Task& task) {
-  constexpr int64_t kLine = 64, kMostBytes = 16 << 10;
-  const Instruction& op = plan_.instructions[task.instruction];
-  int64_t fetched = op.opcode == Opcode::kLinear ? 0 : kMostBytes;
-  const auto fetch_a_line_of_each_run = [&] {
-    const PanelRuns runs(task, op.gate != kAbsent, int(task.row_end));
-    for (int64_t channel = runs.begin; channel < task.column_end; channel += runs.channels) {
-      for (const int64_t weight : {op.weight, op.gate}) {
-        if (weight == kAbsent) continue;
-        __builtin_prefetch(plan_.weights[weight].panel_of(channel) + fetched, 0, 2);
-      }
-    }
-    fetched += kLine;
-  };
+bool Program::is_ready(const Task& task) const {
   for (int64_t wait = task.wait_begin; wait < task.wait_end; ++wait) {
     const int64_t event = plan_.waits[wait];
-    Backoff backoff;
-    while (events_[event].value.load(std::memory_order_acquire) < plan_.event_sizes[event]) {
-      fetched < kMostBytes ? fetch_a_line_of_each_run() : backoff.wait();
+    if (events_[event].value.load(std::memory_order_acquire) < plan_.event_sizes[event])
+      return false;
+  }
+  return true;
+}
+
+// The next task if it is a product, or else the number of tasks.
+size_t Program::claim_product() {
+  int64_t next = next_task_.value.load(std::memory_order_relaxed);
+  const bool is_claimed =
+      size_t(next) < plan_.tasks.size() &&
+      plan_.instructions[plan_.tasks[next].instruction].opcode == Opcode::kLinear &&
+      next_task_.value.compare_exchange_strong(next, next + 1, std::memory_order_relaxed);
+  return is_claimed ? size_t(next) : plan_.tasks.size();
+}
+
+// Weights depend on no event, so a wait is spent fetching the start of each run of `coming`.
+void Program::await(const Task& task, const Task& coming, int rows) {
+  constexpr int64_t kLine = 64, kMostBytes = 256 << 10;  // half of a small second-level cache
+  const Instruction& op = plan_.instructions[coming.instruction];
+  const uint8_t* starts[kStreams];
+  int64_t count = 0, length = 0;
+  if (op.opcode == Opcode::kLinear && coming.column_begin < coming.column_end) {
+    const int row_end = lesser(rows, int(coming.row_end));
+    const PanelRuns runs(coming, op.gate != kAbsent, row_end, kernels_.runs);
+    for (int64_t channel = runs.begin; channel < coming.column_end; channel += runs.channels) {
+      starts[count++] = plan_.weights[op.weight].panel_of(channel);
+      if (op.gate != kAbsent) starts[count++] = plan_.weights[op.gate].panel_of(channel);
     }
+    const int64_t run_bytes =
+        runs.channels / kPanelChannels * plan_.weights[op.weight].panel_bytes();
+    length = lesser(run_bytes, kMostBytes / count);
+  }
+  Backoff backoff;
+  for (int64_t fetched = 0; !is_ready(task); fetched += kLine) {
+    if (fetched >= length) backoff.wait();
+    for (int64_t i = 0; i < count && fetched < length; ++i)
+      __builtin_prefetch(starts[i] + fetched, 0, 2);
   }
 }
 

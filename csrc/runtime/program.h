@@ -38,7 +38,9 @@ class Program {
   void check(const Span& span) const;
   template <bool IsTimed>
   void work(const Frame& frame, int worker, Timing* timings);
-  void await(const Task& task);
+  bool is_ready(const Task& task) const;
+  size_t claim_product();
+  void await(const Task& task, const Task& coming, int rows);
 
   const Kernels& kernels_;
   const Plan plan_;

@@ -7,7 +7,8 @@ namespace forerun::avx2 {
 
 constexpr int kFloatRows = 4;
 constexpr int kDotRows = 4;
-constexpr int kDotVectors = 1;
+constexpr int kRuns = 4;
+constexpr int kPrefetchDistance = 1280;
 
 inline I32 widen_pairs(__m256i pairs) {
   return (I32)_mm256_madd_epi16(pairs, _mm256_set1_epi16(1));
@@ -18,13 +19,14 @@ struct Dot {
   using Codes = __m256i;
   static Codes prepare(U32 codes) { return (__m256i)codes; }
 
+  static constexpr int kTileSums = 8;
   // Each quad adds two products of up to (2^Bits - 1) * 127 to an int16.
   static constexpr int kQuadsPerWidening = 128 >> Bits;
 
   I32 total;
   __m256i pairs;
-  void start(int32_t offset) {
-    total = I32{} + offset;
+  void start() {
+    total = I32{};
     pairs = _mm256_setzero_si256();
   }
   void add(int quad, Codes codes, const int8_t* activations) {
@@ -35,31 +37,36 @@ struct Dot {
       if (quad > 0) total += widen_pairs(pairs);
       pairs = products;
     }
-    asm("" : "+x"(pairs));  // Stops GCC from regrouping the sum, which spills every product.
+    asm volatile(""
+                 : "+x"(pairs));  // Stops GCC from regrouping the sum, which spills every product.
   }
-  I32 finish() const { return total + widen_pairs(pairs); }
+  I32 finish(I32 offset) const { return total + widen_pairs(pairs) + offset; }
 };
 
-// Two full 8-bit products overflow an int16, so the weight's sign moves to the activation.
-// That takes the zero point (128) off directly, and the offset is not needed.
+// Two full 8-bit products overflow an int16, so each half of a code has a sum of its own. That is
+// as many instructions as moving the sign to the activation, but fewer of them multiply.
 template <>
 struct Dot<8> {
   struct Codes {
-    __m256i magnitudes, signs;
+    __m256i low, high;
   };
   static Codes prepare(U32 codes) {
-    const __m256i centred = (__m256i)(codes ^ 0x80808080);
-    return {_mm256_abs_epi8(centred), centred};
+    return {(__m256i)(codes & 0x0f0f0f0f), (__m256i)(codes >> 4 & 0x0f0f0f0f)};
   }
+  static constexpr int kTileSums = 4;
 
-  I32 total;
-  void start(int32_t /*offset*/) { total = I32{}; }
-  void add(int /*quad*/, const Codes& codes, const int8_t* activations) {
-    const __m256i flipped = _mm256_sign_epi8(broadcast_quad(activations), codes.signs);
-    total += widen_pairs(_mm256_maddubs_epi16(codes.magnitudes, flipped));
-    asm("" : "+x"(total));
+  Dot<4> low, high;
+  void start() {
+    low.start();
+    high.start();
   }
-  I32 finish() const { return total; }
+  void add(int quad, const Codes& codes, const int8_t* activations) {
+    low.add(quad, codes.low, activations);
+    high.add(quad, codes.high, activations);
+  }
+  I32 finish(I32 offset) const {
+    return low.finish(offset) + (I32)_mm256_madd_epi16(high.pairs, _mm256_set1_epi16(16));
+  }
 };
 
 }  // namespace forerun::avx2

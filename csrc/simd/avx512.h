@@ -20,7 +20,8 @@ using U32 = uint32_t __attribute__((vector_size(64)));
 
 constexpr int kFloatRows = 8;
 constexpr int kDotRows = 4;
-constexpr int kDotVectors = 2;
+constexpr int kRuns = 8;
+constexpr int kPrefetchDistance = 2304;
 
 inline F32 fma(F32 a, F32 b, F32 c) { return _mm512_fmadd_ps(a, b, c); }
 
@@ -45,9 +46,10 @@ template <int Bits>
 struct Dot {
   using Codes = U32;
   static Codes prepare(U32 codes) { return codes; }
+  static constexpr int kTileSums = 8;
 
   I32 total;
-  void start(int32_t offset) { total = I32{} + offset; }
+  void start() { total = I32{}; }
   void add(int /*quad*/, Codes codes, const int8_t* activations) {
     int32_t quad;
     std::memcpy(&quad, activations, sizeof quad);
@@ -60,7 +62,7 @@ struct Dot {
 #endif
     total = sum;
   }
-  I32 finish() const { return total; }
+  I32 finish(I32 offset) const { return total + offset; }
 };
 
 }  // namespace forerun::avx512

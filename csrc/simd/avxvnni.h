@@ -7,19 +7,21 @@ namespace forerun::avxvnni {
 
 constexpr int kFloatRows = 4;
 constexpr int kDotRows = 4;
-constexpr int kDotVectors = 2;
+constexpr int kRuns = 4;
+constexpr int kPrefetchDistance = 1280;
 
 template <int Bits>
 struct Dot {
   using Codes = __m256i;
   static Codes prepare(U32 codes) { return (__m256i)codes; }
+  static constexpr int kTileSums = 8;
 
   I32 total;
-  void start(int32_t offset) { total = I32{} + offset; }
+  void start() { total = I32{}; }
   void add(int /*quad*/, Codes codes, const int8_t* activations) {
     total = (I32)_mm256_dpbusd_avx_epi32((__m256i)total, codes, broadcast_quad(activations));
   }
-  I32 finish() const { return total; }
+  I32 finish(I32 offset) const { return total + offset; }
 };
 
 }  // namespace forerun::avxvnni

@@ -15,7 +15,8 @@ using U32 = uint32_t __attribute__((vector_size(16)));
 
 constexpr int kFloatRows = 8;
 constexpr int kDotRows = 4;
-constexpr int kDotVectors = 2;
+constexpr int kRuns = 4;
+constexpr int kPrefetchDistance = 1280;
 
 inline F32 fma(F32 a, F32 b, F32 c) {
   return (F32)vfmaq_f32((float32x4_t)c, (float32x4_t)a, (float32x4_t)b);
@@ -44,9 +45,10 @@ template <int Bits>
 struct Dot {
   using Codes = int8x16_t;
   static Codes prepare(U32 codes) { return (int8x16_t)(Bits == 8 ? codes ^ 0x80808080 : codes); }
+  static constexpr int kTileSums = 16;
 
   int32x4_t total;
-  void start(int32_t offset) { total = vdupq_n_s32(Bits == 8 ? 0 : offset); }
+  void start() { total = vdupq_n_s32(0); }
   // One load serves four quads: the caller's loop is unrolled, so the switch folds away.
   __attribute__((always_inline)) void add(int quad, Codes codes, const int8_t* activations) {
     const int8x16_t quads = vld1q_s8(activations - quad % 4 * 4);
@@ -64,7 +66,7 @@ struct Dot {
         total = vdotq_laneq_s32(total, codes, quads, 3);
     }
   }
-  I32 finish() const { return (I32)total; }
+  I32 finish(I32 offset) const { return Bits == 8 ? (I32)total : (I32)total + offset; }
 };
 
 }  // namespace forerun::neon

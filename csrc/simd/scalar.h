@@ -12,9 +12,11 @@ using I32 = int32_t __attribute__((vector_size(16)));
 using U32 = uint32_t __attribute__((vector_size(16)));
 
 // Tile shapes that fit the registers. They never change a result.
-constexpr int kFloatRows = 4;   // rows of a float product, on two vectors of channels
-constexpr int kDotRows = 2;     // rows of an integer product
-constexpr int kDotVectors = 1;  // and its vectors of channels
+constexpr int kFloatRows = 4;  // rows of a float product, on two vectors of channels
+constexpr int kDotRows = 2;    // rows of an integer product
+// A product of one or two rows reads so many runs of weights side by side, since one stream cannot
+// fill the bus, and prefetches so many bytes ahead in each.
+constexpr int kRuns = 2, kPrefetchDistance = 1280;
 
 // a * b + c, rounded once.
 inline F32 fma(F32 a, F32 b, F32 c) {
@@ -67,14 +69,15 @@ template <int Bits>
 struct Dot {
   using Codes = U32;
   static Codes prepare(U32 codes) { return codes; }
+  static constexpr int kTileSums = 2;  // rows times vectors that fit the registers
 
   I32 total;
-  void start(int32_t offset) { total = I32{} + offset; }
+  void start() { total = I32{}; }
   // `quad` counts the calls since start(), for layers that widen their sums now and then.
   void add(int /*quad*/, Codes codes, const int8_t* activations) {
     for (int k = 0; k < 4; ++k) total += (I32)(codes >> (8 * k) & 0xff) * int32_t(activations[k]);
   }
-  I32 finish() const { return total; }
+  I32 finish(I32 offset) const { return total + offset; }
 };
 
 }  // namespace forerun::scalar

@@ -5,7 +5,9 @@
 
 #include <type_traits>
 
-#define FORERUN_INLINE inline __attribute__((always_inline))
+#define FORERUN_ALWAYS __attribute__((always_inline))
+#define FORERUN_INLINE inline FORERUN_ALWAYS
+#define FORERUN_NO_UNROLL _Pragma("GCC unroll 1")
 #define FORERUN_UNROLL _Pragma("GCC unroll 32")
 
 namespace forerun::FORERUN_ISA {

@@ -10,8 +10,8 @@ from typing import NamedTuple
 ABSENT = -1  # An operand that an instruction does not use.
 PANEL_CHANNELS = 32  # Output channels that are stored side by side.
 BLOCK_VALUES = 32  # Inputs that share one activation scale.
-STREAMS = 8  # Panels read side by side: one core needs several runs in flight to fill the bus.
-TILE_ROWS = 16  # Rows that are interleaved in a staged buffer.
+STREAMS = 8  # The most panels that a product reads side by side.
+TILE_ROWS = 32  # Rows that are interleaved in a staged buffer.
 SLAB_POSITIONS = 16  # Positions whose keys are transposed together. A page holds whole slabs.
 STAGED_INT8_BYTES = 48  # One staged block: its codes, scale, sum and zero-point offsets.
 MAX_HEAD_DIM = 256

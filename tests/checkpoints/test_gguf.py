@@ -39,10 +39,7 @@ def test_the_header_reads_as_in_the_gguf_package(edited):
     fields = {
         k: field.contents() for k, field in theirs.fields.items() if not k.startswith("GGUF.")
     }
-    assert {
-        key: list(value) if isinstance(fields[key], list) else value
-        for key, value in ours.metadata.values.items()
-    } == fields
+    assert ours.metadata.values == fields
     assert {name: (t.shape, t.offset, t.size) for name, t in ours.tensors.items()} == {
         t.name: (t.data.shape, t.data_offset, t.n_bytes) for t in theirs.tensors
     }

@@ -58,7 +58,8 @@ int main() {
   plan.scratch_bytes = sizes[1];
   plan.cache = {nullptr, sizes[2], sizes[3], sizes[4], sizes[5], sizes[6]};
   const int64_t logits_index = sizes[7], num_weights = sizes[8], num_steps = sizes[9];
-  std::vector<uint16_t> cache(plan.cache.pages * plan.cache.slabs_per_page() * plan.cache.slab_halves(), 0xffff);
+  std::vector<uint16_t> cache(
+      plan.cache.pages * plan.cache.slabs_per_page() * plan.cache.slab_halves(), 0xffff);
   plan.cache.data = cache.data();
   plan.buffers = read<Buffer>();
   plan.instructions = read<Instruction>();
@@ -72,7 +73,8 @@ int main() {
     const auto shape = read<int64_t>();
     const Format* format = nullptr;
     for (int i = 0; i < kernels.num_formats; ++i) {
-      if (std::string(name.begin(), name.end()) == kernels.formats[i].name) format = kernels.formats + i;
+      if (std::string(name.begin(), name.end()) == kernels.formats[i].name)
+        format = kernels.formats + i;
     }
     plan.weights.push_back({data.data(), format, shape[0], shape[1]});
     plan.weight_bytes.push_back(int64_t(data.size()));
@@ -89,7 +91,8 @@ int main() {
     span.num_outputs = int64_t(span.tokens.size());
     const auto picks = program.run(pool, {span}, scratch.data(), int64_t(scratch.size()));
     for (int row = 0; row < span.num_outputs; ++row) {
-      const auto* values = reinterpret_cast<const float*>(&scratch[logits.offset + row * logits.stride]);
+      const auto* values =
+          reinterpret_cast<const float*>(&scratch[logits.offset + row * logits.stride]);
       write_row(kernels, {values, int(logits.width)}, picks[row], int(span.start + row));
     }
   }

@@ -58,8 +58,10 @@ class CpuBackend:
             self.prepare(rows)
         program, plan, logits = self._programs[bucket]
         for source, target in step.page_copies:
-            pages = self.cache.reshape(self._setup.num_pages, -1)
-            pages[target] = pages[source]
+            pages = self.cache.reshape(
+                plan.cache.layers * plan.cache.heads, self._setup.num_pages, -1
+            )
+            pages[:, target] = pages[:, source]
         timings = self.profile.blank_timings(plan) if self.profile else None
         began = time.perf_counter()
         picks = program.run(self._pool, step.spans, self.scratch, timings)

@@ -6,7 +6,6 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import ml_dtypes  # noqa: F401  Registers bfloat16 with NumPy, where safetensors looks for it.
 import numpy as np
 from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
@@ -16,6 +15,7 @@ from forerun.errors import ModelError
 from forerun.files import read_json_object, refuse_lfs_pointer
 from forerun.graph.ops import Weight
 from forerun.quantization.blocks import Rows
+from forerun.quantization.rounding import float_type
 from forerun.settings import Settings
 
 CONFIG_FILE = "config.json"
@@ -100,6 +100,7 @@ class ConfigOnly:
     @contextmanager
     def reading(self, weight: Weight) -> Iterator[RowReader]:
         entry = self._entry(weight)
+        float_type(STORED_FORMATS[entry.dtype])  # safetensors looks for the type in NumPy.
         with _open(entry.file) as archive:
             part, first = archive.get_slice(entry.name), weight.first_row
 

@@ -4,6 +4,7 @@ import os
 from pathlib import Path
 from typing import NamedTuple
 
+from forerun.checkpoints.gguf.checkpoint import GgufCheckpoint
 from forerun.checkpoints.locate import locate
 from forerun.config.engine import EngineConfig
 from forerun.config.speculative import SpeculativeConfig
@@ -62,7 +63,8 @@ def tokenizer_of(
         return load_tokenizer(locate(os.fspath(name), None, weights=False), chat_template)
     if model.is_dummy and not has_tokenizer(model.checkpoint.path):
         return byte_tokenizer(model.vocabulary, chat_template)
-    return load_tokenizer(model.checkpoint.path, chat_template)
+    metadata = model.checkpoint.metadata if isinstance(model.checkpoint, GgufCheckpoint) else None
+    return load_tokenizer(model.checkpoint.path, chat_template, metadata)
 
 
 def _draft_model(config: SpeculativeConfig, tokenizer: Tokenizer, is_dummy: bool) -> Model | None:

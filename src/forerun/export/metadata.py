@@ -112,7 +112,7 @@ def _first_difference(ours: Op, theirs: Op) -> str | None:
     for field, value in vars(ours).items():
         other = getattr(theirs, field, None)
         is_real = isinstance(value, float) or field.endswith("frequencies")
-        if isinstance(value, Op) or value == other:
+        if isinstance(value, Op | dict) or value == other:
             continue
         if (
             isinstance(ours, Angles)

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import tokenizers
 
-from forerun.checkpoints.gguf.header import Strings, read_header
+from forerun.checkpoints.gguf.header import read_header
 from forerun.checkpoints.gguf.naming import ENDING_KEYS
 from forerun.errors import ModelError
 from forerun.runner.model import Model
@@ -28,7 +28,7 @@ def tokenizer_metadata(tokenizer: Tokenizer, source: Path, model: Model) -> dict
     """`source` is where the tokenizer came from. Its tokens are padded or cut to the model's."""
     if source.is_file():  # GGUF already, so there is nothing to translate.
         return _templates(tokenizer) | {
-            key: list(value) if isinstance(value, Strings) else value
+            key: value
             for key, value in read_header(source).metadata.values.items()
             if key.startswith("tokenizer.ggml.")
         }

@@ -33,7 +33,8 @@ class Op:
     selected: bool = field(init=False)  # has only the rows that the step wants results for
 
     def __post_init__(self) -> None:
-        inputs = list(self.inputs().values())
+        self._inputs = {name: value for name, value in vars(self).items() if isinstance(value, Op)}
+        inputs = self._inputs.values()
         self.width = self.result_width()
         self.selected = isinstance(self, Select) or any(op.selected for op in inputs)
 
@@ -41,7 +42,7 @@ class Op:
         return next(iter(self.inputs().values())).width
 
     def inputs(self) -> dict[str, Op]:
-        return {name: value for name, value in vars(self).items() if isinstance(value, Op)}
+        return self._inputs
 
     def weights(self) -> list[Weight]:
         return [value for value in vars(self).values() if isinstance(value, Weight)]
@@ -185,5 +186,6 @@ class Graph:
         replaced: dict[Op, Op] = {}
         for op in self.ops:
             inputs = {name: replaced[source] for name, source in op.inputs().items()}
-            replaced[op] = rule(op, replace(op, **inputs))  # type: ignore[arg-type]
+            is_same = inputs == op.inputs()
+            replaced[op] = rule(op, op if is_same else replace(op, **inputs))  # type: ignore[arg-type]
         return replace(self, logits=replaced[self.logits])

@@ -32,7 +32,7 @@ def build_plan(
     listing: Listing, cache: CacheShape, formats: Mapping[Weight, Format], rows: int, workers: int
 ) -> Plan:
     bands = _cut(0, rows, BAND_ROWS)
-    tiler = _Tiler(listing, cache, formats, len(bands), workers)
+    tiler = _Tiler(listing, cache, formats, rows, workers)
     order = _Order()
     tasks: list[Task] = []
     waits: list[int] = []
@@ -85,11 +85,12 @@ class _Tiler:
         listing: Listing,
         cache: CacheShape,
         formats: Mapping[Weight, Format],
-        bands: int,
+        rows: int,
         workers: int,
     ) -> None:
         self._operands, self._cache, self._formats = listing.operands, cache, formats
-        self._bands, self._workers = bands, workers
+        self._bands, self._workers = -(-rows // BAND_ROWS), workers
+        self._is_streaming = rows <= 4  # bound by memory, not by arithmetic
 
     def columns(self, op: Instruction) -> list[Range]:
         if op.opcode == Opcode.LINEAR:
@@ -97,9 +98,12 @@ class _Tiler:
             assert isinstance(weight, Weight)
             channels, inputs = weight.shape
             panel = panel_bytes(self._formats[weight], inputs)
-            side_by_side = STREAMS if op.gate == ABSENT else STREAMS // 2
+            streams = STREAMS if self._is_streaming else 2
+            side_by_side = streams if op.gate == ABSENT else streams // 2
             groups = -(-channels // (side_by_side * PANEL_CHANNELS))
             rounds = groups // (self._workers * max(1, STREAM_BYTES // panel))
+            if not self._is_streaming:  # Small tasks even out best, but each takes time to plan.
+                rounds = min(groups // self._workers, max(rounds // 4, 8 // self._bands))
             if rounds < 4:  # Too few to even out: whole groups would leave a worker idle.
                 return _share_out(channels, max(rounds, 1) * self._workers, PANEL_CHANNELS)
             return _share_out(channels, rounds * self._workers, side_by_side * PANEL_CHANNELS)
@@ -115,8 +119,9 @@ class _Tiler:
         row_tiles = -(-self._workers // (column_tiles * self._bands))
         if op.opcode == Opcode.ATTEND:
             # Rows of one sequence share a pass over its cache; those of different ones are uneven.
-            return max(1, min(8, band_rows // row_tiles))
-        return max(2, band_rows // row_tiles)
+            row_tiles = -(-4 * self._workers // (column_tiles * self._bands))
+            return max(1, min(24, band_rows // row_tiles))
+        return max(4, band_rows // row_tiles)  # Four staged rows fill whole cache lines.
 
 
 def _regions(

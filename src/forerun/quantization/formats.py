@@ -7,13 +7,12 @@ so a product reads memory in address order. csrc/kernels/*_product.h read these 
 from dataclasses import dataclass
 from typing import Any, Protocol
 
-import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
 from forerun.layout import BLOCK_VALUES, PANEL_CHANNELS, Encoding
 from forerun.quantization.blocks import SCHEMES, Blocks, Rows, Scheme, floats_of
-from forerun.quantization.rounding import narrow, round_to
+from forerun.quantization.rounding import float_type, narrow, round_to
 
 
 class Format(Protocol):
@@ -46,23 +45,25 @@ class FloatFormat:
     """A panel is [inputs / run][channel][run]."""
 
     name: str
-    dtype: Any
+    value_bytes: int
     run: int = 1
     unit_values = BLOCK_VALUES
     staging = Encoding.STAGED_FLOAT, 0
 
     @property
     def unit_bytes(self) -> int:
-        return PANEL_CHANNELS * BLOCK_VALUES * int(np.dtype(self.dtype).itemsize)
+        return PANEL_CHANNELS * BLOCK_VALUES * self.value_bytes
 
     def pack(self, rows: Rows) -> NDArray[np.uint8]:
-        values = np.ascontiguousarray(narrow(floats_of(rows), self.dtype))
+        values = np.ascontiguousarray(narrow(floats_of(rows), float_type(self.name)))
         runs = values.view(f"u{self.run * values.itemsize}")
         panels = runs.reshape(-1, PANEL_CHANNELS, runs.shape[1]).transpose(0, 2, 1)
         return np.ascontiguousarray(panels).reshape(len(panels), -1).view(np.uint8)
 
     def unpack(self, panels: NDArray[np.uint8]) -> NDArray[np.float32]:
-        values = panels.view(self.dtype).reshape(len(panels), -1, PANEL_CHANNELS, self.run)
+        values = panels.view(float_type(self.name)).reshape(
+            len(panels), -1, PANEL_CHANNELS, self.run
+        )
         by_channel: NDArray[np.float32] = values.transpose(0, 2, 1, 3).astype(np.float32, order="C")
         return by_channel.reshape(len(panels) * PANEL_CHANNELS, -1)
 
@@ -158,9 +159,9 @@ class BlockFormat:
 
 
 FLOAT_FORMATS: dict[str, Format] = {
-    "float32": FloatFormat("float32", np.float32),
-    "float16": FloatFormat("float16", np.float16),
-    "bfloat16": FloatFormat("bfloat16", ml_dtypes.bfloat16, run=2),
+    "float32": FloatFormat("float32", 4),
+    "float16": FloatFormat("float16", 2),
+    "bfloat16": FloatFormat("bfloat16", 2, run=2),
 }
 FORMATS = FLOAT_FORMATS | {name: BlockFormat(scheme) for name, scheme in SCHEMES.items()}
 QUANTIZATIONS = ("q8_0", "q4_0")  # What a model can be quantized to; the rest come from GGUF files.

@@ -1,14 +1,13 @@
 """The bytes of GGUF's tensor types. The `gguf` package is the tests' oracle for them."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
 from forerun.quantization.blocks import SCHEMES, Blocks, Rows, floats_of
-from forerun.quantization.rounding import narrow, round_to
+from forerun.quantization.rounding import float_type, narrow, round_to
 
 Bytes = NDArray[np.uint8]  # [channel, unit, byte]
 
@@ -72,11 +71,8 @@ class TensorType(NamedTuple):
     read: Callable[[str, Bytes], Rows]
 
 
-FLOATS: dict[str, Any] = {"float32": "<f4", "float16": "<f2", "bfloat16": ml_dtypes.bfloat16}
-
-
 def _read_floats(name: str, data: Bytes) -> Rows:
-    values: Rows = data.reshape(len(data), -1).view(FLOATS[name]).astype(np.float32)
+    values: Rows = data.reshape(len(data), -1).view(float_type(name)).astype(np.float32)
     return values
 
 
@@ -116,8 +112,8 @@ def tensor_type(number: int) -> TensorType | None:
 
 def write_rows(name: str, rows: Rows) -> NDArray[np.uint8]:
     """As floats, q8_0, q4_0 or q6_k: [channel, byte]."""
-    if name in FLOATS:
-        return np.ascontiguousarray(narrow(floats_of(rows), FLOATS[name])).view(np.uint8)
+    if name not in SCHEMES:
+        return np.ascontiguousarray(narrow(floats_of(rows), float_type(name))).view(np.uint8)
     _, codes, scales, factors = round_to(SCHEMES[name], rows)
     scale_bytes = scales.view(np.uint8)
     if name == "q6_k":

@@ -10,6 +10,12 @@ from forerun.layout import BLOCK_VALUES
 from forerun.quantization.blocks import Blocks, Rows, Scheme, floats_of
 
 
+def float_type(name: str) -> np.dtype[Any]:
+    if name == "bfloat16":
+        import ml_dtypes  # noqa: F401  It gives NumPy the type, and can take a second to import.
+    return np.dtype(name)
+
+
 def narrow(values: NDArray[np.float32], dtype: Any) -> NDArray[Any]:
     """Raises OverflowError if a value is beyond the type's range."""
     with np.errstate(over="ignore"):

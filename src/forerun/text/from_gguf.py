@@ -1,6 +1,5 @@
 """The tokenizer and chat templates in a GGUF file's metadata."""
 
-from collections.abc import Sequence
 from typing import Any
 
 from forerun.checkpoints.gguf.naming import ENDING_TOKENS
@@ -20,9 +19,8 @@ SENTENCEPIECE_IDS = {"unknown_token_id": 0, "bos_token_id": 1, "eos_token_id": 2
 
 
 def _items(own: Settings, key: str, kind: type, count: int | None = None) -> list[Any]:
-    stored = own.get(key)
-    items = list(stored) if isinstance(stored, Sequence) and not isinstance(stored, str) else None
-    if items is None or not all(isinstance(item, kind) for item in items[:1]):
+    items = own.get(key)
+    if not isinstance(items, list) or not all(isinstance(item, kind) for item in items[:1]):
         raise own.error(f"{own.prefix}{key} is missing, or no array of {kind.__name__}")
     if count is not None and len(items) != count:
         raise own.error(f"{own.prefix}{key} has {len(items)} entries for {count} tokens")
@@ -39,10 +37,9 @@ def read_vocabulary(metadata: Settings) -> tuple[Vocabulary, dict[str, str]]:
         raise ModelError(f"{error}. Name the original model as tokenizer.") from None
     tokens = _items(own, "tokens", str)
     stored_kinds = _items(own, "token_type", int, len(tokens)) if own.get("token_type") else None
-    kinds = [
-        Kind.CONTROL if token in ENDING_TOKENS else kind
-        for token, kind in zip(tokens, stored_kinds or [Kind.NORMAL] * len(tokens), strict=True)
-    ]
+    kinds = list(stored_kinds or [Kind.NORMAL] * len(tokens))
+    for token in ENDING_TOKENS.intersection(tokens):
+        kinds[tokens.index(token)] = Kind.CONTROL
     vocabulary = Vocabulary(tokens, kinds, splitting)
     if is_bpe:
         halves = (merge.partition(" ") for merge in _items(own, "merges", str))

@@ -26,10 +26,13 @@ def has_tokenizer(path: Path) -> bool:
     return (path / DEFINITION_FILE).is_file() or (path / MODEL_FILE).is_file()
 
 
-def load_tokenizer(path: Path, chat_template: str | Path | None = None) -> Tokenizer:
+def load_tokenizer(
+    path: Path, chat_template: str | Path | None = None, metadata: Settings | None = None
+) -> Tokenizer:
+    """`metadata` is that of a GGUF file, if it has been read already."""
     chosen = _chosen_template(chat_template)
     if path.is_file():
-        metadata = read_header(path).metadata
+        metadata = metadata or read_header(path).metadata
         vocabulary, special_tokens = from_gguf.read_vocabulary(metadata)
         with _blaming(f"the tokenizer in {path}"):
             backend = vocabulary.backend()

@@ -23,6 +23,9 @@ class Kind(IntEnum):
     BYTE = 6
 
 
+ADDED_KINDS = frozenset({Kind.UNKNOWN, Kind.CONTROL, Kind.USER_DEFINED})  # found before any cutting
+
+
 @dataclass
 class Vocabulary:
     tokens: list[str]
@@ -38,7 +41,7 @@ class Vocabulary:
 
     def backend(self) -> tokenizers.Tokenizer:
         """Raises whatever the `tokenizers` library does, if the lists do not fit each other."""
-        ids = {token: index for index, token in reversed(list(enumerate(self.tokens)))}
+        ids = dict(zip(self.tokens[::-1], reversed(range(len(self.tokens))), strict=True))
         if self.splitting is None:
             backend = self._sentencepiece(ids)
         else:
@@ -51,7 +54,7 @@ class Vocabulary:
             [
                 self._added(token, is_special=kind != Kind.USER_DEFINED)
                 for token, kind in zip(self.tokens, self.kinds, strict=True)
-                if kind in (Kind.UNKNOWN, Kind.CONTROL, Kind.USER_DEFINED)
+                if kind in ADDED_KINDS
             ]
         )
         ends = {"first": self.prefix, "last": self.suffix}

@@ -42,7 +42,7 @@ def _vector(name: str, tensor: Tensor) -> NDArray[np.float32]:
 class GgufCheckpoint:
     def __init__(self, path: Path) -> None:
         self.files, metadata, self._tensors = read_header(path)
-        self.path = self.files[0]
+        self.path, self.metadata = self.files[0], metadata
         metadata.choice("general.type", ["model"], "model")
         name = metadata.choice("general.architecture", naming.ARCHITECTURES, None)
         self._architecture = naming.ARCHITECTURES[name]

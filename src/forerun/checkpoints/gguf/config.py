@@ -1,7 +1,7 @@
 """From GGUF's metadata to the config that the same model has on Hugging Face."""
 
 import math
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from forerun.checkpoints.gguf import naming
@@ -104,7 +104,7 @@ def _rope_scaling(own: Settings, divisors: Mapping[str, list[float]]) -> dict[st
 def ending_tokens(metadata: Settings) -> list[int]:
     keyed = [metadata.get(key) for key in naming.ENDING_KEYS]
     tokens = metadata.get("tokenizer.ggml.tokens")
-    texts = tokens if isinstance(tokens, Sequence) else ()
+    texts = tokens if isinstance(tokens, list) else ()
     named = [token for token, text in enumerate(texts) if text in naming.ENDING_TOKENS]
     return list(dict.fromkeys(token for token in keyed + named if isinstance(token, int)))
 

@@ -3,10 +3,8 @@
 import math
 import mmap
 import struct
-from collections.abc import Iterator, Sequence
-from itertools import pairwise
 from pathlib import Path
-from typing import Any, NamedTuple, overload
+from typing import Any, NamedTuple
 
 from forerun.checkpoints.gguf.choices import PART
 from forerun.errors import ModelError
@@ -37,27 +35,6 @@ class Header(NamedTuple):
     tensors: dict[str, Tensor]
 
 
-class Strings(Sequence[str]):
-    """An array that is decoded only when it is used: a vocabulary's takes a while."""
-
-    def __init__(self, data: bytes, bounds: list[int]) -> None:
-        self._data, self._bounds = data, bounds  # Each string has its length before it.
-
-    def __len__(self) -> int:
-        return len(self._bounds) - 1
-
-    def __iter__(self) -> Iterator[str]:
-        data = self._data
-        return (data[a + 8 : b].decode(errors="replace") for a, b in pairwise(self._bounds))
-
-    @overload
-    def __getitem__(self, index: int) -> str: ...
-    @overload
-    def __getitem__(self, index: slice) -> list[str]: ...
-    def __getitem__(self, index: int | slice) -> str | list[str]:
-        return list(self)[index]
-
-
 class _Reader:
     def __init__(self, path: Path, data: mmap.mmap) -> None:
         self._path, self._data, self._end = path, data, min(len(data), MOST_HEADER_BYTES)
@@ -67,10 +44,13 @@ class _Reader:
     def error(self, problem: str) -> ModelError:
         return ModelError(f"{self._path} is truncated or damaged: {self.place} {problem}")
 
-    def take(self, size: int) -> bytes:
+    def _skip(self, size: int) -> None:
         if size > self._end - self.position:
             raise self.error("runs past the end of the file, or of any sane header")
         self.position += size
+
+    def take(self, size: int) -> bytes:
+        self._skip(size)
         return self._data[self.position - size : self.position]
 
     def numbers(self, code: str, count: int) -> list[Any]:
@@ -96,16 +76,18 @@ class _Reader:
             raise self.error(f"has a value of the unknown type {kind}")
         return self.number(SCALARS[kind]) if count is None else self.numbers(SCALARS[kind], count)
 
-    def _strings(self, count: int) -> Strings:
-        data, begin, last, length_at = self._data, self.position, self._end - 8, LENGTH.unpack_from
-        bounds, size = [0], 0
+    def _strings(self, count: int) -> list[str]:
+        """As `text` would, but a vocabulary has hundreds of thousands."""
+        data, end, length_at, texts = self._data, self._end, LENGTH.unpack_from, []
+        position = self.position
         for _ in range(count):
-            if begin + size > last:
-                size += 8
+            begin = position + 8
+            position = begin + length_at(data, position)[0] if begin <= end else begin
+            if position > end:
                 break
-            size += 8 + length_at(data, begin + size)[0]
-            bounds.append(size)
-        return Strings(self.take(size), bounds)
+            texts.append(data[begin:position].decode("utf-8", "replace"))
+        self._skip(position - self.position)
+        return texts
 
     def tensor(self) -> Tensor:
         shape = tuple(self.numbers("Q", self.number("I", 4))[::-1]) or (1,)
