@@ -26,6 +26,10 @@ function(use_common_settings target)
   # Contraction would fuse a * b + c on some CPUs only, and so change bits between them.
   target_compile_options(${target} PRIVATE -ffp-contract=off -fno-math-errno -fno-strict-aliasing
                                            -Wall -Wextra)
+  # GCC 12 can take the addresses that its loop optimiser makes for null pointers, conclude that a
+  # kernel writes nothing, and drop the call. These are the passes that draw such conclusions.
+  target_compile_options(${target} PRIVATE
+                         "$<$<CXX_COMPILER_ID:GNU>:-fno-ipa-modref;-fno-ipa-pure-const>")
 endfunction()
 
 nanobind_add_module(

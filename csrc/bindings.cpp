@@ -114,7 +114,7 @@ NB_MODULE(_core, module) {
   });
 
   nb::class_<Pool>(module, "Pool", nb::is_weak_referenceable())
-      .def(nb::init<int>())
+      .def(nb::init<int, bool>())
       .def_prop_ro("size", &Pool::size);
 
   nb::class_<Isa>(module, "Isa")

@@ -15,49 +15,51 @@ struct IntegerProduct {
   static constexpr int kQuads = kBlockValues / 4, kGroupQuads = kQuads / kGroups;
   static constexpr int kLineBytes = 4 * kPanelChannels;
   static constexpr int kScaleBytes = (kHasMinimum ? 4 : 2) * kPanelChannels;
-  static constexpr int kHeaderBytes = kScaleBytes + UnitBlocks / 2 * kLineBytes;
+  static constexpr int kHeaderBytes =
+      kScaleBytes + (kHasFactors ? 2 * UnitBlocks * kPanelChannels : 0);
   static constexpr int kUnitBytes = kHeaderBytes + UnitBlocks * Bits * kLineBytes;
   static constexpr int kPanelVectors = kPanelChannels / kLanes;
   using Codes = typename Dot<Bits>::Codes;
 
-  // One block of one vector of channels.
-  struct Place {
-    const uint8_t* unit;
-    int block, channel;
-
-    FORERUN_INLINE U32 line(int index) const {
-      return load<U32>(unit + kHeaderBytes + (block * Bits + index) * kLineBytes + 4 * channel);
-    }
-    FORERUN_INLINE U32 codes(int quad) const {
-      if constexpr (Bits == 8) return line(quad);
-      const U32 low = line(quad % 4) >> (quad / 4 * 4) & 0x0f0f0f0f;
-      if constexpr (Bits == 4) return low;
-      const int shift = quad * (Bits - 4) % 8;
-      const U32 high = line(4 + quad * (Bits - 4) / 8);
-      constexpr uint32_t kMask = Bits == 5 ? 0x10101010 : 0x30303030;
-      return low | ((shift < 4 ? high << (4 - shift) : high >> (shift - 4)) & kMask);
-    }
-    // 0 is the scale. 1 is the minimum, or the second half's scale.
-    FORERUN_INLINE F32 scale(int which) const {
-      const F32 shared =
-          load_f16(unit + 2 * ((kHasMinimum ? which * kPanelChannels : 0) + channel));
-      if constexpr (!kHasFactors) return shared;
-      const U32 factors = load<U32>(unit + kScaleBytes + block / 2 * kLineBytes + 4 * channel);
-      return shared * to_float((I32)(factors << (24 - block % 2 * 16 - which * 8)) >> 24);
-    }
-  };
-
   // A block of a panel, unpacked as it is read: for rows that need each weight only once.
   struct Packed {
-    const uint8_t* unit;
-    int block;
+    const uint8_t *scales, *factors, *lines;
 
-    static void pace() {}
-    FORERUN_INLINE Codes codes(int quad, int vector) const {
-      return Dot<Bits>::prepare(Place{unit, block, vector * kLanes}.codes(quad));
+    FORERUN_INLINE Packed(const uint8_t* unit, int block)
+        : scales(unit),
+          factors(unit + kScaleBytes + 2 * block * kPanelChannels),
+          lines(unit + kHeaderBytes + block * Bits * kLineBytes) {}
+
+    // Has each quad read its lines anew: the compiler would keep more of them than registers hold.
+    FORERUN_INLINE void pace() { asm volatile("" : "+r"(lines)); }
+
+    // The loops are over constants, and leave a shift and a mask for each piece of a quad.
+    FORERUN_INLINE U32 quad_of(int quad, int vector) const {
+      const auto piece = [&](int line, int shift, int low, int high) FORERUN_ALWAYS {
+        const U32 bytes = load<U32>(lines + line * kLineBytes + 4 * vector * kLanes);
+        return bytes >> shift & ((1u << high) - (1u << low)) * 0x01010101u;
+      };
+      const int whole = (quad * Bits + 7) / 8;  // the lines whose low bits are earlier quads
+      if (whole < Bits && 8 * whole / Bits == quad) return piece(whole, 0, 0, Bits);
+      U32 codes = {};
+      FORERUN_UNROLL
+      for (int line = 0; line < Bits; ++line) {
+        const int start =
+            line * (8 - Bits) - (quad - whole) * Bits;  // of its top bits, in the code
+        const int low = greater(start, 0), high = lesser(start + 8 - Bits, Bits);
+        if (low < high) codes |= piece(line, Bits - start, low, high);
+      }
+      return codes;
     }
+    FORERUN_INLINE Codes codes(int quad, int vector) const {
+      return Dot<Bits>::prepare(quad_of(quad, vector));
+    }
+    // 0 is the scale. 1 is the minimum, or the second half's scale.
     FORERUN_INLINE F32 scale(int which, int vector) const {
-      return Place{unit, block, vector * kLanes}.scale(which);
+      const int index = which * kPanelChannels + vector * kLanes;
+      const F32 shared = load_f16(scales + 2 * (kHasMinimum ? index : vector * kLanes));
+      if constexpr (kHasFactors) return shared * to_float(load_i8(factors + index));
+      return shared;
     }
   };
 
@@ -83,7 +85,7 @@ struct IntegerProduct {
 
   // One tile, whose sums stay in registers: Rows x the vectors [first, first + Vectors).
   template <int Rows, int Vectors, class Weights>
-  static FORERUN_INLINE void add_tile(const Weights& weights, int first, const Int8Block* inputs,
+  static FORERUN_INLINE void add_tile(Weights& weights, int first, const Int8Block* inputs,
                                       float* sums) {
     FORERUN_UNROLL
     for (int group = 0; group < kGroups; ++group) {
@@ -126,8 +128,7 @@ struct IntegerProduct {
   }
 
   template <int Rows, class Weights>
-  static FORERUN_INLINE void add_rows(const Weights& weights, const Int8Block* inputs,
-                                      float* sums) {
+  static FORERUN_INLINE void add_rows(Weights& weights, const Int8Block* inputs, float* sums) {
     constexpr int kFitting = Dot<Bits>::kTileSums / Rows;
     constexpr int kVectors = lesser(kPanelVectors, kFitting >= 4 ? 4 : kFitting >= 2 ? 2 : 1);
     FORERUN_NO_UNROLL
@@ -144,9 +145,9 @@ struct IntegerProduct {
     for (unsigned block = 0; block < unsigned(group.blocks); ++block, inputs += rows) {
       const int64_t offset = int64_t(block / UnitBlocks) * kUnitBytes;
       for (int i = 0; i < group.count; ++i) {
-        const Packed packed = {group.panels[i] + offset, int(block % UnitBlocks)};
-        prefetch_ahead<kShare>(packed.unit + packed.block * kShare);
-        body(packed, inputs, sums[i][0]);
+        const uint8_t* unit = group.panels[i] + offset;
+        prefetch_ahead<kShare>(unit + block % UnitBlocks * kShare);
+        body(Packed(unit, block % UnitBlocks), inputs, sums[i][0]);
       }
     }
   }
@@ -154,7 +155,7 @@ struct IntegerProduct {
   template <int Rows>
   static void multiply_few(const PanelGroup& group, const Int8Block* tile, PanelSums* sums) {
     each_block(group, tile, Rows, sums,
-               [](const Packed& packed, const Int8Block* inputs, float* own)
+               [](Packed packed, const Int8Block* inputs, float* own)
                    FORERUN_ALWAYS { add_rows<Rows>(packed, inputs, own); });
   }
 
@@ -185,16 +186,16 @@ struct IntegerProduct {
   }
 
   static void decode(const uint8_t* panel, int channel, int blocks, float* values) {
-    const int lane = channel % kLanes;
+    const int vector = channel / kLanes, lane = channel % kLanes;
     for (int block = 0; block < blocks; ++block) {
       const uint8_t* unit = panel + int64_t(block / UnitBlocks) * kUnitBytes;
-      const Place place = {unit, block % UnitBlocks, channel - lane};
+      const Packed packed(unit, block % UnitBlocks);
       for (int quad = 0; quad < kQuads; ++quad) {
-        const float scale = place.scale(quad / kGroupQuads)[lane];
-        const uint32_t codes = place.codes(quad)[lane];
+        const float scale = packed.scale(quad / kGroupQuads, vector)[lane];
+        const uint32_t codes = packed.quad_of(quad, vector)[lane];
         for (int k = 0; k < 4; ++k, ++values) {
           *values = scale * float(int(codes >> 8 * k & 255) - ZeroPoint);
-          if constexpr (kHasMinimum) *values += place.scale(1)[lane];
+          if constexpr (kHasMinimum) *values += packed.scale(1, vector)[lane];
         }
       }
     }

@@ -84,7 +84,7 @@ class Pool::Crew {
   std::vector<std::thread> threads_;
 };
 
-Pool::Pool(int size) : size_(size), owner_(getpid()) {
+Pool::Pool(int size, bool is_crowded) : size_(size), is_crowded_(is_crowded), owner_(getpid()) {
   if (size < 1 || size > 1024) throw std::invalid_argument("a pool has 1 to 1024 threads");
   crew_ = std::make_unique<Crew>(size - 1);
 }

@@ -13,7 +13,8 @@ class Pool {
   using Work = std::function<void(int worker)>;
 
   // The caller of run() is worker 0 of the `size`.
-  explicit Pool(int size);
+  // A pool is crowded if its workers must share cores.
+  explicit Pool(int size, bool is_crowded = false);
   ~Pool();
 
   // Calls `work` on this thread and on each worker that turns up before this thread's call
@@ -21,12 +22,14 @@ class Pool {
   void run(const Work& work);
 
   int size() const { return size_; }
+  bool is_crowded() const { return is_crowded_; }
 
  private:
   class Crew;
   void leave_crew_if_forked();
 
   int size_;
+  bool is_crowded_;
   pid_t owner_;
   std::unique_ptr<Crew> crew_;
 };

@@ -59,7 +59,8 @@ std::vector<int32_t> Program::run(Pool& pool, const std::vector<Span>& spans, ui
   for (Counter& event : events_) event.value.store(0, std::memory_order_relaxed);
   next_task_.value.store(0, std::memory_order_relaxed);
   pool.run([&](int worker) {
-    timings ? work<true>(frame, worker, timings) : work<false>(frame, worker, nullptr);
+    timings ? work<true>(frame, worker, pool.is_crowded(), timings)
+            : work<false>(frame, worker, pool.is_crowded(), nullptr);
   });
   return picks;
 }
@@ -67,19 +68,20 @@ std::vector<int32_t> Program::run(Pool& pool, const std::vector<Span>& spans, ui
 // A worker waits only for tasks that come before its own, and those are claimed already.
 // The release on a signal and the acquire on a wait carry a task's writes to its readers.
 template <bool IsTimed>
-void Program::work(const Frame& frame, int worker, Timing* timings) {
+void Program::work(const Frame& frame, int worker, bool is_crowded, Timing* timings) {
   const auto now = []() -> int64_t {
     if (!IsTimed) return 0;
     return std::chrono::nanoseconds(std::chrono::steady_clock::now().time_since_epoch()).count();
   };
   const size_t end = plan_.tasks.size();
   for (size_t ahead = end;;) {
-    const size_t index =
-        ahead < end ? ahead : next_task_.value.fetch_add(1, std::memory_order_relaxed);
+    const int64_t claimed = now();
+    const size_t index = ahead < end  ? ahead
+                         : is_crowded ? claim_when_ready()
+                                      : next_task_.value.fetch_add(1, std::memory_order_relaxed);
     if (index >= end) return;
     const Task& task = plan_.tasks[index];
     const Instruction& op = plan_.instructions[task.instruction];
-    const int64_t claimed = now();
     ahead = end;
     if (!is_ready(task)) {
       // Staging is brief, so its worker takes the product after it too, and has weights to fetch.
@@ -100,6 +102,18 @@ bool Program::is_ready(const Task& task) const {
       return false;
   }
   return true;
+}
+
+// A worker that gives up its core while it waits must hold no task, or those that run wait for it.
+size_t Program::claim_when_ready() {
+  for (Backoff backoff;; backoff.wait()) {
+    int64_t next = next_task_.value.load(std::memory_order_relaxed);
+    while (size_t(next) < plan_.tasks.size() && is_ready(plan_.tasks[next])) {
+      if (next_task_.value.compare_exchange_weak(next, next + 1, std::memory_order_relaxed))
+        return next;
+    }
+    if (size_t(next) >= plan_.tasks.size()) return next;
+  }
 }
 
 // The next task if it is a product, or else the number of tasks.

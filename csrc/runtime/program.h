@@ -37,7 +37,8 @@ class Program {
 
   void check(const Span& span) const;
   template <bool IsTimed>
-  void work(const Frame& frame, int worker, Timing* timings);
+  void work(const Frame& frame, int worker, bool is_crowded, Timing* timings);
+  size_t claim_when_ready();
   bool is_ready(const Task& task) const;
   size_t claim_product();
   void await(const Task& task, const Task& coming, int rows);

@@ -31,14 +31,11 @@ struct Dot {
   }
   void add(int quad, Codes codes, const int8_t* activations) {
     const __m256i products = _mm256_maddubs_epi16(codes, broadcast_quad(activations));
-    if (quad % kQuadsPerWidening != 0) {
-      pairs = _mm256_add_epi16(pairs, products);
-    } else {
-      if (quad > 0) total += widen_pairs(pairs);
-      pairs = products;
-    }
-    asm volatile(""
-                 : "+x"(pairs));  // Stops GCC from regrouping the sum, which spills every product.
+    const bool is_first = quad % kQuadsPerWidening == 0;
+    if (is_first && quad > 0) total += widen_pairs(pairs);
+    __m256i sum = is_first ? products : _mm256_add_epi16(pairs, products);
+    asm volatile("" : "+x"(sum));  // Stops GCC from regrouping the sum, which spills every product.
+    pairs = sum;
   }
   I32 finish(I32 offset) const { return total + widen_pairs(pairs) + offset; }
 };

@@ -34,6 +34,10 @@ inline void store_f16(void* target, F32 values) {
                       _mm512_cvtps_ph(values, _MM_FROUND_TO_NEAREST_INT));
 }
 
+inline I32 load_i8(const void* source) {
+  return (I32)_mm512_cvtepi8_epi32(_mm_loadu_si128(static_cast<const __m128i*>(source)));
+}
+
 inline void store_i8(int8_t* target, I32 values) {
   _mm_storeu_si128(reinterpret_cast<__m128i*>(target), _mm512_cvtepi32_epi8((__m512i)values));
 }

@@ -30,6 +30,12 @@ inline void store_f16(void* target, F32 values) {
   vst1_u8(static_cast<uint8_t*>(target), vreinterpret_u8_f16(vcvt_f16_f32((float32x4_t)values)));
 }
 
+inline I32 load_i8(const void* source) {
+  int32_t bytes;
+  std::memcpy(&bytes, source, sizeof bytes);
+  return (I32)vmovl_s16(vget_low_s16(vmovl_s8(vreinterpret_s8_s32(vdup_n_s32(bytes)))));
+}
+
 inline void store_i8(int8_t* target, I32 values) {
   const int16x4_t words = vmovn_s32((int32x4_t)values);
   const int8x8_t bytes = vmovn_s16(vcombine_s16(words, words));

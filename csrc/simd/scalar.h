@@ -47,6 +47,11 @@ inline void store_f16(void* target, F32 values) {
   for (int i = 0; i < kLanes; ++i) static_cast<uint16_t*>(target)[i] = uint16_t(bits[i]);
 }
 
+inline I32 load_i8(const void* source) {
+  const int8_t* bytes = static_cast<const int8_t*>(source);
+  return I32{bytes[0], bytes[1], bytes[2], bytes[3]};
+}
+
 // The caller keeps values within +-127.
 inline void store_i8(int8_t* target, I32 values) {
   for (int i = 0; i < kLanes; ++i) target[i] = int8_t(values[i]);

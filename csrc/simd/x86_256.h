@@ -27,6 +27,10 @@ inline void store_f16(void* target, F32 values) {
 inline __m128i low_half(I32 values) { return _mm256_castsi256_si128((__m256i)values); }
 inline __m128i high_half(I32 values) { return _mm256_extracti128_si256((__m256i)values, 1); }
 
+inline I32 load_i8(const void* source) {
+  return (I32)_mm256_cvtepi8_epi32(_mm_loadl_epi64(static_cast<const __m128i*>(source)));
+}
+
 inline void store_i8(int8_t* target, I32 values) {
   const __m128i words = _mm_packs_epi32(low_half(values), high_half(values));
   _mm_storel_epi64(reinterpret_cast<__m128i*>(target), _mm_packs_epi16(words, words));

@@ -7,6 +7,8 @@ import weakref
 from types import ModuleType
 from typing import TYPE_CHECKING
 
+from forerun.machine import usable_cores
+
 if TYPE_CHECKING:
     from collections.abc import Sequence
 
@@ -54,7 +56,7 @@ def thread_pool(size: int) -> Pool:
     pool = _pools.get(size)
     if pool is None:
         try:
-            pool = _pools[size] = core().Pool(size)
+            pool = _pools[size] = core().Pool(size, size > usable_cores())
         except RuntimeError as error:
             raise OSError(f"could not start {size} threads ({error}); lower num_threads") from None
     return pool

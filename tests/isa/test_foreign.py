@@ -68,6 +68,7 @@ def programs(tmp_path_factory):
         compiler, isas = BUILDS[name]
         command = [compiler, "-std=c++17", "-ffp-contract=off", "-fno-math-errno"]
         command += ["-fno-strict-aliasing", "-Wall", "-Werror", f"-I{CSRC}", f"-I{folder}"]
+        command += ["-fno-ipa-modref", "-fno-ipa-pure-const"] * (compiler == ARM)
         objects = [folder / f"{name}-{isa}.o" for isa in isas]
         for (isa, flags), target in zip(isas.items(), objects, strict=True):
             names = [f"-DFORERUN_ISA={isa}", f'-DFORERUN_SIMD_HEADER="simd/{isa}.h"']

@@ -27,7 +27,7 @@ from forerun.machine import ask_for_huge_pages, cache_folder, require_disk_space
 from forerun.quantization.formats import Format, matrix_bytes, pack_matrix
 from forerun.quantization.ggml import write_rows
 
-LAYOUT_VERSION = 2  # Raise it whenever the same checkpoint would give other bytes.
+LAYOUT_VERSION = 3  # Raise it whenever the same checkpoint would give other bytes.
 SUFFIX = ".weights"
 HEADER_BYTES = 4096
 ALIGNMENT = 64

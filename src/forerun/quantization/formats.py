@@ -4,6 +4,7 @@ A panel holds PANEL_CHANNELS output channels over all inputs, one unit of inputs
 so a product reads memory in address order. csrc/kernels/*_product.h read these layouts.
 """
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -73,11 +74,12 @@ class BlockFormat:
     """One unit of a panel is
 
         float16 [scale, any minimum][channel]
-        int8    [pair of blocks][channel][4 factors], if it has them
+        int8    [block][2 factors][channel], if it has them
         uint8   [block][line][channel][4 consecutive inputs]
 
-    With 8 bits a line is a quad of inputs. Otherwise line i has the low four bits of quads i and
-    i + 4, and one or two more lines have the high bits of all quads, in order from the lowest.
+    A block has as many lines as a code has bits, for its eight quads of inputs. The low bits of
+    line i are quad 8i // bits, which takes one mask to unpack. The top bits of all lines, one after
+    another, are the remaining quads.
     """
 
     scheme: Scheme
@@ -108,16 +110,12 @@ class BlockFormat:
     def pack(self, rows: Rows) -> NDArray[np.uint8]:
         _, codes, scales, factors = round_to(self.scheme, rows)
         channels, units, _ = codes.shape
-        lines = np.ascontiguousarray(codes).view(np.uint32).reshape(channels, units, -1, 8)
+        lines = quads = np.ascontiguousarray(codes).view(np.uint32).reshape(channels, units, -1, 8)
         if self.scheme.bits < 8:
-            quads, high_bits = lines, self.scheme.bits - 4
             lines = np.zeros((*quads.shape[:3], self.scheme.bits), np.uint32)
-            low = quads & 0x0F0F0F0F if high_bits else quads
-            lines[..., :4] = low[..., :4] | low[..., 4:] << 4
-            for quad in range(8 if high_bits else 0):
-                line, shift = divmod(quad * high_bits, 8)
-                lines[..., 4 + line] |= (quads[..., quad] >> 4 & 0x03030303) << shift
-        fields: list[NDArray[Any]] = [scales, np.ascontiguousarray(factors).view(np.uint32), lines]
+            for quad, line, shift, mask in _pieces(self.scheme.bits):
+                lines[..., line] |= (quads[..., quad] & mask) << shift
+        fields: list[NDArray[Any]] = [scales, factors, lines]
         by_panel = [
             field.reshape(-1, PANEL_CHANNELS, units, field[0, 0].size).transpose(0, 2, 3, 1)
             for field in fields
@@ -142,20 +140,28 @@ class BlockFormat:
         scales, factors, codes = np.split(
             units, PANEL_CHANNELS * np.cumsum(self._field_bytes[:2]), 2
         )
-        quads = lines = by_channel(codes, np.uint32).reshape(*shape, -1, self.scheme.bits)
-        if self.scheme.bits < 8:
-            quads = np.concatenate([lines[..., :4], lines[..., :4] >> 4], axis=3) & 0x0F0F0F0F
-            high_bits = self.scheme.bits - 4
-            for quad in range(8 if high_bits else 0):
-                line, shift = divmod(quad * high_bits, 8)
-                mask = 0x01010101 * ((1 << high_bits) - 1)
-                quads[..., quad] |= (lines[..., 4 + line] >> shift & mask) << 4
+        lines = by_channel(codes, np.uint32).reshape(*shape, -1, self.scheme.bits)
+        quads = np.zeros((*lines.shape[:3], 8), np.uint32)
+        for quad, line, shift, mask in _pieces(self.scheme.bits):
+            quads[..., quad] |= lines[..., line] >> shift & mask
         return Blocks(
             self.scheme,
             quads.view(np.uint8).reshape(*shape, -1),
             by_channel(scales, np.float16),
-            by_channel(factors, np.uint32).view(np.int8),
+            by_channel(factors, np.int8),
         ).values()
+
+
+def _pieces(bits: int) -> Iterator[tuple[int, int, int, int]]:
+    """(quad, line, shift, mask): the quad has the bits `line >> shift & mask`."""
+    whole = [8 * line // bits for line in range(bits)]
+    for line, quad in enumerate(whole):
+        yield quad, line, 0, ((1 << bits) - 1) * 0x01010101
+        for index, other in enumerate(sorted(set(range(8)) - set(whole))):
+            start = line * (8 - bits) - index * bits  # of the line's top bits, in that quad's codes
+            low, high = max(start, 0), min(start + 8 - bits, bits)
+            if low < high:
+                yield other, line, bits - start, ((1 << high) - (1 << low)) * 0x01010101
 
 
 FLOAT_FORMATS: dict[str, Format] = {

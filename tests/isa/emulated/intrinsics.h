@@ -25,6 +25,11 @@ inline simde__m512 cvtph_ps(__m256i halves) {
                            _mm256_cvtph_ps(_mm256_extracti128_si256(halves, 1)));
 }
 
+inline simde__m512i cvtepi8_epi32(__m128i bytes) {
+  return join<simde__m512i>(_mm256_cvtepi8_epi32(bytes),
+                            _mm256_cvtepi8_epi32(_mm_srli_si128(bytes, 8)));
+}
+
 template <int Rounding>
 __m256i cvtps_ph(simde__m512 values) {
   __m256 halves[2];
@@ -52,6 +57,7 @@ struct Lanes {
 #define _mm512_dpbusd_epi32 simde_mm512_dpbusd_epi32
 #define _mm256_dpbusd_avx_epi32 simde_mm256_dpbusd_epi32
 #define _mm512_movepi32_mask simde_mm512_movepi32_mask
+#define _mm512_cvtepi8_epi32 emulated::cvtepi8_epi32
 #define _mm512_cvtph_ps emulated::cvtph_ps
 #define _mm512_cvtps_ph(values, rounding) emulated::cvtps_ph<rounding>(values)
 #define _mm512_cvtepi32_epi8(values) emulated::Lanes(values).low_bytes()
