@@ -35,6 +35,7 @@ struct Format {
   int64_t zero_point;
   int64_t unit_blocks;  // that share a header
   int64_t unit_bytes;   // for all channels of a panel
+  int runs;             // of panels that a product of few rows reads side by side, up to kStreams
   // sums[i][row][channel] += panel i times one staged tile of `rows` rows.
   void (*multiply)(const PanelGroup&, const void* tile, int rows, PanelSums* sums);
   // One channel of a panel, as blocks * kBlockValues floats.
@@ -129,7 +130,6 @@ struct NoiseKey {
 struct Kernels {
   const Format* formats;
   int num_formats;
-  int runs;  // the most that a product reads side by side, up to kStreams
   void (*run_task)(const Frame&, const Instruction&, const Task&);
   // The first token with the largest logit, or -1 if there is a NaN or that logit is infinite.
   int (*argmax)(Logits);

@@ -52,7 +52,9 @@ struct FloatProduct {
       for (int index = first; index < first + Pairs; ++index) {
         const uint8_t* pair = block + index * Weights::kPairBytes;
         constexpr int kShare = Weights::kPairBytes * kVectors * kLanes / kPanelChannels;
-        prefetch_ahead<kShare>(pair + channel * (Weights::kPairBytes / kPanelChannels));
+        const uint8_t* ahead = pair + channel * (Weights::kPairBytes / kPanelChannels) +
+                               prefetch_distance(Pairs == kPairs ? kTileRows : Rows);
+        prefetch_lines(ahead, 0, divide_up(kShare, kCacheLine));
         FORERUN_UNROLL
         for (int half = 0; half < 2; ++half) {
           FORERUN_UNROLL
@@ -115,7 +117,7 @@ struct FloatProduct {
   }
 
   static constexpr Format format(const char* name) {
-    return {name, Encoding::kStagedFloat, 0, 1, kBlockBytes, multiply, decode};
+    return {name, Encoding::kStagedFloat, 0, 1, kBlockBytes, kRuns, multiply, decode};
   }
 };
 

@@ -19,19 +19,25 @@ struct IntegerProduct {
       kScaleBytes + (kHasFactors ? 2 * UnitBlocks * kPanelChannels : 0);
   static constexpr int kUnitBytes = kHeaderBytes + UnitBlocks * Bits * kLineBytes;
   static constexpr int kPanelVectors = kPanelChannels / kLanes;
+  static constexpr int kCacheLines = divide_up(kUnitBytes / UnitBlocks, kCacheLine);  // of a block
   using Codes = typename Dot<Bits>::Codes;
 
   // A block of a panel, unpacked as it is read: for rows that need each weight only once.
   struct Packed {
-    const uint8_t *scales, *factors, *lines;
+    const uint8_t *scales, *factors, *lines, *ahead;
 
-    FORERUN_INLINE Packed(const uint8_t* unit, int block)
+    FORERUN_INLINE Packed(const uint8_t* unit, int block, int distance = 0)
         : scales(unit),
           factors(unit + kScaleBytes + 2 * block * kPanelChannels),
-          lines(unit + kHeaderBytes + block * Bits * kLineBytes) {}
+          lines(unit + kHeaderBytes + block * Bits * kLineBytes),
+          ahead(unit + block * kCacheLines * kCacheLine + distance) {}
 
     // Has each quad read its lines anew: the compiler would keep more of them than registers hold.
-    FORERUN_INLINE void pace() { asm volatile("" : "+r"(lines)); }
+    FORERUN_INLINE void pace() { asm volatile("" : "+r"(lines), "+r"(ahead)); }
+    // A little before each quad: a burst would fill the core's miss buffers, and stall it.
+    FORERUN_INLINE void prefetch(int quad) const {
+      prefetch_lines(ahead, quad * kCacheLines / kQuads, (quad + 1) * kCacheLines / kQuads);
+    }
 
     // The loops are over constants, and leave a shift and a mask for each piece of a quad.
     FORERUN_INLINE U32 quad_of(int quad, int vector) const {
@@ -68,17 +74,23 @@ struct IntegerProduct {
     Codes all_codes[kQuads][kPanelVectors];
     F32 scales[2][kPanelVectors];
 
-    FORERUN_INLINE explicit Unpacked(const Packed& packed) {
+    FORERUN_INLINE explicit Unpacked(Packed packed) {
       FORERUN_UNROLL
       for (int v = 0; v < kPanelVectors; ++v) {
         scales[0][v] = packed.scale(0, v);
         if constexpr (kHasMinimum || kHasFactors) scales[1][v] = packed.scale(1, v);
+      }
+      FORERUN_UNROLL
+      for (int quad = 0; quad < kQuads; ++quad) {
+        packed.pace();
+        packed.prefetch(quad);
         FORERUN_UNROLL
-        for (int quad = 0; quad < kQuads; ++quad) all_codes[quad][v] = packed.codes(quad, v);
+        for (int v = 0; v < kPanelVectors; ++v) all_codes[quad][v] = packed.codes(quad, v);
       }
     }
     // Keeps the compiler from loading more of it ahead than there are registers for.
     FORERUN_INLINE void pace() const { asm volatile("" : : "r"(this) : "memory"); }
+    static void prefetch(int /*quad*/) {}
     FORERUN_INLINE Codes codes(int quad, int vector) const { return all_codes[quad][vector]; }
     FORERUN_INLINE F32 scale(int which, int vector) const { return scales[which][vector]; }
   };
@@ -95,6 +107,7 @@ struct IntegerProduct {
         const int quad = group * kGroupQuads + step;
         Codes codes[Vectors];
         weights.pace();
+        if (first == 0) weights.prefetch(quad);
         FORERUN_UNROLL
         for (int v = 0; v < Vectors; ++v) codes[v] = weights.codes(quad, first + v);
         FORERUN_UNROLL
@@ -131,8 +144,9 @@ struct IntegerProduct {
   static FORERUN_INLINE void add_rows(Weights& weights, const Int8Block* inputs, float* sums) {
     constexpr int kFitting = Dot<Bits>::kTileSums / Rows;
     constexpr int kVectors = lesser(kPanelVectors, kFitting >= 4 ? 4 : kFitting >= 2 ? 2 : 1);
+    add_tile<Rows, kVectors>(weights, 0, inputs, sums);
     FORERUN_NO_UNROLL
-    for (int first = 0; first < kPanelVectors; first += kVectors) {
+    for (int first = kVectors; first < kPanelVectors; first += kVectors) {
       add_tile<Rows, kVectors>(weights, first, inputs, sums);
     }
   }
@@ -141,13 +155,11 @@ struct IntegerProduct {
   template <class Body>
   static FORERUN_INLINE void each_block(const PanelGroup& group, const Int8Block* inputs, int rows,
                                         PanelSums* sums, Body body) {
-    constexpr int kShare = int(round_up(kUnitBytes / UnitBlocks, kCacheLine));
     for (unsigned block = 0; block < unsigned(group.blocks); ++block, inputs += rows) {
       const int64_t offset = int64_t(block / UnitBlocks) * kUnitBytes;
       for (int i = 0; i < group.count; ++i) {
-        const uint8_t* unit = group.panels[i] + offset;
-        prefetch_ahead<kShare>(unit + block % UnitBlocks * kShare);
-        body(Packed(unit, block % UnitBlocks), inputs, sums[i][0]);
+        body(Packed(group.panels[i] + offset, block % UnitBlocks, prefetch_distance(rows)), inputs,
+             sums[i][0]);
       }
     }
   }
@@ -203,7 +215,8 @@ struct IntegerProduct {
 
   static constexpr Format format(const char* name) {
     const int64_t encoding = kGroups == 2 ? Encoding::kStagedHalves : Encoding::kStagedInt8;
-    return {name, encoding, ZeroPoint, UnitBlocks, kUnitBytes, multiply, decode};
+    const int runs = Bits == 8 ? greater(2, kRuns / 2) : kRuns;  // A visit reads twice as much.
+    return {name, encoding, ZeroPoint, UnitBlocks, kUnitBytes, runs, multiply, decode};
   }
 };
 

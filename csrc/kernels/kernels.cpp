@@ -74,10 +74,10 @@ void run_task(const Frame& frame, const Instruction& op, const Task& task) {
 
 extern const Kernels kKernels;
 const Kernels kKernels = {kFormats,     int(sizeof kFormats / sizeof *kFormats),
-                          kRuns,        run_task,
-                          argmax,       mass,
-                          count,        next_above,
-                          noisy_argmax, best_scale,
-                          read_memory,  multiply_adds};
+                          run_task,     argmax,
+                          mass,         count,
+                          next_above,   noisy_argmax,
+                          best_scale,   read_memory,
+                          multiply_adds};
 
 }  // namespace forerun::FORERUN_ISA

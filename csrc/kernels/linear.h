@@ -29,7 +29,7 @@ inline void run_linear(const Frame& frame, const Instruction& op, const Task& ta
   if (task.row_begin >= row_end || task.column_begin == task.column_end) return;
   const Weight& weight = frame.weights[op.weight];
   const Weight* gate = op.gate == kAbsent ? nullptr : &frame.weights[op.gate];
-  const PanelRuns runs(task, gate != nullptr, row_end, kRuns);
+  const PanelRuns runs(task, gate != nullptr, row_end, weight.format->runs);
   alignas(kCacheLine) PanelSums sums[kRuns];
   for (int channel = int(task.column_begin); channel < runs.first_end();
        channel += kPanelChannels) {

@@ -5,14 +5,14 @@
 
 namespace forerun::FORERUN_ISA {
 
-// A prefetch never faults, so this may run past the end of the weights.
-template <int Bytes>
-FORERUN_INLINE void prefetch_ahead(const uint8_t* reading) {
-  asm("" : "+r"(reading));  // Or else GCC keeps each line's address in a variable of its own.
+// A product that waits for memory does best with few lines in flight. One that is busy with more
+// rows has few runs and slack, and looks further ahead.
+constexpr int prefetch_distance(int rows) { return 2 * rows <= kRuns ? kPrefetchDistance : 2048; }
+
+// Lines [first, end) from `ahead`. A prefetch never faults, so they may lie past the weights.
+FORERUN_INLINE void prefetch_lines(const uint8_t* ahead, int first, int end) {
   FORERUN_UNROLL
-  for (int line = 0; line < Bytes; line += kCacheLine) {
-    __builtin_prefetch(reading + kPrefetchDistance + line);
-  }
+  for (int line = first; line < end; ++line) __builtin_prefetch(ahead + line * kCacheLine);
 }
 
 }  // namespace forerun::FORERUN_ISA

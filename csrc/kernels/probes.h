@@ -12,7 +12,7 @@ inline uint32_t read_memory(const uint8_t* data, size_t bytes, int streams, bool
   for (size_t offset = 0; offset < length; offset += kCacheLine) {
     for (int stream = 0; stream < streams; ++stream) {
       const uint8_t* line = data + stream * length + offset;
-      if (prefetch) prefetch_ahead<kCacheLine>(line);
+      if (prefetch) prefetch_lines(line + kPrefetchDistance, 0, 1);
       for (int i = 0; i < kCacheLine; i += sizeof checksum) checksum ^= load<U32>(line + i);
     }
   }

@@ -134,7 +134,8 @@ void Program::await(const Task& task, const Task& coming, int rows) {
   int64_t count = 0, length = 0;
   if (op.opcode == Opcode::kLinear && coming.column_begin < coming.column_end) {
     const int row_end = lesser(rows, int(coming.row_end));
-    const PanelRuns runs(coming, op.gate != kAbsent, row_end, kernels_.runs);
+    const PanelRuns runs(coming, op.gate != kAbsent, row_end,
+                         plan_.weights[op.weight].format->runs);
     for (int64_t channel = runs.begin; channel < coming.column_end; channel += runs.channels) {
       starts[count++] = plan_.weights[op.weight].panel_of(channel);
       if (op.gate != kAbsent) starts[count++] = plan_.weights[op.gate].panel_of(channel);

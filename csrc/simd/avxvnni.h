@@ -8,7 +8,7 @@ namespace forerun::avxvnni {
 constexpr int kFloatRows = 4;
 constexpr int kDotRows = 4;
 constexpr int kRuns = 4;
-constexpr int kPrefetchDistance = 1280;
+constexpr int kPrefetchDistance = 512;
 
 template <int Bits>
 struct Dot {

@@ -16,7 +16,7 @@ using U32 = uint32_t __attribute__((vector_size(16)));
 constexpr int kFloatRows = 8;
 constexpr int kDotRows = 4;
 constexpr int kRuns = 4;
-constexpr int kPrefetchDistance = 1280;
+constexpr int kPrefetchDistance = 512;
 
 inline F32 fma(F32 a, F32 b, F32 c) {
   return (F32)vfmaq_f32((float32x4_t)c, (float32x4_t)a, (float32x4_t)b);

@@ -16,7 +16,7 @@ constexpr int kFloatRows = 4;  // rows of a float product, on two vectors of cha
 constexpr int kDotRows = 2;    // rows of an integer product
 // A product of one or two rows reads so many runs of weights side by side, since one stream cannot
 // fill the bus, and prefetches so many bytes ahead in each.
-constexpr int kRuns = 2, kPrefetchDistance = 1280;
+constexpr int kRuns = 2, kPrefetchDistance = 512;
 
 // a * b + c, rounded once.
 inline F32 fma(F32 a, F32 b, F32 c) {

@@ -9,7 +9,7 @@ from forerun.graph.ops import Attention, Linear
 from forerun.quantization.blocks import SCHEMES
 from forerun.runner.runner import Runner
 
-READ_PATTERNS = [(streams, prefetch) for streams in (1, 4, 8) for prefetch in (False, True)]
+READ_PATTERNS = [(streams, prefetch) for streams in (2, 4, 8) for prefetch in (False, True)]
 BYTES_PER_PROBE = 1 << 30
 PIECES_PER_THREAD = 200  # of arithmetic: about 40 ms
 
