@@ -8,12 +8,14 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import safetensors.torch
 import tokenizers
 import torch
 import transformers
 
 from forerun import SamplingParams
 from forerun.backends.step import Span, Step
+from forerun.training.module import LstmSpeculator
 
 SMOL_135M = "HuggingFaceTB/SmolLM2-135M-Instruct"
 BOS, EOS = 0, 1
@@ -159,6 +161,18 @@ def make_checkpoint(folder, kind="llama", seed=0, dtype=torch.float32, shard="1G
     model = randomize(transformers.AutoModelForCausalLM.from_config(config), seed)
     model.to(dtype).save_pretrained(folder, max_shard_size=shard)
     save_tokenizer(folder)
+    return folder
+
+
+def make_speculator(folder):
+    """A random one for the default sizes. Its shortlist is every third token."""
+    torch.manual_seed(0)
+    table = torch.randn(SIZES["vocab_size"], SIZES["hidden_size"])
+    model = LstmSpeculator(table, table, torch.arange(0, len(table), 3), width=40, steps=3)
+    folder.mkdir(exist_ok=True)
+    tensors = {n: t.float() if t.is_floating_point() else t for n, t in model.tensors().items()}
+    safetensors.torch.save_file(tensors, folder / "model.safetensors")
+    (folder / "config.json").write_text(json.dumps(model.config()))
     return folder
 
 

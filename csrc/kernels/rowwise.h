@@ -32,9 +32,10 @@ inline void norm_row(const Frame& frame, const Instruction& op, int row) {
     const float* input = frame.row_of(op.input, row) + group;
     const float normaliser = inverse_rms(input, size, float(op.scalar));
     for (int i = 0; i < size; i += kLanes) {
-      const F32 normed = load_within(input, i, size, 0) * normaliser;
-      store_within(frame.row_of(op.output, row) + group, i, size,
-                   normed * load_within(gains.vector(), i, size, 0));
+      F32 normed =
+          load_within(input, i, size, 0) * normaliser * load_within(gains.vector(), i, size, 0);
+      if (op.bias != kAbsent) normed += load_within(frame.weights[op.bias].vector(), i, size, 0);
+      store_within(frame.row_of(op.output, row) + group, i, size, normed);
     }
   }
 }

@@ -1,6 +1,8 @@
 // Elementwise functions, with the same bits on every instruction set.
 #pragma once
 
+#include <initializer_list>
+
 #include "layout.h"
 #include "simd/vector.h"
 
@@ -27,11 +29,24 @@ FORERUN_INLINE F32 exp(F32 x) {
   return (vanishes ? F32{} : series) * (vanishes ? F32{} : scale);
 }
 
-// Both are x * sigmoid(gate), since (1 + tanh(u)) / 2 = sigmoid(2u).
+// The normal distribution's, to 1e-7: formula 7.1.26 of Abramowitz and Stegun for erfc.
+FORERUN_INLINE F32 normal_cdf(F32 x) {
+  const F32 z = (F32)((U32)x & 0x7fffffff) * 0.707106781f;
+  const F32 t = 1.0f / fma(z, splat(0.3275911f), splat(1));
+  F32 series = splat(1.061405429f);
+  for (float each : {-1.453152027f, 1.421413741f, -0.284496736f, 0.254829592f}) {
+    series = fma(series, t, splat(each));
+  }
+  const F32 tail = 0.5f * series * t * exp(-z * z);
+  return x < 0.0f ? tail : 1.0f - tail;
+}
+
 FORERUN_INLINE F32 activate(int64_t activation, F32 x) {
-  const bool is_gelu = activation == Activation::kGeluTanh;
-  const F32 gate = is_gelu ? x * fma(x * x, splat(0.0713548163f), splat(1.59576912f)) : x;
-  return x / (1.0f + exp(-gate));
+  if (activation == Activation::kGelu) return x * normal_cdf(x);
+  // The rest are sigmoids, since (1 + tanh(u)) / 2 = sigmoid(2u).
+  const bool is_tanh = activation == Activation::kGeluTanh;
+  const F32 gate = is_tanh ? x * fma(x * x, splat(0.0713548163f), splat(1.59576912f)) : x;
+  return (activation == Activation::kSigmoid ? splat(1) : x) / (1.0f + exp(-gate));
 }
 
 // 1 / sqrt(mean(values^2) + epsilon)

@@ -96,6 +96,9 @@ void validate_instruction(const Plan& plan, const Instruction& op) {
       return is.has_width(is.per_token(op.output), 2 * is.weight(op.weight, false).columns);
     case Opcode::kNorm:
       is.same_shape(is.plain(op.input), is.plain(op.output));
+      require(op.bias == kAbsent ||
+                  is.weight(op.bias, false).columns == is.weight(op.weight, false).columns,
+              "a norm's bias and gains differ in size");
       return require(is.plain(op.input).width % is.weight(op.weight, false).columns == 0,
                      "a norm's groups do not fill its input");
     case Opcode::kStage:

@@ -20,7 +20,7 @@ MAX_HEAD_DIM = 256
 class Opcode(IntEnum):
     EMBED = 0  # output = weight[token]
     ANGLES = 1  # output = scalar * (cos | sin)(position * weight)
-    NORM = 2  # output = weight * input / sqrt(mean(input^2) + scalar), per len(weight) columns
+    NORM = 2  # output = weight * input / sqrt(mean(input^2) + scalar) + bias, by len(weight)
     STAGE = 3  # output = input, normed if there is a weight, in the form that LINEAR reads
     LINEAR = 4  # output = scalar * activation(gate @ input) * (weight @ input + bias) + second
     ROPE = 5  # output = input, each head rotated by angles
@@ -37,6 +37,8 @@ class Opcode(IntEnum):
 class Activation(IntEnum):
     SILU = 0
     GELU_TANH = 1
+    GELU = 2
+    SIGMOID = 3
 
 
 class Encoding(IntEnum):

@@ -219,6 +219,8 @@ NAMES = gguf_names(
         "m-F16.gguf",
         "m-BF16.gguf",
         "m.q4_k_m.gguf",
+        "m.q4_k_m-00001-of-00002.gguf",
+        "m.q4_k_m-00002-of-00002.gguf",
         "m-Q2_K.gguf",
         "m-UD-Q2_K.gguf",
         "Q8_0/m-Q8_0-00002-of-00002.gguf",

@@ -49,14 +49,29 @@ def test_templates_and_ending_tokens_travel(forerun, model, tmp_path):
         assert result.prompt == json.dumps(TOOLS, ensure_ascii=False)
 
 
+def test_more_ending_tokens_than_keys(forerun, model, tmp_path, caplog):
+    folder = tiny.copy_checkpoint(model, tmp_path / "model")
+    (folder / "generation_config.json").write_text(json.dumps({"eos_token_id": [5, 6, 7]}))
+    forerun("quantize", folder, "-q", "q8_0", "-o", tmp_path / "m.gguf")
+    assert "does not stop at the ids [7]" in caplog.text
+
+
+def test_a_gguf_tokenizer_is_padded_and_keeps_its_stripping(forerun, tmp_path):
+    source = tiny.public_data("vocab/ggml-vocab-phi-3.gguf")
+    model = tiny.make_checkpoint(tmp_path / "merged", vocab_size=32100, num_hidden_layers=1)
+    forerun("quantize", model, "--tokenizer", source, "-q", "q8_0", "-o", tmp_path / "m.gguf")
+    written, text = LLM(tmp_path / "m.gguf").get_tokenizer(), "<|user|>\nHi<|end|>\n<|assistant|>\n"
+    assert (len(written), written.encode(text)) == (32100, [1, 32010, 6324, 32007, 32001])
+
+
 def test_a_failure_leaves_the_older_file(forerun, model, tmp_path, monkeypatch):
     def interrupt(*_):
         raise KeyboardInterrupt
 
-    (tmp_path / "m.gguf").write_text("older")
+    (tmp_path / "m.gguf").write_text("GGUF, older")
     monkeypatch.setattr(gguf_file, "write_rows", interrupt)
     assert forerun("quantize", model, "-q", "q4_0", "-o", tmp_path / "m.gguf").status == 130
-    assert {path.name: path.read_text() for path in tmp_path.iterdir()} == {"m.gguf": "older"}
+    assert {path.name: path.read_text() for path in tmp_path.iterdir()} == {"m.gguf": "GGUF, older"}
 
 
 def test_outputs_that_are_refused(forerun, model, tmp_path):
@@ -64,6 +79,7 @@ def test_outputs_that_are_refused(forerun, model, tmp_path):
         return forerun("quantize", model, "-q", "q4_0", "-o", output).err
 
     assert "the model itself" in error(model / "model.safetensors")
+    assert "not a GGUF file" in error(model / "config.json")
     assert "cannot write" in error(tmp_path)
     with replacing(tmp_path / "busy") as file:
         file.write(b"first")

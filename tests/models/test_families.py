@@ -68,6 +68,18 @@ def test_rarer_settings_are_written_or_refused(tmp_path, name):
         assert_matches(exported(folder), expected, tokenizer=folder)
 
 
+def test_rarer_keys_of_llama_cpps_converter(tmp_path):
+    folder = tiny.make_checkpoint(tmp_path / "yarn", **FURTHER_CASES["yarn's amplitude"])
+    path = ggufs.convert(
+        folder, folder / "m.gguf", edit=lambda w: w.add_rope_scaling_yarn_attn_factor(0.9)
+    )
+    assert_matches(path, tiny.reference_logits(folder, TOKENS))
+    settings = FAMILIES["gemma3"] | {"layer_types": ["full_attention"] * 7}
+    folder = tiny.make_checkpoint(tmp_path / "no window", **settings)
+    path = ggufs.convert(folder, folder / "m.gguf", edit=lambda w: w.add_sliding_window(0))
+    assert_matches(path, tiny.reference_logits(folder, TOKENS))
+
+
 def test_longrope_takes_its_factors_from_max_model_len(tmp_path):
     folder = tiny.make_checkpoint(tmp_path, **FAMILIES["phi3"])
     # transformers goes by the length of its input.
@@ -76,6 +88,7 @@ def test_longrope_takes_its_factors_from_max_model_len(tmp_path):
     for model in (folder, ggufs.convert(folder, folder / "model.gguf")):
         assert_matches(model, short, max_model_len=64)
         assert_matches(model, long[:30], max_model_len=65)
+        assert_matches(model, long[:30], num_gpu_blocks_override=2)  # It lowers max_model_len.
 
 
 @pytest.mark.parametrize("key", ["type", "rope_type"])
@@ -123,6 +136,7 @@ def test_the_text_half_of_multimodal_gemma(tmp_path):
         ("gemma3", {"final_logit_softcapping": 30.0}, "final_logit_softcapping=30.0 is not"),
         ("gemma3", {"use_bidirectional_attention": True}, "use_bidirectional_attention"),
         ("gemma3", {"layer_types": ["linear_attention"] * 7}, "'linear_attention', which is not"),
+        ("qwen2", {"dual_chunk_attention_config": {"chunk_size": 8}}, "dual_chunk_attention"),
         ("mistral", {"num_local_experts": 8}, "num_local_experts=8 is not"),
         ("qwen2", {"rope_scaling": {"mrope_section": [2, 4, 4]}}, "mrope_section"),
         ("qwen3", {"partial_rotary_factor": 0.5}, "partial_rotary_factor=0.5 is not"),

@@ -30,6 +30,10 @@ CONFIGS = {
     "lookahead": lambda *_: {"method": "lookahead"},
     "auto": lambda *_: {"method": "auto", "prompt_lookup_max": 3},
     "draft_model": lambda folder, _: {"model": folder, "quantization": "q4_0"},
+    "mlp_speculator": lambda folder, _: {
+        "model": tiny.make_speculator(folder.parent / "speculator"),
+        "num_speculative_tokens": 3,
+    },
     "always right": lambda _, plain: {"proposer": Oracle(plain)},
     "always wrong": lambda _, plain: {"proposer": Oracle(plain, lambda _: False)},
     "right at times": lambda _, plain: {"proposer": Oracle(plain, lambda at: at % 5)},
@@ -52,7 +56,7 @@ def test_any_mix(llama, llm, name, caplog):
         prompts, params = map(list, zip(*mix, strict=True))
         plain = llm.generate(prompts, params)
         config = {"num_speculative_tokens": length, "adaptive": adaptive}
-        fast = LLM(llama, speculative_config=CONFIGS[name](llama, plain) | config, **options)
+        fast = LLM(llama, speculative_config=config | CONFIGS[name](llama, plain), **options)
         for _ in range(2):  # The second time, caches hit and proposers have seen the answers.
             assert answers(fast.generate(prompts, params)) == answers(plain)
         assert is_idle(fast)

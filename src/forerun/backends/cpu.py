@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import time
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -26,6 +26,16 @@ if TYPE_CHECKING:
     from forerun._core import Program
 
 
+class _Installed(NamedTuple):
+    """With views of scratch memory."""
+
+    program: Program
+    plan: Plan
+    logits: NDArray[np.float32]
+    states: list[NDArray[np.float32]]
+    inputs: list[NDArray[np.float32]]
+
+
 class CpuBackend:
     def __init__(self, setup: Setup) -> None:
         self._setup = setup
@@ -33,7 +43,7 @@ class CpuBackend:
         self._pool = native.thread_pool(setup.num_threads)
         staged = stage_products(select_early(setup.graph), setup.formats)
         self._listing = lower(fuse(staged, setup.formats))
-        self._programs: dict[int, tuple[Program, Plan, NDArray[np.float32]]] = {}  # by row bucket
+        self._programs: dict[int, _Installed] = {}  # by row bucket
         page_bytes = setup.page_size * self.position_bytes(setup.graph.cache)
         self.cache = reserve_memory(setup.num_pages * page_bytes).view(np.uint16)
         self.scratch = reserve_memory(row_bucket(setup.max_rows) * self._listing.row_bytes)
@@ -56,7 +66,9 @@ class CpuBackend:
         bucket = row_bucket(rows)
         if bucket not in self._programs:
             self.prepare(rows)
-        program, plan, logits = self._programs[bucket]
+        program, plan, logits, states, inputs = self._programs[bucket]
+        for place, values in zip(inputs, step.inputs, strict=True):
+            place[:rows] = values[:rows]
         for source, target in step.page_copies:
             pages = self.cache.reshape(
                 plan.cache.layers * plan.cache.heads, self._setup.num_pages, -1
@@ -68,7 +80,9 @@ class CpuBackend:
         self.native_seconds += time.perf_counter() - began
         if self.profile and timings is not None:
             self.profile.add(plan, rows, timings)
-        return StepResult(picks, logits[: len(picks)] if step.wants_logits else None)
+        count = len(picks)
+        results = [each[:count] for each in states]
+        return StepResult(picks, logits[:count] if step.wants_logits else None, results)
 
     def plan(self, rows: int) -> Plan:
         setup = self._setup
@@ -93,9 +107,14 @@ class CpuBackend:
             cache=self.cache,
             cache_shape=(self._setup.page_size, *plan.cache),
         )
-        place = plan.buffers[plan.logits]
-        rows = self.scratch[place.offset :][: plan.rows * place.stride].reshape(plan.rows, -1)
-        self._programs[plan.rows] = program, plan, rows.view(np.float32)[:, : place.width]
+
+        def view(buffer: int) -> NDArray[np.float32]:
+            place = plan.buffers[buffer]
+            rows = self.scratch[place.offset :][: plan.rows * place.stride].reshape(plan.rows, -1)
+            return rows.view(np.float32)[:, : place.width]
+
+        states, inputs = (list(map(view, each)) for each in (plan.states, plan.inputs))
+        self._programs[plan.rows] = _Installed(program, plan, view(plan.logits), states, inputs)
 
     def _native_weight(self, operand: Operand) -> tuple[NDArray[np.uint8], str | None, int, int]:
         if not isinstance(operand, Weight):

@@ -4,6 +4,7 @@ It keeps activations unquantized and uses BLAS, so it agrees with the kernels wi
 and makes no promise about bits.
 """
 
+import math
 from collections.abc import Iterator
 from itertools import accumulate
 
@@ -23,6 +24,8 @@ LARGEST_HALF = float(np.finfo(np.float16).max)
 ACTIVATIONS = {
     Activation.SILU: lambda x: x / (1 + np.exp(np.minimum(-x, 88))),
     Activation.GELU_TANH: lambda x: x / 2 * (1 + np.tanh(0.7978845608 * (x + 0.044715 * x**3))),
+    Activation.GELU: lambda x: x / 2 * np.vectorize(math.erfc, [np.float32])(-x / math.sqrt(2)),
+    Activation.SIGMOID: lambda x: 1 / (1 + np.exp(np.minimum(-x, 88))),
 }
 
 
@@ -58,11 +61,12 @@ class EagerBackend:
                 sources = op.inputs().values()
                 values[op] = self._evaluate(op, step, [values[source] for source in sources])
                 for source in sources:
-                    if self._last_reader[source] is op:
+                    if self._last_reader[source] is op and source not in self._graph.states:
                         values.pop(source, None)
         logits = np.ascontiguousarray(values[self._graph.logits])
         picks = np.where(np.isfinite(logits.max(axis=1)), logits.argmax(axis=1), -1)
-        return StepResult(picks.tolist(), logits if step.wants_logits else None)
+        states = [values[op] for op in self._graph.states]
+        return StepResult(picks.tolist(), logits if step.wants_logits else None, states)
 
     def _evaluate(self, op: Op, step: Step, inputs: list[Rows]) -> Rows:
         result: Rows
@@ -76,9 +80,15 @@ class EagerBackend:
                 )
                 result = np.concatenate([np.cos(angles), np.sin(angles)], axis=1) * op.amplitude
             case ops.RmsNorm():
-                groups = inputs[0].reshape(-1, *op.gains.shape)
-                rms = np.sqrt(np.mean(groups * groups, axis=1, keepdims=True) + op.epsilon)
-                result = (groups / rms * self._weights[op.gains]).reshape(inputs[0].shape)
+                groups = _normalized(inputs[0].reshape(-1, *op.gains.shape), op.epsilon)
+                groups = groups * self._weights[op.gains] + (
+                    self._weights[op.bias] if op.bias else 0
+                )
+                result = groups.reshape(inputs[0].shape)
+            case ops.Normalize():
+                result = _normalized(inputs[0], op.epsilon) * op.gain
+            case ops.Input():
+                result = step.inputs[self._graph.inputs.index(op)]
             case ops.Linear():
                 result = inputs[0] @ self._weights[op.weight].T
                 if op.bias:
@@ -125,6 +135,11 @@ class EagerBackend:
         weights = np.exp(scores - scores.max(axis=-1, keepdims=True))
         mixed: Rows = weights @ values / weights.sum(axis=-1, keepdims=True)
         return mixed.transpose(2, 1, 0, 3).reshape(rows, -1)
+
+
+def _normalized(x: Rows, epsilon: float) -> Rows:
+    result: Rows = x / np.sqrt(np.mean(x * x, axis=1, keepdims=True) + epsilon)
+    return result
 
 
 def _positions(span: Span) -> NDArray[np.int64]:

@@ -1,6 +1,6 @@
 """What the engine asks of a backend, and what it gets back."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple, Protocol
@@ -25,6 +25,7 @@ class Step(NamedTuple):
     spans: tuple[Span, ...]
     wants_logits: bool = False
     page_copies: tuple[tuple[int, int], ...] = ()  # (from, to), made in order before all else
+    inputs: Sequence[NDArray[np.float32]] = ()  # [row, feature], for each of the graph's
 
 
 class StepResult(NamedTuple):
@@ -32,6 +33,7 @@ class StepResult(NamedTuple):
 
     picks: list[int]  # the argmax, or -1 where the logits hold NaN or have no finite peak
     logits: NDArray[np.float32] | None  # [outputs, vocabulary]; the next step may overwrite them
+    states: Sequence[NDArray[np.float32]] = ()  # the graph's, likewise
 
 
 @dataclass(frozen=True)

@@ -20,6 +20,8 @@ from forerun.settings import Settings
 
 CONFIG_FILE = "config.json"
 SINGLE_FILE, INDEX_FILE = "model.safetensors", "model.safetensors.index.json"
+PICKLED_FILE = "pytorch_model.bin"
+WEIGHT_FILES = (SINGLE_FILE, INDEX_FILE, PICKLED_FILE)  # in order of preference
 STORED_FORMATS = {"F32": "float32", "F16": "float16", "BF16": "bfloat16", "F64": "float32"}
 
 
@@ -49,12 +51,18 @@ def weight_files(folder: Path) -> list[Path]:
             if not file.is_file():
                 raise ModelError(f"{file} is missing, though {INDEX_FILE} lists it")
         return files
-    raise ModelError(f"{folder} has neither {SINGLE_FILE} nor {INDEX_FILE}")
+    if (folder / PICKLED_FILE).is_file():
+        return [folder / PICKLED_FILE]
+    raise ModelError(f"{folder} has neither {' nor '.join(WEIGHT_FILES)}")
 
 
 def _open(file: Path) -> Any:
     with file.open("rb") as stream:
         refuse_lfs_pointer(file, stream.read(64))
+    if file.name == PICKLED_FILE:
+        from forerun.checkpoints.pickled import PickledArchive  # It brings zipfile and pickle.
+
+        return PickledArchive(file)
     try:
         return safe_open(file, framework="numpy")
     except SafetensorError as error:
@@ -64,8 +72,9 @@ def _open(file: Path) -> Any:
 
 
 def text_name(name: str) -> str:
-    """A multimodal checkpoint nests its text model, in one of two ways."""
-    return name.removeprefix("language_model.").replace("model.language_model.", "model.", 1)
+    """Without the prefix of a speculator, or of a multimodal checkpoint's text model."""
+    name = name.removeprefix("speculator.").removeprefix("language_model.")
+    return name.replace("model.language_model.", "model.", 1)
 
 
 class ConfigOnly:
@@ -139,3 +148,12 @@ class Folder(ConfigOnly):
         if entry.dtype not in STORED_FORMATS:
             raise ModelError(f"{entry.file}: {entry.name} is {entry.dtype}, which is not supported")
         return STORED_FORMATS[entry.dtype]
+
+    def whole(self, name: str) -> NDArray[Any]:
+        """A small tensor, in its own type."""
+        entry = self._entries[name]
+        float_type(STORED_FORMATS.get(entry.dtype, "float32"))
+        with _open(entry.file) as archive:
+            return np.asarray(
+                archive.get_slice(entry.name)[:] if entry.shape and all(entry.shape) else ()
+            )

@@ -10,7 +10,7 @@ from fnmatch import fnmatch
 from pathlib import Path
 from typing import NamedTuple
 
-from forerun.checkpoints.folder import INDEX_FILE, SINGLE_FILE, shard_names
+from forerun.checkpoints.folder import INDEX_FILE, SINGLE_FILE, WEIGHT_FILES, shard_names
 from forerun.checkpoints.gguf.choices import choose, gguf_names, names_in
 from forerun.errors import ModelError
 from forerun.files import lock_for, read_json_object, replacing
@@ -127,8 +127,8 @@ def _download(wanted: Wanted, vet: Callable[[Path], object] | None) -> tuple[Pat
         parts = choose(repo, gguf_names(sizes), tag)
         return download(parts, revision), parts
     files = [name for name in sizes if any(fnmatch(name, pattern) for pattern in SMALL_FILES)]
-    has_weights = {SINGLE_FILE, INDEX_FILE} & sizes.keys()
-    if not files or (weights and not has_weights):
+    shards = [name for name in WEIGHT_FILES if name in sizes][:1]
+    if not files or (weights and not shards):
         if choices := gguf_names(_file_sizes(wanted, recursive=True)):
             choose(repo, choices, "")  # Raises, and lists them.
         lacks = f"safetensors weights ({SINGLE_FILE})" if files else "config.json or tokenizer.json"
@@ -137,8 +137,7 @@ def _download(wanted: Wanted, vet: Callable[[Path], object] | None) -> tuple[Pat
     if vet:
         vet(folder)
     if weights:
-        shards = [SINGLE_FILE]
-        if SINGLE_FILE not in sizes:
+        if shards == [INDEX_FILE]:
             files.append(INDEX_FILE)
             shards = shard_names(download([INDEX_FILE], folder.name) / INDEX_FILE)
         download(shards, folder.name)
@@ -159,7 +158,7 @@ def _fetched_by_others(wanted: Wanted) -> Path | None:
         with suppress(ModelError):
             return folder / choose(repo, names_in(folder), tag)[0]
         return None
-    needed = (SINGLE_FILE, INDEX_FILE) if weights else ("tokenizer.json", "config.json")
+    needed = WEIGHT_FILES if weights else ("tokenizer.json", "config.json")
     return folder if any((folder / name).is_file() for name in needed) else None
 
 

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from forerun.checkpoints import hub
-from forerun.checkpoints.folder import CONFIG_FILE, INDEX_FILE, SINGLE_FILE, ConfigOnly, Folder
+from forerun.checkpoints.folder import CONFIG_FILE, WEIGHT_FILES, ConfigOnly, Folder
 from forerun.checkpoints.gguf.checkpoint import GgufCheckpoint
 from forerun.checkpoints.gguf.choices import choose, names_in
 from forerun.checkpoints.source import Checkpoint
@@ -29,7 +29,7 @@ def locate(
     if path.is_file() and tag is None:
         return path
     if path.is_dir():
-        own_files = (SINGLE_FILE, INDEX_FILE) if weights else (CONFIG_FILE, "tokenizer.json")
+        own_files = WEIGHT_FILES if weights else (CONFIG_FILE, "tokenizer.json")
         if tag is None and any((path / each).is_file() for each in own_files):
             return path
         choices = names_in(path)

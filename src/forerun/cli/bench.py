@@ -2,11 +2,11 @@
 
 import argparse
 import json
-from pathlib import Path
 from typing import Any
 
 from forerun import native
 from forerun.cli import bench_speed, flags
+from forerun.config.speculative import SpeculativeConfig
 from forerun.evaluation import charts, gains, speed
 from forerun.evaluation.prompts import built_in, read_prompts
 from forerun.files import check_output, replacing
@@ -43,7 +43,7 @@ def run(args: argparse.Namespace) -> int:
         check_output(path)
     if args.plot:
         charts.check_target(args.plot)
-    asks_for_speculation = flags.given(args, flags.SPECULATION_FLAGS) and args.spec_decode != "none"
+    asks_for_speculation = SpeculativeConfig.of(flags.speculative_config(args))
     report = (_speculation if args.prompts or asks_for_speculation else _plain_speed)(args)
     if args.json:
         with replacing(args.json) as file:
@@ -80,7 +80,9 @@ def _plain_speed(args: argparse.Namespace) -> dict[str, Any]:
 def _speculation(args: argparse.Namespace) -> dict[str, Any]:
     if args.peer or args.thread_sweep or args.measure:
         raise ValueError("--peer, --thread-sweep and --measure are for speed without speculation")
-    files = [built_in("drafts") if p == BUILT_IN else Path(p) for p in args.prompts or [BUILT_IN]]
+    files = [
+        built_in("drafts") if p == BUILT_IN else flags.path(p) for p in args.prompts or [BUILT_IN]
+    ]
     samples = [sample for file in files for sample in read_prompts(file)]
     params = SamplingParams(
         temperature=args.temperature, seed=args.seed, max_tokens=args.max_tokens

@@ -100,6 +100,14 @@ def _ranged(spread: Spread, style: str, unit: float = 1) -> str:
     return "{} ({} to {})".format(*(format(value / unit, style) for value in spread))
 
 
+def _nearest_limit(own: dict[str, Spread]) -> str:
+    shares = [(own[key].median, key) for key in own if key.startswith("share_of_")]
+    if not shares:
+        return ""
+    share, key = max(shares)
+    return f"{share:.0%} of the {key.removeprefix('share_of_')}"
+
+
 def _print_table(figures: Figures, works: dict[str, Work]) -> None:
     for key, engines in figures.items():
         if key == HARDWARE:
@@ -108,15 +116,16 @@ def _print_table(figures: Figures, works: dict[str, Work]) -> None:
             rate = _ranged(limits["multiply_adds_per_second"], ".0f", 1e9)
             print(f"arithmetic limit  {rate} G multiply-adds/s")
             continue
-        print(f"\n{'start to first token' if key == START else works[key].label}")
+        print("\nstart to first token, all cached" if key == START else f"\n{works[key].label}")
         for name, own in engines.items():
             if key == START:
                 cells = [f"{_ranged(own['seconds'], '.2f')} s"]
                 cells.append(f"peak memory {format_bytes(own['peak_bytes'].median)}")
             else:
-                limit = max("bandwidth", "arithmetic", key=lambda n: own[f"share_of_{n}"].median)
-                cells = [f"{_ranged(own['tokens_per_second'], '.1f')} tokens/s"]
-                cells.append(f"{own[f'share_of_{limit}'].median:.0%} of the {limit}")
+                cells = [
+                    f"{_ranged(own['tokens_per_second'], '.1f')} tokens/s",
+                    _nearest_limit(own),
+                ]
             if name != OURS:
                 cells.append(f"{OURS} is {_ranged(own['ratio'], '.2f')} times as fast")
             elif "python_share" in own:

@@ -58,6 +58,8 @@ def _report_cost(args: argparse.Namespace) -> None:
     settings: dict[str, Any] = {"max_num_seqs": 1} | flags.given(args, flags.MODEL_FLAGS)
     llm = LLM(args.model, **settings)
     runner, tokenizer = llm._parts.engine.runner, llm.get_tokenizer()
+    if runner.model.is_dummy:
+        raise ValueError("dummy weights are random, so quantization has no cost to measure")
     if args.reference:
         settings = {k: v for k, v in settings.items() if k not in ("revision", "tokenizer")}
     elif any(name not in FLOAT_FORMATS for name in runner.model.stored.values()):

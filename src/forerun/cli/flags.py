@@ -109,10 +109,10 @@ CHAT_FLAGS: Flags = {
 }
 SPECULATION_FLAGS: Flags = {
     "speculative_config": (json_object, "all settings, as JSON; the flags below override it"),
-    "spec_decode": (str, "the method: auto, ngram, suffix, lookahead, draft_model or none"),
+    "spec_decode": (str, "auto, ngram, suffix, lookahead, draft_model, mlp_speculator or none"),
     "spec_length": (positive, "the most draft tokens in a step"),
     "ngram_size": (positive, "the longest match of ngram, or the n-grams of lookahead"),
-    "draft_model": (str, "a smaller model with the same tokenizer"),
+    "draft_model": (str, "a smaller model with the same tokenizer, or a speculator"),
 }
 PROFILE_FLAGS: Flags = {"profile": (path, "write a trace for Perfetto here, and sum it up by op")}
 REPLY_FLAGS: Flags = {"show_drafts": (bool, "colour the text that came from drafts")}
@@ -168,12 +168,10 @@ def load_llm(args: argparse.Namespace, speculation: str = "none") -> LLM:
     """`speculation` is the method unless a flag says otherwise."""
     speculative = speculative_config(args, speculation) if "spec_decode" in args else None
     llm = LLM(args.model, seed=None, speculative_config=speculative, **given(args, MODEL_FLAGS))
-    if args.recorder:
-        runner = llm._parts.engine.runner
-        for each in (runner, *runner.companions):
-            if not isinstance(each.backend, CpuBackend):
-                raise ValueError("--profile needs the cpu backend")
-            each.backend.profile = args.recorder
+    for backend in llm._parts.engine.runner.backends if args.recorder else ():
+        if not isinstance(backend, CpuBackend):
+            raise ValueError("--profile needs the cpu backend")
+        backend.profile = args.recorder
     return llm
 
 

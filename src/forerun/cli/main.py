@@ -10,7 +10,7 @@ from pathlib import Path
 
 from forerun import __version__
 from forerun.backends.profile import Profile
-from forerun.cli import bench, chat, compare, generate, info, quantize
+from forerun.cli import bench, chat, compare, generate, info, quantize, train_speculator
 from forerun.cli.flags import Parser
 from forerun.files import check_output
 
@@ -21,6 +21,7 @@ COMMANDS = {
     "bench": bench,
     "compare": compare,
     "quantize": quantize,
+    "train-speculator": train_speculator,
 }
 
 
@@ -50,6 +51,8 @@ def _profiling(path: Path | None) -> Iterator[Profile | None]:
         if profile.has_steps:
             profile.write_trace(path)
             print(profile.summary(), file=sys.stderr)
+        elif not sys.exception():
+            print(f"No step ran in this process, so {path} is not written.", file=sys.stderr)
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 
 from forerun import machine
+from forerun.checkpoints.gguf.header import MAGIC
 from forerun.checkpoints.locate import locate
 from forerun.cli import flags
 from forerun.config.engine import EngineConfig
@@ -36,17 +37,21 @@ def run(args: argparse.Namespace) -> int:
     threads = EngineConfig.of(num_threads=args.num_threads).num_threads or machine.usable_cores()
     check_output(output)
     model = Model.load(args.model, args.revision, "auto", None)
-    if output.exists() and any(map(output.samefile, model.checkpoint.files)):
-        raise ValueError(f"{output} is the model itself; write to another file")
+    source = (
+        locate(args.tokenizer, None, weights=False) if args.tokenizer else model.checkpoint.path
+    )
+    if output.exists():
+        if any(map(output.samefile, [*model.checkpoint.files, source])):
+            raise ValueError(f"{output} is the model itself; write to another file")
+        with output.open("rb") as file:
+            if file.read(len(MAGIC)) not in (MAGIC, b""):
+                raise ValueError(f"{output} exists and is not a GGUF file, so it is not replaced")
     if any(name not in FLOAT_FORMATS for name in model.stored.values()):
         logging.getLogger("forerun").warning(
             "%s is quantized already, so the errors add up: its original would do better",
             args.model,
         )
     tokenizer = tokenizer_of(model, args.tokenizer, args.chat_template)
-    source = (
-        locate(args.tokenizer, None, weights=False) if args.tokenizer else model.checkpoint.path
-    )
     metadata = tokenizer_metadata(tokenizer, source, model)
     write_gguf(model, args.quantization, metadata, output, threads)
     print(f"Wrote {output} ({machine.format_bytes(output.stat().st_size)})", file=sys.stderr)

@@ -8,7 +8,12 @@ from typing import Any
 from forerun.config.engine import check_quantization
 from forerun.errors import check_flag, check_float, check_int
 
-METHOD_ALIASES = {"promptlookup": "ngram", "prompt_lookup": "ngram", "[ngram]": "ngram"}
+METHOD_ALIASES = {
+    "promptlookup": "ngram",
+    "prompt_lookup": "ngram",
+    "[ngram]": "ngram",
+    "arctic": "mlp_speculator",
+}
 # vLLM's keys that change nothing here.
 IGNORED_KEYS = ("draft_tensor_parallel_size", "enforce_eager", "disable_padded_drafter_batch")
 LONGEST_DRAFT = 255
@@ -31,6 +36,8 @@ class SpeculativeConfig:
     model: str | None = None
     revision: str | None = None
     quantization: str | None = "q8_0"
+    enable_suffix_decoding: bool = False
+    skip_model_check: bool = False
     given: frozenset[str] = frozenset()  # the keys that the user set
 
     @classmethod
@@ -73,7 +80,8 @@ class SpeculativeConfig:
         for name, largest in (("max_spec_factor", 1e6), ("min_token_prob", 1)):
             key = f"suffix_decoding_{name}"
             setattr(self, key, check_float(key, getattr(self, key), 0, largest))
-        self.adaptive = check_flag("adaptive", self.adaptive)
+        for name in ("adaptive", "enable_suffix_decoding", "skip_model_check"):
+            setattr(self, name, check_flag(name, getattr(self, name)))
         self.quantization = check_quantization(self.quantization)
         if self.model is not None:
             if not isinstance(self.model, str | os.PathLike):

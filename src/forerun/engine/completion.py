@@ -1,6 +1,9 @@
 """One sample's output. Every token goes through `commit`, the only place that stops a sample."""
 
-from collections.abc import Container, Sequence
+from collections.abc import Container, MutableSequence, Sequence
+
+import numpy as np
+from numpy.typing import NDArray
 
 from forerun.outputs import CompletionOutput, Logprob, SpecDecodeMetrics
 from forerun.sampling.params import SamplingParams
@@ -30,6 +33,8 @@ class Completion:
         self._cumulative_logprob = 0.0
         self._taken_tokens = self._taken_text = 0
         self.draft_counts: SpecDecodeMetrics | None = None  # if the engine speculates
+        # If it is set, it gets the hidden state that gave each token.
+        self.hidden_states: MutableSequence[NDArray[np.float32]] | None = None
         self._drafted: list[tuple[int, int]] = []  # ranges of the text that is not yet taken
 
     def commit(

@@ -75,6 +75,8 @@ class Engine:
             shares = self._shares_prefixes or request.is_beam
             for completion in request.completions if self.speculation else ():
                 completion.draft_counts = SpecDecodeMetrics()
+                if self.speculation and self.speculation.needs_hidden_states:
+                    completion.hidden_states = deque(maxlen=1)
             self.scheduler.waiting.extend(
                 Sequence(request, completion, PageTable(self.runner.pages, shares))
                 for completion in request.completions
@@ -134,6 +136,8 @@ class Engine:
             elif position + 1 < len(tokens):
                 self._score_prompt(sequence, position + 1, logits)
             else:
+                if completion.hidden_states is not None:
+                    completion.hidden_states.append(result.states[0][row].copy())
                 guess = draft[accepted] if accepted < len(draft) else None
                 if not self._emit(sequence, result.picks[row], logits, guess):
                     break

@@ -16,7 +16,7 @@ from forerun.runner.runner import Runner
 from forerun.speculation.drafter import Drafter
 from forerun.speculation.methods import method_of
 from forerun.text.loading import byte_tokenizer, has_tokenizer, load_tokenizer
-from forerun.text.tokenizer import Tokenizer, require_same_tokenizer
+from forerun.text.tokenizer import Tokenizer
 
 
 class Loaded(NamedTuple):
@@ -39,19 +39,19 @@ def load(
         os.fspath(name), revision, config.dtype, config.quantization, is_dummy=config.is_dummy
     )
     tokenizer = tokenizer_of(model, tokenizer_name, chat_template)
-    draft = _draft_model(speculative, tokenizer, config.is_dummy) if speculative else None
+    recipe = method.prepare(speculative, model, tokenizer) if speculative and method else None
 
-    runner = Runner(model, config, draft.layout.size if draft else 0)
+    runner = Runner(model, config, recipe.weight_bytes if recipe else 0)
     engine = Engine(runner, tokenizer, config)
-    if speculative and method:
+    if speculative and recipe:
         drafter = Drafter(
-            method.build(speculative, runner.companion(draft) if draft else None),
-            speculative.num_speculative_tokens or method.longest_draft,
+            recipe.build(runner),
+            speculative.num_speculative_tokens or recipe.longest_draft,
             speculative.adaptive,
             model.vocabulary,
             runner.max_rows,
         )
-        engine.speculation = Speculation(drafter, model.vocabulary)
+        engine.speculation = Speculation(drafter, model.vocabulary, recipe.needs_hidden_states)
     return Loaded(engine, Intake(model, tokenizer, runner.max_model_len, config), tokenizer)
 
 
@@ -65,12 +65,3 @@ def tokenizer_of(
         return byte_tokenizer(model.vocabulary, chat_template)
     metadata = model.checkpoint.metadata if isinstance(model.checkpoint, GgufCheckpoint) else None
     return load_tokenizer(model.checkpoint.path, chat_template, metadata)
-
-
-def _draft_model(config: SpeculativeConfig, tokenizer: Tokenizer, is_dummy: bool) -> Model | None:
-    if config.model is None:
-        return None
-    path = locate(config.model, config.revision, weights=False)
-    if has_tokenizer(path):  # A model made for drafting may come without one.
-        require_same_tokenizer(tokenizer, load_tokenizer(path), f"the draft model {config.model}")
-    return Model.load(config.model, config.revision, "auto", config.quantization, is_dummy=is_dummy)

@@ -9,7 +9,10 @@ from forerun.speculation.protocol import Context, Verdict
 
 
 class Speculation:
-    def __init__(self, drafter: Drafter, vocabulary: int) -> None:
+    def __init__(
+        self, drafter: Drafter, vocabulary: int, needs_hidden_states: bool = False
+    ) -> None:
+        self.needs_hidden_states = needs_hidden_states
         self.drafter, self._vocabulary = drafter, vocabulary
         # A proposer gets a copy of the tokens, so that it cannot touch the real ones.
         self._contexts: dict[Sequence, Context] = {}
@@ -32,6 +35,8 @@ class Speculation:
         rooms = {}
         for sequence in self._decoding:
             context = self._contexts.get(sequence) or self._begin(sequence)
+            if states := sequence.completion.hidden_states:
+                context._hidden_state = states[-1]
             if room := sequence.completion.max_tokens - len(sequence.completion.token_ids) - 1:
                 rooms[context] = room
         proposed = self.drafter.draft(rooms, self._rows)

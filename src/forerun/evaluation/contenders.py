@@ -17,6 +17,7 @@ START_CONTEXT = 512  # llama.cpp takes all of its cache's memory at once.
 
 class Contender(Protocol):
     description: str
+    has_our_formats: bool  # and so the same limits
     # Python that loads the model in a new process, and then gives a token for `PROMPT`.
     start_script: str | None
 
@@ -27,6 +28,8 @@ class Contender(Protocol):
 
 
 class Forerun:
+    has_our_formats = True
+
     def __init__(self, llm: LLM, arguments: dict[str, Any]) -> None:
         """`arguments` are those that `llm` was made with."""
         self._llm, self.description = llm, "through the Python API, text included"
@@ -71,6 +74,8 @@ class Forerun:
 
 
 class LlamaCppPeer:
+    has_our_formats = True
+
     def __init__(self, path: Path, threads: int) -> None:
         self._path, self._threads = path, threads
         self._contexts: dict[tuple[int, ...], LlamaCpp] = {}
@@ -127,6 +132,7 @@ class TransformersPeer:
         import torch
 
         torch.set_num_threads(runner.num_threads)
+        self.has_our_formats = runner.model.format_name == "float32"
         self.description = f"float32, on PyTorch {torch.__version__}"
         self._caches: dict[tuple[int, int], tuple[Any, Any]] = {}
         self.start_script: str | None = None

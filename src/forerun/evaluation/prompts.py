@@ -57,6 +57,8 @@ def _sample(row: Any, place: str) -> Sample:
     if isinstance(row, dict):
         fields = {key.strip().lower(): value for key, value in row.items()}
         category = str(fields.get("category") or "all")
+        if isinstance(turns := fields.get("turns"), list) and turns:  # as Spec-Bench and MT-Bench
+            fields.setdefault("messages", [{"role": "user", "content": turns[0]}])
         for key, kind in (("messages", list), ("prompt", str)):
             if isinstance(fields.get(key), kind) and fields[key]:
                 return Sample(fields[key], category)

@@ -59,7 +59,7 @@ class Reference:
         # transformers would choose longrope's factors anew for each input, by its length.
         rope = getattr(config, "rope_parameters", None) or {}
         if "long_factor" in rope:
-            is_long = runner.max_model_len > Rotary.read(model.config).trained
+            is_long = runner.rope_length > Rotary.read(model.config).trained
             factors = rope["long_factor" if is_long else "short_factor"]
             rope.update(long_factor=factors, short_factor=factors)
         options = {"config": config, "dtype": torch.float32, "trust_remote_code": False}

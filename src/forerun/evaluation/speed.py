@@ -92,7 +92,8 @@ def measure(
         for name in names:
             bandwidth, arithmetic = demand.shares(limits, seconds[name])
             record(key, name, tokens_per_second=count / seconds[name])
-            record(key, name, share_of_bandwidth=bandwidth, share_of_arithmetic=arithmetic)
+            if contenders[name].has_our_formats:
+                record(key, name, share_of_bandwidth=bandwidth, share_of_arithmetic=arithmetic)
             record(key, name, ratio=seconds[name] / seconds[names[0]])
             if work.steps and isinstance(contender := contenders[name], Forerun):
                 record(key, name, python_share=contender.python_share)

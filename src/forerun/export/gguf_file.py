@@ -1,8 +1,7 @@
 """Writes a model as one GGUF file, a few rows at a time."""
 
 import logging
-import re
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from concurrent.futures import Executor, ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
@@ -55,7 +54,6 @@ def write_gguf(
     # Tied weights that go by the head's name are GGUF's embedding.
     is_tied = not any(each.weight.name == "model.embed_tokens.weight" for each in tensors)
     metadata = {
-        "general.name": _name(model, extra.get("tokenizer.ggml.tokens", ())),
         "general.file_type": int(gguf.LlamaFileType[FILE_TYPES[format_name]]),
         "general.quantization_version": gguf.GGML_QUANT_VERSION,
         **description.metadata,
@@ -93,14 +91,6 @@ def write_gguf(
                 for piece in _pieces(model, architecture, tensor, executor):
                     progress.update(file.write(piece.data))
         align()
-
-
-def _name(model: Model, tokens: Collection[str]) -> str:
-    name = Path(model.name).resolve().name
-    # llama.cpp looks for these in a model that has Phi-3's name, and fails if one is missing.
-    if not all(token in tokens for token in ("<s>", "</s>", "<unk>", "<|endoftext|>")):
-        return re.sub(r"(?i)(phi)-?3", r"\1 3", name)
-    return name
 
 
 def _tensors(model: Model, format_name: str) -> list[_Tensor]:

@@ -1,6 +1,7 @@
 """A tokenizer as GGUF's metadata."""
 
 import json
+import logging
 from pathlib import Path
 from typing import Any
 
@@ -8,10 +9,10 @@ import numpy as np
 import tokenizers
 
 from forerun.checkpoints.gguf.header import read_header
-from forerun.checkpoints.gguf.naming import ENDING_KEYS
+from forerun.checkpoints.gguf.naming import ENDING_KEYS, ENDING_TOKENS
 from forerun.errors import ModelError
 from forerun.runner.model import Model
-from forerun.text.from_gguf import ROLE_KEYS, TEMPLATE_KEY
+from forerun.text.from_gguf import PHI3_NAME, ROLE_KEYS, TEMPLATE_KEY
 from forerun.text.from_sentencepiece import MODEL_FILE, read_model
 from forerun.text.splitting import SPLITTINGS
 from forerun.text.tokenizer import Tokenizer
@@ -26,12 +27,42 @@ PROBE = (
 
 def tokenizer_metadata(tokenizer: Tokenizer, source: Path, model: Model) -> dict[str, Any]:
     """`source` is where the tokenizer came from. Its tokens are padded or cut to the model's."""
-    if source.is_file():  # GGUF already, so there is nothing to translate.
-        return _templates(tokenizer) | {
-            key: value
-            for key, value in read_header(source).metadata.values.items()
-            if key.startswith("tokenizer.ggml.")
-        }
+    own = (
+        _copied(source, model.vocabulary)
+        if source.is_file()
+        else _translated(tokenizer, source, model)
+    )
+    metadata = {f"tokenizer.ggml.{key}": value for key, value in own.items()}
+    name = _name(Path(model.name).resolve().name, tokenizer, own["tokens"])
+    return {"general.name": name} | metadata | _templates(tokenizer)
+
+
+def _name(name: str, tokenizer: Tokenizer, tokens: list[str]) -> str:
+    """Readers drop the whitespace after special tokens if, and only if, a model has Phi-3's name.
+    llama.cpp then also looks for some of its tokens, and fails if one is missing.
+    """
+    added = tokenizer.backend.get_added_tokens_decoder().values()
+    has_tokens = all(token in tokens for token in ("<s>", "</s>", "<unk>", "<|endoftext|>"))
+    if has_tokens and any(token.rstrip for token in added):
+        return name if PHI3_NAME.search(name) else f"{name} (Phi-3 tokenizer)"
+    return PHI3_NAME.sub("Phi 3", name)
+
+
+def _copied(source: Path, size: int) -> dict[str, Any]:
+    stored, prefix = read_header(source).metadata.values, "tokenizer.ggml."
+    own = {
+        key.removeprefix(prefix): value for key, value in stored.items() if key.startswith(prefix)
+    }
+    spare = range(len(own["tokens"]), size)
+    padding: dict[str, list[Any]] = {
+        "tokens": [f"[PAD{index}]" for index in spare],
+        "token_type": [int(Kind.UNUSED)] * len(spare),
+        "scores": [0.0] * len(spare),
+    }
+    return own | {key: own[key][:size] + more for key, more in padding.items() if key in own}
+
+
+def _translated(tokenizer: Tokenizer, source: Path, model: Model) -> dict[str, Any]:
     size = model.vocabulary
     vocabulary = _vocabulary_of(tokenizer.backend, source, size)
     own: dict[str, Any] = {
@@ -54,9 +85,18 @@ def tokenizer_metadata(tokenizer: Tokenizer, source: Path, model: Model) -> dict
     if own["add_bos_token"]:
         own["bos_token_id"] = framed[0]
 
-    metadata = {f"tokenizer.ggml.{key}": value for key, value in own.items()}
-    metadata |= dict(zip(ENDING_KEYS, model.eos_tokens(tokenizer.eos_token_id), strict=False))
-    return metadata | _templates(tokenizer)
+    endings = model.eos_tokens(tokenizer.eos_token_id)
+    # After the EOS, the keys go first to tokens that a reader would not know by their text.
+    endings[1:] = sorted(endings[1:], key=lambda token: vocabulary.tokens[token] in ENDING_TOKENS)
+    if lost := [
+        t for t in endings[len(ENDING_KEYS) :] if vocabulary.tokens[t] not in ENDING_TOKENS
+    ]:
+        logging.getLogger("forerun").warning(
+            "GGUF has keys for %d ending tokens, so the file does not stop at the ids %s",
+            len(ENDING_KEYS),
+            lost,
+        )
+    return own | dict(zip(ENDING_KEYS, endings, strict=False))
 
 
 def _templates(tokenizer: Tokenizer) -> dict[str, Any]:

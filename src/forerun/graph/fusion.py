@@ -96,6 +96,7 @@ def stage_products(graph: Graph, formats: Mapping[Weight, Format]) -> Graph:
 def fuse(graph: Graph, formats: Mapping[Weight, Format]) -> Graph:
     """Takes a staged graph. A product is merged only into its sole reader, so none runs twice."""
     readers = Counter(source for op in graph.ops for source in op.inputs().values())
+    readers.update(graph.states)
     shared: set[Op] = set()
 
     def is_open_product(op: Op) -> bool:
@@ -107,7 +108,7 @@ def fuse(graph: Graph, formats: Mapping[Weight, Format]) -> Graph:
 
     def fused(op: Op) -> Op:
         match op:
-            case Stage(x=RmsNorm() as norm) if norm.gains.shape == (norm.width,):
+            case Stage(x=RmsNorm() as norm) if norm.gains.shape == (norm.width,) and not norm.bias:
                 return replace(op, x=norm.x, gains=norm.gains, epsilon=norm.epsilon)
             case Multiply(
                 x=Activate(x=Product(bias=None, gate=None, factor=1) as gate) as activated,

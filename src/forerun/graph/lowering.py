@@ -30,6 +30,8 @@ class Listing(NamedTuple):
     operands: list[Operand]
     row_bytes: int
     logits: int  # its buffer
+    states: list[int]
+    inputs: list[int]
 
 
 def lower(graph: Graph) -> Listing:
@@ -53,7 +55,12 @@ def lower(graph: Graph) -> Listing:
             case ops.Angles():
                 return one(Opcode.ANGLES, weight=operand(op.frequencies), scalar=op.amplitude)
             case ops.RmsNorm():
-                return one(Opcode.NORM, weight=operand(op.gains), scalar=op.epsilon)
+                gains, bias = operand(op.gains), operand(op.bias)
+                return one(Opcode.NORM, weight=gains, bias=bias, scalar=op.epsilon)
+            case ops.Normalize():
+                return one(Opcode.NORM, weight=operand((op.gain,) * op.width), scalar=op.epsilon)
+            case ops.Input():
+                return []
             case Stage():
                 return one(Opcode.STAGE, weight=operand(op.gains), scalar=op.epsilon)
             case Product():
@@ -88,7 +95,8 @@ def lower(graph: Graph) -> Listing:
     instructions = [instruction for op in graph.ops for instruction in instructions_of(op)]
     logits = buffer_of[graph.logits]
     instructions.append(Instruction(Opcode.ARGMAX, input=logits))
-    return Listing(buffers, instructions, list(operands), row_bytes, logits)
+    states, inputs = ([buffer_of[op] for op in each] for each in (graph.states, graph.inputs))
+    return Listing(buffers, instructions, list(operands), row_bytes, logits, states, inputs)
 
 
 def _stride(width: int, encoding: Encoding) -> int:
@@ -106,11 +114,11 @@ def _place_buffers(graph: Graph) -> tuple[list[Buffer], int]:
     for op in graph.ops:
         form = (op.encoding, op.zero_point) if isinstance(op, Stage) else (Encoding.ROWS, 0)
         stride = _stride(op.width, form[0])
-        if not vacant[stride]:
+        if not vacant[stride] or op in graph.inputs:  # An input is there from the start.
             vacant[stride].append(end)
             end += stride
         placed[op] = Buffer(vacant[stride].pop(), stride, op.width, *form, int(op.selected))
         for source in dict.fromkeys(op.inputs().values()):
-            if last_reader[source] is op:
+            if last_reader[source] is op and source not in graph.states:
                 vacant[placed[source].stride].append(placed[source].offset)
     return list(placed.values()), end

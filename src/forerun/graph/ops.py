@@ -49,6 +49,16 @@ class Op:
 
 
 @dataclass(eq=False)
+class Input(Op):
+    """Rows that come with the step."""
+
+    size: int
+
+    def result_width(self) -> int:
+        return self.size
+
+
+@dataclass(eq=False)
 class Embed(Op):
     table: Weight
 
@@ -77,6 +87,16 @@ class RmsNorm(Op):
     x: Op
     gains: Weight
     epsilon: float
+    bias: Weight | None = None
+
+
+@dataclass(eq=False)
+class Normalize(Op):
+    """An RmsNorm with one constant for a gain."""
+
+    x: Op
+    epsilon: float
+    gain: float
 
 
 @dataclass(eq=False)
@@ -150,12 +170,14 @@ class CacheShape(NamedTuple):
 class Graph:
     logits: Op
     cache: CacheShape
+    states: tuple[Op, ...] = ()  # Further results. A decoder's is its hidden state, after the norm.
+    inputs: tuple[Op, ...] = ()
 
     @cached_property
     def ops(self) -> list[Op]:
         """Each op after its inputs. Iterative, since models are deeper than Python's stack."""
         ordered: dict[Op, None] = {}
-        stack = [self.logits]
+        stack = [self.logits, *self.states]
         while stack:
             missing = [op for op in stack[-1].inputs().values() if op not in ordered]
             if missing:
@@ -188,4 +210,5 @@ class Graph:
             inputs = {name: replaced[source] for name, source in op.inputs().items()}
             is_same = inputs == op.inputs()
             replaced[op] = rule(op, op if is_same else replace(op, **inputs))  # type: ignore[arg-type]
-        return replace(self, logits=replaced[self.logits])
+        states, given = (tuple(replaced[op] for op in each) for each in (self.states, self.inputs))
+        return Graph(replaced[self.logits], self.cache, states, given)

@@ -22,6 +22,8 @@ class Plan:
     waits: list[int]
     event_sizes: list[int]  # an event is complete once this many tasks have signalled it
     logits: int  # its buffer
+    states: list[int]  # the buffers of further results
+    inputs: list[int]  # those that are filled before the step
 
     def waits_of(self, task: Task) -> list[int]:
         return self.waits[task.wait_begin : task.wait_end]
@@ -56,6 +58,8 @@ class Plan:
             ],
             "event_sizes": self.event_sizes,
             "logits": self.logits,
+            "states": self.states,
+            "inputs": self.inputs,
         }
 
 

@@ -63,6 +63,8 @@ def build_plan(
         waits=waits,
         event_sizes=event_sizes,
         logits=listing.logits,
+        states=listing.states,
+        inputs=listing.inputs,
     )
 
 

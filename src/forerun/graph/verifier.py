@@ -44,7 +44,7 @@ def _sources(op: Instruction) -> list[int]:
 def _check_values(plan: Plan) -> None:
     """In instruction order, each buffer is written before it is read, and not overwritten."""
     extents = [(each.offset, each.offset + plan.rows * each.stride) for each in plan.buffers]
-    intact: set[int] = set()
+    intact = set(plan.inputs)
     for index, op in enumerate(plan.instructions):
         if op.output != ABSENT:
             begin, end = extents[op.output]
@@ -58,8 +58,8 @@ def _check_values(plan: Plan) -> None:
                 raise PlanError(f"instruction {index} reads buffer {buffer}, which is not intact")
         if op.output != ABSENT:
             intact.add(op.output)
-    if plan.logits not in intact:
-        raise PlanError("the logits are not intact at the end")
+    if not intact >= {plan.logits, *plan.states}:
+        raise PlanError("the results are not intact at the end")
 
 
 def _columns(plan: Plan, op: Instruction) -> int:

@@ -42,6 +42,9 @@ UNSUPPORTED = (
     "alibi",
     "rope_interleaved",
     "use_mrope",
+    "use_qk_norm",
+    "no_rope_layers",
+    "dual_chunk_attention_config",
 )
 SLIDING, FULL = "sliding_attention", "full_attention"
 
@@ -173,4 +176,4 @@ class Decoder:
     def head(self, x: Op, logit_scale: float = 1) -> Graph:
         hidden = self.norm(Select(x), "model.norm")
         logits = Linear(hidden, Weight(self.head_name, (self.vocabulary, self.width)))
-        return Graph(scaled(logits, logit_scale), self.cache)
+        return Graph(scaled(logits, logit_scale), self.cache, (hidden,))

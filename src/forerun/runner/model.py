@@ -61,6 +61,10 @@ class Model:
         return self.graph.logits.width
 
     @property
+    def hidden_size(self) -> int:
+        return self.graph.states[0].width
+
+    @property
     def context_length(self) -> int:
         return rope.context_length(self.config)
 

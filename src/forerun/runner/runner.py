@@ -25,13 +25,15 @@ class Runner:
             model.layout.size,
             max(0, machine.available_memory() - other_bytes),
         )
+        # What was asked for, and not what the memory allowed, so that memory changes no answer.
+        self.rope_length = config.max_model_len or model.context_length
         self.max_rows = min(config.max_num_batched_tokens, num_pages * config.block_size)
         self.pages = PagePool(num_pages, config.block_size)
         self.packed = model.packed_weights(self.num_threads)
         native.spread_over_nodes(self.packed, machine.memory_nodes())
         weights = {w: self.packed[begin:end] for w, (begin, end) in model.layout.extents.items()}
         setup = Setup(
-            graph=model.graph.for_length(self.max_model_len),
+            graph=model.graph.for_length(self.rope_length),
             formats=model.layout.formats,
             weights=weights,
             num_pages=num_pages,
@@ -41,7 +43,7 @@ class Runner:
             plan_folder=config.dump_plan,
         )
         self.backend = backend(setup)
-        self.companions: list[Runner] = []
+        self.backends = [self.backend]  # with those of any models that draft for it
 
     def companion(self, model: Model) -> "Runner":
         """Runs a draft model, with as many pages as this one has if the memory allows."""
@@ -60,5 +62,6 @@ class Runner:
             max_model_len=min(self.max_model_len, model.context_length, pages * config.block_size),
             dump_plan=config.dump_plan and config.dump_plan / "draft",
         )
-        self.companions.append(Runner(model, own, self.model.layout.size))
-        return self.companions[-1]
+        runner = Runner(model, own, self.model.layout.size)
+        self.backends.append(runner.backend)
+        return runner

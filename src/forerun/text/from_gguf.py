@@ -1,5 +1,6 @@
 """The tokenizer and chat templates in a GGUF file's metadata."""
 
+import re
 from typing import Any
 
 from forerun.checkpoints.gguf.naming import ENDING_TOKENS
@@ -9,6 +10,7 @@ from forerun.text.splitting import SPLITTINGS
 from forerun.text.vocabulary import Kind, Vocabulary
 
 TEMPLATE_KEY = "tokenizer.chat_template"
+PHI3_NAME = re.compile("phi-?3", re.IGNORECASE)  # All that marks its stripping, as in llama.cpp.
 ROLE_KEYS = {
     "bos_token": "bos_token_id",
     "eos_token": "eos_token_id",
@@ -47,8 +49,7 @@ def read_vocabulary(metadata: Settings) -> tuple[Vocabulary, dict[str, str]]:
     else:
         vocabulary.scores = _items(own, "scores", float, len(tokens))
         vocabulary.adds_space = own.flag("add_space_prefix", True)
-        name = str(metadata.get("general.name")).lower()
-        vocabulary.strips_after_special = "phi-3" in name or "phi3" in name  # as in llama.cpp
+        vocabulary.strips_after_special = bool(PHI3_NAME.search(str(metadata.get("general.name"))))
 
     ids = {}
     for role, key in ROLE_KEYS.items():

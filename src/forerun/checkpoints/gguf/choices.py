@@ -24,14 +24,17 @@ def names_in(folder: Path) -> list[str]:
 def choose(source: str, names: list[str], tag: str) -> list[str]:
     """The parts, in order, of the model whose name ends in `tag`. Raises with the choices."""
     models: dict[str, list[str]] = {}
-    for name in names:
-        models.setdefault(PART.sub("", name)[: -len(".gguf")], []).append(name)
+    for name in sorted(names, key=lambda name: (bool(PART.search(name)), name)):
+        parts = models.setdefault(PART.sub("", name)[: -len(".gguf")], [])
+        # A model may be there both whole and in parts. The first form is enough.
+        if not parts or PART.sub(r"of-\2", name) == PART.sub(r"of-\2", parts[0]):
+            parts.append(name)
     if stem := _match(models, tag):
         return models[stem]
     if not models:
         raise ModelError(f"{source} has no GGUF files")
     labels = []
-    for stem in models:
+    for stem in sorted(models):
         short = QUANTIZATION.search(stem)
         labels.append(short[0] if short and _match(models, short[0]) == stem else stem)
     problem = f"has no single GGUF file for {tag!r}" if tag else "holds GGUF files"

@@ -70,6 +70,11 @@ def config_of(
         own.choice("rope.scaling.finetuned", [True], True)  # Here, False means no RoPE at all.
         config["attention_multiplier"] = 1 / math.sqrt(head_dim)
     if name == "gemma3":
+        if not window:  # Then no layer slides, but the family wants to be told of a window.
+            config |= {
+                "sliding_window": config["max_position_embeddings"],
+                "sliding_window_pattern": 1,
+            }
         # The file does not hold this, and llama.cpp tells it from the model's depth.
         config["query_pre_attn_scalar"] = width // heads if layers == GEMMA_27B_LAYERS else head_dim
         config["rope_local_base_freq"] = own.number("rope.freq_base_swa", 1e4)
@@ -95,14 +100,15 @@ def _rope_scaling(own: Settings, divisors: Mapping[str, list[float]]) -> dict[st
         lists = {"short_factor": short, "long_factor": long}
         return {"rope_type": "longrope", "attention_factor": amplitude, **lists, **trained}
     if kind == "yarn":
-        betas = {key: rope.get(f"yarn_{key}") for key in ("beta_fast", "beta_slow")}
-        return {"rope_type": kind, "factor": factor, "attn_factor": amplitude, **betas, **trained}
+        extras = {key: rope.get(f"yarn_{key}") for key in ("beta_fast", "beta_slow")}
+        extras["attention_factor"] = rope.get("yarn_attn_factor")
+        return {"rope_type": kind, "factor": factor, "attn_factor": amplitude, **extras, **trained}
     rope.choice("attn_factor", [1], 1)
     return None if factor == 1 else {"rope_type": "linear", "factor": factor}
 
 
 def ending_tokens(metadata: Settings) -> list[int]:
-    keyed = [metadata.get(key) for key in naming.ENDING_KEYS]
+    keyed = [metadata.get(f"tokenizer.ggml.{key}") for key in naming.ENDING_KEYS]
     tokens = metadata.get("tokenizer.ggml.tokens")
     texts = tokens if isinstance(tokens, list) else ()
     named = [token for token, text in enumerate(texts) if text in naming.ENDING_TOKENS]

@@ -69,7 +69,7 @@ SAMPLING_KEYS = {
     "min_p": "min_p",
     "penalty_repeat": "repetition_penalty",
 }
-ENDING_KEYS = [f"tokenizer.ggml.{role}_token_id" for role in ("eos", "eot", "eom")]
+ENDING_KEYS = [f"{role}_token_id" for role in ("eos", "eot", "eom")]  # under tokenizer.ggml
 # Many files have no key for the end of a turn, so llama.cpp knows these by their text too.
 ENDING_TOKENS = frozenset(
     {

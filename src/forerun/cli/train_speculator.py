@@ -1,0 +1,80 @@
+"""Train a speculator for a model, on its own answers to your prompts. Run it again to resume."""
+
+import argparse
+import shlex
+import sys
+from pathlib import Path
+
+from forerun.cli import flags
+from forerun.engine.request import Prompt
+from forerun.errors import check_float, check_int, import_extra
+from forerun.evaluation.prompts import read_prompts, tokenized
+
+# By name: the default, and the help.
+COUNTS = {
+    "max_tokens": (192, "of each continuation"),
+    "samples": (8, "the most continuations of a prompt"),
+    "epochs": (8, "the most passes over them"),
+    "n_predict": (3, "draft tokens"),
+    "width": (None, "of the speculator; by default the model's hidden size"),
+    "shortlist": (4096, "the most frequent tokens, which alone are drafted"),
+}
+
+
+def add_flags(parser: argparse.ArgumentParser) -> None:
+    flags.add_model(parser)
+    add = parser.add_argument
+    add(
+        "--prompts", required=True, type=flags.path, metavar="FILE", help="like those it will serve"
+    )
+    add("-o", "--output", required=True, type=flags.path, metavar="DIR")
+    add("--held-out", type=flags.path, metavar="FILE", help="prompts to score on; by default a few")
+    add("--minutes", type=float, default=30, metavar="X", help="the time budget (30)")
+    for name, (default, description) in COUNTS.items():
+        text = f"{description} ({default})" if default else description
+        add(
+            f"--{name.replace('_', '-')}",
+            type=flags.positive,
+            default=default,
+            metavar="N",
+            help=text,
+        )
+    add("--device", default="auto", help="PyTorch's, for the training itself")
+    add("--seed", type=int, default=0, metavar="N")
+
+
+def run(args: argparse.Namespace) -> int:
+    check_float("--minutes", args.minutes, 0, above=True)
+    check_int("--max-tokens", args.max_tokens, 2)
+    check_int("--shortlist", args.shortlist, 2)
+    check_int("--n-predict", args.n_predict, 1, 16)
+    check_int("--seed", args.seed, 0, 1 << 62)
+    files: list[Path | None] = [args.prompts, args.held_out]
+    samples = [read_prompts(file) if file else [] for file in files]
+    import_extra("torch", "train")
+    from forerun.training import trainer
+
+    counts = {name: getattr(args, name) for name in COUNTS}
+    options = trainer.Options(
+        args.minutes, **counts, device=trainer.find_device(args.device), seed=args.seed
+    )
+    llm = flags.load_llm(args)
+    both: list[list[Prompt]] = []
+    for file, each in zip(files, samples, strict=True):
+        prompts = [tokenized(llm, sample) for sample in each]
+        both.append([p for p in prompts if len(p.tokens) + 2 <= llm._parts.intake.max_model_len])
+        if skipped := len(prompts) - len(both[-1]):
+            print(f"{file}: {skipped} prompts are too long, and are left out", file=sys.stderr)
+    try:
+        result = trainer.train(llm, both[0], both[1], args.output, options)
+    except KeyboardInterrupt:
+        print("\nStopped. The same command goes on from here.", end="", file=sys.stderr)
+        raise
+    print(f"Acceptance at {result.positions} positions of held-out prompts:")
+    for number, rate in enumerate(result.by_step, 1):
+        note = f"a bigram table: {result.bigram:.1%}" if number == 1 else "after those before it"
+        print(f"  draft token {number}  {rate:.1%}  ({note})")
+    command = ["forerun", "chat", args.model, "--draft-model", str(args.output)]
+    print(f"To use it: {shlex.join(command)}")
+    print(f"{args.output / 'work'} is needed only to train again.")
+    return 0

@@ -1,0 +1,107 @@
+"""A speculator's checkpoint, checked against its target, and the backends that run its steps."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+from forerun.backends import BACKENDS
+from forerun.backends.step import Setup, Span, Step, StepResult
+from forerun.checkpoints.folder import ConfigOnly
+from forerun.checkpoints.locate import locate
+from forerun.checkpoints.packed import PackedLayout, WeightFile
+from forerun.checkpoints.shortlisted import ShortlistedFolder
+from forerun.errors import ModelError
+from forerun.graph.ops import Graph
+from forerun.layout import SLAB_POSITIONS
+from forerun.models import FAMILIES
+from forerun.models.speculator import Speculator
+from forerun.quantization.choice import choose_format
+from forerun.runner.model import Model
+from forerun.settings import Settings
+
+States = Sequence[NDArray[np.float32]]  # each [row, feature]
+
+
+def _require_fit(config: Settings, target: Model, checks_architecture: bool) -> Speculator:
+    shape = Speculator.read(config)
+    for name, ours, theirs in (
+        ("hidden size", shape.hidden_size, target.hidden_size),
+        ("vocabulary", shape.vocabulary, target.vocabulary),
+    ):
+        if ours != theirs:
+            raise config.error(
+                f"the speculator is for a {name} of {ours}, but {target.name} has {theirs}"
+            )
+    named = config.get("base_model_archs") or []
+    bases = [str(name) for name in (named if isinstance(named, list) else [named])]
+    own = [f.architecture for f in FAMILIES if f.definition is target.family.definition]
+    if target.checkpoint.path.is_file() and "LlamaForCausalLM" in own:
+        own.append("MistralForCausalLM")  # GGUF does not tell the two apart.
+    if checks_architecture and bases and not set(bases) & set(own):
+        raise config.error(
+            f"the speculator is for {', '.join(bases)}, but {target.name} is a "
+            f"{target.family.architecture}. skip_model_check uses it all the same."
+        )
+    return shape
+
+
+@dataclass(frozen=True)
+class SpeculatorModel:
+    shape: Speculator
+    checkpoint: ShortlistedFolder
+    graphs: list[Graph]  # by step
+    layout: PackedLayout
+
+    @classmethod
+    def load(
+        cls,
+        name: str,
+        revision: str | None,
+        target: Model,
+        dtype: str,
+        quantization: str | None,
+        checks_architecture: bool = True,
+    ) -> "SpeculatorModel":
+        def vet(folder: Path) -> Speculator:
+            if not folder.is_dir():
+                raise ModelError(f"{name} is a file, and a speculator is a folder or a hub id")
+            return _require_fit(ConfigOnly(folder).config, target, checks_architecture)
+
+        folder = locate(name, revision, weights=True, vet=vet)
+        shape = vet(folder)
+        checkpoint = ShortlistedFolder(folder, shape.vocabulary)
+        graphs = shape.graphs(
+            shape.vocabulary if checkpoint.shortlist is None else len(checkpoint.shortlist)
+        )
+        stored = {w: checkpoint.stored_format(w) for graph in graphs for w in graph.weights}
+        formats = {
+            weight: choose_format(format, dtype, quantization, weight.shape[1], is_head=False)
+            for weight, format in stored.items()
+            if len(weight.shape) == 2
+        }
+        return cls(shape, checkpoint, graphs, PackedLayout.of(list(stored), formats))
+
+
+class SpeculatorRunner:
+    def __init__(self, model: SpeculatorModel, backend: str, max_rows: int, threads: int) -> None:
+        self.model, layout = model, model.layout
+        packed = WeightFile("speculator", model.checkpoint, layout).map(threads)
+
+        def setup(graph: Graph) -> Setup:
+            weights = {w: packed[slice(*layout.extents[w])] for w in graph.weights}
+            return Setup(graph, layout.formats, weights, 1, SLAB_POSITIONS, max_rows, threads)
+
+        backends = {graph: BACKENDS[backend](setup(graph)) for graph in dict.fromkeys(model.graphs)}
+        self.backends = [backends[graph] for graph in model.graphs]
+
+    def first_states(self, hidden: NDArray[np.float32]) -> States:
+        cells = self.model.graphs[0].inputs[1:]
+        return [hidden, *(np.zeros((len(hidden), cell.width), np.float32) for cell in cells)]
+
+    def run(self, step: int, tokens: Sequence[int], states: States) -> StepResult:
+        """A row for each token. The logits are of the shortlist, if there is one."""
+        spans = tuple([Span((token,), 0, (0,), 1) for token in tokens])
+        return self.backends[step].run(Step(spans, wants_logits=True, inputs=states))

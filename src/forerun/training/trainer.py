@@ -1,0 +1,170 @@
+"""From prompts to a speculator's checkpoint: generate, train, write, and score."""
+
+import hashlib
+import json
+import math
+import random
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import safetensors.torch
+import torch
+
+from forerun.checkpoints.folder import CONFIG_FILE, SINGLE_FILE
+from forerun.engine.request import Prompt
+from forerun.files import replacing
+from forerun.graph.ops import Embed, Scale, Weight
+from forerun.layout import PANEL_CHANNELS
+from forerun.llm import LLM
+from forerun.quantization.formats import panel_bytes, unpack_matrix
+from forerun.runner.runner import Runner
+from forerun.runner.speculator import SpeculatorModel, SpeculatorRunner
+from forerun.sampling.params import SamplingParams
+from forerun.training import scoring
+from forerun.training.corpus import Corpus, Job
+from forerun.training.fitting import Schedule, fit
+from forerun.training.module import ROWS_AT_ONCE, LstmSpeculator
+from forerun.training.workspace import open_workspace
+
+GENERATING_SHARE = 0.55  # of the time
+TEMPERATURE = 0.7  # of a prompt's later continuations; its first is greedy
+HELD_OUT_SHARE, MOST_HELD_OUT = 0.05, 32
+
+
+@dataclass(frozen=True)
+class Options:
+    minutes: float
+    max_tokens: int
+    samples: int
+    epochs: int
+    n_predict: int
+    width: int | None
+    shortlist: int
+    device: Any
+    seed: int
+
+
+def find_device(name: str) -> Any:
+    """Raises unless PyTorch can train there."""
+    if name == "auto":
+        name = (
+            "cuda"
+            if torch.cuda.is_available()
+            else "mps"
+            if torch.backends.mps.is_available()
+            else "cpu"
+        )
+    try:
+        torch.ones(1, device=name).item()
+    except (RuntimeError, AssertionError, ImportError) as error:
+        raise ValueError(
+            f"PyTorch cannot use the device {name!r}: {str(error).splitlines()[0]}"
+        ) from None
+    return torch.device(name)
+
+
+def _digest(value: object) -> str:
+    return hashlib.sha256(json.dumps(value).encode()).hexdigest()[:16]
+
+
+def train(
+    llm: LLM, prompts: Sequence[Prompt], held_out: Sequence[Prompt], output: Path, options: Options
+) -> scoring.Acceptance:
+    """Without `held_out`, a few of the prompts are set aside."""
+    runner = llm._parts.engine.runner
+    model, prompts = runner.model, list({tuple(each.tokens): each for each in prompts}.values())
+    random.Random(options.seed).shuffle(prompts)
+    held_out = held_out or prompts[: min(MOST_HELD_OUT, math.ceil(HELD_OUT_SHARE * len(prompts)))]
+    reserved = {tuple(each.tokens) for each in held_out}
+    prompts = [each for each in prompts if tuple(each.tokens) not in reserved]
+    if not prompts:
+        raise ValueError("no prompt is left to train on, once some are held out")
+    origin = {
+        "model": hashlib.sha256(runner.packed[-(1 << 20) :].tobytes()).hexdigest(),
+        "seed": options.seed,
+        "list_of_prompts": _digest([[p.tokens for p in each] for each in (prompts, held_out)]),
+        "max_tokens": options.max_tokens,
+    }
+    with open_workspace(output, origin) as folder:
+        corpus, test = Corpus(folder, "training"), Corpus(folder, "held-out")
+        shape = [
+            options.n_predict,
+            options.width,
+            options.shortlist,
+            options.epochs,
+            options.samples,
+        ]
+        state = folder / f"state-{_digest([*shape, options.minutes])}.pt"
+        if not state.exists():  # Once training has begun, its data stays as it is.
+            _generate(llm, test, held_out, 1, math.inf, options)
+            seconds = 60 * options.minutes * GENERATING_SHARE - test.seconds
+            _generate(llm, corpus, prompts, options.samples, seconds, options)
+        speculator = _new_speculator(runner, corpus, options)
+        # Generating can overrun its share, since it finishes the texts that it has begun.
+        left = max(60 * options.minutes - corpus.seconds - test.seconds, 15 * options.minutes)
+        logit_scale = model.graph.logits.factor if isinstance(model.graph.logits, Scale) else 1
+        fit(speculator, corpus, logit_scale, Schedule(options.epochs, left, options.seed), state)
+
+        about = {
+            "base_model_name_or_path": model.name,
+            "base_model_archs": [model.family.architecture],
+        }
+        with replacing(output / SINGLE_FILE) as file:
+            file.write(safetensors.torch.save(speculator.tensors(), {"format": "pt"}))
+        with replacing(output / CONFIG_FILE) as file:
+            file.write(json.dumps(speculator.config() | about, indent=2).encode() + b"\n")
+        written = SpeculatorModel.load(str(output), None, model, "auto", None)
+        scorer = SpeculatorRunner(written, "cpu", scoring.ROWS_AT_ONCE, runner.num_threads)
+        return scoring.score(scorer, test, corpus)
+
+
+def _generate(
+    llm: LLM,
+    corpus: Corpus,
+    prompts: Sequence[Prompt],
+    samples: int,
+    seconds: float,
+    options: Options,
+) -> None:
+    jobs = {}
+    for number, prompt in enumerate(list(prompts) * samples):
+        params = SamplingParams(
+            temperature=0 if number < len(prompts) else TEMPERATURE,
+            seed=options.seed + number,
+            max_tokens=options.max_tokens,
+            detokenize=False,
+        )
+        jobs[number] = Job(prompt, params)
+    corpus.extend(llm, jobs, seconds, "Generating")
+
+
+def _matrix(runner: Runner, weight: Weight) -> Any:
+    """As the target runs it, in 16 bits."""
+    format, (channels, columns) = runner.model.layout.formats[weight], weight.shape
+    data = runner.packed[slice(*runner.model.layout.extents[weight])]
+    step = ROWS_AT_ONCE // PANEL_CHANNELS * panel_bytes(format, columns)
+    pieces = (
+        unpack_matrix(format, data[at : at + step], channels, columns)
+        for at in range(0, data.size, step)
+    )
+    return torch.cat([torch.from_numpy(piece).bfloat16() for piece in pieces])[:channels]
+
+
+def _new_speculator(runner: Runner, corpus: Corpus, options: Options) -> LstmSpeculator:
+    graph = runner.model.graph
+    table, head = next(op.table for op in graph.ops if isinstance(op, Embed)), graph.weights[-1]
+    matrices = {weight: _matrix(runner, weight) for weight in {table, head}}
+    counts = np.bincount(corpus.column("tokens"), minlength=runner.model.vocabulary)
+    # Among unseen tokens, low ids come first: a tokenizer learns the common ones first.
+    shortlist = np.sort(np.argsort(-counts, kind="stable")[: options.shortlist])
+    torch.manual_seed(options.seed)
+    torch.set_num_threads(runner.num_threads)
+    width = options.width or runner.model.hidden_size
+    speculator = LstmSpeculator(
+        matrices[table], matrices[head], torch.from_numpy(shortlist), width, options.n_predict
+    )
+    speculator.to(options.device)
+    return speculator

@@ -1,0 +1,144 @@
+import json
+import re
+import shutil
+
+import numpy as np
+import pytest
+import tiny
+import torch
+from safetensors.torch import load_file
+
+from forerun import LLM
+from forerun.cli.main import main
+from forerun.engine.engine import Engine
+from forerun.runner.speculator import SpeculatorModel, SpeculatorRunner
+from forerun.training import fitting, trainer
+from forerun.training.corpus import Corpus
+
+WORDS = " ".join(tiny.CORPUS).split()
+
+
+@pytest.fixture(scope="module")
+def prompts(tmp_path_factory):
+    path, rng = tmp_path_factory.mktemp("prompts") / "prompts.txt", np.random.default_rng(0)
+    path.write_text("\n".join(" ".join(rng.choice(WORDS, 3)) for _ in range(200)))
+    return path
+
+
+@pytest.fixture(scope="module")
+def target(tmp_path_factory):
+    """Its newest token counts for more than its context. The usual random model is chaotic."""
+    settings = {"embedding_multiplier": 8.0, "attention_multiplier": 0.02, "logits_scaling": 0.3}
+    return tiny.make_checkpoint(tmp_path_factory.mktemp("target"), "granite", **settings)
+
+
+@pytest.fixture
+def train(target, prompts):
+    def run(output, *words):
+        settings = ["--max-tokens", 24, "--samples", 2, "--epochs", 2, "--shortlist", 320, *words]
+        return main(
+            list(
+                map(
+                    str, ["train-speculator", target, "--prompts", prompts, "-o", output, *settings]
+                )
+            )
+        )
+
+    return run
+
+
+def test_it_learns_and_the_engine_runs_the_same_function(
+    train, target, tmp_path, capsys, monkeypatch
+):
+    made, fit = [], trainer.fit
+    monkeypatch.setattr(
+        trainer, "fit", lambda model, *rest: (made.append(model), fit(model, *rest))
+    )
+    assert train(tmp_path, "--epochs", 10, "--samples", 3, "--width", 100) == 0
+    first, bigram = map(
+        float, re.search(r"1 +(\S+)%.*table: (\S+)%", capsys.readouterr().out).groups()
+    )
+    assert first > 25 and first > bigram
+    assert json.loads((tmp_path / "config.json").read_text())["base_model_archs"] == [
+        "GraniteForCausalLM"
+    ]
+
+    llm = LLM(target)
+    model = SpeculatorModel.load(str(tmp_path), None, tiny.runner_of(llm).model, "auto", None)
+    runner, hidden = SpeculatorRunner(model, "cpu", 5, 2), torch.randn(5, 72)
+    tokens, states = torch.randint(333, (3, 5)), runner.first_states(hidden.numpy())
+    for step, expected in enumerate(made[0](hidden, list(tokens))):
+        _, logits, states = runner.run(step, tokens[step].tolist(), states)
+        np.testing.assert_allclose(logits, expected.detach(), atol=0.03 * expected.std().item())
+        states = [each.copy() for each in states]
+
+    fast = LLM(target, speculative_config={"model": tmp_path, "adaptive": False})
+    asked = [f"{word} weir" for word in WORDS[:20]], tiny.greedy(24)
+    assert tiny.answers(fast.generate(*asked)) == tiny.answers(llm.generate(*asked))
+    metrics = tiny.metrics_of(fast)
+    assert metrics["spec_decode_num_accepted_tokens"] > 0.1 * metrics["spec_decode_num_drafts"]
+
+
+def interrupt(monkeypatch, owner, name, after):
+    original, calls = getattr(owner, name), []
+
+    def counted(*arguments):
+        calls.append(None)
+        if len(calls) == after:
+            raise KeyboardInterrupt
+        return original(*arguments)
+
+    monkeypatch.setattr(owner, name, counted)
+    return calls
+
+
+def test_interrupted_generation_keeps_every_finished_text(train, tmp_path, monkeypatch):
+    assert train(tmp_path / "whole") == 0
+    interrupt(monkeypatch, Engine, "step", after=90)
+    assert train(tmp_path / "cut") == 130
+    cut, whole = (Corpus(tmp_path / name / "work", "training") for name in ("cut", "whole"))
+    assert 0 < len(cut.column("jobs")) < len(whole.column("jobs"))
+    assert train(tmp_path / "cut") == 0
+    for column in ("jobs", "tokens"):
+        assert sorted(cut.column(column)) == sorted(whole.column(column))
+
+
+def test_interrupted_training_ends_with_the_same_weights(train, tmp_path, monkeypatch):
+    with monkeypatch.context() as patch:
+        interrupt(patch, fitting, "_loss", after=1)
+        assert train(tmp_path / "whole") == 130
+    shutil.copytree(tmp_path / "whole", tmp_path / "cut")
+    with monkeypatch.context() as patch:
+        total = interrupt(patch, fitting, "_loss", after=None)
+        assert train(tmp_path / "whole") == 0
+    calls = interrupt(monkeypatch, fitting, "_loss", after=20)
+    assert (train(tmp_path / "cut"), train(tmp_path / "cut")) == (130, 0)
+    assert len(calls) == len(total) + 1
+    ours, theirs = (load_file(tmp_path / name / "model.safetensors") for name in ("cut", "whole"))
+    assert all(torch.equal(ours[name], theirs[name]) for name in theirs)
+
+
+def test_the_corpus_is_read_a_part_at_a_time(train, tmp_path, monkeypatch):
+    monkeypatch.setattr("forerun.training.workspace.SAVE_SECONDS", 0)
+    monkeypatch.setattr(fitting, "MEMORY_BYTES", 300_000)
+    sizes, read = [], Corpus.passages
+    monkeypatch.setattr(
+        Corpus, "passages", lambda self, files: (sizes.append(len(files)), read(self, files))[1]
+    )
+    assert train(tmp_path, "--epochs", 1) == 0
+    assert max(sizes) < len(Corpus(tmp_path / "work", "training").files) / 2
+
+
+def test_the_time_budget_ends_it(train, tmp_path):
+    assert train(tmp_path, "--minutes", 0.02, "--samples", 200, "--epochs", 10**6) == 0
+    assert len(Corpus(tmp_path / "work", "training").column("jobs")) < 100 * 190
+
+
+def test_folders_that_are_refused(train, target, tmp_path, capsys):
+    assert train(target) == 1 and "not an empty folder" in capsys.readouterr().err
+    assert train(tmp_path, "--device", "abacus") == 1 and "'abacus'" in capsys.readouterr().err
+    assert train(tmp_path) == 0
+    assert (
+        train(tmp_path, "--max-tokens", 9) == 1 and "another max tokens" in capsys.readouterr().err
+    )
+    assert train(tmp_path, "-q", "q8_0") == 1 and "another model" in capsys.readouterr().err
