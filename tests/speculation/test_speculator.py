@@ -179,7 +179,7 @@ def test_a_pickle_runs_no_code(llama, speculator, tmp_path):
     with pytest.raises(ModelError, match="mkdir, and only plain tensors are read"):
         pinned(llama, speculator)
     (speculator / "pytorch_model.bin").write_bytes(pickle.dumps(MakesAFolder()))
-    with pytest.raises(ModelError, match="not a PyTorch state dict"):
+    with pytest.raises(ModelError, match="not a state dict"):
         pinned(llama, speculator)
     assert not (tmp_path / "ran").exists()
 

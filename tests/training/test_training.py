@@ -1,6 +1,9 @@
+import itertools
 import json
 import re
 import shutil
+import signal
+from functools import partial
 
 import numpy as np
 import pytest
@@ -10,6 +13,7 @@ from safetensors.torch import load_file
 
 from forerun import LLM
 from forerun.cli.main import main
+from forerun.engine.completion import Completion
 from forerun.engine.engine import Engine
 from forerun.runner.speculator import SpeculatorModel, SpeculatorRunner
 from forerun.training import fitting, trainer
@@ -82,25 +86,55 @@ def test_it_learns_and_the_engine_runs_the_same_function(
 def interrupt(monkeypatch, owner, name, after):
     original, calls = getattr(owner, name), []
 
-    def counted(*arguments):
+    def counted(*arguments, **keywords):
         calls.append(None)
         if len(calls) == after:
             raise KeyboardInterrupt
-        return original(*arguments)
+        return original(*arguments, **keywords)
 
     monkeypatch.setattr(owner, name, counted)
     return calls
 
 
-def test_interrupted_generation_keeps_every_finished_text(train, tmp_path, monkeypatch):
+def test_interrupted_generation_loses_no_token(train, tmp_path, monkeypatch, request):
+    made = interrupt(monkeypatch, Completion, "commit", after=None)
     assert train(tmp_path / "whole") == 0
-    interrupt(monkeypatch, Engine, "step", after=90)
-    assert train(tmp_path / "cut") == 130
+    total, step, steps = len(made), Engine.step, itertools.count(1)
+
+    def terminated_now_and_then(self):
+        if next(steps) % 45 == 0:
+            signal.raise_signal(signal.SIGTERM)
+        step(self)
+
+    request.addfinalizer(partial(signal.signal, signal.SIGINT, signal.getsignal(signal.SIGINT)))
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    monkeypatch.setattr(Engine, "step", terminated_now_and_then)
+    statuses = [train(tmp_path / "cut") for _ in range(8)]
+    assert statuses[:3] == [130] * 3 and statuses[-1] == 0 and len(made) == 2 * total
     cut, whole = (Corpus(tmp_path / name / "work", "training") for name in ("cut", "whole"))
-    assert 0 < len(cut.column("jobs")) < len(whole.column("jobs"))
-    assert train(tmp_path / "cut") == 0
-    for column in ("jobs", "tokens"):
-        assert sorted(cut.column(column)) == sorted(whole.column(column))
+    ours, theirs = (
+        sorted(
+            zip(
+                *each.passages(each.files)[:2],
+                map(bytes, each.passages(each.files).states),
+                strict=True,
+            )
+        )
+        for each in (cut, whole)
+    )
+    assert ours == theirs
+
+
+def test_a_state_is_used_only_with_its_own_data(train, tmp_path, caplog):
+    assert (train(tmp_path), train(tmp_path), caplog.text) == (0, 0, "")
+    assert train(tmp_path, "--samples", 3) == 0 and "starts anew" in caplog.text
+    corpus = Corpus(tmp_path / "work", "training")
+    jobs = sorted(corpus.column("jobs"))
+    corpus.files[0].write_text("damaged")
+    assert train(tmp_path, "--samples", 3) == 1
+    corpus.files[0].unlink()
+    assert train(tmp_path, "--samples", 3) == 0 and sorted(corpus.column("jobs")) == jobs
+    assert len(list(tmp_path.glob("work/state-*"))) == 1
 
 
 def test_interrupted_training_ends_with_the_same_weights(train, tmp_path, monkeypatch):
@@ -136,6 +170,11 @@ def test_the_time_budget_ends_it(train, tmp_path):
 
 def test_folders_that_are_refused(train, target, tmp_path, capsys):
     assert train(target) == 1 and "not an empty folder" in capsys.readouterr().err
+    (tmp_path / "work").mkdir()
+    (tmp_path / "config.json").write_text("mine")
+    assert train(tmp_path) == 1 and "not an empty folder" in capsys.readouterr().err
+    (tmp_path / "config.json").unlink()
+    assert train(tmp_path, "--width", 10**7) == 1 and "Lower --width" in capsys.readouterr().err
     assert train(tmp_path, "--device", "abacus") == 1 and "'abacus'" in capsys.readouterr().err
     assert train(tmp_path) == 0
     assert (

@@ -10,7 +10,7 @@ from fnmatch import fnmatch
 from pathlib import Path
 from typing import NamedTuple
 
-from forerun.checkpoints.folder import INDEX_FILE, SINGLE_FILE, WEIGHT_FILES, shard_names
+from forerun.checkpoints.folder import INDEX_FILE, WEIGHT_FILES, shard_names
 from forerun.checkpoints.gguf.choices import choose, gguf_names, names_in
 from forerun.errors import ModelError
 from forerun.files import lock_for, read_json_object, replacing
@@ -131,7 +131,7 @@ def _download(wanted: Wanted, vet: Callable[[Path], object] | None) -> tuple[Pat
     if not files or (weights and not shards):
         if choices := gguf_names(_file_sizes(wanted, recursive=True)):
             choose(repo, choices, "")  # Raises, and lists them.
-        lacks = f"safetensors weights ({SINGLE_FILE})" if files else "config.json or tokenizer.json"
+        lacks = f"weights ({', '.join(WEIGHT_FILES)})" if files else "config.json or tokenizer.json"
         raise ModelError(f"{repo} has no {lacks}")
     folder = download(files, revision)
     if vet:

@@ -84,7 +84,9 @@ class PickledArchive:
         except OSError:
             raise
         except Exception as error:  # A damaged pickle can fail in any way.
-            raise ModelError(f"{path} is damaged, or not a PyTorch state dict: {error}") from None
+            raise ModelError(
+                f"{path} is damaged, or not a state dict of PyTorch 1.6 or later: {error}"
+            ) from None
 
     def __enter__(self) -> Self:
         return self

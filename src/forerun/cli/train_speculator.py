@@ -2,6 +2,7 @@
 
 import argparse
 import shlex
+import signal
 import sys
 from pathlib import Path
 
@@ -65,15 +66,23 @@ def run(args: argparse.Namespace) -> int:
         both.append([p for p in prompts if len(p.tokens) + 2 <= llm._parts.intake.max_model_len])
         if skipped := len(prompts) - len(both[-1]):
             print(f"{file}: {skipped} prompts are too long, and are left out", file=sys.stderr)
+    # Job schedulers stop a process with SIGTERM, which should save as Ctrl-C does.
+    usual = signal.getsignal(signal.SIGTERM)
+    if callable(signal.getsignal(signal.SIGINT)):  # A shell's background job ignores it.
+        signal.signal(signal.SIGTERM, lambda *_: signal.raise_signal(signal.SIGINT))
     try:
         result = trainer.train(llm, both[0], both[1], args.output, options)
     except KeyboardInterrupt:
         print("\nStopped. The same command goes on from here.", end="", file=sys.stderr)
         raise
+    finally:
+        signal.signal(signal.SIGTERM, usual)
     print(f"Acceptance at {result.positions} positions of held-out prompts:")
     for number, rate in enumerate(result.by_step, 1):
         note = f"a bigram table: {result.bigram:.1%}" if number == 1 else "after those before it"
         print(f"  draft token {number}  {rate:.1%}  ({note})")
+    if result.by_step[0] <= result.bigram:
+        print("It does no better than the table. Give it more prompts, or more minutes.")
     command = ["forerun", "chat", args.model, "--draft-model", str(args.output)]
     print(f"To use it: {shlex.join(command)}")
     print(f"{args.output / 'work'} is needed only to train again.")

@@ -15,7 +15,12 @@ METHOD_ALIASES = {
     "arctic": "mlp_speculator",
 }
 # vLLM's keys that change nothing here.
-IGNORED_KEYS = ("draft_tensor_parallel_size", "enforce_eager", "disable_padded_drafter_batch")
+IGNORED_KEYS = (
+    "draft_tensor_parallel_size",
+    "enforce_eager",
+    "disable_padded_drafter_batch",
+    "disable_by_batch_size",
+)
 LONGEST_DRAFT = 255
 
 

@@ -84,7 +84,7 @@ def _speculator(config: SpeculativeConfig, target: Model, _: Tokenizer) -> Recip
         config.model, config.revision, target, dtype, quantization, not config.skip_model_check
     )
     steps = model.shape.steps
-    if (config.num_speculative_tokens or 0) > steps:
+    if (config.num_speculative_tokens or 0) > steps and not config.enable_suffix_decoding:
         raise ValueError(
             f"num_speculative_tokens is {config.num_speculative_tokens}, "
             f"but the speculator {config.model} predicts {steps} tokens (its n_predict)"

@@ -1,18 +1,14 @@
 """The target's own continuations of prompts, with the hidden state that gave each token."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from itertools import pairwise
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
-from tqdm import tqdm
 
-from forerun.engine.request import Prompt, Request
 from forerun.files import replacing
-from forerun.llm import LLM
-from forerun.sampling.params import SamplingParams
-from forerun.training.workspace import Stopwatch
 
 
 class Passages(NamedTuple):
@@ -23,9 +19,11 @@ class Passages(NamedTuple):
     states: NDArray[np.float16]  # [token, feature]
 
 
-class Job(NamedTuple):
-    prompt: Prompt
-    params: SamplingParams
+class Text(NamedTuple):
+    """One continuation."""
+
+    tokens: list[int]
+    states: Sequence[NDArray[Any]]
 
 
 class Corpus:
@@ -33,19 +31,21 @@ class Corpus:
 
     def __init__(self, folder: Path, name: str) -> None:
         self._folder, self._name = folder, name
+        self._unfinished = folder / f"unfinished-{name}.npz"
 
     @property
     def files(self) -> list[Path]:
         return sorted(self._folder.glob(f"{self._name}-*.npz"))
 
     def column(self, name: str) -> NDArray[np.int64]:
-        """Of all files. For the small ones: tokens, remaining, jobs and seconds."""
+        """Of all files. For the small ones: tokens, remaining and jobs."""
         return np.concatenate([np.empty(0, np.int64), *(_read(file, name) for file in self.files)])
 
     @property
     def seconds(self) -> float:
         """That making it has taken."""
-        return float(self.column("seconds").max(initial=0))
+        files = [*self.files, *filter(Path.exists, [self._unfinished])]
+        return max((float(_read(file, "seconds")[0]) for file in files), default=0)
 
     def passages(self, files: Sequence[Path]) -> Passages:
         return Passages._make(
@@ -65,64 +65,39 @@ class Corpus:
         if group:
             yield group
 
-    def extend(self, llm: LLM, jobs: Mapping[int, Job], seconds: float, label: str) -> None:
-        """Runs the missing jobs in order. Begins none once `seconds` have gone into the corpus."""
-        engine, intake, _ = llm._parts
-        done, clock = set(self.column("jobs").tolist()), Stopwatch(self.seconds)
-        waiting = [number for number in reversed(list(jobs)) if number not in done]
-        running: dict[int, Request] = {}
-        progress = tqdm(
-            desc=label, total=len(jobs), initial=len(jobs) - len(waiting), unit="text", delay=1
-        )
-        try:
-            while True:
-                busy = sum(not request.finished for request in running.values())
-                progress.update(len(jobs) - len(waiting) - busy - progress.n)
-                if (
-                    busy < engine.scheduler.max_sequences
-                    and waiting
-                    and (clock.seconds < seconds or not done)
-                ):
-                    request = intake.request(*jobs[waiting[-1]])
-                    request.completions[0].hidden_states = []
-                    done.add(waiting[-1])
-                    running[waiting.pop()] = request
-                    engine.submit([request])
-                elif not busy:
-                    break
-                else:
-                    engine.step()
-                    if clock.is_time_to_save():
-                        self._save(running, clock.seconds)
-        finally:
-            progress.close()
-            engine.guard.run(lambda: self._save(running, clock.seconds))  # safe from Ctrl-C
-            engine.abort(running.values())
+    def add(self, texts: Mapping[int, Text], seconds: float) -> None:
+        if texts:
+            _write(self._folder / f"{self._name}-{min(texts):09}.npz", texts, seconds)
 
-    def _save(self, running: dict[int, Request], seconds: float) -> None:
-        """Takes the finished ones out of `running`."""
-        finished = {
-            number: each.completions[0] for number, each in running.items() if each.finished
+    def set_unfinished(self, texts: Mapping[int, Text], seconds: float) -> None:
+        if begun := {number: text for number, text in texts.items() if text.tokens}:
+            _write(self._unfinished, begun, seconds)
+        else:
+            self._unfinished.unlink(missing_ok=True)
+
+    def unfinished(self) -> dict[int, Text]:
+        if not self._unfinished.exists():
+            return {}
+        tokens, remaining, states = self.passages([self._unfinished])
+        bounds = pairwise([0, *(np.flatnonzero(remaining == 0) + 1)])
+        return {
+            int(number): Text(tokens[begin:end].tolist(), list(states[begin:end]))
+            for number, (begin, end) in zip(_read(self._unfinished, "jobs"), bounds, strict=True)
         }
-        if any(each.finish_reason == "error" for each in finished.values()):
-            raise ValueError("the model's logits are not finite")
-        if not finished:
-            return
-        outputs, largest = finished.values(), np.finfo(np.float16).max
-        states = np.array([state for each in outputs for state in each.hidden_states or ()])
-        with replacing(self._folder / f"{self._name}-{min(finished):09}.npz") as file:
-            np.savez(
-                file,
-                tokens=np.concatenate([each.token_ids for each in outputs]),
-                remaining=np.concatenate(
-                    [np.arange(len(each.token_ids))[::-1] for each in outputs]
-                ),
-                states=states.clip(-largest, largest).astype(np.float16),
-                jobs=np.array(list(finished)),
-                seconds=np.array([round(seconds)]),
-            )
-        for number in finished:
-            del running[number]
+
+
+def _write(path: Path, texts: Mapping[int, Text], seconds: float) -> None:
+    largest = np.finfo(np.float16).max
+    states = np.array([state for text in texts.values() for state in text.states])
+    with replacing(path) as file:
+        np.savez(
+            file,
+            tokens=np.concatenate([text.tokens for text in texts.values()]),
+            remaining=np.concatenate([np.arange(len(t.tokens))[::-1] for t in texts.values()]),
+            states=states.clip(-largest, largest).astype(np.float16),
+            jobs=np.array(list(texts)),
+            seconds=np.array([seconds]),
+        )
 
 
 def _read(file: Path, name: str) -> NDArray[np.int64]:
@@ -133,4 +108,6 @@ def _read(file: Path, name: str) -> NDArray[np.int64]:
     except OSError:
         raise
     except Exception as error:  # NumPy passes on whatever the zip reader raises.
-        raise ValueError(f"{file} is damaged ({error}). Delete it, and it is made again.") from None
+        raise ValueError(
+            f"{file} is damaged ({error}). Delete it, and run the command again."
+        ) from None

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import logging
 import math
 import random
 from collections.abc import Sequence
@@ -19,17 +20,21 @@ from forerun.files import replacing
 from forerun.graph.ops import Embed, Scale, Weight
 from forerun.layout import PANEL_CHANNELS
 from forerun.llm import LLM
+from forerun.machine import available_memory, format_bytes
 from forerun.quantization.formats import panel_bytes, unpack_matrix
+from forerun.runner.model import Model
 from forerun.runner.runner import Runner
 from forerun.runner.speculator import SpeculatorModel, SpeculatorRunner
 from forerun.sampling.params import SamplingParams
 from forerun.training import scoring
-from forerun.training.corpus import Corpus, Job
+from forerun.training.corpus import Corpus
 from forerun.training.fitting import Schedule, fit
+from forerun.training.generation import Job, generate
 from forerun.training.module import ROWS_AT_ONCE, LstmSpeculator
 from forerun.training.workspace import open_workspace
 
-GENERATING_SHARE = 0.55  # of the time
+# Of the time: for all generating, and at most for the held-out prompts.
+GENERATING_SHARE, SCORING_SHARE = 0.55, 0.15
 TEMPERATURE = 0.7  # of a prompt's later continuations; its first is greedy
 HELD_OUT_SHARE, MOST_HELD_OUT = 0.05, 32
 
@@ -70,6 +75,33 @@ def _digest(value: object) -> str:
     return hashlib.sha256(json.dumps(value).encode()).hexdigest()[:16]
 
 
+def _weights_digest(runner: Runner) -> str:
+    """Of a sample of every weight, since a fine-tune may change only some."""
+    digest = hashlib.sha256()
+    for begin, end in runner.model.layout.extents.values():
+        digest.update(runner.packed[begin:end][:4096].data)
+    return digest.hexdigest()
+
+
+def _state_file(folder: Path, corpus: Corpus, options: Options) -> Path:
+    """Named for all that training depends on: its state means nothing beside other data."""
+    settings = [value for name, value in vars(options).items() if name != "device"]
+    return folder / f"state-{_digest([settings, [file.name for file in corpus.files]])}.pt"
+
+
+def _require_memory(model: Model, options: Options) -> None:
+    hidden, width = model.hidden_size, options.width or model.hidden_size
+    rows = min(options.shortlist, model.vocabulary)
+    learned = (6 * hidden + 4 * width + rows) * width + rows * hidden
+    # Each has a gradient and two moments. The two tables are held as the target's and as written.
+    needed = 16 * learned + 4 * model.vocabulary * (hidden + 2 * width)
+    if needed > (available := available_memory()):
+        raise ValueError(
+            f"training needs {format_bytes(needed)} of memory, but {format_bytes(available)} is "
+            "available. Lower --width or --shortlist."
+        )
+
+
 def train(
     llm: LLM, prompts: Sequence[Prompt], held_out: Sequence[Prompt], output: Path, options: Options
 ) -> scoring.Acceptance:
@@ -82,26 +114,25 @@ def train(
     prompts = [each for each in prompts if tuple(each.tokens) not in reserved]
     if not prompts:
         raise ValueError("no prompt is left to train on, once some are held out")
+    _require_memory(model, options)
     origin = {
-        "model": hashlib.sha256(runner.packed[-(1 << 20) :].tobytes()).hexdigest(),
+        "model": _weights_digest(runner),
         "seed": options.seed,
         "list_of_prompts": _digest([[p.tokens for p in each] for each in (prompts, held_out)]),
         "max_tokens": options.max_tokens,
     }
     with open_workspace(output, origin) as folder:
         corpus, test = Corpus(folder, "training"), Corpus(folder, "held-out")
-        shape = [
-            options.n_predict,
-            options.width,
-            options.shortlist,
-            options.epochs,
-            options.samples,
-        ]
-        state = folder / f"state-{_digest([*shape, options.minutes])}.pt"
-        if not state.exists():  # Once training has begun, its data stays as it is.
-            _generate(llm, test, held_out, 1, math.inf, options)
+        _generate(llm, test, held_out, 1, 60 * options.minutes * SCORING_SHARE, options)
+        if not _state_file(folder, corpus, options).exists():
             seconds = 60 * options.minutes * GENERATING_SHARE - test.seconds
             _generate(llm, corpus, prompts, options.samples, seconds, options)
+        state = _state_file(folder, corpus, options)
+        others = [each for each in folder.glob("state-*.pt") if each != state]
+        if others and not state.exists():
+            logging.getLogger("forerun").warning(
+                "the flags or the data are new, so training starts anew"
+            )
         speculator = _new_speculator(runner, corpus, options)
         # Generating can overrun its share, since it finishes the texts that it has begun.
         left = max(60 * options.minutes - corpus.seconds - test.seconds, 15 * options.minutes)
@@ -116,6 +147,8 @@ def train(
             file.write(safetensors.torch.save(speculator.tensors(), {"format": "pt"}))
         with replacing(output / CONFIG_FILE) as file:
             file.write(json.dumps(speculator.config() | about, indent=2).encode() + b"\n")
+        for each in others:
+            each.unlink()
         written = SpeculatorModel.load(str(output), None, model, "auto", None)
         scorer = SpeculatorRunner(written, "cpu", scoring.ROWS_AT_ONCE, runner.num_threads)
         return scoring.score(scorer, test, corpus)
@@ -138,7 +171,7 @@ def _generate(
             detokenize=False,
         )
         jobs[number] = Job(prompt, params)
-    corpus.extend(llm, jobs, seconds, "Generating")
+    generate(llm, corpus, jobs, seconds)
 
 
 def _matrix(runner: Runner, weight: Weight) -> Any:

@@ -20,8 +20,14 @@ def open_workspace(output: Path, origin: Mapping[str, Any]) -> Iterator[Path]:
     """`origin` says what the data is made from. A folder that holds anything else is refused."""
     folder = output / "work"
     record, stamp = folder / "origin.json", {"format_version": FORMAT_VERSION, **origin}
-    if output.exists() and not folder.is_dir() and (not output.is_dir() or any(output.iterdir())):
-        raise ValueError(f"{output} is not an empty folder, nor one that a training run left")
+    if output.exists() and not record.exists():
+        # All that a run leaves if it is killed before it has written its record.
+        beginnings = {"work", "work/origin.json.lock", "work/origin.json.partial"}
+        contents = (path.relative_to(output).as_posix() for path in output.rglob("*"))
+        if not output.is_dir() or not all(name in beginnings for name in contents):
+            raise ValueError(
+                f"{output} is not an empty folder, and has no work/origin.json to resume from"
+            )
     try:
         lock = lock_for(record).acquire(blocking=False)
     except Timeout:
