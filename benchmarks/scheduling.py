@@ -1,14 +1,27 @@
-"""Time outside the native call, for each token, as the queue and the context grow."""
+"""Time outside the native call, for each token, as the queue and the context grow.
 
+The model is tiny. A real one's step flushes the CPU's caches, the more so at a long context, and
+that would be measured too.
+"""
+
+import json
 import random
 import statistics
-import sys
+import tempfile
 import time
+from pathlib import Path
 
 from forerun import LLM, SamplingParams
 from forerun.backends.cpu import CpuBackend
 
 STEPS = 200
+CONFIG = {
+    "model_type": "llama",
+    "vocab_size": 1000,
+    "max_position_embeddings": 8192,
+    **dict.fromkeys(("hidden_size", "intermediate_size"), 16),
+    **dict.fromkeys(("num_hidden_layers", "num_attention_heads"), 1),
+}
 
 
 def microseconds(llm: LLM, requests: int, context: int) -> float:
@@ -42,12 +55,14 @@ def microseconds(llm: LLM, requests: int, context: int) -> float:
     return statistics.median(outside)
 
 
-def main(model: str = "HuggingFaceTB/SmolLM2-135M-Instruct") -> None:
-    llm = LLM(model, quantization="q4_0", max_num_seqs=8)
+def main() -> None:
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "config.json").write_text(json.dumps(CONFIG))
+        llm = LLM(folder, load_format="dummy", max_num_seqs=8, num_threads=1)
     for requests, context in ((100, 8), (1000, 8), (1, 800), (1, 7900)):
         cost = microseconds(llm, requests, context)
         print(f"{requests:>5} requests of {context:>5} tokens: {cost:.0f} us a token")
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    main()

@@ -11,7 +11,7 @@ from forerun.sampling.sampler import NO_TOKEN, Logits
 from forerun.speculation.protocol import Context, Draft, Proposer
 
 # Once a draft is this unlikely to be right so far, a further token is not worth a pass.
-UNSURE_BELOW = 0.2
+UNSURE_BELOW = 0.4
 
 
 class SpeculatorProposer(Proposer):
