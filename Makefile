@@ -17,7 +17,7 @@ test: .venv/dev-installed
 # Compiles llama.cpp for this CPU, and checks tokenizers, files and perplexity against it.
 test-peer: .venv/dev-installed
 	CMAKE_ARGS=-DLLAVA_BUILD=OFF $(BIN)/pip install --quiet --editable '.[peer]'
-	$(BIN)/pytest -q tests/test_llama_cpp.py
+	$(BIN)/pytest -q -s tests/test_llama_cpp.py
 
 lint: .venv/dev-installed
 	$(BIN)/ruff check .
