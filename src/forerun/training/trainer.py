@@ -34,8 +34,9 @@ from forerun.training.module import ROWS_AT_ONCE, LstmSpeculator
 from forerun.training.workspace import open_workspace
 
 # Of the time: for all generating, and at most for the held-out prompts.
-GENERATING_SHARE, SCORING_SHARE = 0.55, 0.15
-TEMPERATURE = 0.7  # of a prompt's later continuations; its first is greedy
+GENERATING_SHARE, SCORING_SHARE = 0.6, 0.15
+# Drawn text teaches more than greedy text, which repeats itself; the labels are the model's anyway.
+TEMPERATURE = 0.8
 HELD_OUT_SHARE, MOST_HELD_OUT = 0.05, 32
 
 
@@ -123,10 +124,10 @@ def train(
     }
     with open_workspace(output, origin) as folder:
         corpus, test = Corpus(folder, "training"), Corpus(folder, "held-out")
-        _generate(llm, test, held_out, 1, 60 * options.minutes * SCORING_SHARE, options)
+        _generate(llm, test, held_out, 0, 60 * options.minutes * SCORING_SHARE, options)
         if not _state_file(folder, corpus, options).exists():
             seconds = 60 * options.minutes * GENERATING_SHARE - test.seconds
-            _generate(llm, corpus, prompts, options.samples, seconds, options)
+            _generate(llm, corpus, prompts * options.samples, TEMPERATURE, seconds, options)
         state = _state_file(folder, corpus, options)
         others = [each for each in folder.glob("state-*.pt") if each != state]
         if others and not state.exists():
@@ -158,14 +159,14 @@ def _generate(
     llm: LLM,
     corpus: Corpus,
     prompts: Sequence[Prompt],
-    samples: int,
+    temperature: float,
     seconds: float,
     options: Options,
 ) -> None:
     jobs = {}
-    for number, prompt in enumerate(list(prompts) * samples):
+    for number, prompt in enumerate(prompts):
         params = SamplingParams(
-            temperature=0 if number < len(prompts) else TEMPERATURE,
+            temperature=temperature,
             seed=options.seed + number,
             max_tokens=options.max_tokens,
             detokenize=False,
