@@ -7,6 +7,8 @@ import transformers
 
 from forerun import LLM
 
+if not tiny.GPU:
+    os.environ |= {"TRITON_INTERPRET": "1", "CUDA_VISIBLE_DEVICES": ""}
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")
 transformers.logging.set_verbosity_error()
@@ -27,6 +29,12 @@ def empty_cache(tmp_path, monkeypatch):
 @pytest.fixture(scope="session")
 def llama(tmp_path_factory):
     return tiny.make_checkpoint(tmp_path_factory.mktemp("llama"))
+
+
+@pytest.fixture(scope="session", params=tiny.FAMILIES)
+def family(request, tmp_path_factory):
+    folder = tmp_path_factory.mktemp(request.param)
+    return tiny.make_checkpoint(folder, **tiny.FAMILIES[request.param])
 
 
 @pytest.fixture(scope="session")

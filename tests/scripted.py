@@ -27,7 +27,14 @@ class Oracle(Proposer):
         # It goes on past the answer's end, so that a stop falls inside the draft.
         rest = (answer[known:] + [5] * limit)[:limit]
         position = known - context.num_prompt_tokens
-        return [t if self._is_right(position + i) else (t + 1) % 333 for i, t in enumerate(rest)]
+        return [
+            token if self._is_right(position + i) else self._wrong(known + i)
+            for i, token in enumerate(rest)
+        ]
+
+    def _wrong(self, index):
+        """For every answer, since samples of one prompt can begin alike."""
+        return min(set(range(6, 333)) - {each[index] for each in self._answers if each[index:]})
 
 
 class Nonsense:

@@ -2,6 +2,7 @@
 
 import copy
 import json
+import os
 import random
 import shutil
 from pathlib import Path
@@ -18,6 +19,7 @@ from forerun.backends.step import Span, Step
 from forerun.training.module import LstmSpeculator
 
 SMOL_135M = "HuggingFaceTB/SmolLM2-135M-Instruct"
+GPU = os.environ.get("FORERUN_TEST_GPU")  # a device for tests/gpu, in place of the interpreter
 BOS, EOS = 0, 1
 # No size is a multiple of a vector, a block or a panel.
 SIZES = {
@@ -220,6 +222,11 @@ def logits_of(llm, tokens, chunk=256, pages=None):
         step = Step((Span(part, start, pages, len(part)),), wants_logits=True)
         rows.append(runner.backend.run(step).logits.copy())
     return np.concatenate(rows)
+
+
+def distance(found, expected):
+    """The root of the mean square, over that of `expected`."""
+    return float(np.sqrt(np.mean((found - expected) ** 2) / np.mean(expected**2)))
 
 
 def same_bits(first, second):

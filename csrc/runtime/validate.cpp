@@ -107,6 +107,7 @@ void validate_instruction(const Plan& plan, const Instruction& op) {
       return is.has_width(is.plain(op.input), is.weight(op.weight, false).columns);
     case Opcode::kLinear:
       is.product(op.weight);
+      require(op.gains == kAbsent, "a product cannot norm its input");
       if (op.gate != kAbsent) {
         is.product(op.gate);
         is.activation();

@@ -74,6 +74,9 @@ class Instruction(NamedTuple):
     layer: int = ABSENT
     window: int = 0  # positions that a query sees, itself included; 0 for all
     scalar: float = 0.0
+    # On a GPU, LINEAR reads plain rows, and norms them itself if it has these.
+    gains: int = ABSENT
+    epsilon: float = 0.0
 
 
 class Task(NamedTuple):
@@ -82,7 +85,9 @@ class Task(NamedTuple):
     instruction: int
     row_begin: int
     row_end: int
-    column_begin: int  # channels for LINEAR, KV heads for STORE_KV and ATTEND, otherwise unused
+    column_begin: (
+        int  # channels for LINEAR, KV heads for STORE_KV and ATTEND, tokens for a GPU's ARGMAX
+    )
     column_end: int
     signal: int  # the event that counts this task
     wait_begin: int  # a range of the plan's `waits`: the events that must be complete first

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self
 
+from forerun.config.devices import AttentionConfig, CompilationConfig, attention_backend, tuned_ops
 from forerun.config.engine import NEUTRAL_IN_CALLS, EngineConfig, check_vllm_arguments
 from forerun.config.speculative import SpeculativeConfig
 from forerun.engine import driver
@@ -43,6 +44,11 @@ class LLM:
         generation_config: str | None = None,
         speculative_config: Mapping[str, Any] | None = None,
         backend: str | None = None,
+        device: Any = None,
+        gpu_memory_utilization: float | None = None,
+        enforce_eager: bool | None = None,
+        compilation_config: CompilationConfig | Mapping[str, Any] | int | None = None,
+        attention_config: AttentionConfig | Mapping[str, Any] | None = None,
         num_threads: int | None = None,
         dump_plan: str | Path | None = None,
         **vllm_arguments: Any,
@@ -62,6 +68,11 @@ class LLM:
             enable_prefix_caching=enable_prefix_caching,
             generation_config=generation_config,
             backend=backend,
+            device=device,
+            gpu_memory_utilization=gpu_memory_utilization,
+            enforce_eager=enforce_eager,
+            tuned_ops=tuned_ops(compilation_config),
+            attention=attention_backend(attention_config),
             num_threads=num_threads,
             dump_plan=dump_plan,
         )

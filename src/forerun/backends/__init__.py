@@ -1,7 +1,1 @@
-"""Backends run a model's graph for one step."""
-
-from forerun.backends.cpu import CpuBackend
-from forerun.backends.eager import EagerBackend
-from forerun.backends.step import Backend
-
-BACKENDS: dict[str, type[Backend]] = {"cpu": CpuBackend, "eager": EagerBackend}
+"""Backends run a model's graph for one step. `target.py` chooses among them."""

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import json
 import time
-from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
@@ -12,14 +10,14 @@ from numpy.typing import NDArray
 
 from forerun import native
 from forerun.backends.profile import Profile
-from forerun.backends.step import Setup, Step, StepResult
-from forerun.files import replacing
+from forerun.backends.step import Setup, Step, StepResult, position_bytes
+from forerun.graph.cpu_tiles import CpuTiler
 from forerun.graph.fusion import fuse, select_early, stage_products
 from forerun.graph.lowering import Operand, lower
-from forerun.graph.ops import CacheShape, Weight
+from forerun.graph.ops import Weight
 from forerun.graph.plan import Plan, pack_records
 from forerun.graph.planner import build_plan, row_bucket
-from forerun.graph.verifier import verify
+from forerun.graph.verifier import dump
 from forerun.machine import reserve_memory
 
 if TYPE_CHECKING:
@@ -37,6 +35,8 @@ class _Installed(NamedTuple):
 
 
 class CpuBackend:
+    runs_ahead, device_bytes = False, 0
+
     def __init__(self, setup: Setup) -> None:
         self._setup = setup
         self._kernels = native.kernels()
@@ -44,16 +44,11 @@ class CpuBackend:
         staged = stage_products(select_early(setup.graph), setup.formats)
         self._listing = lower(fuse(staged, setup.formats))
         self._programs: dict[int, _Installed] = {}  # by row bucket
-        page_bytes = setup.page_size * self.position_bytes(setup.graph.cache)
+        page_bytes = setup.page_size * position_bytes(setup.graph.cache)
         self.cache = reserve_memory(setup.num_pages * page_bytes).view(np.uint16)
         self.scratch = reserve_memory(row_bucket(setup.max_rows) * self._listing.row_bytes)
         self.native_seconds = 0.0
         self.profile: Profile | None = None
-
-    @staticmethod
-    def position_bytes(cache: CacheShape) -> int:
-        padded_dim = cache.head_dim + -cache.head_dim % 16
-        return cache.layers * cache.heads * 2 * padded_dim * 2  # a key and a value, in float16
 
     def prepare(self, rows: int) -> None:
         if (bucket := row_bucket(rows)) not in self._programs:
@@ -86,10 +81,10 @@ class CpuBackend:
 
     def plan(self, rows: int) -> Plan:
         setup = self._setup
-        plan = build_plan(self._listing, setup.graph.cache, setup.formats, rows, setup.num_threads)
+        tiler = CpuTiler(self._listing, setup.graph.cache, setup.formats, rows, setup.num_threads)
+        plan = build_plan(self._listing, setup.graph.cache, rows, tiler)
         if setup.plan_folder:
-            verify(plan)
-            _dump(plan, setup.plan_folder)
+            dump(plan, setup.plan_folder)
         return plan
 
     def install(self, plan: Plan) -> None:
@@ -123,9 +118,3 @@ class CpuBackend:
         if format is None:
             return data, None, 1, operand.shape[0]
         return data, format.name, operand.shape[0], operand.shape[1]
-
-
-def _dump(plan: Plan, folder: Path) -> None:
-    folder.mkdir(parents=True, exist_ok=True)
-    with replacing(folder / f"plan-{plan.rows}-rows.json") as file:
-        file.write(json.dumps(plan.as_json()).encode())

@@ -8,9 +8,22 @@ from numpy.typing import NDArray
 from forerun.checkpoints.packed import PackedLayout
 from forerun.layout import PANEL_CHANNELS
 from forerun.machine import reserve_memory
+from forerun.quantization.blocks import SCHEMES, Blocks, Scheme
 from forerun.quantization.formats import FORMATS, pack_matrix
 
 PIECE_CHANNELS = 7 * PANEL_CHANNELS
+
+
+def _random_blocks(scheme: Scheme, columns: int, generator: np.random.Generator) -> Blocks:
+    """Not rounded from floats, which would take the native core."""
+    shape, levels = (PIECE_CHANNELS, -(-columns // scheme.unit_values)), 1 << scheme.bits
+    scales = generator.uniform(0.5, 1.5, (*shape, 1)) / (levels * columns**0.5)
+    return Blocks(
+        scheme,
+        generator.integers(1, levels, (*shape, scheme.unit_values), np.uint8),
+        (scales * [1, -levels / 2][: 1 + scheme.has_minimum]).astype(np.float16),
+        generator.integers(1, 3, (*shape, 2 * scheme.unit_blocks * scheme.has_factors), np.int8),
+    )
 
 
 def random_weights(layout: PackedLayout) -> NDArray[np.uint8]:
@@ -20,6 +33,8 @@ def random_weights(layout: PackedLayout) -> NDArray[np.uint8]:
 
     @cache
     def piece(format: str, columns: int) -> NDArray[np.uint8]:
+        if scheme := SCHEMES.get(format):
+            return pack_matrix(FORMATS[format], _random_blocks(scheme, columns, generator))
         values = generator.random((PIECE_CHANNELS, columns), np.float32) - np.float32(0.5)
         return pack_matrix(FORMATS[format], values / np.sqrt(np.float32(columns)))
 

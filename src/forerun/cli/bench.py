@@ -57,7 +57,8 @@ def _setting(args: argparse.Namespace, llm: LLM) -> dict[str, Any]:
         "format_version": 1,
         "model": args.model,
         "weights": runner.model.format_name,
-        "isa": native.isa_name(),
+        "backend": runner.target.label,
+        "isa": native.isa_name() if runner.target.backend == "cpu" else None,
         "threads": runner.num_threads,
         "rounds": args.rounds,
         "max_tokens": args.max_tokens,
@@ -65,7 +66,8 @@ def _setting(args: argparse.Namespace, llm: LLM) -> dict[str, Any]:
 
 
 def _heading(setting: dict[str, Any]) -> str:
-    return "{model}, {weights}, {isa}, {threads} threads, {rounds} rounds".format_map(setting)
+    where = "{isa}, {threads} threads" if setting["isa"] else "{backend}"
+    return f"{{model}}, {{weights}}, {where}, {{rounds}} rounds".format_map(setting)
 
 
 def _plain_speed(args: argparse.Namespace) -> dict[str, Any]:

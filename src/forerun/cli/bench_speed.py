@@ -14,7 +14,7 @@ from forerun.llm import LLM
 from forerun.machine import format_bytes
 
 OURS = "forerun"
-PEERS = ("llama.cpp", "transformers")
+PEERS = ("llama.cpp", "transformers", "eager")
 MEASURES = (*speed.workloads(1, 1, 1), START)
 
 
@@ -25,7 +25,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
         action="append",
         type=str.lower,
         choices=PEERS,
-        help="also run it; may be repeated",
+        help="also run it; eager is Forerun op by op; may be repeated",
     )
     add(
         "--measure",
@@ -74,11 +74,14 @@ def run(args: argparse.Namespace, llm: LLM, heading: str) -> dict[str, Any]:
 
 def _contenders(args: argparse.Namespace, llm: LLM, folder: Path) -> dict[str, Contender]:
     runner = llm._parts.engine.runner
-    arguments = {"model": args.model} | flags.given(args, flags.MODEL_FLAGS)
+    arguments = flags.model_arguments(args)
     contenders: dict[str, Contender] = {OURS: Forerun(llm, arguments)}
     for count in args.thread_sweep or ():
         changed = arguments | {"num_threads": count}
         contenders[f"{count} threads"] = Forerun(LLM(**changed), changed)
+    if "eager" in (args.peer or ()):
+        changed = arguments | {"enforce_eager": True, "dump_plan": None}
+        contenders["eager"] = Forerun(LLM(**changed), changed)
     if "llama.cpp" in (args.peer or ()):
         llama_cpp.library()
         model = runner.model
@@ -122,12 +125,13 @@ def _print_table(figures: Figures, works: dict[str, Work]) -> None:
                 cells = [f"{_ranged(own['seconds'], '.2f')} s"]
                 cells.append(f"peak memory {format_bytes(own['peak_bytes'].median)}")
             else:
+                pace = own["tokens_per_second"]
                 cells = [
-                    f"{_ranged(own['tokens_per_second'], '.1f')} tokens/s",
+                    f"{_ranged(pace, '.1f')} tokens/s, {1e3 / pace.median:.3g} ms each",
                     _nearest_limit(own),
                 ]
             if name != OURS:
                 cells.append(f"{OURS} is {_ranged(own['ratio'], '.2f')} times as fast")
             elif "python_share" in own:
                 cells.append(f"{own['python_share'].median:.1%} in Python")
-            print(f"  {name:<14}{cells[0]:<38}{cells[1]:<24}{''.join(cells[2:])}".rstrip())
+            print(f"  {name:<14}{cells[0]:<50}{cells[1]:<24}{''.join(cells[2:])}".rstrip())

@@ -8,7 +8,6 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, NoReturn
 
-from forerun.backends.cpu import CpuBackend
 from forerun.llm import LLM
 from forerun.sampling.params import SamplingParams
 
@@ -24,10 +23,25 @@ class Parser(argparse.ArgumentParser):
         dashed = [
             re.sub(r"^--[\w-]+(?==|$)", lambda m: m[0].replace("_", "-"), a) for a in args[:end]
         ]
-        return super().parse_intermixed_args(dashed + args[end:], namespace)
+        return super().parse_intermixed_args(_join_custom_ops(dashed) + args[end:], namespace)
 
     def error(self, message: str) -> NoReturn:
         self.exit(2, f"forerun: error: {message} (see `{self.prog} --help`)\n")
+
+
+def _join_custom_ops(words: list[str]) -> list[str]:
+    """Its value may be several words, and argparse would take -RMSNorm for a flag."""
+    joined: list[str] = []
+    for word in words:
+        if joined[-1:] == ["--custom-ops"] and not word.startswith("--"):
+            joined[-1] += f"={word}"
+        elif "".join(joined[-1:]).startswith("--custom-ops=") and re.fullmatch(
+            r"[+-][A-Za-z]\w\w+|all|none", word
+        ):
+            joined[-1] += f" {word}"
+        else:
+            joined.append(word)
+    return joined
 
 
 def json_object(text: str) -> dict[str, Any]:
@@ -75,7 +89,12 @@ MODEL_FLAGS: Flags = {
     "kv_cache_memory_bytes": (int, "the size of the cache"),
     "enable_prefix_caching": (bool, "reuse the pages of earlier prompts (on by default)"),
     "generation_config": (str, "vllm ignores the model's sampling defaults"),
-    "backend": (str, "cpu, or eager for the slow NumPy reference"),
+    "backend": (str, "cpu, triton, eager or a plug-in's name; by default the device's fastest"),
+    "device": (str, "auto, or PyTorch's name for one, such as cpu, cuda:1, xpu or mps"),
+    "gpu_memory_utilization": (float, "the most of a GPU's memory to take, from 0 to 1"),
+    "enforce_eager": (bool, "run op by op, and not as one kernel"),
+    "custom_ops": (str, "the ops that run on tuned kernels: all, none, +RMSNorm, all -RMSNorm"),
+    "attention_backend": (str, "CPU, EAGER, TRITON or a plug-in's name"),
     "num_threads": (int, "by default, the cores that this process may use"),
     "dump_plan": (str, "a folder that gets each plan as JSON"),
 }
@@ -164,13 +183,23 @@ def speculative_config(args: argparse.Namespace, default: str = "none") -> dict[
     return config
 
 
+def model_arguments(args: argparse.Namespace) -> dict[str, Any]:
+    """For `LLM`."""
+    arguments = {"model": args.model} | given(args, MODEL_FLAGS)
+    if "custom_ops" in arguments:
+        arguments["compilation_config"] = {"custom_ops": arguments.pop("custom_ops")}
+    if "attention_backend" in arguments:
+        arguments["attention_config"] = {"backend": arguments.pop("attention_backend")}
+    return arguments
+
+
 def load_llm(args: argparse.Namespace, speculation: str = "none") -> LLM:
     """`speculation` is the method unless a flag says otherwise."""
     speculative = speculative_config(args, speculation) if "spec_decode" in args else None
-    llm = LLM(args.model, seed=None, speculative_config=speculative, **given(args, MODEL_FLAGS))
+    llm = LLM(seed=None, speculative_config=speculative, **model_arguments(args))
     for backend in llm._parts.engine.runner.backends if args.recorder else ():
-        if not isinstance(backend, CpuBackend):
-            raise ValueError("--profile needs the cpu backend")
+        if not hasattr(backend, "profile"):
+            raise ValueError("--profile needs the persistent kernel; op by op, there are no tasks")
         backend.profile = args.recorder
     return llm
 

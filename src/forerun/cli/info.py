@@ -3,7 +3,8 @@
 import argparse
 
 from forerun import __version__, machine, native
-from forerun.backends.cpu import CpuBackend
+from forerun.backends.step import position_bytes
+from forerun.backends.target import Target
 from forerun.checkpoints.packed import SUFFIX
 from forerun.cli import flags
 from forerun.config.engine import EngineConfig
@@ -20,32 +21,34 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     settings = flags.given(args, flags.MODEL_FLAGS)
     config = EngineConfig.of(**{k: v for k, v in settings.items() if hasattr(EngineConfig, k)})
+    target = Target.of(config)
+    memory = target.available_memory(config.gpu_memory_utilization)
     cached = [path.stat().st_size for path in machine.cache_folder().glob(f"*{SUFFIX}*")]
     lines: dict[str, object] = {
         "forerun": __version__,
         "instruction set": f"{native.isa_name()} (of {', '.join(native.core().supported_isas())})",
         "threads": config.num_threads or machine.usable_cores(),
-        "available memory": format_bytes(machine.available_memory()),
+        "backend": target.label,
+        "available memory": format_bytes(memory),
         "weight cache": f"{machine.cache_folder()} ({format_bytes(sum(cached))})",
     }
     if args.model is not None:
         model = Model.load(args.model, args.revision, config.dtype, None, is_dummy=True)
-        lines |= {"model": args.model} | _needs(model, config)
+        lines |= {"model": args.model} | _needs(model, config, memory)
     for name, value in lines.items():
         print(f"{name:<18}{value}")
     return 0
 
 
-def _needs(model: Model, config: EngineConfig) -> dict[str, object]:
+def _needs(model: Model, config: EngineConfig, memory: int) -> dict[str, object]:
     graph = model.graph
     lossless = "stored" if model.is_quantized else model.format_name
     sizes = {lossless: model.layout.size}
     sizes |= {name: model.converted(config.dtype, name).layout.size for name in QUANTIZATIONS}
     chosen = config.quantization or lossless
-    per_token = CpuBackend.position_bytes(graph.cache)
+    per_token = position_bytes(graph.cache)
     length = config.max_model_len or model.context_length
     try:
-        memory = machine.available_memory()
         cache = size_cache(config, model.context_length, per_token, sizes[chosen], memory)
         verdict = f"yes, with a cache of up to {cache.num_pages * config.block_size} tokens"
     except ValueError as error:

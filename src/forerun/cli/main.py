@@ -10,7 +10,16 @@ from pathlib import Path
 
 from forerun import __version__
 from forerun.backends.profile import Profile
-from forerun.cli import bench, chat, compare, generate, info, quantize, train_speculator
+from forerun.cli import (
+    bench,
+    chat,
+    check_device,
+    compare,
+    generate,
+    info,
+    quantize,
+    train_speculator,
+)
 from forerun.cli.flags import Parser
 from forerun.files import check_output
 
@@ -22,6 +31,7 @@ COMMANDS = {
     "compare": compare,
     "quantize": quantize,
     "train-speculator": train_speculator,
+    "check-device": check_device,
 }
 
 
@@ -65,6 +75,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # A model writes any character.
     logging.basicConfig(format="%(name)s: %(message)s")
+    logging.getLogger("forerun").setLevel(logging.INFO)
     try:
         with _profiling(getattr(args, "profile", None)) as args.recorder:
             status: int = COMMANDS[words[0]].run(args)

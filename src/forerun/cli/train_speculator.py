@@ -40,7 +40,6 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
             metavar="N",
             help=text,
         )
-    add("--device", default="auto", help="PyTorch's, for the training itself")
     add("--seed", type=int, default=0, metavar="N")
 
 
@@ -57,7 +56,7 @@ def run(args: argparse.Namespace) -> int:
 
     counts = {name: getattr(args, name) for name in COUNTS}
     options = trainer.Options(
-        args.minutes, **counts, device=trainer.find_device(args.device), seed=args.seed
+        args.minutes, **counts, device=trainer.find_device(args.device or "auto"), seed=args.seed
     )
     llm = flags.load_llm(args)
     both: list[list[Prompt]] = []

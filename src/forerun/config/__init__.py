@@ -1,3 +1,5 @@
 """Configuration. Its modules are internal; only the names in `__all__` are public."""
 
-__all__: list[str] = []
+from forerun.config.devices import AttentionBackendEnum, AttentionConfig, CompilationConfig
+
+__all__ = ["AttentionBackendEnum", "AttentionConfig", "CompilationConfig"]

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from forerun.errors import check_choice, check_flag, check_int
+from forerun.config.devices import ALL_OPS
+from forerun.errors import check_choice, check_flag, check_float, check_int
 from forerun.layout import SLAB_POSITIONS
 from forerun.quantization.formats import FLOAT_FORMATS, QUANTIZATIONS
 
@@ -34,8 +35,6 @@ IGNORED_ARGUMENTS = frozenset(
         "disable_log_stats",
         "distributed_executor_backend",
         "enable_chunked_prefill",
-        "enforce_eager",
-        "gpu_memory_utilization",
         "max_logprobs",
         "max_seq_len_to_capture",
         "swap_space",
@@ -45,10 +44,7 @@ IGNORED_ARGUMENTS = frozenset(
 )
 # vLLM arguments that are accepted only at the values that ask for nothing more than we do.
 NEUTRAL_VALUES: dict[str, tuple[object, ...]] = {
-    "attention_config": (None,),
-    "compilation_config": (None,),
     "data_parallel_size": (1,),
-    "device": (None, "auto", "cpu"),
     "download_dir": (None,),
     "enable_lora": (None, False),
     "hf_token": (None, True),
@@ -111,7 +107,12 @@ class EngineConfig:
     kv_cache_memory_bytes: int | None = None
     enable_prefix_caching: bool = True
     generation_config: str = "auto"
-    backend: str = "cpu"
+    backend: str | None = None
+    device: str = "auto"
+    gpu_memory_utilization: float = 1.0
+    enforce_eager: bool = False
+    tuned_ops: frozenset[str] = ALL_OPS
+    attention: str | None = None
     num_threads: int | None = None
     dump_plan: Path | None = None
 
@@ -132,7 +133,12 @@ class EngineConfig:
             "generation_config", self.generation_config, ["auto", "vllm"]
         )
         self.load_format = check_choice("load_format", self.load_format, LOAD_FORMATS)
-        self.backend = str(self.backend).lower()
+        self.backend = None if self.backend is None else str(self.backend).lower()
+        self.device = str(self.device).strip().lower()
+        self.enforce_eager = check_flag("enforce_eager", self.enforce_eager)
+        self.gpu_memory_utilization = check_float(
+            "gpu_memory_utilization", self.gpu_memory_utilization, 0, 1, above=True
+        )
         self.enable_prefix_caching = check_flag("enable_prefix_caching", self.enable_prefix_caching)
         if self.max_model_len == -1:  # vLLM's way to say "whatever fits"
             self.max_model_len = None

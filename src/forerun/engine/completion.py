@@ -1,6 +1,6 @@
 """One sample's output. Every token goes through `commit`, the only place that stops a sample."""
 
-from collections.abc import Container, MutableSequence, Sequence
+from collections.abc import Collection, MutableSequence, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,13 +17,14 @@ class Completion:
         index: int,
         params: SamplingParams,
         max_tokens: int,
-        eos_tokens: Container[int],
+        eos_tokens: Collection[int],
         detokenizer: Detokenizer | None,
     ) -> None:
         self.index, self.max_tokens = index, max_tokens
         self._params, self._detokenizer = params, detokenizer
         self._eos_tokens = () if params.ignore_eos else eos_tokens
         self._stop_tokens = frozenset(params.stop_token_ids or ())
+        self.ending_tokens = self._stop_tokens.union(self._eos_tokens)
         self._stop_strings: Sequence[str] = params.stop or ()
         self.token_ids: list[int] = []
         self.finish_reason: str | None = None

@@ -8,6 +8,7 @@ from collections.abc import Sequence as Tokens
 
 from forerun.backends.step import Span, Step, StepResult
 from forerun.config.engine import EngineConfig
+from forerun.engine import ahead
 from forerun.engine.guard import Guard
 from forerun.engine.request import Request, Sequence
 from forerun.engine.scheduler import Batch, Scheduler
@@ -96,20 +97,42 @@ class Engine:
         if not batch.rows:
             return
         speculation = self.speculation
-        clock = speculation.drafter.clock if speculation else time.perf_counter
+        may_run_ahead = self.runner.backend.runs_ahead and (not speculation or speculation.lookup)
         try:
-            drafts = speculation.drafts(batch.rows) if speculation else {}
-            step = _step_for(batch, drafts)
-            if drafts:
-                self.runner.backend.prepare(sum([len(span.tokens) for span in step.spans]))
-            began = clock()
-            result = self.runner.backend.run(step)
-            seconds = clock() - began
+            if may_run_ahead and all(map(ahead.is_plain_decoding, batch.rows)):
+                self._run_ahead(batch)
+            else:
+                self._run(batch)
         except BaseException:
             while self.scheduler.running:  # Their pages may be half written.
                 self.scheduler.preempt_newest()
             raise
         self.counts["steps"] += 1
+
+    def _run_ahead(self, batch: Batch) -> None:
+        lookup = self.speculation.lookup if self.speculation else None
+        allowed = ahead.reserve(batch.rows, lookup, self.runner.max_rows)
+        result = self.runner.backend.run(_step_for(batch, {})._replace(ahead=allowed))
+        for sequence, rounds in zip(batch.rows, result.rounds, strict=True):
+            for num_drafted, picks in rounds:
+                # Of the draft's wrong part, only the length is known.
+                draft = [*picks[:-1], *[NO_TOKEN] * num_drafted][:num_drafted]
+                span = Span((0, *draft), len(sequence.tokens) - 1, (), 1 + num_drafted)
+                if not sequence.completion.finish_reason:  # as by a stop string
+                    self._commit(sequence, span, draft, StepResult(picks, None), 0)
+        if self.speculation:
+            self.speculation.catch_up()
+
+    def _run(self, batch: Batch) -> None:
+        speculation = self.speculation
+        clock = speculation.drafter.clock if speculation else time.perf_counter
+        drafts = speculation.drafts(batch.rows) if speculation else {}
+        step = _step_for(batch, drafts)
+        if drafts:
+            self.runner.backend.prepare(sum([len(span.tokens) for span in step.spans]))
+        began = clock()
+        result = self.runner.backend.run(step)
+        seconds = clock() - began
         verdicts, row = {}, 0
         for sequence, span in zip(batch.rows, step.spans, strict=True):
             draft = drafts.get(sequence, ())
@@ -218,4 +241,5 @@ class Engine:
             "num_requests_running": len(self.scheduler.running),
             "num_requests_waiting": len(self.scheduler.waiting) + len(self._arrived),
             "kv_cache_usage_perc": 1 - pages.num_free / pages.num_pages,
+            "device_memory_bytes": sum(each.device_bytes for each in self.runner.backends),
         }

@@ -4,6 +4,8 @@ import os
 from pathlib import Path
 from typing import NamedTuple
 
+from forerun.backends.step import Lookup
+from forerun.backends.target import Target
 from forerun.checkpoints.gguf.checkpoint import GgufCheckpoint
 from forerun.checkpoints.locate import locate
 from forerun.config.engine import EngineConfig
@@ -14,7 +16,7 @@ from forerun.engine.speculating import Speculation
 from forerun.runner.model import Model
 from forerun.runner.runner import Runner
 from forerun.speculation.drafter import Drafter
-from forerun.speculation.methods import method_of
+from forerun.speculation.methods import lookup_range, method_of
 from forerun.text.loading import byte_tokenizer, has_tokenizer, load_tokenizer
 from forerun.text.tokenizer import Tokenizer
 
@@ -34,6 +36,7 @@ def load(
     speculative: SpeculativeConfig | None,
 ) -> Loaded:
     """Reads the small files first, so that a fault in one shows before the weights are packed."""
+    target = Target.of(config)
     method = speculative and method_of(speculative)
     model = Model.load(
         os.fspath(name), revision, config.dtype, config.quantization, is_dummy=config.is_dummy
@@ -41,7 +44,7 @@ def load(
     tokenizer = tokenizer_of(model, tokenizer_name, chat_template)
     recipe = method.prepare(speculative, model, tokenizer) if speculative and method else None
 
-    runner = Runner(model, config, recipe.weight_bytes if recipe else 0)
+    runner = Runner(model, config, target, recipe.weight_bytes if recipe else 0)
     engine = Engine(runner, tokenizer, config)
     if speculative and recipe:
         drafter = Drafter(
@@ -52,6 +55,9 @@ def load(
             runner.max_rows,
         )
         engine.speculation = Speculation(drafter, model.vocabulary, recipe.needs_hidden_states)
+        if speculative.method == "ngram":
+            lengths = *lookup_range(speculative), drafter.longest
+            engine.speculation.lookup = Lookup(*lengths, takes_only_free_rows=speculative.adaptive)
     return Loaded(engine, Intake(model, tokenizer, runner.max_model_len, config), tokenizer)
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Mapping
 from collections.abc import Sequence as Tokens
 
+from forerun.backends.step import Lookup
 from forerun.engine.request import Sequence
 from forerun.speculation.drafter import Drafter, Outcome
 from forerun.speculation.protocol import Context, Verdict
@@ -18,6 +19,7 @@ class Speculation:
         self._contexts: dict[Sequence, Context] = {}
         self._decoding: dict[Sequence, int] = {}  # in this step, with their lengths before it
         self._rows = 0
+        self.lookup: Lookup | None = None  # if a backend that runs ahead can draft in its place
         self._has_prompt_rows = False
 
     def drafts(self, rows: Mapping[Sequence, int]) -> dict[Sequence, Tokens[int]]:
@@ -57,6 +59,12 @@ class Speculation:
         self.drafter.settle(outcomes, self._rows, None if self._has_prompt_rows else seconds)
         self.release_finished(self._decoding)
         self._decoding = {}
+
+    def catch_up(self) -> None:
+        """After a step that it had no part in."""
+        for sequence, context in self._contexts.items():
+            context.tokens += sequence.tokens[len(context.tokens) :]
+        self.release_finished()
 
     def release_finished(self, sequences: Iterable[Sequence] | None = None) -> None:
         for sequence in list(self._contexts) if sequences is None else sequences:

@@ -32,8 +32,9 @@ class Forerun:
 
     def __init__(self, llm: LLM, arguments: dict[str, Any]) -> None:
         """`arguments` are those that `llm` was made with."""
-        self._llm, self.description = llm, "through the Python API, text included"
-        self.python_share = 0.0  # of the last decoding
+        self._llm, label = llm, llm._parts.engine.runner.target.label
+        self.description = f"{label}, through the Python API, text included"
+        self.python_share: float | None = None  # of the last decoding, on the cpu backend
         context = min(START_CONTEXT, llm._parts.intake.max_model_len)
         self.start_script: str | None = (
             f"from forerun import LLM, SamplingParams\n"
@@ -60,17 +61,21 @@ class Forerun:
                 engine.step()
             native_before = backend.native_seconds if isinstance(backend, CpuBackend) else 0
             began, tokens_before = time.perf_counter(), engine.counts["generation_tokens"]
-            for _ in range(steps):
+            made = 0  # A backend that runs ahead makes several tokens in a step.
+            while made < steps * len(prompts):
                 engine.step()
                 engine.guard.run(lambda: [request.take() for request in requests])
+                made, earlier = engine.counts["generation_tokens"] - tokens_before, made
+                if made == earlier or made % len(prompts):
+                    raise ValueError(
+                        f"the engine's limits do not let {len(prompts)} sequences run at once"
+                    )
             seconds = time.perf_counter() - began
         finally:
             engine.abort(requests)
-        if engine.counts["generation_tokens"] - tokens_before != steps * len(prompts):
-            raise ValueError(f"the engine's limits do not let {len(prompts)} sequences run at once")
-        native = backend.native_seconds - native_before if isinstance(backend, CpuBackend) else 0
-        self.python_share = 1 - native / seconds
-        return seconds
+        if isinstance(backend, CpuBackend):
+            self.python_share = 1 - (backend.native_seconds - native_before) / seconds
+        return seconds * steps * len(prompts) / made
 
 
 class LlamaCppPeer:
@@ -128,15 +133,22 @@ class LlamaCppPeer:
 class TransformersPeer:
     def __init__(self, llm: LLM) -> None:
         runner = llm._parts.engine.runner
-        self._model = Reference(runner).model
+        self._device, dtype = runner.target.device or "cpu", "float32"
+        if not runner.target.is_on_host and runner.model.format_name != "float32":
+            dtype = "float16" if runner.model.format_name == "float16" else "bfloat16"
+        self._model = Reference(runner, dtype, self._device).model
         import torch
 
         torch.set_num_threads(runner.num_threads)
-        self.has_our_formats = runner.model.format_name == "float32"
-        self.description = f"float32, on PyTorch {torch.__version__}"
+        self.has_our_formats = runner.model.format_name == dtype
+        self.description = f"{dtype}, on {self._device} with PyTorch {torch.__version__}"
         self._caches: dict[tuple[int, int], tuple[Any, Any]] = {}
         self.start_script: str | None = None
-        if (folder := runner.model.checkpoint.path).is_dir() and not runner.model.is_dummy:
+        if (
+            (folder := runner.model.checkpoint.path).is_dir()
+            and not runner.model.is_dummy
+            and runner.target.is_on_host
+        ):
             self.start_script = (
                 f"import torch, transformers\ntorch.set_num_threads({runner.num_threads})\n"
                 f"model = transformers.AutoModelForCausalLM.from_pretrained({str(folder)!r}, "
@@ -148,8 +160,9 @@ class TransformersPeer:
         import torch
 
         with torch.inference_mode():
-            result = self._model(torch.as_tensor(tokens), past_key_values=cache, logits_to_keep=1)
-        return result.logits.argmax(dim=2), result.past_key_values
+            ids = torch.as_tensor(tokens, device=self._device)
+            result = self._model(ids, past_key_values=cache, logits_to_keep=1)
+        return result.logits.argmax(dim=2).cpu(), result.past_key_values
 
     def prefill(self, tokens: list[int]) -> float:
         began = time.perf_counter()

@@ -1,9 +1,11 @@
 """What the hardware can do at best, and the least that a step asks of it."""
 
 import time
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 from forerun import native
+from forerun.backends.step import position_bytes
 from forerun.graph.fusion import select_early
 from forerun.graph.ops import Attention, Linear
 from forerun.quantization.blocks import SCHEMES
@@ -21,6 +23,10 @@ class Limits(NamedTuple):
     @classmethod
     def measure(cls, runner: Runner) -> "Limits":
         """With the model's threads. Reads its own weights in several ways, and keeps the best."""
+        if runner.target.device and (
+            runner.target.backend != "cpu" or not runner.target.is_on_host
+        ):
+            return cls._of_device(runner.target.device)
         kernels, pool = native.kernels(), native.thread_pool(runner.num_threads)
         data = runner.packed[:BYTES_PER_PROBE]
         passes = min(BYTES_PER_PROBE // data.size, 100)
@@ -39,6 +45,27 @@ class Limits(NamedTuple):
 
         return cls(max(reading(*p) for p in READ_PATTERNS), max(multiplying() for _ in range(3)))
 
+    @classmethod
+    def _of_device(cls, device: str) -> "Limits":
+        """The best of PyTorch's sum and copy, and its product of matrices."""
+        import torch
+
+        is_gpu = device != "cpu"
+        size, side = BYTES_PER_PROBE * (1 if is_gpu else 0.125), 8192 if is_gpu else 512
+        source, copy = torch.ones(2, int(size) // 4, device=device)
+        square = torch.ones(side, side, dtype=torch.half if is_gpu else None, device=device)
+
+        def seconds(work: Callable[[], Any], repeats: int = 8) -> float:
+            work().flatten()[0].item()  # which waits for the device
+            began = time.perf_counter()
+            for _ in range(repeats):
+                result = work()
+            result.flatten()[0].item()
+            return (time.perf_counter() - began) / repeats
+
+        bandwidth = max(size / seconds(source.sum), 2 * size / seconds(lambda: copy.copy_(source)))
+        return cls(bandwidth, side**3 / seconds(lambda: square @ square))
+
 
 class Demand(NamedTuple):
     bytes: float
@@ -54,9 +81,7 @@ class Demand(NamedTuple):
         seen = sum(
             min(cached, op.window or cached) for op in graph.ops if isinstance(op, Attention)
         )
-        cache_bytes = (
-            outputs * seen * runner.backend.position_bytes(graph.cache) / graph.cache.layers
-        )
+        cache_bytes = outputs * seen * position_bytes(graph.cache) / graph.cache.layers
         return cls(
             cache_bytes + sum(extents[op.weight][1] - extents[op.weight][0] for op in products),
             sum(op.width * op.x.width * (outputs if op.selected else rows) for op in products),

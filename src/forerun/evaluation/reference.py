@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from forerun.checkpoints.folder import text_name
 from forerun.errors import import_extra
 from forerun.models.rope import Rotary
-from forerun.quantization.formats import unpack_matrix
+from forerun.quantization.formats import panel_bytes
 from forerun.runner.model import Model
 from forerun.runner.runner import Runner
 
@@ -42,12 +42,14 @@ def _config_of(model: Model, transformers: Any) -> Any:
 
 
 class Reference:
-    def __init__(self, runner: Runner) -> None:
+    def __init__(self, runner: Runner, dtype: str = "float32", device: str = "cpu") -> None:
         """Where Forerun has rounded a weight, the reference gets the rounded one. What is left of
         a difference is then the engine's doing, and not the cost of quantization.
         """
         transformers = import_transformers()
         import torch
+
+        from forerun.backends.pytorch import to_device
 
         model, loader = runner.model, transformers.AutoModelForCausalLM
         is_loaded = model.checkpoint.path.is_dir() and not model.is_dummy
@@ -62,23 +64,24 @@ class Reference:
             is_long = runner.rope_length > Rotary.read(model.config).trained
             factors = rope["long_factor" if is_long else "short_factor"]
             rope.update(long_factor=factors, short_factor=factors)
-        options = {"config": config, "dtype": torch.float32, "trust_remote_code": False}
-        self.model = (
-            loader.from_pretrained(folder, **options)
-            if is_loaded
-            else loader.from_config(**options)
-        )
-        self.model.eval()
+        options = {"config": config, "dtype": getattr(torch, dtype), "trust_remote_code": False}
+        if is_loaded:
+            self.model = loader.from_pretrained(folder, **options).to(device).eval()
+        else:
+            with torch.device(device):
+                self.model = loader.from_config(**options).eval()
         parameters = {text_name(name): each for name, each in self.model.state_dict().items()}
         for weight, (begin, end) in model.layout.extents.items():
             format, data = model.layout.formats.get(weight), runner.packed[begin:end]
             if is_loaded and (not format or format.name in ("float32", model.stored[weight])):
                 continue
             if format:
-                values = unpack_matrix(format, data, *weight.shape)
+                channels, columns = weight.shape
+                panels = to_device(data.reshape(-1, panel_bytes(format, columns)), device)
+                values = format.unpack(panels, torch)[:channels, :columns]
             else:
-                values = data.view(np.float32) - np.float32(weight.less_one)
-            parameters[weight.name][weight.first_row :][: len(values)] = torch.from_numpy(values)
+                values = torch.from_numpy(data.view(np.float32) - np.float32(weight.less_one))
+            parameters[weight.name][weight.first_row :][: len(values)] = values
 
     def logits(self, tokens: list[int]) -> NDArray[np.float32]:
         """[tokens, vocabulary]"""

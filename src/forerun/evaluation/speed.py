@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from tqdm import tqdm
 
-from forerun.evaluation.contenders import Contender, Forerun
+from forerun.evaluation.contenders import Contender
 from forerun.evaluation.limits import Demand, Limits
 from forerun.evaluation.startup import start
 from forerun.runner.runner import Runner
@@ -95,8 +95,8 @@ def measure(
             if contenders[name].has_our_formats:
                 record(key, name, share_of_bandwidth=bandwidth, share_of_arithmetic=arithmetic)
             record(key, name, ratio=seconds[name] / seconds[names[0]])
-            if work.steps and isinstance(contender := contenders[name], Forerun):
-                record(key, name, python_share=contender.python_share)
+            if work.steps and (share := getattr(contenders[name], "python_share", None)):
+                record(key, name, python_share=share)
 
     for key, work in works.items():
         prompts = prompts_for(work)

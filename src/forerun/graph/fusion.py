@@ -44,6 +44,8 @@ class Product(Op):
     activation: Activation | None = None
     factor: float = 1
     residual: Op | None = None
+    gains: Weight | None = None  # It norms `x` itself, where that is not staged.
+    epsilon: float = 0.0
 
     def result_width(self) -> int:
         return self.weight.shape[0]
@@ -128,5 +130,17 @@ def fuse(graph: Graph, formats: Mapping[Weight, Format]) -> Graph:
         if readers[original] > 1:
             shared.add(result)
         return result
+
+    return graph.rewritten(rule)
+
+
+def unstage(graph: Graph) -> Graph:
+    """For a GPU, where one more event costs more than each product norming its own input."""
+
+    def rule(_: Op, op: Op) -> Op:
+        match op:
+            case Product(x=Stage() as stage):
+                return replace(op, x=stage.x, gains=stage.gains, epsilon=stage.epsilon)
+        return op
 
     return graph.rewritten(rule)

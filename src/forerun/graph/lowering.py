@@ -71,6 +71,8 @@ def lower(graph: Graph) -> Listing:
                     bias=operand(op.bias),
                     activation=ABSENT if op.activation is None else op.activation,
                     scalar=op.factor,
+                    gains=operand(op.gains),
+                    epsilon=op.epsilon,
                 )
             case ops.Rope():
                 return [Instruction(Opcode.ROPE, buffer_of[op], sources[0], angles=sources[1])]
@@ -94,7 +96,8 @@ def lower(graph: Graph) -> Listing:
 
     instructions = [instruction for op in graph.ops for instruction in instructions_of(op)]
     logits = buffer_of[graph.logits]
-    instructions.append(Instruction(Opcode.ARGMAX, input=logits))
+    if graph.picks_tokens:
+        instructions.append(Instruction(Opcode.ARGMAX, input=logits))
     states, inputs = ([buffer_of[op] for op in each] for each in (graph.states, graph.inputs))
     return Listing(buffers, instructions, list(operands), row_bytes, logits, states, inputs)
 

@@ -172,6 +172,7 @@ class Graph:
     cache: CacheShape
     states: tuple[Op, ...] = ()  # Further results. A decoder's is its hidden state, after the norm.
     inputs: tuple[Op, ...] = ()
+    picks_tokens: bool = True  # If not, `logits` is just its result, and no argmax is taken.
 
     @cached_property
     def ops(self) -> list[Op]:
@@ -211,4 +212,4 @@ class Graph:
             is_same = inputs == op.inputs()
             replaced[op] = rule(op, op if is_same else replace(op, **inputs))  # type: ignore[arg-type]
         states, given = (tuple(replaced[op] for op in each) for each in (self.states, self.inputs))
-        return Graph(replaced[self.logits], self.cache, states, given)
+        return replace(self, logits=replaced[self.logits], states=states, inputs=given)

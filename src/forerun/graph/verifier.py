@@ -3,12 +3,15 @@
 It works from each task's own tile and byte addresses, and shares no logic with the planner.
 """
 
+import json
 from collections import Counter, defaultdict
 from collections.abc import Iterator
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
+from forerun.files import replacing
 from forerun.graph.plan import Plan
 from forerun.layout import ABSENT, TILE_ROWS, Encoding, Instruction, Opcode, Task
 
@@ -35,6 +38,14 @@ def verify(plan: Plan) -> None:
     _check_values(plan)
     _check_tiling(plan)
     _check_races(plan, _completed_events(plan))
+
+
+def dump(plan: Plan, folder: Path) -> None:
+    """Verifies it, and writes it as JSON."""
+    verify(plan)
+    folder.mkdir(parents=True, exist_ok=True)
+    with replacing(folder / f"plan-{plan.rows}-rows.json") as file:
+        file.write(json.dumps(plan.as_json()).encode())
 
 
 def _sources(op: Instruction) -> list[int]:
@@ -75,6 +86,8 @@ def _check_tiling(plan: Plan) -> None:
         tiles[task.instruction].append(task)
     for index, op in enumerate(plan.instructions):
         columns = _columns(plan, op)
+        if op.opcode == Opcode.ARGMAX and any(task.column_end for task in tiles[index]):
+            columns = plan.buffers[op.input].width
         # Rectangles tile another exactly if their corners, signed in turn, add up to its corners.
         corners: Counter[tuple[int, int]] = Counter()
         whole = Task(index, 0, plan.rows, 0, columns, 0, 0, 0)

@@ -1,7 +1,7 @@
 """Block-quantized weights, apart from any layout in memory."""
 
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -64,17 +64,25 @@ class Blocks(NamedTuple):
     scales: NDArray[np.float16]
     factors: NDArray[np.int8]  # [channel, unit, 2 a block], or [channel, unit, 0]
 
-    def values(self) -> NDArray[np.float32]:
+    def group_scales(self, xp: Any = np) -> NDArray[np.float32]:
+        """[channel, unit, group, 1 or 2]. With PyTorch for `xp`, the fields are its tensors."""
+        scales: NDArray[np.float32] = xp.asarray(
+            self.scales, dtype=xp.float32, device=self.scales.device
+        )[:, :, None, :]
+        if self.scheme.has_factors:
+            return scales * self.factors.reshape(*scales.shape[:2], -1, scales.shape[3])
+        return scales
+
+    def values(self, xp: Any = np) -> NDArray[np.float32]:
         """[channel, input]"""
-        scheme, (channels, units, _) = self.scheme, self.codes.shape
-        scales = self.scales.astype(np.float32)[:, :, None, :]  # [channel, unit, group, 1 or 2]
-        if scheme.has_factors:
-            scales = scales * self.factors.reshape(channels, units, -1, scales.shape[3])
-        groups = self.codes.reshape(*scales.shape[:3], -1).astype(np.float32)
-        values = (groups - np.float32(scheme.zero_point)) * scales[..., :1]
-        if scheme.has_minimum:
+        scales = self.group_scales(xp)
+        groups = self.codes.reshape(*scales.shape[:3], -1)
+        values = (
+            xp.asarray(groups, dtype=xp.float32, device=groups.device) - self.scheme.zero_point
+        ) * scales[..., :1]
+        if self.scheme.has_minimum:
             values += scales[..., 1:]
-        matrix: NDArray[np.float32] = values.reshape(channels, -1)
+        matrix: NDArray[np.float32] = values.reshape(len(scales), -1)
         return matrix
 
 

@@ -37,8 +37,8 @@ class Format(Protocol):
         Raises OverflowError if a value is beyond the format's range.
         """
 
-    def unpack(self, panels: NDArray[np.uint8]) -> NDArray[np.float32]:
-        """[panels, bytes] -> [channels, inputs], padding included."""
+    def unpack(self, panels: Any, xp: Any = np) -> Any:
+        """[panels, bytes] -> float32 [channels, inputs], padding included, in NumPy or PyTorch."""
 
 
 @dataclass(frozen=True)
@@ -61,12 +61,11 @@ class FloatFormat:
         panels = runs.reshape(-1, PANEL_CHANNELS, runs.shape[1]).transpose(0, 2, 1)
         return np.ascontiguousarray(panels).reshape(len(panels), -1).view(np.uint8)
 
-    def unpack(self, panels: NDArray[np.uint8]) -> NDArray[np.float32]:
-        values = panels.view(float_type(self.name)).reshape(
-            len(panels), -1, PANEL_CHANNELS, self.run
-        )
-        by_channel: NDArray[np.float32] = values.transpose(0, 2, 1, 3).astype(np.float32, order="C")
-        return by_channel.reshape(len(panels) * PANEL_CHANNELS, -1)
+    def unpack(self, panels: Any, xp: Any = np) -> Any:
+        values = panels.view(float_type(self.name) if xp is np else getattr(xp, self.name))
+        by_channel = values.reshape(len(panels), -1, PANEL_CHANNELS, self.run).swapaxes(1, 2)
+        flat = by_channel.reshape(len(panels) * PANEL_CHANNELS, -1)
+        return xp.asarray(flat, dtype=xp.float32, device=flat.device)
 
 
 @dataclass(frozen=True)
@@ -126,30 +125,29 @@ class BlockFormat:
         ]
         return np.concatenate(parts, axis=2).reshape(channels // PANEL_CHANNELS, -1)
 
-    def unpack(self, panels: NDArray[np.uint8]) -> NDArray[np.float32]:
+    def unpack(self, panels: Any, xp: Any = np) -> Any:
+        return self.blocks(panels, xp).values(xp)
+
+    def blocks(self, panels: Any, xp: Any = np) -> Blocks:
         units = panels.reshape(len(panels), -1, self.unit_bytes)
-        shape = len(panels) * PANEL_CHANNELS, units.shape[1]
+        shape = units.shape[:2]
 
-        def by_channel(field: NDArray[np.uint8], dtype: Any) -> NDArray[Any]:
-            items = np.ascontiguousarray(field).view(dtype)
-            items = items.reshape(
-                *units.shape[:2], items.shape[2] // PANEL_CHANNELS, PANEL_CHANNELS
-            )
-            return np.ascontiguousarray(items.transpose(0, 3, 1, 2)).reshape(*shape, items.shape[2])
+        def by_channel(field: Any, run: int = 1) -> Any:
+            count = field.shape[2] // (PANEL_CHANNELS * run)
+            items = xp.moveaxis(field.reshape(*shape, count, PANEL_CHANNELS, run), 3, 1)
+            return items.reshape(shape[0] * PANEL_CHANNELS, shape[1], count * run)
 
-        scales, factors, codes = np.split(
-            units, PANEL_CHANNELS * np.cumsum(self._field_bytes[:2]), 2
-        )
-        lines = by_channel(codes, np.uint32).reshape(*shape, -1, self.scheme.bits)
-        quads = np.zeros((*lines.shape[:3], 8), np.uint32)
+        scales_end, factors_end = (PANEL_CHANNELS * sum(self._field_bytes[:n]) for n in (1, 2))
+        lines = units[..., factors_end:].reshape(*shape, -1, self.scheme.bits, 4 * PANEL_CHANNELS)
+        quads: list[Any] = [0] * 8
         for quad, line, shift, mask in _pieces(self.scheme.bits):
-            quads[..., quad] |= lines[..., line] >> shift & mask
+            quads[quad] = lines[:, :, :, line] >> shift & (mask & 0xFF) | quads[quad]
         return Blocks(
             self.scheme,
-            quads.view(np.uint8).reshape(*shape, -1),
-            by_channel(scales, np.float16),
-            by_channel(factors, np.int8),
-        ).values()
+            by_channel(xp.stack(quads, axis=3).reshape(*shape, -1), run=4),
+            by_channel(units[..., :scales_end].view(xp.float16)),
+            by_channel(units[..., scales_end:factors_end].view(xp.int8)),
+        )
 
 
 def _pieces(bits: int) -> Iterator[tuple[int, int, int, int]]:
@@ -202,4 +200,5 @@ def pack_matrix(format: Format, rows: Rows) -> NDArray[np.uint8]:
 def unpack_matrix(
     format: Format, data: NDArray[np.uint8], channels: int, columns: int
 ) -> NDArray[np.float32]:
-    return format.unpack(data.reshape(-1, panel_bytes(format, columns)))[:channels, :columns]
+    matrix: NDArray[np.float32] = format.unpack(data.reshape(-1, panel_bytes(format, columns)))
+    return matrix[:channels, :columns]

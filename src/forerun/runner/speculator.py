@@ -7,8 +7,8 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from forerun.backends import BACKENDS
 from forerun.backends.step import Setup, Span, Step, StepResult
+from forerun.backends.target import Target
 from forerun.checkpoints.folder import ConfigOnly
 from forerun.checkpoints.locate import locate
 from forerun.checkpoints.packed import PackedLayout, WeightFile
@@ -86,7 +86,7 @@ class SpeculatorModel:
 
 
 class SpeculatorRunner:
-    def __init__(self, model: SpeculatorModel, backend: str, max_rows: int, threads: int) -> None:
+    def __init__(self, model: SpeculatorModel, target: Target, max_rows: int, threads: int) -> None:
         self.model, layout = model, model.layout
         packed = WeightFile("speculator", model.checkpoint, layout).map(threads)
 
@@ -94,7 +94,7 @@ class SpeculatorRunner:
             weights = {w: packed[slice(*layout.extents[w])] for w in graph.weights}
             return Setup(graph, layout.formats, weights, 1, SLAB_POSITIONS, max_rows, threads)
 
-        backends = {graph: BACKENDS[backend](setup(graph)) for graph in dict.fromkeys(model.graphs)}
+        backends = {graph: target.build(setup(graph)) for graph in dict.fromkeys(model.graphs)}
         self.backends = [backends[graph] for graph in model.graphs]
 
     def first_states(self, hidden: NDArray[np.float32]) -> States:

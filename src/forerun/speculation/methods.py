@@ -37,9 +37,14 @@ class Method(NamedTuple):
     keys: tuple[str, ...]
 
 
-def _ngram(config: SpeculativeConfig) -> list[Proposer]:
+def lookup_range(config: SpeculativeConfig) -> tuple[int, int]:
+    """The shortest and the longest match."""
     longest = config.prompt_lookup_max or max(8, config.prompt_lookup_min or 0)
-    return [NgramProposer(config.prompt_lookup_min or min(2, longest), longest)]
+    return config.prompt_lookup_min or min(2, longest), longest
+
+
+def _ngram(config: SpeculativeConfig) -> list[Proposer]:
+    return [NgramProposer(*lookup_range(config))]
 
 
 def _auto(config: SpeculativeConfig) -> list[Proposer]:
@@ -90,10 +95,10 @@ def _speculator(config: SpeculativeConfig, target: Model, _: Tokenizer) -> Recip
             f"but the speculator {config.model} predicts {steps} tokens (its n_predict)"
         )
 
-    def build(target: Runner) -> list[Proposer]:
-        rows = min(target.max_rows, target.config.max_num_seqs)
-        runner = SpeculatorRunner(model, target.config.backend, rows, target.num_threads)
-        target.backends += runner.backends
+    def build(main: Runner) -> list[Proposer]:
+        rows = min(main.max_rows, main.config.max_num_seqs)
+        runner = SpeculatorRunner(model, main.target, rows, main.num_threads)
+        main.backends += runner.backends
         suffix = [SuffixProposer(config)] if config.enable_suffix_decoding else []
         return [SpeculatorProposer(runner, stops_when_unsure=config.adaptive), *suffix]
 

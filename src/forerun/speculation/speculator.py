@@ -30,7 +30,7 @@ class SpeculatorProposer(Proposer):
         states = self.runner.first_states(np.array([each._hidden_state for each in contexts]))
         for step in range(self.runner.model.shape.steps):
             newest = [(tokens[index] or contexts[index].tokens)[-1] for index in active]
-            picks, logits, states = self.runner.run(step, newest, states)
+            picks, logits, states, _ = self.runner.run(step, newest, states)
             assert logits is not None
             going = []
             for row, index in enumerate(active):

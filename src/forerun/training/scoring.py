@@ -41,7 +41,7 @@ def score(runner: SpeculatorRunner, held_out: Corpus, training: Corpus) -> Accep
             places = starts[first : first + ROWS_AT_ONCE]
             states = runner.first_states(hidden[places].astype(np.float32))
             for step in range(shape.steps):
-                picks, _, states = runner.run(step, tokens[places].tolist(), states)
+                picks, _, states, _ = runner.run(step, tokens[places].tolist(), states)
                 drafted = np.array(picks) if shortlist is None else shortlist[picks]
                 is_right = drafted == tokens[places + 1]
                 tried[step] += len(places)

@@ -14,6 +14,7 @@ import numpy as np
 import safetensors.torch
 import torch
 
+from forerun.backends.pytorch import checked_device
 from forerun.checkpoints.folder import CONFIG_FILE, SINGLE_FILE
 from forerun.engine.request import Prompt
 from forerun.files import replacing
@@ -63,13 +64,7 @@ def find_device(name: str) -> Any:
             if torch.backends.mps.is_available()
             else "cpu"
         )
-    try:
-        torch.ones(1, device=name).item()
-    except (RuntimeError, AssertionError, ImportError) as error:
-        raise ValueError(
-            f"PyTorch cannot use the device {name!r}: {str(error).splitlines()[0]}"
-        ) from None
-    return torch.device(name)
+    return torch.device(checked_device(name))
 
 
 def _digest(value: object) -> str:
@@ -151,7 +146,7 @@ def train(
         for each in others:
             each.unlink()
         written = SpeculatorModel.load(str(output), None, model, "auto", None)
-        scorer = SpeculatorRunner(written, "cpu", scoring.ROWS_AT_ONCE, runner.num_threads)
+        scorer = SpeculatorRunner(written, runner.target, scoring.ROWS_AT_ONCE, runner.num_threads)
         return scoring.score(scorer, test, corpus)
 
 

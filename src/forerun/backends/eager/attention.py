@@ -1,0 +1,69 @@
+"""The definition of attention, for one layer and its pages."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from forerun.backends.eager.kernels import Rows, Tensor
+from forerun.backends.eager.maths import cast
+from forerun.backends.eager.spaces import Arrays
+from forerun.backends.step import Setup, Span
+from forerun.graph.ops import Attention
+
+LARGEST_HALF = float(np.finfo(np.float16).max)
+
+
+class _View(NamedTuple):
+    """What one span sees of the cache."""
+
+    slots: Tensor  # of its sequence's positions, from the first that any of its rows sees
+    visible: Tensor  # [row, slot]
+
+
+class PagedAttention:
+    def __init__(self, arrays: Arrays, setup: Setup, op: Attention) -> None:
+        self._arrays, self._page_size = arrays, setup.page_size
+        self.scale, self._window = op.scale, op.window
+        _, heads, head_dim = setup.graph.cache
+        # [slot, key or value, head, feature]
+        self.cache = arrays.empty_cache((setup.num_pages * setup.page_size, 2, heads, head_dim))
+        arrays.held_bytes += self.cache.nbytes
+
+    def __call__(self, rows: Rows, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+        xp, (_, _, heads, head_dim) = self._arrays.xp, self.cache.shape
+        for original, copy in rows.step.page_copies:
+            pages = self.cache.reshape(-1, self._page_size, 2, heads, head_dim)
+            pages[copy] = pages[original]
+        entries = cast(xp.stack([keys, values], axis=1), xp.float32)
+        entries = cast(entries.clip(-LARGEST_HALF, LARGEST_HALF), xp.float16)
+        key = self._arrays.name, self._window
+        views = rows.once(key, lambda: [self._view(span) for span in rows.step.spans])
+        results, begin = [], 0
+        for slots, visible in views:
+            end = begin + len(visible)
+            self.cache[slots[begin - end :]] = entries[begin:end].reshape(-1, 2, heads, head_dim)
+            seen = xp.moveaxis(self.cache[slots], 0, 2)
+            grouped = xp.moveaxis(
+                queries[begin:end].reshape(end - begin, heads, -1, head_dim), 0, 2
+            )
+            mixed = self.mix(grouped, seen[0], seen[1], visible)
+            results.append(xp.moveaxis(mixed, 2, 0).reshape(end - begin, -1))
+            begin = end
+        return cast(xp.concatenate(results), queries.dtype)
+
+    def mix(self, queries: Tensor, keys: Tensor, values: Tensor, visible: Tensor) -> Tensor:
+        """From queries [head, group, row, feature], and the others [head, slot, feature]."""
+        xp = self._arrays.xp
+        queries, keys, values = (cast(x, xp.float32) for x in (queries, keys, values))
+        scores = xp.where(visible, queries @ keys[:, None].swapaxes(2, 3) * self.scale, -np.inf)
+        weights = xp.exp(scores - xp.amax(scores, axis=3, keepdims=True))
+        return weights @ values[:, None] / weights.sum(axis=3, keepdims=True)
+
+    def _view(self, span: Span) -> _View:
+        end = span.start + len(span.tokens)
+        window = self._window or end
+        seen = np.arange(max(0, span.start + 1 - window), end)
+        slots = np.array(span.pages)[seen // self._page_size] * self._page_size
+        distance = np.arange(span.start, end)[:, None] - seen
+        visible = (distance >= 0) & (distance < window)
+        return _View(self._arrays.put(slots + seen % self._page_size), self._arrays.put(visible))

@@ -1,0 +1,110 @@
+"""Devices that other packages register. docs/plugins.md is the contract."""
+
+from collections.abc import Callable, Mapping
+from functools import cache
+from types import MappingProxyType
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from forerun.backends.eager.kernels import Gated, Kernel, Rows, Tensor, name_of
+from forerun.backends.step import Setup
+from forerun.config.devices import OP_NAMES, installed_plugins
+from forerun.errors import check_int
+from forerun.graph import ops
+from forerun.graph.ops import Weight
+from forerun.quantization.formats import FLOAT_FORMATS, unpack_matrix
+
+
+class Device:
+    dtypes: tuple[str, ...] = ("float32",)  # that it computes in, the preferred one first
+    block_size: int = 1  # A page of the cache holds a multiple of so many tokens.
+    ops: Mapping[str, Callable[..., Any]] = MappingProxyType({})
+
+    def upload(self, array: NDArray[np.float32], dtype: str) -> Any:
+        """A copy on the device, as one of its `dtypes`."""
+        raise NotImplementedError
+
+    def download(self, tensor: Any) -> NDArray[Any]:
+        raise NotImplementedError
+
+
+def load_plugin(name: str) -> Device:
+    """Raises, with the cause, if the plug-in or its device is not there."""
+    plugins = installed_plugins()
+    if name not in plugins:
+        known = ", ".join(plugins) or "none is installed"
+        raise ValueError(f"no plug-in has the name {name!r} ({known})")
+    try:
+        device: Device = plugins[name].load()()
+        check_int("its block_size", device.block_size, 1, 4096)
+        if unknown := set(device.ops) - set(OP_NAMES):
+            raise ValueError(f"its op {min(unknown)!r} is none of {', '.join(OP_NAMES)}")
+        if not device.dtypes or set(device.dtypes) - set(FLOAT_FORMATS):
+            raise ValueError(f"its dtypes must be some of {', '.join(FLOAT_FORMATS)}")
+    except Exception as error:  # It is another package's code.
+        raise ValueError(f"the device {name} cannot be used: {error}") from error
+    return device
+
+
+class PluginKernels:
+    """Both a set of kernels and their space."""
+
+    def __init__(self, name: str, device: Device, setup: Setup, dtype: str) -> None:
+        if dtype not in ("auto", *device.dtypes):
+            raise ValueError(f"{name} computes in {' or '.join(device.dtypes)}, and not in {dtype}")
+        self.name = self.label = name
+        self.space, self.held_bytes = self, 0
+        self._device, self._setup = device, setup
+        self.dtype = device.dtypes[0] if dtype == "auto" else dtype
+        self._weight = cache(self._uploaded)
+
+    def upload(self, rows: NDArray[np.float32]) -> Tensor:
+        return self._device.upload(np.ascontiguousarray(rows), self.dtype)
+
+    def download(self, tensor: Tensor) -> NDArray[np.float32]:
+        return np.asarray(self._device.download(tensor), np.float32)
+
+    def bind(self, op: ops.Op) -> Kernel | None:
+        function, cache_shape = self._device.ops.get(name_of(op)), self._setup.graph.cache
+        if function is None:
+            return None
+        match op:
+            case ops.Embed():
+                table = self._weight(op.table)
+                return lambda rows: function(table, rows.tokens)
+            case ops.RmsNorm(bias=None):
+                gains = self._weight(op.gains)
+                return lambda _, x: function(x, gains, op.epsilon)
+            case ops.Linear():
+                weight, bias = self._weight(op.weight), op.bias and self._weight(op.bias)
+                return lambda _, x: function(x, weight, bias)
+            case ops.Rope():
+                return lambda _, x, angles: function(x, angles, cache_shape.head_dim)
+            case Gated():
+                return lambda _, gate, up: function(gate, up)
+            case ops.Add() | ops.Multiply():
+                return lambda _, x, y: function(type(op).__name__.lower(), x, y)
+            case ops.Attention():
+                shape = self._setup.num_pages, self._setup.page_size, *cache_shape[1:]
+                layer = function(*shape, self.dtype)
+                self._count(2 * int(np.prod(shape)))
+
+                def attend(rows: Rows, *inputs: Tensor) -> Tensor:
+                    for original, copy in rows.step.page_copies:
+                        layer.copy_page(original, copy)
+                    spans = [(s.start, len(s.tokens), s.pages) for s in rows.step.spans]
+                    return layer.attend(*inputs, spans, op.scale, op.window)
+
+                return attend
+        return None
+
+    def _uploaded(self, weight: Weight) -> Tensor:
+        format, data = self._setup.formats.get(weight), self._setup.weights[weight]
+        values = unpack_matrix(format, data, *weight.shape) if format else data.view(np.float32)
+        self._count(values.size)
+        return self.upload(values)
+
+    def _count(self, values: int) -> None:
+        self.held_bytes += values * (4 if self.dtype == "float32" else 2)

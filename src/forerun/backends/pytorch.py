@@ -1,0 +1,144 @@
+"""PyTorch's devices, arrays and tuned ops. Nothing imports this unless a setting asks for it."""
+
+import logging
+import os
+import warnings
+from collections import Counter
+from collections.abc import Callable
+from functools import cache
+from importlib.util import find_spec
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch.nn import functional
+
+from forerun.backends.eager import maths
+from forerun.backends.eager.attention import PagedAttention
+from forerun.backends.eager.kernels import Gated, Kernel, Tensor
+from forerun.backends.eager.reference import Reference
+from forerun.backends.step import Setup
+from forerun.graph import ops
+from forerun.quantization.formats import FLOAT_FORMATS
+
+OLDEST_NVIDIA = 8, 0  # The first whose matrix units take bfloat16.
+
+
+def checked_device(name: str) -> str:
+    try:
+        device = torch.device(name)
+        torch.ones(1, device=device).item()
+    except (RuntimeError, AssertionError, ImportError) as error:
+        reason = str(error).partition("\n")[0].partition(". ")[0]
+        raise ValueError(f"PyTorch cannot use the device {name!r}: {reason}") from None
+    return "cpu" if device.type == "cpu" else str(device)
+
+
+def triton_obstacle(name: str) -> str:
+    """Why the triton backend cannot run there; empty if it can."""
+    device = torch.device(name)
+    if not find_spec("triton"):
+        return "it needs `pip install '.[devices]'`, on Linux"
+    if device.type == "cpu":
+        is_interpreted = os.environ.get("TRITON_INTERPRET") == "1"
+        return "" if is_interpreted else "it needs a GPU, or TRITON_INTERPRET=1 for its interpreter"
+    if device.type != "cuda":
+        return "the kernel is for NVIDIA's and AMD's GPUs"
+    if not torch.cuda.is_available():
+        return f"PyTorch {torch.__version__} finds no GPU"
+    if not torch.version.hip and torch.cuda.get_device_capability(device) < OLDEST_NVIDIA:
+        return f"{torch.cuda.get_device_name(device)} is older than Ampere"
+    return ""
+
+
+def free_memory(name: str, share: float) -> float | None:
+    """None for a device that does not tell, such as one that shares the host's memory."""
+    device = torch.device(name)
+    module = getattr(torch, device.type, None)
+    if module is None or not hasattr(module, "mem_get_info"):
+        return None
+    free, total = module.mem_get_info(device.index)
+    if hasattr(module, "memory_reserved"):  # What PyTorch has freed, it keeps for itself.
+        free += module.memory_reserved(device) - module.memory_allocated(device)
+    return float(min(free, share * total))
+
+
+def to_device(array: NDArray[Any], device: Any) -> Tensor:
+    with warnings.catch_warnings():  # of mapped weights being read-only; nothing writes them
+        warnings.simplefilter("ignore", UserWarning)
+        return torch.from_numpy(array).to(device)
+
+
+class TorchArrays:
+    xp, keeps_blocks, erf = torch, True, staticmethod(torch.erf)
+
+    def __init__(self, device: str, setup: Setup, dtype: str) -> None:
+        """Activations take the matrices' type, unless `dtype` names one."""
+        self.name, self.held_bytes = device, 0
+        commonest = Counter(each.name for each in setup.formats.values()).most_common(1)[0][0]
+        if dtype == "auto" and commonest in FLOAT_FORMATS:
+            dtype = commonest
+        elif dtype == "auto":
+            dtype = {"cpu": "float32", "mps": "float16"}.get(torch.device(device).type, "bfloat16")
+        self.dtype = getattr(torch, dtype)
+
+    def put(self, array: NDArray[Any]) -> Tensor:
+        return to_device(array, self.name)
+
+    def upload(self, rows: NDArray[np.float32]) -> Tensor:
+        return self.put(rows).to(self.dtype)
+
+    def download(self, tensor: Tensor) -> NDArray[np.float32]:
+        rows: NDArray[np.float32] = tensor.float().cpu().numpy()
+        return rows
+
+    def empty_cache(self, shape: tuple[int, ...]) -> Tensor:
+        return torch.empty(shape, dtype=torch.float16, device=self.name)
+
+
+@cache
+def _fused(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """Compiled at its first call. That takes a compiler for the device, which may be missing."""
+    compiled = torch.compile(function, dynamic=True)
+
+    def call(*arguments: Any) -> Tensor:
+        nonlocal compiled
+        try:
+            return compiled(*arguments)
+        except torch._dynamo.exc.TorchDynamoException as error:
+            logging.getLogger("forerun").warning(
+                "torch.compile failed, so %s runs unfused: %.200s", function.__name__, error
+            )
+            compiled = function
+            return function(*arguments)
+
+    return call
+
+
+class _FusedAttention(PagedAttention):
+    def mix(self, queries: Tensor, keys: Tensor, values: Tensor, visible: Tensor) -> Tensor:
+        heads, group, rows, size = queries.shape
+        mixed = functional.scaled_dot_product_attention(
+            queries.reshape(1, heads * group, rows, size),
+            keys[None].to(queries.dtype),
+            values[None].to(queries.dtype),
+            visible,
+            scale=self.scale,
+            enable_gqa=True,
+        )
+        return mixed.reshape(queries.shape)
+
+
+class TorchKernels(Reference):
+    """Fused attention, and the reference's own definitions, each compiled into one kernel."""
+
+    label = "PyTorch's tuned kernels"
+    attention = _FusedAttention
+
+    def bind(self, op: ops.Op) -> Kernel | None:
+        is_tuned = isinstance(op, ops.Attention | ops.RmsNorm | ops.Rope | Gated)
+        return super().bind(op) if is_tuned else None
+
+    def prepared(self, function: maths.Function) -> maths.Function:
+        return _fused(function)

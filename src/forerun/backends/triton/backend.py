@@ -1,0 +1,144 @@
+"""The GPU's backend: a step, or several of greedy decoding, is one launch of one kernel."""
+
+from contextlib import nullcontext
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from forerun.backends.profile import Profile
+from forerun.backends.pytorch import to_device
+from forerun.backends.step import Setup, Step, StepResult
+from forerun.backends.triton import records as r
+from forerun.backends.triton import steps, weights
+from forerun.backends.triton.common import IS_INTERPRETED
+from forerun.backends.triton.compiling import compile_for, current_target
+from forerun.backends.triton.kernel import persistent
+from forerun.backends.triton.program import WARPS, Program
+from forerun.files import replacing
+from forerun.graph.ops import Embed
+from forerun.graph.plan import Plan
+from forerun.graph.planner import row_bucket
+from forerun.graph.verifier import dump
+
+BLOCKS_PER_MULTIPROCESSOR = 2  # One loads weights while the other waits or finishes.
+MOST_POLLS = 1 << 24  # of one wait: some seconds, where the longest task takes milliseconds
+
+
+class _Installed(NamedTuple):
+    plan: Plan
+    tables: list[Any]
+    counters: Any
+
+
+class TritonBackend:
+    runs_ahead = True
+
+    def __init__(self, setup: Setup, device: str, result_type: Any = None) -> None:
+        """With a `result_type`, results stay on the device, in that type."""
+        self._setup, self._device, self._result_type = setup, torch.device(device), result_type
+        self.program = Program(setup, bool(torch.version.hip))
+        self._installed: dict[int, _Installed] = {}  # by row bucket
+        self.profile: Profile | None = None
+        self.most_polls, self._num_blocks = MOST_POLLS, 2
+        if self._device.type == "cuda":
+            count = torch.cuda.get_device_properties(device).multi_processor_count
+            self._num_blocks = BLOCKS_PER_MULTIPROCESSOR * count
+        tables = (op.table.shape[0] for op in setup.graph.ops if isinstance(op, Embed))
+        self._vocabulary = min(tables, default=1 << 31)
+        rows, (layers, heads, size) = row_bucket(setup.max_rows), setup.graph.cache
+        cache_shape = layers * 2 * heads, setup.num_pages, setup.page_size * size
+        try:
+            self._weights = weights.upload(self.program.listing.operands, setup, device)
+            self.cache = torch.empty(cache_shape, dtype=torch.float16, device=device)
+            self.scratch = torch.empty(rows * self.program.listing.row_bytes // 4, device=device)
+        except torch.OutOfMemoryError:
+            raise MemoryError(
+                f"{device} has too little memory for the weights and the cache. Lower "
+                "kv_cache_memory_bytes, or choose a smaller quantization."
+            ) from None
+        self._peaks = torch.empty(rows * int(r.PARTS) * 2, dtype=torch.int32, device=device)
+        self._no_timings = torch.empty(1, dtype=torch.int64, device=device)
+        self.device_bytes = self._weights.nbytes + self.cache.nbytes + self.scratch.nbytes
+
+    def prepare(self, rows: int) -> None:
+        if (bucket := row_bucket(rows)) not in self._installed:
+            self.install(self.plan(bucket))
+
+    def plan(self, rows: int) -> Plan:
+        plan = self.program.plan(rows)
+        if folder := self._setup.plan_folder:
+            dump(plan, folder)
+            with self._on_device():
+                compiled = compile_for(current_target(), self.program.constants(rows))
+            for name, text in compiled.texts.items():
+                with replacing(folder / f"kernel-{rows}-rows.{name}") as file:
+                    file.write(text.encode())
+        return plan
+
+    def install(self, plan: Plan) -> None:
+        tables = [to_device(table, self._device) for table in self.program.tables(plan)]
+        size = int(r.EVENTS) + len(plan.event_sizes) * int(r.LINE)
+        counters = torch.empty(size, dtype=torch.int32, device=self._device)
+        self._installed[plan.rows] = _Installed(plan, tables, counters)
+
+    def run(self, step: Step) -> StepResult:
+        setup, rows = self._setup, sum(len(span.tokens) for span in step.spans)
+        steps.check(step, setup.max_rows, self._vocabulary, setup.num_pages, setup.page_size)
+        lookup = step.ahead and step.ahead.lookup
+        most_rows = rows * (1 + lookup.length) if lookup else rows
+        self.prepare(most_rows)
+        installed = self._installed[row_bucket(most_rows)]
+        plan = installed.plan
+        for buffer, values in zip(plan.inputs, step.inputs, strict=True):
+            self._view(plan, buffer)[:rows] = torch.as_tensor(values[:rows], device=self._device)
+        for source, target in step.page_copies:
+            self.cache[:, target] = self.cache[:, source]
+        words = self._launch(installed, step, rows)
+        if step.ahead:
+            return StepResult([], None, rounds=steps.rounds_of(words, step))
+        picks = steps.picks_of(words)
+
+        def result(buffer: int) -> Any:
+            view = self._view(plan, buffer)[: len(picks)]
+            return view.to(self._result_type) if self._result_type else view.cpu().numpy()
+
+        logits = result(plan.logits) if step.wants_logits else None
+        return StepResult(picks, logits, list(map(result, plan.states)))
+
+    def _launch(self, installed: _Installed, step: Step, rows: int) -> list[int]:
+        """Returns the step's table as the kernel leaves it."""
+        plan, tables, counters = installed
+        table, num_tasks = to_device(steps.encode(step, plan.rows), self._device), len(tables[0])
+        timings = self._no_timings
+        if self.profile:
+            rounds = min(step.ahead.limits) if step.ahead else 1
+            timings = torch.zeros((rounds, num_tasks, 4), dtype=torch.int64, device=self._device)
+        counters.zero_()
+        constants = self.program.constants(plan.rows, self.profile is not None)
+        with self._on_device(), np.errstate(all="ignore"):  # The interpreter computes in NumPy.
+            persistent[(self._num_blocks,)](
+                *(*tables, self._weights, self.scratch, self.cache, table, counters),
+                *(self._peaks, timings, num_tasks, len(self.program.argmax_parts)),
+                self._setup.num_pages * self._setup.page_size,
+                self.most_polls,
+                **{name: r.for_kernel(value) for name, value in constants.items()},
+                num_warps=WARPS,
+            )
+        words: list[int] = table.tolist()
+        if stalled := words[r.STALLED]:
+            raise TimeoutError(
+                f"the kernel stalled at task {stalled - 1} of {num_tasks}. "
+                "enforce_eager=True runs the model without it."
+            )
+        for each in timings.cpu().numpy() if self.profile else ():
+            if self.profile and each.any():
+                self.profile.add(plan, rows, each[:-1])
+        return words
+
+    def _on_device(self) -> Any:
+        return nullcontext() if IS_INTERPRETED else torch.cuda.device(self._device)
+
+    def _view(self, plan: Plan, buffer: int) -> Any:
+        offset, stride, width, *_ = plan.buffers[buffer]
+        return self.scratch.as_strided((plan.rows, width), (stride // 4, 1), offset // 4)

@@ -1,0 +1,165 @@
+"""The persistent kernel: blocks claim a plan's tasks in order, round after round.
+
+Progress. A block waits only for tasks that come before its own. Blocks that are running hold those,
+since a block claims nothing until it runs. So no grid, however large, can deadlock. Each wait is
+bounded all the same, and one that runs out is reported to the host.
+
+Ordering. Let task A write what task B reads or overwrites; the plan then has a chain of events
+from A to B. Every thread of A's block passes a barrier after its stores, and then one thread adds
+to the event's counter, with release at the GPU's scope. The barrier orders the block's stores
+before that release, and a release is cumulative. Each addition is a read-modify-write, so the
+counter's final value continues the release sequence of every task that signals it. One thread of
+B's block reads that value with acquire, and a barrier then orders the block's loads after it. Thus
+A happens before B, and the relation is transitive along the chain. No load goes through the
+non-coherent cache. The cursor orders nothing, and is relaxed.
+
+Rounds. The last task of a round waits for all others, rewrites the step, and releases CLOSED. A
+block acquires that before it touches a task of the next round. So rounds never overlap, and the
+counters need no reset: an event of n tasks is complete in round i at n * (i + 1).
+"""
+
+import triton
+import triton.language as tl
+
+from forerun.backends.triton import attention, picking, products, rowwise
+from forerun.backends.triton import records as r
+from forerun.backends.triton.common import clock, field
+
+
+@triton.jit
+def _wait(counter: tl.tensor, target: tl.tensor, most_polls: tl.tensor) -> tl.tensor:
+    """The last value that it saw, which is below `target` only if the wait ran out."""
+    seen, polls = tl.atomic_add(counter, 0, sem="acquire", scope="gpu"), 0
+    while (seen < target) & (polls < most_polls):
+        seen = tl.atomic_add(counter, 0, sem="acquire", scope="gpu")
+        polls += 1
+    tl.debug_barrier()
+    return seen
+
+
+@triton.jit
+def _signal(counter: tl.tensor, amount: tl.tensor) -> None:
+    tl.debug_barrier()
+    tl.atomic_add(counter, amount, sem="release", scope="gpu")
+
+
+@triton.jit
+def _run(
+    task: tl.tensor,
+    records: tl.tensor,
+    weights: tl.tensor,
+    scratch: tl.tensor,
+    cache: tl.tensor,
+    step: tl.tensor,
+    peaks: tl.tensor,
+    num_slots: tl.tensor,
+    KINDS: tl.constexpr,
+    TILE: tl.constexpr,
+    HEADS: tl.constexpr,
+) -> None:
+    record = records + tl.load(task + r.INSTRUCTION) * r.RECORD
+    opcode, row, column = (
+        field(record, r.OPCODE),
+        tl.load(task + r.ROW_BEGIN),
+        tl.load(task + r.COLUMN_BEGIN),
+    )
+    rows = tl.load(step + tl.where(field(record, r.IS_SELECTED) > 0, r.NUM_SELECTED, r.NUM_ROWS))
+    end = tl.minimum(tl.load(task + r.ROW_END), rows)
+    if row < end:
+        if (opcode == r.LINEAR) | (opcode == r.EMBED):
+            kind = field(record, r.KIND)
+            for index in tl.static_range(KINDS.size):
+                if kind == index:
+                    if KINDS[index].is_table:
+                        products.embed(record, weights, scratch, step, row, end, KINDS[index])
+                    else:
+                        products.linear(
+                            record, weights, scratch, row, end, column, KINDS[index], TILE
+                        )
+        elif opcode == r.STORE_KV:
+            attention.store_kv(record, scratch, step, cache, num_slots, row, end, column, HEADS)
+        else:
+            while row < end:
+                if opcode == r.ATTEND:
+                    attention.attend(record, scratch, step, cache, num_slots, row, column, HEADS)
+                elif opcode == r.ANGLES:
+                    rowwise.angles(record, weights, scratch, step, row)
+                elif opcode == r.ARGMAX:
+                    picking.find_peak(
+                        record, scratch, peaks, row, column, tl.load(task + r.COLUMN_END)
+                    )
+                elif opcode != r.NORM:
+                    rowwise.elementwise(record, scratch, step, row)
+                elif field(record, r.SIZE) <= 256:
+                    rowwise.norm(record, weights, scratch, row, 16, 128)
+                else:
+                    rowwise.norm(record, weights, scratch, row, 1, 2048)
+                row += 1
+
+
+@triton.jit(do_not_specialize=["num_tasks", "num_parts", "num_slots", "most_polls"])
+def persistent(
+    tasks: tl.tensor,  # the plan's, and then the one that closes a round
+    waits: tl.tensor,  # (event, its size)
+    records: tl.tensor,
+    weights: tl.tensor,
+    scratch: tl.tensor,
+    cache: tl.tensor,
+    step: tl.tensor,
+    counters: tl.tensor,
+    peaks: tl.tensor,
+    timings: tl.tensor,  # a layout.Timing for each claim
+    num_tasks: tl.int32,
+    num_parts: tl.int32,
+    num_slots: tl.int32,
+    most_polls: tl.int32,
+    KINDS: tl.constexpr,
+    TILE: tl.constexpr,
+    HEADS: tl.constexpr,
+    IS_TIMED: tl.constexpr,
+    IS_AMD: tl.constexpr,
+) -> None:
+    closed = 0  # as this block last saw it
+    while closed < r.ENDED:
+        claimed = clock(IS_AMD) if IS_TIMED else 0
+        claim = tl.atomic_add(counters + r.CURSOR, 1, sem="relaxed", scope="gpu")
+        round, index = claim // num_tasks, claim % num_tasks
+        if closed < round:
+            closed = _wait(counters + r.CLOSED, round, most_polls)
+        task = tasks + index * r.TASK
+        is_ready, wait = closed >= round, tl.load(task + r.WAIT_BEGIN)
+        while is_ready & (closed < r.ENDED) & (wait < tl.load(task + r.WAIT_END)):
+            event = counters + r.EVENTS + tl.load(waits + 2 * wait) * r.LINE
+            target = tl.load(waits + 2 * wait + 1) * (round + 1)
+            is_ready = _wait(event, target, most_polls) >= target
+            wait += 1
+
+        if is_ready == 0:
+            tl.store(step + r.STALLED, index + 1)
+            tl.atomic_or(counters + r.CLOSED, r.ENDED, sem="relaxed", scope="gpu")
+            closed += r.ENDED
+        elif closed < r.ENDED:
+            began = clock(IS_AMD) if IS_TIMED else 0
+            if index == num_tasks - 1:
+                picking.pick(step, peaks, num_parts)
+                _signal(counters + r.CLOSED, 1 + picking.advance(step, round) * r.ENDED)
+            else:
+                _run(
+                    task,
+                    records,
+                    weights,
+                    scratch,
+                    cache,
+                    step,
+                    peaks,
+                    num_slots,
+                    KINDS,
+                    TILE,
+                    HEADS,
+                )
+                _signal(counters + r.EVENTS + tl.load(task + r.SIGNAL) * r.LINE, 1)
+            if IS_TIMED:
+                tl.store(timings + 4 * claim, tl.program_id(0))
+                tl.store(timings + 4 * claim + 1, claimed)
+                tl.store(timings + 4 * claim + 2, began)
+                tl.store(timings + 4 * claim + 3, clock(IS_AMD))

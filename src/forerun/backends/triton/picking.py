@@ -1,0 +1,136 @@
+"""The two stages of the argmax, and how one round of greedy decoding leads to the next.
+
+All threads of a block load a scalar, and one stores it. So a barrier stands between a load and a
+store to the same place, either way round.
+"""
+
+import triton
+import triton.language as tl
+
+from forerun.backends.triton import records as r
+from forerun.backends.triton.common import field, row_field, row_of
+
+BLOCK = r.constant(1024)
+LONGEST_RUN = r.constant(32)  # of one sequence's rows; engine/ahead.py keeps within it
+NONE = r.constant(1 << 30)
+
+
+@triton.jit
+def find_peak(
+    record: tl.tensor,
+    scratch: tl.tensor,
+    peaks: tl.tensor,
+    row: tl.tensor,
+    begin: tl.tensor,
+    end: tl.tensor,
+) -> None:
+    """Of some of a row's logits: its bits, and the lowest token that has it. NaN counts as inf."""
+    best, tokens = tl.full((BLOCK,), -float("inf"), tl.float32), tl.zeros((BLOCK,), tl.int32)
+    logits, first = row_of(scratch, record + r.INPUT, row), begin
+    while first < end:
+        columns = first + tl.arange(0, BLOCK)
+        x = tl.load(logits + columns, columns < end, -float("inf"))
+        x = tl.where(x == x, x, float("inf"))
+        tokens, best = tl.where(x > best, columns, tokens), tl.maximum(x, best)
+        first += BLOCK
+    peak, entry = tl.max(best), peaks + 2 * (row * r.PARTS + begin // field(record, r.SIZE))
+    tl.store(entry, peak.to(tl.int32, bitcast=True))
+    tl.store(entry + 1, tl.min(tl.where(best == peak, tokens, NONE)))
+
+
+@triton.jit
+def pick(step: tl.tensor, peaks: tl.tensor, num_parts: tl.tensor) -> None:
+    parts, row, rows = tl.arange(0, r.PARTS), 0, tl.load(step + r.NUM_SELECTED)
+    while row < rows:
+        entries = peaks + 2 * (row * r.PARTS + parts)
+        best = tl.load(entries, parts < num_parts, 0).to(tl.float32, bitcast=True)
+        best = tl.where(parts < num_parts, best, -float("inf"))
+        peak = tl.max(best)
+        token = tl.min(tl.where(best == peak, tl.load(entries + 1, parts < num_parts, NONE), NONE))
+        tl.store(row_field(step, row, r.PICK), tl.where(tl.abs(peak) < float("inf"), token, -1))
+        row += 1
+    tl.debug_barrier()
+
+
+@triton.jit
+def _accept(step: tl.tensor, sequence: tl.tensor, round: tl.tensor) -> tl.tensor:
+    """Adds the picks to the history, for as long as the draft was right. Says whether it ended."""
+    run, count = tl.arange(0, LONGEST_RUN), tl.load(sequence + r.COUNT)
+    rows, length = tl.load(sequence + r.FIRST_ROW) + run, tl.load(sequence + r.LENGTH)
+    picks = tl.load(row_field(step, rows, r.PICK), run < count, -1)
+    guesses = tl.load(row_field(step, rows + 1, r.TOKEN), run + 1 < count, -2)
+    ends = (picks < 0) | (length + run + 1 >= tl.load(sequence + r.LIMIT))
+    stops, stop = step + tl.load(sequence + r.STOPS), 0
+    while stop < tl.load(sequence + r.NUM_STOPS):
+        ends |= picks == tl.load(stops + stop)
+        stop += 1
+    last = tl.min(tl.where(ends | (picks != guesses), run, NONE))
+    log = step + tl.load(sequence + r.LOG) + 2 * round
+    tl.debug_barrier()
+    tl.store(step + tl.load(sequence + r.HISTORY) + length + run, picks, run <= last)
+    tl.store(sequence + r.LENGTH, length + last + 1)
+    tl.store(log, count - 1)
+    tl.store(log + 1, last + 1)
+    return tl.max((ends & (run == last)).to(tl.int32))
+
+
+@triton.jit
+def _look_up(step: tl.tensor, history: tl.tensor, length: tl.tensor) -> tl.tensor:
+    """The index after the latest of the longest matches of the history's end, or 0."""
+    best, follows, first = tl.load(step + r.SHORTEST), 0, 0
+    while first < length - 1:
+        ends = first + tl.arange(0, BLOCK)
+        matches, sizes, back = ends < length - 1, tl.zeros((BLOCK,), tl.int32), 0
+        while back < tl.minimum(tl.load(step + r.LONGEST), length - 1):
+            earlier = tl.load(history + ends - back, matches & (ends >= back), -1)
+            matches &= earlier == tl.load(history + length - 1 - back)
+            sizes += matches.to(tl.int32)
+            back += 1
+        longest = tl.max(sizes)
+        if longest >= best:
+            best, follows = longest, tl.max(tl.where(sizes == longest, ends, 0)) + 1
+        first += BLOCK
+    return follows
+
+
+@triton.jit
+def _lay_out(step: tl.tensor, sequence: tl.tensor, first_row: tl.tensor) -> tl.tensor:
+    """Writes the rows of its newest token and of any draft, and returns their number."""
+    history, length = step + tl.load(sequence + r.HISTORY), tl.load(sequence + r.LENGTH)
+    drafted = tl.minimum(tl.load(step + r.DRAFT), tl.load(sequence + r.LIMIT) - length - 1)
+    follows = 0
+    if drafted > 0:
+        follows = _look_up(step, history, length)
+    count, run = tl.where(follows > 0, drafted + 1, 1), tl.arange(0, LONGEST_RUN)
+    # A match near the end is a loop, and the draft goes on round it.
+    sources = tl.where(run > 0, follows + tl.maximum(run - 1, 0) % (length - follows), length - 1)
+    rows, is_live = first_row + run, run < count
+    tl.store(row_field(step, rows, r.TOKEN), tl.load(history + sources, is_live, 0), is_live)
+    positions = tl.load(sequence + r.ORIGIN) + length - 1 + run
+    tl.store(row_field(step, rows, r.POSITION), positions, is_live)
+    tl.store(row_field(step, rows, r.PAGES), tl.load(sequence + r.TABLE), is_live)
+    tl.store(row_field(step, rows, r.SELECTED), rows, is_live)
+    tl.store(sequence + r.FIRST_ROW, first_row)
+    tl.store(sequence + r.COUNT, count)
+    return count
+
+
+@triton.jit
+def advance(step: tl.tensor, round: tl.tensor) -> tl.tensor:
+    """Says whether this was the last round: as soon as one sequence ends, so that another can take
+    its place. Each round adds a token to each, so their limits bound the rounds.
+    """
+    count, sequences = tl.load(step + r.NUM_SEQUENCES), step + tl.load(step + r.SEQUENCES)
+    has_ended, index = (count == 0).to(tl.int32), 0
+    while index < count:
+        has_ended |= _accept(step, sequences + index * r.SEQUENCE, round)
+        index += 1
+    tl.debug_barrier()
+    if has_ended == 0:
+        rows, index = 0, 0
+        while index < count:
+            rows += _lay_out(step, sequences + index * r.SEQUENCE, rows)
+            index += 1
+        tl.store(step + r.NUM_ROWS, rows)
+        tl.store(step + r.NUM_SELECTED, rows)
+    return has_ended

@@ -1,0 +1,127 @@
+"""The tables that the kernel reads, and what it is compiled for. Each name is a field's index."""
+
+from collections.abc import Iterator
+from dataclasses import astuple, dataclass
+from functools import cache
+from typing import Any
+
+import triton
+import triton.language as tl
+
+from forerun import layout
+
+
+# The compiler reads no global but a constexpr; the interpreter mistakes `constexpr + tensor` for one.
+constant: Any = (lambda value: value) if triton.knobs.runtime.interpret else tl.constexpr
+
+
+def _constants(values: Any) -> Iterator[Any]:
+    return (constant(int(value)) for value in values)
+
+
+def _fields(count: int) -> Iterator[Any]:
+    """The indices, and then the record's size."""
+    return _constants(range(count + 1))
+
+
+EMBED, ANGLES, NORM, LINEAR, STORE_KV, ATTEND, ACTIVATE, ADD, MULTIPLY, SELECT, ARGMAX, SCALE = (
+    _constants(
+        layout.Opcode[name]
+        for name in (
+            *("EMBED", "ANGLES", "NORM", "LINEAR", "STORE_KV", "ATTEND", "ACTIVATE", "ADD"),
+            *("MULTIPLY", "SELECT", "ARGMAX", "SCALE"),
+        )
+    )
+)
+SILU, GELU_TANH, GELU, SIGMOID = _constants(layout.Activation)
+
+# int32, as layout.Task
+INSTRUCTION, ROW_BEGIN, ROW_END, COLUMN_BEGIN, COLUMN_END, SIGNAL, WAIT_BEGIN, WAIT_END, TASK = (
+    _fields(8)
+)
+# int64. A buffer is three fields, and an absent one has no width. Weights are offsets in bytes,
+# or negative. SIZE is a norm's group, attention's window, or the logits of one ARGMAX task.
+OFFSET, STRIDE, WIDTH, BUFFER = _fields(3)
+OUTPUT, INPUT, SECOND, TURNS = _constants(range(0, 12, 3))
+OPCODE, KIND, IS_SELECTED, WEIGHT, GATE, BIAS, GAINS, ACTIVATION, LAYER, SIZE = _constants(
+    range(12, 22)
+)
+SCALAR, EPSILON, RECORD = _constants(range(22, 25))  # the bits of a float32 each
+
+# The step, in int32: a header, then a record for each row. Other tables lie where these say.
+NUM_ROWS, NUM_SELECTED, NUM_SEQUENCES, SEQUENCES, SHORTEST, LONGEST, DRAFT, STALLED, HEADER = (
+    _fields(8)
+)
+# Entry i of the last two is for the i-th selected row.
+TOKEN, POSITION, PAGES, SELECTED, PICK, ROW = _fields(5)
+# HISTORY has LENGTH tokens, the first at position ORIGIN, and room for LIMIT. LOG gets two
+# numbers a round: the tokens drafted, and those emitted.
+HISTORY, LENGTH, LIMIT, ORIGIN, TABLE, STOPS, NUM_STOPS, FIRST_ROW, COUNT, LOG, SEQUENCE = _fields(
+    10
+)
+
+# Counters, each on a cache line of its own: the next claim, closed rounds, then the events.
+LINE = constant(32)
+CURSOR, CLOSED, EVENTS = _constants(range(0, 96, 32))
+ENDED = constant(1 << 30)  # added to CLOSED after the last round
+
+FLOAT32, FLOAT16, BFLOAT16, BYTES, NIBBLES = _constants(range(5))  # how a matrix is stored
+PANEL = constant(layout.PANEL_CHANNELS)
+DEPTH = constant(128)  # the inputs that a product takes at a time, whatever its tile
+HALF = constant(64)
+PARTS = constant(64)  # the most tasks of one row's argmax
+
+
+@dataclass(frozen=True)
+class Kind:
+    """A matrix's storage and use. The kernel has a loop for each, with a constant length."""
+
+    storage: int
+    columns: int
+    group: int = 0  # of inputs that share a scale
+    zero_point: int = 0  # With none, a group has a minimum too.
+    has_wide_scales: bool = False  # float32, and not float16
+    is_table: bool = False  # It is embedded from, and not multiplied.
+    is_normed: bool = False
+    is_gated: bool = False
+
+
+@dataclass(frozen=True)
+class Kinds:
+    """Not a tuple, since the compiler takes those apart."""
+
+    items: tuple[Kind, ...]
+    size: int
+
+    def __getitem__(self, index: int) -> Kind:
+        return self.items[index]
+
+
+@dataclass(frozen=True)
+class Tile:
+    rows: int
+    channels: int
+    stages: int  # of the pipeline that loads weights
+
+
+@dataclass(frozen=True)
+class Heads:
+    number: int
+    size: int
+    group: int  # query heads for each
+    page_size: int
+    padded_size: int  # to powers of two, of at least 16
+    padded_group: int
+    chunk: int  # positions at a time
+
+
+@cache
+def for_kernel(value: Any) -> Any:
+    """One of the above with each number as a constant, which a shape must be."""
+    if isinstance(value, tuple):
+        return tuple(map(for_kernel, value))
+    if isinstance(value, Kinds):
+        return Kinds(for_kernel(value.items), constant(value.size))
+    if isinstance(value, Kind | Tile | Heads):
+        return type(value)(*map(constant, astuple(value)))
+    return value

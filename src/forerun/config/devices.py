@@ -1,0 +1,118 @@
+"""vLLM's settings for which kernels run each op."""
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from enum import EnumType, StrEnum
+from typing import Any
+
+ENTRY_POINT_GROUP = "forerun.devices"
+OP_NAMES = (
+    "Embedding",
+    "RMSNorm",
+    "Linear",
+    "RotaryEmbedding",
+    "Attention",
+    "SiluAndMul",
+    "GeluAndMul",
+    "Elementwise",
+)
+ALL_OPS = frozenset(OP_NAMES)
+# vLLM's keys for how it compiles and captures graphs, which change nothing here.
+IGNORED_KEYS = re.compile(r"level|mode|backend|\w*cudagraph\w*|compile_\w+|inductor_\w+")
+
+
+def installed_plugins() -> dict[str, Any]:
+    """Their entry points, by name in lower case."""
+    from importlib.metadata import entry_points
+
+    return {point.name.lower(): point for point in entry_points(group=ENTRY_POINT_GROUP)}
+
+
+class _WithPlugins(EnumType):
+    def __getitem__(cls, name: str) -> Any:
+        """A plug-in's name stands for itself."""
+        spelled = str(name).upper()
+        if spelled in cls.__members__:
+            return cls.__members__[spelled]
+        plugins = installed_plugins()
+        if spelled.lower() not in plugins:
+            valid = ", ".join([*cls.__members__, *map(str.upper, plugins)])
+            raise ValueError(f"the attention backend must be one of {valid}, got {name!r:.80}")
+        return spelled.lower()
+
+
+class AttentionBackendEnum(StrEnum, metaclass=_WithPlugins):
+    CPU = "cpu"
+    EAGER = "eager"
+    TRITON = "triton"
+
+
+@dataclass
+class AttentionConfig:
+    backend: str | None = None
+
+    def __post_init__(self) -> None:
+        if self.backend is not None:
+            self.backend = AttentionBackendEnum[self.backend]
+
+
+@dataclass
+class CompilationConfig:
+    custom_ops: Sequence[str] | str
+
+    def __init__(self, custom_ops: Sequence[str] | str = (), **vllm_keys: Any) -> None:
+        if unknown := [key for key in vllm_keys if not IGNORED_KEYS.fullmatch(key)]:
+            raise ValueError(f"compilation_config does not support the key {unknown[0]!r}")
+        _tuned_ops(custom_ops)
+        self.custom_ops = custom_ops
+
+
+def _tuned_ops(entries: object) -> frozenset[str]:
+    entries = [entries] if isinstance(entries, str) else entries
+    if not isinstance(entries, Sequence) or not all(isinstance(each, str) for each in entries):
+        raise ValueError(f"custom_ops must be a list of names, got {entries!r:.80}")
+    names = {name.lower(): name for name in OP_NAMES}
+    bases: set[str] = set()
+    signed: dict[str, set[str]] = {"+": set(), "-": set()}
+    for word in " ".join(entries).replace(",", " ").split():
+        spelled = word.lower().replace("_", "")  # vLLM also has them as rms_norm.
+        if spelled in ("all", "none"):
+            bases.add(spelled)
+        elif word[0] in signed and spelled[1:] in names:
+            signed[word[0]].add(names[spelled[1:]])
+        else:
+            raise ValueError(
+                f"each of custom_ops must be all, none, or + or - before one of "
+                f"{', '.join(OP_NAMES)}, got {word!r:.80}"
+            )
+    if len(bases) > 1 or signed["+"] & signed["-"]:
+        raise ValueError(f"custom_ops contradicts itself: {' '.join(entries)}")
+    starts_full = "all" in bases or not (bases or signed["+"])
+    return frozenset(((ALL_OPS if starts_full else set()) | signed["+"]) - signed["-"])
+
+
+def tuned_ops(config: object) -> frozenset[str]:
+    """From `compilation_config`, which vLLM also takes as a level."""
+    if config is None or isinstance(config, int):
+        return ALL_OPS
+    if isinstance(config, Mapping):
+        config = CompilationConfig(**config)
+    if not isinstance(config, CompilationConfig):
+        raise ValueError(
+            f"compilation_config must be a CompilationConfig or a dict, got {config!r:.80}"
+        )
+    return _tuned_ops(config.custom_ops)
+
+
+def attention_backend(config: object) -> str | None:
+    """From `attention_config`."""
+    if isinstance(config, AttentionConfig):
+        config = {"backend": config.backend}
+    if not isinstance(config, Mapping | None) or set(config or ()) - {"backend"}:
+        raise ValueError(
+            "attention_config must be an AttentionConfig, or a dict with only a backend, "
+            f"got {config!r:.80}"
+        )
+    chosen = AttentionConfig(**config or {}).backend
+    return chosen and str(chosen)

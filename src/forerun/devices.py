@@ -1,0 +1,5 @@
+"""What a plug-in for a new device builds on. docs/plugins.md describes it."""
+
+from forerun.backends.eager.plugin import Device
+
+__all__ = ["Device"]

@@ -1,0 +1,65 @@
+"""How a plan for the CPU's threads is cut into tasks."""
+
+from collections.abc import Mapping
+from itertools import pairwise
+
+from forerun.graph.lowering import Listing
+from forerun.graph.ops import CacheShape, Weight
+from forerun.graph.planner import BAND_ROWS, Range
+from forerun.layout import ABSENT, PANEL_CHANNELS, STREAMS, Instruction, Opcode
+from forerun.quantization.formats import Format, panel_bytes
+
+# Each run of weights that a task streams is long enough for the hardware's prefetcher.
+STREAM_BYTES = 64 << 10
+
+
+def _share_out(total: int, parts: int, unit: int = 1) -> list[Range]:
+    """Up to `parts` nearly equal ranges that begin at multiples of `unit`."""
+    units = -(-total // unit)
+    parts = min(parts, units)
+    return list(pairwise(min(units * part // parts * unit, total) for part in range(parts + 1)))
+
+
+class CpuTiler:
+    def __init__(
+        self,
+        listing: Listing,
+        cache: CacheShape,
+        formats: Mapping[Weight, Format],
+        rows: int,
+        workers: int,
+    ) -> None:
+        self._operands, self._cache, self._formats = listing.operands, cache, formats
+        self._bands, self._workers = -(-rows // BAND_ROWS), workers
+        self._is_streaming = rows <= 4  # bound by memory, not by arithmetic
+
+    def columns(self, op: Instruction) -> list[Range]:
+        if op.opcode == Opcode.LINEAR:
+            weight = self._operands[op.weight]
+            assert isinstance(weight, Weight)
+            channels, inputs = weight.shape
+            panel = panel_bytes(self._formats[weight], inputs)
+            streams = STREAMS if self._is_streaming else 2
+            side_by_side = streams if op.gate == ABSENT else streams // 2
+            groups = -(-channels // (side_by_side * PANEL_CHANNELS))
+            rounds = groups // (self._workers * max(1, STREAM_BYTES // panel))
+            if not self._is_streaming:  # Small tasks even out best, but each takes time to plan.
+                rounds = min(groups // self._workers, max(rounds // 4, 8 // self._bands))
+            if rounds < 4:  # Too few to even out: whole groups would leave a worker idle.
+                return _share_out(channels, max(rounds, 1) * self._workers, PANEL_CHANNELS)
+            return _share_out(channels, rounds * self._workers, side_by_side * PANEL_CHANNELS)
+        if op.opcode == Opcode.ATTEND:
+            return _share_out(self._cache.heads, 4 * self._workers)
+        if op.opcode == Opcode.STORE_KV:
+            return _share_out(self._cache.heads, self._workers)
+        return [(0, 0)]
+
+    def rows(self, op: Instruction, band_rows: int, column_tiles: int) -> int:
+        if op.opcode in (Opcode.LINEAR, Opcode.STORE_KV):
+            return band_rows
+        row_tiles = -(-self._workers // (column_tiles * self._bands))
+        if op.opcode == Opcode.ATTEND:
+            # Rows of one sequence share a pass over its cache; those of different ones are uneven.
+            row_tiles = -(-4 * self._workers // (column_tiles * self._bands))
+            return max(1, min(24, band_rows // row_tiles))
+        return max(4, band_rows // row_tiles)  # Four staged rows fill whole cache lines.

@@ -1,0 +1,261 @@
+"""The persistent kernel: in Triton's interpreter, or on the GPU that FORERUN_TEST_GPU names.
+
+Nothing here may need the native core or the network.
+"""
+
+import dataclasses
+import json
+import random
+
+import numpy as np
+import pytest
+import tiny
+from tiny import answers, distance, greedy, ids, is_idle, logits_of, metrics_of, runner_of, same_bits
+
+from forerun import LLM
+from forerun.backends.profile import Profile
+from forerun.backends.step import Ahead, Lookup, Span, Step
+from forerun.graph.verifier import verify
+from forerun.quantization.formats import FORMATS
+from forerun.runner import model
+from forerun.speculation.ngram import NgramProposer
+from forerun.speculation.protocol import Context
+
+pytest.importorskip("triton")
+
+DEVICE = tiny.GPU or "cpu"
+TOKENS = tiny.random_tokens(300 if tiny.GPU else 44)  # past the families' windows
+LOOP = [5, 9, 7, 5, 9, 8] * 2
+needs_gpu = pytest.mark.skipif(not tiny.GPU, reason="the interpreter runs one block at a time")
+
+
+def load(folder, **options):
+    return LLM(folder, backend="triton", device=DEVICE, **{"max_model_len": 512} | options)
+
+
+def oracle(folder, **options):
+    return LLM(folder, backend="eager", **{"max_model_len": 512} | options)
+
+
+def lookup(length=3):
+    config = {"method": "ngram", "prompt_lookup_min": 1, "num_speculative_tokens": length}
+    return {"speculative_config": config | {"adaptive": False}}
+
+
+def assert_greedy(folder, results):
+    """Each token is the oracle's, or all but tied with it."""
+    reference = oracle(folder)
+    for result in results:
+        prompt, output = result.prompt_token_ids, result.outputs[0].token_ids
+        rows = logits_of(reference, prompt + output[:-1])[len(prompt) - 1 :]
+        assert (rows.max(1) - rows[range(len(rows)), output]).max() < 0.02
+
+
+@pytest.fixture(scope="module")
+def shallow(tmp_path_factory):
+    """The interpreter takes time for each layer."""
+    return tiny.make_checkpoint(tmp_path_factory.mktemp("shallow"), num_hidden_layers=1)
+
+
+def test_every_family_matches_the_oracle(family):
+    llm = load(family)
+    backend = runner_of(llm).backend
+    backend.cache[:] = backend.scratch[:] = float("nan")
+    pages = random.Random(0).sample(range(32), 19)
+    found = logits_of(llm, TOKENS, len(TOKENS) - 3, pages)
+    assert distance(found, logits_of(oracle(family), TOKENS)) < 3e-3
+
+
+def test_every_family_in_a_batch_with_speculation(family):
+    llm = load(family, **lookup())
+    results = llm.generate([ids(LOOP), ids([3, 4])], [greedy(4), greedy(3)])
+    assert [len(each.outputs[0].token_ids) for each in results] == [4, 3]
+    assert_greedy(family, results)
+    assert is_idle(llm)
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_every_format(name, tmp_path, monkeypatch):
+    monkeypatch.setattr(model, "choose_format", lambda *_: FORMATS[name])
+    sizes = {"num_hidden_layers": 1, "intermediate_size": 300, "tie_word_embeddings": True}
+    folder = tiny.make_checkpoint(tmp_path, **sizes)
+    llms = load(folder, load_format="dummy"), oracle(folder, load_format="dummy")
+    for length in (3, 17):  # for both sizes of tile
+        found, expected = (logits_of(llm, TOKENS[:length]) for llm in llms)
+        assert distance(found, expected) < (2e-2 if tiny.GPU else 1e-3)
+
+
+def test_attention_over_several_chunks(shallow):
+    tokens = tiny.random_tokens(135)
+    found, expected = (
+        runner_of(llm).backend.run(Step((Span(tuple(tokens), 0, tuple(range(9)), 70),), True))
+        for llm in (load(shallow), oracle(shallow))
+    )
+    assert distance(found.logits, expected.logits) < 3e-3
+    assert distance(found.states[0], expected.states[0]) < 3e-3
+    assert found.picks == found.logits.argmax(1).tolist()
+
+
+def test_the_argmax_has_two_stages_and_takes_the_lowest_of_a_tie(tmp_path):
+    """A dummy's head repeats a few panels, so each logit comes many times."""
+    folder = tiny.make_checkpoint(tmp_path, num_hidden_layers=1, vocab_size=2500)
+    backend = runner_of(load(folder, load_format="dummy")).backend
+    assert len(backend.program.argmax_parts) == 3
+    step = Step((Span((7, 8), 0, (0,), 2),), True)
+    result = backend.run(step)
+    assert (result.logits[0] == result.logits[0].max()).sum() > 3
+    assert result.picks == result.logits.argmax(1).tolist()
+    backend.cache[:] = float("nan")
+    assert backend.run(Step((Span((9,), 2, (0,), 1),))).picks == [-1]
+
+
+def test_one_launch_runs_many_tokens_and_stops_on_the_device(shallow):
+    llm = load(shallow)
+    results = llm.generate(ids(LOOP), greedy(9))
+    assert_greedy(shallow, results)
+    assert metrics_of(llm)["steps"] == 2
+    tokens = results[0].outputs[0].token_ids
+    stop = tokens[3]
+    ahead = Ahead([[LOOP[-1]]], [5], [{stop, 1}], None)
+    span = Span((LOOP[-1],), len(LOOP) - 1, (0,), 1)
+    rounds = runner_of(llm).backend.run(Step((span,), ahead=ahead)).rounds[0]
+    assert [token for each in rounds for token in each.tokens] == tokens[: tokens.index(stop) + 1]
+
+
+def test_stops_and_a_full_cache_while_running_ahead(shallow):
+    prompts = [ids(tiny.random_tokens(14, seed)) for seed in (1, 2)]
+    reference = oracle(shallow)
+    text = reference.generate(prompts[0], greedy(6))[0].outputs[0].text
+    params = [greedy(6, stop=text[-3:-1]), greedy(5)]
+    llm = load(shallow, max_model_len=32, num_gpu_blocks_override=2)
+    assert answers(llm.generate(prompts, params)) == answers(reference.generate(prompts, params))
+    assert metrics_of(llm)["num_preemptions"] and is_idle(llm)
+
+
+def test_lookup_on_the_device_drafts_as_the_host_does(shallow):
+    """With the answer in its history, though not in its cache, so that drafts come true."""
+    llm = load(shallow)
+    answer = llm.generate(ids([7]), greedy(9))[0].outputs[0].token_ids
+    history = [7, *answer[:3], 2, *answer[3:], *[3] * 1100, 4, 7]
+    ahead = Ahead([history], [9], [()], Lookup(1, 4, 4))
+    rounds = runner_of(llm).backend.run(Step((Span((7,), 0, (5,), 1),), ahead=ahead)).rounds[0]
+    assert [token for each in rounds for token in each.tokens] == answer
+    assert len(rounds) < 5
+    context, proposer, left = Context(list(history), 0, 333, None, 0), NgramProposer(1, 4), answer
+    for drafted, tokens in rounds:  # The first is the host's own row.
+        room = 0 if left is answer else min(4, len(left) - 1)
+        draft = proposer.propose([context], [room])[0].tokens
+        right = next((i for i, guess in enumerate(draft) if guess != left[i]), len(draft))
+        assert (drafted, tokens) == (len(draft), left[: right + 1])
+        context.tokens, left = context.tokens + tokens, left[len(tokens) :]
+
+
+def test_drafts_on_the_device_are_counted(tmp_path):
+    folder = tiny.make_checkpoint(tmp_path, num_hidden_layers=1, vocab_size=6)  # It soon repeats.
+    llm, prompts = load(folder, **lookup()), [ids([2, 3, 4, 5, 0, 1]), ids([4, 4])]
+    results = llm.generate(prompts, greedy(12, detokenize=False))
+    assert_greedy(folder, results)
+    counts = metrics_of(llm)
+    assert counts["spec_decode_num_draft_tokens"] > counts["spec_decode_num_accepted_tokens"] > 0
+    assert counts["generation_tokens"] == 24 and counts["steps"] <= 3
+
+
+def test_a_speculator_runs_on_it(llama, tmp_path):
+    from forerun.runner.speculator import SpeculatorModel, SpeculatorRunner
+
+    folder, results = tiny.make_speculator(tmp_path), []
+    hidden = np.random.default_rng(0).standard_normal((2, 72), np.float32)
+    for runner in map(runner_of, (load(llama), oracle(llama))):
+        head = SpeculatorModel.load(str(folder), None, runner.model, "auto", None)
+        speculator = SpeculatorRunner(head, runner.target, 4, 1)
+        first = speculator.run(0, [3, 4], speculator.first_states(hidden))
+        results.append(speculator.run(1, [6, 9], first.states).logits)
+    assert distance(*results) < 3e-3
+
+
+def test_its_attention_alone_and_copied_pages(shallow):
+    options = {"attention_config": {"backend": "TRITON"}, "compilation_config": {"custom_ops": "none"}}
+    results = []
+    for llm in (load(shallow), LLM(shallow, backend="eager", device=DEVICE, **options), oracle(shallow)):
+        backend = runner_of(llm).backend
+        backend.run(Step((Span((3, 4, 5), 0, (0,), 0),)))
+        results.append(backend.run(Step((Span((6,), 3, (2,), 1),), True, ((0, 2),))).logits)
+    assert max(distance(each, results[2]) for each in results[:2]) < 3e-3
+
+
+def test_a_stall_is_an_error_and_the_engine_goes_on(shallow):
+    llm = load(shallow)
+    backend = runner_of(llm).backend
+    plan, backend.most_polls = backend.plan(1), 10_000 if tiny.GPU else 10
+    backend.install(dataclasses.replace(plan, event_sizes=[1 + n for n in plan.event_sizes]))
+    with pytest.raises(TimeoutError, match="stalled at task"):
+        llm.generate(ids([3]), greedy(1))
+    backend.install(plan)
+    assert_greedy(shallow, llm.generate(ids([3]), greedy(2)))
+
+
+@pytest.mark.parametrize(
+    "span", [Span((333,), 0, (0,), 1), Span((3,), 16, (0,), 1), Span((3,), 0, (1 << 20,), 1)]
+)
+def test_a_bad_index_never_reaches_the_kernel(shallow, span):
+    with pytest.raises(ValueError, match=r"outside|too few pages"):
+        runner_of(load(shallow)).backend.run(Step((span,)))
+
+
+@pytest.mark.parametrize("rows", [1, 16, 128])
+def test_its_plans_have_no_race(family, rows):
+    plan = runner_of(load(family)).backend.plan(rows)
+    assert len(plan.tasks) > len(plan.instructions)
+    verify(plan)
+
+
+def test_profile_and_dump(shallow, tmp_path):
+    llm = load(shallow, dump_plan=tmp_path)
+    profile = runner_of(llm).backend.profile = Profile()
+    llm.generate(ids([3]), greedy(3))
+    assert "3 steps" in profile.summary() and "LINEAR up_proj, gated" in profile.summary()
+    profile.write_trace(tmp_path / "trace.json")
+    events = json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
+    assert all(event.get("dur", 0) >= 0 for event in events)
+    assert json.loads((tmp_path / "plan-1-rows.json").read_text())["tasks"]
+    assert "tt.func" in (tmp_path / "kernel-1-rows.ttgir").read_text()
+    assert metrics_of(llm)["device_memory_bytes"] > runner_of(llm).model.layout.size
+
+
+@pytest.fixture(scope="module", params=["bfloat16", "float16", "q8_0", "q4_0"])
+def wide(request, tmp_path_factory):
+    """Enough tasks in each op for blocks to run side by side."""
+    sizes = {"hidden_size": 1024, "intermediate_size": 4096, "num_attention_heads": 16}
+    sizes |= {"num_key_value_heads": 4, "head_dim": 64, "num_hidden_layers": 4, "vocab_size": 9000}
+    folder = tiny.make_checkpoint(tmp_path_factory.mktemp("wide"), "qwen3", **sizes)
+    storage = {"quantization" if "q" in request.param else "dtype": request.param}
+    return lambda **options: load(folder, load_format="dummy", **storage | options)
+
+
+@needs_gpu
+def test_repeats_give_the_same_bits(wide):
+    llm = wide()
+    backend = runner_of(llm).backend
+    for rows in (1, 9, 200):
+        expected = logits_of(llm, TOKENS[:rows])
+        for _ in range(200):
+            backend.cache[:] = backend.scratch[:] = float("nan")
+            assert same_bits(logits_of(llm, TOKENS[:rows]), expected)
+
+
+@needs_gpu
+def test_chunks_and_pages_change_no_bit(wide):
+    llm = wide(num_gpu_blocks_override=70)
+    expected = logits_of(llm, TOKENS, chunk=1)
+    for chunk in (2, 16, 17, 65, 256):
+        runner_of(llm).backend.cache[:] = float("nan")
+        pages = random.Random(chunk).sample(range(70), 19)
+        assert same_bits(logits_of(llm, TOKENS, chunk, pages), expected)
+
+
+@needs_gpu
+def test_batch_mates_lookup_and_preemption_change_no_token(wide):
+    prompts, alone = [ids(TOKENS[: 3 + 11 * index]) for index in range(20)], wide()
+    expected = [answers(alone.generate(each, greedy(80)))[0] for each in prompts]
+    for options in ({}, lookup(7), {"num_gpu_blocks_override": 40}):
+        assert answers(wide(**options).generate(prompts, greedy(80))) == expected
