@@ -12,7 +12,7 @@ run: .venv/base-installed
 	$(BIN)/forerun generate "$(MODEL)" "$(PROMPT)" --chat -q q8_0 --temperature 0 --max-tokens 256
 
 test: .venv/dev-installed
-	$(BIN)/pytest -q
+	$(BIN)/pytest -q -n 2 --dist loadfile
 
 # Compiles llama.cpp for this CPU, and checks tokenizers, files and perplexity against it.
 test-peer: .venv/dev-installed

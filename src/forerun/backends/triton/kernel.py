@@ -10,8 +10,8 @@ to the event's counter, with release at the GPU's scope. The barrier orders the 
 before that release, and a release is cumulative. Each addition is a read-modify-write, so the
 counter's final value continues the release sequence of every task that signals it. One thread of
 B's block reads that value with acquire, and a barrier then orders the block's loads after it. Thus
-A happens before B, and the relation is transitive along the chain. No load goes through the
-non-coherent cache. The cursor orders nothing, and is relaxed.
+A happens before B, and the relation is transitive along the chain. Only constants are read through
+the non-coherent cache. The cursor orders nothing, and is relaxed.
 
 Rounds. The last task of a round waits for all others, rewrites the step, and releases CLOSED. A
 block acquires that before it touches a task of the next round. So rounds never overlap, and the

@@ -44,7 +44,8 @@ def linear(
     is found on the way, and applied to the sums.
     """
     rows = row_begin + tl.arange(0, TILE.rows)
-    channels = tl.multiple_of(channel_begin, r.PANEL) + tl.arange(0, TILE.channels)
+    # Written so that the compiler sees whole panels, and loads them as vectors.
+    channels = channel_begin // r.PANEL * r.PANEL + tl.arange(0, TILE.channels)
     is_live = (rows < row_end)[:, None]
     inputs = row_of(scratch, record + r.INPUT, rows)[:, None]
     matrix = weights + tl.multiple_of(tl.load(record + r.WEIGHT), 16)

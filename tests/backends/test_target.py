@@ -1,0 +1,89 @@
+"""Which backend and device a setting gives, and what it says when it cannot."""
+
+import logging
+import subprocess
+import sys
+
+import pytest
+import tiny
+import torch
+
+from forerun import LLM
+from forerun.backends import target
+from forerun.config import AttentionBackendEnum, AttentionConfig, CompilationConfig
+from forerun.config.devices import ALL_OPS, tuned_ops
+from forerun.config.engine import EngineConfig
+
+
+def test_auto_imports_no_pytorch_without_a_gpu(llama, monkeypatch):
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES")
+    script = (
+        "import sys, forerun.backends.target as target; target.GPU_DRIVERS = ()\n"
+        f"from forerun import LLM; LLM({str(llama)!r}, device='auto').generate('a')\n"
+        f"LLM({str(llama)!r}, enforce_eager=True).generate('a')\n"
+        "assert not {'torch', 'triton'} & sys.modules.keys()"
+    )
+    assert subprocess.run([sys.executable, "-c", script]).returncode == 0
+
+
+@pytest.mark.parametrize(
+    ("capability", "expected", "message"),
+    [(None, "cpu", "finds no GPU"), ((7, 5), "cpu", "T4 is older"), ((8, 0), "triton", "on the GPU")],
+)
+def test_auto_takes_a_gpu_only_where_the_kernel_runs(capability, expected, message, monkeypatch, caplog):
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES")
+    monkeypatch.setattr(target, "GPU_DRIVERS", [__file__])
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: bool(capability))
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: capability)
+    monkeypatch.setattr(torch.cuda, "get_device_name", lambda _: "T4")
+    monkeypatch.setattr("forerun.backends.pytorch.checked_device", lambda name: name)
+    with caplog.at_level(logging.INFO, "forerun"):
+        assert target.Target.of(EngineConfig()).backend == expected
+    assert message in caplog.text
+    assert target.Target.of(EngineConfig(device="xpu")).label == "op by op on xpu"
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({"device": "cuda"}, "PyTorch cannot use the device 'cuda'"),
+        ({"device": "xpu", "backend": "eager"}, "PyTorch cannot use the device 'xpu'"),
+        ({"device": "mps"}, "PyTorch cannot use the device 'mps'"),
+        ({"device": "spyre"}, "PyTorch cannot use the device 'spyre'"),
+        ({"device": "cuda", "backend": "cpu"}, "the backend cpu cannot run on the device cuda"),
+        ({"backend": "triton"}, "it needs a GPU, or TRITON_INTERPRET=1"),
+        ({"backend": "tpu"}, "one of cpu, eager, triton, toychip"),
+        ({"attention_config": {"backend": "FLASH_ATTN"}}, "one of CPU, EAGER, TRITON, TOYCHIP"),
+        ({"compilation_config": {"custom_ops": ["+Norm"]}}, "one of Embedding, RMSNorm, "),
+        ({"compilation_config": {"custom_ops": ["all", "none"]}}, "contradicts itself"),
+        ({"compilation_config": {"custom_opts": []}}, "the key 'custom_opts'"),
+        ({"enforce_eager": True, "dump_plan": "plans"}, "op by op, there is no plan"),
+        ({"device": "toychip", "block_size": 32}, "a multiple of 64 on toychip"),
+        ({"device": "toychip", "dtype": "bfloat16"}, "computes in float32 or float16"),
+    ],
+)
+def test_refusals(llama, arguments, message, monkeypatch):
+    monkeypatch.delenv("TRITON_INTERPRET")
+    with pytest.raises(ValueError, match=message):
+        LLM(llama, **arguments)
+
+
+def test_custom_ops():
+    def chosen(*entries):
+        return tuned_ops(CompilationConfig(custom_ops=list(entries)))
+
+    assert chosen() == chosen("all") == tuned_ops({"cudagraph_mode": 0}) == tuned_ops(3) == ALL_OPS
+    assert chosen("none") == set()
+    assert chosen("+RMSNorm", "+SiluAndMul") == chosen("none,+rms_norm +silu_and_mul")
+    assert chosen("+RMSNorm +SiluAndMul") == {"RMSNorm", "SiluAndMul"}
+    assert chosen("all", "-RMSNorm") == chosen("-RMSNorm") == ALL_OPS - {"RMSNorm"}
+
+
+def test_the_defaults_keep_the_persistent_kernel(llama):
+    llm = LLM(
+        llama,
+        compilation_config=CompilationConfig(custom_ops=[]),
+        attention_config=AttentionConfig(backend=AttentionBackendEnum["CPU"]),
+    )
+    assert tiny.runner_of(llm).target.label == "cpu"
+    assert tiny.runner_of(LLM(llama, backend="toychip")).pages.page_size == 64
