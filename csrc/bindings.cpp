@@ -27,6 +27,7 @@ namespace {
 template <class Item>
 using Array = nb::ndarray<Item, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
 using WeightEntry = std::tuple<Array<const uint8_t>, std::optional<std::string>, int64_t, int64_t>;
+using RanksEntry = std::tuple<uintptr_t, uintptr_t, uintptr_t, int64_t>;
 using CacheShape = std::tuple<int64_t, int64_t, int64_t, int64_t>;
 
 template <class Record>
@@ -63,8 +64,14 @@ struct BoundProgram {
 void bind_program(BoundProgram* self, const Isa& isa, int64_t rows, int64_t scratch_bytes,
                   nb::bytes buffers, nb::bytes instructions, nb::bytes tasks,
                   std::vector<int64_t> waits, std::vector<int64_t> event_sizes,
-                  std::vector<WeightEntry> weights, Array<uint16_t> cache, CacheShape shape) {
+                  std::vector<WeightEntry> weights, Array<uint16_t> cache, CacheShape shape,
+                  std::optional<RanksEntry> ranks) {
   Plan plan;
+  if (ranks) {
+    const auto [gather, byte_type, communicator, count] = *ranks;
+    plan.ranks = {reinterpret_cast<decltype(Ranks::gather)>(gather), byte_type, communicator,
+                  count};
+  }
   plan.rows = rows;
   plan.scratch_bytes = scratch_bytes;
   plan.buffers = records_of<Buffer>(buffers);
@@ -167,7 +174,7 @@ NB_MODULE(_core, module) {
   nb::class_<BoundProgram>(module, "Program")
       .def("__init__", bind_program, "isa"_a, "rows"_a, "scratch_bytes"_a, "buffers"_a,
            "instructions"_a, "tasks"_a, "waits"_a, "event_sizes"_a, "weights"_a,
-           "cache"_a.noconvert(), "cache_shape"_a)
+           "cache"_a.noconvert(), "cache_shape"_a, "ranks"_a.none() = nb::none())
       .def("run", run_program, "pool"_a, "spans"_a, "scratch"_a.noconvert(),
            "timings"_a.noconvert().none() = nb::none());
 }

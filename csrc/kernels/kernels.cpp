@@ -63,6 +63,8 @@ void run_task(const Frame& frame, const Instruction& op, const Task& task) {
     case Opcode::kMultiply:
     case Opcode::kScale:
       return each_row(elementwise_row);
+    case Opcode::kPad:
+      return each_row(pad_row);
     case Opcode::kSelect:
       return each_row(select_row);
     case Opcode::kArgmax:

@@ -59,6 +59,13 @@ inline void elementwise_row(const Frame& frame, const Instruction& op, int row) 
   }
 }
 
+inline void pad_row(const Frame& frame, const Instruction& op, int row) {
+  float* output = frame.row_of(op.output, row);
+  std::memset(output, 0, frame.buffers[op.output].width * sizeof(float));
+  std::memmove(output + op.window, frame.row_of(op.input, row),
+               frame.buffers[op.input].width * sizeof(float));
+}
+
 inline void select_row(const Frame& frame, const Instruction& op, int row) {
   std::memmove(frame.row_of(op.output, row), frame.row_of(op.input, frame.selected[row]),
                frame.buffers[op.output].width * sizeof(float));

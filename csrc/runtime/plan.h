@@ -12,6 +12,14 @@ namespace forerun {
 // Bounds every width, row count and position, so that index arithmetic cannot overflow.
 constexpr int64_t kMaxExtent = 1 << 24;
 
+// MPI_Allgather, so that the core links no MPI. Its handles are integers in some libraries and
+// pointers in others, and either passes as a word.
+struct Ranks {
+  int (*gather)(const void*, int, uintptr_t, void*, int, uintptr_t, uintptr_t) = nullptr;
+  uintptr_t byte_type = 0, communicator = 0;
+  int64_t count = 1;
+};
+
 struct Plan {
   int64_t rows, scratch_bytes;
   std::vector<Buffer> buffers;
@@ -22,6 +30,7 @@ struct Plan {
   std::vector<Weight> weights;
   std::vector<int64_t> weight_bytes;
   KvCache cache;  // `pages` is as many as its memory holds
+  Ranks ranks;
 };
 
 inline void require(bool condition, const char* fault) {

@@ -1,5 +1,7 @@
 #include "runtime/program.h"
 
+#include <utility>
+
 #include "runtime/backoff.h"
 
 namespace forerun {
@@ -10,6 +12,34 @@ Program::Program(const Kernels& kernels, Plan plan)
   for (const Instruction& op : plan_.instructions) {
     if (op.opcode == Opcode::kEmbed) {
       vocabulary_ = lesser(vocabulary_, plan_.weights[op.weight].channels);
+    }
+  }
+  for (const Task& task : plan_.tasks) {
+    const Instruction& op = plan_.instructions[task.instruction];
+    if (op.opcode != Opcode::kAllReduce) continue;
+    const int64_t bytes = (task.row_end - task.row_begin) * plan_.buffers[op.input].stride;
+    require(bytes < (1 << 30), "an all-reduce is too large");
+    gathered_.resize(greater(gathered_.size(), plan_.ranks.count * bytes / sizeof(float)));
+  }
+}
+
+// MPI's own reduction changes its order with the message's size, and so with the batch.
+void Program::all_reduce(const Frame& frame, const Instruction& op, const Task& task) {
+  const int64_t rows = lesser<int64_t>(task.row_end, frame.rows_in(op.input)) - task.row_begin;
+  if (rows <= 0) return;
+  const std::lock_guard<std::mutex> one_at_a_time(reducing_);
+  const Ranks& ranks = plan_.ranks;
+  const Buffer& input = plan_.buffers[op.input];
+  const int64_t stride = input.stride / sizeof(float), length = (rows - 1) * stride + input.width;
+  const int bytes = int(length * sizeof(float));
+  has_gather_failed_ |=
+      ranks.gather(frame.row_of(op.input, task.row_begin), bytes, ranks.byte_type, gathered_.data(),
+                   bytes, ranks.byte_type, ranks.communicator) != 0;
+  for (int64_t row = 0; row < rows; ++row) {
+    float* sums = frame.row_of(op.output, task.row_begin + row);
+    for (int64_t rank = 0; rank < ranks.count; ++rank) {
+      const float* part = gathered_.data() + rank * length + row * stride;
+      for (int64_t i = 0; i < input.width; ++i) sums[i] = rank ? sums[i] + part[i] : part[i];
     }
   }
 }
@@ -62,6 +92,7 @@ std::vector<int32_t> Program::run(Pool& pool, const std::vector<Span>& spans, ui
     timings ? work<true>(frame, worker, pool.is_crowded(), timings)
             : work<false>(frame, worker, pool.is_crowded(), nullptr);
   });
+  if (std::exchange(has_gather_failed_, false)) throw std::runtime_error("MPI_Allgather failed");
   return picks;
 }
 
@@ -89,7 +120,8 @@ void Program::work(const Frame& frame, int worker, bool is_crowded, Timing* timi
       await(task, ahead < end ? plan_.tasks[ahead] : task, frame.num_rows);
     }
     const int64_t began = now();
-    kernels_.run_task(frame, op, task);
+    op.opcode == Opcode::kAllReduce ? all_reduce(frame, op, task)
+                                    : kernels_.run_task(frame, op, task);
     events_[task.signal].value.fetch_add(1, std::memory_order_release);
     if (IsTimed) timings[index] = {worker, claimed, began, now()};
   }

@@ -38,6 +38,7 @@ class Program {
   void check(const Span& span) const;
   template <bool IsTimed>
   void work(const Frame& frame, int worker, bool is_crowded, Timing* timings);
+  void all_reduce(const Frame& frame, const Instruction& op, const Task& task);
   size_t claim_when_ready();
   bool is_ready(const Task& task) const;
   size_t claim_product();
@@ -49,6 +50,10 @@ class Program {
   std::vector<Counter> events_;
   Counter next_task_;
   std::mutex running_;
+  // Events put all-reduces one after another, and the lock holds for a plan that does not.
+  std::mutex reducing_;
+  std::vector<float> gathered_;
+  bool has_gather_failed_ = false;
 };
 
 }  // namespace forerun

@@ -139,6 +139,14 @@ void validate_instruction(const Plan& plan, const Instruction& op) {
     case Opcode::kMultiply:
       is.same_shape(is.plain(op.input), is.plain(op.output));
       return is.same_shape(is.plain(op.second), is.plain(op.output));
+    case Opcode::kAllReduce:
+      require(plan.ranks.gather && within(plan.ranks.count, 1, 4096), "an all-reduce has no ranks");
+      return is.same_shape(is.plain(op.input), is.plain(op.output));
+    case Opcode::kPad:
+      require(is.plain(op.input).selected == is.plain(op.output).selected,
+              "operands differ in shape");
+      return require(within(op.window, 0, is.plain(op.output).width - is.plain(op.input).width),
+                     "PAD's input lies outside its output");
     case Opcode::kSelect:
       is.has_width(is.per_token(op.input), is.plain(op.output).width);
       return require(is.plain(op.output).selected, "SELECT writes selected rows");

@@ -71,9 +71,11 @@ class Program:
         weights: Sequence[tuple[NDArray[np.uint8], str | None, int, int]],
         cache: NDArray[np.uint16],
         cache_shape: tuple[int, int, int, int],
+        ranks: tuple[int, int, int, int] | None = None,
     ) -> None:
         """A weight is (bytes, format or None for a vector, channels, columns).
-        `cache_shape` is (page size, layers, KV heads, head size)."""
+        `cache_shape` is (page size, layers, KV heads, head size). `ranks` is as in
+        csrc/runtime/plan.h; its address alone cannot be checked."""
     def run(
         self,
         pool: Pool,

@@ -25,11 +25,14 @@ def refuse_lfs_pointer(path: Path, head: bytes) -> None:
         )
 
 
+def encoding_of(head: bytes) -> str:
+    return next((name for marks, name in _MARKS if head.startswith(marks)), "utf-8-sig")
+
+
 def decode_text(data: bytes, source: object) -> str:
     """UTF-8, or UTF-16 or UTF-32 with a byte order mark. All line ends become \\n."""
-    encoding = next((name for marks, name in _MARKS if data.startswith(marks)), "utf-8-sig")
     try:
-        text = data.decode(encoding)
+        text = data.decode(encoding_of(data))
     except UnicodeDecodeError as error:
         problem = f"byte {error.start} is invalid"
     else:
@@ -88,7 +91,7 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
     with open(
         partial, "wb", opener=lambda p, flags: os.open(p, flags & ~os.O_TRUNC, 0o666)
     ) as file:
-        if not _claim(file, partial):
+        if not claim(file, partial):
             raise OSError(f"another process is writing {path}")
         try:
             file.truncate()
@@ -101,7 +104,7 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
             raise
 
 
-def _claim(file: BinaryIO, path: Path) -> bool:
+def claim(file: BinaryIO, path: Path) -> bool:
     try:
         fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
         return os.path.samestat(os.fstat(file.fileno()), path.stat())  # not yet renamed by another

@@ -32,6 +32,8 @@ class Opcode(IntEnum):
     SELECT = 11  # output = the rows of input that the step wants results for
     ARGMAX = 12  # the step's picks = argmax(input)
     SCALE = 13  # output = scalar * input
+    PAD = 14  # output = zeros, with input in it from column `window` on
+    ALL_REDUCE = 15  # output = the sum of every rank's input, in rank order
 
 
 class Activation(IntEnum):

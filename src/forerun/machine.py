@@ -8,6 +8,7 @@ import subprocess
 import sys
 from collections.abc import Iterator
 from contextlib import suppress
+from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
@@ -47,6 +48,34 @@ def _cpu_list(path: Path) -> set[int]:
     """From the kernel's notation, such as 0-3,8."""
     spans = [part.split("-") for word in _words(path) for part in word.split(",")]
     return {cpu for span in spans for cpu in range(int(span[0]), int(span[-1]) + 1)}
+
+
+def affinity() -> set[int]:
+    """Empty on a system that has none."""
+    return os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else set()
+
+
+def divide_cores(count: int, root: Path = Path("/")) -> list[set[int]]:
+    """The affinity mask in shares of whole cores, which keep to NUMA nodes. A share is empty if
+    there are too few cores.
+    """
+    system, cpus = root / "sys/devices/system", affinity()
+    nodes = [_cpu_list(system / f"node/node{n}/cpulist") & cpus for n in memory_nodes(root)] or [
+        cpus
+    ]
+    if count <= len(nodes):
+        return [set().union(*nodes[share::count]) for share in range(count)]
+    shares: list[set[int]] = []
+    for index, node in enumerate(nodes):
+        siblings = (
+            _cpu_list(system / f"cpu/cpu{cpu}/topology/thread_siblings_list") | {cpu}
+            for cpu in node
+        )
+        cores = sorted({tuple(sorted(each & node)) for each in siblings})
+        ranks = len(range(index, count, len(nodes)))
+        bounds = [len(cores) * rank // ranks * (len(cores) >= ranks) for rank in range(ranks + 1)]
+        shares += [set().union(*cores[begin:end]) for begin, end in pairwise(bounds)]
+    return shares
 
 
 def _performance_cores(root: Path) -> int:

@@ -27,7 +27,9 @@ def uncompiled(request):
 
 
 @pytest.mark.parametrize("custom_ops", ["all", "none"])
-@pytest.mark.parametrize(("dtype", "error"), [("float32", 2e-3), ("half", 1e-2), ("bfloat16", 8e-2)])
+@pytest.mark.parametrize(
+    ("dtype", "error"), [("float32", 2e-3), ("half", 1e-2), ("bfloat16", 8e-2)]
+)
 def test_pytorch_matches_transformers(family, dtype, error, custom_ops):
     llm = LLM(family, dtype=dtype, compilation_config={"custom_ops": custom_ops}, **ON_PYTORCH)
     assert distance(logits_of(llm, TOKENS, 41), tiny.reference_logits(family, TOKENS)) < error
@@ -88,7 +90,9 @@ def test_every_setting_gives_the_same_text(smol, place):
     options = {"dtype": "float32", "max_model_len": 64}
     whole, prompt = LLM(smol, **options), "The three primary colours of light are"
     for setting in SETTINGS:
-        llm = LLM(smol, compilation_config=CompilationConfig(custom_ops=[setting]), **place, **options)
+        llm = LLM(
+            smol, compilation_config=CompilationConfig(custom_ops=[setting]), **place, **options
+        )
         result = llm.generate(prompt, greedy(8))[0]
         tokens, start = result.outputs[0].token_ids, len(result.prompt_token_ids) - 1
         rows = logits_of(whole, result.prompt_token_ids + tokens[:-1])[start:]

@@ -28,9 +28,15 @@ def test_auto_imports_no_pytorch_without_a_gpu(llama, monkeypatch):
 
 @pytest.mark.parametrize(
     ("capability", "expected", "message"),
-    [(None, "cpu", "finds no GPU"), ((7, 5), "cpu", "T4 is older"), ((8, 0), "triton", "on the GPU")],
+    [
+        (None, "cpu", "finds no GPU"),
+        ((7, 5), "cpu", "T4 is older"),
+        ((8, 0), "triton", "on the GPU"),
+    ],
 )
-def test_auto_takes_a_gpu_only_where_the_kernel_runs(capability, expected, message, monkeypatch, caplog):
+def test_auto_takes_a_gpu_only_where_the_kernel_runs(
+    capability, expected, message, monkeypatch, caplog
+):
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES")
     monkeypatch.setattr(target, "GPU_DRIVERS", [__file__])
     monkeypatch.setattr(torch.cuda, "is_available", lambda: bool(capability))

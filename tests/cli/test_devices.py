@@ -108,7 +108,9 @@ def test_a_device_that_is_absent(forerun, register):
 )
 def test_flags(forerun, llama, words, caplog):
     common = ["the heron", "--temperature", 0, "--max-tokens", 8]
-    assert forerun("generate", llama, *words, *common).out == forerun("generate", llama, *common).out
+    assert (
+        forerun("generate", llama, *words, *common).out == forerun("generate", llama, *common).out
+    )
     assert ("on the reference" in caplog.text) == ("custom" in words[0])
     assert "on the native kernels" in caplog.text
 

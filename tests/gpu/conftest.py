@@ -7,7 +7,7 @@ import tiny
 
 @pytest.fixture(autouse=True)
 def quicker_interpreter(monkeypatch):
-    """Most of its time goes to patching the language at each call, and to unused overflow checks."""
+    """Most of its time goes to patching the language at each call, and to overflow checks."""
     interpreter = pytest.importorskip("triton.runtime.interpreter")
     if tiny.GPU not in (None, "cpu"):
         return

@@ -10,7 +10,17 @@ import random
 import numpy as np
 import pytest
 import tiny
-from tiny import answers, distance, greedy, ids, is_idle, logits_of, metrics_of, runner_of, same_bits
+from tiny import (
+    answers,
+    distance,
+    greedy,
+    ids,
+    is_idle,
+    logits_of,
+    metrics_of,
+    runner_of,
+    same_bits,
+)
 
 from forerun import LLM
 from forerun.backends.profile import Profile
@@ -174,9 +184,16 @@ def test_a_speculator_runs_on_it(llama, tmp_path):
 
 
 def test_its_attention_alone_and_copied_pages(shallow):
-    options = {"attention_config": {"backend": "TRITON"}, "compilation_config": {"custom_ops": "none"}}
+    options = {
+        "attention_config": {"backend": "TRITON"},
+        "compilation_config": {"custom_ops": "none"},
+    }
     results = []
-    for llm in (load(shallow), LLM(shallow, backend="eager", device=DEVICE, **options), oracle(shallow)):
+    for llm in (
+        load(shallow),
+        LLM(shallow, backend="eager", device=DEVICE, **options),
+        oracle(shallow),
+    ):
         backend = runner_of(llm).backend
         backend.run(Step((Span((3, 4, 5), 0, (0,), 0),)))
         results.append(backend.run(Step((Span((6,), 3, (2,), 1),), True, ((0, 2),))).logits)

@@ -101,6 +101,7 @@ class CpuBackend:
             weights=[self._native_weight(operand) for operand in plan.operands],
             cache=self.cache,
             cache_shape=(self._setup.page_size, *plan.cache),
+            ranks=self._setup.ranks.native_gather if self._setup.ranks else None,
         )
 
         def view(buffer: int) -> NDArray[np.float32]:

@@ -35,6 +35,12 @@ def checked_device(name: str) -> str:
     return "cpu" if device.type == "cpu" else str(device)
 
 
+def device_of_rank(kind: str, local_rank: int) -> str:
+    """A launcher may show each rank only its own GPU."""
+    count = getattr(getattr(torch, kind, None), "device_count", lambda: 0)()
+    return f"{kind}:{0 if count == 1 else local_rank}"
+
+
 def triton_obstacle(name: str) -> str:
     """Why the triton backend cannot run there; empty if it can."""
     device = torch.device(name)

@@ -3,7 +3,7 @@
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -63,6 +63,16 @@ class StepResult(NamedTuple):
     rounds: Sequence[Sequence[Round]] = ()  # by span, in place of all else, if it ran ahead
 
 
+class Ranks(Protocol):
+    """Those that hold the other parts of a sharded graph."""
+
+    @property
+    def native_gather(self) -> tuple[int, int, int, int]: ...
+
+    def all_reduce(self, tensor: Any) -> Any:
+        """Of an array of NumPy's or PyTorch's."""
+
+
 @dataclass(frozen=True)
 class Setup:
     """All that a backend is made from."""
@@ -75,6 +85,7 @@ class Setup:
     max_rows: int
     num_threads: int
     plan_folder: Path | None = None  # where to write each plan as JSON
+    ranks: Ranks | None = None
 
 
 def position_bytes(cache: CacheShape) -> int:

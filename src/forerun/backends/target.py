@@ -13,6 +13,7 @@ from forerun.backends.eager.backend import EagerBackend
 from forerun.backends.eager.kernels import Kernels
 from forerun.backends.eager.one_op import OneOpPlans
 from forerun.backends.eager.plugin import Device, PluginKernels, load_plugin
+from forerun.backends.eager.reducing import Reducing
 from forerun.backends.eager.reference import Reference
 from forerun.backends.eager.spaces import HOST, Arrays
 from forerun.backends.step import Backend, Setup
@@ -70,7 +71,8 @@ class Target:
     plugins: dict[str, Device] = field(default_factory=dict)
 
     @classmethod
-    def of(cls, config: EngineConfig) -> "Target":
+    def of(cls, config: EngineConfig, local_rank: int | None = None) -> "Target":
+        """The ranks of one machine each take the GPU of their `local_rank`."""
         backend, device, attention = config.backend, config.device, config.attention
         if backend not in (None, *BACKENDS):
             check_choice("backend", backend, [*BACKENDS, *installed_plugins()])
@@ -88,6 +90,8 @@ class Target:
         uses_pytorch = device != "cpu" or "triton" in (backend, attention)
         uses_pytorch |= backend == "eager" and config.device == "cpu"
         if uses_pytorch:
+            if local_rank is not None and device != "cpu" and ":" not in device:
+                device = _pytorch().device_of_rank(device, local_rank)
             device = _pytorch().checked_device(device)
             obstacle = _pytorch().triton_obstacle(device)
             if obstacle and "triton" in (backend, attention):
@@ -158,6 +162,8 @@ class Target:
         if self.backend not in ("eager", "triton"):
             tuned = [sets[self.backend], sets["cpu"]]
         choices = {name: [*tuned * (name in self.tuned_ops), reference] for name in OP_NAMES}
+        if setup.ranks:
+            choices["AllReduce"] = [Reducing(arrays, setup.ranks)]
         if self.attention:
             choices["Attention"] = [sets[self.attention]]
         return EagerBackend(setup.graph, arrays, choices)

@@ -6,6 +6,7 @@ from concurrent.futures import Executor
 import numpy as np
 from numpy.typing import NDArray
 
+from forerun.checkpoints.slices import reading
 from forerun.checkpoints.source import Checkpoint
 from forerun.errors import ModelError
 from forerun.graph.ops import Weight
@@ -27,7 +28,7 @@ def converted(
     rows = step = weight.shape[0]
     if len(weight.shape) == 2:
         step = max(1, VALUES_AT_ONCE // (weight.shape[1] * PANEL_CHANNELS)) * PANEL_CHANNELS
-    with checkpoint.reading(weight) as read_rows:
+    with reading(checkpoint, weight) as read_rows:
 
         def piece(first: int) -> NDArray[np.uint8]:
             values = read_rows(first, min(first + step, rows))

@@ -128,9 +128,9 @@ class ConfigOnly:
 
 
 class Folder(ConfigOnly):
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, files: list[Path] | None = None) -> None:
         super().__init__(folder)
-        self.files = weight_files(folder)
+        self.files = files or weight_files(folder)
         for file in self.files:
             with _open(file) as archive:
                 for name in archive.keys():  # noqa: SIM118  It is not iterable.
@@ -148,6 +148,9 @@ class Folder(ConfigOnly):
         if entry.dtype not in STORED_FORMATS:
             raise ModelError(f"{entry.file}: {entry.name} is {entry.dtype}, which is not supported")
         return STORED_FORMATS[entry.dtype]
+
+    def stored_shape(self, weight: Weight) -> tuple[int, ...]:
+        return self._entry(weight).shape
 
     def whole(self, name: str) -> NDArray[Any]:
         """A small tensor, in its own type."""

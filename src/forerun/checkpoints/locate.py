@@ -8,6 +8,7 @@ from forerun.checkpoints import hub
 from forerun.checkpoints.folder import CONFIG_FILE, WEIGHT_FILES, ConfigOnly, Folder
 from forerun.checkpoints.gguf.checkpoint import GgufCheckpoint
 from forerun.checkpoints.gguf.choices import choose, names_in
+from forerun.checkpoints.presharded import Presharded, rank_files
 from forerun.checkpoints.source import Checkpoint
 from forerun.errors import ModelError
 
@@ -47,4 +48,6 @@ def locate(
 def open_checkpoint(path: Path, *, weights: bool) -> Checkpoint:
     if path.is_file():
         return GgufCheckpoint(path)
+    if weights and rank_files(path)[0] and not any((path / n).is_file() for n in WEIGHT_FILES):
+        return Presharded(path)
     return Folder(path) if weights else ConfigOnly(path)

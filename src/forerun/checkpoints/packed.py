@@ -65,7 +65,8 @@ class WeightFile:
         version = _digest([LAYOUT_VERSION, files, list(layout.extents), formats])
         self._header = f"forerun weights {version}\n".encode().ljust(HEADER_BYTES, b"\0")
         # The name leaves out all that can go stale, so that a newer file replaces the older.
-        ending = f"-{_digest([[path for path, *_ in files], formats])[:16]}{SUFFIX}"
+        parts = [(weight.shape, weight.part) for weight in layout.extents if weight.part]
+        ending = f"-{_digest([[path for path, *_ in files], formats, parts])[:16]}{SUFFIX}"
         stem = re.sub(r"[^\w.-]+", "-", label, flags=re.ASCII)[-100:]
         self.path = min(cache_folder().glob(f"*{ending}"), default=cache_folder() / (stem + ending))
 

@@ -72,7 +72,7 @@ def _heading(setting: dict[str, Any]) -> str:
 
 def _plain_speed(args: argparse.Namespace) -> dict[str, Any]:
     is_timed = set(bench_speed.chosen_measures(args)) != {speed.START}
-    if args.plot and not (is_timed and (args.peer or args.thread_sweep)):
+    if args.plot and not (is_timed and (args.peer or args.thread_sweep or args.rank_sweep)):
         raise ValueError("--plot needs something to compare: --peer, --thread-sweep or --prompts")
     llm = flags.load_llm(args)
     setting = _setting(args, llm)
@@ -80,8 +80,8 @@ def _plain_speed(args: argparse.Namespace) -> dict[str, Any]:
 
 
 def _speculation(args: argparse.Namespace) -> dict[str, Any]:
-    if args.peer or args.thread_sweep or args.measure:
-        raise ValueError("--peer, --thread-sweep and --measure are for speed without speculation")
+    if args.peer or args.thread_sweep or args.rank_sweep or args.measure:
+        raise ValueError("--peer, the sweeps and --measure are for speed without speculation")
     files = [
         built_in("drafts") if p == BUILT_IN else flags.path(p) for p in args.prompts or [BUILT_IN]
     ]

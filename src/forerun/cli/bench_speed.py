@@ -35,6 +35,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     add("--prompt-tokens", type=flags.positive, default=256, metavar="N", help="to prefill (256)")
     add("--context-tokens", type=flags.positive, metavar="N", help="of `long` (4000, if they fit)")
     add("--thread-sweep", type=flags.integers, metavar="N,N", help="also run with so many threads")
+    add("--rank-sweep", type=flags.integers, metavar="N,N", help="also run on so many ranks")
 
 
 def chosen_measures(args: argparse.Namespace) -> list[str]:
@@ -52,7 +53,7 @@ def run(args: argparse.Namespace, llm: LLM, heading: str) -> dict[str, Any]:
         contenders = _contenders(args, llm, Path(folder))
         figures = speed.measure(runner, contenders, works, args.rounds, START in measures)
     print(f"{heading}; median (range)")
-    for name in args.peer or ():
+    for name in [*(args.peer or ()), *(f"{count} ranks" for count in args.rank_sweep or ())]:
         print(f"{name}: {contenders[name].description}")
     _print_table(figures, works)
     if args.plot:
@@ -79,6 +80,15 @@ def _contenders(args: argparse.Namespace, llm: LLM, folder: Path) -> dict[str, C
     for count in args.thread_sweep or ():
         changed = arguments | {"num_threads": count}
         contenders[f"{count} threads"] = Forerun(LLM(**changed), changed)
+    for count in args.rank_sweep or ():
+        threads = max(1, runner.num_threads // max(1, count))
+        changed = arguments | {"tensor_parallel_size": count, "num_threads": threads}
+        other = LLM(**changed)
+        share = other._parts.engine.runner.weight_bytes / runner.model.layout.size
+        contender = contenders[f"{count} ranks"] = Forerun(other, changed)
+        contender.description = (
+            f"each with {threads} threads and at most {share:.0%} of the weights"
+        )
     if "eager" in (args.peer or ()):
         changed = arguments | {"enforce_eager": True, "dump_plan": None}
         contenders["eager"] = Forerun(LLM(**changed), changed)

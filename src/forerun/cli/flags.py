@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from forerun.llm import LLM
+from forerun.parallel.launcher import launched
 from forerun.sampling.params import SamplingParams
 
 
@@ -89,6 +90,7 @@ MODEL_FLAGS: Flags = {
     "kv_cache_memory_bytes": (int, "the size of the cache"),
     "enable_prefix_caching": (bool, "reuse the pages of earlier prompts (on by default)"),
     "generation_config": (str, "vllm ignores the model's sampling defaults"),
+    "tensor_parallel_size": (int, "ranks that share the model; under mpiexec, all of them"),
     "backend": (str, "cpu, triton, eager or a plug-in's name; by default the device's fastest"),
     "device": (str, "auto, or PyTorch's name for one, such as cpu, cuda:1, xpu or mps"),
     "gpu_memory_utilization": (float, "the most of a GPU's memory to take, from 0 to 1"),
@@ -135,7 +137,7 @@ SPECULATION_FLAGS: Flags = {
 }
 PROFILE_FLAGS: Flags = {"profile": (path, "write a trace for Perfetto here, and sum it up by op")}
 REPLY_FLAGS: Flags = {"show_drafts": (bool, "colour the text that came from drafts")}
-SHORT_FLAGS = {"quantization": ["-q"], "n": ["-n"]}
+SHORT_FLAGS = {"quantization": ["-q"], "n": ["-n"], "tensor_parallel_size": ["-tp", "--tp"]}
 
 
 def add_group(parser: argparse.ArgumentParser, title: str, flags: Flags) -> None:
@@ -186,6 +188,8 @@ def speculative_config(args: argparse.Namespace, default: str = "none") -> dict[
 def model_arguments(args: argparse.Namespace) -> dict[str, Any]:
     """For `LLM`."""
     arguments = {"model": args.model} | given(args, MODEL_FLAGS)
+    if (ranks := launched()[0]) > 1:
+        arguments.setdefault("tensor_parallel_size", ranks)
     if "custom_ops" in arguments:
         arguments["compilation_config"] = {"custom_ops": arguments.pop("custom_ops")}
     if "attention_backend" in arguments:
@@ -199,7 +203,7 @@ def load_llm(args: argparse.Namespace, speculation: str = "none") -> LLM:
     llm = LLM(seed=None, speculative_config=speculative, **model_arguments(args))
     for backend in llm._parts.engine.runner.backends if args.recorder else ():
         if not hasattr(backend, "profile"):
-            raise ValueError("--profile needs the persistent kernel; op by op, there are no tasks")
+            raise ValueError("--profile needs the persistent kernel, on one rank")
         backend.profile = args.recorder
     return llm
 

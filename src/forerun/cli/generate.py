@@ -1,11 +1,11 @@
-"""Complete a prompt, streaming the text."""
+"""Complete a prompt, streaming the text, or a whole file of prompts."""
 
 import argparse
 import sys
 import time
 from typing import Any
 
-from forerun.cli import flags
+from forerun.cli import batch, flags
 from forerun.cli.reply import Reply
 from forerun.files import decode_text
 from forerun.llm import LLM
@@ -19,6 +19,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--chat", action="store_true", help="send the prompt as a user's message")
     parser.add_argument("--num-beams", type=flags.positive, metavar="N", help="use beam search")
     parser.add_argument("--length-penalty", type=float, metavar="X", help="for beam search")
+    batch.add_flags(parser)
     flags.add_group(parser, "chat (these imply --chat)", flags.CHAT_FLAGS)
     flags.add_group(parser, "sampling", flags.SAMPLING_FLAGS)
     flags.add_group(parser, "speculation", {**flags.SPECULATION_FLAGS, **flags.REPLY_FLAGS})
@@ -27,6 +28,8 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     flags.sampling_params(args)
     _check_beam_flags(args)
+    if args.input or args.output or args.data_parallel:
+        return batch.run(args)
     text = _prompt_text(args)
     llm = flags.load_llm(args, "none" if args.num_beams else "auto")
     prompt: Any = text

@@ -1,5 +1,6 @@
 """Parses the command line, and turns a failure into one line and a status."""
 
+import argparse
 import io
 import logging
 import os
@@ -20,8 +21,10 @@ from forerun.cli import (
     quantize,
     train_speculator,
 )
-from forerun.cli.flags import Parser
+from forerun.cli.flags import Parser, model_arguments
 from forerun.files import check_output
+from forerun.llm import LLM
+from forerun.parallel.launcher import launched
 
 COMMANDS = {
     "generate": generate,
@@ -65,6 +68,13 @@ def _profiling(path: Path | None) -> Iterator[Profile | None]:
             print(f"No step ran in this process, so {path} is not written.", file=sys.stderr)
 
 
+def _follow(command: str, args: argparse.Namespace) -> int:
+    """Under a launcher, the first rank runs the command, and the others hold parts of its model."""
+    if "tensor_parallel_size" in args and command != "info" and args.tensor_parallel_size != 1:
+        LLM(**model_arguments(args))  # It ends this process.
+    return 0
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     words = list(sys.argv[1:] if argv is None else argv)
     parser, commands = build_parser()
@@ -77,6 +87,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     logging.basicConfig(format="%(name)s: %(message)s")
     logging.getLogger("forerun").setLevel(logging.INFO)
     try:
+        if launched()[1] and not getattr(args, "data_parallel", False):
+            return _follow(words[0], args)
         with _profiling(getattr(args, "profile", None)) as args.recorder:
             status: int = COMMANDS[words[0]].run(args)
         return status

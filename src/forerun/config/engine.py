@@ -54,7 +54,6 @@ NEUTRAL_VALUES: dict[str, tuple[object, ...]] = {
     "pipeline_parallel_size": (1,),
     "runner": ("auto", "generate"),
     "skip_tokenizer_init": (False,),
-    "tensor_parallel_size": (1,),
     "tokenizer_mode": ("auto", "hf"),
 }
 # The same for the arguments of its methods.
@@ -107,6 +106,7 @@ class EngineConfig:
     kv_cache_memory_bytes: int | None = None
     enable_prefix_caching: bool = True
     generation_config: str = "auto"
+    tensor_parallel_size: int = 1
     backend: str | None = None
     device: str = "auto"
     gpu_memory_utilization: float = 1.0
@@ -151,6 +151,7 @@ class EngineConfig:
             "num_gpu_blocks_override": (1, None),
             "kv_cache_memory_bytes": (1, None),
             "num_threads": (1, 1024),
+            "tensor_parallel_size": (1, 1024),
         }
         for name, (least, most) in ranges.items():
             if getattr(self, name) is not None:

@@ -1,8 +1,9 @@
 """Puts an engine together."""
 
 import os
+from collections.abc import Callable
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from forerun.backends.step import Lookup
 from forerun.backends.target import Target
@@ -13,6 +14,8 @@ from forerun.config.speculative import SpeculativeConfig
 from forerun.engine.engine import Engine
 from forerun.engine.intake import Intake
 from forerun.engine.speculating import Speculation
+from forerun.parallel.launcher import launched
+from forerun.runner.loading import Started, start
 from forerun.runner.model import Model
 from forerun.runner.runner import Runner
 from forerun.speculation.drafter import Drafter
@@ -27,6 +30,22 @@ class Loaded(NamedTuple):
     tokenizer: Tokenizer
 
 
+def _start(config: EngineConfig, read_files: Callable[[bool], tuple[Model, int]]) -> Started:
+    """`read_files` gives the model, and the bytes of any that drafts for it."""
+    if config.tensor_parallel_size > 1 and launched()[0] > 1:
+        from forerun.parallel.ranks import Member
+
+        member = Member(config)
+        return member.start(lambda: read_files(not member.world.rank))
+    target = Target.of(config)
+    model, other_bytes = read_files(True)
+    if config.tensor_parallel_size > 1:
+        from forerun.parallel.spawned import spawn
+
+        return spawn(model, config, target, other_bytes)
+    return start(model, config, target, other_bytes)
+
+
 def load(
     name: str | Path,
     tokenizer_name: str | Path | None,
@@ -36,15 +55,23 @@ def load(
     speculative: SpeculativeConfig | None,
 ) -> Loaded:
     """Reads the small files first, so that a fault in one shows before the weights are packed."""
-    target = Target.of(config)
-    method = speculative and method_of(speculative)
-    model = Model.load(
-        os.fspath(name), revision, config.dtype, config.quantization, is_dummy=config.is_dummy
-    )
-    tokenizer = tokenizer_of(model, tokenizer_name, chat_template)
-    recipe = method.prepare(speculative, model, tokenizer) if speculative and method else None
+    parts: list[Any] = []
 
-    runner = Runner(model, config, target, recipe.weight_bytes if recipe else 0)
+    def read_files(is_leading: bool) -> tuple[Model, int]:
+        method = is_leading and speculative and method_of(speculative)
+        model = Model.load(
+            os.fspath(name), revision, config.dtype, config.quantization, is_dummy=config.is_dummy
+        )
+        if not is_leading:
+            return model, 0
+        tokenizer = tokenizer_of(model, tokenizer_name, chat_template)
+        recipe = method.prepare(speculative, model, tokenizer) if speculative and method else None
+        parts.extend([model, tokenizer, recipe])
+        return model, recipe.weight_bytes if recipe else 0
+
+    started = _start(config, read_files)
+    model, tokenizer, recipe = parts
+    runner = Runner(model, started)
     engine = Engine(runner, tokenizer, config)
     if speculative and recipe:
         drafter = Drafter(

@@ -92,6 +92,10 @@ def lower(graph: Graph) -> Listing:
                 return one(Opcode.SCALE, scalar=op.factor)
             case ops.Select():
                 return one(Opcode.SELECT)
+            case ops.Pad():
+                return one(Opcode.PAD, window=op.before)
+            case ops.AllReduce():
+                return one(Opcode.ALL_REDUCE)
         raise TypeError(f"no instruction runs {type(op).__name__}")
 
     instructions = [instruction for op in graph.ops for instruction in instructions_of(op)]

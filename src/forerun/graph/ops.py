@@ -10,6 +10,14 @@ from typing import NamedTuple
 from forerun.layout import Activation
 
 
+class Part(NamedTuple):
+    """Where one rank's slice lies in a weight."""
+
+    whole_shape: tuple[int, ...]
+    first_row: int
+    first_column: int
+
+
 class Weight(NamedTuple):
     """A tensor of the checkpoint: a matrix [channels, inputs] or a vector."""
 
@@ -19,6 +27,11 @@ class Weight(NamedTuple):
     first_row: int = 0
     stacked_rows: int = 0
     less_one: bool = False  # Hugging Face's checkpoints store it with 1 taken off.
+    part: Part | None = None
+
+    @property
+    def whole(self) -> Weight:
+        return self._replace(shape=self.part.whole_shape, part=None) if self.part else self
 
     @property
     def stored_shape(self) -> tuple[int, ...]:
@@ -156,6 +169,25 @@ class Scale(Op):
 @dataclass(eq=False)
 class Select(Op):
     """Keeps the rows that the step wants results for."""
+
+    x: Op
+
+
+@dataclass(eq=False)
+class Pad(Op):
+    """`size` columns of zeros, with `x` in them from column `before` on."""
+
+    x: Op
+    before: int
+    size: int
+
+    def result_width(self) -> int:
+        return self.size
+
+
+@dataclass(eq=False)
+class AllReduce(Op):
+    """The sum of every rank's `x`, in rank order."""
 
     x: Op
 

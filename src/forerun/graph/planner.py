@@ -45,7 +45,9 @@ def build_plan(listing: Listing, cache: CacheShape, rows: int, tiler: Tiler) -> 
         for band, (begin, end) in enumerate(bands):
             event, wait_begin = len(event_sizes), len(waits)
             waits += order.add(event, *_regions(listing, op, band, len(bands)))
-            tiles = cut(begin, end, tiler.rows(op, end - begin, len(columns)))
+            is_whole = op.opcode == Opcode.ALL_REDUCE  # Ranks may differ in their workers.
+            size = BAND_ROWS if is_whole else tiler.rows(op, end - begin, len(columns))
+            tiles = cut(begin, end, size)
             row_tiles += [(tile, event, (wait_begin, len(waits))) for tile in tiles]
             event_sizes.append(len(tiles) * len(columns))
         # Columns outermost: neighbouring tasks read the same weights, or the same KV head.
@@ -90,6 +92,8 @@ def _regions(
         reads += [("cache", op.layer, each) for each in range(bands)]
     if op.opcode == Opcode.STORE_KV:
         writes.append(("cache", op.layer, band))
+    if op.opcode == Opcode.ALL_REDUCE:  # All ranks must come to these in one order.
+        writes.append(("ranks", 0, 0))
     return reads, writes
 
 

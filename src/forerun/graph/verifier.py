@@ -139,6 +139,8 @@ def _accesses(plan: Plan, index: int) -> Iterator[_Access]:
         yield scratch(op.output, True, rows, *(heads if _columns(plan, op) else (0, ALL_COLUMNS)))
     if op.opcode == Opcode.STORE_KV:
         yield _Access(index, True, -1 - op.layer, *rows, *heads, 0, 0)
+    if op.opcode == Opcode.ALL_REDUCE:  # Any two of these race.
+        yield _Access(index, True, -1 - plan.cache.layers, 0, 1, 0, 1, 0, 0)
     if op.opcode == Opcode.ATTEND:
         yield _Access(index, False, -1 - op.layer, 0, plan.rows, *heads, 0, 0)
 

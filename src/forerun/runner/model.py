@@ -13,6 +13,7 @@ from forerun.checkpoints.locate import locate, open_checkpoint
 from forerun.checkpoints.packed import PackedLayout, WeightFile
 from forerun.checkpoints.source import Checkpoint
 from forerun.graph.ops import Graph, Weight
+from forerun.graph.sharding import shard
 from forerun.machine import format_bytes
 from forerun.models import Family, family_of, rope
 from forerun.quantization.choice import choose_format
@@ -55,6 +56,13 @@ class Model:
 
     def converted(self, dtype: str, quantization: str | None) -> "Model":
         return replace(self, layout=_layout(self.graph, self.stored, dtype, quantization))
+
+    def sharded(self, rank: int, ranks: int) -> "Model":
+        graph = shard(self.graph, self.layout.formats, rank, ranks)
+        stored = {weight: self.stored[weight.whole] for weight in graph.weights}
+        formats = {w: self.layout.formats[w.whole] for w in graph.weights if len(w.shape) == 2}
+        layout = PackedLayout.of(graph.weights, formats)
+        return replace(self, graph=graph, stored=stored, layout=layout)
 
     @property
     def vocabulary(self) -> int:

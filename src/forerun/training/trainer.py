@@ -22,6 +22,7 @@ from forerun.graph.ops import Embed, Scale, Weight
 from forerun.layout import PANEL_CHANNELS
 from forerun.llm import LLM
 from forerun.machine import available_memory, format_bytes
+from forerun.parallel.identity import weights_digest
 from forerun.quantization.formats import panel_bytes, unpack_matrix
 from forerun.runner.model import Model
 from forerun.runner.runner import Runner
@@ -71,14 +72,6 @@ def _digest(value: object) -> str:
     return hashlib.sha256(json.dumps(value).encode()).hexdigest()[:16]
 
 
-def _weights_digest(runner: Runner) -> str:
-    """Of a sample of every weight, since a fine-tune may change only some."""
-    digest = hashlib.sha256()
-    for begin, end in runner.model.layout.extents.values():
-        digest.update(runner.packed[begin:end][:4096].data)
-    return digest.hexdigest()
-
-
 def _state_file(folder: Path, corpus: Corpus, options: Options) -> Path:
     """Named for all that training depends on: its state means nothing beside other data."""
     settings = [value for name, value in vars(options).items() if name != "device"]
@@ -112,7 +105,7 @@ def train(
         raise ValueError("no prompt is left to train on, once some are held out")
     _require_memory(model, options)
     origin = {
-        "model": _weights_digest(runner),
+        "model": _digest([weights_digest(model), model.format_name]),
         "seed": options.seed,
         "list_of_prompts": _digest([[p.tokens for p in each] for each in (prompts, held_out)]),
         "max_tokens": options.max_tokens,

@@ -38,13 +38,13 @@ def pair_gates(graph: Graph) -> Graph:
 
 
 def name_of(op: Op) -> str:
-    """One of config.devices.OP_NAMES."""
+    """One of config.devices.OP_NAMES, but for AllReduce, which leaves no choice."""
     match op:
         case ops.Embed():
             return "Embedding"
         case ops.RmsNorm() | ops.Normalize():
             return "RMSNorm"
-        case ops.Linear() | ops.Attention():
+        case ops.Linear() | ops.Attention() | ops.AllReduce():
             return type(op).__name__
         case ops.Angles() | ops.Rope():
             return "RotaryEmbedding"

@@ -104,6 +104,14 @@ class Reference:
                 return lambda _, x, y: x * y
             case ops.Scale():
                 return lambda _, x: x * op.factor
+            case ops.Pad():
+
+                def pad(_: Rows, x: Tensor) -> Tensor:
+                    padded = xp.zeros((len(x), op.width), dtype=x.dtype, device=x.device)
+                    padded[:, op.before : op.before + op.x.width] = x
+                    return padded
+
+                return pad
         return None
 
     def _norm(self, gains: Tensor, epsilon: float) -> Kernel:

@@ -1,5 +1,6 @@
 """The GPU's backend: a step, or several of greedy decoding, is one launch of one kernel."""
 
+from bisect import bisect_left, bisect_right
 from contextlib import nullcontext
 from typing import Any, NamedTuple
 
@@ -20,6 +21,7 @@ from forerun.graph.ops import Embed
 from forerun.graph.plan import Plan
 from forerun.graph.planner import row_bucket
 from forerun.graph.verifier import dump
+from forerun.layout import Instruction, Opcode
 
 BLOCKS_PER_MULTIPROCESSOR = 2  # One loads weights while the other waits or finishes.
 MOST_POLLS = 1 << 24  # of one wait: some seconds, where the longest task takes milliseconds
@@ -29,6 +31,7 @@ class _Installed(NamedTuple):
     plan: Plan
     tables: list[Any]
     counters: Any
+    reductions: list[tuple[Instruction, int, int]]  # each ALL_REDUCE, and the range of its tasks
 
 
 class TritonBackend:
@@ -80,7 +83,13 @@ class TritonBackend:
         tables = [to_device(table, self._device) for table in self.program.tables(plan)]
         size = int(r.EVENTS) + len(plan.event_sizes) * int(r.LINE)
         counters = torch.empty(size, dtype=torch.int32, device=self._device)
-        self._installed[plan.rows] = _Installed(plan, tables, counters)
+        order = [task.instruction for task in plan.tasks]
+        reductions = [
+            (op, bisect_left(order, index), bisect_right(order, index))
+            for index, op in enumerate(plan.instructions)
+            if op.opcode == Opcode.ALL_REDUCE
+        ]
+        self._installed[plan.rows] = _Installed(plan, tables, counters, reductions)
 
     def run(self, step: Step) -> StepResult:
         setup, rows = self._setup, sum(len(span.tokens) for span in step.spans)
@@ -108,7 +117,7 @@ class TritonBackend:
 
     def _launch(self, installed: _Installed, step: Step, rows: int) -> list[int]:
         """Returns the step's table as the kernel leaves it."""
-        plan, tables, counters = installed
+        plan, tables, counters, reductions = installed
         table, num_tasks = to_device(steps.encode(step, plan.rows), self._device), len(tables[0])
         timings = self._no_timings
         if self.profile:
@@ -116,15 +125,29 @@ class TritonBackend:
             timings = torch.zeros((rounds, num_tasks, 4), dtype=torch.int64, device=self._device)
         counters.zero_()
         constants = self.program.constants(plan.rows, self.profile is not None)
-        with self._on_device(), np.errstate(all="ignore"):  # The interpreter computes in NumPy.
-            persistent[(self._num_blocks,)](
-                *(*tables, self._weights, self.scratch, self.cache, table, counters),
-                *(self._peaks, timings, num_tasks, len(self.program.argmax_parts)),
-                self._setup.num_pages * self._setup.page_size,
-                self.most_polls,
-                **{name: r.for_kernel(value) for name, value in constants.items()},
-                num_warps=WARPS,
-            )
+
+        def launch(end: int) -> None:
+            with self._on_device(), np.errstate(all="ignore"):  # The interpreter is NumPy.
+                persistent[(self._num_blocks,)](
+                    *(*tables, self._weights, self.scratch, self.cache, table, counters),
+                    *(self._peaks, timings, num_tasks, len(self.program.argmax_parts)),
+                    *(self._setup.num_pages * self._setup.page_size, self.most_polls, end),
+                    **{name: r.for_kernel(value) for name, value in constants.items()},
+                    num_warps=WARPS,
+                )
+
+        # The stream orders the launches and the collectives, so the host waits for none of them.
+        for op, first, end in reductions:
+            launch(first)
+            is_selected = plan.buffers[op.input].selected
+            if count := sum(span.num_outputs for span in step.spans) if is_selected else rows:
+                assert self._setup.ranks
+                sums = self._setup.ranks.all_reduce(self._view(plan, op.input)[:count])
+                self._view(plan, op.output)[:count] = sums
+            for task in plan.tasks[first:end]:
+                counters[int(r.EVENTS) + task.signal * int(r.LINE)].fill_(1)
+            counters[int(r.CURSOR)].fill_(end)
+        launch(int(r.ENDED))
         words: list[int] = table.tolist()
         if stalled := words[r.STALLED]:
             raise TimeoutError(

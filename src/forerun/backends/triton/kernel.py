@@ -97,7 +97,7 @@ def _run(
                 row += 1
 
 
-@triton.jit(do_not_specialize=["num_tasks", "num_parts", "num_slots", "most_polls"])
+@triton.jit(do_not_specialize=["num_tasks", "num_parts", "num_slots", "most_polls", "end"])
 def persistent(
     tasks: tl.tensor,  # the plan's, and then the one that closes a round
     waits: tl.tensor,  # (event, its size)
@@ -113,6 +113,7 @@ def persistent(
     num_parts: tl.int32,
     num_slots: tl.int32,
     most_polls: tl.int32,
+    end: tl.int32,  # the claim at which this launch stops, for an all-reduce
     KINDS: tl.constexpr,
     TILE: tl.constexpr,
     HEADS: tl.constexpr,
@@ -124,7 +125,9 @@ def persistent(
         claimed = clock(IS_AMD) if IS_TIMED else 0
         claim = tl.atomic_add(counters + r.CURSOR, 1, sem="relaxed", scope="gpu")
         round, index = claim // num_tasks, claim % num_tasks
-        if closed < round:
+        if claim >= end:
+            closed += r.ENDED
+        elif closed < round:
             closed = _wait(counters + r.CLOSED, round, most_polls)
         task = tasks + index * r.TASK
         is_ready, wait = closed >= round, tl.load(task + r.WAIT_BEGIN)

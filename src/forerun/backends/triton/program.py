@@ -73,7 +73,11 @@ class Program:
         return replace(tile, stages=1 if self._is_amd else tile.stages - is_large)
 
     def constants(self, rows: int, is_timed: bool = False) -> dict[str, Any]:
-        shapes = {"KINDS": r.Kinds(self._kinds, len(self._kinds)), "TILE": self.tile(rows), "HEADS": self.heads}
+        shapes = {
+            "KINDS": r.Kinds(self._kinds, len(self._kinds)),
+            "TILE": self.tile(rows),
+            "HEADS": self.heads,
+        }
         return shapes | {"IS_TIMED": is_timed, "IS_AMD": self._is_amd}
 
     def plan(self, rows: int) -> Plan:
@@ -95,7 +99,8 @@ class Program:
             return None
         weight = self.listing.operands[op.weight]
         assert isinstance(weight, Weight)
-        return replace(weights.kind_of(self._setup.formats[weight], weight.shape[1]),
+        return replace(
+            weights.kind_of(self._setup.formats[weight], weight.shape[1]),
             is_table=op.opcode == Opcode.EMBED,
             is_normed=op.gains != ABSENT,
             is_gated=op.gate != ABSENT,

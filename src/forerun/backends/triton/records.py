@@ -10,8 +10,7 @@ import triton.language as tl
 
 from forerun import layout
 
-
-# The compiler reads no global but a constexpr; the interpreter mistakes `constexpr + tensor` for one.
+# The compiler reads only constexpr globals. The interpreter takes `constexpr + tensor` for one.
 constant: Any = (lambda value: value) if triton.knobs.runtime.interpret else tl.constexpr
 
 
@@ -33,6 +32,7 @@ EMBED, ANGLES, NORM, LINEAR, STORE_KV, ATTEND, ACTIVATE, ADD, MULTIPLY, SELECT, 
         )
     )
 )
+PAD = constant(int(layout.Opcode.PAD))
 SILU, GELU_TANH, GELU, SIGMOID = _constants(layout.Activation)
 
 # int32, as layout.Task
@@ -40,7 +40,7 @@ INSTRUCTION, ROW_BEGIN, ROW_END, COLUMN_BEGIN, COLUMN_END, SIGNAL, WAIT_BEGIN, W
     _fields(8)
 )
 # int64. A buffer is three fields, and an absent one has no width. Weights are offsets in bytes,
-# or negative. SIZE is a norm's group, attention's window, or the logits of one ARGMAX task.
+# or negative. SIZE is a norm's group, attention's window, PAD's offset, or ARGMAX's part.
 OFFSET, STRIDE, WIDTH, BUFFER = _fields(3)
 OUTPUT, INPUT, SECOND, TURNS = _constants(range(0, 12, 3))
 OPCODE, KIND, IS_SELECTED, WEIGHT, GATE, BIAS, GAINS, ACTIVATION, LAYER, SIZE = _constants(

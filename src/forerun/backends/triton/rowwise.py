@@ -68,12 +68,14 @@ def elementwise(record: tl.tensor, scratch: tl.tensor, step: tl.tensor, row: tl.
     first = 0
     while first < width:
         columns = first + tl.arange(0, BLOCK)
-        x = tl.load(row_of(scratch, record + r.INPUT, source) + columns, columns < width, 0.0)
+        own = columns - field(record, r.SIZE)
+        is_input = (own >= 0) & (own < field(record, r.INPUT + r.WIDTH))
+        x = tl.load(row_of(scratch, record + r.INPUT, source) + own, is_input, 0.0)
         if opcode == r.ACTIVATE:
             x = activate(x, field(record, r.ACTIVATION))
         elif opcode == r.SCALE:
             x *= number(record, r.SCALAR)
-        elif opcode != r.SELECT:
+        elif (opcode == r.ADD) | (opcode == r.MULTIPLY):
             y = tl.load(row_of(scratch, record + r.SECOND, row) + columns, columns < width, 0.0)
             x = tl.where(opcode == r.ADD, x + y, x * y)
         tl.store(row_of(scratch, record + r.OUTPUT, row) + columns, x, columns < width)

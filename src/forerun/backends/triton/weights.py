@@ -34,7 +34,10 @@ def kind_of(format: Format, columns: int) -> Kind:
     if not isinstance(format, BlockFormat):
         return Kind(int(getattr(r, format.name.upper())), columns)
     scheme = format.scheme
-    storage, group = int(r.NIBBLES if scheme.bits == 4 else r.BYTES), BLOCK_VALUES >> scheme.has_halves
+    storage, group = (
+        int(r.NIBBLES if scheme.bits == 4 else r.BYTES),
+        BLOCK_VALUES >> scheme.has_halves,
+    )
     return Kind(storage, columns, group, scheme.zero_point, scheme.has_factors)
 
 

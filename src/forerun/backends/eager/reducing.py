@@ -1,0 +1,16 @@
+"""The all-reduce between ranks, op by op."""
+
+from typing import NamedTuple
+
+from forerun.backends.eager.kernels import Kernel, Space
+from forerun.backends.step import Ranks
+from forerun.graph.ops import AllReduce, Op
+
+
+class Reducing(NamedTuple):
+    space: Space
+    ranks: Ranks
+    label: str = "the ranks"
+
+    def bind(self, op: Op) -> Kernel | None:
+        return (lambda _, x: self.ranks.all_reduce(x)) if isinstance(op, AllReduce) else None

@@ -1,0 +1,1 @@
+"""Batch jobs: from a file of prompts to a file of results."""

@@ -1,0 +1,139 @@
+"""From an input row to a request, and from its result to an output record."""
+
+import hashlib
+import json
+import logging
+import re
+from collections.abc import Mapping
+from dataclasses import asdict, fields
+from functools import cache
+from typing import Any, NamedTuple
+
+from forerun.engine.request import Request
+from forerun.files import parse_json
+from forerun.llm import LLM
+from forerun.outputs import RequestOutput
+from forerun.rows import PROMPT_COLUMNS, Cell, Row
+from forerun.sampling.params import SamplingParams
+
+Record = dict[str, Any]
+FORMAT_VERSION = 1
+SAMPLING_KEYS = frozenset(field.name for field in fields(SamplingParams))
+OTHER_KEYS = PROMPT_COLUMNS | {"id", "custom_id", "system", "tools", "sampling_params", "category"}
+
+
+class Settings(NamedTuple):
+    """What the job's flags say. A row's own values come before these."""
+
+    sampling: Mapping[str, Any]
+    seed: int
+    is_chat: bool
+    system: str | None
+    template_variables: Mapping[str, Any] | None
+
+
+class Entry(NamedTuple):
+    number: int  # from 0
+    row: Row
+
+    def heading(self, job: str) -> Record:
+        """The fingerprint tells, on resuming, whether a record is of this row and this job."""
+        given = self.row.value if isinstance(self.row.value, dict) else {}
+        digest = hashlib.sha256(json.dumps([job, self.number, self.row.value]).encode()).hexdigest()
+        name = given.get("id", given.get("custom_id"))
+        is_plain = type(name) is int or isinstance(name, str)
+        return {
+            "index": self.number,
+            "id": name if is_plain or name is None else json.dumps(name),
+            "fingerprint": f"{FORMAT_VERSION}:{digest[:12]}",
+        }
+
+
+@cache
+def _ignore(key: str) -> None:
+    logging.getLogger("forerun").warning("the rows' field %.40r is not used", key)
+
+
+def _meaning(key: str, value: Any) -> Any:
+    """Of a cell, as spreadsheets write numbers and truth values."""
+    if not isinstance(value, Cell):
+        return value
+    if value[0] in "[{":
+        try:
+            return parse_json(value, key)
+        except ValueError:
+            if key not in ("stop", "bad_words"):
+                raise
+    if key in ("stop", "bad_words"):
+        return str(value)
+    if re.fullmatch(r"[-+]?[1-9]\d{0,2}[,.]\d{3}", value):
+        raise ValueError(f"{key} is {value}, which may be thousands or a fraction")
+    if re.fullmatch(r"[-+]?\d+([.,]0+)?", value):
+        return int(re.split("[.,]", value)[0])
+    try:
+        return float(value.replace(",", "."))
+    except ValueError:
+        return {"true": True, "yes": True, "false": False, "no": False}.get(value.lower(), value)
+
+
+def request_of(llm: LLM, entry: Entry, settings: Settings) -> Request:
+    """Raises ValueError for a bad row."""
+    if entry.row.fault:
+        raise ValueError(entry.row.fault)
+    value, intake = entry.row.value, llm._parts.intake
+    row = {"prompt": value} if isinstance(value, str) else value
+    if not isinstance(row, dict) or not PROMPT_COLUMNS.intersection(row):
+        raise ValueError('a row must be a string, or have a "prompt" or "messages"')
+    row = {key: each for key, each in row.items() if each is not None}
+    for key in row.keys() - SAMPLING_KEYS - OTHER_KEYS:
+        _ignore(key)
+    nested = _meaning("sampling_params", row.get("sampling_params", {}))
+    if not isinstance(nested, dict) or nested.keys() - SAMPLING_KEYS:
+        raise ValueError(f"sampling_params must hold fields of SamplingParams, got {nested!r:.80}")
+    own = {key: _meaning(key, row[key]) for key in SAMPLING_KEYS.intersection(row)} | nested
+    if own.get("seed", -1) in (None, -1):
+        digest = hashlib.sha256(f"{settings.seed} {entry.number}".encode()).digest()
+        own["seed"] = int.from_bytes(digest[:8], "little")
+    params = SamplingParams(
+        **{**intake.model_defaults, "max_tokens": None, **settings.sampling, **own}
+    )
+
+    messages, system = _meaning("messages", row.get("messages")), row.get("system", settings.system)
+    if messages is None and "prompt_token_ids" in row:
+        ids = _meaning("prompt_token_ids", row["prompt_token_ids"])
+        return intake.request(intake.prompt({"prompt_token_ids": ids}), params)
+    if messages is None and not (settings.is_chat or system):
+        return intake.request(intake.prompt(row.get("prompt")), params)
+    if messages is None:
+        if not row.get("prompt"):
+            raise ValueError("the prompt is empty")
+        messages = [{"role": "user", "content": row["prompt"]}]
+    first = messages[0] if isinstance(messages, list) and messages else None
+    if system and isinstance(first, dict) and first.get("role") != "system":
+        messages = [{"role": "system", "content": system}, *messages]
+    tools, variables = _meaning("tools", row.get("tools")), settings.template_variables
+    return intake.request(
+        llm._chat_prompt(messages, tools=tools, chat_template_kwargs=variables), params
+    )
+
+
+def record_of(result: RequestOutput) -> Record:
+    """It has nothing that timing or caches could change."""
+
+    def scores(positions: Any) -> Any:
+        return [each and {t: asdict(entry) for t, entry in each.items()} for each in positions]
+
+    if failed := [each for each in result.outputs if each.finish_reason == "error"]:
+        return {"error": failed[0].stop_reason}
+    outputs = [
+        {
+            name: getattr(each, name)
+            for name in ("text", "token_ids", "finish_reason", "stop_reason")
+        }
+        | ({} if each.logprobs is None else {"logprobs": scores(each.logprobs)})
+        for each in result.outputs
+    ]
+    record = {"prompt_tokens": len(result.prompt_token_ids), "outputs": outputs}
+    if result.prompt_logprobs:
+        record["prompt_logprobs"] = scores(result.prompt_logprobs)
+    return record

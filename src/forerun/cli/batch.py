@@ -1,0 +1,54 @@
+"""`generate` with --input and --output."""
+
+import argparse
+import sys
+
+from forerun.backends.target import Target
+from forerun.batch.entries import Settings
+from forerun.batch.job import run_job
+from forerun.cli import flags
+from forerun.config.engine import EngineConfig
+from forerun.llm import LLM
+from forerun.parallel.launcher import launched
+from forerun.parallel.world import World
+
+
+def add_flags(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("batch job").add_argument
+    add(
+        "--input", type=flags.path, metavar="FILE", help="prompts, as text lines, JSON Lines or CSV"
+    )
+    add("--output", type=flags.path, metavar="FILE", help="JSON Lines; the same command resumes")
+    add(
+        "--data-parallel", action="store_true", help="under mpiexec, spread the rows over the ranks"
+    )
+
+
+def run(args: argparse.Namespace) -> int:
+    if not (args.input and args.output):
+        raise ValueError("a batch job needs both --input and --output")
+    if args.prompt is not None or args.num_beams:
+        raise ValueError("a batch job takes neither a PROMPT nor --num-beams")
+    world = None
+    if args.data_parallel:
+        if (args.tensor_parallel_size or 1) > 1:
+            raise ValueError("--data-parallel and --tensor-parallel-size do not combine")
+        args.tensor_parallel_size = 1
+        if launched()[0] > 1:
+            world = World()
+            args.num_threads = world.take_cores(args.num_threads)
+    sampling = flags.given(args, flags.SAMPLING_FLAGS)
+    seed, is_chat = sampling.pop("seed", 0), args.chat or bool(flags.given(args, flags.CHAT_FLAGS))
+    settings = Settings(sampling, seed, is_chat, args.system, args.chat_template_kwargs)
+
+    def load() -> LLM:
+        if world:
+            config = EngineConfig.of(backend=args.backend, device=args.device)
+            target = Target.of(config, world.local_rank)
+            args.device = args.device if target.is_on_host else target.device
+        return flags.load_llm(args, "auto")
+
+    if results := run_job(load, args.input, args.output, settings, world):
+        failed = f', of which {results.failures} have an "error"' if results.failures else ""
+        print(f"{args.output} has {results.count} rows{failed}.", file=sys.stderr)
+    return 0

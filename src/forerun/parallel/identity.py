@@ -1,0 +1,35 @@
+"""What must be equal on ranks that work on one job, whatever the model's path is on each."""
+
+import hashlib
+import json
+
+import forerun
+from forerun.checkpoints.presharded import Presharded
+from forerun.config.engine import EngineConfig
+from forerun.quantization.blocks import floats_of
+from forerun.runner.model import Model
+
+
+def weights_digest(model: Model) -> str:
+    """Of a row of each weight, since a fine-tune may change only some. Of a pre-sharded folder,
+    only the norms, which are in every rank's file.
+    """
+    digest = hashlib.sha256()
+    for weight in () if model.is_dummy else model.graph.weights:
+        if "norm" in weight.name or not isinstance(model.checkpoint, Presharded):
+            with model.checkpoint.reading(weight) as read:
+                rows = 1 if weight.shape[1:] else weight.shape[0]
+                digest.update(floats_of(read(0, rows)).tobytes())
+    return digest.hexdigest()
+
+
+def describe(model: Model, config: EngineConfig) -> dict[str, object]:
+    """The keys complete "it differs in its ..."."""
+    settings = {key: value for key, value in model.config.values.items() if key[:1] != "_"}
+    return {
+        "version of Forerun": forerun.__version__,
+        "model's config": json.dumps(settings, sort_keys=True, default=str),
+        "model's weights": weights_digest(model),
+        "dtype or quantization": [format.name for format in model.layout.formats.values()],
+        "max_model_len": config.max_model_len,
+    }

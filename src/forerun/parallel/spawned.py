@@ -1,0 +1,174 @@
+"""Ranks that Forerun starts itself, on this machine.
+
+The caller's process is none of them. It starts mpiexec, and passes steps to the first rank over a
+private socket. So MPI, which ends every rank when one fails, can never end the caller.
+"""
+
+import os
+import select
+import shutil
+import socket
+import subprocess
+import sys
+import sysconfig
+import tempfile
+import threading
+import weakref
+from contextlib import suppress
+from dataclasses import replace
+from importlib.util import find_spec
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any
+
+from forerun import machine
+from forerun.backends.step import Step, StepResult
+from forerun.backends.target import Target
+from forerun.config.engine import EngineConfig
+from forerun.errors import ModelError
+from forerun.parallel.ranks import Member
+from forerun.runner.loading import Started
+from forerun.runner.model import Model
+
+PARTING_SECONDS = 3
+
+
+def _mpiexec() -> str:
+    """That of pip's MPI comes first, since mpi4py prefers its library."""
+    folders = os.pathsep.join([sysconfig.get_path("scripts"), os.environ.get("PATH", "")])
+    program = shutil.which("mpiexec", path=folders)
+    if not program or not find_spec("mpi4py"):
+        raise ImportError("MPI is needed: run `pip install '.[mpi]'` in the checkout")
+    return program
+
+
+def _stop(process: subprocess.Popen[bytes], connection: Connection | None, owner: int) -> None:
+    if os.getpid() != owner:  # A forked child leaves its parent's ranks alone.
+        return
+    if connection:
+        connection.close()
+    for insist in (process.terminate, process.kill):
+        with suppress(subprocess.TimeoutExpired):
+            process.wait(PARTING_SECONDS if connection or insist == process.kill else 0)
+            return
+        insist()
+    process.wait()
+
+
+class SpawnedBackend:
+    runs_ahead, device_bytes = False, 0
+
+    def __init__(self, count: int) -> None:
+        environment = dict(os.environ)
+        if count > machine.usable_cores():  # MPICH's waits would spin on cores that others need.
+            environment.setdefault("MPIR_CVAR_ENABLE_HEAVY_YIELD", "1")
+        with tempfile.TemporaryDirectory() as folder, socket.socket(socket.AF_UNIX) as listener:
+            address = str(Path(folder) / "ranks")
+            listener.bind(address)
+            listener.listen()
+            self.process = subprocess.Popen(
+                [_mpiexec(), "-n", str(count), sys.executable, "-P", "-m", __name__, address],
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.DEVNULL,
+                env=environment,
+                start_new_session=True,  # Ctrl-C is the caller's.
+            )
+            try:
+                while not select.select([listener], [], [], 0.1)[0]:
+                    if self.process.poll() is not None:
+                        raise self._death()
+            except BaseException:
+                _stop(self.process, None, os.getpid())
+                raise
+            self._connection = Connection(listener.accept()[0].detach())
+        self._owner = os.getpid()
+        self.close = weakref.finalize(self, _stop, self.process, self._connection, self._owner)
+
+    def prepare(self, rows: int) -> None:
+        self.ask(rows)
+
+    def run(self, step: Step) -> StepResult:
+        result: StepResult = self.ask(step)
+        return result
+
+    def ask(self, order: object) -> Any:
+        if os.getpid() != self._owner:
+            raise RuntimeError("a forked process cannot use its parent's ranks")
+        try:
+            self._connection.send(order)
+            return self._connection.recv()
+        except BaseException as error:  # Whatever it is, the two ends are out of step.
+            self.close()
+            if isinstance(error, EOFError | OSError):
+                raise self._death() from None
+            raise
+
+    def _death(self) -> OSError:
+        return OSError(
+            f"a rank has died, and the others with it (mpiexec ended with status "
+            f"{self.process.poll()}). Load the model again."
+        )
+
+
+def spawn(model: Model, config: EngineConfig, target: Target, other_bytes: int) -> Started:
+    model.sharded(0, config.tensor_parallel_size)  # Refuses at once what cannot be cut.
+    backend = SpawnedBackend(config.tensor_parallel_size)
+    answer = backend.ask((str(model.checkpoint.path.absolute()), config, other_bytes))
+    if isinstance(answer, Exception):
+        backend.close()
+        raise answer
+    size, threads, weight_bytes, backend.device_bytes = answer
+    own = replace(config, block_size=target.page_size(config.block_size))
+    return Started(
+        backend,
+        size,
+        replace(own, num_threads=threads * config.tensor_parallel_size),
+        target,
+        weight_bytes,
+    )
+
+
+def _exit_when_closed(connection: Connection, is_loaded: threading.Event) -> None:
+    """The caller may die during a long load, when nothing else here is listening."""
+    while not is_loaded.wait(0.2):
+        if connection.poll() and not is_loaded.is_set():
+            os._exit(1)
+
+
+def _serve(address: str) -> None:
+    from forerun.parallel.world import import_mpi
+
+    comm, connection, is_loaded = import_mpi().COMM_WORLD, None, threading.Event()
+    if not comm.rank:
+        client = socket.socket(socket.AF_UNIX)
+        client.connect(address)
+        connection = Connection(client.detach())
+    path, config, other_bytes = comm.bcast(connection and connection.recv())
+    if connection:
+        threading.Thread(
+            target=_exit_when_closed, args=(connection, is_loaded), daemon=True
+        ).start()
+
+    def load() -> tuple[Model, int]:
+        model = Model.load(path, None, config.dtype, config.quantization, is_dummy=config.is_dummy)
+        return model, other_bytes
+
+    try:
+        backend, size, own, _, weight_bytes, _ = Member(config).start(load)
+    except ModelError as error:
+        assert connection
+        return connection.send(error)
+    finally:
+        is_loaded.set()
+    assert connection
+    with suppress(EOFError, ConnectionError):
+        connection.send((size, own.num_threads, weight_bytes, backend.device_bytes))
+        while True:
+            order = connection.recv()
+            connection.send(
+                backend.run(order) if isinstance(order, Step) else backend.prepare(order)
+            )
+
+
+if __name__ == "__main__":
+    _serve(sys.argv[1])
