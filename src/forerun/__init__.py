@@ -3,6 +3,7 @@
 from forerun.llm import LLM
 from forerun.outputs import CompletionOutput, Logprob, RequestOutput
 from forerun.sampling.params import BeamSearchParams, SamplingParams
+from forerun.sampling.structured import StructuredOutputsParams
 
 __version__ = "0.1.0"
 __all__ = [
@@ -12,4 +13,5 @@ __all__ = [
     "Logprob",
     "RequestOutput",
     "SamplingParams",
+    "StructuredOutputsParams",
 ]

@@ -171,7 +171,17 @@ def test_ranks_on_separate_hosts(llama, expected, hosts, tmp_path):
 
     run = subprocess.run(
         [
-            *("ip", "netns", "exec", hosts[0], MPIEXEC, "-launcher", "ssh", "-launcher-exec", remote),
+            *(
+                "ip",
+                "netns",
+                "exec",
+                hosts[0],
+                MPIEXEC,
+                "-launcher",
+                "ssh",
+                "-launcher-exec",
+                remote,
+            ),
             *("-iface", "wire", "-hosts", "10.77.0.1,10.77.0.2", "-n", "2"),
             *(*FORERUN, "generate", llama, *map(str, FLAGS)),
         ],

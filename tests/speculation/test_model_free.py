@@ -70,9 +70,9 @@ def test_suffix_memory_is_bounded():
     for _ in range(300):
         output = rng.choices(range(1000), k=8000)
         proposer.release(context(output))
-        sizes.append(proposer.past.bytes)
+        sizes.append(proposer.pasts[None].tokens.bytes)
         assert draft(proposer, output[100:108]) == output[108:111]
-    assert len(proposer.past) <= suffix.MOST_PAST_TOKENS
+    assert len(proposer.pasts[None].tokens) <= suffix.MOST_PAST_TOKENS
     assert max(sizes) < 50e6
 
 

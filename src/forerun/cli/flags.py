@@ -122,6 +122,7 @@ SAMPLING_FLAGS: Flags = {
     "prompt_logprobs": (int, "the same for the prompt's tokens"),
     "logit_bias": (json_object, "added to logits, such as '{\"198\": -5}'"),
     "allowed_token_ids": (integers, "the only ids that may be chosen"),
+    "structured_outputs": (json_object, 'a json, regex, choice or grammar, as \'{"regex": "a+"}\''),
     "bad_words": (list, "a word that is never written; may be repeated"),
 }
 CHAT_FLAGS: Flags = {
@@ -197,10 +198,10 @@ def model_arguments(args: argparse.Namespace) -> dict[str, Any]:
     return arguments
 
 
-def load_llm(args: argparse.Namespace, speculation: str = "none") -> LLM:
+def load_llm(args: argparse.Namespace, speculation: str = "none", seed: int | None = None) -> LLM:
     """`speculation` is the method unless a flag says otherwise."""
     speculative = speculative_config(args, speculation) if "spec_decode" in args else None
-    llm = LLM(seed=None, speculative_config=speculative, **model_arguments(args))
+    llm = LLM(seed=seed, speculative_config=speculative, **model_arguments(args))
     for backend in llm._parts.engine.runner.backends if args.recorder else ():
         if not hasattr(backend, "profile"):
             raise ValueError("--profile needs the persistent kernel, on one rank")

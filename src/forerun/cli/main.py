@@ -6,7 +6,7 @@ import logging
 import os
 import sys
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from forerun import __version__
@@ -19,16 +19,19 @@ from forerun.cli import (
     generate,
     info,
     quantize,
+    serve,
     train_speculator,
 )
 from forerun.cli.flags import Parser, model_arguments
 from forerun.files import check_output
 from forerun.llm import LLM
 from forerun.parallel.launcher import launched
+from forerun.parallel.world import import_mpi
 
 COMMANDS = {
     "generate": generate,
     "chat": chat,
+    "serve": serve,
     "info": info,
     "bench": bench,
     "compare": compare,
@@ -103,4 +106,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         if os.environ.get("FORERUN_TRACEBACK"):
             raise
         print(f"forerun: error: {error}", file=sys.stderr)
+        if launched()[0] > 1 and "mpi4py.MPI" not in sys.modules and "tensor_parallel_size" in args:
+            with suppress(ImportError):  # A launcher takes no note of a rank that never joined.
+                import_mpi().COMM_WORLD.Abort(1)
         return 1

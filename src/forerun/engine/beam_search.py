@@ -22,7 +22,7 @@ class _Beam:
 
 class _Search:
     def __init__(self, prompt: Prompt, params: BeamSearchParams, intake: Intake) -> None:
-        self._params = params
+        self._params, self.salt = params, prompt.salt
         self._eos_tokens = frozenset() if params.ignore_eos else intake.eos_tokens
         self.steps_left = min(params.max_tokens, intake.room_after(prompt))
         self.beams = [_Beam(prompt.tokens, 0.0)]
@@ -85,7 +85,7 @@ def beam_search(
             search for search in searches[first : first + together] if search.steps_left
         ]:
             requests = [
-                intake.request(Prompt(None, beam.tokens), next_tokens, is_beam=True)
+                intake.request(Prompt(None, beam.tokens, search.salt), next_tokens, is_beam=True)
                 for search in active
                 for beam in search.beams
             ]

@@ -7,6 +7,7 @@ from numpy.typing import NDArray
 
 from forerun.outputs import CompletionOutput, Logprob, SpecDecodeMetrics
 from forerun.sampling.params import SamplingParams
+from forerun.sampling.structured import Guide
 from forerun.text.detokenizer import Detokenizer
 from forerun.text.stops import first_stop, safe_length
 
@@ -19,8 +20,9 @@ class Completion:
         max_tokens: int,
         eos_tokens: Collection[int],
         detokenizer: Detokenizer | None,
+        guide: Guide | None = None,
     ) -> None:
-        self.index, self.max_tokens = index, max_tokens
+        self.index, self.max_tokens, self.guide = index, max_tokens, guide
         self._params, self._detokenizer = params, detokenizer
         self._eos_tokens = () if params.ignore_eos else eos_tokens
         self._stop_tokens = frozenset(params.stop_token_ids or ())
@@ -52,8 +54,12 @@ class Completion:
             self._add_text(self._detokenizer.push(token))
         if drafted:
             self._drafted.append((text_begin, len(self._text)))
+        if self.guide and not stops:
+            self.guide.advance(token)
         if stops:
             self.finish("stop", None if is_eos else token)
+        elif self.guide and self.guide.is_finished:
+            self.finish("error" if self.guide.fault else "stop", self.guide.fault or None)
         elif len(self.token_ids) >= self.max_tokens:
             self.finish("length")
 

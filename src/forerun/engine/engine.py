@@ -6,6 +6,8 @@ from collections import Counter, deque
 from collections.abc import Iterable, Mapping
 from collections.abc import Sequence as Tokens
 
+import numpy as np
+
 from forerun.backends.step import Span, Step, StepResult
 from forerun.config.engine import EngineConfig
 from forerun.engine import ahead
@@ -79,7 +81,9 @@ class Engine:
                 if self.speculation and self.speculation.needs_hidden_states:
                     completion.hidden_states = deque(maxlen=1)
             self.scheduler.waiting.extend(
-                Sequence(request, completion, PageTable(self.runner.pages, shares))
+                Sequence(
+                    request, completion, PageTable(self.runner.pages, shares, request.prompt.salt)
+                )
                 for completion in request.completions
             )
         if self._abandoned:
@@ -195,9 +199,12 @@ class Engine:
         """
         request, completion = sequence.request, sequence.completion
         if logits is not None and not request.sampler.is_plain_argmax:
-            token = request.sampler.pick(logits, sequence.tokens, completion.index)
-            if token == NO_TOKEN:
-                self._fail(sequence, "the sampling parameters rule out every token")
+            guide = completion.guide
+            masked = np.where(guide.allowed()[: len(logits)], logits, -np.inf) if guide else logits
+            token = request.sampler.pick(masked, sequence.tokens, completion.index)
+            if token == NO_TOKEN or (guide and guide.fault):
+                cause = guide and guide.fault
+                self._fail(sequence, cause or "the sampling parameters rule out every token")
                 return False
         logprobs = self._logprobs(request, logits, token, request.params.logprobs)
         completion.commit(token, logprobs, drafted=token == guess)

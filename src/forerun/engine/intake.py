@@ -13,6 +13,7 @@ from forerun.errors import check_int
 from forerun.runner.model import Model
 from forerun.sampling.params import SamplingParams
 from forerun.sampling.sampler import Sampler
+from forerun.sampling.structured import Guides
 from forerun.text.detokenizer import Detokenizer
 from forerun.text.tokenizer import Tokenizer
 
@@ -49,29 +50,33 @@ class Intake:
         generation = model.checkpoint.generation_config
         self.model_defaults = _defaults(generation) if config.generation_config == "auto" else {}
         self.eos_tokens = frozenset(model.eos_tokens(tokenizer.eos_token_id))
+        self._guides = Guides(tokenizer.backend, model.vocabulary, self.eos_tokens)
 
     def prompt(self, given: object) -> Prompt:
         """From a string, {"prompt": string} or {"prompt_token_ids": ids}."""
+        salt = None
         if isinstance(given, Mapping):
-            if unknown := given.keys() - {"prompt", "prompt_token_ids"}:
+            if unknown := given.keys() - {"prompt", "prompt_token_ids", "cache_salt"}:
                 raise ValueError(f"a prompt's key {unknown.pop()!r} is not supported")
+            if not isinstance(salt := given.get("cache_salt"), str | None):
+                raise ValueError(f"cache_salt must be a string, got {salt!r:.80}")
             if isinstance(tokens := given.get("prompt_token_ids"), Iterable):
-                return Prompt(given.get("prompt"), self._token_ids("prompt_token_ids", tokens))
+                return Prompt(given.get("prompt"), self.token_ids("prompt_token_ids", tokens), salt)
             given = given.get("prompt", given)
         if not isinstance(given, str):
             raise ValueError(
                 f"a prompt must be a string or {{'prompt_token_ids': [...]}}, got {given!r:.80}"
             )
-        return Prompt(given, self._tokenizer.encode(given) if given else [])
+        return Prompt(given, self._tokenizer.encode(given) if given else [], salt)
 
     def request(self, prompt: Prompt, given: SamplingParams, is_beam: bool = False) -> Request:
         if not isinstance(given, SamplingParams):
             raise ValueError(f"sampling_params must be a SamplingParams, got {given!r:.80}")
         params = given.clone()
         room = self.room_after(prompt)
-        self._token_ids("the prompt's token ids", [max(prompt.tokens)])
+        self.token_ids("the prompt's token ids", [max(prompt.tokens)])
         for name in ("stop_token_ids", "allowed_token_ids", "logit_bias"):
-            self._token_ids(name, getattr(params, name) or ())
+            self.token_ids(name, getattr(params, name) or ())
 
         seed = self._seeds.getrandbits(64) if params.seed in (None, -1) else params.seed
         assert seed is not None
@@ -79,9 +84,15 @@ class Intake:
         banned = self._banned_runs(params.bad_words or ())
         sampler = Sampler(params, seed, len(prompt.tokens), ending_tokens, banned)
         max_tokens = min(params.max_tokens or room, room)
+        guide = self._guides.start(params.structured_outputs) if params.structured_outputs else None
         completions = [
             Completion(
-                index, params, max_tokens, self.eos_tokens, self._detokenizer(prompt, params)
+                index,
+                params,
+                max_tokens,
+                self.eos_tokens,
+                self._detokenizer(prompt, params),
+                guide and guide.copy(),
             )
             for index in range(params.n)
         ]
@@ -101,7 +112,7 @@ class Intake:
             )
         return self.max_model_len - len(prompt.tokens)
 
-    def _token_ids(self, name: str, values: Iterable[object]) -> list[int]:
+    def token_ids(self, name: str, values: Iterable[object]) -> list[int]:
         return [check_int(f"each of {name}", value, 0, self._vocabulary - 1) for value in values]
 
     def _detokenizer(self, prompt: Prompt, params: SamplingParams) -> Detokenizer | None:

@@ -17,6 +17,7 @@ from forerun.sampling.sampler import Sampler
 class Prompt(NamedTuple):
     text: str | None
     tokens: list[int]
+    salt: str | None = None  # Only prompts with the same one share caches.
 
 
 @dataclass(eq=False)

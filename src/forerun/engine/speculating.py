@@ -34,17 +34,21 @@ class Speculation:
         }
         self._rows = sum(rows.values())
         self._has_prompt_rows = self._rows > len(self._decoding)
-        rooms = {}
+        rooms, forced = {}, {}
         for sequence in self._decoding:
             context = self._contexts.get(sequence) or self._begin(sequence)
             if states := sequence.completion.hidden_states:
                 context._hidden_state = states[-1]
             if room := sequence.completion.max_tokens - len(sequence.completion.token_ids) - 1:
                 rooms[context] = room
-        proposed = self.drafter.draft(rooms, self._rows)
+                if (guide := sequence.completion.guide) and (tokens := guide.forced()):
+                    forced[context] = tokens[:room]
+        proposed = self.drafter.draft(rooms, self._rows, forced)
         drafts = {}
         for sequence, length in self._decoding.items() if proposed else ():
             draft = proposed.get(self._contexts[sequence], ())
+            if draft and (guide := sequence.completion.guide):
+                draft = guide.allowed_part(draft)
             if not sequence.table.grow(length + len(draft)):
                 draft = draft[: sequence.table.capacity - length]
             drafts[sequence] = draft
@@ -80,4 +84,5 @@ class Speculation:
             request.sampler,
             index,
         )
+        context.cache_salt = request.prompt.salt
         return context

@@ -165,9 +165,11 @@ def _serve(address: str) -> None:
         connection.send((size, own.num_threads, weight_bytes, backend.device_bytes))
         while True:
             order = connection.recv()
-            connection.send(
-                backend.run(order) if isinstance(order, Step) else backend.prepare(order)
-            )
+            if isinstance(order, Step):
+                connection.send(backend.run(order))
+            else:
+                backend.prepare(order)
+                connection.send(None)
 
 
 if __name__ == "__main__":

@@ -11,6 +11,13 @@ def page_key(previous: bytes, tokens: Sequence[int]) -> bytes:
     return hashlib.blake2b(previous + array("i", tokens).tobytes(), digest_size=16).digest()
 
 
+def salt_key(salt: str) -> bytes:
+    """Stands before a sequence's first page. It is another hash, so no salt can pose as a page."""
+    return hashlib.blake2b(
+        salt.encode(errors="surrogatepass"), digest_size=16, person=b"salt"
+    ).digest()
+
+
 class PagePool:
     """Each page is in one state: held, reusable (idle, but it has a key), blank or untouched."""
 

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from forerun.runner.pages import PagePool, page_key
+from forerun.runner.pages import PagePool, page_key, salt_key
 
 
 class Prefix(NamedTuple):
@@ -14,7 +14,8 @@ class Prefix(NamedTuple):
 
 
 class PageTable:
-    def __init__(self, pool: PagePool, shares_prefixes: bool) -> None:
+    def __init__(self, pool: PagePool, shares_prefixes: bool, salt: str | None = None) -> None:
+        self._root = salt_key(salt) if salt else bytes(16)
         self._pool, self._shares = pool, shares_prefixes
         self.pages: tuple[int, ...] = ()
         self.num_cached = 0  # the tokens whose keys and values are in the pages
@@ -90,11 +91,11 @@ class PageTable:
         size = self._pool.page_size
         while len(self._keys) <= index:
             begin = len(self._keys) * size
-            previous = self._keys[-1] if self._keys else bytes(16)
+            previous = self._keys[-1] if self._keys else self._root
             self._keys.append(page_key(previous, tokens[begin : begin + size]))
         return self._keys[index]
 
     def _tail_key(self, tokens: Sequence[int], length: int) -> bytes:
         whole = length // self._pool.page_size
-        previous = self._key(tokens, whole - 1) if whole else bytes(16)
+        previous = self._key(tokens, whole - 1) if whole else self._root
         return page_key(previous, tokens[whole * self._pool.page_size : length])

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from forerun.errors import check_flag, check_float, check_int
+from forerun.sampling.structured import StructuredOutputsParams
 
 GREEDY_BELOW = 1e-5
 
@@ -64,7 +65,7 @@ class SamplingParams:
     logit_bias: dict[int, float] | None = None
     allowed_token_ids: list[int] | None = None
     bad_words: list[str] | None = None
-    structured_outputs: None = None
+    structured_outputs: StructuredOutputsParams | None = None
     spaces_between_special_tokens: bool = True  # As in vLLM, no effect with a tokenizer.json.
 
     def __post_init__(self) -> None:
@@ -94,7 +95,7 @@ class SamplingParams:
         if self.n > 1 and self.temperature < GREEDY_BELOW:
             raise ValueError(f"n must be 1 when temperature is 0, got {self.n}")
         if self.structured_outputs is not None:
-            raise ValueError("structured_outputs is not supported; it must be None")
+            self.structured_outputs = StructuredOutputsParams.of(self.structured_outputs)
 
     def _check_numbers(self) -> None:
         self.n = check_int("n", self.n, 1, 16384)

@@ -52,7 +52,7 @@ class Sampler:
             or self._counts_tokens
         )
         self._is_greedy = params.temperature < GREEDY_BELOW
-        self.is_plain_argmax = self._is_greedy and not self._adjusts
+        self.is_plain_argmax = self._is_greedy and not (self._adjusts or params.structured_outputs)
 
     @cached_property
     def _kernels(self) -> Isa:

@@ -90,7 +90,9 @@ class DraftModelProposer(Proposer):
     def _reserve(self, context: Context, length: int) -> bool:
         if follower := self._followers.get(context):
             return follower.table.grow(length)
-        table = PageTable(self.runner.pages, self.runner.config.enable_prefix_caching)
+        table = PageTable(
+            self.runner.pages, self.runner.config.enable_prefix_caching, context.cache_salt
+        )
         if not table.open(table.find_prefix(context.tokens, len(context.tokens) - 1), length):
             return False
         cached = table.num_cached

@@ -32,9 +32,14 @@ class Drafter:
         self._offers: list[tuple[Source, Context, Draft]] = []
         self._drafting_seconds: float | None = None  # None if the step was not priced
 
-    def draft(self, rooms: Mapping[Context, int], rows: int) -> dict[Context, Sequence[int]]:
+    def draft(
+        self,
+        rooms: Mapping[Context, int],
+        rows: int,
+        forced: Mapping[Context, Sequence[int]] | None = None,
+    ) -> dict[Context, Sequence[int]]:
         """`rooms` has the longest draft that each decoding sequence can take, and `rows` the rows
-        of the step without drafts.
+        of the step without drafts. What a grammar has `forced` is sure, and no proposer is asked.
         """
         self._offers, self._drafting_seconds = [], None
         # The first step runs plain: until one is timed, nothing has a price.
@@ -47,7 +52,10 @@ class Drafter:
         self.controller.begin(rows, len(rooms))
         self._drafting_seconds = 0.0
         best: dict[Context, tuple[list[float], Draft]] = {}
-        for source in self.sources:
+        if forced:
+            best = {context: ([1.0] * len(each), Draft(each)) for context, each in forced.items()}
+            rooms = {context: room for context, room in rooms.items() if context not in forced}
+        for source in self.sources if rooms else ():
             for context, chances, draft in self._ask(source, rooms, self._max_rows - rows):
                 if context not in best or sum(chances) > sum(best[context][0]):
                     best[context] = chances, draft

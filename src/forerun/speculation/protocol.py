@@ -17,6 +17,7 @@ class Context:
         self.tokens = tokens  # the prompt and all committed output; it only ever grows
         self.num_prompt_tokens = num_prompt
         self._vocabulary, self._sampler, self._index = vocabulary, sampler, index
+        self.cache_salt: str | None = None  # What one salt's sequences teach, no other's may learn.
         self._hidden_state: Logits | None = None  # that gave the newest token, for a speculator
 
     def pick(self, logits: Logits, drafted: Sequence[int] = ()) -> int:

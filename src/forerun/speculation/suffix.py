@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from forerun import native
 from forerun.config.speculative import SpeculativeConfig
@@ -14,7 +14,15 @@ if TYPE_CHECKING:
     from forerun._core import SuffixIndex
 
 MOST_PAST_TOKENS = 1 << 19
+MOST_SALTS = 64
 END_OF_OUTPUT = -1
+
+
+class _Past(NamedTuple):
+    """The outputs of one salt."""
+
+    tokens: SuffixIndex
+    lengths: deque[int]  # oldest first
 
 
 class SuffixProposer(Proposer):
@@ -29,8 +37,8 @@ class SuffixProposer(Proposer):
         self.reset()
 
     def reset(self) -> None:
-        self.past: SuffixIndex = native.core().SuffixIndex()
-        self._past_lengths: deque[int] = deque()  # oldest first
+        self.pasts: dict[str | None, _Past] = {}  # by salt, the least lately used first
+        self._nothing: SuffixIndex = native.core().SuffixIndex()
 
     def propose(self, contexts: Sequence[Context], limits: Sequence[int]) -> list[Draft]:
         return list(map(self._draft, contexts, limits))
@@ -38,14 +46,27 @@ class SuffixProposer(Proposer):
     def release(self, context: Context) -> None:
         self._own.pop(context, None)
         output = [*context.tokens[context.num_prompt_tokens :], END_OF_OUTPUT]
-        self.past.extend(output)
-        self._past_lengths.append(len(output))
-        while len(self._past_lengths) > self._most_outputs or len(self.past) > MOST_PAST_TOKENS:
-            self.past.drop_oldest(self._past_lengths.popleft())
+        salt = context.cache_salt or None
+        past = self.pasts.pop(salt, None) or _Past(native.core().SuffixIndex(), deque())
+        self.pasts[salt] = past
+        past.tokens.extend(output)
+        past.lengths.append(len(output))
+        while len(self.pasts) > 1 and (
+            len(self.pasts) > MOST_SALTS
+            or sum(len(each.tokens) for each in self.pasts.values()) > MOST_PAST_TOKENS
+        ):
+            del self.pasts[next(iter(self.pasts))]
+        while len(past.lengths) > self._most_outputs or len(past.tokens) > MOST_PAST_TOKENS:
+            past.tokens.drop_oldest(past.lengths.popleft())
 
     def _draft(self, context: Context, limit: int) -> Draft:
         own = self._own.get(context)
         if own is None:
             own = self._own[context] = native.core().SuffixIndex()
         own.extend(context.tokens[len(own) :])
-        return Draft(*own.continuation(self.past, self._depth, limit, *self._bounds))
+        past = self.pasts.get(context.cache_salt or None)
+        return Draft(
+            *own.continuation(
+                past.tokens if past else self._nothing, self._depth, limit, *self._bounds
+            )
+        )

@@ -8,6 +8,8 @@ import tokenizers
 from forerun.errors import ModelError
 from forerun.text.chat_template import Message, is_batch, render, template_text
 
+LONG_TEXT = 2000  # characters, which take a millisecond or so
+
 
 class Encoded(dict[str, Any]):
     @property
@@ -64,6 +66,10 @@ class Tokenizer:
             text.encode()
         except UnicodeEncodeError as error:
             raise ValueError(f"the text is not valid Unicode at character {error.start}") from None
+        if len(text) > LONG_TEXT:  # Only this call lets other threads run meanwhile.
+            return list(
+                self.backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
+            )
         return list(self.backend.encode(text, add_special_tokens=add_special_tokens).ids)
 
     def decode(self, token_ids: int | Iterable[int], skip_special_tokens: bool = False) -> str:

@@ -1,0 +1,46 @@
+"""Serve a model over HTTP, as OpenAI's API."""
+
+import argparse
+import os
+
+from forerun.cli import flags
+from forerun.errors import check_int, import_extra
+from forerun.files import parse_json
+
+API_KEY_VARIABLE = "FORERUN_API_KEY"
+
+
+def add_flags(parser: argparse.ArgumentParser) -> None:
+    flags.add_model(parser)
+    add = parser.add_argument_group("server").add_argument
+    add("--host", default="127.0.0.1", help="the address to listen on (127.0.0.1)")
+    add("--port", type=int, default=8000, metavar="N", help="0 takes any free one (8000)")
+    add("--served-model-name", nargs="+", metavar="NAME", help="by default, MODEL as it is typed")
+    add("--api-key", action="append", metavar="KEY", help=f"or set {API_KEY_VARIABLE}")
+    add("--allowed-origins", nargs="+", metavar="URL", help="whose web pages may call it, or *")
+    add("--max-queue", type=flags.positive, default=1024, metavar="N", help="of sequences (1024)")
+    add("--seed", type=int, metavar="N", help="for requests that have none")
+    add("--enable-auto-tool-choice", action="store_true", help=argparse.SUPPRESS)
+    for name in ("--tool-call-parser", "--reasoning-parser"):  # vLLM's; ours are always on
+        add(name, help=argparse.SUPPRESS)
+    flags.add_group(parser, "speculation", flags.SPECULATION_FLAGS)
+
+
+def run(args: argparse.Namespace) -> int:
+    check_int("--port", args.port, 0, 65535)
+    keys = args.api_key or [os.environ[name] for name in [API_KEY_VARIABLE] if name in os.environ]
+    if not all(keys):
+        raise ValueError("an API key is empty, which would let anyone in")
+    for module in ("fastapi", "uvicorn", "prometheus_client", "llguidance"):
+        import_extra(module, "serve")
+    from forerun.server import running
+    from forerun.server.app import Options
+
+    origins = args.allowed_origins or []
+    if origins and origins[0].startswith("["):  # as vLLM takes them
+        origins = parse_json(" ".join(origins), "--allowed-origins")
+    origins = [str(origin).rstrip("/") for origin in origins]
+    options = Options(args.served_model_name or [args.model], keys, origins, args.max_queue)
+    with running.bound_socket(args.host, args.port) as listener:  # A taken port shows at once.
+        running.serve(flags.load_llm(args, "auto", args.seed), listener, options)
+    return 0

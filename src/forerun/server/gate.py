@@ -1,0 +1,87 @@
+"""What a request must pass before any of it is parsed: its origin, key, size and nesting."""
+
+import hashlib
+import hmac
+import re
+from collections.abc import Sequence
+
+import numpy as np
+from starlette.datastructures import Headers
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from forerun.server.errors import Refusal
+
+MOST_BODY_BYTES = 4 << 20
+MOST_NESTING = 64
+OPEN_PATHS = ("/health",)
+_STRING = re.compile(rb'"(?:[^"\\]++|\\.)*+"?', re.DOTALL)
+_DEPTH_CHANGES = np.zeros(256, np.int8)
+_DEPTH_CHANGES[list(b"[{")], _DEPTH_CHANGES[list(b"]}")] = 1, -1
+
+
+def nesting(body: bytes) -> int:
+    if body.count(b"[") + body.count(b"{") <= MOST_NESTING:
+        return 0
+    structure = np.frombuffer(_STRING.sub(b"", body), np.uint8)
+    return int(_DEPTH_CHANGES[structure].cumsum(dtype=np.int32).max(initial=0))
+
+
+def _digest(key: bytes) -> bytes:
+    """Of one length, so that a comparison's time does not tell even that of the key."""
+    return hashlib.sha256(key).digest()
+
+
+class Gate:
+    def __init__(self, app: ASGIApp, keys: Sequence[str], origins: Sequence[str]) -> None:
+        self._app, self._origins = app, origins
+        self._digests = [_digest(key.encode(errors="surrogateescape")) for key in keys]
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http":
+            return await self._app(scope, receive, send)
+        try:
+            self._check(scope["path"], Headers(scope=scope))
+            unread = [await _whole_body(receive)]
+        except Refusal as refusal:
+            return await refusal.response()(scope, receive, send)
+
+        async def replay() -> Message:
+            return unread.pop() if unread else await receive()
+
+        if unread[0]["type"] == "http.request":
+            await self._app(scope, replay, send)
+
+    def _check(self, path: str, headers: Headers) -> None:
+        # CORS alone only hides the answer, and not from a page whose name leads to this address.
+        if "origin" in headers and not {"*", headers["origin"]}.intersection(self._origins):
+            raise Refusal("web pages may not call this server; see --allowed-origins", 403)
+        if self._digests and path not in OPEN_PATHS:
+            scheme, _, key = headers.get("authorization", "").partition(" ")
+            given = _digest(key.encode("latin-1"))
+            matches = [hmac.compare_digest(given, each) for each in self._digests]
+            if scheme.lower() != "bearer" or not any(matches):
+                raise Refusal("the API key is missing or wrong", 401)
+        if int(headers.get("content-length", 0)) > MOST_BODY_BYTES:
+            raise _too_large()
+
+
+def _too_large() -> Refusal:
+    return Refusal(f"the body is over {MOST_BODY_BYTES >> 20} MiB", 413)
+
+
+async def _whole_body(receive: Receive) -> Message:
+    body = bytearray()
+    while True:
+        message = await receive()
+        if message["type"] != "http.request":
+            return message
+        body += message.get("body", b"")
+        if len(body) > MOST_BODY_BYTES:
+            raise _too_large()
+        if not message.get("more_body"):
+            break
+    if b"\0" in body:  # The parser would take it for UTF-16, whose nesting we do not count.
+        raise Refusal("the body must be JSON in UTF-8")
+    if nesting(bytes(body)) > MOST_NESTING:
+        raise Refusal(f"the body is nested more than {MOST_NESTING} deep")
+    return {"type": "http.request", "body": bytes(body)}

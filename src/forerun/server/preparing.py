@@ -1,0 +1,126 @@
+"""From a request's body to the engine's requests. It may take long, so it runs on a thread."""
+
+import json
+from collections.abc import Sequence
+from typing import Any
+
+from forerun.engine.request import Prompt, Request
+from forerun.llm import LLM
+from forerun.sampling.params import SamplingParams
+from forerun.sampling.structured import JSON_STYLE
+from forerun.server import protocol
+from forerun.server.errors import Refusal
+from forerun.server.protocol import ChatRequest, CompletionRequest, Function, Generation, Tool
+from forerun.server.splitter import TAGS
+
+# What `chat_template_kwargs` may not replace. With the first, a request could name a file.
+RESERVED = ("chat_template", "tools", "messages", "add_generation_prompt", "continue_final_message")
+
+
+def prompts_of(body: CompletionRequest) -> Sequence[Any]:
+    is_one = isinstance(body.prompt, str) or not body.prompt or isinstance(body.prompt[0], int)
+    return [body.prompt] if is_one else body.prompt
+
+
+def chat_prompt(llm: LLM, body: ChatRequest | protocol.TokenizeRequest) -> Prompt:
+    if reserved := [name for name in RESERVED if name in (body.chat_template_kwargs or {})]:
+        raise ValueError(f"chat_template_kwargs cannot set {reserved[0]}")
+    messages = [message.model_dump(exclude_unset=True) for message in body.messages or ()]
+    template = llm.get_tokenizer().chat_template or ""
+    for message in messages:
+        if message["role"] == "developer" and "developer" not in template:
+            message["role"] = "system"
+        if not message.get("tool_calls", True):  # Templates only ask whether the key is there.
+            del message["tool_calls"]
+    tools = [
+        {"type": "function"} | tool.model_dump(exclude_unset=True) for tool in body.tools or ()
+    ]
+    return llm._chat_prompt(
+        messages,
+        add_generation_prompt=body.add_generation_prompt,
+        continue_final_message=body.continue_final_message,
+        tools=tools or None,
+        chat_template_kwargs=body.chat_template_kwargs,
+    )
+
+
+def completion_requests(llm: LLM, body: CompletionRequest) -> list[Request]:
+    _, intake, tokenizer = llm._parts
+    own: dict[str, Any] = {"logprobs": body.logprobs}
+    if body.echo and body.logprobs is not None:
+        own["prompt_logprobs"] = body.logprobs
+    if body.echo and body.max_tokens == 0:  # Only the prompt is scored, and the token is dropped.
+        own["max_tokens"] = 1
+    params, requests = _params(llm, body, own, max_tokens=16), []
+    for given in prompts_of(body):
+        if isinstance(given, str):
+            prompt = Prompt(
+                given, tokenizer.encode(given, body.add_special_tokens) if given else []
+            )
+        else:
+            prompt = intake.prompt({"prompt_token_ids": given})
+        requests.append(intake.request(prompt._replace(salt=body.cache_salt), params))
+    return requests
+
+
+def chat_request(llm: LLM, body: ChatRequest) -> Request:
+    if body.top_logprobs and not body.logprobs:
+        raise ValueError("top_logprobs needs logprobs to be true")
+    own: dict[str, Any] = {"logprobs": (body.top_logprobs or 0) if body.logprobs else None}
+    if body.max_completion_tokens is not None:
+        own["max_tokens"] = body.max_completion_tokens
+    if required := required_functions(body):
+        is_many = body.tool_choice == "required" and body.parallel_tool_calls is not False
+        own["structured_outputs"] = {"grammar": _call_grammar(required, is_many)}
+    added = llm.get_tokenizer().backend.get_added_tokens_decoder().values()
+    if any(token.special and token.content in TAGS for token in added):
+        own["skip_special_tokens"] = False
+    params = _params(llm, body, own, max_tokens=None)
+    return llm._parts.intake.request(chat_prompt(llm, body)._replace(salt=body.cache_salt), params)
+
+
+def required_functions(body: ChatRequest) -> list[Function]:
+    """Those of which the answer must call one."""
+    functions = [tool.function for tool in body.tools or ()]
+    if isinstance(body.tool_choice, Tool):
+        functions = [each for each in functions if each.name == body.tool_choice.function.name]
+    elif body.tool_choice != "required":
+        return []
+    if not functions:
+        raise ValueError("tool_choice asks for a tool that is not among the tools")
+    return functions
+
+
+def _call_grammar(functions: Sequence[Function], is_many: bool) -> str:
+    """In Lark. Each schema is a root of its own, so that its references hold."""
+    rules = ['start: call ("\\n" call)*' if is_many else "start: call"]
+    rules.append("call: " + " | ".join(f"call_{index}" for index in range(len(functions))))
+    for index, function in enumerate(functions):
+        schema = {"type": "object", **(function.parameters or {"additionalProperties": False})}
+        opening = json.dumps(f'{{"name": "{function.name}", "arguments": ', ensure_ascii=False)
+        rules.append(f'call_{index}: {opening} arguments_{index} "}}"')
+        rules.append(f"arguments_{index}: %json {json.dumps(schema | {'x-guidance': JSON_STYLE})}")
+    return "\n".join(rules)
+
+
+def _params(
+    llm: LLM, body: Generation, own: dict[str, Any], max_tokens: int | None
+) -> SamplingParams:
+    """The route's `own` fields, over the body's, over the model's defaults."""
+    if body.best_of not in (None, body.n or 1):
+        raise ValueError("best_of is not supported, unless it equals n")
+    given = {name: getattr(body, name) for name in protocol.Sampling.model_fields}
+    given = {name: value for name, value in given.items() if value not in (None, "", [])}
+    if (format := body.response_format) and format.type != "text":
+        if "structured_outputs" in given:
+            raise ValueError("response_format and structured_outputs cannot both be set")
+        if format.type == "json_schema" and not format.json_schema:
+            raise ValueError("response_format needs a json_schema")
+        schema = format.json_schema.schema_ if format.json_schema else {"type": "object"}
+        given["structured_outputs"] = {"json": schema}
+    fields: dict[str, Any] = (
+        {"max_tokens": max_tokens} | llm._parts.intake.model_defaults | given | own
+    )
+    if len(json.dumps(fields.get("structured_outputs"))) > protocol.MOST_SCHEMA_BYTES:
+        raise Refusal(f"the schema or grammar is over {protocol.MOST_SCHEMA_BYTES >> 10} KiB")
+    return SamplingParams(**fields)

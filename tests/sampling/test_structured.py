@@ -1,0 +1,100 @@
+import json
+import re
+
+import jsonschema
+import pytest
+import tiny
+from tiny import answers, metrics_of
+
+from forerun import LLM, SamplingParams, StructuredOutputsParams
+
+SCHEMA = {
+    "type": "object",
+    "properties": {
+        "the name of the bird": {"type": "string", "maxLength": 6},
+        "how many there were": {"type": "array", "items": {"enum": [1, 2.5, None]}, "maxItems": 3},
+    },
+    "required": ["the name of the bird", "how many there were"],
+    "additionalProperties": False,
+}
+CASES = {
+    "json": ({"json": SCHEMA}, lambda text: not jsonschema.validate(json.loads(text), SCHEMA)),
+    "json text": ({"json": '{"type": "boolean"}'}, lambda text: text in ("true", "false")),
+    "regex": ({"regex": r"[é☃]{2}-[0-9]{3}"}, re.compile(r"[é☃]{2}-[0-9]{3}").fullmatch),
+    "choice": ({"choice": ["yes", 'no "way"', "🙂"]}, lambda t: t in ("yes", 'no "way"', "🙂")),
+    "gbnf": ({"grammar": 'root ::= "(" [ab] ")" | "x"'}, re.compile(r"\([ab]\)|x").fullmatch),
+    "lark": ({"grammar": 'start: "a" /[0-9]{1,4}/'}, re.compile(r"a\d{1,4}").fullmatch),
+}
+
+
+def params(fields, **options):
+    guided = StructuredOutputsParams(**fields)
+    return SamplingParams(structured_outputs=guided, **{"max_tokens": 200, "seed": 3} | options)
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_the_output_keeps_to_it(llm, name):
+    fields, is_valid = CASES[name]
+    results = llm.generate(["a", "b"], [params(fields, n=8), params(fields, temperature=0)])
+    for output in [*results[0].outputs, *results[1].outputs]:
+        assert output.finish_reason == "stop" and is_valid(output.text), output.text
+
+
+@pytest.mark.parametrize("method", ["suffix", "lookahead", "draft_model"])
+def test_speculation_and_preemption_change_nothing(llama, llm, method):
+    asked = [params(fields, n=4, logprobs=1, max_tokens=90) for fields, _ in CASES.values()]
+    prompts = ["the heron stood"] * len(asked)
+    config = {"method": method, "adaptive": False} | ({"model": llama} if "model" in method else {})
+    fast = LLM(llama, speculative_config=config, max_model_len=112, num_gpu_blocks_override=7)
+    for _ in range(2):
+        assert answers(fast.generate(prompts, asked)) == answers(llm.generate(prompts, asked))
+    assert metrics_of(fast)["num_preemptions"] and tiny.is_idle(fast)
+
+
+def test_forced_tokens_are_drafts(llama):
+    class Silent:
+        def propose(self, contexts, limits):
+            return [[] for _ in contexts]
+
+    llm = LLM(llama, speculative_config={"proposer": Silent(), "adaptive": False})
+    output = llm.generate("a", params({"json": SCHEMA}))[0].outputs[0]
+    counts = output.spec_decode_metrics
+    assert counts.num_draft_tokens == counts.num_accepted_tokens > 20
+    assert metrics_of(llm)["steps"] <= len(output.token_ids) - counts.num_accepted_tokens + 1
+
+
+def test_a_real_model_writes_any_object(smol):
+    messages = [{"role": "user", "content": "Give the name and age of Ada, 36, as JSON."}]
+    result = LLM(smol).chat(messages, params({"json_object": True}, temperature=0))[0]
+    assert json.loads(result.outputs[0].text) == {"name": "Ada", "age": 36}
+
+
+@pytest.mark.parametrize(
+    ("given", "message"),
+    [
+        ({}, "exactly one of"),
+        ({"regex": "a", "json_object": True}, "exactly one of"),
+        ({"choice": []}, "a choice that cannot be one"),
+        ({"schema": {}}, "structured_outputs takes json,"),
+        ({"regex": "(a"}, "cannot be used"),
+        ({"json": "{"}, "cannot be used"),
+        ({"json": {"type": "colour"}}, "cannot be used"),
+        ({"grammar": "start: missing"}, "cannot be used"),
+    ],
+)
+def test_a_bad_one_is_refused(llm, given, message):
+    with pytest.raises(ValueError, match=message):
+        llm.generate("a", SamplingParams(structured_outputs=given))
+
+
+def test_salts_keep_caches_apart(llama):
+    llm = LLM(llama, speculative_config={"method": "suffix", "adaptive": False})
+
+    def counts(salt):
+        prompt = tiny.ids(tiny.random_tokens(40)) | {"cache_salt": salt}
+        result = llm.generate(prompt, SamplingParams(seed=1, max_tokens=30, ignore_eos=True))[0]
+        return result.num_cached_tokens, result.outputs[0].spec_decode_metrics.num_accepted_tokens
+
+    fresh = counts("a")
+    assert fresh[0] == 0 and counts("b") == counts(None) == fresh
+    assert counts("a")[0] == 32 and counts("a")[1] > fresh[1] + 15

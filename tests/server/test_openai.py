@@ -1,0 +1,200 @@
+"""The official client against a real server, and the offline API as the oracle."""
+
+import json
+from concurrent.futures import ThreadPoolExecutor
+
+import jsonschema
+import openai
+import pytest
+from openai.types import Completion
+from openai.types.chat import ChatCompletion
+
+from forerun import SamplingParams
+
+MESSAGES = [{"role": "user", "content": "the heron stood in the shallows and the otter went under"}]
+SEEDED = {"seed": 5, "temperature": 0.9, "top_p": 0.9, "max_tokens": 40}
+PLACE = {
+    "type": "object",
+    "properties": {
+        "city": {"$ref": "#/$defs/city"},
+        "days": {"type": "integer", "minimum": 1, "maximum": 9},
+    },
+    "required": ["city", "days"],
+    "additionalProperties": False,
+    "$defs": {"city": {"enum": ["Oslo", "Zürich"]}},
+}
+TOOLS = [
+    {"type": "function", "function": {"name": "forecast", "parameters": PLACE}},
+    {"type": "function", "function": {"name": "clock"}},
+]
+
+
+def chat(client, messages=MESSAGES, **fields):
+    """The response fits the client's own types, which it does not check by itself."""
+    raw = client.chat.completions.with_raw_response.create(
+        model="tiny", messages=messages, **fields
+    )
+    return ChatCompletion.model_validate_json(raw.content)
+
+
+def streamed(client, **fields):
+    with client.chat.completions.stream(model="tiny", messages=MESSAGES, **fields) as stream:
+        for _ in stream:
+            pass
+        return stream.current_completion_snapshot
+
+
+def test_one_answer_however_it_is_asked(client, llm):
+    expected = llm.chat(MESSAGES, SamplingParams(**SEEDED))[0]
+    text, alone = expected.outputs[0].text, chat(client, **SEEDED)
+    assert alone.choices[0].message.content == text
+    assert streamed(client, **SEEDED).choices[0].message.content == text
+    with ThreadPoolExecutor(33) as threads:
+        others = [threads.submit(chat, client, seed=n, max_tokens=99) for n in range(32)]
+        assert chat(client, **SEEDED).choices[0].message.content == text
+    assert all(each.result().choices for each in others)
+    usage = alone.usage
+    assert usage.prompt_tokens == len(expected.prompt_token_ids)
+    assert usage.completion_tokens == len(expected.outputs[0].token_ids)
+
+
+def test_samples_logprobs_stops_and_parts(client, llm):
+    fields = SEEDED | {"n": 3, "stop": ["e", "zz"]}
+    extra = {"top_k": 30, "repetition_penalty": 1.2, "min_tokens": 3}
+    expected = llm.chat(MESSAGES, SamplingParams(logprobs=2, **fields, **extra))[0].outputs
+    fields |= {"logprobs": True, "top_logprobs": 2, "extra_body": extra}
+    fields["max_completion_tokens"] = fields.pop("max_tokens")
+    parts = [{"role": "user", "content": [{"type": "text", "text": MESSAGES[0]["content"]}]}]
+    usage = {"stream_options": {"include_usage": True}}
+    for response in (chat(client, parts, **fields), streamed(client, **fields, **usage)):
+        assert response.usage.completion_tokens == sum(len(each.token_ids) for each in expected)
+        for choice, output in zip(response.choices, expected, strict=True):
+            assert (choice.message.content, choice.finish_reason) == (
+                output.text,
+                output.finish_reason,
+            )
+            scores = [p[t].logprob for t, p in zip(output.token_ids, output.logprobs, strict=True)]
+            assert [each.logprob for each in choice.logprobs.content] == scores
+            assert {len(each.top_logprobs) for each in choice.logprobs.content} == {2}
+
+
+def test_completions(client, llm):
+    prompts = ["the heron", "a user and"]
+    expected = llm.generate(prompts, SamplingParams(n=2, seed=1, prompt_logprobs=1, logprobs=1))
+    texts = [result.prompt + output.text for result in expected for output in result.outputs]
+    fields = {"model": "other/name", "prompt": prompts, "n": 2, "seed": 1, "echo": True}
+    raw = client.completions.with_raw_response.create(**fields)
+    assert [each.text for each in Completion.model_validate_json(raw.content).choices] == texts
+    pieces = [""] * 4
+    for chunk in client.completions.create(**fields, stream=True):
+        pieces[chunk.choices[0].index] += chunk.choices[0].text
+    assert pieces == texts
+
+    tokens, scores = expected[0].prompt_token_ids, expected[0].prompt_logprobs
+    scored = client.completions.create(
+        model="tiny", prompt=tokens, echo=True, logprobs=1, max_tokens=0
+    )
+    assert scored.usage.completion_tokens == 0
+    found = scored.choices[0].logprobs
+    assert found.token_logprobs == [p and p[t].logprob for t, p in zip(tokens, scores, strict=True)]
+    assert "".join(found.tokens) == scored.choices[0].text
+
+
+def test_caches_and_drafts_are_counted_and_kept_to_their_salt(client):
+    def counts(salt):
+        usage = chat(client, **SEEDED, extra_body={"cache_salt": salt, "ignore_eos": True}).usage
+        cached = usage.prompt_tokens_details.cached_tokens
+        return cached, usage.completion_tokens_details.accepted_prediction_tokens
+
+    (first, _), (again, _), (other, _) = counts("a"), counts("a"), counts("b")
+    assert (first, other) == (0, 0) and again >= 16
+    assert max(counts("a")[1] for _ in range(5)) > 10 > counts("c")[1]
+
+
+def test_response_formats(client):
+    format = {"type": "json_schema", "json_schema": {"name": "place", "schema": PLACE}}
+    for seed in range(3):
+        choice = chat(client, response_format=format, seed=seed).choices[0]
+        jsonschema.validate(json.loads(choice.message.content), PLACE)
+        assert choice.finish_reason == "stop"
+    text = (
+        chat(client, response_format={"type": "json_object"}, max_tokens=5)
+        .choices[0]
+        .message.content
+    )
+    assert text.startswith("{")
+    choice = chat(client, extra_body={"structured_outputs": {"choice": ["<think>a", "<think>b"]}})
+    assert choice.choices[0].message.content in ("<think>a", "<think>b")
+
+
+@pytest.mark.parametrize("ask", [chat, streamed])
+def test_a_required_or_named_tool_is_enforced(client, ask):
+    named = {"type": "function", "function": {"name": "forecast"}}
+    choice = ask(client, tools=TOOLS, tool_choice=named, seed=1).choices[0]
+    (call,) = choice.message.tool_calls
+    assert (choice.finish_reason, call.function.name) == ("tool_calls", "forecast")
+    jsonschema.validate(json.loads(call.function.arguments), PLACE)
+    names = {
+        call.function.name
+        for seed in range(8)
+        for call in ask(client, tools=TOOLS, tool_choice="required", seed=seed)
+        .choices[0]
+        .message.tool_calls
+        or ()
+    }
+    assert names == {"forecast", "clock"}
+    result = {"role": "tool", "tool_call_id": call.id, "content": "rain"}
+    later = [
+        *MESSAGES,
+        {"role": "assistant", "content": None, "tool_calls": [call.model_dump()]},
+        result,
+    ]
+    assert chat(client, later, tools=TOOLS, max_tokens=2).choices[0].message.tool_calls is None
+
+
+def test_a_models_own_calls_and_reasoning(llama, monkeypatch):
+    """A random model says nothing of the kind, so its picks are scripted."""
+    from starlette.testclient import TestClient
+
+    from forerun import LLM
+    from forerun.sampling.sampler import Sampler
+    from forerun.server.app import Options, create_app
+
+    template = "{{ tools[0].function.name }}{{ messages[0].content }}"
+    llm = LLM(llama, chat_template=template)
+    text = "<think>\nCold?\n</think>\n\nLooking.\n"
+    text += '<tool_call>\n{"name": "clock", "arguments": {}}\n</tool_call>'
+    start = len(llm._chat_prompt(MESSAGES, tools=TOOLS).tokens)
+    script = [*llm.get_tokenizer().encode(text, False), 1]
+    monkeypatch.setattr(
+        Sampler, "pick", lambda self, logits, tokens, index: script[len(tokens) - start]
+    )
+    with TestClient(create_app(llm, Options(["tiny"]))) as http:
+        client = openai.OpenAI(base_url="http://testserver/v1", api_key="none", http_client=http)
+        for ask in (chat, streamed):
+            choice = ask(client, tools=TOOLS).choices[0]
+            assert (choice.message.reasoning, choice.message.content) == ("Cold?", "Looking.")
+            assert choice.message.tool_calls[0].function.name == "clock"
+            assert choice.finish_reason == "tool_calls"
+
+
+def test_models_tokens_and_metrics(client, server, llm):
+    assert [each.id for each in client.models.list()] == ["tiny", "other/name"]
+    assert client.models.retrieve("tiny").max_model_len == 1024
+    with pytest.raises(openai.NotFoundError, match="not served here"):
+        client.completions.create(model="gpt-4", prompt="a")
+
+    def post(path, **body):
+        return client.post(server.url + path, body=body, cast_to=object)
+
+    tokens = post("/tokenize", prompt="the é", add_special_tokens=False)["tokens"]
+    assert post("/detokenize", tokens=tokens) == {"prompt": "the é"}
+    assert post("/tokenize", messages=MESSAGES)["tokens"] == llm._chat_prompt(MESSAGES).tokens
+    before = server.metrics()
+    made = chat(client, max_tokens=7).usage.completion_tokens
+    after = server.metrics()
+    assert after["generation_tokens_total"] - before["generation_tokens_total"] == made
+    assert (
+        after["time_to_first_token_seconds_count"] - before["time_to_first_token_seconds_count"]
+        == 1
+    )
