@@ -1,5 +1,16 @@
 cmake_minimum_required(VERSION 3.18)
-project(forerun LANGUAGES CXX)
+project(forerun LANGUAGES NONE)
+
+if(WIN32)
+  message(FATAL_ERROR "On Windows, Forerun runs under WSL2: run `wsl --install`, and install there.")
+endif()
+include(CheckLanguage)
+check_language(CXX)
+if(NOT CMAKE_CXX_COMPILER)
+  message(FATAL_ERROR "Forerun needs a C++17 compiler: run `sudo apt install g++` "
+                      "(Fedora: `sudo dnf install gcc-c++`; macOS: `xcode-select --install`).")
+endif()
+enable_language(CXX)
 
 set(CMAKE_CXX_STANDARD 17)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)

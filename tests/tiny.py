@@ -20,6 +20,7 @@ from forerun.training.module import LstmSpeculator
 
 SMOL_135M = "HuggingFaceTB/SmolLM2-135M-Instruct"
 GPU = os.environ.get("FORERUN_TEST_GPU")  # a device for tests/gpu, in place of the interpreter
+FUZZ_EXAMPLES = int(os.environ.get("FORERUN_FUZZ", 200))
 BOS, EOS = 0, 1
 # No size is a multiple of a vector, a block or a panel.
 SIZES = {

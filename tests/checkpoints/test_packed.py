@@ -108,3 +108,53 @@ def test_a_disk_that_fills_up(llama, empty_cache, monkeypatch):
     with pytest.raises(OSError, match=r"cannot write the weight cache .* No space left"):
         LLM(llama)
     assert not files_of(empty_cache)
+
+
+def damage(file):
+    with file.open("r+b") as stream:
+        stream.seek(-50, os.SEEK_END)
+        stream.write(b"\x55" * 4)
+
+
+def test_a_cache_file_that_was_written_to_is_made_again(llama, empty_cache, caplog):
+    expected = tiny.logits_of(LLM(llama), TOKENS)
+    (file,) = files_of(empty_cache)
+    damage(file)
+    assert tiny.same_bits(tiny.logits_of(LLM(llama), TOKENS), expected)
+    assert "is damaged, and is made again" in caplog.text
+
+
+def test_a_read_only_cache_serves_what_it_has(llama, empty_cache, monkeypatch):
+    def refuse(*_):
+        raise OSError(errno.EROFS, os.strerror(errno.EROFS))
+
+    LLM(llama)
+    files_of(empty_cache)[0].touch()  # as a copy would
+    monkeypatch.setattr(packed, "lock_for", refuse)
+    monkeypatch.setattr(os, "utime", refuse)
+    assert LLM(llama).generate("otter")[0].finished
+    with pytest.raises(OSError, match=r"Read-only file system.*FORERUN_CACHE"):
+        LLM(llama, quantization="q4_0")
+
+
+def test_pruning(llama, empty_cache, tmp_path, capsys):
+    from forerun.cli.main import main
+
+    def cache(*flags):
+        assert main(["cache", *flags]) == 0
+        return capsys.readouterr().out
+
+    LLM(llama, dtype="half")
+    (rotten,) = files_of(empty_cache)
+    before = rotten.stat()
+    damage(rotten)
+    os.utime(rotten, ns=(before.st_atime_ns, before.st_mtime_ns))  # as a disk's fault would
+    LLM(llama), LLM(shutil.copytree(llama, tmp_path / "gone"))
+    shutil.rmtree(tmp_path / "gone")
+    for name in ("killed.weights.partial", "notes.txt"):
+        (empty_cache / name).write_text("x")
+    assert "gone or changed" in cache() and len(files_of(empty_cache)) == 5
+    assert cache("--prune").count("removed") == 2
+    assert "removed: damaged" in cache("--prune", "--verify") and not rotten.exists()
+    assert cache("--clear").count("removed") == 1
+    assert [path.name for path in files_of(empty_cache)] == ["notes.txt"]

@@ -1,5 +1,5 @@
-// Runs a recorded plan without Python, so that it can be cross-compiled or emulated.
-// Reads what test_foreign.py writes, and writes each step's logits and all that is made of them.
+// Runs a recorded plan without Python, so that it can be cross-compiled, emulated or sanitized.
+// Reads what tests/replaying.py writes, and writes each step's logits and all that is made of them.
 #include <cstdio>
 #include <cstdlib>
 #include <cstring>
@@ -9,11 +9,12 @@
 #include "runtime/program.h"
 #include "sampling/noise.h"
 #include "sampling/sampler.h"
+#include "speculation/suffix_index.h"
 
 using namespace forerun;
 
-#if defined(EMULATED_ISA)
-namespace forerun::EMULATED_ISA {
+#if defined(ONLY_ISA)
+namespace forerun::ONLY_ISA {
 extern const Kernels kKernels;
 }
 #endif
@@ -39,15 +40,24 @@ void write_row(const Kernels& kernels, Logits logits, int pick, int position) {
   std::fwrite(logits.values, sizeof(float), logits.size, stdout);
   write(pick);
   write(int32_t(sample(kernels, logits, {0.8, 0.01, 50, 0.9}, noise_key(7, 0, position))));
-  write(std::get<1>(logprobs(kernels, logits, pick, 0)[0]));
+  require(pick >= 0, "the logits are not finite");
+  write(std::get<1>(logprobs(kernels, logits, pick, 0).at(0)));
   write(kernels.best_scale(logits.values, kBlockValues, -8, 7));
 }
 
-}  // namespace
+// Few distinct tokens, so that there are matches. Only the sanitizers look at this.
+void draft_from(const std::vector<int32_t>& picks, SuffixIndex& own, SuffixIndex& past) {
+  std::vector<int32_t> tokens;
+  for (int32_t pick : picks) tokens.push_back(pick % 3);
+  own.extend(tokens);
+  own.continuation(past, {24, 15, 4, 0.02});
+  past.extend(tokens);
+  past.drop_oldest(past.size() / 3);
+}
 
-int main() {
-#if defined(EMULATED_ISA)
-  const Kernels& kernels = EMULATED_ISA::kKernels;
+void replay() {
+#if defined(ONLY_ISA)
+  const Kernels& kernels = ONLY_ISA::kKernels;
 #else
   const Kernels& kernels = kernels_for(supported_isas()[0]);
   std::fprintf(stderr, "%s", supported_isas()[0].c_str());
@@ -86,6 +96,7 @@ int main() {
   for (int64_t page = 0; page < plan.cache.pages; ++page) span.pages.push_back(page);
   Program program(kernels, std::move(plan));
   Pool pool(3);
+  SuffixIndex own, past;
   for (int64_t step = 0; step < num_steps; ++step, span.start += span.num_outputs) {
     span.tokens = read<int64_t>();
     span.num_outputs = int64_t(span.tokens.size());
@@ -95,5 +106,17 @@ int main() {
           reinterpret_cast<const float*>(&scratch[logits.offset + row * logits.stride]);
       write_row(kernels, {values, int(logits.width)}, picks[row], int(span.start + row));
     }
+    draft_from(picks, own, past);
+  }
+}
+
+}  // namespace
+
+int main() {
+  try {
+    replay();
+  } catch (const std::invalid_argument& refusal) {
+    std::fputs(refusal.what(), stderr);
+    return 2;
   }
 }

@@ -10,23 +10,19 @@ import struct
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
-from itertools import pairwise
 from pathlib import Path
 
 import ggufs
 import numpy as np
 import pytest
+import replaying
 import tiny
+from replaying import CUTS, LONG_CUTS, recording
 
 from forerun import LLM, native
-from forerun.graph.plan import pack_records
 from forerun.quantization.formats import FLOAT_FORMATS, FORMATS
 
 HERE = Path(__file__).parent
-CSRC = HERE.parents[1] / "csrc"
-RUNTIME = [HERE / "replay.cpp", CSRC / "sampling/sampler.cpp"] + [
-    CSRC / f"runtime/{name}.cpp" for name in ("isa", "pool", "program", "validate")
-]
 ARM = "aarch64-linux-gnu-g++"
 EMULATION = ["-mavx2", "-mfma", "-mf16c", "-include", HERE / "emulated/intrinsics.h", "-Wno-psabi"]
 # By name: the compiler, and each instruction set with its flags. Clang stands in for macOS's.
@@ -42,8 +38,6 @@ RUNS = {
     "avx512": ("avx512", []),
     "avxvnni": ("avxvnni", []),
 }
-CUTS = [0, 1, 3, 6, 10, 15, 32, 45]  # Steps of every kind of tile.
-LONG_CUTS = [*CUTS, *range(109, 302, 64), 302]  # Past a chunk of attention.
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -58,50 +52,14 @@ def tools():
 
 @pytest.fixture(scope="module")
 def programs(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("replay")
-    layout = CSRC.parent / "src/forerun/layout.py"
-    subprocess.check_call(
-        [sys.executable, CSRC / "generate_layout.py", layout, folder / "layout.h"]
-    )
-
-    def build(name):
-        compiler, isas = BUILDS[name]
-        command = [compiler, "-std=c++17", "-ffp-contract=off", "-fno-math-errno"]
-        command += ["-fno-strict-aliasing", "-Wall", "-Werror", f"-I{CSRC}", f"-I{folder}"]
-        command += ["-fno-ipa-modref", "-fno-ipa-pure-const"] * (compiler == ARM)
-        objects = [folder / f"{name}-{isa}.o" for isa in isas]
-        for (isa, flags), target in zip(isas.items(), objects, strict=True):
-            names = [f"-DFORERUN_ISA={isa}", f'-DFORERUN_SIMD_HEADER="simd/{isa}.h"']
-            source = ["-O2", "-c", CSRC / "kernels/kernels.cpp", "-o", target]
-            subprocess.check_call([*command, *flags, *names, *source])
+    def build(name, folder):
         if name == "arm":
-            command += ["-static", "-DFORERUN_HAS_neon"]
-            subprocess.check_call([*command, *RUNTIME, *objects, "-pthread", "-o", folder / name])
-        else:
-            sources = [each for each in RUNTIME if each.name != "isa.cpp"]
-            command += [f"-DEMULATED_ISA={name}", *sources, *objects]
-            subprocess.check_call([*command, "-pthread", "-o", folder / name])
+            return replaying.build(folder, *BUILDS[name], ["-static", "-DFORERUN_HAS_neon"])
+        return replaying.build(folder, *BUILDS[name], [], only=name)
 
+    folders = [tmp_path_factory.mktemp(name) for name in BUILDS]
     with ThreadPoolExecutor(2) as executor:
-        list(executor.map(build, BUILDS))
-    return folder
-
-
-def recording(llm, tokens, cuts):
-    runner = tiny.runner_of(llm)
-    plan = runner.backend.plan(64)
-
-    def numbers(*values):
-        return np.array(values, np.int64).tobytes()
-
-    sizes = plan.rows, plan.scratch_bytes, 20, 16, *plan.cache, plan.logits, len(plan.operands)
-    fields = [numbers(*sizes, len(cuts) - 1)]
-    fields += map(pack_records, (plan.buffers, plan.instructions, plan.tasks))
-    fields += numbers(*plan.waits), numbers(*plan.event_sizes)
-    for data, format, *shape in map(runner.backend._native_weight, plan.operands):
-        fields += data.tobytes(), (format or "").encode(), numbers(*shape)
-    fields += [numbers(*tokens[begin:end]) for begin, end in pairwise(cuts)]
-    return b"".join(numbers(len(field)) + field for field in fields)
+        return dict(zip(BUILDS, executor.map(build, BUILDS, folders), strict=True))
 
 
 @pytest.fixture(scope="module", params=[*FORMATS, "gemma3", "phi3"])
@@ -130,7 +88,7 @@ def case(request, llama, tmp_path_factory):
 @pytest.mark.parametrize("isa", RUNS)
 def test_the_same_bits(programs, case, isa):
     (build, emulator), (given, expected) = RUNS[isa], case
-    run = subprocess.run([*emulator, programs / build], input=given, capture_output=True)
+    run = subprocess.run([*emulator, programs[build]], input=given, capture_output=True)
     assert (run.returncode, run.stderr.decode()) == (0, isa if emulator else "")
     assert run.stdout == expected
 

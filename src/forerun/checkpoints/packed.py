@@ -1,18 +1,21 @@
 """The weight cache: a model's weights in the kernels' layout, written once and memory-mapped.
 
-A file is a header that repeats its key, then each weight at a cache-line boundary. It holds
+A file is a stamp, then each weight at a cache-line boundary. It holds
 nothing that the checkpoint does not, so one that fails its check is simply written again.
 """
 
 import hashlib
 import json
+import logging
 import mmap
 import re
+import zlib
 from collections.abc import Iterator, Mapping
 from concurrent.futures import Executor, ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
+from itertools import chain
 from typing import BinaryIO
 
 import numpy as np
@@ -20,7 +23,8 @@ from numpy.typing import NDArray
 from tqdm import tqdm
 
 from forerun.checkpoints.convert import converted
-from forerun.checkpoints.source import Checkpoint, fingerprint
+from forerun.checkpoints.source import Checkpoint, fingerprint_of
+from forerun.checkpoints.stamp import HEADER_BYTES, Stamp
 from forerun.files import lock_for, replacing
 from forerun.graph.ops import Weight
 from forerun.machine import ask_for_huge_pages, cache_folder, require_disk_space
@@ -29,7 +33,6 @@ from forerun.quantization.ggml import write_rows
 
 LAYOUT_VERSION = 3  # Raise it whenever the same checkpoint would give other bytes.
 SUFFIX = ".weights"
-HEADER_BYTES = 4096
 ALIGNMENT = 64
 
 
@@ -61,9 +64,9 @@ class WeightFile:
     def __init__(self, label: str, checkpoint: Checkpoint, layout: PackedLayout) -> None:
         self._checkpoint, self._layout = checkpoint, layout
         formats = [format.name for format in layout.formats.values()]
-        files = fingerprint(checkpoint)
+        files = list(map(fingerprint_of, checkpoint.files))
         version = _digest([LAYOUT_VERSION, files, list(layout.extents), formats])
-        self._header = f"forerun weights {version}\n".encode().ljust(HEADER_BYTES, b"\0")
+        self._stamp = Stamp(version, LAYOUT_VERSION, list(files[0]), layout.size)
         # The name leaves out all that can go stale, so that a newer file replaces the older.
         parts = [(weight.shape, weight.part) for weight in layout.extents if weight.part]
         ending = f"-{_digest([[path for path, *_ in files], formats, parts])[:16]}{SUFFIX}"
@@ -71,8 +74,11 @@ class WeightFile:
         self.path = min(cache_folder().glob(f"*{ending}"), default=cache_folder() / (stem + ending))
 
     def is_ready(self) -> bool:
-        with suppress(OSError), self.path.open("rb") as file:
-            return file.read(HEADER_BYTES) == self._header and file.seek(0, 2) == self._layout.size
+        """Only a file that was written to or copied since it was made is read to its end."""
+        stamp = Stamp.read(self.path)
+        with suppress(OSError):
+            if stamp and (stamp.key, stamp.size) == (self._stamp.key, self._stamp.size):
+                return stamp.is_untouched(self.path) or stamp.is_intact(self.path)
         return False
 
     def map(self, threads: int) -> NDArray[np.uint8]:
@@ -90,6 +96,10 @@ class WeightFile:
             with lock_for(self.path):
                 if self.is_ready():  # Another process wrote it while this one waited.
                     return
+                if (stamp := Stamp.read(self.path)) and stamp.key == self._stamp.key:
+                    logging.getLogger("forerun").warning(
+                        "%s is damaged, and is made again", self.path
+                    )
                 with replacing(self.path) as file:
                     require_disk_space(self.path.parent, self._layout.size, "Packing", remedy)
                     self._write(file, threads)
@@ -102,14 +112,15 @@ class WeightFile:
             ) from None
 
     def _write(self, file: BinaryIO, threads: int) -> None:
-        file.write(self._header)
-        total = self._layout.size - HEADER_BYTES
+        checksum, total = 0, self._layout.size - file.write(bytes(HEADER_BYTES))
         progress = tqdm(total=total, desc="Packing weights", unit="B", unit_scale=True, delay=0.5)
         with progress, ThreadPoolExecutor(min(threads, 8)) as executor:
             for weight, (begin, _) in self._layout.extents.items():
-                progress.update(file.write(bytes(begin - file.tell())))
-                for piece in self._pieces(weight, executor):
+                gap = np.zeros(begin - file.tell(), np.uint8)
+                for piece in chain([gap], self._pieces(weight, executor)):
                     progress.update(file.write(piece.data))
+                    checksum = zlib.crc32(piece.data, checksum)
+        self._stamp._replace(checksum=checksum).write(file)
 
     def _pieces(self, weight: Weight, executor: Executor) -> Iterator[NDArray[np.uint8]]:
         if format := self._layout.formats.get(weight):

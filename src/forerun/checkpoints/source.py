@@ -10,7 +10,6 @@ from forerun.quantization.blocks import Rows
 from forerun.settings import Settings
 
 RowReader = Callable[[int, int], Rows]  # Takes a range of a weight's rows.
-Fingerprint = list[tuple[str, int, int]]
 
 
 class Checkpoint(Protocol):
@@ -37,6 +36,6 @@ class Checkpoint(Protocol):
         """What it has read does not stay in memory once it is closed."""
 
 
-def fingerprint(checkpoint: Checkpoint) -> Fingerprint:
-    """Changes when a file does."""
-    return [(str(f.resolve()), f.stat().st_size, f.stat().st_mtime_ns) for f in checkpoint.files]
+def fingerprint_of(file: Path) -> tuple[str, int, int]:
+    """Changes when the file does."""
+    return str(file.resolve()), file.stat().st_size, file.stat().st_mtime_ns

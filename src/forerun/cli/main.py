@@ -33,6 +33,7 @@ COMMANDS = {
     "chat": chat,
     "serve": serve,
     "info": info,
+    "cache": cache,
     "bench": bench,
     "compare": compare,
     "quantize": quantize,

@@ -1,0 +1,55 @@
+"""Builds tests/isa/replay.cpp, and records plans for it."""
+
+import subprocess
+import sys
+from itertools import pairwise
+from pathlib import Path
+
+import numpy as np
+import tiny
+
+from forerun.graph.plan import pack_records
+
+ROOT = Path(__file__).parents[1]
+CSRC = ROOT / "csrc"
+SOURCES = ["sampling/sampler", "speculation/suffix_index"]
+SOURCES += [f"runtime/{name}" for name in ("pool", "program", "validate")]
+CUTS = [0, 1, 3, 6, 10, 15, 32, 45]  # Steps of every kind of tile.
+LONG_CUTS = [*CUTS, *range(109, 302, 64), 302]  # Past a chunk of attention.
+
+
+def build(folder, compiler, isas, options, only=None):
+    """`isas` has each one's flags. It runs the `only` one, or else chooses as the package does."""
+    layout = ROOT / "src/forerun/layout.py"
+    subprocess.check_call(
+        [sys.executable, CSRC / "generate_layout.py", layout, folder / "layout.h"]
+    )
+    command = [compiler, "-std=c++17", "-ffp-contract=off", "-fno-math-errno", *options]
+    command += ["-fno-strict-aliasing", "-Wall", "-Werror", f"-I{CSRC}", f"-I{folder}"]
+    command += ["-fno-ipa-modref", "-fno-ipa-pure-const"] * ("clang" not in compiler)
+    inputs = [ROOT / "tests/isa/replay.cpp", *(CSRC / f"{name}.cpp" for name in SOURCES)]
+    for isa, flags in isas.items():
+        names = [f"-DFORERUN_ISA={isa}", f'-DFORERUN_SIMD_HEADER="simd/{isa}.h"']
+        inputs.append(folder / f"{isa}.o")
+        source = ["-c", CSRC / "kernels/kernels.cpp", "-o", inputs[-1]]
+        subprocess.check_call([*command, "-O2", *flags, *names, *source])
+    inputs.append(f"-DONLY_ISA={only}" if only else CSRC / "runtime/isa.cpp")
+    subprocess.check_call([*command, *inputs, "-pthread", "-o", folder / "replay"])
+    return folder / "replay"
+
+
+def recording(llm, tokens, cuts, plan=None):
+    backend = tiny.runner_of(llm).backend
+    plan = plan or backend.plan(64)
+
+    def numbers(*values):
+        return np.array(values, np.int64).tobytes()
+
+    sizes = plan.rows, plan.scratch_bytes, 20, 16, *plan.cache, plan.logits, len(plan.operands)
+    fields = [numbers(*sizes, len(cuts) - 1)]
+    fields += map(pack_records, (plan.buffers, plan.instructions, plan.tasks))
+    fields += numbers(*plan.waits), numbers(*plan.event_sizes)
+    for data, format, *shape in map(backend._native_weight, plan.operands):
+        fields += data.tobytes(), (format or "").encode(), numbers(*shape)
+    fields += [numbers(*tokens[begin:end]) for begin, end in pairwise(cuts)]
+    return b"".join(numbers(len(field)) + field for field in fields)
