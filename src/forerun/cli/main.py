@@ -13,6 +13,7 @@ from forerun import __version__
 from forerun.backends.profile import Profile
 from forerun.cli import (
     bench,
+    cache,
     chat,
     check_device,
     compare,
