@@ -1,5 +1,6 @@
 """The kernel compiles for real GPUs at real sizes, with none at hand."""
 
+import os
 import runpy
 import subprocess
 import sys
@@ -30,9 +31,18 @@ def test_it_compiles_and_fits(shape, quantization, rows, target, capsys):
         wanted = ["mma", "gpu.acquire", "gpu.release", "cp.async"]
         assert all(word in kernel.texts["ptx"] for word in wanted)
         copies = [line for line in kernel.texts["ttgir"].splitlines() if "async_copy" in line]
-        assert any("ptr<bf16>" in line or "ptr<i8>" in line for line in copies)  # of weights
+        # Floats and scales are fetched ahead into shared memory, and codes into registers.
+        assert any(f"ptr<{'bf16' if quantization == 'none' else 'f16'}>" in each for each in copies)
+        assert quantization == "none" or "ld.global.v4.b32" in kernel.texts["ptx"]
     else:
         assert "v_mfma" in kernel.texts["amdgcn"]
+
+
+def test_launches_share_one_compiled_kernel(llama):
+    command = [sys.executable, Path(__file__).with_name("launching.py"), llama]
+    environment = os.environ | {"TRITON_INTERPRET": "0"}
+    run = subprocess.run(command, env=environment, capture_output=True, text=True)
+    assert (run.returncode, run.stdout) == (0, "90\n"), run.stderr
 
 
 def test_the_gpus_benchmark_needs_no_native_core(tmp_path, monkeypatch):
@@ -41,6 +51,7 @@ def test_the_gpus_benchmark_needs_no_native_core(tmp_path, monkeypatch):
     folder = tiny.make_checkpoint(tmp_path, num_hidden_layers=1)
     command = runpy.run_path(ROOT / "benchmarks/gpu.py")["bench_command"](str(folder), "cpu")
     command += ["-q", "q4_0", "--rounds", "1", "--max-tokens", "1", "--prompt-tokens", "2"]
+    command += ["--measure", "decode,long", "--context-tokens", "9"]
     script = (
         "import sys; sys.modules['forerun._core'] = None\n"
         "from forerun.engine import ahead; ahead.MOST_TOKENS = 2\n"

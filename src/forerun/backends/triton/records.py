@@ -118,10 +118,10 @@ class Heads:
 @cache
 def for_kernel(value: Any) -> Any:
     """One of the above with each number as a constant, which a shape must be."""
-    if isinstance(value, tuple):
-        return tuple(map(for_kernel, value))
-    if isinstance(value, Kinds):
-        return Kinds(for_kernel(value.items), constant(value.size))
+    if isinstance(value, Kinds):  # Triton 3.6 does not take an item for a constant by itself.
+        return Kinds(
+            tuple(constant(for_kernel(each)) for each in value.items), constant(value.size)
+        )
     if isinstance(value, Kind | Tile | Heads):
         return type(value)(*map(constant, astuple(value)))
     return value
