@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-from forerun import machine, native
+from forerun import LLM, machine, native
 from forerun.config.engine import EngineConfig
 from forerun.runner.sizing import size_cache
 
@@ -75,3 +75,12 @@ def test_the_cache_is_sized_from_memory(caplog):
     assert "lowered from 4096 to 1600" in caplog.text
     with pytest.raises(ValueError, match=r"weights take 1\.00 MB, but only 900\.0 kB"):
         size(9 * 10**5)
+
+
+def test_the_engine_takes_the_usable_cores_and_knows_a_crowd(llama, monkeypatch):
+    pools, real = [], native.core().Pool
+    monkeypatch.setattr(machine, "_performance_cores", lambda _: 1)
+    monkeypatch.setattr(native, "_pools", {})
+    monkeypatch.setattr(native.core(), "Pool", lambda *given: pools.append(given) or real(*given))
+    LLM(llama), LLM(llama, num_threads=3)
+    assert pools == [(1, False), (3, True)]

@@ -47,13 +47,16 @@ def check_flag(name: str, value: object) -> bool:
     raise ValueError(f"{name} must be True or False, got {value!r:.80}")
 
 
+def missing_extra(name: str, extra: str) -> ImportError:
+    """Forerun is installed, so pip fetches only what the extra adds."""
+    return ImportError(f"{name} is needed: run `pip install 'forerun[{extra}]'`")
+
+
 def import_extra(module: str, extra: str) -> Any:
     try:
         return importlib.import_module(module)
     except ImportError as error:
-        raise ImportError(
-            f"{error.name or module} is needed: run `pip install '.[{extra}]'` in the checkout"
-        ) from None
+        raise missing_extra(error.name or module, extra) from None
 
 
 def check_choice(name: str, value: object, choices: Collection[str]) -> str:

@@ -1,6 +1,7 @@
 """Reading files that people edit, and writing files that must never be half there."""
 
 import codecs
+import errno
 import fcntl
 import json
 import os
@@ -11,6 +12,7 @@ from typing import Any, BinaryIO
 
 from filelock import FileLock
 
+_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)  # A write's error does not name its file.
 # UTF-32 first: its little-endian mark begins with UTF-16's.
 _MARKS = (
     ((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE), "utf-32"),
@@ -88,20 +90,28 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
     A second writer is refused; those that should wait their turn hold `lock_for(path)`.
     """
     partial = path.with_name(path.name + ".partial")
-    with open(
-        partial, "wb", opener=lambda p, flags: os.open(p, flags & ~os.O_TRUNC, 0o666)
-    ) as file:
-        if not claim(file, partial):
-            raise OSError(f"another process is writing {path}")
-        try:
-            file.truncate()
-            yield file
-            file.flush()
-            os.fsync(file.fileno())
-            partial.replace(path)
-        except BaseException:
-            partial.unlink(missing_ok=True)
+    try:
+        with open(partial, "wb", opener=_untruncated) as file:
+            if not claim(file, partial):
+                raise OSError(f"another process is writing {path}")
+            try:
+                file.truncate()
+                yield file
+                file.flush()
+                os.fsync(file.fileno())
+                partial.replace(path)
+            except BaseException:
+                partial.unlink(missing_ok=True)
+                raise
+    except (OSError, RuntimeError) as error:
+        cause = error.__context__ if isinstance(error, RuntimeError) else error  # as torch.save's
+        if not isinstance(cause, OSError) or cause.errno not in _NO_ROOM:
             raise
+        raise OSError(cause.errno, cause.strerror, str(path)) from None
+
+
+def _untruncated(path: str, flags: int) -> int:
+    return os.open(path, flags & ~os.O_TRUNC, 0o666)
 
 
 def claim(file: BinaryIO, path: Path) -> bool:

@@ -131,7 +131,7 @@ def tensor(name, shape):
         (lambda w: w.add_string("general.architecture", "mamba"), "architecture='mamba' is not"),
         (lambda w: w.add_type("adapter"), "general.type='adapter' is not"),
         (lambda w: w.add_expert_count(8), "llama.expert_count=8 is not"),
-        (lambda w: w.add_head_count([6, 6]), "llama.attention.head_count must be an integer"),
+        (lambda w: w.add_head_count([6, 3]), "llama.attention.head_count must be an integer"),
         (lambda w: w.add_block_count(3), r"tensor blk\.2\..* is missing"),
         (lambda w: w.add_block_count(1), r"tensor blk\.1\..* is not supported"),
         (lambda w: w.add_block_count(4_000_000), "must be an integer from 1 to"),
@@ -252,3 +252,13 @@ def test_an_unclear_tag_lists_the_choices(tag):
         ModelError, match=r"Q8_0, a-Q5_0, b-Q5_0, BF16, F16, Q2_K, UD-Q2_K, q4_k_m$"
     ):
         choose("repo", NAMES, tag)
+
+
+def test_sizes_that_are_given_layer_by_layer(llama, tmp_path):
+    def edit(writer):
+        writer.add_head_count([6, 6])
+        writer.add_head_count_kv([2, 2])
+        writer.add_feed_forward_length([107, 107])
+
+    files = ggufs.convert(llama, tmp_path / "a", edit=edit), ggufs.convert(llama, tmp_path / "b")
+    assert tiny.same_bits(*(tiny.logits_of(LLM(file), [5, 6, 7]) for file in files))

@@ -11,6 +11,10 @@ def hub(tmp_path, llama):
     sharded = tiny.make_checkpoint(tmp_path / "sharded", shard="200KB")
     (sharded / "pytorch_model.bin").write_text("not needed")
     (sharded / "consolidated.safetensors").write_text("not needed")
+    (sharded / "chat_template.jinja").write_text(tiny.TEMPLATE)
+    (sharded / "chat_template.json").write_text("{}")
+    (sharded / "additional_chat_templates").mkdir()
+    (sharded / "additional_chat_templates/tool_use.jinja").write_text("tools")
     other = tiny.copy_checkpoint(llama, tmp_path / "other", architectures=["MambaForCausalLM"])
     hub = MockHub(tmp_path, {"a/tiny": sharded, "a/other": other, "a/gated": "GatedRepo"})
     yield hub
@@ -20,7 +24,8 @@ def hub(tmp_path, llama):
 def test_fetches_only_what_it_needs_and_then_loads_offline(hub, llm, tmp_path):
     expected = llm.generate("otter", tiny.greedy(5))[0].outputs[0].text + "\n"
     assert hub.forerun("generate", "a/tiny", *GENERATE).stdout == expected
-    stored = {path.name for path in (tmp_path / "sharded").iterdir()}
+    folder = tmp_path / "sharded"
+    stored = {str(path.relative_to(folder)) for path in folder.rglob("*.*")}
     assert stored - set(hub.downloaded) == {"pytorch_model.bin", "consolidated.safetensors"}
     hub.stop()
     assert hub.forerun("generate", "a/tiny", *GENERATE).stdout == expected
@@ -54,6 +59,20 @@ def test_no_network(hub, variables):
     assert result.returncode == 1
     assert "cannot be reached" in result.stderr
     assert result.stderr.count("\n") == 1
+
+
+def test_a_download_that_breaks_off(hub):
+    prelude = (
+        "import huggingface_hub as hub; real = hub.hf_hub_download\n"
+        "def download(repo, name, **options):\n"
+        "    if '00002-of' in name: raise RuntimeError('CAS service error')\n"
+        "    return real(repo, name, **options)\n"
+        "hub.hf_hub_download = download"
+    )
+    result = hub.forerun("generate", "a/tiny", *GENERATE, prelude=prelude)
+    assert result.returncode == 1 and "broke off" in result.stderr.splitlines()[-1]
+    assert hub.forerun("generate", "a/tiny", *GENERATE).returncode == 0
+    assert len(hub.downloaded) == len(set(hub.downloaded))
 
 
 def test_disk_space_is_checked_first(hub):

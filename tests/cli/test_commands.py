@@ -17,14 +17,13 @@ from forerun.models.rope import rotary_angles
 
 def test_every_argument_and_field_is_a_flag():
     fields = {field.name for field in dataclasses.fields(SamplingParams)}
-    assert fields - flags.SAMPLING_FLAGS.keys() == {
-        "structured_outputs",
-        "spaces_between_special_tokens",
-    }
+    assert fields - flags.SAMPLING_FLAGS.keys() == {"spaces_between_special_tokens"}
     arguments = set(inspect.signature(LLM).parameters)
     assert arguments - {*flags.MODEL_FLAGS, *flags.SPECULATION_FLAGS} == {
         "model",
         "seed",
+        "compilation_config",  # as --custom-ops
+        "attention_config",  # as --attention-backend
         "vllm_arguments",
     }
 

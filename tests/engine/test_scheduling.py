@@ -78,3 +78,17 @@ def test_a_request_that_can_never_fit_is_refused(llama, caplog):
         llm.generate(ids(random_tokens(32)))
     output = llm.generate(ids(random_tokens(30)), tiny.greedy(None))[0].outputs[0]
     assert (len(output.token_ids), output.finish_reason) == (2, "length")
+
+
+def test_a_long_prompt_holds_up_no_stream(llama):
+    llm = LLM(llama, max_num_batched_tokens=16)
+    engine, intake, _ = llm._parts
+    short, long = (
+        intake.request(intake.prompt(ids(random_tokens(length))), tiny.greedy(50))
+        for length in (3, 600)
+    )
+    engine.submit([short, long])
+    for step in range(1, 41):
+        engine.step()
+        assert short.metrics.num_generation_tokens == step
+    assert not long.metrics.num_generation_tokens

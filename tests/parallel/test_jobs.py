@@ -147,6 +147,11 @@ def hosts():
             except (OSError, subprocess.CalledProcessError) as error:
                 pytest.skip(f"network namespaces cannot be made here: {error}")
             made += command.split()[2:] if command.startswith("netns") else []
+        for name in names:  # A link comes up a little later, and MPI looks only once.
+            state = ["ip", "netns", "exec", name, "cat", "/sys/class/net/wire/operstate"]
+            assert any(
+                subprocess.check_output(state) == b"up\n" or time.sleep(0.05) for _ in range(200)
+            )
         yield names
     finally:
         for name in made:
@@ -193,3 +198,13 @@ def test_ranks_on_separate_hosts(llama, expected, hosts, tmp_path):
     )
     assert (run.returncode, run.stdout) == (0, expected), run.stderr
     assert bytes_sent() > 12 * 4 * 4 * tiny.SIZES["hidden_size"]  # tokens, all-reduces, bytes
+
+
+def test_spawned_ranks_stay_here_inside_a_schedulers_allocation(llama, monkeypatch):
+    seen, real = {}, subprocess.Popen
+    monkeypatch.setenv("SLURM_NODELIST", "localhost")
+    monkeypatch.setattr(
+        subprocess, "Popen", lambda *a, **k: seen.update(k.get("env") or {}) or real(*a, **k)
+    )
+    LLM(llama, tensor_parallel_size=2).close()
+    assert "PATH" in seen and "SLURM_NODELIST" not in seen

@@ -78,6 +78,13 @@ def test_samples_logprobs_stops_and_parts(client, llm):
             assert {len(each.top_logprobs) for each in choice.logprobs.content} == {2}
 
 
+def test_the_bytes_of_logprobs_join_to_the_text(client):
+    extra = {"structured_outputs": {"choice": ["\u9dfa é"]}}
+    choice = chat(client, logprobs=True, extra_body=extra).choices[0]
+    joined = b"".join(bytes(each.bytes) for each in choice.logprobs.content)
+    assert joined.decode() == choice.message.content == "\u9dfa é"
+
+
 def test_completions(client, llm):
     prompts = ["the heron", "a user and"]
     expected = llm.generate(prompts, SamplingParams(n=2, seed=1, prompt_logprobs=1, logprobs=1))
@@ -150,6 +157,27 @@ def test_a_required_or_named_tool_is_enforced(client, ask):
         result,
     ]
     assert chat(client, later, tools=TOOLS, max_tokens=2).choices[0].message.tool_calls is None
+
+
+def test_a_subset_of_the_tools(client):
+    choice = {"type": "allowed_tools", "allowed_tools": {"mode": "required", "tools": TOOLS[1:]}}
+    for seed in range(4):
+        fields = {"tool_choice": choice, "parallel_tool_calls": False, "seed": seed}
+        (call,) = chat(client, tools=TOOLS, **fields).choices[0].message.tool_calls
+        assert call.function.name == "clock"
+
+
+def test_only_a_strict_tool_is_refused_for_what_no_grammar_can_check(client):
+    days = {"type": "array", "items": {"enum": [1, 2]}, "maxItems": 1, "uniqueItems": True}
+    schema = {"properties": {"days": days}, "required": ["days"], "additionalProperties": False}
+
+    def ask(**fields):
+        tool = {"type": "function", "function": {"name": "f", "parameters": schema, **fields}}
+        return chat(client, tools=[tool], tool_choice=tool).choices[0].message.tool_calls[0]
+
+    jsonschema.validate(json.loads(ask().function.arguments), schema)
+    with pytest.raises(openai.BadRequestError, match="uniqueItems"):
+        ask(strict=True)
 
 
 def test_a_models_own_calls_and_reasoning(llama, monkeypatch):

@@ -113,4 +113,5 @@ def test_nothing_is_kept_for_a_sequence_that_has_ended(llama, method):
     speculation = llm._parts.engine.speculation
     (source,) = speculation.drafter.sources
     for holder in (speculation, source.proposer, source.odds):
-        assert all(not value for value in vars(holder).values() if isinstance(value, dict))
+        kept = [name for name, value in vars(holder).items() if isinstance(value, dict) and value]
+        assert kept in ([], ["pasts"])  # Suffix decoding learns from outputs.

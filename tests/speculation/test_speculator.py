@@ -11,6 +11,8 @@ from scripted import Oracle
 from tiny import answers, greedy, ids
 
 from forerun import LLM
+from forerun.backends.target import Target
+from forerun.config.engine import EngineConfig
 from forerun.errors import ModelError
 from forerun.runner.model import Model
 from forerun.runner.speculator import SpeculatorModel, SpeculatorRunner
@@ -34,10 +36,10 @@ def test_the_reference_checkpoints(their_target, name, backend, quantization):
     folder = tiny.public_data(f"speculators/{name}")
     expected = np.load(folder / "expected.npz")
     model = SpeculatorModel.load(str(folder), None, their_target, "auto", quantization)
-    runner = SpeculatorRunner(model, backend, 6, 2)
+    runner = SpeculatorRunner(model, Target.of(EngineConfig.of(backend=backend)), 6, 2)
     tokens, states = expected["token"], runner.first_states(expected["hidden"])
     for step in range(3):
-        picks, logits, states = runner.run(step, tokens.tolist(), states)
+        picks, logits, states, _ = runner.run(step, tokens.tolist(), states)
         wanted, tokens = expected["logits"][:, step], expected["draft"][:, step]
         np.testing.assert_allclose(
             logits, wanted, atol=0.15 * wanted.std() if quantization else 2e-5

@@ -78,15 +78,29 @@ def test_a_right_draft_saves_steps_and_is_counted(llama, llm):
     assert plain[0].outputs[0].spec_decode_metrics is None
 
 
-def test_a_stop_inside_an_accepted_run_ends_every_count(llama, llm):
-    whole = llm.generate(PROMPT, greedy(31))
-    fast = pinned(llama, Oracle(whole), length=20)
-    params = greedy(31, stop_token_ids=[whole[0].outputs[0].token_ids[3]], logprobs=1)
+@pytest.mark.parametrize("kind", ["stop_token_ids", "stop", "EOS"])
+def test_a_stop_inside_an_accepted_run_ends_every_count(llama, llm, kind):
+    letters = llm.get_tokenizer().convert_tokens_to_ids(list("abcdefghijklmnopqrstuvwxyz"))
+    fields = {"allowed_token_ids": letters, "frequency_penalty": 2, "logprobs": 1}
+    whole = llm.generate(PROMPT, greedy(31, **fields))
+    fast, fourth = pinned(llama, Oracle(whole), length=20), whole[0].outputs[0].token_ids[3]
+    stops = {"stop_token_ids": [fourth], "stop": whole[0].outputs[0].text[2:4]}
+    if kind == "EOS":
+        fast._parts.intake.eos_tokens = frozenset([fourth])
+    params = greedy(31, **fields, **{kind: stops[kind]} if kind in stops else {"ignore_eos": False})
     result = fast.generate(PROMPT, params)[0]
     output = result.outputs[0]
     assert len(output.token_ids) == len(output.logprobs) == 4
     assert output.spec_decode_metrics == SpecDecodeMetrics(1, 3, 3)
     assert result.metrics.num_generation_tokens == metrics_of(fast)["generation_tokens"] == 4
+
+
+def test_drafting_stops_at_the_end_of_the_context(llama, llm):
+    plain = llm.generate(PROMPT, greedy(40))
+    fast = pinned(llama, Oracle(plain), length=30, max_model_len=32, num_gpu_blocks_override=2)
+    output = fast.generate(PROMPT, greedy(None))[0].outputs[0]
+    assert output.token_ids == plain[0].outputs[0].token_ids[:12]
+    assert output.spec_decode_metrics == SpecDecodeMetrics(1, 10, 10)
 
 
 def test_one_step_mixes_draft_lengths(llama, llm):

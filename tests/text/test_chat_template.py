@@ -64,6 +64,13 @@ def test_templates_are_found_where_transformers_finds_them(llama, tmp_path):
     check()
 
 
+def test_the_template_of_a_processor(llama, tmp_path):
+    folder = tiny.copy_checkpoint(llama, tmp_path / "model")
+    (folder / "tokenizer_config.json").write_text("{}")
+    (folder / "chat_template.json").write_text('{"chat_template": "{{ 1 + 1 }}"}')
+    assert load_tokenizer(folder).render_chat(MESSAGES) == "2"
+
+
 def test_a_template_given_as_a_file(llama, tmp_path):
     (tmp_path / "own.jinja").write_text("<{{ messages[0].role }}>\n", "utf-16", newline="\r\n")
     llm = LLM(llama, chat_template=tmp_path / "own.jinja")
@@ -95,6 +102,9 @@ def test_messages_as_openai_clients_write_them(llm):
     assert render(looping, content=parts) == "[hi]"
     calls = [{"function": {"name": "tide", "arguments": '{"at": 6}'}}]
     assert render("{{ messages[0].tool_calls[0].function.arguments.at }}", tool_calls=calls) == "6"
+    calls[0]["function"]["arguments"] = "{at"
+    assert render("{{ messages[0].tool_calls[0].function.arguments }}", tool_calls=calls) == "{at"
+    assert render(looping, content=[{"type": "refusal", "refusal": "no"}]) == "[no]"
 
 
 def test_the_tokenizer_answers_as_that_of_transformers(llama, llm):

@@ -69,10 +69,10 @@ def test_it_learns_and_the_engine_runs_the_same_function(
 
     llm = LLM(target)
     model = SpeculatorModel.load(str(tmp_path), None, tiny.runner_of(llm).model, "auto", None)
-    runner, hidden = SpeculatorRunner(model, "cpu", 5, 2), torch.randn(5, 72)
+    runner, hidden = SpeculatorRunner(model, tiny.runner_of(llm).target, 5, 2), torch.randn(5, 72)
     tokens, states = torch.randint(333, (3, 5)), runner.first_states(hidden.numpy())
     for step, expected in enumerate(made[0](hidden, list(tokens))):
-        _, logits, states = runner.run(step, tokens[step].tolist(), states)
+        _, logits, states, _ = runner.run(step, tokens[step].tolist(), states)
         np.testing.assert_allclose(logits, expected.detach(), atol=0.03 * expected.std().item())
         states = [each.copy() for each in states]
 

@@ -45,7 +45,7 @@ def triton_obstacle(name: str) -> str:
     """Why the triton backend cannot run there; empty if it can."""
     device = torch.device(name)
     if not find_spec("triton"):
-        return "it needs `pip install '.[devices]'`, on Linux"
+        return "it needs `pip install 'forerun[devices]'`, on Linux"
     if device.type == "cpu":
         is_interpreted = os.environ.get("TRITON_INTERPRET") == "1"
         return "" if is_interpreted else "it needs a GPU, or TRITON_INTERPRET=1 for its interpreter"

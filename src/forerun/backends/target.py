@@ -48,7 +48,7 @@ def _automatic_device(config: EngineConfig) -> str:
     if not any(map(os.path.exists, GPU_DRIVERS)):
         logger.debug("there is no GPU, so the model runs on the CPU")
         return "cpu"
-    obstacle = "that needs `pip install '.[devices]'`"
+    obstacle = "that needs `pip install 'forerun[devices]'`"
     if find_spec("torch") and find_spec("triton"):
         obstacle = _pytorch().triton_obstacle("cuda")
     if obstacle:

@@ -118,7 +118,12 @@ def _download(wanted: Wanted, vet: Callable[[Path], object] | None) -> tuple[Pat
         for name in names:
             if name in missing and sizes.get(name, 0) > 50e6 and not sys.stderr.isatty():
                 print(f"Downloading {repo}/{name}", file=sys.stderr)  # The bar needs a terminal.
-            path = Path(hub.hf_hub_download(repo, name, revision=revision))
+            try:
+                path = Path(hub.hf_hub_download(repo, name, revision=revision))
+            except RuntimeError as error:  # It is what the Xet client raises, for any cause.
+                raise OSError(
+                    f"the download of {repo}/{name} broke off ({error!s:.200}). Run it again."
+                ) from None
             folder = path.parents[name.count("/")]
             revision = folder.name  # The commit: all files come from it, even if the branch moves.
         return folder

@@ -20,6 +20,7 @@ from forerun.runner.runner import Runner
 from forerun.runner.table import PageTable
 from forerun.sampling.sampler import NO_TOKEN, Logits
 from forerun.speculation.protocol import Verdict
+from forerun.text.spelling import Speller
 from forerun.text.tokenizer import Tokenizer
 
 logger = logging.getLogger("forerun")
@@ -50,7 +51,7 @@ class Engine:
     """Any thread may call it. A step advances the requests of all callers."""
 
     def __init__(self, runner: Runner, tokenizer: Tokenizer, config: EngineConfig) -> None:
-        self.runner, self._tokenizer = runner, tokenizer
+        self.runner, self.speller = runner, Speller(tokenizer)
         self.scheduler = Scheduler(config.max_num_seqs, runner.max_rows)
         self.guard = Guard()
         self.speculation: Speculation | None = None
@@ -226,7 +227,7 @@ class Engine:
     ) -> dict[int, Logprob] | None:
         if top is None or logits is None:
             return None
-        decode = self._tokenizer.decode if request.params.detokenize else lambda _: None
+        decode = self.speller.text if request.params.detokenize else lambda _: None
         return {
             each: Logprob(logprob, rank, decode(each))
             for each, logprob, rank in request.sampler.logprobs(logits, token, top)

@@ -25,12 +25,21 @@ from forerun import machine
 from forerun.backends.step import Step, StepResult
 from forerun.backends.target import Target
 from forerun.config.engine import EngineConfig
-from forerun.errors import ModelError
+from forerun.errors import ModelError, missing_extra
 from forerun.parallel.ranks import Member
 from forerun.runner.loading import Started
 from forerun.runner.model import Model
 
 PARTING_SECONDS = 3
+# By these a launcher finds a scheduler's hosts, and would start ranks there.
+SCHEDULER_PREFIXES = ("SLURM_", "PBS_", "LSB_", "LSF_", "PE_HOSTFILE", "HYDRA_HOST_FILE")
+# Open MPI 4 and 5 would bind each of two ranks to one core, and refuse more ranks than cores.
+OPEN_MPI_SETTINGS = {
+    "OMPI_MCA_hwloc_base_binding_policy": "none",
+    "OMPI_MCA_rmaps_base_oversubscribe": "1",
+    "PRTE_MCA_hwloc_default_binding_policy": "none",
+    "PRTE_MCA_rmaps_default_mapping_policy": ":oversubscribe",
+}
 
 
 def _mpiexec() -> str:
@@ -38,7 +47,7 @@ def _mpiexec() -> str:
     folders = os.pathsep.join([sysconfig.get_path("scripts"), os.environ.get("PATH", "")])
     program = shutil.which("mpiexec", path=folders)
     if not program or not find_spec("mpi4py"):
-        raise ImportError("MPI is needed: run `pip install '.[mpi]'` in the checkout")
+        raise missing_extra("MPI", "mpi")
     return program
 
 
@@ -59,7 +68,11 @@ class SpawnedBackend:
     runs_ahead, device_bytes = False, 0
 
     def __init__(self, count: int) -> None:
-        environment = dict(os.environ)
+        environment = OPEN_MPI_SETTINGS | {
+            name: value
+            for name, value in os.environ.items()
+            if not name.startswith(SCHEDULER_PREFIXES)
+        }
         if count > machine.usable_cores():  # MPICH's waits would spin on cores that others need.
             environment.setdefault("MPIR_CVAR_ENABLE_HEAVY_YIELD", "1")
         with tempfile.TemporaryDirectory() as folder, socket.socket(socket.AF_UNIX) as listener:

@@ -6,6 +6,7 @@ import uuid
 from collections.abc import AsyncIterator, Iterator
 from typing import Any, ClassVar
 
+from forerun.engine.loaded import Loaded
 from forerun.outputs import CompletionOutput, Logprob, RequestOutput
 from forerun.server.errors import Refusal
 from forerun.server.protocol import Generation, StreamOptions
@@ -19,10 +20,6 @@ def finite(entry: Logprob) -> float:
     return max(entry.logprob, LEAST_LOGPROB)
 
 
-def best(position: dict[int, Logprob], count: int) -> list[Logprob]:
-    return sorted(position.values(), key=lambda entry: entry.rank)[:count]
-
-
 class Answer:
     """What the two routes share. Each writes its own choices."""
 
@@ -30,8 +27,8 @@ class Answer:
     kinds: ClassVar[tuple[str, str]]  # the `object` of a whole response, and of a chunk
     opening: ClassVar[Json] = {}  # the chunk with which a choice's stream begins, if any
 
-    def __init__(self, body: Generation, job: Job, model: str) -> None:
-        self._body, self._job = body, job
+    def __init__(self, body: Generation, job: Job, model: str, parts: Loaded) -> None:
+        self._body, self._job, self._speller = body, job, parts.engine.speller
         name = f"{self.prefix}-{uuid.uuid4().hex}"
         kind = self.kinds[job.is_streamed]
         self._heading: Json = {

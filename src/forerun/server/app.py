@@ -58,14 +58,14 @@ class Routes:
 
     async def chat_completions(self, body: protocol.ChatRequest, http: Request) -> Response:
         job = await self._start(body, 1, lambda: [preparing.chat_request(self._llm, body)], http)
-        return await _respond(ChatAnswer(body, job, self._names[0]), job)
+        return await _respond(ChatAnswer(body, job, self._names[0], self._llm._parts), job)
 
     async def completions(self, body: protocol.CompletionRequest, http: Request) -> Response:
         count = len(preparing.prompts_of(body))
         job = await self._start(
             body, count, lambda: preparing.completion_requests(self._llm, body), http
         )
-        answer = CompletionAnswer(body, job, self._names[0], self._llm.get_tokenizer())
+        answer = CompletionAnswer(body, job, self._names[0], self._llm._parts)
         return await _respond(answer, job)
 
     async def tokenize(self, body: protocol.TokenizeRequest) -> Response:

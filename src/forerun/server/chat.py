@@ -4,35 +4,26 @@ import uuid
 from collections import Counter, defaultdict
 from typing import ClassVar
 
+from forerun.engine.loaded import Loaded
 from forerun.outputs import CompletionOutput, Logprob, RequestOutput
-from forerun.server.answers import Answer, Json, best, finite
-from forerun.server.preparing import required_functions
+from forerun.server.answers import Answer, Json, finite
+from forerun.server.preparing import callable_functions
 from forerun.server.protocol import ChatRequest
 from forerun.server.pump import Job
 from forerun.server.splitter import THINK, Splitter
-
-
-def _scored(entry: Logprob) -> Json:
-    text = entry.decoded_token or ""
-    is_whole = "\ufffd" not in text  # Otherwise the token is part of a character.
-    return {
-        "token": text,
-        "logprob": finite(entry),
-        "bytes": list(text.encode()) if is_whole else None,
-    }
 
 
 class ChatAnswer(Answer):
     prefix, kinds = "chatcmpl", ("chat.completion", "chat.completion.chunk")
     opening: ClassVar[Json] = {"delta": {"role": "assistant", "content": ""}}
 
-    def __init__(self, body: ChatRequest, job: Job, model: str) -> None:
-        super().__init__(body, job, model)
+    def __init__(self, body: ChatRequest, job: Job, model: str, parts: Loaded) -> None:
+        super().__init__(body, job, model, parts)
         request, self._chat = job.requests[0], body
         is_guided = request.params.structured_outputs is not None
-        is_verbatim = is_guided and not required_functions(body)
-        has_tools = body.tool_choice != "none" and not is_verbatim
-        tools = [tool.function.name for tool in body.tools or () if has_tools]
+        functions, is_required = callable_functions(body)
+        is_verbatim = is_guided and not is_required
+        tools = [function.name for function in functions if not is_verbatim]
         is_thinking = (request.prompt.text or "").rstrip().endswith(THINK) and not is_guided
         self._splitters = defaultdict[int, Splitter](
             lambda: Splitter(tools, is_thinking, is_verbatim)
@@ -61,12 +52,17 @@ class ChatAnswer(Answer):
         message["content"] = piece.content or (None if self._num_calls[index] else "")
         choice: Json = {"delta" if is_streamed else "message": message, "logprobs": None}
         if output.logprobs is not None:
-            content = [
-                _scored(each[token])
-                | {"top_logprobs": list(map(_scored, best(each, body.top_logprobs or 0)))}
-                for token, each in zip(output.token_ids, output.logprobs, strict=True)
-            ]
-            choice["logprobs"] = {"content": content}
+            choice["logprobs"] = {
+                "content": list(map(self._position, output.token_ids, output.logprobs))
+            }
         if self._num_calls[index] and output.finish_reason == "stop":
             choice["finish_reason"] = "tool_calls"
         return choice
+
+    def _position(self, token: int, entries: dict[int, Logprob]) -> Json:
+        def scored(each: int) -> Json:
+            entry, utf8 = entries[each], self._speller.utf8(each)
+            return {"token": entry.decoded_token, "logprob": finite(entry), "bytes": list(utf8)}
+
+        best = sorted(entries, key=lambda each: entries[each].rank)[: self._chat.top_logprobs or 0]
+        return scored(token) | {"top_logprobs": list(map(scored, best))}

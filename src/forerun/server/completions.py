@@ -3,19 +3,19 @@
 from collections import Counter
 from typing import Any
 
+from forerun.engine.loaded import Loaded
 from forerun.outputs import CompletionOutput, RequestOutput
 from forerun.server.answers import Answer, Json, finite
 from forerun.server.protocol import CompletionRequest
 from forerun.server.pump import Job
-from forerun.text.tokenizer import Tokenizer
 
 
 class CompletionAnswer(Answer):
     prefix, kinds = "cmpl", ("text_completion", "text_completion")
 
-    def __init__(self, body: CompletionRequest, job: Job, model: str, tokenizer: Tokenizer) -> None:
-        super().__init__(body, job, model)
-        self._has_logprobs, self._tokenizer = body.logprobs is not None, tokenizer
+    def __init__(self, body: CompletionRequest, job: Job, model: str, parts: Loaded) -> None:
+        super().__init__(body, job, model, parts)
+        self._has_logprobs, self._tokenizer = body.logprobs is not None, parts.tokenizer
         self._offsets: Counter[int] = Counter()
 
     def choice(
@@ -35,7 +35,7 @@ class CompletionAnswer(Answer):
         return choice | {"text": text, "logprobs": logprobs}
 
     def _logprobs(self, index: int, tokens: list[int], positions: list[Any]) -> Json:
-        texts, offsets = self._tokenizer.batch_decode(tokens), []
+        texts, offsets = list(map(self._speller.text, tokens)), []
         for text in texts:
             offsets.append(self._offsets[index])
             self._offsets[index] += len(text)

@@ -69,9 +69,10 @@ def chat_request(llm: LLM, body: ChatRequest) -> Request:
     own: dict[str, Any] = {"logprobs": (body.top_logprobs or 0) if body.logprobs else None}
     if body.max_completion_tokens is not None:
         own["max_tokens"] = body.max_completion_tokens
-    if required := required_functions(body):
-        is_many = body.tool_choice == "required" and body.parallel_tool_calls is not False
-        own["structured_outputs"] = {"grammar": _call_grammar(required, is_many)}
+    functions, is_required = callable_functions(body)
+    if is_required:
+        is_many = not isinstance(body.tool_choice, Tool) and body.parallel_tool_calls is not False
+        own["structured_outputs"] = {"grammar": _call_grammar(functions, is_many)}
     added = llm.get_tokenizer().backend.get_added_tokens_decoder().values()
     if any(token.special and token.content in TAGS for token in added):
         own["skip_special_tokens"] = False
@@ -79,16 +80,18 @@ def chat_request(llm: LLM, body: ChatRequest) -> Request:
     return llm._parts.intake.request(chat_prompt(llm, body)._replace(salt=body.cache_salt), params)
 
 
-def required_functions(body: ChatRequest) -> list[Function]:
-    """Those of which the answer must call one."""
-    functions = [tool.function for tool in body.tools or ()]
-    if isinstance(body.tool_choice, Tool):
-        functions = [each for each in functions if each.name == body.tool_choice.function.name]
-    elif body.tool_choice != "required":
-        return []
-    if not functions:
+def callable_functions(body: ChatRequest) -> tuple[list[Function], bool]:
+    """Those that the answer may call, and whether it must call one."""
+    choice, chosen = body.tool_choice, body.tools or []
+    if isinstance(choice, Tool):
+        chosen, choice = [choice], "required"
+    elif isinstance(choice, protocol.ToolSubset):
+        chosen, choice = choice.allowed_tools.tools, choice.allowed_tools.mode
+    names = {tool.function.name for tool in chosen if choice != "none"}
+    functions = [tool.function for tool in body.tools or () if tool.function.name in names]
+    if choice == "required" and not functions:
         raise ValueError("tool_choice asks for a tool that is not among the tools")
-    return functions
+    return functions, choice == "required"
 
 
 def _call_grammar(functions: Sequence[Function], is_many: bool) -> str:
@@ -99,7 +102,8 @@ def _call_grammar(functions: Sequence[Function], is_many: bool) -> str:
         schema = {"type": "object", **(function.parameters or {"additionalProperties": False})}
         opening = json.dumps(f'{{"name": "{function.name}", "arguments": ', ensure_ascii=False)
         rules.append(f'call_{index}: {opening} arguments_{index} "}}"')
-        rules.append(f"arguments_{index}: %json {json.dumps(schema | {'x-guidance': JSON_STYLE})}")
+        style = JSON_STYLE | dict.fromkeys(("lenient", "coerce_one_of"), not function.strict)
+        rules.append(f"arguments_{index}: %json {json.dumps(schema | {'x-guidance': style})}")
     return "\n".join(rules)
 
 

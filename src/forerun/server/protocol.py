@@ -105,11 +105,22 @@ class Function(Open):
     name: Annotated[str, Field(pattern=r"^[\w.:/-]{1,128}$")]
     description: str | None = None
     parameters: dict[str, Any] | None = None
+    strict: bool | None = None  # Without it, what no grammar can check is passed over.
 
 
 class Tool(Open):
     type: Literal["function"] = "function"
     function: Function
+
+
+class AllowedTools(Open):
+    mode: Literal["auto", "required"]
+    tools: Annotated[list[Tool], Field(max_length=128)]
+
+
+class ToolSubset(Open):
+    type: Literal["allowed_tools"]
+    allowed_tools: AllowedTools
 
 
 class Conversation(Open):
@@ -129,7 +140,7 @@ class ChatRequest(Generation, Conversation):
     max_completion_tokens: int | None = None
     logprobs: bool | None = None
     top_logprobs: Alternatives | None = None
-    tool_choice: Literal["none", "auto", "required"] | Tool | None = None
+    tool_choice: Literal["none", "auto", "required"] | Tool | ToolSubset | None = None
     parallel_tool_calls: bool | None = None
 
 

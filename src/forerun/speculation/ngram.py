@@ -24,7 +24,7 @@ class NgramProposer(Proposer):
         text += "".join([chr(token % sys.maxunicode) for token in tokens[len(text) :]])
         self._texts[context] = text
         matched, follows = self._longest_match(text)
-        if not matched:
+        if not (matched and limit):
             return Draft(())
         # A match near the end is a loop, and goes on round it.
         period = tokens[follows : follows + limit]

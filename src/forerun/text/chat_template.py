@@ -111,12 +111,15 @@ def _parsed_call(call: Any) -> Any:
     function = call.get("function") if isinstance(call, Mapping) else None
     if not isinstance(function, Mapping) or not isinstance(function.get("arguments"), str):
         return call
-    arguments = parse_json(function["arguments"] or "{}", "a tool call's `arguments`")
+    try:
+        arguments = parse_json(function["arguments"] or "{}", "arguments")
+    except ValueError:  # A model wrote them, and the history has them as they were.
+        return call
     return {**call, "function": {**function, "arguments": arguments}}
 
 
 def _part_text(part: object) -> str:
-    text = part.get("text") if isinstance(part, Mapping) else part
+    text = part.get("text", part.get("refusal")) if isinstance(part, Mapping) else part
     if not isinstance(text, str):
         raise ValueError(f"a message's content can have only text parts, got {part!r:.80}")
     return text

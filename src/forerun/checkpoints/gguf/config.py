@@ -22,6 +22,14 @@ UNSUPPORTED = (
 GEMMA_27B_LAYERS = 62
 
 
+def _size_of_all_layers(own: Settings, key: str, default: int | None = None) -> int:
+    """A file may give it layer by layer."""
+    sizes = own.get(key)
+    if isinstance(sizes, list) and sizes and sizes.count(sizes[0]) == len(sizes):
+        own = Settings({own.prefix + key: sizes[0]}, own.source, own.prefix)
+    return own.size(key, default)
+
+
 def config_of(
     metadata: Settings,
     tensors: Collection[str],
@@ -33,7 +41,7 @@ def config_of(
     architecture, own = ARCHITECTURES[name], metadata.prefixed(f"{name}.")
     own.refuse(UNSUPPORTED)
     own.choice("attention.causal", [True], True)
-    width, heads = own.size("embedding_length"), own.size("attention.head_count")
+    width, heads = own.size("embedding_length"), _size_of_all_layers(own, "attention.head_count")
     head_dim = own.size("attention.key_length", width // heads)
     own.choice("attention.value_length", [head_dim], head_dim)
     layers, window = own.size("block_count"), own.size("attention.sliding_window", 0, least=0)
@@ -41,10 +49,10 @@ def config_of(
         "model_type": architecture.model_types[-1 if window else 0],
         "vocab_size": vocabulary,
         "hidden_size": width,
-        "intermediate_size": own.size("feed_forward_length"),
+        "intermediate_size": _size_of_all_layers(own, "feed_forward_length"),
         "num_hidden_layers": layers,
         "num_attention_heads": heads,
-        "num_key_value_heads": own.size("attention.head_count_kv", heads),
+        "num_key_value_heads": _size_of_all_layers(own, "attention.head_count_kv", heads),
         "head_dim": head_dim,
         "rms_norm_eps": own.number("attention.layer_norm_rms_epsilon"),
         "tie_word_embeddings": "output.weight" not in tensors,

@@ -1,0 +1,38 @@
+"""What one token adds to a text, for lists of logprobs."""
+
+import re
+from functools import cached_property
+
+from forerun.text.detokenizer import REPLACEMENT
+from forerun.text.tokenizer import Tokenizer
+
+# Byte-level BPE writes a visible byte as itself, and the others as characters from 256 on.
+_INVISIBLE = [byte for byte in range(256) if byte == 32 or not chr(byte).isprintable()]
+_TO_LATIN_1 = dict(enumerate(_INVISIBLE, 256))
+
+
+class Speller:
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self._tokenizer = tokenizer
+
+    @cached_property
+    def _lead(self) -> tuple[list[int], int]:
+        """SentencePiece drops the first token's space, so something must stand before it."""
+        tokens = self._tokenizer.encode("a", add_special_tokens=False)
+        return tokens, len(self._tokenizer.decode(tokens))
+
+    def text(self, token: int) -> str:
+        tokens, length = self._lead
+        return self._tokenizer.decode([*tokens, token])[length:]
+
+    def utf8(self, token: int) -> bytes:
+        """Unlike its text, right for a part of a character too."""
+        if REPLACEMENT not in (text := self.text(token)):
+            return text.encode()
+        piece: str = self._tokenizer.convert_ids_to_tokens(token)
+        if fallback := re.fullmatch(r"<0x([0-9A-Fa-f]{2})>", piece):
+            return bytes.fromhex(fallback[1])
+        try:
+            return piece.translate(_TO_LATIN_1).encode("latin-1")
+        except UnicodeEncodeError:  # The token holds the replacement character itself.
+            return text.encode()
