@@ -21,7 +21,7 @@ test-peer: .venv/dev-installed
 
 # On a machine with a GPU, PyTorch, Triton, transformers and pytest. It builds and fetches nothing.
 gpu:
-	PYTHONPATH=src $(PYTHON) benchmarks/gpu.py
+	PYTHONPATH=src $(or $(wildcard $(BIN)/python),$(PYTHON)) benchmarks/gpu.py
 
 lint: .venv/dev-installed
 	$(BIN)/ruff check .

@@ -43,6 +43,7 @@ def test_auto_takes_a_gpu_only_where_the_kernel_runs(
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: capability)
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda _: "T4")
     monkeypatch.setattr("forerun.backends.pytorch.checked_device", lambda name: name)
+    monkeypatch.setattr("forerun.backends.pytorch._fault_of_triton", lambda: "")
     with caplog.at_level(logging.INFO, "forerun"):
         assert target.Target.of(EngineConfig()).backend == expected
     assert message in caplog.text
@@ -55,7 +56,7 @@ def test_auto_takes_a_gpu_only_where_the_kernel_runs(
         ({"device": "cuda"}, "PyTorch cannot use the device 'cuda'"),
         ({"device": "xpu", "backend": "eager"}, "PyTorch cannot use the device 'xpu'"),
         ({"device": "mps"}, "PyTorch cannot use the device 'mps'"),
-        ({"device": "spyre"}, "PyTorch cannot use the device 'spyre'"),
+        ({"device": "spyre"}, "PyTorch cannot use the device 'spyre'.*plug-ins are toychip"),
         ({"device": "cuda", "backend": "cpu"}, "the backend cpu cannot run on the device cuda"),
         ({"backend": "triton"}, "it needs a GPU, or TRITON_INTERPRET=1"),
         ({"backend": "tpu"}, "one of cpu, eager, triton, toychip"),
@@ -93,3 +94,27 @@ def test_the_defaults_keep_the_persistent_kernel(llama):
     )
     assert tiny.runner_of(llm).target.label == "cpu"
     assert tiny.runner_of(LLM(llama, backend="toychip")).pages.page_size == 64
+
+
+def test_a_triton_that_cannot_start_is_an_obstacle(monkeypatch):
+    from forerun.backends.pytorch import triton_obstacle
+
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (9, 0))
+    if not tiny.GPU:
+        assert "Triton does not start" in triton_obstacle("cuda")
+    monkeypatch.setattr("triton.__version__", "3.1.0")
+    assert "3.1.0 is too old" in triton_obstacle("cuda")
+
+
+def test_the_share_of_a_gpus_memory_is_for_all_models(llama, monkeypatch):
+    from forerun.runner.loading import cache_size
+    from forerun.runner.model import Model
+
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (700, 1000))
+    monkeypatch.setattr(torch.cuda, "memory_reserved", lambda _: 300)
+    monkeypatch.setattr(torch.cuda, "memory_allocated", lambda _: 250)
+    gpu, model = target.Target("triton", device="cuda"), Model.load(str(llama), None, "auto", None)
+    assert (gpu.available_memory(0.4), gpu.available_memory(1)) == (150, 750)
+    with pytest.raises(ValueError, match=r"on cuda, the weights take .* device='cpu'"):
+        cache_size(model, EngineConfig(), gpu, model.layout.size + 100_000)  # Its tiles are padded.

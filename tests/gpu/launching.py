@@ -29,7 +29,8 @@ compile_only = partial(persistent.run, warmup=True)
 persistent.run = lambda *given, warmup, **options: compile_only(*given, **options)
 
 backend = LLM(sys.argv[1], backend="triton", device="cpu")._parts.engine.runner.backend
-backend.profile = Profile()
+assert len(persistent.device_caches[0][0]) == 1
 for tokens in [(3,), (4,), (5, 6)]:
     backend.run(Step((Span(tokens, 0, (0,), 1),)))
+    backend.profile = Profile() if tokens == (4,) else None
 print(*(kernel.metadata.target.arch for kernel in persistent.device_caches[0][0].values()))

@@ -38,20 +38,22 @@ def test_it_compiles_and_fits(shape, quantization, rows, target, capsys):
         assert "v_mfma" in kernel.texts["amdgcn"]
 
 
-def test_launches_share_one_compiled_kernel(llama):
+def test_it_compiles_at_load_and_once_more_to_profile(llama):
     command = [sys.executable, Path(__file__).with_name("launching.py"), llama]
     environment = os.environ | {"TRITON_INTERPRET": "0"}
     run = subprocess.run(command, env=environment, capture_output=True, text=True)
-    assert (run.returncode, run.stdout) == (0, "90\n"), run.stderr
+    assert (run.returncode, run.stdout) == (0, "90 90\n"), run.stderr
 
 
 def test_the_gpus_benchmark_needs_no_native_core(tmp_path, monkeypatch):
     import tiny
 
     folder = tiny.make_checkpoint(tmp_path, num_hidden_layers=1)
-    command = runpy.run_path(ROOT / "benchmarks/gpu.py")["bench_command"](str(folder), "cpu")
+    command = runpy.run_path(ROOT / "benchmarks/gpu.py")["bench_command"](
+        str(folder), "cpu", "eager"
+    )
     command += ["-q", "q4_0", "--rounds", "1", "--max-tokens", "1", "--prompt-tokens", "2"]
-    command += ["--measure", "decode,long", "--context-tokens", "9"]
+    command += ["--measure", "decode,long", "--context-tokens", "9", "--peer", "transformers"]
     script = (
         "import sys; sys.modules['forerun._core'] = None\n"
         "from forerun.engine import ahead; ahead.MOST_TOKENS = 2\n"

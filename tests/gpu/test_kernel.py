@@ -200,6 +200,14 @@ def test_its_attention_alone_and_copied_pages(shallow):
     assert max(distance(each, results[2]) for each in results[:2]) < 3e-3
 
 
+def test_a_launch_that_only_compiles_runs_nothing(shallow):
+    backend = runner_of(load(shallow)).backend
+    backend.prepare(1)
+    backend.scratch[:] = 7
+    backend._compile(backend._installed[1])
+    assert (backend.scratch == 7).all()
+
+
 def test_a_stall_is_an_error_and_the_engine_goes_on(shallow):
     llm = load(shallow)
     backend = runner_of(llm).backend

@@ -22,6 +22,7 @@ from forerun.backends.step import Setup
 from forerun.graph import ops
 from forerun.quantization.formats import FLOAT_FORMATS
 
+OLDEST_TRITON = 3, 6
 OLDEST_NVIDIA = 8, 0  # The first whose matrix units take bfloat16.
 
 
@@ -55,6 +56,18 @@ def triton_obstacle(name: str) -> str:
         return f"PyTorch {torch.__version__} finds no GPU"
     if not torch.version.hip and torch.cuda.get_device_capability(device) < OLDEST_NVIDIA:
         return f"{torch.cuda.get_device_name(device)} is older than Ampere"
+    return _fault_of_triton()
+
+
+def _fault_of_triton() -> str:
+    try:
+        import triton
+
+        if tuple(map(int, triton.__version__.split(".")[:2])) < OLDEST_TRITON:
+            return f"Triton {triton.__version__} is too old; 3.6 is needed"
+        triton.runtime.driver.active.get_current_target()  # This builds a stub in C.
+    except Exception as error:
+        return f"Triton does not start: {error!s:.200}"
     return ""
 
 
@@ -65,9 +78,11 @@ def free_memory(name: str, share: float) -> float | None:
     if module is None or not hasattr(module, "mem_get_info"):
         return None
     free, total = module.mem_get_info(device.index)
+    held = 0  # by this process, as for the model that another drafts for
     if hasattr(module, "memory_reserved"):  # What PyTorch has freed, it keeps for itself.
-        free += module.memory_reserved(device) - module.memory_allocated(device)
-    return float(min(free, share * total))
+        held = module.memory_allocated(device)
+        free += module.memory_reserved(device) - held
+    return float(min(free, share * total - held))
 
 
 def to_device(array: NDArray[Any], device: Any) -> Tensor:
@@ -124,14 +139,14 @@ def _fused(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
 
 class _FusedAttention(PagedAttention):
     def mix(self, queries: Tensor, keys: Tensor, values: Tensor, visible: Tensor) -> Tensor:
+        """A group's heads pass for more rows: with a mask, CUDA fuses no grouped queries."""
         heads, group, rows, size = queries.shape
         mixed = functional.scaled_dot_product_attention(
-            queries.reshape(1, heads * group, rows, size),
+            queries.reshape(1, heads, group * rows, size),
             keys[None].to(queries.dtype),
             values[None].to(queries.dtype),
-            visible,
+            visible.repeat(group, 1),
             scale=self.scale,
-            enable_gqa=True,
         )
         return mixed.reshape(queries.shape)
 

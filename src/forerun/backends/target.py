@@ -3,6 +3,7 @@
 import logging
 import math
 import os
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from importlib.util import find_spec
 from typing import Any
@@ -20,7 +21,9 @@ from forerun.backends.step import Backend, Setup
 from forerun.config.devices import ALL_OPS, OP_NAMES, installed_plugins
 from forerun.config.engine import EngineConfig
 from forerun.errors import check_choice, import_extra
+from forerun.graph.ops import Weight
 from forerun.layout import SLAB_POSITIONS
+from forerun.quantization.formats import Format, matrix_bytes
 
 logger = logging.getLogger("forerun")
 
@@ -92,7 +95,11 @@ class Target:
         if uses_pytorch:
             if local_rank is not None and device != "cpu" and ":" not in device:
                 device = _pytorch().device_of_rank(device, local_rank)
-            device = _pytorch().checked_device(device)
+            try:
+                device = _pytorch().checked_device(device)
+            except ValueError as error:
+                plugins = ", ".join(installed_plugins())
+                raise ValueError(f"{error}{plugins and '. The plug-ins are '}{plugins}") from None
             obstacle = _pytorch().triton_obstacle(device)
             if obstacle and "triton" in (backend, attention):
                 raise ValueError(f"Triton cannot run on the device {device}: {obstacle}")
@@ -137,6 +144,14 @@ class Target:
         """`share` is the most of a GPU's memory that may be taken."""
         of_device = None if self.is_on_host else _pytorch().free_memory(self.device, share)
         return machine.available_memory() if of_device is None else int(of_device)
+
+    def extra_bytes(self, formats: Mapping[Weight, Format]) -> int:
+        """What these matrices take here beyond their size on the host."""
+        if self.backend != "triton" or self.is_op_by_op:
+            return 0
+        from forerun.backends.triton.weights import size_of
+
+        return sum(size_of(f, *w.shape) - matrix_bytes(f, *w.shape) for w, f in formats.items())
 
     def build(self, setup: Setup) -> Backend:
         if self.is_op_by_op:

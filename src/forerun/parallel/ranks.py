@@ -108,7 +108,7 @@ class Member:
             own = whole.sharded(world.rank, world.size)
             memory = target.available_memory(config.gpu_memory_utilization) - other_bytes
             memory //= world.local_size if target.is_on_host else 1
-            return whole, own, target, config, cache_size(own, config, memory)
+            return whole, own, target, config, cache_size(own, config, target, memory)
 
         whole, own, target, config, size = world.together(plan)
         settings = {"backend": target.backend, "block_size": config.block_size}

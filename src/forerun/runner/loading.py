@@ -10,6 +10,7 @@ from forerun import machine, native
 from forerun.backends.step import Backend, Setup, position_bytes
 from forerun.backends.target import Target
 from forerun.config.engine import EngineConfig
+from forerun.errors import ModelError
 from forerun.runner.model import Model
 from forerun.runner.sizing import CacheSize, size_cache
 
@@ -23,9 +24,15 @@ class Started(NamedTuple):
     packed: NDArray[np.uint8] | None = None  # all weights, if this process has them
 
 
-def cache_size(model: Model, config: EngineConfig, memory: int) -> CacheSize:
+def cache_size(model: Model, config: EngineConfig, target: Target, memory: int) -> CacheSize:
     token_bytes = position_bytes(model.graph.cache)
-    return size_cache(config, model.context_length, token_bytes, model.layout.size, max(0, memory))
+    weight_bytes = model.layout.size + target.extra_bytes(model.layout.formats)
+    try:
+        return size_cache(config, model.context_length, token_bytes, weight_bytes, max(0, memory))
+    except ModelError as error:
+        if target.is_on_host:
+            raise
+        raise ModelError(f"on {target.device}, {error} Or choose device='cpu'.") from None
 
 
 def rope_length(model: Model, config: EngineConfig) -> int:
@@ -57,7 +64,7 @@ def start(model: Model, config: EngineConfig, target: Target, other_bytes: int =
     threads = config.num_threads or machine.usable_cores()
     config = replace(config, block_size=target.page_size(config.block_size), num_threads=threads)
     memory = target.available_memory(config.gpu_memory_utilization)
-    size = cache_size(model, config, memory - other_bytes)
+    size = cache_size(model, config, target, memory - other_bytes)
     packed = model.packed_weights(threads)
     if target.backend == "cpu":
         native.spread_over_nodes(packed, machine.memory_nodes())

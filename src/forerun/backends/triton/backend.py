@@ -1,5 +1,6 @@
 """The GPU's backend: a step, or several of greedy decoding, is one launch of one kernel."""
 
+import logging
 from bisect import bisect_left, bisect_right
 from contextlib import nullcontext
 from typing import Any, NamedTuple
@@ -63,10 +64,23 @@ class TritonBackend:
         self._peaks = torch.empty(rows * int(r.PARTS) * 2, dtype=torch.int32, device=device)
         self._no_timings = torch.empty(1, dtype=torch.int64, device=device)
         self.device_bytes = self._weights.nbytes + self.cache.nbytes + self.scratch.nbytes
+        self._compiled: set[r.Tile] = set()
+        if not IS_INTERPRETED:
+            self.prepare(1)
 
     def prepare(self, rows: int) -> None:
         if (bucket := row_bucket(rows)) not in self._installed:
             self.install(self.plan(bucket))
+            if not IS_INTERPRETED and (tile := self.program.tile(bucket)) not in self._compiled:
+                self._compile(self._installed[bucket])
+                self._compiled.add(tile)
+
+    def _compile(self, installed: _Installed) -> None:
+        """By a launch that claims no task, so that no timed step has the compiler in it."""
+        logging.getLogger("forerun").info("compiling the kernel, unless Triton has it cached")
+        installed.counters.zero_()
+        table = torch.zeros(int(r.HEADER), dtype=torch.int32, device=self._device)
+        self._launch(installed, table, self._no_timings, end=0)
 
     def plan(self, rows: int) -> Plan:
         plan = self.program.plan(rows)
@@ -103,7 +117,7 @@ class TritonBackend:
             self._view(plan, buffer)[:rows] = torch.as_tensor(values[:rows], device=self._device)
         for source, target in step.page_copies:
             self.cache[:, target] = self.cache[:, source]
-        words = self._launch(installed, step, rows)
+        words = self._execute(installed, step, rows)
         if step.ahead:
             return StepResult([], None, rounds=steps.rounds_of(words, step))
         picks = steps.picks_of(words)
@@ -115,7 +129,19 @@ class TritonBackend:
         logits = result(plan.logits) if step.wants_logits else None
         return StepResult(picks, logits, list(map(result, plan.states)))
 
-    def _launch(self, installed: _Installed, step: Step, rows: int) -> list[int]:
+    def _launch(self, installed: _Installed, table: Any, timings: Any, end: int) -> None:
+        plan, tables, counters, _ = installed
+        constants = self.program.constants(plan.rows, timings is not self._no_timings)
+        with self._on_device(), np.errstate(all="ignore"):  # The interpreter is NumPy.
+            persistent[(self._num_blocks,)](
+                *(*tables, self._weights, self.scratch, self.cache, table, counters),
+                *(self._peaks, timings, len(tables[0]), len(self.program.argmax_parts)),
+                *(self._setup.num_pages * self._setup.page_size, self.most_polls, end),
+                **{name: r.for_kernel(value) for name, value in constants.items()},
+                num_warps=WARPS,
+            )
+
+    def _execute(self, installed: _Installed, step: Step, rows: int) -> list[int]:
         """Returns the step's table as the kernel leaves it."""
         plan, tables, counters, reductions = installed
         table, num_tasks = to_device(steps.encode(step, plan.rows), self._device), len(tables[0])
@@ -124,21 +150,9 @@ class TritonBackend:
             rounds = min(step.ahead.limits) if step.ahead else 1
             timings = torch.zeros((rounds, num_tasks, 4), dtype=torch.int64, device=self._device)
         counters.zero_()
-        constants = self.program.constants(plan.rows, self.profile is not None)
-
-        def launch(end: int) -> None:
-            with self._on_device(), np.errstate(all="ignore"):  # The interpreter is NumPy.
-                persistent[(self._num_blocks,)](
-                    *(*tables, self._weights, self.scratch, self.cache, table, counters),
-                    *(self._peaks, timings, num_tasks, len(self.program.argmax_parts)),
-                    *(self._setup.num_pages * self._setup.page_size, self.most_polls, end),
-                    **{name: r.for_kernel(value) for name, value in constants.items()},
-                    num_warps=WARPS,
-                )
-
         # The stream orders the launches and the collectives, so the host waits for none of them.
         for op, first, end in reductions:
-            launch(first)
+            self._launch(installed, table, timings, first)
             is_selected = plan.buffers[op.input].selected
             if count := sum(span.num_outputs for span in step.spans) if is_selected else rows:
                 assert self._setup.ranks
@@ -147,7 +161,7 @@ class TritonBackend:
             for task in plan.tasks[first:end]:
                 counters[int(r.EVENTS) + task.signal * int(r.LINE)].fill_(1)
             counters[int(r.CURSOR)].fill_(end)
-        launch(int(r.ENDED))
+        self._launch(installed, table, timings, int(r.ENDED))
         words: list[int] = table.tolist()
         if stalled := words[r.STALLED]:
             raise TimeoutError(

@@ -48,6 +48,11 @@ def _panel_size(kind: Kind) -> int:
     return PANEL_CHANNELS * (depth * STORAGE_BITS[kind.storage] // 8 + scales)
 
 
+def size_of(format: Format, channels: int, columns: int) -> int:
+    panels = (channels + -channels % WIDEST_TILE) // PANEL_CHANNELS
+    return panels * _panel_size(kind_of(format, columns))
+
+
 def place(operands: Iterable[Operand], setup: Setup) -> list[int]:
     """The offset of each, and then the size of all."""
     offsets = [0]
@@ -55,9 +60,7 @@ def place(operands: Iterable[Operand], setup: Setup) -> list[int]:
         if not isinstance(operand, Weight):
             size = 4 * len(operand)
         elif operand in setup.formats:
-            channels, columns = operand.shape
-            panels = (channels + -channels % WIDEST_TILE) // PANEL_CHANNELS
-            size = panels * _panel_size(kind_of(setup.formats[operand], columns))
+            size = size_of(setup.formats[operand], *operand.shape)
         else:
             size = 4 * operand.shape[0]
         offsets.append(offsets[-1] + size + -size % ALIGNMENT)
