@@ -8,7 +8,7 @@ import sys
 import tempfile
 import time
 import urllib.request
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
@@ -61,10 +61,12 @@ class Server(NamedTuple):
 
 
 @contextmanager
-def serving(model: object, *flags: object) -> Iterator[Server]:
+def serving(model: object, *flags: object, launcher: Sequence[str] = ()) -> Iterator[Server]:
     with tempfile.NamedTemporaryFile() as log:
         command = [sys.executable, "-m", "forerun", "serve", *map(str, (model, "--port=0", *flags))]
-        process = subprocess.Popen(command, stdout=log, stderr=log)
+        process = subprocess.Popen(
+            [*launcher, *command], stdin=subprocess.DEVNULL, stdout=log, stderr=log
+        )
         try:
             while not (found := re.search(rb":(\d+)/v1\n", Path(log.name).read_bytes())):
                 if process.poll() is not None:

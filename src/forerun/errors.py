@@ -37,6 +37,8 @@ def check_float(
             return number
     opening = "(" if above or least == -math.inf else "["
     closing = ")" if most == math.inf else "]"
+    if is_number and most == math.inf and value >= 1e300:
+        most = 1e300
     allowed = f"{opening}{least:g}, {most:g}{closing}"
     raise ValueError(f"{name} must be a number in {allowed}, got {value!r:.80}")
 

@@ -13,6 +13,8 @@ from forerun.files import encoding_of, parse_json, refuse_lfs_pointer
 
 JSON_SUFFIXES, TABLE_SUFFIXES = (".json", ".jsonl", ".ndjson"), (".csv", ".tsv", ".tab")
 PROMPT_COLUMNS = frozenset({"prompt", "messages", "prompt_token_ids"})
+TEXT_COLUMNS = ("prompt", "system", "stop", "bad_words")  # Quotes keep their outer spaces.
+MOST_NESTING = 64
 DELIMITERS = ",;\t|"
 LINES_ABOVE_HEADER = 20  # such as a title, or Excel's "sep=;"
 
@@ -44,7 +46,7 @@ def read_rows(path: Path) -> Iterator[Row]:
         with path.open(encoding=encoding, errors="surrogateescape") as file:
             if suffix in TABLE_SUFFIXES:
                 yield from _table(path, file)
-            elif suffix in JSON_SUFFIXES or re.match(r'(\[\s*)?\{\s*"|\[\s*"', start):
+            elif suffix in JSON_SUFFIXES or _looks_like_json(start):
                 yield from _json(path, file, start)
             else:
                 yield from (_row(place, line, line.rstrip()) for place, line in _lines(path, file))
@@ -52,17 +54,40 @@ def read_rows(path: Path) -> Iterator[Row]:
         raise ValueError(f"{path} is not valid {encoding.upper()}: {error}") from None
 
 
+def _looks_like_json(start: str) -> bool:
+    """Not if its first line only begins with a value, as a prompt about JSON may."""
+    with suppress(json.JSONDecodeError, RecursionError):
+        line = start.partition("\n")[0].rstrip(", \t\r")
+        if json.JSONDecoder().raw_decode(line)[1] < len(line):
+            return False
+    return bool(re.match(r'(\[\s*)?\{\s*"|\[\s*"', start))
+
+
+def _is_too_deep(value: Any) -> bool:
+    level = [value]
+    for _ in range(MOST_NESTING):
+        inner = (
+            v.values() if isinstance(v, dict) else v for v in level if isinstance(v, dict | list)
+        )
+        if not (level := list(chain.from_iterable(inner))):
+            return False
+    return True
+
+
 def _key(name: str) -> str:
     return re.sub(r"[\s-]+", "_", name.strip().lower())
 
 
 def _lines(path: Path, file: TextIO) -> Iterator[tuple[str, str]]:
-    return ((f"{path}, line {n}", line) for n, line in enumerate(file, 1) if line.strip())
+    lines = (line.removeprefix("\ufeff") for line in file)  # Joined files keep their marks.
+    return ((f"{path}, line {n}", line) for n, line in enumerate(lines, 1) if line.strip())
 
 
 def _row(place: str, source: str, value: Any) -> Row:
     if re.search("[\udc80-\udcff]", source):
         return Row(place, None, f"{place} is not UTF-8 text. Save the file as UTF-8.")
+    if _is_too_deep(value):
+        return Row(place, None, f"{place} is nested more than {MOST_NESTING} deep")
     if isinstance(value, dict):
         value = {_key(key): each for key, each in value.items()}
     return Row(place, value)
@@ -86,47 +111,70 @@ def _json(path: Path, file: TextIO, start: str) -> Iterator[Row]:
             yield Row(place, None, str(error))
 
 
-def _table(path: Path, file: TextIO) -> Iterator[Row]:
-    top = list(islice(file, LINES_ABOVE_HEADER))
+def _header(path: Path, top: list[str]) -> tuple[int, str, list[str]]:
+    """The number of lines above it, its delimiter, and its names."""
+
+    def names_in(line: str, delimiter: str) -> list[str]:
+        cells = next(csv.reader([line[:10_000]], delimiter=delimiter, skipinitialspace=True), [])
+        return list(map(_key, cells))
+
+    delimiters = DELIMITERS if path.suffix.lower() == ".csv" else "\t" + DELIMITERS
     candidates = [
-        (-len(names), above, delimiter, names)
+        (above, delimiter, names)
         for above, line in enumerate(top)
-        for delimiter in ("\t" + DELIMITERS if path.suffix.lower() != ".csv" else DELIMITERS)
-        for names in [
-            [
-                _key(name)
-                for name in next(
-                    csv.reader([line[:10_000]], delimiter=delimiter, skipinitialspace=True), []
-                )
-            ]
-        ]
-        if PROMPT_COLUMNS.intersection(names)
+        for delimiter in delimiters
+        if PROMPT_COLUMNS.intersection(names := names_in(line, delimiter))
     ]
     if not candidates:
         raise ValueError(f"{path} has no header with a column named prompt")
-    _, above, delimiter, names = min(candidates, key=lambda each: (each[1], each[0]))
+    above, delimiter, names = min(candidates, key=lambda each: (each[0], -len(each[2])))
     if repeated := [name for name in names if name and names.count(name) > 1]:
         raise ValueError(f"{path} has two columns named {repeated[0]}")
+    return above, delimiter, names
+
+
+def _table(path: Path, file: TextIO) -> Iterator[Row]:
+    top = list(islice(file, LINES_ABOVE_HEADER))
+    above, delimiter, names = _header(path, top)
+    lines: list[str] = []  # of the row that is being read
+
+    def noted() -> Iterator[str]:
+        for line in chain(top[above + 1 :], file):
+            lines.append(line)
+            yield line
+
     csv.field_size_limit(1 << 30)
-    reader = csv.reader(
-        chain(top[above + 1 :], file), delimiter=delimiter, skipinitialspace=True, strict=True
-    )
+    is_lone = len(names) == 1
+    reader = csv.reader(noted(), delimiter=delimiter, skipinitialspace=not is_lone, strict=True)
     while True:
         place = f"{path}, line {above + 2 + reader.line_num}"
+        lines.clear()
         try:
             cells = next(reader)
         except StopIteration:
             return
         except csv.Error as error:
-            raise ValueError(
-                f"{place} has a quote that is not closed or doubled ({error})"
-            ) from None
-        if len(names) == 1:  # Nobody quotes the commas of a lone column by hand.
-            cells = [f"{delimiter} ".join(cells)] if any(cells) else []
+            fault = f"{place} has a quote that is not closed or doubled ({error})"
+            if len(lines) > 1:
+                raise ValueError(fault) from None
+            if not is_lone and delimiter != "\t":
+                yield Row(place, None, fault)
+                continue
+            cells = lines[0].split(delimiter)  # Such files are seldom quoted, so it is text.
+        if is_lone:  # Nobody quotes the commas of a lone column by hand.
+            cells = [delimiter.join(cells)] if any(cells) else []
+        source = "".join(lines)
         if any(map(str.strip, cells[len(names) :])):
-            fault = (
-                f"{place} has more cells than the header; put quotes round text with {delimiter!r}"
-            )
-            yield Row(place, None, fault)
-        elif given := {n: Cell(c.strip()) for n, c in zip(names, cells, strict=False) if c.strip()}:
-            yield _row(place, "".join(cells), given)
+            advice = f"put quotes round text with {delimiter!r}"
+            yield Row(place, None, f"{place} has more cells than the header; {advice}")
+        elif given := _given(names, cells, source):
+            yield _row(place, source, given)
+
+
+def _given(names: list[str], cells: list[str], source: str) -> dict[str, Cell]:
+    def text(name: str, cell: str) -> str:
+        is_quoted = '"{}"'.format(cell.replace('"', '""')) in source
+        return cell if is_quoted and name in TEXT_COLUMNS else cell.strip()
+
+    pairs = zip(names, cells, strict=False)
+    return {name: Cell(kept) for name, cell in pairs if (kept := text(name, cell))}

@@ -11,6 +11,7 @@ from ranks import FORERUN, mpiexec
 from forerun import SamplingParams
 from forerun.batch import results
 from forerun.cli.main import main
+from forerun.rows import read_rows
 
 
 def records(path):
@@ -62,6 +63,8 @@ def test_a_bad_row_is_recorded_and_the_job_goes_on(job, tmp_path):
         b'{"prompt": "a", "top_p": 7}': "top_p must be",
         b'{"prompt": "caf\xe9"}': "not UTF-8",
         b'{"prompt": "\\ud800", "id": "\\ud800"}': "not valid Unicode",
+        b'{"prompt": "a", "x": %s}' % (b"[" * 600 + b"]" * 600): "nested more than 64",
+        b'{"prompt": "a", "response_format": {}}': "is structured_outputs",
         b'{"text": "a"}': "a row must be",
         b'{"prompt": ""}': "the prompt is empty",
         b'{"prompt": 5}': "a prompt must be",
@@ -130,6 +133,41 @@ def test_an_output_of_anything_else_is_left_alone(job, tmp_path):
     assert len(job(write_rows(source, ["a", "b", "c"]))) == 3
     output.write_text("my notes")
     assert "no result of a batch job" in job(source) and output.read_text() == "my notes"
+
+
+def test_other_defaults_are_another_job(job, llama, tmp_path):
+    folder = tiny.copy_checkpoint(llama, tmp_path / "model")
+    (folder / "generation_config.json").write_text('{"top_k": 2}')
+    job(source := write_rows(tmp_path / "in.jsonl", ["a"]), model=folder)
+    assert "another row, model" in job(source, "--generation-config", "vllm", model=folder)
+
+
+def test_numbers_as_tables_save_them(job, tmp_path):
+    rows = [{"max_tokens": 4, "top_p": 0.5}, {"max_tokens": 4.0, "top_p": "0.5"}]
+    first, second = job(
+        write_rows(tmp_path / "in.jsonl", [{"prompt": "a", "seed": 1} | r for r in rows])
+    )
+    (tmp_path / "in.csv").write_text("prompt,seed,max_tokens,top_p,temperature\na,1,4,0.500,1.000")
+    assert (
+        first["outputs"] == second["outputs"] == job(tmp_path / "in.csv", output="b")[0]["outputs"]
+    )
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "values"),
+    [
+        ("a.csv", "prompt\n1,000 + 2, or 3", [{"prompt": "1,000 + 2, or 3"}]),
+        ("a.csv", 'prompt\n"Hi" is\nb', [{"prompt": '"Hi" is'}, {"prompt": "b"}]),
+        ("a.tsv", 'id\tprompt\n1\t"Hi" is\n', [{"id": "1", "prompt": '"Hi" is'}]),
+        ("a.csv", 'id,prompt\n1,"Hi" is\n2, b ', [None, {"id": "2", "prompt": "b"}]),
+        ("a.csv", 'prompt,stop\n"  def f():\n", "\n"', [{"prompt": "  def f():\n", "stop": "\n"}]),
+        ("a.txt", '{"a": 1} is JSON\n["a"] too', ['{"a": 1} is JSON', '["a"] too']),
+        ("a.jsonl", '\ufeff"a"\n\ufeff"b"', ["a", "b"]),
+    ],
+)
+def test_a_prompt_keeps_its_text(tmp_path, name, text, values):
+    (tmp_path / name).write_text(text)
+    assert [row.value for row in read_rows(tmp_path / name)] == values
 
 
 def test_a_kill_and_data_parallelism_change_nothing(job, llama, tmp_path):

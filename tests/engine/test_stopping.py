@@ -41,10 +41,11 @@ def test_min_tokens(llm):
     assert llm.generate("a", params)[0].outputs[0].token_ids.index(tiny.EOS) == 4
 
 
-def test_generation_config(llama, tmp_path):
+def test_generation_config(llama, tmp_path, caplog):
     folder = tiny.copy_checkpoint(llama, tmp_path / "model")
-    (folder / "generation_config.json").write_text('{"eos_token_id": [8, 9], "top_k": 1}')
+    (folder / "generation_config.json").write_text('{"eos_token_id": [8, 9, "7"], "top_k": 1}')
     llm = LLM(folder)
+    assert "eos_token_id '7' is no integer" in caplog.text
     for eos in (8, 9, tiny.EOS):
         output = llm.generate("a", SamplingParams(logit_bias={eos: 100}))[0].outputs[0]
         assert (output.token_ids, output.finish_reason) == ([eos], "stop")

@@ -107,6 +107,14 @@ def test_completions(client, llm):
     assert "".join(found.tokens) == scored.choices[0].text
 
 
+def test_offsets_are_within_the_text(client):
+    extra = {"structured_outputs": {"choice": ["é7"]}}
+    fields = {"prompt": "1\u9dfa2", "echo": True, "logprobs": 0, "extra_body": extra}
+    choice = client.completions.create(model="tiny", **fields).choices[0]
+    assert choice.text == "1\u9dfa2é7"
+    assert choice.logprobs.text_offset == [0, 0, 1, 1, 1, 2, 3, 3, 4]  # BOS, then a token a byte
+
+
 def test_caches_and_drafts_are_counted_and_kept_to_their_salt(client):
     def counts(salt):
         usage = chat(client, **SEEDED, extra_body={"cache_salt": salt, "ignore_eos": True}).usage

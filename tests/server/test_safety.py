@@ -8,9 +8,11 @@ import sys
 import threading
 import time
 
+import psutil
 import pytest
 import tiny
 from loopback import serving
+from ranks import CROWDED, MPIEXEC
 from soak import soak
 
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
@@ -51,7 +53,23 @@ def roomy(llama, tmp_path_factory):
         ({"temperature": "hot"}, "temperature", "valid number"),
         ({"max_tokens": 0}, "max_tokens", "max_tokens must be"),
         ({"n": 129}, "n", "less than or equal to 128"),
-        ({"stop": ["a"] * 33}, "stop", "stop"),
+        ({"stop": ["a"] * 33}, "stop", "at most 32"),
+        ({"allowed_token_ids": []}, "allowed_token_ids", "allowed_token_ids"),
+        (
+            {"response_format": {"type": "json_schema", "json_schema": {"type": "object"}}},
+            "response_format",
+            "has a schema",
+        ),
+        (
+            {
+                "tools": [{"function": {"name": "f"}}],
+                "tool_choice": "required",
+                "response_format": {"type": "json_object"},
+            },
+            "tool_choice",
+            "no other format",
+        ),
+        ({"messages": [{"role": "user", "content": "x" * 3_000_000}]}, None, "has over 8"),
         ({"top_logprobs": 21, "logprobs": True}, "top_logprobs", "20"),
         ({"messages": []}, "messages", "at least 1"),
         ({"messages": [{"role": "user", "content": "x" * 3000}]}, None, "no room for output"),
@@ -159,11 +177,11 @@ def test_a_client_that_leaves_frees_its_work_and_a_full_queue_refuses(roomy):
 
 
 def test_a_long_prompt_freezes_nothing(roomy):
-    """Others are answered many times between its arrival and its refusal."""
+    """Others are answered many times between its arrival and its tokens."""
     with serving(roomy) as server:
         stream = send(server, COMPLETIONS, ENDLESS | {"stream": True})
         thread = threading.Thread(
-            target=send, args=(server, COMPLETIONS, {"prompt": "the a " * 600_000})
+            target=send, args=(server, "/tokenize", {"prompt": "the a " * 600_000})
         )
         thread.start()
         answered, before = 0, server.metrics()["generation_tokens_total"]
@@ -173,18 +191,40 @@ def test_a_long_prompt_freezes_nothing(roomy):
         stream.close()
 
 
-def test_sigterm_drains(roomy):
-    with serving(roomy) as server:
+@pytest.mark.parametrize("launcher", [[], [MPIEXEC, "-n", "2"]], ids=["alone", "under mpiexec"])
+def test_sigterm_drains(roomy, launcher, monkeypatch):
+    monkeypatch.setenv(*next(iter(CROWDED.items())))
+    with serving(roomy, launcher=launcher) as server:
         body = ENDLESS | {
             "stream": True,
-            "max_tokens": 3000,
+            "max_tokens": 500,
             "stream_options": {"include_usage": True},
         }
         stream = send(server, COMPLETIONS, body)
         server.process.send_signal(signal.SIGTERM)
         text = stream.read()
-        assert b'"completion_tokens": 3000' in text and text.endswith(b"[DONE]\n\n")
+        assert b'"completion_tokens": 500' in text and text.endswith(b"[DONE]\n\n")
         assert server.process.wait(30) == 0
+
+
+def test_it_ends_with_its_ranks(llama):
+    with serving(llama, "--tp", 2) as server:
+        children = psutil.Process(server.process.pid).children(recursive=True)
+        next(each for each in children if not each.children()).kill()
+        assert server.process.wait(30) == 1
+        assert "a rank has died" in server.log.read_text().splitlines()[-1]
+
+
+def test_a_body_that_never_comes(monkeypatch):
+    from forerun.server import gate
+
+    async def note(message):
+        statuses.append(message.get("status"))
+
+    statuses, scope = [], {"type": "http", "path": CHAT, "headers": []}
+    monkeypatch.setattr(gate, "BODY_SECONDS", 0.01)
+    asyncio.run(gate.Gate(None, [], [])(scope, asyncio.Event().wait, note))
+    assert statuses[0] == 408
 
 
 def test_a_failed_step_is_an_error_and_the_server_goes_on(llama, monkeypatch):

@@ -35,11 +35,22 @@ def split(pieces, tools=("f",), is_thinking=False):
         ("<tool_call>{oops}</tool_call> so", ("", "<tool_call>{oops}</tool_call> so", [])),
         ('<|python_tag|>{"name": "f", "parameters": {}}; {"name": "f"}', ("", "", [("f", {})] * 2)),
         ('{"name": "Ada", "age": 36}', ("", '{"name": "Ada", "age": 36}', [])),
+        ('{"name": "f", "age": 3}', ("", '{"name": "f", "age": 3}', [])),
+        (
+            '{"name": "f", "arguments": {"x": 1e999}}',
+            ("", '{"name": "f", "arguments": {"x": 1e999}}', []),
+        ),
         (f"<think>a</think>{CALL}", ("a", "", [PARSED])),
     ],
 )
 def test_each_style(text, expected):
     assert split([text]) == split(list(text)) == expected
+
+
+def test_required_calls_come_one_by_one():
+    splitter = Splitter(["f"], False, False, is_required=True)
+    assert len(splitter.feed(f"{CALL}\n{CALL[:8]}", False).calls) == 1
+    assert splitter.feed("", True).content == CALL[:8]
 
 
 def test_a_prompt_may_open_the_reasoning():

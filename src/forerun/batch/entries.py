@@ -19,6 +19,8 @@ from forerun.sampling.params import SamplingParams
 Record = dict[str, Any]
 FORMAT_VERSION = 1
 SAMPLING_KEYS = frozenset(field.name for field in fields(SamplingParams))
+FRACTIONS = frozenset(f.name for f in fields(SamplingParams) if isinstance(f.default, float))
+OPENAI_KEYS = {"max_completion_tokens": "max_tokens", "response_format": "structured_outputs"}
 OTHER_KEYS = PROMPT_COLUMNS | {"id", "custom_id", "system", "tools", "sampling_params", "category"}
 
 
@@ -66,7 +68,7 @@ def _meaning(key: str, value: Any) -> Any:
                 raise
     if key in ("stop", "bad_words"):
         return str(value)
-    if re.fullmatch(r"[-+]?[1-9]\d{0,2}[,.]\d{3}", value):
+    if key not in FRACTIONS and re.fullmatch(r"[-+]?[1-9]\d{0,2}[,.]\d{3}", value):
         raise ValueError(f"{key} is {value}, which may be thousands or a fraction")
     if re.fullmatch(r"[-+]?\d+([.,]0+)?", value):
         return int(re.split("[.,]", value)[0])
@@ -74,6 +76,14 @@ def _meaning(key: str, value: Any) -> Any:
         return float(value.replace(",", "."))
     except ValueError:
         return {"true": True, "yes": True, "false": False, "no": False}.get(value.lower(), value)
+
+
+def _setting(key: str, value: Any) -> Any:
+    """Tables that are saved as JSON have 4.0 for 4 where a column has gaps, or all in quotes."""
+    if isinstance(value, float) and value.is_integer():
+        return int(value)
+    is_quoted = isinstance(value, str) and value and key not in ("stop", "bad_words")
+    return _meaning(key, Cell(value) if is_quoted else value)
 
 
 def request_of(llm: LLM, entry: Entry, settings: Settings) -> Request:
@@ -85,12 +95,14 @@ def request_of(llm: LLM, entry: Entry, settings: Settings) -> Request:
     if not isinstance(row, dict) or not PROMPT_COLUMNS.intersection(row):
         raise ValueError('a row must be a string, or have a "prompt" or "messages"')
     row = {key: each for key, each in row.items() if each is not None}
+    for key in OPENAI_KEYS.keys() & row.keys():  # To ignore one would change the answer.
+        raise ValueError(f"{key} is {OPENAI_KEYS[key]} in a batch job")
     for key in row.keys() - SAMPLING_KEYS - OTHER_KEYS:
         _ignore(key)
     nested = _meaning("sampling_params", row.get("sampling_params", {}))
     if not isinstance(nested, dict) or nested.keys() - SAMPLING_KEYS:
         raise ValueError(f"sampling_params must hold fields of SamplingParams, got {nested!r:.80}")
-    own = {key: _meaning(key, row[key]) for key in SAMPLING_KEYS.intersection(row)} | nested
+    own = {key: _setting(key, row[key]) for key in SAMPLING_KEYS.intersection(row)} | nested
     if own.get("seed", -1) in (None, -1):
         digest = hashlib.sha256(f"{settings.seed} {entry.number}".encode()).digest()
         own["seed"] = int.from_bytes(digest[:8], "little")

@@ -33,10 +33,13 @@ def count_rows(source: Path, output: Path) -> int:
 
 
 def _description(llm: LLM, settings: Settings) -> dict[str, object]:
-    runner = llm._parts.engine.runner
-    return describe(runner.model, runner.config) | {
+    engine, intake, tokenizer = llm._parts
+    vocabulary = json.dumps(sorted(tokenizer.get_vocab().items()))
+    return describe(engine.runner.model, engine.runner.config) | {
         "flags": json.dumps(settings, sort_keys=True),
-        "chat template": llm.get_tokenizer().chat_template,
+        "chat template": tokenizer.chat_template,
+        "tokenizer": hashlib.sha256(vocabulary.encode()).hexdigest(),
+        "generation config": [intake.model_defaults, sorted(intake.eos_tokens)],
     }
 
 

@@ -4,6 +4,7 @@ import argparse
 import io
 import logging
 import os
+import signal
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -75,6 +76,8 @@ def _profiling(path: Path | None) -> Iterator[Profile | None]:
 
 def _follow(command: str, args: argparse.Namespace) -> int:
     """Under a launcher, the first rank runs the command, and the others hold parts of its model."""
+    if command in ("serve", "train-speculator"):  # The first rank needs them to drain or save.
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)
     if "tensor_parallel_size" in args and command != "info" and args.tensor_parallel_size != 1:
         LLM(**model_arguments(args))  # It ends this process.
     return 0

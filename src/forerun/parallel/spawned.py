@@ -116,6 +116,11 @@ class SpawnedBackend:
                 raise self._death() from None
             raise
 
+    def check(self) -> None:
+        """For a caller that may be idle for long."""
+        if self.process.poll() is not None:
+            raise self._death()
+
     def _death(self) -> OSError:
         return OSError(
             f"a rank has died, and the others with it (mpiexec ended with status "

@@ -89,7 +89,11 @@ class Model:
         generation = self.checkpoint.generation_config
         named = generation.get("eos_token_id", self.config.get("eos_token_id"))
         candidates = [of_tokenizer, *(named if isinstance(named, list) else [named])]
-        valid = (t for t in candidates if isinstance(t, int) and 0 <= t < self.vocabulary)
+        valid = [t for t in candidates if isinstance(t, int) and 0 <= t < self.vocabulary]
+        if invalid := [t for t in candidates if t is not None and not isinstance(t, int)]:
+            logging.getLogger("forerun").warning(
+                "%s: the eos_token_id %.40r is no integer; ignored", self.name, invalid[0]
+            )
         return list(dict.fromkeys(valid))
 
     def weight_file(self) -> WeightFile:

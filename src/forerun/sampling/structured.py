@@ -66,7 +66,8 @@ class Guide:
     @property
     def fault(self) -> str:
         """Such as a limit on the grammar's complexity."""
-        return str(self._matcher.get_error()).partition("\n")[0]
+        cause = str(self._matcher.get_error()).partition("\n")[0]
+        return cause and f"structured_outputs cannot go on: {cause}"
 
     def allowed(self) -> NDArray[np.bool_]:
         """By token id, for at least the whole vocabulary."""

@@ -27,6 +27,8 @@ class Answer:
     kinds: ClassVar[tuple[str, str]]  # the `object` of a whole response, and of a chunk
     opening: ClassVar[Json] = {}  # the chunk with which a choice's stream begins, if any
 
+    _is_only_scoring = False  # The engine makes one token, which is dropped.
+
     def __init__(self, body: Generation, job: Job, model: str, parts: Loaded) -> None:
         self._body, self._job, self._speller = body, job, parts.engine.speller
         name = f"{self.prefix}-{uuid.uuid4().hex}"
@@ -50,7 +52,7 @@ class Answer:
         results = self._latest.values()
         prompt = sum(len(result.prompt_token_ids) for result in results)
         made = sum(result.metrics.num_generation_tokens for result in results)
-        made *= self._body.max_tokens != 0
+        made *= not self._is_only_scoring
         drafts = [
             o.spec_decode_metrics for r in results for o in r.outputs if o.spec_decode_metrics
         ]

@@ -75,7 +75,7 @@ class Routes:
             if (body.prompt is None) == (body.messages is None):
                 raise ValueError("prompt or messages is needed, and only one of them")
             if body.prompt is None:
-                tokens = preparing.chat_prompt(self._llm, body).tokens
+                tokens = tokenizer.encode(preparing.chat_text(self._llm, body), False)
             else:
                 tokens = tokenizer.encode(body.prompt, body.add_special_tokens)
             texts = tokenizer.convert_ids_to_tokens(tokens) if body.return_token_strs else None
@@ -151,7 +151,9 @@ async def _respond(answer: Answer, job: Job) -> Response:
 async def _refuse(_: Request, error: Exception) -> Response:
     if isinstance(error, RequestValidationError):
         # Of a union's alternatives, the one that came furthest says the most.
-        fault = max(error.errors(), key=lambda each: len(each["loc"]))
+        fault = max(
+            error.errors(), key=lambda each: (len(each["loc"]), "_type" not in each["type"])
+        )
         path = [str(part) for part in fault["loc"][1:] if re.fullmatch(r"\w+", str(part))]
         if fault["type"] == "json_invalid" or (not path and fault["type"] != "value_error"):
             return Refusal("the body must be a JSON object, sent as application/json").response()

@@ -26,7 +26,7 @@ class ChatAnswer(Answer):
         tools = [function.name for function in functions if not is_verbatim]
         is_thinking = (request.prompt.text or "").rstrip().endswith(THINK) and not is_guided
         self._splitters = defaultdict[int, Splitter](
-            lambda: Splitter(tools, is_thinking, is_verbatim)
+            lambda: Splitter(tools, is_thinking, is_verbatim, is_required)
         )
         self._num_calls: Counter[int] = Counter()
 

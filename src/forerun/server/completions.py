@@ -1,6 +1,5 @@
 """The choices of /v1/completions."""
 
-from collections import Counter
 from typing import Any
 
 from forerun.engine.loaded import Loaded
@@ -8,6 +7,7 @@ from forerun.outputs import CompletionOutput, RequestOutput
 from forerun.server.answers import Answer, Json, finite
 from forerun.server.protocol import CompletionRequest
 from forerun.server.pump import Job
+from forerun.text.detokenizer import Detokenizer
 
 
 class CompletionAnswer(Answer):
@@ -16,7 +16,9 @@ class CompletionAnswer(Answer):
     def __init__(self, body: CompletionRequest, job: Job, model: str, parts: Loaded) -> None:
         super().__init__(body, job, model, parts)
         self._has_logprobs, self._tokenizer = body.logprobs is not None, parts.tokenizer
-        self._offsets: Counter[int] = Counter()
+        self._is_only_scoring = body.max_tokens == 0
+        self._readers: dict[int, Detokenizer] = {}
+        self._ends: dict[int, int] = {}  # of each choice's text so far
 
     def choice(
         self, index: int, result: RequestOutput, output: CompletionOutput, is_first: bool
@@ -24,23 +26,29 @@ class CompletionAnswer(Answer):
         text, tokens = output.text, output.token_ids
         positions: list[Any] = list(output.logprobs or ())
         choice: Json = {}
-        if self._body.max_tokens == 0:
+        if self._is_only_scoring:
             text, tokens, positions = "", [], []
             choice = {"finish_reason": "length", "stop_reason": None}
+        echoed = ""
         if self._body.echo and is_first:
-            text = (result.prompt or self._tokenizer.decode(result.prompt_token_ids)) + text
+            echoed = result.prompt or self._tokenizer.decode(result.prompt_token_ids)
+        if not self._has_logprobs:
+            return choice | {"text": echoed + text, "logprobs": None}
+
+        if is_first:
+            skips = self._job.requests[0].params.skip_special_tokens
+            self._readers[index] = Detokenizer(self._tokenizer, result.prompt_token_ids, skips)
+            self._ends[index] = len(echoed)
+        offsets = []
+        for token in tokens:
+            offsets.append(self._ends[index])
+            self._ends[index] += len(self._readers[index].push(token))
+        if self._body.echo and is_first:
             tokens = result.prompt_token_ids + tokens
             positions = [*(result.prompt_logprobs or ()), *positions]
-        logprobs = self._logprobs(index, tokens, positions) if self._has_logprobs else None
-        return choice | {"text": text, "logprobs": logprobs}
-
-    def _logprobs(self, index: int, tokens: list[int], positions: list[Any]) -> Json:
-        texts, offsets = list(map(self._speller.text, tokens)), []
-        for text in texts:
-            offsets.append(self._offsets[index])
-            self._offsets[index] += len(text)
-        return {
-            "tokens": texts,
+            offsets = self._offsets_in(echoed, result.prompt_token_ids) + offsets
+        logprobs = {
+            "tokens": list(map(self._speller.text, tokens)),
             "text_offset": offsets,
             "token_logprobs": [p and finite(p[t]) for t, p in zip(tokens, positions, strict=True)],
             "top_logprobs": [
@@ -48,3 +56,16 @@ class CompletionAnswer(Answer):
                 for each in positions
             ],
         }
+        return choice | {"text": echoed + text, "logprobs": logprobs}
+
+    def _offsets_in(self, prompt: str, tokens: list[int]) -> list[int]:
+        """The tokenizer may have added to the text: a BOS, or a space."""
+        reader, offsets, end = Detokenizer(self._tokenizer, [], False), [], 0
+        added = self._tokenizer.added_token_ids
+        for token in tokens:
+            offsets.append(end)
+            piece = reader.push(token)
+            if not prompt.startswith(piece, end):
+                piece = "" if token in added else piece.removeprefix(" ")
+            end = min(end + len(piece), len(prompt))
+        return offsets

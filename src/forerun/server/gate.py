@@ -1,5 +1,6 @@
 """What a request must pass before any of it is parsed: its origin, key, size and nesting."""
 
+import asyncio
 import hashlib
 import hmac
 import re
@@ -13,6 +14,7 @@ from forerun.server.errors import Refusal
 
 MOST_BODY_BYTES = 4 << 20
 MOST_NESTING = 64
+BODY_SECONDS = 30
 OPEN_PATHS = ("/health",)
 _STRING = re.compile(rb'"(?:[^"\\]++|\\.)*+"?', re.DOTALL)
 _DEPTH_CHANGES = np.zeros(256, np.int8)
@@ -41,7 +43,11 @@ class Gate:
             return await self._app(scope, receive, send)
         try:
             self._check(scope["path"], Headers(scope=scope))
-            unread = [await _whole_body(receive)]
+            async with asyncio.timeout(BODY_SECONDS):
+                unread = [await _whole_body(receive)]
+        except TimeoutError:
+            late = Refusal(f"the body took more than {BODY_SECONDS} seconds to come", 408)
+            return await late.response()(scope, receive, send)
         except Refusal as refusal:
             return await refusal.response()(scope, receive, send)
 

@@ -22,7 +22,21 @@ def prompts_of(body: CompletionRequest) -> Sequence[Any]:
     return [body.prompt] if is_one else body.prompt
 
 
-def chat_prompt(llm: LLM, body: ChatRequest | protocol.TokenizeRequest) -> Prompt:
+def _prompt(llm: LLM, text: str, add_special_tokens: bool, salt: str | None) -> Prompt:
+    """Megabytes take seconds to tokenize, so a text whose beginning is too long ends there."""
+    _, intake, tokenizer = llm._parts
+    size = 8 * intake.max_model_len
+    while 2 * size < len(text):
+        if (count := len(tokenizer.encode(text[:size], False))) > 2 * intake.max_model_len:
+            raise ValueError(
+                f"the prompt has over {count} tokens, which leaves no room for output within "
+                f"max_model_len ({intake.max_model_len})"
+            )
+        size *= 2
+    return Prompt(text, tokenizer.encode(text, add_special_tokens) if text else [], salt)
+
+
+def chat_text(llm: LLM, body: ChatRequest | protocol.TokenizeRequest) -> str:
     if reserved := [name for name in RESERVED if name in (body.chat_template_kwargs or {})]:
         raise ValueError(f"chat_template_kwargs cannot set {reserved[0]}")
     messages = [message.model_dump(exclude_unset=True) for message in body.messages or ()]
@@ -35,17 +49,17 @@ def chat_prompt(llm: LLM, body: ChatRequest | protocol.TokenizeRequest) -> Promp
     tools = [
         {"type": "function"} | tool.model_dump(exclude_unset=True) for tool in body.tools or ()
     ]
-    return llm._chat_prompt(
+    return llm.get_tokenizer().render_chat(
         messages,
         add_generation_prompt=body.add_generation_prompt,
         continue_final_message=body.continue_final_message,
         tools=tools or None,
-        chat_template_kwargs=body.chat_template_kwargs,
+        **body.chat_template_kwargs or {},
     )
 
 
 def completion_requests(llm: LLM, body: CompletionRequest) -> list[Request]:
-    _, intake, tokenizer = llm._parts
+    intake = llm._parts.intake
     own: dict[str, Any] = {"logprobs": body.logprobs}
     if body.echo and body.logprobs is not None:
         own["prompt_logprobs"] = body.logprobs
@@ -54,12 +68,10 @@ def completion_requests(llm: LLM, body: CompletionRequest) -> list[Request]:
     params, requests = _params(llm, body, own, max_tokens=16), []
     for given in prompts_of(body):
         if isinstance(given, str):
-            prompt = Prompt(
-                given, tokenizer.encode(given, body.add_special_tokens) if given else []
-            )
+            prompt = _prompt(llm, given, body.add_special_tokens, body.cache_salt)
         else:
-            prompt = intake.prompt({"prompt_token_ids": given})
-        requests.append(intake.request(prompt._replace(salt=body.cache_salt), params))
+            prompt = intake.prompt({"prompt_token_ids": given, "cache_salt": body.cache_salt})
+        requests.append(intake.request(prompt, params))
     return requests
 
 
@@ -77,7 +89,9 @@ def chat_request(llm: LLM, body: ChatRequest) -> Request:
     if any(token.special and token.content in TAGS for token in added):
         own["skip_special_tokens"] = False
     params = _params(llm, body, own, max_tokens=None)
-    return llm._parts.intake.request(chat_prompt(llm, body)._replace(salt=body.cache_salt), params)
+    return llm._parts.intake.request(
+        _prompt(llm, chat_text(llm, body), False, body.cache_salt), params
+    )
 
 
 def callable_functions(body: ChatRequest) -> tuple[list[Function], bool]:
@@ -114,14 +128,22 @@ def _params(
     if body.best_of not in (None, body.n or 1):
         raise ValueError("best_of is not supported, unless it equals n")
     given = {name: getattr(body, name) for name in protocol.Sampling.model_fields}
-    given = {name: value for name, value in given.items() if value not in (None, "", [])}
+    given = {
+        name: value
+        for name, value in given.items()
+        if value is not None and (name, value) != ("stop", "")
+    }
     if (format := body.response_format) and format.type != "text":
         if "structured_outputs" in given:
             raise ValueError("response_format and structured_outputs cannot both be set")
-        if format.type == "json_schema" and not format.json_schema:
-            raise ValueError("response_format needs a json_schema")
-        schema = format.json_schema.schema_ if format.json_schema else {"type": "object"}
+        schema: Any = {"type": "object"}
+        if format.type == "json_schema":
+            schema = format.json_schema and format.json_schema.schema_
+        if schema is None:
+            raise ValueError("response_format needs a json_schema that has a schema")
         given["structured_outputs"] = {"json": schema}
+    if "structured_outputs" in given.keys() & own.keys():
+        raise ValueError("tool_choice requires a call, so the answer can have no other format")
     fields: dict[str, Any] = (
         {"max_tokens": max_tokens} | llm._parts.intake.model_defaults | given | own
     )

@@ -51,7 +51,7 @@ class StreamOptions(Open):
 
 
 class JsonSchema(Open):
-    schema_: dict[str, Any] = Field({}, alias="schema")
+    schema_: dict[str, Any] | None = Field(None, alias="schema")
 
 
 class ResponseFormat(Open):

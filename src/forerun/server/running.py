@@ -14,6 +14,7 @@ from forerun.server.app import Options, create_app
 logger = logging.getLogger("forerun")
 # Between steps the engine needs the interpreter, which a busy event loop would keep for 5 ms.
 SWITCH_SECONDS = 0.0005
+DRAIN_SECONDS = 300  # A client that reads nothing would hold its response for ever.
 
 
 def bound_socket(host: str, port: int) -> socket.socket:
@@ -28,8 +29,23 @@ def bound_socket(host: str, port: int) -> socket.socket:
 
 
 def serve(llm: LLM, listener: socket.socket, options: Options) -> None:
-    config = uvicorn.Config(create_app(llm, options), log_level="warning", ws="none")
-    server = uvicorn.Server(config)
+    config = uvicorn.Config(
+        create_app(llm, options),
+        log_level="warning",
+        ws="none",
+        timeout_graceful_shutdown=DRAIN_SECONDS,
+    )
+    check_ranks = getattr(llm._parts.engine.runner.backend, "check", lambda: None)
+
+    class Server(uvicorn.Server):
+        async def on_tick(self, counter: int) -> bool:
+            try:
+                check_ranks()
+            except OSError:
+                return True
+            return await super().on_tick(counter)
+
+    server = Server(config)
     # Uvicorn raises the signal again once it has drained, and that is no failure.
     signal.signal(signal.SIGTERM, lambda *_: setattr(server, "should_exit", True))
     sys.setswitchinterval(SWITCH_SECONDS)
@@ -44,3 +60,4 @@ def serve(llm: LLM, listener: socket.socket, options: Options) -> None:
         port,
     )
     server.run([listener])
+    check_ranks()

@@ -27,12 +27,19 @@ class Piece:
 class Splitter:
     """Each state takes what it can from the text, and returns the next state, or None to wait."""
 
-    def __init__(self, tools: Collection[str], is_thinking: bool, is_verbatim: bool) -> None:
+    def __init__(
+        self,
+        tools: Collection[str],
+        is_thinking: bool,
+        is_verbatim: bool,
+        is_required: bool = False,
+    ) -> None:
         """`is_thinking` if the prompt has opened the tag; `is_verbatim` if nothing is a tag."""
         self._tools, self._text, self._is_last, self._piece = tools, "", False, Piece()
         self._state: Any = self._opening
         if is_verbatim or is_thinking:
             self._state = self._content if is_verbatim else self._reasoning
+        self._is_required = is_required
         self._has_reasoned = self._has_called = False
 
     def feed(self, text: str, is_last: bool) -> Piece:
@@ -101,6 +108,10 @@ class Splitter:
 
     def _bare_calls(self) -> Any:
         """Llama 3's style, and that of a required tool: the whole answer is calls, or none is."""
+        while self._is_required and (end := self._text.find("\n") + 1):  # A call is a line.
+            if not self._add_calls(self._text[:end]):
+                break
+            self._take(end)
         if not self._is_last:
             return None
         if self._add_calls(self._text.lstrip().removeprefix(PYTHON_TAG)):
@@ -112,11 +123,14 @@ class Splitter:
         try:
             while text := text.lstrip("; \t\r\n"):
                 value, end = decoder.raw_decode(text)
-                arguments = value.get("arguments", value.get("parameters", {}))
+                arguments = value.get(
+                    "arguments", value.get("parameters", {} if len(value) == 1 else None)
+                )
                 arguments = json.loads(arguments) if isinstance(arguments, str) else arguments
                 if value["name"] not in self._tools or not isinstance(arguments, dict):
                     return False
-                calls.append(Call(value["name"], json.dumps(arguments, ensure_ascii=False)))
+                written = json.dumps(arguments, ensure_ascii=False, allow_nan=False)
+                calls.append(Call(value["name"], written))
                 text = text[end:]
         except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
             return False
