@@ -57,9 +57,10 @@ nanobind_add_module(
 use_common_settings(_core)
 target_link_libraries(_core PRIVATE Threads::Threads)
 
-# Compiles the kernels against csrc/simd/<name>.h. Keep the list in order of rising demands: of
-# an inline function that several objects hold, the linker takes the first copy.
-function(add_instruction_set name)
+# Compiles the kernels against csrc/simd/<name>.h, to run where `condition` holds (see isa.cpp).
+# Keep the list in order of rising demands: the last that can run is chosen, and of an inline
+# function that several objects hold, the linker takes the first copy.
+function(add_instruction_set name condition)
   string(JOIN " " flags ${ARGN})
   check_cxx_compiler_flag("${flags}" COMPILES_${name})
   if(NOT COMPILES_${name})
@@ -71,7 +72,7 @@ function(add_instruction_set name)
   target_compile_options(kernels_${name} PRIVATE ${ARGN})
   target_compile_definitions(kernels_${name} PRIVATE FORERUN_ISA=${name}
                                                      FORERUN_SIMD_HEADER="simd/${name}.h")
-  target_compile_definitions(_core PRIVATE FORERUN_HAS_${name})
+  set(ISA_ROWS "${ISA_ROWS} ROW(${name}, ${condition})" PARENT_SCOPE)
   target_link_libraries(_core PRIVATE kernels_${name})
 endfunction()
 
@@ -80,13 +81,17 @@ set(PROCESSOR ${CMAKE_SYSTEM_PROCESSOR})
 if(CMAKE_OSX_ARCHITECTURES)
   set(PROCESSOR "${CMAKE_OSX_ARCHITECTURES}")
 endif()
-add_instruction_set(scalar -O3)
+add_instruction_set(scalar "true" -O3)
 if(PROCESSOR MATCHES "^(x86_64|AMD64)$")
-  add_instruction_set(avx2 -mavx2 -mfma -mf16c)
-  add_instruction_set(avxvnni -mavx2 -mfma -mf16c -mavxvnni)
-  add_instruction_set(avx512 -mavx512f -mavx512bw -mavx512dq -mavx512vl -mavx512vnni -mfma -mf16c)
+  set(AVX2 "HAS(avx2) && HAS(fma)") # Every such CPU has F16C too.
+  add_instruction_set(avx2 "${AVX2}" -mavx2 -mfma -mf16c)
+  add_instruction_set(avxvnni "${AVX2} && cpuid_eax_has(7, 1, 4)" -mavx2 -mfma -mf16c -mavxvnni)
+  add_instruction_set(
+    avx512 "${AVX2} && HAS(avx512bw) && HAS(avx512dq) && HAS(avx512vl) && HAS(avx512vnni)"
+    -mavx512f -mavx512bw -mavx512dq -mavx512vl -mavx512vnni -mfma -mf16c)
 elseif(PROCESSOR MATCHES "^(aarch64|arm64)$")
-  add_instruction_set(neon -march=armv8.2-a+dotprod)
+  add_instruction_set(neon "has_dot_product()" -march=armv8.2-a+dotprod)
 endif()
+file(CONFIGURE OUTPUT generated/isas.h CONTENT "#define FORERUN_ISAS(ROW)${ISA_ROWS}\n")
 
 install(TARGETS _core LIBRARY DESTINATION forerun)

@@ -16,7 +16,10 @@ def constant_name(name: str) -> str:
 
 def declarations(definitions: dict[str, Any]) -> Iterator[str]:
     for name, value in definitions.items():
-        if name.isupper():
+        if name.isupper() and isinstance(value, dict):
+            rows = (f'ROW("{key}", {", ".join(map(str, row))})' for key, row in value.items())
+            yield f"#define FORERUN_{name}(ROW) {' '.join(rows)}"
+        elif name.isupper():
             yield f"constexpr int {constant_name(name)} = {value};"
         elif isinstance(value, type) and issubclass(value, IntEnum) and len(value):
             members = ", ".join(f"{constant_name(item.name)} = {item.value}" for item in value)

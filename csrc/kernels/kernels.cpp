@@ -11,19 +11,11 @@
 namespace forerun::FORERUN_ISA {
 namespace {
 
-constexpr Format kFormats[] = {
-    FloatProduct<Float32Weights>::format("float32"),
-    FloatProduct<Float16Weights>::format("float16"),
-    FloatProduct<Bfloat16Weights>::format("bfloat16"),
-    IntegerProduct<8, 128>::format("q8_0"),
-    IntegerProduct<4, 8>::format("q4_0"),
-    IntegerProduct<4, 0>::format("q4_1"),
-    IntegerProduct<5, 16>::format("q5_0"),
-    IntegerProduct<5, 0>::format("q5_1"),
-    IntegerProduct<4, 0, 8>::format("q4_k"),
-    IntegerProduct<5, 0, 8>::format("q5_k"),
-    IntegerProduct<6, 32, 8>::format("q6_k"),
-};
+#define FORERUN_FORMAT(name, ...) IntegerProduct<__VA_ARGS__>::format(name),
+constexpr Format kFormats[] = {FloatProduct<Float32Weights>::format("float32"),
+                               FloatProduct<Float16Weights>::format("float16"),
+                               FloatProduct<Bfloat16Weights>::format("bfloat16"),
+                               FORERUN_BLOCK_FORMATS(FORERUN_FORMAT)};
 
 void argmax_row(const Frame& frame, const Instruction& op, int row) {
   frame.picks[row] = argmax({frame.row_of(op.input, row), int(frame.buffers[op.input].width)});

@@ -2,6 +2,8 @@
 
 #include <stdexcept>
 
+#include "isas.h"  // CMakeLists.txt writes it.
+
 #if defined(__x86_64__)
 #include <cpuid.h>
 #elif defined(__APPLE__)
@@ -12,35 +14,25 @@
 
 namespace forerun {
 
-#define FORERUN_DECLARE_ISA(name) \
-  namespace name {                \
-  extern const Kernels kKernels;  \
+#define FORERUN_DECLARE(name, condition) \
+  namespace name {                       \
+  extern const Kernels kKernels;         \
   }
-FORERUN_DECLARE_ISA(scalar)
-FORERUN_DECLARE_ISA(avx2)
-FORERUN_DECLARE_ISA(avxvnni)
-FORERUN_DECLARE_ISA(avx512)
-FORERUN_DECLARE_ISA(neon)
+FORERUN_ISAS(FORERUN_DECLARE)
 
 namespace {
 
+// What the conditions in CMakeLists.txt are written in.
 #if defined(__x86_64__)
-// Every CPU with AVX2 and FMA has F16C too.
-[[maybe_unused]] bool has_avx2() {
-  return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
-}
+#define HAS(feature) __builtin_cpu_supports(#feature)
 
-[[maybe_unused]] bool has_avxvnni() {
+// For features that older compilers have no name for.
+[[maybe_unused]] bool cpuid_eax_has(unsigned leaf, unsigned subleaf, int bit) {
   unsigned a = 0, b, c, d;
-  return has_avx2() && __get_cpuid_count(7, 1, &a, &b, &c, &d) && (a >> 4 & 1);
-}
-
-[[maybe_unused]] bool has_avx512() {
-  return has_avx2() && __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
-         __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512vnni");
+  return __get_cpuid_count(leaf, subleaf, &a, &b, &c, &d) && (a >> bit & 1);
 }
 #elif defined(__aarch64__)
-[[maybe_unused]] bool has_neon() {
+[[maybe_unused]] bool has_dot_product() {
 #if defined(__APPLE__)
   int has = 0;
   size_t size = sizeof has;
@@ -61,19 +53,9 @@ struct Isa {
 const std::vector<Isa>& detect() {
   static const std::vector<Isa> kFound = [] {
     std::vector<Isa> found;
-#if defined(FORERUN_HAS_avx512)
-    if (has_avx512()) found.push_back({"avx512", &avx512::kKernels});
-#endif
-#if defined(FORERUN_HAS_avxvnni)
-    if (has_avxvnni()) found.push_back({"avxvnni", &avxvnni::kKernels});
-#endif
-#if defined(FORERUN_HAS_avx2)
-    if (has_avx2()) found.push_back({"avx2", &avx2::kKernels});
-#endif
-#if defined(FORERUN_HAS_neon)
-    if (has_neon()) found.push_back({"neon", &neon::kKernels});
-#endif
-    found.push_back({"scalar", &scalar::kKernels});
+#define FORERUN_DETECT(name, condition) \
+  if (condition) found.insert(found.begin(), {#name, &name::kKernels});
+    FORERUN_ISAS(FORERUN_DETECT)
     return found;
   }();
   return kFound;

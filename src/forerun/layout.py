@@ -1,4 +1,4 @@
-"""The records of a plan, defined once for Python and C++.
+"""The records of a plan and the block formats, defined once for Python and C++.
 
 The build turns this file into a C++ header, so it may import only the standard library.
 An `int` field is an int64 there and a `float` field a double.
@@ -15,6 +15,17 @@ TILE_ROWS = 32  # Rows that are interleaved in a staged buffer.
 SLAB_POSITIONS = 16  # Positions whose keys are transposed together. A page holds whole slabs.
 STAGED_INT8_BYTES = 48  # One staged block: its codes, scale, sum and zero-point offsets.
 MAX_HEAD_DIM = 256
+# The block formats that have kernels: bits, zero point and blocks in a unit, as in `Scheme`.
+BLOCK_FORMATS = {
+    "q8_0": (8, 128, 1),
+    "q4_0": (4, 8, 1),
+    "q4_1": (4, 0, 1),
+    "q5_0": (5, 16, 1),
+    "q5_1": (5, 0, 1),
+    "q4_k": (4, 0, 8),
+    "q5_k": (5, 0, 8),
+    "q6_k": (6, 32, 8),
+}
 
 
 class Opcode(IntEnum):

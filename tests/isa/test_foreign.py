@@ -54,7 +54,9 @@ def tools():
 def programs(tmp_path_factory):
     def build(name, folder):
         if name == "arm":
-            return replaying.build(folder, *BUILDS[name], ["-static", "-DFORERUN_HAS_neon"])
+            rows = "ROW(scalar, true) ROW(neon, has_dot_product())"
+            (folder / "isas.h").write_text(f"#define FORERUN_ISAS(ROW) {rows}\n")
+            return replaying.build(folder, *BUILDS[name], ["-static"])
         return replaying.build(folder, *BUILDS[name], [], only=name)
 
     folders = [tmp_path_factory.mktemp(name) for name in BUILDS]

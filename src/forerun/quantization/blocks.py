@@ -6,9 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from forerun.layout import BLOCK_VALUES
-
-SUPER_BLOCKS = 8  # The blocks in a unit of the K formats.
+from forerun.layout import BLOCK_FORMATS, BLOCK_VALUES
 
 
 @dataclass(frozen=True)
@@ -17,7 +15,7 @@ class Scheme:
 
     A unit of blocks shares a float16 scale and minimum. In a unit of several, each block also has
     two signed bytes: factors for its scale and minimum or, without a minimum, for the scales of
-    its two halves. csrc/kernels/kernels.cpp lists the same parameters.
+    its two halves.
     """
 
     name: str
@@ -42,19 +40,7 @@ class Scheme:
         return self.unit_blocks * BLOCK_VALUES
 
 
-SCHEMES = {
-    scheme.name: scheme
-    for scheme in (
-        Scheme("q8_0", bits=8, zero_point=128),
-        Scheme("q4_0", bits=4, zero_point=8),
-        Scheme("q4_1", bits=4),
-        Scheme("q5_0", bits=5, zero_point=16),
-        Scheme("q5_1", bits=5),
-        Scheme("q4_k", bits=4, unit_blocks=SUPER_BLOCKS),
-        Scheme("q5_k", bits=5, unit_blocks=SUPER_BLOCKS),
-        Scheme("q6_k", bits=6, zero_point=32, unit_blocks=SUPER_BLOCKS),
-    )
-}
+SCHEMES = {name: Scheme(name, *numbers) for name, numbers in BLOCK_FORMATS.items()}
 
 
 class Blocks(NamedTuple):

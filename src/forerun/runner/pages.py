@@ -34,11 +34,6 @@ class PagePool:
     def num_free(self) -> int:
         return len(self._blank) + len(self._reusable) + self.num_pages - self._touched
 
-    @property
-    def num_touched(self) -> int:
-        """The pages that take memory."""
-        return self._touched
-
     def is_held(self, page: int) -> bool:
         return page in self._holders
 
