@@ -9,6 +9,7 @@ constexpr int kFloatRows = 4;
 constexpr int kDotRows = 4;
 constexpr int kRuns = 4;
 constexpr int kPrefetchDistance = 512;
+constexpr int kPrefetchLocality = 3;
 
 inline I32 widen_pairs(__m256i pairs) {
   return (I32)_mm256_madd_epi16(pairs, _mm256_set1_epi16(1));

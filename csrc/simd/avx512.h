@@ -20,8 +20,10 @@ using U32 = uint32_t __attribute__((vector_size(64)));
 
 constexpr int kFloatRows = 8;
 constexpr int kDotRows = 4;
-constexpr int kRuns = 8;
-constexpr int kPrefetchDistance = 2304;
+// As measured on Zen 4, where fetching far ahead into the first level loses a quarter.
+constexpr int kRuns = 2;
+constexpr int kPrefetchDistance = 3072;
+constexpr int kPrefetchLocality = 2;
 
 inline F32 fma(F32 a, F32 b, F32 c) { return _mm512_fmadd_ps(a, b, c); }
 

@@ -9,6 +9,7 @@ constexpr int kFloatRows = 4;
 constexpr int kDotRows = 4;
 constexpr int kRuns = 4;
 constexpr int kPrefetchDistance = 512;
+constexpr int kPrefetchLocality = 3;
 
 template <int Bits>
 struct Dot {

@@ -17,6 +17,7 @@ constexpr int kFloatRows = 8;
 constexpr int kDotRows = 4;
 constexpr int kRuns = 4;
 constexpr int kPrefetchDistance = 512;
+constexpr int kPrefetchLocality = 3;
 
 inline F32 fma(F32 a, F32 b, F32 c) {
   return (F32)vfmaq_f32((float32x4_t)c, (float32x4_t)a, (float32x4_t)b);

@@ -17,6 +17,7 @@ constexpr int kDotRows = 2;    // rows of an integer product
 // A product of one or two rows reads so many runs of weights side by side, since one stream cannot
 // fill the bus, and prefetches so many bytes ahead in each.
 constexpr int kRuns = 2, kPrefetchDistance = 512;
+constexpr int kPrefetchLocality = 3;  // 3 fetches into the first cache level, and 2 the second
 
 // a * b + c, rounded once.
 inline F32 fma(F32 a, F32 b, F32 c) {
