@@ -3,12 +3,16 @@ import os
 import hypothesis
 import pytest
 import tiny
+import torch
 import transformers
 
 from forerun import LLM
 
 if not tiny.GPU:
     os.environ |= {"TRITON_INTERPRET": "1", "CUDA_VISIBLE_DEVICES": ""}
+if "PYTEST_XDIST_WORKER" in os.environ:  # PyTorch's threads would spin on another worker's core.
+    os.environ["OMP_NUM_THREADS"] = "1"
+    torch.set_num_threads(1)
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")
 transformers.logging.set_verbosity_error()

@@ -48,7 +48,7 @@ def their_runs(reference, their_tokenizer):
 )
 def test_greedy_tokens(smol, their_runs, options, lengths):
     params = [tiny.greedy(length, ignore_eos=False) for length in lengths[:10]]
-    results = LLM(smol, **options).generate(PROMPTS, params)
+    results = LLM(smol, **{"num_threads": 1} | options).generate(PROMPTS, params)
     matches = 0
     for result, (prompt, expected, logits), length in zip(
         results, their_runs, lengths, strict=False

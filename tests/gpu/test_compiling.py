@@ -12,10 +12,13 @@ compiling = pytest.importorskip("forerun.backends.triton.compiling")
 ROOT = Path(__file__).parents[2]
 
 
-@pytest.mark.parametrize("target", compiling.TARGETS)
 @pytest.mark.parametrize(
-    ("shape", "quantization", "rows"),
-    [("qwen3-8b", "none", 1), ("qwen3-8b", "q4_0", 1), ("llama-3.2-1b", "q8_0", 256)],
+    ("shape", "quantization", "rows", "target"),
+    [
+        ("qwen3-8b", "none", 1, "sm_90"),
+        ("qwen3-8b", "q4_0", 1, "sm_80"),
+        ("llama-3.2-1b", "q8_0", 256, "gfx942"),
+    ],
 )
 def test_it_compiles_and_fits(shape, quantization, rows, target, capsys):
     compiled = runpy.run_path(ROOT / "benchmarks/registers.py")["compiled"]

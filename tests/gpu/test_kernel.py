@@ -34,7 +34,7 @@ from forerun.speculation.protocol import Context
 pytest.importorskip("triton")
 
 DEVICE = tiny.GPU or "cpu"
-TOKENS = tiny.random_tokens(300 if tiny.GPU else 44)  # past the families' windows
+TOKENS = tiny.random_tokens(300 if tiny.GPU else 20)
 LOOP = [5, 9, 7, 5, 9, 8] * 2
 needs_gpu = pytest.mark.skipif(not tiny.GPU, reason="the interpreter runs one block at a time")
 
@@ -65,6 +65,17 @@ def assert_greedy(folder, results):
 def shallow(tmp_path_factory):
     """The interpreter takes time for each layer."""
     return tiny.make_checkpoint(tmp_path_factory.mktemp("shallow"), num_hidden_layers=1)
+
+
+@pytest.fixture(scope="module", params=tiny.FAMILIES)
+def family(request, tmp_path_factory):
+    """With windows that a few tokens go past, and two layers."""
+    settings = tiny.FAMILIES[request.param] | {"num_hidden_layers": 2}
+    if "sliding_window" in settings:
+        settings["sliding_window"] = 11
+    if request.param == "gemma3":
+        settings["layer_types"] = ["sliding_attention", "full_attention"]
+    return tiny.make_checkpoint(tmp_path_factory.mktemp(request.param), **settings)
 
 
 def test_every_family_matches_the_oracle(family):

@@ -13,41 +13,9 @@ from forerun import LLM
 ROWS = [1, 2, 3, 4, 5, 6, 8, 12, 16, 24, 32, 48, 64, 128, 256]
 COSTS = {
     "1.7B bfloat16": [83, 91, 97, 93, 101, 92, 96, 131, 180, 249, 323, 498, 672, 1316, 2665],
-    "1.7B q4_0": [
-        32.7,
-        32.3,
-        38.7,
-        35.2,
-        33.2,
-        37.2,
-        44.5,
-        52.7,
-        60.6,
-        80,
-        104,
-        158,
-        218,
-        413,
-        855,
-    ],
-    "360M q4_0 avx2": [
-        7.8,
-        8.8,
-        10.3,
-        12.1,
-        15.2,
-        17,
-        21.4,
-        30.5,
-        39.1,
-        57,
-        76,
-        109,
-        136,
-        279,
-        545,
-    ],
-}
+    "1.7B q4_0": [32.7, 32.3, 38.7, 35.2, 33.2, 37.2, 44.5, 52.7, 60.6, 80, 104, 158, 218, 413, 855],  # noqa: E501
+    "360M q4_0 avx2": [7.8, 8.8, 10.3, 12.1, 15.2, 17, 21.4, 30.5, 39.1, 57, 76, 109, 136, 279, 545],  # noqa: E501
+}  # fmt: skip
 LENGTH = 600
 # A drafted token's cost, as a share of a step: a lookup, a small draft model, and one too large.
 DRAFTING = [0.0002, 0.05, 0.3]
@@ -76,7 +44,7 @@ def speed_up(folder, plain, costs, drafting, is_right, span=(1, LENGTH)):
             charge(drafting * max(limits) * np.interp(len(contexts), ROWS, COSTS[costs]))
             return super().propose(contexts, limits)
 
-    llm = LLM(folder, speculative_config={"proposer": Timed(plain, is_right)})
+    llm = LLM(folder, num_threads=1, speculative_config={"proposer": Timed(plain, is_right)})
     llm._parts.engine.speculation.drafter.clock = lambda: seen[0]
     backend = tiny.runner_of(llm).backend
     run = backend.run
