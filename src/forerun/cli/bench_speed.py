@@ -144,4 +144,4 @@ def _print_table(figures: Figures, works: dict[str, Work]) -> None:
                 cells.append(f"{OURS} is {_ranged(own['ratio'], '.2f')} times as fast")
             elif "python_share" in own:
                 cells.append(f"{own['python_share'].median:.1%} in Python")
-            print(f"  {name:<14}{cells[0]:<50}{cells[1]:<24}{''.join(cells[2:])}".rstrip())
+            print(f"  {name:<14}{cells[0]:<49} {cells[1]:<24}{''.join(cells[2:])}".rstrip())
