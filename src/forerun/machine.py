@@ -106,7 +106,7 @@ def memory_nodes(root: Path = Path("/")) -> list[int]:
     return sorted(
         int(folder.name.removeprefix("node"))
         for folder in (root / "sys/devices/system/node").glob("node[0-9]*")
-        if _cpu_list(folder / "cpulist") & os.sched_getaffinity(0)
+        if _cpu_list(folder / "cpulist") & affinity()
     )
 
 

@@ -20,6 +20,7 @@ Record = dict[str, Any]
 FORMAT_VERSION = 1
 SAMPLING_KEYS = frozenset(field.name for field in fields(SamplingParams))
 FRACTIONS = frozenset(f.name for f in fields(SamplingParams) if isinstance(f.default, float))
+TEXTS = ("stop", "bad_words")  # These are never read as numbers.
 OPENAI_KEYS = {"max_completion_tokens": "max_tokens", "response_format": "structured_outputs"}
 OTHER_KEYS = PROMPT_COLUMNS | {"id", "custom_id", "system", "tools", "sampling_params", "category"}
 
@@ -64,9 +65,9 @@ def _meaning(key: str, value: Any) -> Any:
         try:
             return parse_json(value, key)
         except ValueError:
-            if key not in ("stop", "bad_words"):
+            if key not in TEXTS:
                 raise
-    if key in ("stop", "bad_words"):
+    if key in TEXTS:
         return str(value)
     if key not in FRACTIONS and re.fullmatch(r"[-+]?[1-9]\d{0,2}[,.]\d{3}", value):
         raise ValueError(f"{key} is {value}, which may be thousands or a fraction")
@@ -82,7 +83,7 @@ def _setting(key: str, value: Any) -> Any:
     """Tables that are saved as JSON have 4.0 for 4 where a column has gaps, or all in quotes."""
     if isinstance(value, float) and value.is_integer():
         return int(value)
-    is_quoted = isinstance(value, str) and value and key not in ("stop", "bad_words")
+    is_quoted = isinstance(value, str) and value and key not in TEXTS
     return _meaning(key, Cell(value) if is_quoted else value)
 
 
@@ -95,8 +96,9 @@ def request_of(llm: LLM, entry: Entry, settings: Settings) -> Request:
     if not isinstance(row, dict) or not PROMPT_COLUMNS.intersection(row):
         raise ValueError('a row must be a string, or have a "prompt" or "messages"')
     row = {key: each for key, each in row.items() if each is not None}
-    for key in OPENAI_KEYS.keys() & row.keys():  # To ignore one would change the answer.
-        raise ValueError(f"{key} is {OPENAI_KEYS[key]} in a batch job")
+    for theirs, ours in OPENAI_KEYS.items():
+        if theirs in row:  # To ignore it would change the answer.
+            raise ValueError(f"{theirs} is {ours} in a batch job")
     for key in row.keys() - SAMPLING_KEYS - OTHER_KEYS:
         _ignore(key)
     nested = _meaning("sampling_params", row.get("sampling_params", {}))

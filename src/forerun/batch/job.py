@@ -48,12 +48,13 @@ def run_job(
 ) -> Results | None:
     """With a `world`, all its ranks call this, and only the first reads, writes and returns."""
     if world is None:
-        total = count_rows(source, output)
-        return _lead(load(), source, output, total, settings, [])
+        total, llm = count_rows(source, output), load()
+        return _lead(llm, source, output, total, settings, _description(llm, settings), [])
     total = world.together(lambda: 0 if world.rank else count_rows(source, output))
     llm = world.together(load)
     context = {"context, as its memory limits it": llm._parts.intake.max_model_len}
-    world.require_same(_description(llm, settings) | context)
+    description = _description(llm, settings)
+    world.require_same(description | context)
     if world.rank:
         try:
             work_for_first_rank(world, Worker(llm, settings))
@@ -62,16 +63,22 @@ def run_job(
         return None
     others = [RemoteWorker(world, rank) for rank in range(1, world.size)]
     try:
-        return _lead(llm, source, output, total, settings, others)
+        return _lead(llm, source, output, total, settings, description, others)
     finally:
         for each in others:
             each.dismiss()
 
 
 def _lead(
-    llm: LLM, source: Path, output: Path, total: int, settings: Settings, others: list[RemoteWorker]
+    llm: LLM,
+    source: Path,
+    output: Path,
+    total: int,
+    settings: Settings,
+    description: dict[str, object],
+    others: list[RemoteWorker],
 ) -> Results:
-    about = _description(llm, settings)
+    about = dict(description)
     del about["version of Forerun"], about["model's config"]  # An upgrade may change either.
     job = hashlib.sha256(json.dumps(about).encode()).hexdigest()
     entries: Iterator[Entry] = (Entry(*each) for each in enumerate(read_rows(source)))

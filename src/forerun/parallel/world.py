@@ -57,8 +57,8 @@ class World:
     def take_cores(self, threads: int | None) -> int:
         """Keeps to this rank's share of its machine. Returns its number of threads."""
         masks = self._local.allgather(machine.affinity())
-        if masks.count(masks[self.local_rank]) < len(masks):  # The launcher has bound them.
-            sharers = masks.count(masks[self.local_rank])
+        sharers = masks.count(masks[self.local_rank])
+        if sharers < len(masks):  # The launcher has bound them.
             return threads or max(1, machine.usable_cores() // sharers)
         share = max(1, machine.usable_cores() // self.local_size)
         own = machine.divide_cores(self.local_size)[self.local_rank]

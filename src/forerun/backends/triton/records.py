@@ -32,7 +32,6 @@ EMBED, ANGLES, NORM, LINEAR, STORE_KV, ATTEND, ACTIVATE, ADD, MULTIPLY, SELECT, 
         )
     )
 )
-PAD = constant(int(layout.Opcode.PAD))
 SILU, GELU_TANH, GELU, SIGMOID = _constants(layout.Activation)
 
 # int32, as layout.Task
