@@ -52,6 +52,8 @@ class LLM:
         attention_config: AttentionConfig | Mapping[str, Any] | None = None,
         num_threads: int | None = None,
         dump_plan: str | Path | None = None,
+        download_dir: str | Path | None = None,
+        hf_token: str | bool | None = None,
         **vllm_arguments: Any,
     ) -> None:
         check_vllm_arguments(vllm_arguments)
@@ -77,6 +79,8 @@ class LLM:
             attention=attention_backend(attention_config),
             num_threads=num_threads,
             dump_plan=dump_plan,
+            download_dir=download_dir,
+            hf_token=hf_token,
         )
         speculative = SpeculativeConfig.of(speculative_config)
         self._loaded: Loaded | None = load(

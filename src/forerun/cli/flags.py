@@ -78,6 +78,8 @@ Flags = Mapping[str, tuple[Callable[[str], Any], str]]
 MODEL_FLAGS: Flags = {
     "tokenizer": (str, "a folder or hub id, if not the model's"),
     "revision": (str, "a branch, tag or commit on the hub"),
+    "download_dir": (str, "where downloads are kept, if not in the Hugging Face cache"),
+    "hf_token": (str, "a token for the hub, if not the saved one or HF_TOKEN"),
     "chat_template": (str, "a Jinja template, or a file that holds one"),
     "dtype": (str, "weight storage: auto, float16, bfloat16 or float32"),
     "quantization": (str, "q8_0 or q4_0; without it, the weights stay as stored"),

@@ -1,7 +1,7 @@
 """The engine's settings, checked once."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -45,9 +45,7 @@ IGNORED_ARGUMENTS = frozenset(
 # vLLM arguments that are accepted only at the values that ask for nothing more than we do.
 NEUTRAL_VALUES: dict[str, tuple[object, ...]] = {
     "data_parallel_size": (1,),
-    "download_dir": (None,),
     "enable_lora": (None, False),
-    "hf_token": (None, True),
     "tokenizer_revision": (None,),
     "hf_overrides": (None, {}),
     "kv_cache_dtype": ("auto", "float16"),
@@ -115,6 +113,8 @@ class EngineConfig:
     attention: str | None = None
     num_threads: int | None = None
     dump_plan: Path | None = None
+    download_dir: Path | None = None
+    hf_token: str | bool | None = field(default=None, repr=False)
 
     @classmethod
     def of(cls, **settings: Any) -> "EngineConfig":
@@ -127,6 +127,10 @@ class EngineConfig:
 
     def __post_init__(self) -> None:
         self.dump_plan = None if self.dump_plan is None else Path(self.dump_plan)
+        if self.download_dir is not None:
+            self.download_dir = Path(self.download_dir).expanduser()
+        if not isinstance(self.hf_token, str | bool | None):
+            raise ValueError("hf_token must be a token, True for the saved one, or False for none")
         self.dtype = check_dtype(self.dtype)
         self.quantization = check_quantization(self.quantization)
         self.generation_config = check_choice(
