@@ -1,7 +1,8 @@
 """From a request's body to the engine's requests. It may take long, so it runs on a thread."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 from forerun.engine.request import Prompt, Request
@@ -22,8 +23,8 @@ def prompts_of(body: CompletionRequest) -> Sequence[Any]:
     return [body.prompt] if is_one else body.prompt
 
 
-def _prompt(llm: LLM, text: str, add_special_tokens: bool, salt: str | None) -> Prompt:
-    """Megabytes take seconds to tokenize, so a text whose beginning is too long ends there."""
+def _prompt(llm: LLM, text: str, encode: Callable[[str], list[int]], salt: str | None) -> Prompt:
+    """Encodes a text. Megabytes take seconds, so one whose beginning is too long ends there."""
     _, intake, tokenizer = llm._parts
     size = 8 * intake.max_model_len
     while 2 * size < len(text):
@@ -33,7 +34,7 @@ def _prompt(llm: LLM, text: str, add_special_tokens: bool, salt: str | None) -> 
                 f"max_model_len ({intake.max_model_len})"
             )
         size *= 2
-    return Prompt(text, tokenizer.encode(text, add_special_tokens) if text else [], salt)
+    return Prompt(text, encode(text) if text else [], salt)
 
 
 def chat_text(llm: LLM, body: ChatRequest | protocol.TokenizeRequest) -> str:
@@ -66,9 +67,10 @@ def completion_requests(llm: LLM, body: CompletionRequest) -> list[Request]:
     if body.echo and body.max_tokens == 0:  # Only the prompt is scored, and the token is dropped.
         own["max_tokens"] = 1
     params, requests = _params(llm, body, own, max_tokens=16), []
+    encode = partial(llm.get_tokenizer().encode, add_special_tokens=body.add_special_tokens)
     for given in prompts_of(body):
         if isinstance(given, str):
-            prompt = _prompt(llm, given, body.add_special_tokens, body.cache_salt)
+            prompt = _prompt(llm, given, encode, body.cache_salt)
         else:
             prompt = intake.prompt({"prompt_token_ids": given, "cache_salt": body.cache_salt})
         requests.append(intake.request(prompt, params))
@@ -89,9 +91,8 @@ def chat_request(llm: LLM, body: ChatRequest) -> Request:
     if any(token.special and token.content in TAGS for token in added):
         own["skip_special_tokens"] = False
     params = _params(llm, body, own, max_tokens=None)
-    return llm._parts.intake.request(
-        _prompt(llm, chat_text(llm, body), False, body.cache_salt), params
-    )
+    prompt = _prompt(llm, chat_text(llm, body), llm.get_tokenizer().encode_chat, body.cache_salt)
+    return llm._parts.intake.request(prompt, params)
 
 
 def callable_functions(body: ChatRequest) -> tuple[list[Function], bool]:

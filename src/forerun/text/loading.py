@@ -37,18 +37,20 @@ def load_tokenizer(
         with _blaming(f"the tokenizer in {path}"):
             backend = vocabulary.backend()
         templates = chosen or from_gguf.read_templates(metadata)
+        chat_adds_bos = bool(vocabulary.prefix)
     else:
         config = Settings(
             read_json_object(path / CONFIG_FILE, optional=True), str(path / CONFIG_FILE)
         )
         backend, special_tokens = _from_folder(path, config)
         templates = chosen or find_templates(path, config.values)
+        chat_adds_bos = False
     # A token with a role is special even where the files list it as an ordinary one.
     added = {token.content for token in backend.get_added_tokens_decoder().values()}
     known = [text for text in special_tokens.values() if backend.token_to_id(text) is not None]
     if unmarked := [text for text in known if text not in added]:
         backend.add_special_tokens(unmarked)
-    return Tokenizer(backend, special_tokens, templates)
+    return Tokenizer(backend, special_tokens, templates, chat_adds_bos)
 
 
 def byte_tokenizer(size: int, chat_template: str | Path | None) -> Tokenizer:

@@ -23,11 +23,15 @@ class Tokenizer:
         backend: tokenizers.Tokenizer,
         special_tokens: Mapping[str, str],
         templates: Mapping[str, str],
+        chat_adds_bos: bool = False,
     ) -> None:
-        """`special_tokens` maps roles such as "eos_token" to their text."""
+        """`special_tokens` maps roles such as "eos_token" to their text. With `chat_adds_bos`, a
+        chat prompt begins with BOS even if its template writes none.
+        """
         backend.no_truncation()
         backend.no_padding()
         self.backend, self.templates = backend, templates
+        self.chat_adds_bos = chat_adds_bos
         self.special_tokens_map = dict(special_tokens)
         self.bos_token, self.eos_token, self.pad_token = texts = [
             special_tokens.get(role) for role in ("bos_token", "eos_token", "pad_token")
@@ -72,6 +76,15 @@ class Tokenizer:
             )
         return list(self.backend.encode(text, add_special_tokens=add_special_tokens).ids)
 
+    def encode_chat(self, text: str) -> list[int]:
+        """Returns the ids of a rendered chat prompt. A template usually writes any BOS itself, but
+        some GGUF files leave that to the reader, and then the prompt gets exactly one.
+        """
+        ids = self.encode(text, add_special_tokens=False)
+        if self.chat_adds_bos and self.bos_token_id is not None and ids[:1] != [self.bos_token_id]:
+            ids.insert(0, self.bos_token_id)
+        return ids
+
     def decode(self, token_ids: int | Iterable[int], skip_special_tokens: bool = False) -> str:
         ids = list(token_ids) if isinstance(token_ids, Iterable) else [token_ids]
         text: str = self.backend.decode(ids, skip_special_tokens)
@@ -100,7 +113,7 @@ class Tokenizer:
         return_tensors: None = None,
         **options: Any,
     ) -> Any:
-        """Of one conversation, or a list of them. The options are those of `render_chat`."""
+        """Renders one conversation, or a list of them. The options are those of `render_chat`."""
         if return_tensors is not None:
             raise ValueError("return_tensors is not supported; token ids come as lists")
         text: str | list[str]
@@ -110,8 +123,8 @@ class Tokenizer:
             text = self.render_chat(conversation, **options)
         if not tokenize:
             return text
-        encoded = self(text, add_special_tokens=False)  # The template writes any BOS itself.
-        return encoded if return_dict else encoded.input_ids
+        ids = self.encode_chat(text) if isinstance(text, str) else list(map(self.encode_chat, text))
+        return Encoded(input_ids=ids) if return_dict else ids
 
     def render_chat(
         self,
