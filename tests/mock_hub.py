@@ -3,9 +3,11 @@
 import hashlib
 import json
 import os
+import socketserver
 import subprocess
 import sys
 import threading
+from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote, urlparse
 
@@ -16,6 +18,9 @@ class MockHub:
     def __init__(self, home, repositories):
         """`repositories` maps an id to a folder, or to the hub's code for an error."""
         self.home, self.downloaded = home, []
+        self.token = None  # If it is set, every request needs it.
+        self.record_has = {"rfilename", "size"}  # what a model's record says of each file
+        self.failing = {}  # from "record", "tree", "resolve" or a file's name, to a status
         hub = self
 
         class Handler(BaseHTTPRequestHandler):
@@ -29,8 +34,15 @@ class MockHub:
                     return self.reply(403 if folder == "GatedRepo" else 404, b"", folder)
                 if parts[3:4] not in ([], ["main"], [COMMIT]):
                     return self.reply(404, b"", "RevisionNotFound")
-                if parts[2:3] in ([], ["revision"]):
-                    return self.reply(200, json.dumps({"id": "/".join(parts[:2])}).encode())
+                if hub.token and self.headers["Authorization"] != f"Bearer {hub.token}":
+                    return self.reply(401, b"", "RepoNotFound")
+                route = "record" if parts[2:3] in ([], ["revision"]) else parts[2]
+                if status := hub.failing.get(route, hub.failing.get(parts[-1])):
+                    return self.reply_with_page(status)
+                if route == "record":
+                    files = [record_entry(p, folder, hub.record_has) for p in folder.rglob("*.*")]
+                    record = {"id": "/".join(parts[:2]), "siblings": [f for f in files if f]}
+                    return self.reply(200, json.dumps(record).encode())
                 path = folder.joinpath(*parts[4:])
                 if parts[2] == "tree":
                     found = (
@@ -45,6 +57,13 @@ class MockHub:
 
             do_HEAD = do_GET
 
+            def reply_with_page(self, status):
+                """Answers as a server does that is not the hub, with none of the hub's headers."""
+                self.send_response(status)
+                self.end_headers()
+                if self.command == "GET":
+                    self.wfile.write(b"<html>Please log in</html>")
+
             def reply(self, status, body, error=None):
                 self.send_response(status)
                 self.send_header("Content-Length", len(body))
@@ -55,7 +74,28 @@ class MockHub:
                     self.wfile.write(body)
 
         self._server = ThreadingHTTPServer(("127.0.0.1", 0), Handler)
+        self.endpoint = f"http://127.0.0.1:{self._server.server_port}"
         threading.Thread(target=self._server.serve_forever, args=[0.01], daemon=True).start()
+
+    @contextmanager
+    def socks_proxy(self):
+        """Yields the URL of a SOCKS5 proxy that leads only here, and a list of its connections."""
+        hub, connections = self._server, []
+
+        class Handler(socketserver.BaseRequestHandler):
+            def handle(self):
+                for answer in (b"\5\0", b"\5\0\0\1" + bytes(6)):  # to the greeting and the address
+                    self.request.recv(512)
+                    self.request.sendall(answer)
+                connections.append(self.client_address)
+                hub.finish_request(self.request, self.client_address)
+
+        with socketserver.ThreadingTCPServer(("127.0.0.1", 0), Handler) as proxy:
+            threading.Thread(target=proxy.serve_forever, args=[0.01], daemon=True).start()
+            try:
+                yield f"socks5://127.0.0.1:{proxy.server_address[1]}", connections
+            finally:
+                proxy.shutdown()
 
     def stop(self):
         self._server.shutdown()
@@ -65,7 +105,7 @@ class MockHub:
         """In a process of its own, since the client reads its settings at import."""
         kept = {k: v for k, v in os.environ.items() if "HF_" not in k and "proxy" not in k.lower()}
         settings = {
-            "HF_ENDPOINT": f"http://127.0.0.1:{self._server.server_port}",
+            "HF_ENDPOINT": self.endpoint,
             "HF_HOME": str(self.home / "hub"),
             "FORERUN_CACHE": str(self.home / "cache"),
         }
@@ -76,6 +116,11 @@ class MockHub:
             capture_output=True,
             text=True,
         )
+
+
+def record_entry(path, root, keys):
+    whole = {"rfilename": str(path.relative_to(root)), "size": path.stat().st_size}
+    return {key: whole[key] for key in keys}
 
 
 def entry(path, root):

@@ -66,6 +66,19 @@ def test_memory_follows_the_cgroup(tmp_path):
     assert machine.available_memory(lay_out(tmp_path, files)) == 4_000_000
 
 
+@pytest.mark.parametrize(
+    ("most", "high"), [("max", 3000), (5000, 3000), (3000, 5000), (3000, "max")]
+)
+def test_the_lower_of_a_cgroups_two_limits_counts(tmp_path, most, high):
+    files = {
+        "proc/self/cgroup": "0::/a\n",
+        "sys/fs/cgroup/a/memory.max": str(most),
+        "sys/fs/cgroup/a/memory.high": str(high),
+        "sys/fs/cgroup/a/memory.stat": "anon 1000\n",
+    }
+    assert machine.available_memory(lay_out(tmp_path, files)) == 2000
+
+
 def test_the_cache_is_sized_from_memory(caplog):
     def size(memory):
         return size_cache(EngineConfig(), 4096, 1000, weight_bytes=10**6, memory=memory)

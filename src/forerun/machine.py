@@ -18,6 +18,8 @@ from numpy.typing import NDArray
 # Python has this constant only from 3.13 on.
 _NO_RESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000 if sys.platform == "linux" else 0)
 FAST_SHARE = 0.6  # of the fastest core's capacity, which a performance core has at least
+# A cgroup is killed at the first and throttled at the second. The third is version 1's.
+MEMORY_LIMITS = ("memory.max", "memory.high", "memory.limit_in_bytes")
 
 
 def _words(path: Path) -> list[str]:
@@ -123,14 +125,15 @@ def usable_cores(root: Path = Path("/")) -> int:
 
 
 def available_memory(root: Path = Path("/")) -> int:
-    """Bytes that can be had without swapping. The page cache counts as free."""
+    """Returns the bytes that can be had without swapping or throttling, the page cache included."""
     available: int = psutil.virtual_memory().available
     for group in _cgroups("memory", root):
-        limit = _numbers(group / "memory.max") or _numbers(group / "memory.limit_in_bytes")
-        if limit:
+        limits = [limit for name in MEMORY_LIMITS for limit in _numbers(group / name)]
+        if limits:
             words = _words(group / "memory.stat")
             usage = dict(zip(words[::2], words[1::2], strict=False))
-            available = min(available, limit[0] - int(usage.get("anon", usage.get("total_rss", 0))))
+            used = int(usage.get("anon", usage.get("total_rss", 0)))
+            available = min(available, min(limits) - used)
     return max(available, 0)
 
 

@@ -1,8 +1,10 @@
 import json
+import re
 
 import numpy as np
 import pytest
 import tiny
+import torch
 from safetensors.numpy import load_file, save_file
 
 from forerun import LLM
@@ -76,3 +78,61 @@ def test_configs_as_other_editors_save_them(folder, llm, encoding):
 def test_a_folder_that_does_not_exist(tmp_path):
     with pytest.raises(ValueError, match="does not exist"):
         LLM(tmp_path / "absent")
+
+
+def answers(llm):
+    return tiny.answers(llm.generate("otter", tiny.greedy(5)))
+
+
+def test_pickled_shards(folder, llm):
+    tensors = load_file(folder / "model.safetensors")
+    (folder / "model.safetensors").unlink()
+    places = {name: f"pytorch_model-0000{1 + n % 2}-of-00002.bin" for n, name in enumerate(tensors)}
+    for shard in set(places.values()):
+        own = {name: torch.tensor(each) for name, each in tensors.items() if places[name] == shard}
+        torch.save(own, folder / shard)
+    (folder / "pytorch_model.bin.index.json").write_text(json.dumps({"weight_map": places}))
+    assert answers(LLM(folder)) == answers(llm)
+    (folder / shard).unlink()
+    with pytest.raises(ValueError, match=f"{shard} is missing"):
+        LLM(folder)
+
+
+def rename_tensors(folder, *patterns):
+    """Saves a copy of each tensor for each (pattern, replacement)."""
+    tensors = load_file(folder / "model.safetensors")
+    renamed = {re.sub(*how, name): each for how in patterns for name, each in tensors.items()}
+    save_file(renamed, folder / "model.safetensors")
+
+
+@pytest.mark.parametrize(
+    "how",
+    [
+        ("^", "_orig_mod."),
+        ("^", "module._orig_mod."),
+        ("^", "base_model.model."),
+        ("^", "model."),
+        ("^", "policy.student."),
+        (r"(layers\.\d+)", r"\1._checkpoint_wrapped_module._orig_mod"),
+        (r"^model\.", ""),
+    ],
+)
+def test_tensors_saved_from_within_a_wrapper(folder, llm, how):
+    rename_tensors(folder, how)
+    assert answers(LLM(folder)) == answers(llm)
+
+
+def test_two_models_in_one_file_are_not_chosen_between(folder):
+    rename_tensors(folder, ("^", "student."), ("^", "teacher."))
+    with pytest.raises(ValueError, match=r"nearest name there is (student|teacher)\."):
+        LLM(folder)
+
+
+def test_an_adapter_is_not_passed_over_in_silence(folder, caplog):
+    (folder / "adapter_config.json").write_text('{"base_model_name_or_path": "a/base"}')
+    LLM(folder)
+    assert "not applied" in caplog.text and "merge_and_unload" in caplog.text
+    for name in ("model.safetensors", "config.json"):
+        (folder / name).unlink()
+        with pytest.raises(ValueError, match=r"only an adapter for a/base.*merge_and_unload"):
+            LLM(folder)

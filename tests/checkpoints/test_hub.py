@@ -1,7 +1,15 @@
+import json
+import shutil
+from pathlib import Path
+
 import ggufs
+import huggingface_hub
 import pytest
 import tiny
 from mock_hub import MockHub
+
+from forerun.checkpoints.download import HubAccess, Wanted
+from forerun.checkpoints.hub import _note_cached_copy, fetch
 
 GENERATE = ("otter", "--temperature", "0", "--max-tokens", "5")
 
@@ -101,3 +109,103 @@ def test_a_gguf_repository(llama, llm, tmp_path):
 def test_dummy_weights_are_not_downloaded(hub):
     assert hub.forerun("generate", "a/tiny", *GENERATE, "--load-format", "dummy").returncode == 0
     assert not [name for name in hub.downloaded if name.endswith(".safetensors")]
+
+
+@pytest.fixture
+def fetched(hub, tmp_path, empty_cache, monkeypatch):
+    """Fetches from the mock in this process, which is quicker, and returns the files' names."""
+    constants = huggingface_hub.constants
+    monkeypatch.setattr(constants, "ENDPOINT", hub.endpoint)
+    template = hub.endpoint + "/{repo_id}/resolve/{revision}/{filename}"
+    monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    huggingface_hub.close_session()
+
+    def run(repo="a/tiny", weights=True):
+        folder = fetch(Wanted(repo, None, weights), HubAccess(tmp_path / "downloads", False))
+        return {path.name for path in folder.glob("*.*")}
+
+    yield run
+    huggingface_hub.close_session()
+
+
+@pytest.mark.parametrize(
+    ("record_has", "failing"),
+    [
+        ({"rfilename"}, {"tree": 404}),
+        ({"rfilename"}, {"tree": 501}),
+        ({"rfilename"}, {"tree": 200}),
+        (set(), {}),
+        (set(), {"tree": 403}),
+        (set(), {"record": 404}),
+        (set(), {"record": 404, "tree": 404}),
+        (set(), {"record": 200, "tree": 200}),
+    ],
+)
+def test_a_mirror_that_serves_a_part_of_the_api(hub, fetched, tmp_path, record_has, failing):
+    hub.record_has, hub.failing = record_has, failing
+    stored = {path.name for path in (tmp_path / "sharded").glob("*.*")}
+    assert stored - fetched() == {"pytorch_model.bin", "consolidated.safetensors"}
+
+
+@pytest.mark.parametrize(
+    ("status", "message"),
+    [(401, "log in|HTTP 401"), (403, "HTTP 403"), (404, "HTTP 404"), (200, "a login page")],
+)
+def test_a_cached_copy_outlasts_a_refusal(hub, fetched, empty_cache, caplog, status, message):
+    _note_cached_copy.cache_clear()
+    names = fetched()
+    shutil.rmtree(empty_cache)  # as if another program had downloaded it
+    hub.failing = dict.fromkeys(["record", "tree", "resolve"], status)
+    assert fetched() == names and "the cached copy is used" in caplog.text
+    with pytest.raises((ValueError, ConnectionError), match=message):
+        fetched("a/other")
+
+
+@pytest.mark.parametrize(
+    ("name", "weights"), [("chat_template.jinja", False), ("model.safetensors.index.json", True)]
+)
+def test_a_part_of_a_download_is_no_cached_copy(hub, fetched, name, weights):
+    hub.failing = {name: 403}
+    with pytest.raises((ValueError, ConnectionError)):
+        fetched(weights=weights)
+
+
+def test_older_forms_of_tokenizer_and_weights(hub, fetched, tmp_path, empty_cache):
+    names = {"config.json", "vocab.json", "merges.txt", "added_tokens.json"}
+    names |= {"special_tokens_map.json", "pytorch_model-00001-of-00001.bin"}
+    shutil.rmtree(folder := tmp_path / "other")
+    folder.mkdir()
+    for name in names:
+        (folder / name).write_text(name)
+    index = folder / "pytorch_model.bin.index.json"
+    index.write_text('{"weight_map": {"a": "pytorch_model-00001-of-00001.bin"}}')
+    assert fetched("a/other") == {*names, index.name}
+    # The first release left vocab.json out, and recorded the download as complete.
+    (receipt,) = empty_cache.glob("downloads/*.json")
+    snapshot = Path(json.loads(receipt.read_text())["folder"])
+    receipt.write_text(json.dumps({"folder": str(snapshot), "files": ["config.json"]}))
+    (snapshot / "vocab.json").unlink()
+    assert "vocab.json" in fetched("a/other")
+
+
+def test_a_socks_proxy(hub):
+    with hub.socks_proxy() as (url, connections):
+        assert hub.forerun("info", "a/tiny", ALL_PROXY=url).returncode == 0
+    assert len(connections) > len(hub.downloaded) > 0
+
+
+@pytest.mark.parametrize(
+    "flags", [["--draft-model", "a/draft"], ["--draft-model", "a/head", "--tp", "2"]]
+)
+def test_every_part_takes_the_token_and_the_folder(llama, llm, tmp_path, flags):
+    head = tiny.make_speculator(tmp_path / "head")
+    hub = MockHub(tmp_path, {"a/model": llama, "a/words": llama, "a/draft": llama, "a/head": head})
+    hub.token = "hf_made_up"
+    words = ["generate", "a/model", *GENERATE, "--tokenizer", "a/words", *flags]
+    result = hub.forerun(*words, "--hf-token", hub.token, "--download-dir", tmp_path / "own")
+    hub.stop()
+    assert result.stdout == llm.generate("otter", tiny.greedy(5))[0].outputs[0].text + "\n"
+    assert len(list(tmp_path.glob("own/models--*"))) == 3
+    assert not list(tmp_path.glob("hub/**/models--*")) and hub.token not in result.stderr

@@ -144,6 +144,18 @@ def test_refusals(llama, speculator, tmp_path, settings, keys, message):
         LLM(llama, speculative_config={"model": changed, "skip_model_check": True})
 
 
+@pytest.mark.parametrize(
+    ("architectures", "skips", "notices"),
+    [(None, False, 1), ([], False, 1), (None, True, 0), (["LlamaForCausalLM"], False, 0)],
+)
+def test_an_unchecked_fit_gets_a_notice(
+    llama, speculator, tmp_path, caplog, architectures, skips, notices
+):
+    changed = tiny.copy_checkpoint(speculator, tmp_path / "changed", base_model_archs=architectures)
+    LLM(llama, speculative_config={"model": changed, "skip_model_check": skips})
+    assert caplog.text.count("has no base_model_archs") == notices
+
+
 def test_a_model_is_no_speculator(llama):
     with pytest.raises(ValueError, match="LlamaForCausalLM is no speculator"):
         LLM(llama, speculative_config={"method": "mlp_speculator", "model": llama})

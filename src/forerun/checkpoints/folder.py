@@ -1,4 +1,4 @@
-"""A folder in Hugging Face's layout: a config, and safetensors files, sharded or not."""
+"""Reads a folder in Hugging Face's layout: a config, and weight files, sharded or not."""
 
 import logging
 from collections.abc import Collection, Iterator
@@ -10,7 +10,10 @@ import numpy as np
 from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 
+from forerun.checkpoints.adapter import refuse_lone_adapter
 from forerun.checkpoints.source import RowReader
+from forerun.checkpoints.tensor_names import saved_names
+from forerun.checkpoints.tensor_names import text_name as text_name
 from forerun.errors import ModelError
 from forerun.files import read_json_object, refuse_lfs_pointer
 from forerun.graph.ops import Weight
@@ -19,9 +22,10 @@ from forerun.quantization.rounding import float_type
 from forerun.settings import Settings
 
 CONFIG_FILE = "config.json"
-SINGLE_FILE, INDEX_FILE = "model.safetensors", "model.safetensors.index.json"
-PICKLED_FILE = "pytorch_model.bin"
-WEIGHT_FILES = (SINGLE_FILE, INDEX_FILE, PICKLED_FILE)  # in order of preference
+SINGLE_FILE, PICKLED_FILE = "model.safetensors", "pytorch_model.bin"
+INDEX_FILES = (f"{SINGLE_FILE}.index.json", f"{PICKLED_FILE}.index.json")
+WEIGHT_FILES = (SINGLE_FILE, INDEX_FILES[0], PICKLED_FILE, INDEX_FILES[1])  # in order of preference
+PICKLED_SUFFIXES = (".bin", ".pt", ".pth")
 STORED_FORMATS = {"F32": "float32", "F16": "float16", "BF16": "bfloat16", "F64": "float32"}
 
 
@@ -43,23 +47,24 @@ def shard_names(index: Path) -> list[str]:
 
 
 def weight_files(folder: Path) -> list[Path]:
-    if (folder / SINGLE_FILE).is_file():
-        return [folder / SINGLE_FILE]
-    if (folder / INDEX_FILE).is_file():
-        files = [folder / name for name in shard_names(folder / INDEX_FILE)]
-        for file in files:
-            if not file.is_file():
-                raise ModelError(f"{file} is missing, though {INDEX_FILE} lists it")
-        return files
-    if (folder / PICKLED_FILE).is_file():
-        return [folder / PICKLED_FILE]
-    raise ModelError(f"{folder} has neither {' nor '.join(WEIGHT_FILES)}")
+    """Returns the files that hold a folder's tensors, and raises if one is missing."""
+    name = next((name for name in WEIGHT_FILES if (folder / name).is_file()), None)
+    if name is None:
+        refuse_lone_adapter(folder, str(folder))
+        raise ModelError(f"{folder} has neither {' nor '.join(WEIGHT_FILES)}")
+    if name not in INDEX_FILES:
+        return [folder / name]
+    files = [folder / shard for shard in shard_names(folder / name)]
+    for file in files:
+        if not file.is_file():
+            raise ModelError(f"{file} is missing, though {name} lists it")
+    return files
 
 
 def _open(file: Path) -> Any:
     with file.open("rb") as stream:
         refuse_lfs_pointer(file, stream.read(64))
-    if file.name == PICKLED_FILE:
+    if file.suffix in PICKLED_SUFFIXES:
         from forerun.checkpoints.pickled import PickledArchive  # It brings zipfile and pickle.
 
         return PickledArchive(file)
@@ -71,17 +76,12 @@ def _open(file: Path) -> Any:
         ) from None
 
 
-def text_name(name: str) -> str:
-    """Without the prefix of a speculator, or of a multimodal checkpoint's text model."""
-    name = name.removeprefix("speculator.").removeprefix("language_model.")
-    return name.replace("model.language_model.", "model.", 1)
-
-
 class ConfigOnly:
     """A folder whose weights are not read, and need not be there."""
 
     def __init__(self, folder: Path) -> None:
         if not (folder / CONFIG_FILE).is_file():
+            refuse_lone_adapter(folder, str(folder))
             raise ModelError(f"{folder} has no {CONFIG_FILE}")
         self.path = folder
         self.config = Settings(read_json_object(folder / CONFIG_FILE), str(folder / CONFIG_FILE))
@@ -123,7 +123,12 @@ class ConfigOnly:
 
     def _entry(self, weight: Weight) -> _Entry:
         if weight.name not in self._entries:
-            raise ModelError(f"the tensor {weight.name} is missing from {self.path}")
+            from difflib import get_close_matches
+
+            saved = [entry.name for entry in self._entries.values()]
+            near = get_close_matches(weight.name, saved, n=1, cutoff=0.5)
+            hint = f"; the nearest name there is {near[0]}" if near else ""
+            raise ModelError(f"the tensor {weight.name} is missing from {self.path}{hint}")
         return self._entries[weight.name]
 
 
@@ -131,12 +136,13 @@ class Folder(ConfigOnly):
     def __init__(self, folder: Path, files: list[Path] | None = None) -> None:
         super().__init__(folder)
         self.files = files or weight_files(folder)
+        found = {}
         for file in self.files:
             with _open(file) as archive:
                 for name in archive.keys():  # noqa: SIM118  It is not iterable.
                     part = archive.get_slice(name)
-                    entry = _Entry(file, name, tuple(part.get_shape()), part.get_dtype())
-                    self._entries[text_name(name)] = entry
+                    found[name] = _Entry(file, name, tuple(part.get_shape()), part.get_dtype())
+        self._entries = {plain: found[name] for plain, name in saved_names(found).items()}
 
     def stored_format(self, weight: Weight) -> str:
         entry = self._entry(weight)

@@ -1,11 +1,11 @@
 """From what the user typed to a checkpoint."""
 
 import os
-from collections.abc import Callable
 from pathlib import Path
 
 from forerun.checkpoints import hub
-from forerun.checkpoints.folder import CONFIG_FILE, WEIGHT_FILES, ConfigOnly, Folder
+from forerun.checkpoints.download import DEFINING_FILES, HubAccess, Vet, Wanted
+from forerun.checkpoints.folder import WEIGHT_FILES, ConfigOnly, Folder
 from forerun.checkpoints.gguf.checkpoint import GgufCheckpoint
 from forerun.checkpoints.gguf.choices import choose, names_in
 from forerun.checkpoints.presharded import Presharded, rank_files
@@ -14,9 +14,14 @@ from forerun.errors import ModelError
 
 
 def locate(
-    name: str, revision: str | None, *, weights: bool, vet: Callable[[Path], object] | None = None
+    name: str,
+    revision: str | None,
+    *,
+    weights: bool,
+    vet: Vet | None = None,
+    access: HubAccess | None = None,
 ) -> Path:
-    """A folder, or a file that should be GGUF.
+    """Returns a folder, or a file that should be GGUF.
 
     `name` is a path or a hub id. `:TAG` after a folder or an id picks one of its GGUF files.
     `hub.fetch` explains the rest.
@@ -30,7 +35,7 @@ def locate(
     if path.is_file() and tag is None:
         return path
     if path.is_dir():
-        own_files = WEIGHT_FILES if weights else (CONFIG_FILE, "tokenizer.json")
+        own_files = WEIGHT_FILES if weights else DEFINING_FILES
         if tag is None and any((path / each).is_file() for each in own_files):
             return path
         choices = names_in(path)
@@ -42,7 +47,7 @@ def locate(
     is_path = name.startswith(("/", ".", "~")) or name.count("/") > 1
     if is_path or name.lower().endswith(".gguf"):
         raise ModelError(f"the file or folder {name} does not exist")
-    return hub.fetch(hub.Wanted(name, revision, weights, tag), vet)
+    return hub.fetch(Wanted(name, revision, weights, tag), access or HubAccess(), vet)
 
 
 def open_checkpoint(path: Path, *, weights: bool) -> Checkpoint:

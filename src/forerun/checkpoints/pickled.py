@@ -1,4 +1,4 @@
-"""Reads the tensors of a `pytorch_model.bin` without PyTorch, and without running any of it.
+"""Reads the tensors of a `pytorch_model*.bin` without PyTorch, and without running any of it.
 
 The file is a zip of raw storages and one pickle. That pickle can name nothing but the few
 stand-ins below, which only make records.

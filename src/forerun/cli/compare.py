@@ -103,8 +103,9 @@ def _check_answers(args: argparse.Namespace) -> int:
     results = llm.generate([{"prompt_token_ids": prompt.tokens} for prompt in prompts], params)
 
     reference = Reference(runner)
-    named = args.tokenizer or args.reference
-    source = locate(named, None, weights=False) if named else runner.model.checkpoint.path
+    source = runner.model.checkpoint.path
+    if named := args.tokenizer or args.reference:
+        source = locate(named, None, weights=False, access=runner.model.access)
     tokenizer = None
     if source.is_dir() and has_tokenizer(source):
         tokenizer = transformers.AutoTokenizer.from_pretrained(source, trust_remote_code=False)

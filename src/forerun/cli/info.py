@@ -5,6 +5,7 @@ import argparse
 from forerun import __version__, machine, native
 from forerun.backends.step import position_bytes
 from forerun.backends.target import Target
+from forerun.checkpoints.download import HubAccess
 from forerun.checkpoints.packed import SUFFIX
 from forerun.cli import flags
 from forerun.config.engine import EngineConfig
@@ -33,7 +34,10 @@ def run(args: argparse.Namespace) -> int:
         "weight cache": f"{machine.cache_folder()} ({format_bytes(sum(cached))})",
     }
     if args.model is not None:
-        model = Model.load(args.model, args.revision, config.dtype, None, is_dummy=True)
+        access = HubAccess.of(config)
+        model = Model.load(
+            args.model, args.revision, config.dtype, None, is_dummy=True, access=access
+        )
         lines |= {"model": args.model} | _needs(model, config, memory)
     for name, value in lines.items():
         print(f"{name:<18}{value}")

@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 
 from forerun import machine
+from forerun.checkpoints.download import HubAccess
 from forerun.checkpoints.gguf.header import MAGIC
 from forerun.checkpoints.locate import locate
 from forerun.cli import flags
@@ -17,7 +18,14 @@ from forerun.runner.model import Model
 
 FLAGS = {
     name: flags.MODEL_FLAGS[name]
-    for name in ("tokenizer", "revision", "chat_template", "num_threads")
+    for name in (
+        "tokenizer",
+        "revision",
+        "download_dir",
+        "hf_token",
+        "chat_template",
+        "num_threads",
+    )
 }
 
 
@@ -34,12 +42,15 @@ def run(args: argparse.Namespace) -> int:
     from forerun.export.vocabulary import tokenizer_metadata
 
     output: Path = args.output
-    threads = EngineConfig.of(num_threads=args.num_threads).num_threads or machine.usable_cores()
-    check_output(output)
-    model = Model.load(args.model, args.revision, "auto", None)
-    source = (
-        locate(args.tokenizer, None, weights=False) if args.tokenizer else model.checkpoint.path
+    config = EngineConfig.of(
+        num_threads=args.num_threads, download_dir=args.download_dir, hf_token=args.hf_token
     )
+    threads = config.num_threads or machine.usable_cores()
+    check_output(output)
+    model = Model.load(args.model, args.revision, "auto", None, access=HubAccess.of(config))
+    source = model.checkpoint.path
+    if args.tokenizer:
+        source = locate(args.tokenizer, None, weights=False, access=model.access)
     if output.exists():
         if any(map(output.samefile, [*model.checkpoint.files, source])):
             raise ValueError(f"{output} is the model itself; write to another file")

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from forerun.backends.step import Lookup
 from forerun.backends.target import Target
+from forerun.checkpoints.download import HubAccess
 from forerun.checkpoints.gguf.checkpoint import GgufCheckpoint
 from forerun.checkpoints.locate import locate
 from forerun.config.engine import EngineConfig
@@ -56,11 +57,17 @@ def load(
 ) -> Loaded:
     """Reads the small files first, so that a fault in one shows before the weights are packed."""
     parts: list[Any] = []
+    access = HubAccess.of(config)
 
     def read_files(is_leading: bool) -> tuple[Model, int]:
-        method = is_leading and speculative and method_of(speculative)
+        method = is_leading and speculative and method_of(speculative, access)
         model = Model.load(
-            os.fspath(name), revision, config.dtype, config.quantization, is_dummy=config.is_dummy
+            os.fspath(name),
+            revision,
+            config.dtype,
+            config.quantization,
+            is_dummy=config.is_dummy,
+            access=access,
         )
         if not is_leading:
             return model, 0
@@ -91,9 +98,10 @@ def load(
 def tokenizer_of(
     model: Model, name: str | Path | None, chat_template: str | Path | None
 ) -> Tokenizer:
-    """The one that `name` has, or else the model's own."""
+    """Returns the tokenizer that `name` has, or else the model's own."""
     if name is not None and os.fspath(name) != model.name:
-        return load_tokenizer(locate(os.fspath(name), None, weights=False), chat_template)
+        path = locate(os.fspath(name), None, weights=False, access=model.access)
+        return load_tokenizer(path, chat_template)
     if model.is_dummy and not has_tokenizer(model.checkpoint.path):
         return byte_tokenizer(model.vocabulary, chat_template)
     metadata = model.checkpoint.metadata if isinstance(model.checkpoint, GgufCheckpoint) else None

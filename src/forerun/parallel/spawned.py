@@ -131,7 +131,8 @@ class SpawnedBackend:
 def spawn(model: Model, config: EngineConfig, target: Target, other_bytes: int) -> Started:
     model.sharded(0, config.tensor_parallel_size)  # Refuses at once what cannot be cut.
     backend = SpawnedBackend(config.tensor_parallel_size)
-    answer = backend.ask((str(model.checkpoint.path.absolute()), config, other_bytes))
+    shared = replace(config, hf_token=None)  # The ranks read local files, and need no token.
+    answer = backend.ask((str(model.checkpoint.path.absolute()), shared, other_bytes))
     if isinstance(answer, Exception):
         backend.close()
         raise answer

@@ -8,6 +8,8 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
+from forerun.checkpoints.adapter import warn_of_adapter
+from forerun.checkpoints.download import HubAccess
 from forerun.checkpoints.dummy import random_weights
 from forerun.checkpoints.locate import locate, open_checkpoint
 from forerun.checkpoints.packed import PackedLayout, WeightFile
@@ -31,6 +33,7 @@ class Model:
     stored: dict[Weight, str]  # the format that each weight has in the checkpoint
     layout: PackedLayout
     is_dummy: bool  # Its weights are random, and only its config is read.
+    access: HubAccess | None = None  # Its tokenizer and any model that drafts are fetched likewise.
 
     @classmethod
     def load(
@@ -41,7 +44,10 @@ class Model:
         quantization: str | None,
         *,
         is_dummy: bool = False,
+        access: HubAccess | None = None,
     ) -> "Model":
+        """Finds or downloads a model, and checks its config against its tensors' shapes."""
+
         def describe(path: Path, is_dummy: bool = True) -> Model:
             checkpoint = open_checkpoint(path, weights=not is_dummy)
             family = family_of(checkpoint.config)
@@ -50,9 +56,13 @@ class Model:
             stored = {weight: checkpoint.stored_format(weight) for weight in graph.weights}
             checkpoint.check_unused(graph.weights)
             layout = _layout(graph, stored, dtype, quantization)
-            return cls(name, checkpoint, family, config, graph, stored, layout, is_dummy)
+            return cls(name, checkpoint, family, config, graph, stored, layout, is_dummy, access)
 
-        return describe(locate(name, revision, weights=not is_dummy, vet=describe), is_dummy)
+        path = locate(name, revision, weights=not is_dummy, vet=describe, access=access)
+        model = describe(path, is_dummy)
+        if not is_dummy:
+            warn_of_adapter(path, name)
+        return model
 
     def converted(self, dtype: str, quantization: str | None) -> "Model":
         return replace(self, layout=_layout(self.graph, self.stored, dtype, quantization))

@@ -1,5 +1,6 @@
 """A speculator's checkpoint, checked against its target, and the backends that run its steps."""
 
+import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -26,6 +27,7 @@ States = Sequence[NDArray[np.float32]]  # each [row, feature]
 
 
 def _require_fit(config: Settings, target: Model, checks_architecture: bool) -> Speculator:
+    """Returns the speculator's shape, or raises if it was made for another kind of model."""
     shape = Speculator.read(config)
     for name, ours, theirs in (
         ("hidden size", shape.hidden_size, target.hidden_size),
@@ -70,9 +72,16 @@ class SpeculatorModel:
                 raise ModelError(f"{name} is a file, and a speculator is a folder or a hub id")
             return _require_fit(ConfigOnly(folder).config, target, checks_architecture)
 
-        folder = locate(name, revision, weights=True, vet=vet)
+        folder = locate(name, revision, weights=True, vet=vet, access=target.access)
         shape = vet(folder)
         checkpoint = ShortlistedFolder(folder, shape.vocabulary)
+        if checks_architecture and not checkpoint.config.get("base_model_archs"):
+            logging.getLogger("forerun").warning(
+                "the speculator %s has no base_model_archs, so its fit to %s is unchecked but for "
+                "the sizes. If it is for another model, it only costs time. "
+                "skip_model_check silences this notice.",
+                *(name, target.name),
+            )
         graphs = shape.graphs(
             shape.vocabulary if checkpoint.shortlist is None else len(checkpoint.shortlist)
         )

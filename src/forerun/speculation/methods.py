@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import fields, replace
 from typing import NamedTuple
 
+from forerun.checkpoints.download import HubAccess
 from forerun.checkpoints.folder import ConfigOnly
 from forerun.checkpoints.locate import locate
 from forerun.config.speculative import SpeculativeConfig
@@ -65,11 +66,16 @@ def _model_free(
 
 def _draft_model(config: SpeculativeConfig, target: Model, tokenizer: Tokenizer) -> Recipe:
     assert config.model is not None
-    path = locate(config.model, config.revision, weights=False)
+    path = locate(config.model, config.revision, weights=False, access=target.access)
     if has_tokenizer(path):  # A model made for drafting may come without one.
         require_same_tokenizer(tokenizer, load_tokenizer(path), f"the draft model {config.model}")
     draft = Model.load(
-        config.model, config.revision, "auto", config.quantization, is_dummy=target.is_dummy
+        config.model,
+        config.revision,
+        "auto",
+        config.quantization,
+        is_dummy=target.is_dummy,
+        access=target.access,
     )
 
     def build(runner: Runner) -> list[Proposer]:
@@ -123,10 +129,10 @@ METHODS = {
 }
 
 
-def method_of(config: SpeculativeConfig) -> Method:
-    """Raises if a key is missing, or belongs to another method."""
+def method_of(config: SpeculativeConfig, access: HubAccess | None = None) -> Method:
+    """Returns the method that is asked for, and raises if a key is missing or is another's."""
     if config.model is not None and config.method == "draft_model":
-        path = locate(config.model, config.revision, weights=False)
+        path = locate(config.model, config.revision, weights=False, access=access)
         if path.is_dir() and is_speculator(ConfigOnly(path).config):
             config = replace(config, method="mlp_speculator")
     method = METHODS[check_choice("the speculative method", config.method, METHODS)]

@@ -1,0 +1,221 @@
+"""Asks the Hugging Face hub for the files of a repository that Forerun needs, and no others."""
+
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from fnmatch import fnmatch
+from pathlib import Path
+from typing import NamedTuple
+
+from forerun.checkpoints.adapter import ADAPTER_FILE, refuse_lone_adapter
+from forerun.checkpoints.folder import CONFIG_FILE, INDEX_FILES, WEIGHT_FILES, shard_names
+from forerun.checkpoints.gguf.choices import choose, gguf_names
+from forerun.checkpoints.listing import list_files
+from forerun.config.engine import EngineConfig
+from forerun.errors import ModelError
+from forerun.machine import require_disk_space
+
+# A folder that has one of these can serve as a tokenizer's, or as that of dummy weights.
+DEFINING_FILES = (CONFIG_FILE, "tokenizer.json", "tokenizer.model", "vocab.json")
+SMALL_FILES = (
+    *DEFINING_FILES,
+    ADAPTER_FILE,
+    "generation_config.json",
+    "merges.txt",
+    "added_tokens.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "chat_template.jinja",
+    "chat_template.json",
+    "additional_chat_templates/*.jinja",
+)
+USUAL_FILES = tuple(name for name in (*SMALL_FILES, *WEIGHT_FILES) if "*" not in name)
+# The HTTP client's errors are told by their module, whose name differs between hub versions.
+NETWORK_MODULES = ("httpx", "httpcore", "socksio")
+Vet = Callable[[Path], object]
+
+
+class Wanted(NamedTuple):
+    repo: str
+    revision: str | None
+    weights: bool  # or else only the small files
+    tag: str | None = None  # picks a GGUF file
+
+
+@dataclass(frozen=True)
+class HubAccess:
+    """Says where downloads are kept and which token asks for them, if not the hub client's own."""
+
+    download_dir: Path | None = None
+    token: str | bool | None = field(default=None, repr=False)
+
+    @classmethod
+    def of(cls, config: EngineConfig) -> "HubAccess":
+        return cls(config.download_dir and config.download_dir.absolute(), config.hf_token)
+
+    def cache(self) -> Path:
+        """Returns the folder that holds the downloaded repositories."""
+        from huggingface_hub import constants
+
+        return self.download_dir or Path(constants.HF_HUB_CACHE)
+
+    def checked_token(self) -> str | bool | None:
+        """Returns the token for the client, which would quote a malformed one in its error."""
+        import huggingface_hub as hub
+
+        if self.token is True:
+            return hub.get_token()
+        if not isinstance(self.token, str):
+            return self.token
+        token = self.token.strip()
+        if not (token.isascii() and token.isprintable()):
+            raise ValueError("hf_token holds a line break or a character that no token has")
+        return token or None
+
+
+class HubRefusalError(ModelError):
+    """The hub has answered that it lacks the model, or that this user may not have it."""
+
+
+def download(wanted: Wanted, access: HubAccess, vet: Vet | None) -> tuple[Path, list[str]]:
+    """Downloads what is wanted, and returns the snapshot's folder and the names of the files."""
+    with _plain_errors(wanted):
+        _start_client()
+        repository = _Repository(wanted, access)
+        if wanted.tag is None:
+            return _download_folder(repository, wanted, vet)
+        parts = choose(wanted.repo, gguf_names(repository.sizes), wanted.tag)
+        return repository.download(parts), parts
+
+
+def _download_folder(
+    repository: "_Repository", wanted: Wanted, vet: Vet | None
+) -> tuple[Path, list[str]]:
+    names = repository.sizes.keys()
+    files = [name for name in names if any(fnmatch(name, pattern) for pattern in SMALL_FILES)]
+    weights = [name for name in WEIGHT_FILES if name in names][:1]
+    if not files or (wanted.weights and not weights):
+        if choices := gguf_names(names):
+            choose(wanted.repo, choices, "")  # This raises, and lists them.
+        if ADAPTER_FILE in names:
+            refuse_lone_adapter(repository.download([ADAPTER_FILE]), wanted.repo)
+        lacks = f"weights ({', '.join(WEIGHT_FILES)})" if files else "config.json or tokenizer.json"
+        raise ModelError(f"{wanted.repo} has no {lacks}")
+    # The defining files come last, so that a download that broke off does not pass for a copy.
+    folder = repository.download(sorted(files, key=DEFINING_FILES.__contains__))
+    if vet:
+        vet(folder)
+    if not wanted.weights:
+        return folder, files
+    repository.download(weights)
+    if weights[0] in INDEX_FILES:
+        shards = shard_names(folder / weights[0])
+        repository.download(shards)
+        weights += shards
+    return folder, files + weights
+
+
+class _Repository:
+    """Lists and downloads the files of one revision of a model."""
+
+    def __init__(self, wanted: Wanted, access: HubAccess) -> None:
+        self._repo, self._revision = wanted.repo, wanted.revision
+        self._cache, self._token = access.cache(), access.checked_token()
+        self.sizes = list_files(
+            wanted.repo, wanted.revision, self._token, () if wanted.tag else USUAL_FILES
+        )
+
+    def download(self, names: list[str]) -> Path:
+        """Downloads those of the files that the cache lacks, and returns the snapshot's folder."""
+        import huggingface_hub as hub
+
+        missing = {name: self.sizes.get(name, 0) for name in names if not self._is_cached(name)}
+        remedy = "set download_dir or HF_HOME to a folder on a larger disk"
+        require_disk_space(self._cache, sum(missing.values()), f"Downloading {self._repo}", remedy)
+        for name in names:
+            label = f"{self._repo}/{name}"
+            if missing.get(name, 0) > 50e6 and not sys.stderr.isatty():
+                print(f"Downloading {label}", file=sys.stderr)  # The bar needs a terminal.
+            try:
+                path = hub.hf_hub_download(
+                    self._repo,
+                    name,
+                    revision=self._revision,
+                    cache_dir=self._cache,
+                    token=self._token,
+                )
+            except RuntimeError as error:  # It is what the Xet client raises, for any cause.
+                raise OSError(
+                    f"the download of {label} broke off ({error!s:.200}). Run it again."
+                ) from None
+            folder = Path(path).parents[name.count("/")]
+            self._revision = folder.name  # All files come from this commit, if the branch moves.
+        return folder
+
+    def _is_cached(self, name: str) -> bool:
+        import huggingface_hub as hub
+
+        path = hub.try_to_load_from_cache(self._repo, name, self._cache, self._revision)
+        return isinstance(path, str)
+
+
+def _start_client() -> None:
+    """Makes the HTTP client, which reads the environment's proxies and certificates."""
+    from huggingface_hub import constants, get_session
+
+    if constants.HF_HUB_OFFLINE:
+        raise ConnectionError("HF_HUB_OFFLINE is set")
+    try:
+        get_session()
+    except Exception as error:  # The type depends on the setting and on the client's version.
+        raise ConnectionError(
+            "a proxy or certificate setting is unusable. Check ALL_PROXY, HTTPS_PROXY, "
+            f"HTTP_PROXY, NO_PROXY and SSL_CERT_FILE ({error})"
+        ) from None
+
+
+@contextmanager
+def _plain_errors(wanted: Wanted) -> Iterator[None]:
+    """Turns the client's errors into a HubRefusalError or a ConnectionError, in plain words."""
+    from huggingface_hub import errors
+
+    repo = wanted.repo
+    try:
+        yield
+    except errors.GatedRepoError:
+        raise HubRefusalError(
+            f"{repo} is gated. Accept its terms at https://huggingface.co/{repo}, "
+            "then log in with `hf auth login` or set HF_TOKEN."
+        ) from None
+    except (errors.RepositoryNotFoundError, errors.HFValidationError):
+        raise HubRefusalError(
+            f"{repo} is neither a folder nor a model on the Hugging Face hub. "
+            "Check the spelling; for a private model, log in with `hf auth login`."
+        ) from None
+    except errors.RevisionNotFoundError:
+        raise HubRefusalError(f"{repo} has no revision {wanted.revision!r}") from None
+    except errors.HfHubHTTPError as error:
+        status = error.response.status_code
+        if status >= 500 or status == 429:
+            raise ConnectionError(f"the hub cannot serve {repo} now (HTTP {status})") from None
+        raise HubRefusalError(
+            f"{repo} is not a folder, and the hub refused it (HTTP {status}). "
+            "Check the spelling and your access to it."
+        ) from None
+    except Exception as error:
+        unreachable = errors.LocalEntryNotFoundError, ConnectionError, TimeoutError
+        is_from_client = type(error).__module__.startswith(NETWORK_MODULES)
+        if not (isinstance(error, unreachable) or is_from_client):
+            raise
+        raise ConnectionError(
+            f"{repo} is not a folder or a downloaded model, and the Hugging Face hub cannot be "
+            f"reached{_by_proxy()}: {str(error).splitlines()[0] if str(error) else repr(error)}"
+        ) from None
+
+
+def _by_proxy() -> str:
+    """Mentions that a proxy is set, but not its address, which may hold a password."""
+    from urllib.request import getproxies
+
+    return " (a proxy is set)" if getproxies().keys() & {"all", "http", "https"} else ""

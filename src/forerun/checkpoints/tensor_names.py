@@ -1,0 +1,41 @@
+"""Maps the names under which tensors are saved to those of a plain causal language model."""
+
+import re
+from collections.abc import Iterable
+
+# torch.compile, DistributedDataParallel, FSDP, activation checkpointing and Lightning each hold a
+# module as an attribute, whose name then appears in the name of every tensor below it.
+WRAPPERS = frozenset(
+    {"_orig_mod", "module", "_fsdp_wrapped_module", "_checkpoint_wrapped_module", "_forward_module"}
+)
+# These come from PEFT, from a speculator, and from the text model of a multimodal checkpoint.
+PREFIXES = ("base_model.model.", "speculator.", "language_model.")
+BASE_MODEL_PART = re.compile(r"(embed_tokens|layers|norm)\.")
+EMBEDDING = "model.embed_tokens.weight"
+
+
+def text_name(name: str) -> str:
+    """Returns the name that a saved tensor would have in the text model alone, unwrapped."""
+    name = ".".join(part for part in name.split(".") if part not in WRAPPERS)
+    for prefix in PREFIXES:
+        name = name.removeprefix(prefix)
+    name = name.replace("model.language_model.", "model.", 1)
+    return f"model.{name}" if BASE_MODEL_PART.match(name) else name
+
+
+def saved_names(names: Iterable[str]) -> dict[str, str]:
+    """Maps each plain name to the saved one.
+
+    A trainer may hold the model as an attribute of any name. What precedes the embedding's name
+    is then taken for that prefix, unless there are several embeddings to choose from.
+    """
+    saved: dict[str, str] = {}
+    for name in names:
+        plain = text_name(name)
+        if name == plain or plain not in saved:  # The exact name comes first.
+            saved[plain] = name
+    embeddings = [name for name in saved if f".{name}".endswith(f".{EMBEDDING}")]
+    if len(embeddings) != 1:
+        return saved
+    prefix = embeddings[0].removesuffix(EMBEDDING)
+    return {plain.removeprefix(prefix): name for plain, name in saved.items()}
