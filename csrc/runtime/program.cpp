@@ -19,7 +19,8 @@ Program::Program(const Kernels& kernels, Plan plan)
     if (op.opcode != Opcode::kAllReduce) continue;
     const int64_t bytes = (task.row_end - task.row_begin) * plan_.buffers[op.input].stride;
     require(bytes < (1 << 30), "an all-reduce is too large");
-    gathered_.resize(greater(gathered_.size(), plan_.ranks.count * bytes / sizeof(float)));
+    const size_t floats = plan_.ranks.count * bytes / sizeof(float);
+    gathered_.resize(greater(gathered_.size(), floats));
   }
 }
 
