@@ -1,3 +1,5 @@
+import dataclasses
+import json
 import subprocess
 import sys
 
@@ -5,8 +7,10 @@ import numpy as np
 import pytest
 import tiny
 import torch
+import transformers
 
 from forerun import LLM, BeamSearchParams, SamplingParams
+from forerun.config import AttentionBackendEnum, AttentionConfig
 
 
 def test_the_base_install_imports_no_framework(llama):
@@ -64,6 +68,14 @@ def test_seeds(llama, llm):
         ({"max_model_len": 2000}, "the model's context is 1024"),
         ({"backend": "tpu"}, "backend must be one of cpu"),
         ({"enable_lora": True}, "enable_lora=True is not supported"),
+        ({"enable_sleep_mode": True}, "enable_sleep_mode=True is not supported"),
+        ({"logprobs_mode": "processed_logits"}, "it must be 'raw_logprobs'"),
+        ({"scheduling_policy": "priority"}, "it must be 'fcfs'"),
+        ({"hf_overrides": {"rope_theta": 5}}, "hf_overrides="),
+        ({"structured_outputs_config": {"colour": 1}}, "the key 'colour'"),
+        ({"attention_backend": "FLASH"}, "must be one of CPU, EAGER, TRITON, CPU_ATTN"),
+        ({"attention_backend": "CPU", "attention_config": {"backend": "EAGER"}}, "different"),
+        ({"hf_token": 7}, "hf_token must be"),
     ],
 )
 def test_a_bad_argument(llama, arguments, message):
@@ -117,3 +129,108 @@ def test_defaults_of_the_model(llama, tmp_path, caplog):
     assert LLM(folder).get_default_sampling_params() == SamplingParams(top_k=7)
     assert "generation_config.json: top_p must be" in caplog.text
     assert LLM(folder, generation_config="vllm").get_default_sampling_params() == SamplingParams()
+
+
+def test_harmless_vllm_arguments_change_nothing(llama, llm, caplog):
+    ported = LLM(
+        llama,
+        limit_mm_per_prompt={"image": 0},
+        language_model_only=True,
+        disable_cascade_attn=True,
+        max_lora_rank=16,
+        enable_sleep_mode=False,
+        model_impl="auto",
+        logprobs_mode="raw_logprobs",
+        scheduling_policy="fcfs",
+        structured_outputs_config={"backend": "auto"},
+        tokenizer_revision=None,
+    )
+    assert tiny.answers(ported.generate("a", tiny.greedy(5))) == tiny.answers(
+        llm.generate("a", tiny.greedy(5))
+    )
+    assert not caplog.text
+    LLM(llama, cpu_offload_gb=4)
+    assert "cpu_offload_gb=4 has no effect" in caplog.text
+
+
+def test_vllm_fields_of_sampling_params():
+    assert SamplingParams(extra_args=None, best_of=1, logits_processors=[]) == SamplingParams()
+    for name, value in {"extra_args": {"a": 1}, "best_of": 3, "truncate_prompt_tokens": 9}.items():
+        with pytest.raises(ValueError, match=f"{name}=.* is not supported"):
+            SamplingParams(**{name: value})
+    with pytest.raises(TypeError, match="max_token"):
+        SamplingParams(max_token=3)
+
+
+def test_vllm_names_of_attention_backends(llama, llm):
+    assert AttentionBackendEnum["CPU_ATTN"] is AttentionBackendEnum.CPU_ATTN
+    assert AttentionBackendEnum.CPU_ATTN is AttentionBackendEnum.CPU
+    assert AttentionBackendEnum["TRITON_ATTN"] is AttentionBackendEnum.TRITON
+
+    def kind(llm):
+        return type(tiny.runner_of(llm).backends[0])
+
+    flash = AttentionConfig(backend=AttentionBackendEnum.FLASH_ATTN)
+    assert kind(LLM(llama, attention_config=flash)) is kind(llm)
+    assert kind(LLM(llama, attention_backend="CPU_ATTN")) is kind(llm)
+    assert kind(LLM(llama, attention_backend="EAGER")) is not kind(llm)
+
+
+@pytest.mark.parametrize(
+    ("content_format", "expected"),
+    [("auto", "text:a;parts:b;"), ("string", "text:a;text:b;"), ("openai", "parts:a;parts:b;")],
+)
+def test_chat_template_content_format(llm, content_format, expected):
+    template = (
+        "{% for m in messages %}{% if m.content is string %}text:{{ m.content }}{% else %}parts:"
+        "{% for part in m.content %}{{ part.text }}{% endfor %}{% endif %};{% endfor %}"
+    )
+    contents = ["a", [{"type": "text", "text": "b"}]]
+    messages = [{"role": "user", "content": content} for content in contents]
+    options = {"chat_template": template, "chat_template_content_format": content_format}
+    assert llm.chat(messages, tiny.greedy(1), **options)[0].prompt == expected
+
+
+def test_a_chat_prompt_gets_the_bos_that_its_template_leaves_out(llm, monkeypatch):
+    tokenizer = llm.get_tokenizer()
+    monkeypatch.setattr(tokenizer, "chat_adds_bos", True)
+    result = llm.chat([{"role": "user", "content": "a"}], chat_template="{{ 'otter' }}")[0]
+    assert result.prompt_token_ids == tokenizer.encode("otter")
+
+
+def test_positional_arguments_of_beam_search_params():
+    with pytest.warns(UserWarning, match="vLLM takes it as temperature"):
+        assert BeamSearchParams(4, 32, False, 0.0).length_penalty == 0
+    expected = BeamSearchParams(4, 32, length_penalty=2.0)
+    assert BeamSearchParams(4, 32, False, 0.0, 2.0) == expected
+    assert BeamSearchParams(4, 32, False, 0.0, length_penalty=2.0) == expected
+    expected = dataclasses.replace(expected, include_stop_str_in_output=True)
+    assert BeamSearchParams(4, 32, False, 0.0, 2.0, True) == expected
+    with pytest.raises(ValueError, match="temperature"):
+        BeamSearchParams(4, 32, False, 0.7, 1.0)
+
+
+def test_beams_that_would_end_at_once(llama, llm, tmp_path):
+    prompt = tiny.random_tokens(5)
+    first = llm.generate(tiny.ids(prompt), tiny.greedy(1))[0].outputs[0].token_ids[0]
+    folder = tiny.copy_checkpoint(llama, tmp_path / "model")
+    (folder / "generation_config.json").write_text(json.dumps({"eos_token_id": first}))
+    hasty, tokenizer = LLM(folder), llm.get_tokenizer()
+
+    def beams(**fields):
+        params = BeamSearchParams(3, 4, length_penalty=0, **fields)
+        return hasty.beam_search(tiny.ids(prompt), params)[0].sequences
+
+    assert beams()[0].text == tokenizer.decode(prompt)
+    assert beams(include_stop_str_in_output=True)[0].text == tokenizer.decode([*prompt, first])
+    settings = transformers.GenerationConfig(
+        num_beams=3,
+        num_return_sequences=3,
+        max_new_tokens=4,
+        min_new_tokens=4,
+        eos_token_id=[first, tokenizer.eos_token_id],
+        pad_token_id=0,
+    )
+    expected = tiny.reference_model(llama).generate(torch.tensor([prompt]), settings)
+    assert [beam.tokens for beam in beams(min_tokens=4)] == expected.tolist()
+    assert min(len(beam.tokens) for beam in beams(min_tokens=2)) > len(prompt) + 2

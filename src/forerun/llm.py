@@ -4,9 +4,10 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self
 
-from forerun.config.devices import AttentionConfig, CompilationConfig, attention_backend, tuned_ops
-from forerun.config.engine import NEUTRAL_IN_CALLS, EngineConfig, check_vllm_arguments
+from forerun.config.devices import AttentionConfig, CompilationConfig, kernel_settings
+from forerun.config.engine import EngineConfig
 from forerun.config.speculative import SpeculativeConfig
+from forerun.config.vllm_arguments import CALL_ARGUMENTS, check_vllm_arguments
 from forerun.engine import driver
 from forerun.engine.beam_search import beam_search
 from forerun.engine.loaded import Loaded, load
@@ -14,6 +15,7 @@ from forerun.engine.request import Prompt
 from forerun.outputs import BeamSearchOutput, Metric, RequestOutput
 from forerun.sampling.params import BeamSearchParams, SamplingParams
 from forerun.text.chat_template import Message, is_batch
+from forerun.text.content_format import in_content_format
 from forerun.text.tokenizer import Tokenizer
 
 PromptInput = str | Mapping[str, Any]
@@ -50,6 +52,7 @@ class LLM:
         enforce_eager: bool | None = None,
         compilation_config: CompilationConfig | Mapping[str, Any] | int | None = None,
         attention_config: AttentionConfig | Mapping[str, Any] | None = None,
+        attention_backend: str | None = None,
         num_threads: int | None = None,
         dump_plan: str | Path | None = None,
         download_dir: str | Path | None = None,
@@ -75,8 +78,7 @@ class LLM:
             device=device,
             gpu_memory_utilization=gpu_memory_utilization,
             enforce_eager=enforce_eager,
-            tuned_ops=tuned_ops(compilation_config),
-            attention=attention_backend(attention_config),
+            **kernel_settings(compilation_config, attention_config, attention_backend),
             num_threads=num_threads,
             dump_plan=dump_plan,
             download_dir=download_dir,
@@ -96,7 +98,7 @@ class LLM:
         **vllm_arguments: Any,
     ) -> list[RequestOutput]:
         """Completes the prompts in one batch. Results are in the prompts' order."""
-        check_vllm_arguments(vllm_arguments, NEUTRAL_IN_CALLS)
+        check_vllm_arguments(vllm_arguments, CALL_ARGUMENTS)
         return self._run(self._prompts(prompts), sampling_params, use_tqdm)
 
     def chat(
@@ -110,10 +112,11 @@ class LLM:
         continue_final_message: bool = False,
         tools: Sequence[Mapping[str, Any]] | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
+        chat_template_content_format: str = "auto",
         **vllm_arguments: Any,
     ) -> list[RequestOutput]:
         """Answers one conversation, or a list of them."""
-        check_vllm_arguments(vllm_arguments, NEUTRAL_IN_CALLS)
+        check_vllm_arguments(vllm_arguments, CALL_ARGUMENTS)
         prompts = [
             self._chat_prompt(
                 conversation,
@@ -122,6 +125,7 @@ class LLM:
                 continue_final_message=continue_final_message,
                 tools=tools,
                 chat_template_kwargs=chat_template_kwargs,
+                chat_template_content_format=chat_template_content_format,
             )
             for conversation in (messages if is_batch(messages) else [messages])
         ]
@@ -154,7 +158,7 @@ class LLM:
         use_tqdm: bool = False,
         **vllm_arguments: Any,
     ) -> list[BeamSearchOutput]:
-        check_vllm_arguments(vllm_arguments, NEUTRAL_IN_CALLS)
+        check_vllm_arguments(vllm_arguments, CALL_ARGUMENTS)
         if not isinstance(params, BeamSearchParams):
             raise ValueError(f"params must be a BeamSearchParams, got {params!r:.80}")
         return beam_search(*self._parts, self._prompts(prompts), params, bool(use_tqdm))
@@ -203,7 +207,9 @@ class LLM:
         continue_final_message: bool = False,
         tools: Sequence[Mapping[str, Any]] | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
+        chat_template_content_format: str = "auto",
     ) -> Prompt:
+        conversation = in_content_format(conversation, chat_template_content_format)
         tokenizer = self.get_tokenizer()
         options = {
             "chat_template": chat_template,
@@ -213,7 +219,7 @@ class LLM:
             **(chat_template_kwargs or {}),
         }
         text = tokenizer.render_chat(conversation, **options)
-        return Prompt(text, tokenizer.encode(text, add_special_tokens=False))
+        return Prompt(text, tokenizer.encode_chat(text))
 
     def _run(
         self, prompts: list[Prompt], given: ParamsInput, progress: bool

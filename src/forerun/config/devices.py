@@ -19,7 +19,12 @@ OP_NAMES = (
 )
 ALL_OPS = frozenset(OP_NAMES)
 # vLLM's keys for how it compiles and captures graphs, which change nothing here.
-IGNORED_KEYS = re.compile(r"level|mode|backend|\w*cudagraph\w*|compile_\w+|inductor_\w+")
+IGNORED_KEYS = re.compile(
+    r"level|mode|backend|cache_dir|splitting_ops|pass_config|dynamic_shapes_config"
+    r"|\w*cuda_?graph\w*|compile_\w+|\w*inductor\w*"
+)
+# These keys of vLLM's attention_config tune kernels that are not used here.
+IGNORED_ATTENTION_KEYS = re.compile(r"(flash|flex)_attn_\w+|\w*(flashinfer|trtllm)\w*")
 
 
 def installed_plugins() -> dict[str, Any]:
@@ -43,9 +48,21 @@ class _WithPlugins(EnumType):
 
 
 class AttentionBackendEnum(StrEnum, metaclass=_WithPlugins):
+    """These name the kernels for attention. Each of vLLM's names stands for the nearest one."""
+
     CPU = "cpu"
     EAGER = "eager"
     TRITON = "triton"
+    CPU_ATTN = CPU
+    TRITON_ATTN = TRITON
+    # The rest are fused kernels from libraries, and the nearest is the device's own tuned one.
+    FLASH_ATTN = "flash_attn"
+    FLASHINFER = FLASH_ATTN
+    FLEX_ATTENTION = FLASH_ATTN
+    ROCM_AITER_FA = FLASH_ATTN
+    ROCM_ATTN = FLASH_ATTN
+    TORCH_SDPA = FLASH_ATTN
+    XFORMERS = FLASH_ATTN
 
 
 @dataclass
@@ -64,11 +81,11 @@ class CompilationConfig:
     def __init__(self, custom_ops: Sequence[str] | str = (), **vllm_keys: Any) -> None:
         if unknown := [key for key in vllm_keys if not IGNORED_KEYS.fullmatch(key)]:
             raise ValueError(f"compilation_config does not support the key {unknown[0]!r}")
-        _tuned_ops(custom_ops)
+        _read_custom_ops(custom_ops)
         self.custom_ops = custom_ops
 
 
-def _tuned_ops(entries: object) -> frozenset[str]:
+def _read_custom_ops(entries: object) -> frozenset[str]:
     entries = [entries] if isinstance(entries, str) else entries
     if not isinstance(entries, Sequence) or not all(isinstance(each, str) for each in entries):
         raise ValueError(f"custom_ops must be a list of names, got {entries!r:.80}")
@@ -92,8 +109,23 @@ def _tuned_ops(entries: object) -> frozenset[str]:
     return frozenset(((ALL_OPS if starts_full else set()) | signed["+"]) - signed["-"])
 
 
+def kernel_settings(
+    compilation_config: object, attention_config: object, attention_backend: str | None
+) -> dict[str, Any]:
+    """Returns the fields of `EngineConfig` that these arguments of `LLM` decide."""
+    ops = tuned_ops(compilation_config)
+    names = [_configured_attention(attention_config), attention_backend]
+    chosen = {str(AttentionBackendEnum[name]) for name in names if name is not None}
+    if len(chosen) > 1:
+        raise ValueError("attention_backend and attention_config name different backends")
+    attention = chosen.pop() if chosen else None
+    if attention == AttentionBackendEnum.FLASH_ATTN:
+        return {"tuned_ops": ops | {"Attention"}, "attention": None}
+    return {"tuned_ops": ops, "attention": attention}
+
+
 def tuned_ops(config: object) -> frozenset[str]:
-    """From `compilation_config`, which vLLM also takes as a level."""
+    """Reads the tuned ops from `compilation_config`, which vLLM also takes as a level."""
     if config is None or isinstance(config, int):
         return ALL_OPS
     if isinstance(config, Mapping):
@@ -102,17 +134,19 @@ def tuned_ops(config: object) -> frozenset[str]:
         raise ValueError(
             f"compilation_config must be a CompilationConfig or a dict, got {config!r:.80}"
         )
-    return _tuned_ops(config.custom_ops)
+    return _read_custom_ops(config.custom_ops)
 
 
-def attention_backend(config: object) -> str | None:
-    """From `attention_config`."""
+def _configured_attention(config: object) -> str | None:
+    if config is None:
+        return None
     if isinstance(config, AttentionConfig):
-        config = {"backend": config.backend}
-    if not isinstance(config, Mapping | None) or set(config or ()) - {"backend"}:
+        return config.backend
+    if not isinstance(config, Mapping):
         raise ValueError(
-            "attention_config must be an AttentionConfig, or a dict with only a backend, "
-            f"got {config!r:.80}"
+            f"attention_config must be an AttentionConfig or a dict, got {config!r:.80}"
         )
-    chosen = AttentionConfig(**config or {}).backend
-    return chosen and str(chosen)
+    for key in config:
+        if key != "backend" and not IGNORED_ATTENTION_KEYS.fullmatch(str(key)):
+            raise ValueError(f"attention_config takes only a backend, not the key {key!r}")
+    return config.get("backend")

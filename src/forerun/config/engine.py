@@ -1,6 +1,5 @@
 """The engine's settings, checked once."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -19,62 +18,8 @@ DTYPE_ALIASES = {
     "fp32": "float32",
     "f32": "float32",
 }
-LOAD_FORMATS = (
-    "auto",
-    "safetensors",
-    "gguf",
-    "dummy",
-)  # The files themselves tell the first three.
-
-# vLLM arguments that change nothing here.
-IGNORED_ARGUMENTS = frozenset(
-    {
-        "async_scheduling",
-        "cpu_offload_gb",
-        "disable_custom_all_reduce",
-        "disable_log_stats",
-        "distributed_executor_backend",
-        "enable_chunked_prefill",
-        "max_logprobs",
-        "max_seq_len_to_capture",
-        "swap_space",
-        "trust_remote_code",
-        "use_tqdm_on_load",
-    }
-)
-# vLLM arguments that are accepted only at the values that ask for nothing more than we do.
-NEUTRAL_VALUES: dict[str, tuple[object, ...]] = {
-    "data_parallel_size": (1,),
-    "enable_lora": (None, False),
-    "tokenizer_revision": (None,),
-    "hf_overrides": (None, {}),
-    "kv_cache_dtype": ("auto", "float16"),
-    "pipeline_parallel_size": (1,),
-    "runner": ("auto", "generate"),
-    "skip_tokenizer_init": (False,),
-    "tokenizer_mode": ("auto", "hf"),
-}
-# The same for the arguments of its methods.
-NEUTRAL_IN_CALLS: dict[str, tuple[object, ...]] = {
-    "chat_template_content_format": ("auto",),
-    "concurrency_limit": (None,),
-    "lora_request": (None,),
-    "mm_processor_kwargs": (None,),
-    "priority": (None,),
-    "tokenization_kwargs": (None, {}),
-}
-
-
-def check_vllm_arguments(
-    arguments: Mapping[str, Any], neutral: Mapping[str, tuple[object, ...]] = NEUTRAL_VALUES
-) -> None:
-    for name, value in arguments.items():
-        if name in neutral:
-            if value not in neutral[name]:
-                allowed = " or ".join(map(repr, neutral[name]))
-                raise ValueError(f"{name}={value!r} is not supported; it must be {allowed}")
-        elif name not in IGNORED_ARGUMENTS:
-            raise TypeError(f"LLM does not support the argument {name!r}")
+# All but dummy mean the same, since the files themselves tell how they are read.
+LOAD_FORMATS = ("auto", "safetensors", "gguf", "dummy", "hf", "pt", "fastsafetensors")
 
 
 def check_dtype(dtype: object) -> str:

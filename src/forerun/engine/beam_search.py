@@ -27,6 +27,16 @@ class _Search:
         self.steps_left = min(params.max_tokens, intake.room_after(prompt))
         self.beams = [_Beam(prompt.tokens, 0.0)]
         self._ended: list[_Beam] = []
+        self._least_length = len(prompt.tokens) + params.min_tokens
+
+    @property
+    def _may_end(self) -> bool:
+        return len(self.beams[0].tokens) >= self._least_length
+
+    def next_tokens(self) -> SamplingParams:
+        """Asks for a beam's likeliest next tokens, with spares for those that may not end it."""
+        count = 2 * self._params.beam_width + (0 if self._may_end else len(self._eos_tokens))
+        return SamplingParams(temperature=0, max_tokens=1, logprobs=count, detokenize=False)
 
     def extend(self, results: list[RequestOutput]) -> None:
         """`results` has each beam's most likely next tokens."""
@@ -38,7 +48,8 @@ class _Search:
             for token, entry in output.logprobs[0].items():
                 longer = _Beam([*beam.tokens, token], beam.logprob + entry.logprob)
                 longer.ended = token in self._eos_tokens
-                candidates.append(longer)
+                if self._may_end or not longer.ended:
+                    candidates.append(longer)
         self.beams = self._best([beam for beam in candidates if not beam.ended])
         self._ended = self._best(self._ended + [beam for beam in candidates if beam.ended])
         self.steps_left = self.steps_left - 1 if self._can_improve() else 0
@@ -74,9 +85,6 @@ def beam_search(
     progress: bool,
 ) -> list[BeamSearchOutput]:
     params = replace(params)  # Checks fields that were set after it was made.
-    next_tokens = SamplingParams(
-        temperature=0, max_tokens=1, logprobs=2 * params.beam_width, detokenize=False
-    )
     searches = [_Search(prompt, params, intake) for prompt in prompts]
     # As many at a time as fill a batch: the tails of more would push each other out of the cache.
     together = max(1, engine.scheduler.max_sequences // params.beam_width)
@@ -85,7 +93,9 @@ def beam_search(
             search for search in searches[first : first + together] if search.steps_left
         ]:
             requests = [
-                intake.request(Prompt(None, beam.tokens, search.salt), next_tokens, is_beam=True)
+                intake.request(
+                    Prompt(None, beam.tokens, search.salt), search.next_tokens(), is_beam=True
+                )
                 for search in active
                 for beam in search.beams
             ]
@@ -94,7 +104,8 @@ def beam_search(
                 search.extend([next(results) for _ in search.beams])
 
     def sequence(beam: _Beam) -> BeamSearchSequence:
-        text = tokenizer.decode(beam.tokens[: len(beam.tokens) - beam.ended])
+        hides_eos = beam.ended and not params.include_stop_str_in_output
+        text = tokenizer.decode(beam.tokens[:-1] if hides_eos else beam.tokens)
         return BeamSearchSequence(
             beam.tokens, text, beam.logprob, "stop" if beam.ended else "length"
         )

@@ -1,11 +1,12 @@
 """What a request asks for."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import KW_ONLY, dataclass, replace
 from typing import Any
 
 from forerun.errors import check_flag, check_float, check_int
 from forerun.sampling.structured import StructuredOutputsParams
+from forerun.sampling.vllm_forms import adapted_by, in_either_beam_order, without_vllm_fields
 
 GREEDY_BELOW = 1e-5
 
@@ -39,6 +40,7 @@ def _biases(values: object) -> dict[int, float]:
     return biases
 
 
+@adapted_by(without_vllm_fields)
 @dataclass(kw_only=True)
 class SamplingParams:
     """docs/api.md describes each field. A bad value raises a ValueError that names it."""
@@ -128,13 +130,19 @@ class SamplingParams:
         return replace(self)
 
 
+@adapted_by(in_either_beam_order)
 @dataclass
 class BeamSearchParams:
+    """These are the settings of a beam search. docs/api.md describes each field."""
+
     beam_width: int
     max_tokens: int
     ignore_eos: bool = False
     length_penalty: float = 1.0
-    temperature: float = field(default=0.0, kw_only=True)  # vLLM has it; only 0 is supported
+    _: KW_ONLY
+    temperature: float = 0.0  # vLLM has it; only 0 is supported.
+    include_stop_str_in_output: bool = False
+    min_tokens: int = 0
 
     def __post_init__(self) -> None:
         self.temperature = check_float("temperature", self.temperature, 0, 0)
@@ -142,3 +150,7 @@ class BeamSearchParams:
         self.max_tokens = check_int("max_tokens", self.max_tokens, 1)
         self.ignore_eos = check_flag("ignore_eos", self.ignore_eos)
         self.length_penalty = check_float("length_penalty", self.length_penalty, -32, 32)
+        self.include_stop_str_in_output = check_flag(
+            "include_stop_str_in_output", self.include_stop_str_in_output
+        )
+        self.min_tokens = check_int("min_tokens", self.min_tokens, 0, self.max_tokens)

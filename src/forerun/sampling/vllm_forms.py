@@ -1,0 +1,60 @@
+"""These adapters let the classes of parameters be called as vLLM's are, with no extra fields."""
+
+import warnings
+from collections.abc import Callable
+from functools import wraps
+from typing import Any, TypeVar
+
+from forerun.config.vllm_arguments import SAMPLING_ARGUMENTS, check_vllm_arguments
+
+Class = TypeVar("Class", bound=type[Any])
+Call = tuple[tuple[Any, ...], dict[str, Any]]  # the positional arguments, and the named ones
+# vLLM's BeamSearchParams takes these after beam_width, max_tokens and ignore_eos.
+VLLM_BEAM_ORDER = ("temperature", "length_penalty", "include_stop_str_in_output")
+
+
+def adapted_by(adapt: Callable[..., Call]) -> Callable[[Class], Class]:
+    """Makes a dataclass pass its constructor's arguments through `adapt` first."""
+
+    def decorate(cls: Class) -> Class:
+        initialize = cls.__init__
+
+        @wraps(initialize)
+        def adapted(self: Any, *values: Any, **named: Any) -> None:
+            values, named = adapt(*values, **named)
+            initialize(self, *values, **named)
+
+        cls.__init__ = adapted
+        return cls
+
+    return decorate
+
+
+def without_vllm_fields(*values: Any, **named: Any) -> Call:
+    """Checks and removes the fields that only vLLM's SamplingParams has."""
+    foreign = {name: named.pop(name) for name in SAMPLING_ARGUMENTS if name in named}
+    check_vllm_arguments(foreign, SAMPLING_ARGUMENTS)
+    return values, named
+
+
+def in_either_beam_order(*values: Any, **named: Any) -> Call:
+    """Reads the fourth positional argument, which is length_penalty here and temperature in vLLM.
+
+    A call follows vLLM's order if it gives length_penalty in another way, as a fifth or by name.
+    """
+    common, rest = values[:3], values[3:]
+    if len(rest) == 1 and "length_penalty" not in named:
+        if "temperature" not in named:
+            warnings.warn(
+                f"BeamSearchParams takes its fourth argument, {rest[0]!r}, as length_penalty, but "
+                "vLLM takes it as temperature; pass it by name",
+                stacklevel=3,
+            )
+        return values, named
+    if len(rest) > len(VLLM_BEAM_ORDER):
+        raise TypeError(f"BeamSearchParams takes at most 6 positional arguments, got {len(values)}")
+    for name, value in zip(VLLM_BEAM_ORDER, rest, strict=False):
+        if name in named:
+            raise TypeError(f"BeamSearchParams got multiple values for argument {name!r}")
+        named[name] = value
+    return common, named
