@@ -1,12 +1,16 @@
 import csv
 import json
+import shutil
 import subprocess
 import time
 import tracemalloc
+from pathlib import Path
 
+import numpy as np
 import pytest
 import tiny
 from ranks import FORERUN, mpiexec
+from safetensors.numpy import load_file, save_file
 
 from forerun import SamplingParams
 from forerun.batch import results
@@ -125,7 +129,14 @@ def test_an_output_of_anything_else_is_left_alone(job, tmp_path):
     source, output = write_rows(tmp_path / "in.jsonl", ["a", "b"]), tmp_path / "out.jsonl"
     job(source)
     whole = output.read_bytes()
-    for flags in (["--seed", 1], ["-q", "q4_0"], ["--chat"]):
+    for flags in (
+        ["--seed", 1],
+        ["-q", "q4_0"],
+        ["--chat"],
+        ["--backend", "eager"],
+        ["--max-model-len", 64],
+        ["--num-gpu-blocks-override", 4],
+    ):
         assert "line 1 is from another row, model or flags" in job(source, *flags)
     assert "line 2 is from another row" in job(write_rows(source, ["a", "c"]))
     assert "is the input too" in job(source, output="in.jsonl")
@@ -140,6 +151,203 @@ def test_other_defaults_are_another_job(job, llama, tmp_path):
     (folder / "generation_config.json").write_text('{"top_k": 2}')
     job(source := write_rows(tmp_path / "in.jsonl", ["a"]), model=folder)
     assert "another row, model" in job(source, "--generation-config", "vllm", model=folder)
+
+
+def edit_json(path, change):
+    content = json.loads(path.read_text())
+    change(content)
+    path.write_text(json.dumps(content, indent=3, sort_keys=True))
+
+
+def retrain_one_value(folder):
+    tensors = load_file(folder / "model.safetensors")
+    tensors["model.layers.1.mlp.up_proj.weight"][-1, -1] += 1
+    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+
+
+def add_tool_template(folder):
+    (folder / "chat_template.jinja").write_text(tiny.TEMPLATE)
+    (folder / "additional_chat_templates").mkdir()
+    (folder / "additional_chat_templates/tool_use.jinja").write_text("tools")
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        retrain_one_value,
+        add_tool_template,
+        ("config.json", lambda config: config["rope_parameters"].update(rope_theta=7.0)),
+        ("config.json", lambda config: config.update(rms_norm_eps=0.01)),
+        ("tokenizer.json", lambda each: each["pre_tokenizer"].update(add_prefix_space=True)),
+        ("tokenizer.json", lambda each: each["model"]["merges"].pop()),
+        ("tokenizer_config.json", lambda config: config.update(bos_token="</s>")),
+    ],
+)
+def test_a_changed_model_is_another_job(job, llama, tmp_path, change):
+    folder = tiny.copy_checkpoint(llama, tmp_path / "model")
+    first = job(write_rows(tmp_path / "in.jsonl", ["a"]), model=folder)
+    change(folder) if callable(change) else edit_json(folder / change[0], change[1])
+    assert "another row, model" in job(write_rows(tmp_path / "in.jsonl", ["a", "b"]), model=folder)
+    assert records(tmp_path / "out.jsonl") == first
+
+
+def test_a_copy_of_the_model_is_the_same_job(job, llama, tmp_path):
+    job(write_rows(tmp_path / "in.jsonl", ["a"]))
+    folder = tiny.copy_checkpoint(llama, tmp_path / "model", transformers_version="9")
+    for name in ("config.json", "tokenizer.json"):
+        edit_json(folder / name, lambda _: None)
+    assert len(job(write_rows(tmp_path / "in.jsonl", ["a", "b"]), model=folder)) == 2
+
+
+def fixed_model(folder):
+    """Returns a model whose weights and tokens depend on no random generator and no training."""
+    tiny.make_checkpoint(folder)
+    tiny.byte_tokenizer(corpus=[]).save(str(folder / "tokenizer.json"))
+    tensors = {
+        name: (np.arange(each.size, dtype="f").reshape(each.shape) % 37 - 18) / 64
+        for name, each in load_file(folder / "model.safetensors").items()
+    }
+    save_file(tensors, folder / "model.safetensors")
+    return folder
+
+
+def test_results_of_the_first_release_resume(job, tmp_path, caplog):
+    """Forerun 0.1.0 wrote results-0.1.0.jsonl, from this model and the first two of these rows."""
+    model, output = fixed_model(tmp_path / "model"), tmp_path / "out.jsonl"
+    rows = ["a", {"id": "b", "messages": [{"role": "user", "content": "b"}]}, "c", "d"]
+    released = shutil.copy(Path(__file__).with_name("results-0.1.0.jsonl"), output).read_bytes()
+    source = write_rows(tmp_path / "in.jsonl", rows[:3])
+    assert "another row, model" in job(source, "--seed", 1, model=model)
+    assert len(job(source, model=model)) == 3 and output.read_bytes().startswith(released)
+    assert len(job(write_rows(source, rows), model=model)) == 4
+    assert caplog.text.count("from an earlier version") == 1
+    edit_json(model / "config.json", lambda config: config.update(rms_norm_eps=0.01))
+    assert "line 3 is from another row, model" in job(source, model=model)
+
+
+@pytest.fixture
+def meddle(monkeypatch):
+    """Arranges for an action to run once, just after the result of a given row."""
+
+    def arrange(number, action):
+        add = results.Results.add
+
+        def meddling(self, entry, record):
+            add(self, entry, record)
+            if entry.number == number:
+                monkeypatch.setattr(results.Results, "add", add)
+                action()
+
+        monkeypatch.setattr(results.Results, "add", meddling)
+
+    return arrange
+
+
+LONG_ROWS = [{"prompt": f"row {number}", "id": "x" * 4000} for number in range(12)]  # past a buffer
+ONE_BY_ONE = ("--max-num-seqs", 1)
+
+
+@pytest.mark.parametrize("number", [1, 11])
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda path: path.write_text(""),
+        lambda path: path.unlink(),
+        lambda path: path.write_text(path.read_text().replace("row", "cow")),
+        lambda path: write_rows(path.with_name("new"), ["a"] * 20).replace(path),
+    ],
+)
+def test_an_input_that_changes_during_the_job(job, meddle, tmp_path, number, change):
+    source = write_rows(tmp_path / "in.jsonl", LONG_ROWS)
+    meddle(number, lambda: change(source))
+    assert "changed during the job" in job(source, *ONE_BY_ONE)
+    assert job(write_rows(source, LONG_ROWS)) == job(source, output="undisturbed.jsonl")
+
+
+def test_rows_appended_during_the_job_are_answered(job, meddle, tmp_path):
+    source = write_rows(tmp_path / "in.jsonl", LONG_ROWS[:5])
+    meddle(4, lambda: write_rows(source, LONG_ROWS))
+    assert job(source, *ONE_BY_ONE) == job(source, output="undisturbed.jsonl")
+
+
+@pytest.mark.parametrize("number", [1, 3])
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda path: path.write_text(""),
+        lambda path: path.unlink(),
+        lambda path: shutil.copy(path, path.with_name("new")).replace(path),
+    ],
+)
+def test_an_output_that_changes_during_the_job(job, meddle, tmp_path, number, change):
+    source = write_rows(tmp_path / "in.jsonl", ["a"] * 4)
+    meddle(number, lambda: change(tmp_path / "out.jsonl"))
+    assert "during the job" in job(source, *ONE_BY_ONE)
+    assert job(source) == job(source, output="undisturbed.jsonl")
+
+
+CHAT, COMPLETION = "/v1/chat/completions", "/v1/completions"
+HELLO = [{"role": "user", "content": "the weir"}]
+
+
+def openai_rows(path, requests):
+    rows = [
+        {"custom_id": f"row-{number}", "method": "POST", "url": url, "body": {"seed": 3} | body}
+        for number, (url, body) in enumerate(requests)
+    ]
+    return write_rows(path, rows)
+
+
+def test_openai_rows(job, llm, tmp_path):
+    def params(**fields):
+        return SamplingParams(**{"seed": 3, "max_tokens": 6} | fields)
+
+    schema = {"enum": ["heron", "otter"]}
+    format = {"type": "json_schema", "json_schema": {"name": "a", "schema": schema}}
+    developer, system = ([{"role": r, "content": "hush"}, *HELLO] for r in ("developer", "system"))
+    bare = tiny.ids(llm.get_tokenizer().encode("the", add_special_tokens=False))
+    cases = [
+        (CHAT, {"messages": HELLO, "max_completion_tokens": 2, "model": "any", "stop": None}),
+        (CHAT, {"messages": developer, "logprobs": True, "top_logprobs": 2, "n": 2}),
+        (CHAT, {"messages": HELLO, "response_format": format, "logprobs": False}),
+        (CHAT, {"messages": HELLO, "add_generation_prompt": False, "tools": []}),
+        (COMPLETION, {"prompt": ["the"], "logprobs": 1, "echo": False, "stop": ""}),
+        (COMPLETION, {"prompt": [4, 5], "logit_bias": {"9": 100}}),
+        (COMPLETION, {"prompt": "the", "add_special_tokens": False}),
+    ]
+    expected = [
+        llm.chat(HELLO, params(max_tokens=2)),
+        llm.chat(system, params(logprobs=2, n=2)),
+        llm.chat(HELLO, params(structured_outputs={"json": schema})),
+        llm.chat(HELLO, params(), add_generation_prompt=False),
+        llm.generate("the", params(logprobs=1)),
+        llm.generate(tiny.ids([4, 5]), params(logit_bias={9: 100})),
+        llm.generate(bare, params()),
+    ]
+    found = job(openai_rows(tmp_path / "in.jsonl", cases), "--chat")
+    for number, (record, (result,)) in enumerate(zip(found, expected, strict=True)):
+        assert record["id"] == f"row-{number}"
+        assert record["prompt_tokens"] == len(result.prompt_token_ids)
+        for ours, theirs in zip(record["outputs"], result.outputs, strict=True):
+            assert ours["token_ids"] == theirs.token_ids
+            assert list(map(len, ours.get("logprobs", []))) == list(map(len, theirs.logprobs or []))
+
+
+def test_openai_rows_that_cannot_be_honoured(job, tmp_path):
+    faults = {
+        "url must be": ("/v1/embeddings", {"input": "a"}),
+        "needs messages": (CHAT, {"prompt": "a"}),
+        "needs a prompt": (COMPLETION, {"messages": HELLO}),
+        "has 2 prompts": (COMPLETION, {"prompt": ["a", "b"]}),
+        "suffix is not supported": (COMPLETION, {"prompt": "a", "suffix": "b"}),
+        "tool_choice must be": (CHAT, {"messages": HELLO, "tool_choice": "required"}),
+        "needs logprobs": (CHAT, {"messages": HELLO, "top_logprobs": 2}),
+        "response_format must be": (CHAT, {"messages": HELLO, "response_format": {"type": "xml"}}),
+        "an object without": (CHAT, {"messages": HELLO, "chat_template_kwargs": {"tools": 1}}),
+    }
+    found = job(openai_rows(tmp_path / "in.jsonl", faults.values()))
+    for record, message in zip(found, faults, strict=True):
+        assert message in record["error"]
 
 
 def test_numbers_as_tables_save_them(job, tmp_path):

@@ -9,7 +9,9 @@ from dataclasses import asdict, fields
 from functools import cache
 from typing import Any, NamedTuple
 
-from forerun.engine.request import Request
+from forerun.batch.openai_rows import COMPLETION_TOKENS, plain_row
+from forerun.engine.request import Prompt, Request
+from forerun.errors import check_flag
 from forerun.files import parse_json
 from forerun.llm import LLM
 from forerun.outputs import RequestOutput
@@ -17,12 +19,15 @@ from forerun.rows import PROMPT_COLUMNS, Cell, Row
 from forerun.sampling.params import SamplingParams
 
 Record = dict[str, Any]
-FORMAT_VERSION = 1
 SAMPLING_KEYS = frozenset(field.name for field in fields(SamplingParams))
 FRACTIONS = frozenset(f.name for f in fields(SamplingParams) if isinstance(f.default, float))
 TEXTS = ("stop", "bad_words")  # These are never read as numbers.
 OPENAI_KEYS = {"max_completion_tokens": "max_tokens", "response_format": "structured_outputs"}
-OTHER_KEYS = PROMPT_COLUMNS | {"id", "custom_id", "system", "tools", "sampling_params", "category"}
+CHAT_SWITCHES = ("add_generation_prompt", "continue_final_message")
+OTHER_KEYS = PROMPT_COLUMNS | {"id", "custom_id", "sampling_params", "category"}
+OTHER_KEYS |= {"system", "tools", "chat_template_kwargs", "add_special_tokens", *CHAT_SWITCHES}
+# A row's chat_template_kwargs may not replace these. With the first, it could name a file.
+RESERVED_VARIABLES = ("chat_template", "tools", "messages", *CHAT_SWITCHES)
 
 
 class Settings(NamedTuple):
@@ -39,17 +44,13 @@ class Entry(NamedTuple):
     number: int  # from 0
     row: Row
 
-    def heading(self, job: str) -> Record:
-        """The fingerprint tells, on resuming, whether a record is of this row and this job."""
+    @property
+    def id(self) -> int | str | None:
+        """The name that the row gives itself, which its result repeats."""
         given = self.row.value if isinstance(self.row.value, dict) else {}
-        digest = hashlib.sha256(json.dumps([job, self.number, self.row.value]).encode()).hexdigest()
         name = given.get("id", given.get("custom_id"))
         is_plain = type(name) is int or isinstance(name, str)
-        return {
-            "index": self.number,
-            "id": name if is_plain or name is None else json.dumps(name),
-            "fingerprint": f"{FORMAT_VERSION}:{digest[:12]}",
-        }
+        return name if is_plain or name is None else json.dumps(name)
 
 
 @cache
@@ -88,47 +89,85 @@ def _setting(key: str, value: Any) -> Any:
 
 
 def request_of(llm: LLM, entry: Entry, settings: Settings) -> Request:
-    """Raises ValueError for a bad row."""
+    """Returns the request that a row makes, or raises a ValueError for a bad row."""
     if entry.row.fault:
         raise ValueError(entry.row.fault)
-    value, intake = entry.row.value, llm._parts.intake
+    value = entry.row.value
     row = {"prompt": value} if isinstance(value, str) else value
-    if not isinstance(row, dict) or not PROMPT_COLUMNS.intersection(row):
-        raise ValueError('a row must be a string, or have a "prompt" or "messages"')
+    if not isinstance(row, dict) or not (PROMPT_COLUMNS.intersection(row) or "body" in row):
+        raise ValueError('a row must be a string, or have a "prompt", "messages" or a "body"')
     row = {key: each for key, each in row.items() if each is not None}
+    if "body" in row and not PROMPT_COLUMNS.intersection(row):
+        for key in row.keys() - {"id", "custom_id", "method", "url", "body"}:
+            _ignore(key)
+        row = plain_row(row, row["body"])
+        if "messages" not in row:  # Its URL asks for a plain completion, whatever the flags say.
+            sampling = {"max_tokens": COMPLETION_TOKENS, **settings.sampling}
+            settings = settings._replace(sampling=sampling, is_chat=False, system=None)
     for theirs, ours in OPENAI_KEYS.items():
         if theirs in row:  # To ignore it would change the answer.
             raise ValueError(f"{theirs} is {ours} in a batch job")
     for key in row.keys() - SAMPLING_KEYS - OTHER_KEYS:
         _ignore(key)
+    params = _params(llm, row, entry.number, settings)
+    return llm._parts.intake.request(_prompt(llm, row, settings), params)
+
+
+def _params(llm: LLM, row: Record, number: int, settings: Settings) -> SamplingParams:
+    """Returns the row's own values, over the flags, over the model's defaults."""
     nested = _meaning("sampling_params", row.get("sampling_params", {}))
     if not isinstance(nested, dict) or nested.keys() - SAMPLING_KEYS:
         raise ValueError(f"sampling_params must hold fields of SamplingParams, got {nested!r:.80}")
     own = {key: _setting(key, row[key]) for key in SAMPLING_KEYS.intersection(row)} | nested
     if own.get("seed", -1) in (None, -1):
-        digest = hashlib.sha256(f"{settings.seed} {entry.number}".encode()).digest()
+        digest = hashlib.sha256(f"{settings.seed} {number}".encode()).digest()
         own["seed"] = int.from_bytes(digest[:8], "little")
-    params = SamplingParams(
-        **{**intake.model_defaults, "max_tokens": None, **settings.sampling, **own}
-    )
+    defaults = llm._parts.intake.model_defaults
+    return SamplingParams(**{**defaults, "max_tokens": None, **settings.sampling, **own})
 
+
+def _prompt(llm: LLM, row: Record, settings: Settings) -> Prompt:
+    _, intake, tokenizer = llm._parts
     messages, system = _meaning("messages", row.get("messages")), row.get("system", settings.system)
     if messages is None and "prompt_token_ids" in row:
         ids = _meaning("prompt_token_ids", row["prompt_token_ids"])
-        return intake.request(intake.prompt({"prompt_token_ids": ids}), params)
+        return intake.prompt({"prompt_token_ids": ids})
+    text = row.get("prompt")
     if messages is None and not (settings.is_chat or system):
-        return intake.request(intake.prompt(row.get("prompt")), params)
+        if isinstance(text, str) and not _switch(row, "add_special_tokens", True):
+            return Prompt(text, tokenizer.encode(text, add_special_tokens=False))
+        return intake.prompt(text)
     if messages is None:
-        if not row.get("prompt"):
+        if not text:
             raise ValueError("the prompt is empty")
-        messages = [{"role": "user", "content": row["prompt"]}]
-    first = messages[0] if isinstance(messages, list) and messages else None
-    if system and isinstance(first, dict) and first.get("role") != "system":
-        messages = [{"role": "system", "content": system}, *messages]
-    tools, variables = _meaning("tools", row.get("tools")), settings.template_variables
-    return intake.request(
-        llm._chat_prompt(messages, tools=tools, chat_template_kwargs=variables), params
+        messages = [{"role": "user", "content": text}]
+    if isinstance(messages, list):
+        messages = [_for_template(each, tokenizer.chat_template or "") for each in messages]
+        first = messages[0] if messages else None
+        if system and isinstance(first, dict) and first.get("role") != "system":
+            messages = [{"role": "system", "content": system}, *messages]
+    variables = _meaning("chat_template_kwargs", row.get("chat_template_kwargs", {}))
+    if not isinstance(variables, dict) or variables.keys() & RESERVED_VARIABLES:
+        raise ValueError(
+            f"chat_template_kwargs must be an object without {', '.join(RESERVED_VARIABLES)}"
+        )
+    return llm._chat_prompt(
+        messages,
+        add_generation_prompt=_switch(row, "add_generation_prompt", True),
+        continue_final_message=_switch(row, "continue_final_message", False),
+        tools=_meaning("tools", row.get("tools")),
+        chat_template_kwargs={**(settings.template_variables or {}), **variables},
     )
+
+
+def _switch(row: Record, key: str, default: bool) -> bool:
+    return check_flag(key, _setting(key, row.get(key, default)))
+
+
+def _for_template(message: Any, template: str) -> Any:
+    """Gives OpenAI's developer the role of the system, unless the template knows that role."""
+    is_developer = isinstance(message, dict) and message.get("role") == "developer"
+    return message | {"role": "system"} if is_developer and "developer" not in template else message
 
 
 def record_of(result: RequestOutput) -> Record:

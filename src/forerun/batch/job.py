@@ -1,61 +1,48 @@
 """Streams rows to the workers, and their results to the output."""
 
-import hashlib
-import json
 from collections.abc import Callable, Iterator
 from contextlib import closing
 from pathlib import Path
 
 from tqdm import tqdm
 
-from forerun.batch.entries import Entry, Settings
+from forerun import __version__
+from forerun.batch.entries import Entry, Record, Settings
+from forerun.batch.fingerprints import Fingerprints, describe_job
 from forerun.batch.results import Results
+from forerun.batch.source import Source
 from forerun.batch.workers import RemoteWorker, Worker, work_for_first_rank
 from forerun.files import check_output
 from forerun.llm import LLM
-from forerun.parallel.identity import describe
 from forerun.parallel.world import World, patiently
-from forerun.rows import read_rows
 
 # How far past a slow row others may run, in batches. It bounds the memory, and what a kill costs.
 LEAD = 8
 
 
-def count_rows(source: Path, output: Path) -> int:
-    """Raises, before any long work, what would end the job."""
+def _open_source(path: Path, output: Path) -> Source:
+    """Reads the input through, so that what would end the job shows before any long work."""
     check_output(output)
-    total = sum(1 for _ in read_rows(source))
-    if not total:
-        raise ValueError(f"{source} has no rows")
-    if output.exists() and output.samefile(source):
+    source = Source(path)
+    if output.exists() and output.samefile(path):
         raise ValueError(f"{output} is the input too")
-    return total
-
-
-def _description(llm: LLM, settings: Settings) -> dict[str, object]:
-    engine, intake, tokenizer = llm._parts
-    vocabulary = json.dumps(sorted(tokenizer.get_vocab().items()))
-    return describe(engine.runner.model, engine.runner.config) | {
-        "flags": json.dumps(settings, sort_keys=True),
-        "chat template": tokenizer.chat_template,
-        "tokenizer": hashlib.sha256(vocabulary.encode()).hexdigest(),
-        "generation config": [intake.model_defaults, sorted(intake.eos_tokens)],
-    }
+    return source
 
 
 def run_job(
-    load: Callable[[], LLM], source: Path, output: Path, settings: Settings, world: World | None
+    load: Callable[[], LLM], path: Path, output: Path, settings: Settings, world: World | None
 ) -> Results | None:
     """With a `world`, all its ranks call this, and only the first reads, writes and returns."""
     if world is None:
-        total, llm = count_rows(source, output), load()
-        return _lead(llm, source, output, total, settings, _description(llm, settings), [])
-    total = world.together(lambda: 0 if world.rank else count_rows(source, output))
+        own_source, llm = _open_source(path, output), load()
+        fingerprints = Fingerprints(llm, settings, describe_job(llm, settings))
+        return _lead(llm, own_source, Results(output, fingerprints), settings, [])
+    source = world.together(lambda: None if world.rank else _open_source(path, output))
     llm = world.together(load)
+    description = world.together(lambda: describe_job(llm, settings))
     context = {"context, as its memory limits it": llm._parts.intake.max_model_len}
-    description = _description(llm, settings)
-    world.require_same(description | context)
-    if world.rank:
+    world.require_same({"version of Forerun": __version__} | description | context)
+    if source is None:
         try:
             work_for_first_rank(world, Worker(llm, settings))
         except BaseException:
@@ -63,42 +50,47 @@ def run_job(
         return None
     others = [RemoteWorker(world, rank) for rank in range(1, world.size)]
     try:
-        return _lead(llm, source, output, total, settings, description, others)
+        results = Results(output, Fingerprints(llm, settings, description))
+        return _lead(llm, source, results, settings, others)
     finally:
         for each in others:
             each.dismiss()
 
 
 def _lead(
-    llm: LLM,
-    source: Path,
-    output: Path,
-    total: int,
-    settings: Settings,
-    description: dict[str, object],
-    others: list[RemoteWorker],
+    llm: LLM, source: Source, results: Results, settings: Settings, others: list[RemoteWorker]
 ) -> Results:
-    about = dict(description)
-    del about["version of Forerun"], about["model's config"]  # An upgrade may change either.
-    job = hashlib.sha256(json.dumps(about).encode()).hexdigest()
-    entries: Iterator[Entry] = (Entry(*each) for each in enumerate(read_rows(source)))
+    """Answers the rows that the output lacks, and then any that were appended meanwhile."""
     own, batch = Worker(llm, settings), llm._parts.engine.scheduler.max_sequences
-    workers: list[Worker | RemoteWorker] = [own, *others]
-    with closing(Results(output, job)) as results:
-        results.resume(entries)
-        given, entry = results.count, next(entries, None)
-        with tqdm(desc="Generating", total=total, initial=given, unit="row", delay=1) as progress:
-            while entry or results.count < given:
-                while entry and given - results.count < LEAD * batch * len(workers):
-                    idlest = min(workers, key=lambda worker: worker.load)
-                    if idlest.load > batch:
-                        break
-                    idlest.give(entry)
-                    given, entry = given + 1, next(entries, None)
-                if not own.load:
-                    patiently(lambda: any(each.has_news() for each in others))
-                for worker in workers:
-                    for finished in worker.advance():
-                        results.add(*finished)
-                        progress.update()
+    with closing(results):
+        results.resume(source.entries())
+        with tqdm(desc="Generating", initial=results.count, unit="row", delay=1) as progress:
+            while results.count < len(source):
+                progress.total = len(source)
+                for finished in _answers(
+                    source.entries(results.count), results, own, others, batch
+                ):
+                    results.add(*finished)
+                    progress.update()
+                source.read_again()
+        results.check()
     return results
+
+
+def _answers(
+    entries: Iterator[Entry], results: Results, own: Worker, others: list[RemoteWorker], batch: int
+) -> Iterator[tuple[Entry, Record]]:
+    """Keeps every worker busy, and yields the records as they finish."""
+    workers: list[Worker | RemoteWorker] = [own, *others]
+    given, entry = results.count, next(entries, None)
+    while entry or results.count < given:
+        while entry and given - results.count < LEAD * batch * len(workers):
+            idlest = min(workers, key=lambda worker: worker.load)
+            if idlest.load > batch:
+                break
+            idlest.give(entry)
+            given, entry = given + 1, next(entries, None)
+        if not own.load:
+            patiently(lambda: any(each.has_news() for each in others))
+        for worker in workers:
+            yield from worker.advance()

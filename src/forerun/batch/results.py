@@ -1,12 +1,14 @@
 """A job's output: a line for each row, in the input's order. The file is its own checkpoint."""
 
 import json
+import logging
 import os
 import time
 from collections.abc import Iterator
 from pathlib import Path
 
 from forerun.batch.entries import Entry, Record
+from forerun.batch.fingerprints import VERSION, Fingerprints
 from forerun.files import check_output, claim
 
 SYNC_SECONDS = 5
@@ -14,12 +16,13 @@ OPENING = b'{"index": '
 
 
 class Results:
-    def __init__(self, path: Path, job: str) -> None:
+    def __init__(self, path: Path, fingerprints: Fingerprints) -> None:
         check_output(path)
-        self._path, self._job, self._synced = path, job, time.monotonic()
+        self._path, self._fingerprints, self._synced = path, fingerprints, time.monotonic()
         self._file = path.open("a+b")
         self._waiting: dict[int, Record] = {}  # for an earlier row
         self.count = self.failures = 0
+        self._size = 0  # the bytes of those `count` lines
         if not claim(self._file, path):
             self._file.close()
             raise OSError(f"another process is writing {path}")
@@ -27,7 +30,7 @@ class Results:
     def resume(self, entries: Iterator[Entry]) -> None:
         """Takes from `entries` those that the file has, and drops a line that a kill cut short."""
         self._file.seek(0)
-        end = 0
+        version = None
         for line in self._file:
             if not line.endswith(b"\n") and OPENING.startswith(line[: len(OPENING)]):
                 break
@@ -40,21 +43,32 @@ class Results:
                     "Choose another output."
                 ) from None
             entry = next(entries, None)
-            if entry is None or entry.heading(self._job)["fingerprint"] != found:
+            version = entry and self._fingerprints.version_of(found, entry)
+            if not version:
                 raise ValueError(
                     f"{self._path}, line {self.count + 1} is from another row, model or flags. "
                     "Repeat that job's arguments, or choose another output."
                 )
-            end, self.count = end + len(line), self.count + 1
+            self._size, self.count = self._size + len(line), self.count + 1
             self.failures += "error" in record
-        self._file.truncate(end)
+        self._file.truncate(self._size)
+        if version and version < VERSION:
+            logging.getLogger("forerun").warning(
+                "%s is from an earlier version of Forerun, which recorded less about the model. "
+                "If the model has changed since, choose another output.",
+                self._path,
+            )
 
     def add(self, entry: Entry, record: Record) -> None:
-        self._waiting[entry.number] = entry.heading(self._job) | record
+        """Writes a result, once those of all earlier rows are written."""
+        fingerprint = self._fingerprints.of(entry)
+        heading = {"index": entry.number, "id": entry.id, "fingerprint": fingerprint}
+        self._waiting[entry.number] = heading | record
         while ready := self._waiting.pop(self.count, None):
-            text = json.dumps(ready, ensure_ascii=False)
+            self.check()
+            line = json.dumps(ready, ensure_ascii=False).encode(errors="backslashreplace") + b"\n"
             try:
-                self._file.write(text.encode(errors="backslashreplace") + b"\n")
+                self._size += self._file.write(line)
                 self._file.flush()
             except OSError as error:
                 raise OSError(
@@ -65,6 +79,16 @@ class Results:
         if time.monotonic() - self._synced > SYNC_SECONDS:
             os.fsync(self._file.fileno())
             self._synced = time.monotonic()
+
+    def check(self) -> None:
+        """Raises unless the path still names the open file, and that has just what was written."""
+        status = os.fstat(self._file.fileno())
+        is_named = self._path.exists() and os.path.samestat(status, self._path.stat())
+        if not is_named or status.st_size != self._size:
+            raise OSError(
+                f"the output {self._path} was {'changed' if is_named else 'deleted or replaced'} "
+                "during the job. The same command answers the rows that it lacks."
+            )
 
     def close(self) -> None:
         os.fsync(self._file.fileno())
