@@ -22,8 +22,6 @@ def test_every_argument_and_field_is_a_flag():
     assert arguments - {*flags.MODEL_FLAGS, *flags.SPECULATION_FLAGS} == {
         "model",
         "seed",
-        "compilation_config",  # as --custom-ops
-        "attention_config",  # as --attention-backend
         "vllm_arguments",
     }
 

@@ -7,6 +7,7 @@ from pathlib import Path
 from forerun.checkpoints.packed import LAYOUT_VERSION, SUFFIX
 from forerun.checkpoints.source import fingerprint_of
 from forerun.checkpoints.stamp import Stamp
+from forerun.cli.terminal import print_out
 from forerun.files import claim
 from forerun.machine import cache_folder, format_bytes
 
@@ -44,6 +45,8 @@ def run(args: argparse.Namespace) -> int:
             freed, state = freed + size, f"removed{state and ': '}{state}"
         else:
             kept += size
-        print(f"{format_bytes(size):>9}  {path.name}  {state}".rstrip())
-    print(f"{folder} holds {format_bytes(kept)}{f'; freed {format_bytes(freed)}' * bool(freed)}")
+        print_out(f"{format_bytes(size):>9}  {path.name}  {state}".rstrip())
+    print_out(
+        f"{folder} holds {format_bytes(kept)}{f'; freed {format_bytes(freed)}' * bool(freed)}"
+    )
     return 0

@@ -2,10 +2,10 @@
 
 import argparse
 import sys
-from contextlib import suppress
 
 from forerun.cli import flags
 from forerun.cli.reply import Reply
+from forerun.cli.terminal import print_err
 from forerun.llm import LLM
 from forerun.sampling.params import SamplingParams
 
@@ -53,6 +53,16 @@ class Conversation:
         return turns
 
 
+def _enable_line_editing() -> None:
+    """Gives input() editing and history, and makes pasted lines one message."""
+    try:
+        import readline
+    except ImportError:
+        return
+    if "libedit" not in (readline.__doc__ or ""):  # Only GNU's library has the setting.
+        readline.parse_and_bind("set enable-bracketed-paste on")  # Python switches it off.
+
+
 def run(args: argparse.Namespace) -> int:
     if flags.sampling_params(args).n != 1 or args.detokenize is False:
         raise ValueError("a chat has one reply, as text: leave out -n and --no-detokenize")
@@ -63,8 +73,7 @@ def run(args: argparse.Namespace) -> int:
     conversation.tokens([{"role": "user", "content": "Hello"}])  # A bad template fails now.
     interactive = sys.stdin.isatty()
     if interactive:
-        with suppress(ImportError):
-            import readline  # noqa: F401  Importing it gives input() editing and history.
+        _enable_line_editing()
         print(__doc__, file=sys.stderr)
     while True:
         try:
@@ -86,4 +95,4 @@ def run(args: argparse.Namespace) -> int:
             except ValueError as error:
                 if not interactive:
                     raise
-                print(f"forerun: error: {error}", file=sys.stderr)
+                print_err(f"forerun: error: {error}")

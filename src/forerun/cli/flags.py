@@ -5,44 +5,13 @@ import json
 import os
 import re
 from collections.abc import Callable, Mapping
+from fractions import Fraction
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any
 
 from forerun.llm import LLM
 from forerun.parallel.launcher import launched
 from forerun.sampling.params import SamplingParams
-
-
-class Parser(argparse.ArgumentParser):
-    def __init__(self, **options: Any) -> None:
-        # An abbreviation that works today would break when a later flag begins the same way.
-        super().__init__(**options, allow_abbrev=False)
-
-    def parse_intermixed_args(self, args: Any = None, namespace: Any = None) -> Any:
-        """Takes underscores in a flag's name for dashes."""
-        end = args.index("--") if "--" in args else len(args)
-        dashed = [
-            re.sub(r"^--[\w-]+(?==|$)", lambda m: m[0].replace("_", "-"), a) for a in args[:end]
-        ]
-        return super().parse_intermixed_args(_join_custom_ops(dashed) + args[end:], namespace)
-
-    def error(self, message: str) -> NoReturn:
-        self.exit(2, f"forerun: error: {message} (see `{self.prog} --help`)\n")
-
-
-def _join_custom_ops(words: list[str]) -> list[str]:
-    """Its value may be several words, and argparse would take -RMSNorm for a flag."""
-    joined: list[str] = []
-    for word in words:
-        if joined[-1:] == ["--custom-ops"] and not word.startswith("--"):
-            joined[-1] += f"={word}"
-        elif "".join(joined[-1:]).startswith("--custom-ops=") and re.fullmatch(
-            r"[+-][A-Za-z]\w\w+|all|none", word
-        ):
-            joined[-1] += f" {word}"
-        else:
-            joined.append(word)
-    return joined
 
 
 def json_object(text: str) -> dict[str, Any]:
@@ -72,6 +41,28 @@ def positive(text: str) -> int:
     return int(text)
 
 
+def size(text: str) -> int:
+    """Reads an integer that may have vLLM's suffixes: 8k is 8,000, and 8K is 8,192."""
+    if match := re.fullmatch(r"(\d+(?:\.\d+)?)([kmgt])|(\d+)([KMGT])", text.strip()):
+        number, suffix = filter(None, match.groups())
+        base = 1000 if suffix.islower() else 1024
+        return int(Fraction(number) * base ** ("kmgt".index(suffix.lower()) + 1))
+    try:
+        return int(text)
+    except ValueError:
+        message = f"{text!r:.80} is not a number such as 8000, 8k (8,000) or 8K (8,192)"
+        raise argparse.ArgumentTypeError(message) from None
+
+
+def size_or_auto(text: str) -> int:
+    """Reads auto as -1, which is vLLM's way to ask for whatever fits."""
+    return -1 if text.strip().lower() == "auto" else size(text)
+
+
+def json_object_or_level(text: str) -> dict[str, Any]:
+    return {"level": int(text)} if text.isdecimal() else json_object(text)
+
+
 # By name: how to parse the value (`bool` for a switch, `list` for a repeated flag), and the help.
 Flags = Mapping[str, tuple[Callable[[str], Any], str]]
 
@@ -84,12 +75,12 @@ MODEL_FLAGS: Flags = {
     "dtype": (str, "weight storage: auto, float16, bfloat16 or float32"),
     "quantization": (str, "q8_0 or q4_0; without it, the weights stay as stored"),
     "load_format": (str, "dummy fills the weights at random, and needs only a config"),
-    "max_model_len": (int, "the most tokens of a prompt and its output"),
+    "max_model_len": (size_or_auto, "the most tokens of a prompt and its output, as 8192 or 8K"),
     "max_num_seqs": (int, "the most sequences in a step"),
-    "max_num_batched_tokens": (int, "the most tokens in a step"),
+    "max_num_batched_tokens": (size, "the most tokens in a step"),
     "block_size": (int, "tokens in a page of the cache, a multiple of 16"),
     "num_gpu_blocks_override": (int, "pages in the cache"),
-    "kv_cache_memory_bytes": (int, "the size of the cache"),
+    "kv_cache_memory_bytes": (size, "the size of the cache, such as 2G"),
     "enable_prefix_caching": (bool, "reuse the pages of earlier prompts (on by default)"),
     "generation_config": (str, "vllm ignores the model's sampling defaults"),
     "tensor_parallel_size": (int, "ranks that share the model; under mpiexec, all of them"),
@@ -99,6 +90,8 @@ MODEL_FLAGS: Flags = {
     "enforce_eager": (bool, "run op by op, and not as one kernel"),
     "custom_ops": (str, "the ops that run on tuned kernels: all, none, +RMSNorm, all -RMSNorm"),
     "attention_backend": (str, "CPU, EAGER, TRITON or a plug-in's name"),
+    "compilation_config": (json_object_or_level, argparse.SUPPRESS),
+    "attention_config": (json_object, argparse.SUPPRESS),
     "num_threads": (int, "by default, the cores that this process may use"),
     "dump_plan": (str, "a folder that gets each plan as JSON"),
 }
@@ -151,6 +144,8 @@ def add_group(parser: argparse.ArgumentParser, title: str, flags: Flags) -> None
             options = {"action": argparse.BooleanOptionalAction}
         elif kind is list:
             options = {"action": "append", "metavar": "TEXT"}
+        elif name == "hf_token":  # As in vLLM, the bare flag asks for the saved token.
+            options |= {"nargs": "?", "const": True}
         spellings = [*SHORT_FLAGS.get(name, []), "--" + name.replace("_", "-")]
         group.add_argument(*spellings, dest=name, help=description, **options)
 
@@ -189,14 +184,15 @@ def speculative_config(args: argparse.Namespace, default: str = "none") -> dict[
 
 
 def model_arguments(args: argparse.Namespace) -> dict[str, Any]:
-    """For `LLM`."""
+    """Returns the arguments of `LLM` that the model's flags give."""
     arguments = {"model": args.model} | given(args, MODEL_FLAGS)
     if (ranks := launched()[0]) > 1:
         arguments.setdefault("tensor_parallel_size", ranks)
     if "custom_ops" in arguments:
-        arguments["compilation_config"] = {"custom_ops": arguments.pop("custom_ops")}
-    if "attention_backend" in arguments:
-        arguments["attention_config"] = {"backend": arguments.pop("attention_backend")}
+        compilation = arguments.get("compilation_config", {})
+        if "custom_ops" in compilation:
+            raise ValueError("give custom_ops in --custom-ops or in --compilation-config, not both")
+        arguments["compilation_config"] = compilation | {"custom_ops": arguments.pop("custom_ops")}
     return arguments
 
 

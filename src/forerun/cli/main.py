@@ -1,6 +1,7 @@
 """Parses the command line, and turns a failure into one line and a status."""
 
 import argparse
+import errno
 import io
 import logging
 import os
@@ -23,8 +24,11 @@ from forerun.cli import (
     quantize,
     serve,
     train_speculator,
+    vllm_flags,
 )
-from forerun.cli.flags import Parser, model_arguments
+from forerun.cli.flags import model_arguments
+from forerun.cli.parser import Parser
+from forerun.cli.terminal import LogFormatter, print_err
 from forerun.files import check_output
 from forerun.llm import LLM
 from forerun.parallel.launcher import launched
@@ -83,20 +87,39 @@ def _follow(command: str, args: argparse.Namespace) -> int:
     return 0
 
 
+def _start_logging() -> None:
+    handler = logging.StreamHandler()
+    handler.setFormatter(LogFormatter("%(name)s: %(message)s"))
+    logging.basicConfig(handlers=[handler])
+    logging.getLogger("forerun").setLevel(logging.INFO)
+
+
+def _cause(error: Exception) -> str:
+    """Returns the error's message. When an allocation fails, that is empty or says too little."""
+    if isinstance(error, MemoryError) or getattr(error, "errno", None) == errno.ENOMEM:
+        detail = f" ({error})" if str(error) else ""
+        return (
+            f"memory ran out{detail}. Shorten the longest input, lower --max-model-len, "
+            "--max-num-seqs or --kv-cache-memory-bytes, or quantize with -q"
+        )
+    return str(error) or type(error).__name__
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     words = list(sys.argv[1:] if argv is None else argv)
     parser, commands = build_parser()
     if not words or words[0] not in commands:
         parser.parse_args(words or ["--help"])  # Prints help, the version or an error, and exits.
+    vllm_flags.add(commands[words[0]], words[0])
     # Only this kind of parsing lets a prompt follow the flags, and it cannot have subcommands.
     args = commands[words[0]].parse_intermixed_args(words[1:])
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # A model writes any character.
-    logging.basicConfig(format="%(name)s: %(message)s")
-    logging.getLogger("forerun").setLevel(logging.INFO)
+    _start_logging()
     try:
         if launched()[1] and not getattr(args, "data_parallel", False):
             return _follow(words[0], args)
+        vllm_flags.check(args, words[0])
         with _profiling(getattr(args, "profile", None)) as args.recorder:
             status: int = COMMANDS[words[0]].run(args)
         return status
@@ -110,7 +133,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     except (ValueError, OSError, ImportError, MemoryError) as error:
         if os.environ.get("FORERUN_TRACEBACK"):
             raise
-        print(f"forerun: error: {error}", file=sys.stderr)
+        print_err(f"forerun: error: {_cause(error)}")
         if launched()[0] > 1 and "mpi4py.MPI" not in sys.modules and "tensor_parallel_size" in args:
             with suppress(ImportError):  # A launcher takes no note of a rank that never joined.
                 import_mpi().COMM_WORLD.Abort(1)

@@ -4,6 +4,7 @@ import sys
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 
+from forerun.cli.terminal import escaped
 from forerun.outputs import Logprob, RequestOutput
 from forerun.sampling.params import SamplingParams
 
@@ -16,7 +17,7 @@ class Reply:
     def __init__(self, params: SamplingParams, show_drafts: bool | None = False) -> None:
         self._params, self._show_drafts = params, show_drafts
         self._texts: defaultdict[int, str] = defaultdict(str)
-        self._shown: defaultdict[int, str] = defaultdict(str)  # with any colours
+        self._shown: defaultdict[int, str] = defaultdict(str)  # as printed: escaped, and coloured
         self._scored: defaultdict[int, list[Mapping[int, Logprob]]] = defaultdict(list)
         self._last: RequestOutput | None = None
 
@@ -32,8 +33,8 @@ class Reply:
                     piece = output.text if self._params.detokenize else ids
                     self._texts[output.index] += piece
                     self._scored[output.index] += output.logprobs or ()
-                    if self._show_drafts and self._params.detokenize:
-                        piece = _coloured(piece, output._drafted)
+                    is_coloured = self._show_drafts and self._params.detokenize
+                    piece = _printable(piece, output._drafted if is_coloured else [])
                     self._shown[output.index] += piece
                     if output.index == 0:
                         print(piece, end="", flush=True)
@@ -58,11 +59,17 @@ class Reply:
         print(_figures(result), file=sys.stderr)
 
 
-def _coloured(text: str, ranges: list[tuple[int, int]]) -> str:
-    for begin, end in reversed(ranges):
-        if drafted := text[begin:end]:
-            text = f"{text[:begin]}{GREEN}{drafted}{PLAIN}{text[end:]}"
-    return text.replace(PLAIN + GREEN, "")
+def _printable(text: str, drafted: list[tuple[int, int]]) -> str:
+    """Escapes the text for standard output, and colours its drafted ranges."""
+    pieces, done = [], 0
+    for begin, end in drafted:
+        if draft := text[begin:end]:
+            pieces += [escaped(text[done:begin], sys.stdout), GREEN]
+            pieces += [escaped(draft, sys.stdout), PLAIN]
+            done = end
+    pieces.append(escaped(text[done:], sys.stdout))
+    shown = "".join(pieces)
+    return shown.replace(PLAIN + GREEN, "") if drafted else shown
 
 
 def _print_logprobs(title: str, positions: Iterable[Mapping[int, Logprob]]) -> None:

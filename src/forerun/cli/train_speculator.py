@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 
 from forerun.cli import flags
+from forerun.cli.terminal import print_err, print_out
 from forerun.engine.request import Prompt
 from forerun.errors import check_float, check_int, import_extra
 from forerun.evaluation.prompts import read_prompts, tokenized
@@ -64,7 +65,7 @@ def run(args: argparse.Namespace) -> int:
         prompts = [tokenized(llm, sample) for sample in each]
         both.append([p for p in prompts if len(p.tokens) + 2 <= llm._parts.intake.max_model_len])
         if skipped := len(prompts) - len(both[-1]):
-            print(f"{file}: {skipped} prompts are too long, and are left out", file=sys.stderr)
+            print_err(f"{file}: {skipped} prompts are too long, and are left out")
     # Job schedulers stop a process with SIGTERM, which should save as Ctrl-C does.
     usual = signal.getsignal(signal.SIGTERM)
     if callable(signal.getsignal(signal.SIGINT)):  # A shell's background job ignores it.
@@ -83,6 +84,6 @@ def run(args: argparse.Namespace) -> int:
     if result.by_step[0] <= result.bigram:
         print("It does no better than the table. Give it more prompts, or more minutes.")
     command = ["forerun", "chat", args.model, "--draft-model", str(args.output)]
-    print(f"To use it: {shlex.join(command)}")
-    print(f"{args.output / 'work'} is needed only to train again.")
+    print_out(f"To use it: {shlex.join(command)}")
+    print_out(f"{args.output / 'work'} is needed only to train again.")
     return 0

@@ -1,0 +1,85 @@
+"""What the commands read from pipes and terminals, and what they write to them."""
+
+import os
+import pty
+import select
+import subprocess
+import sys
+
+import pytest
+
+from forerun.cli import generate
+from forerun.cli.main import main
+
+GREEDY = ("--temperature", "0", "--max-tokens", "6")
+NOTICE = "standard input is not read"
+
+
+def test_piped_text_beside_a_prompt(forerun, llama, caplog):
+    joined = forerun("generate", llama, "Sum up\n\nthe otter", *GREEDY)
+    both = forerun("generate", llama, "Sum up", "--stdin", *GREEDY, stdin="the otter\n")
+    assert both.out == joined.out and NOTICE not in caplog.text
+    alone = forerun("generate", llama, "Sum up", *GREEDY, stdin="the otter\n")
+    assert alone.out != joined.out and NOTICE in caplog.text
+    assert sys.stdin.read() == "the otter\n"  # A shell's loop still has its list.
+
+
+def test_an_idle_pipe_is_not_waited_for(llama, monkeypatch):
+    reading, writing = os.pipe()
+    with open(reading) as source, open(writing, "w"):
+        monkeypatch.setattr("sys.stdin", source)
+        assert main(["generate", str(llama), "a", *GREEDY]) == 0
+
+
+@pytest.mark.parametrize("words", [[], ["--show-drafts"]])
+def test_a_reply_is_escaped_only_on_a_terminal(forerun, llama, llm, monkeypatch, words):
+    (escape,) = llm.get_tokenizer().encode("\x1b", add_special_tokens=False)
+    words = ["generate", llama, "a", *GREEDY, "--allowed-token-ids", escape, *words]
+
+    def uncoloured(text):
+        return text.replace("\x1b[32m", "").replace("\x1b[0m", "")
+
+    assert uncoloured(forerun(*words).out) == "\x1b" * 6 + "\n"
+    monkeypatch.setattr(sys.stdout, "isatty", lambda: True)
+    assert uncoloured(forerun(*words).out) == "\\x1b" * 6 + "\n"
+
+
+@pytest.mark.parametrize("words", [["./\x1b[2J", "a"], ["M", "a", "\x1b[2J"]])
+def test_an_error_is_escaped_on_a_terminal(forerun, monkeypatch, words):
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
+    run = forerun("generate", *words)
+    assert run.status and "\\x1b[2J" in run.err and "\x1b" not in run.err
+
+
+def test_the_message_when_memory_runs_out(forerun, monkeypatch):
+    monkeypatch.setattr(generate, "run", lambda args: bytearray(1 << 60))
+    run = forerun("generate", "M", "a")
+    assert run.status == 1 and "memory ran out" in run.err and "--max-model-len" in run.err
+
+
+def read_until(terminal, mark):
+    seen = b""
+    while mark not in seen:
+        assert select.select([terminal], [], [], 60)[0], seen
+        seen += terminal.read(4096)
+    return seen
+
+
+def test_pasted_lines_are_one_turn(llama, llm):
+    if "libedit" in pytest.importorskip("readline").__doc__:
+        pytest.skip("only GNU readline has bracketed paste")
+    ours, theirs = pty.openpty()
+    chat = subprocess.Popen(
+        [sys.executable, "-m", "forerun", "chat", llama, *GREEDY],
+        stdin=theirs,
+        stdout=theirs,
+        stderr=theirs,
+        env=os.environ | {"TERM": "xterm", "INPUTRC": os.devnull},
+    )
+    os.close(theirs)
+    with chat, open(ours, "r+b", buffering=0) as terminal:  # Closing it ends the chat.
+        assert b"\x1b[?2004h" in read_until(terminal, b">>> ")
+        terminal.write(b"\x1b[200~otter\rheron\x1b[201~\r")
+        shown = read_until(terminal, b"tokens/s")
+    prompt = llm.chat([{"role": "user", "content": "otter\nheron"}])[0].prompt_token_ids
+    assert f"[prompt {len(prompt)} tokens".encode() in shown
