@@ -1,3 +1,5 @@
+import random
+
 import pytest
 import tiny
 import tokenizers
@@ -61,3 +63,40 @@ def test_the_space_after_a_skipped_special_token():
 def test_a_prompt_that_ends_inside_a_character(tokenizer, cut):
     tokens = tokenizer.encode("a🛒🛒")
     assert streamed(tokenizer, tokens[: -4 - cut], tokens[-4 - cut :]) == "🛒🛒"
+
+
+def byte_token(tokenizer, byte):
+    """Returns the id of a byte. It must be one that byte-level BPE spells as itself."""
+    return tokenizer.convert_tokens_to_ids(chr(byte) if tokenizer is BYTES else f"<0x{byte:02X}>")
+
+
+@pytest.mark.parametrize("tokenizer", [BYTES, PIECES])
+@pytest.mark.parametrize("kind", ["special", "unknown", "stray", "unfinished", "replacement"])
+def test_a_token_takes_constant_work(tokenizer, kind, monkeypatch):
+    run = {
+        "special": [0],
+        "unknown": [5000],
+        "stray": [byte_token(tokenizer, 0xBF)],
+        "unfinished": [byte_token(tokenizer, 0xE6)],
+        "replacement": [byte_token(tokenizer, byte) for byte in "\ufffd".encode()],
+    }[kind]
+    word, decode, sizes = tokenizer.convert_tokens_to_ids("a"), tokenizer.decode, []
+    tokens = [*run * 500, word]
+    monkeypatch.setattr(
+        tokenizer, "decode", lambda ids, skip: sizes.append(len(ids)) or decode(ids, skip)
+    )
+    assert "a" + streamed(tokenizer, [word], tokens) == decode([word, *tokens], True)
+    assert max(sizes) < 40
+
+
+@pytest.mark.parametrize("tokenizer", [BYTES, PIECES])
+def test_long_runs_of_stray_bytes_decode_as_a_whole(tokenizer):
+    rng, word = random.Random(0), tokenizer.convert_tokens_to_ids("a")
+    parts = [b"\xbf", b"\xe6", b"\xe6\xb1", b"\xf0\xa1\xa1", *(c.encode() for c in "\ufffdé𡡡")]
+    for _ in range(300):
+        tokens = []
+        for _ in range(3):  # A fault comes first, as text that is out cannot be taken back.
+            run = b"\xbf" + b"".join(rng.choices(parts, [9, 9, 9, 9, 9, 1, 1], k=rng.randrange(50)))
+            tokens += [*(byte_token(tokenizer, byte) for byte in run), word]
+        tokens = tokens[: rng.randrange(len(tokens))]
+        assert "a" + streamed(tokenizer, [word], tokens) == tokenizer.decode([word, *tokens])

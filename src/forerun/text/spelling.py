@@ -1,9 +1,8 @@
 """What one token adds to a text, for lists of logprobs."""
 
-import re
 from functools import cached_property
 
-from forerun.text.detokenizer import REPLACEMENT
+from forerun.text.detokenizer import BYTE_PIECE, REPLACEMENT
 from forerun.text.tokenizer import Tokenizer
 
 # Byte-level BPE writes a visible byte as itself, and the others as characters from 256 on.
@@ -30,7 +29,7 @@ class Speller:
         if REPLACEMENT not in (text := self.text(token)):
             return text.encode()
         piece: str = self._tokenizer.convert_ids_to_tokens(token)
-        if fallback := re.fullmatch(r"<0x([0-9A-Fa-f]{2})>", piece):
+        if fallback := BYTE_PIECE.fullmatch(piece):
             return bytes.fromhex(fallback[1])
         try:
             return piece.translate(_TO_LATIN_1).encode("latin-1")

@@ -1,6 +1,7 @@
 """A tokenizer with the commonly used part of transformers' interface."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from functools import cached_property
 from typing import Any
 
 import tokenizers
@@ -61,6 +62,12 @@ class Tokenizer:
     @property
     def added_token_ids(self) -> set[int]:
         return set(self.backend.get_added_tokens_decoder())
+
+    @cached_property
+    def special_token_ids(self) -> frozenset[int]:
+        """These are the ids that `skip_special_tokens` leaves out."""
+        added = self.backend.get_added_tokens_decoder()
+        return frozenset(index for index, token in added.items() if token.special)
 
     def get_vocab(self) -> dict[str, int]:
         return dict(self.backend.get_vocab())
