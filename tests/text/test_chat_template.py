@@ -6,6 +6,8 @@ import tiny
 import transformers
 
 from forerun import LLM
+from forerun.server.preparing import chat_text
+from forerun.server.protocol import ChatRequest
 from forerun.text.loading import load_tokenizer
 
 MESSAGES = [
@@ -114,3 +116,19 @@ def test_the_tokenizer_answers_as_that_of_transformers(llama, llm):
         lambda t: t.apply_chat_template([MESSAGES, MESSAGES[:2]], return_dict=True)["input_ids"],
     ):
         assert use(llm.get_tokenizer()) == use(transformers.AutoTokenizer.from_pretrained(llama))
+
+
+@pytest.mark.parametrize(
+    ("message", "text"),
+    [
+        ({"refusal": "No."}, "No."),
+        ({"content": None, "refusal": "No."}, "No."),
+        ({"content": "Well.", "refusal": "No."}, "Well.\nNo."),
+        ({"content": "Yes.", "refusal": None}, "Yes."),
+    ],
+)
+def test_a_refusal_is_the_text_of_its_turn(llm, message, text):
+    given, plain = ([{"role": "assistant", **each}] for each in (message, {"content": text}))
+    expected = llm.get_tokenizer().render_chat(plain, add_generation_prompt=True)
+    assert llm.chat(given, tiny.greedy(1))[0].prompt == expected
+    assert chat_text(llm, ChatRequest(messages=given)) == expected

@@ -93,13 +93,17 @@ def render(
 def _plain_message(message: object) -> dict[str, Any]:
     if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
         raise ValueError(f"a message must be a dict with a 'role', got {message!r}")
-    content = message.get("content")
-    if content is None and "content" not in message and "tool_calls" not in message:
+    content, refusal = message.get("content"), message.get("refusal")
+    if not refusal and "content" not in message and "tool_calls" not in message:
         raise ValueError(f"a message must have 'content', got {message!r}")
     if isinstance(content, list):
         content = "\n".join(map(_part_text, content))
     if not isinstance(content, str | None):
         raise ValueError(f"a message's content must be text, got {content!r}")
+    if refusal and refusal != content:  # OpenAI's API keeps the text of a refusal apart.
+        if not isinstance(refusal, str):
+            raise ValueError(f"a message's refusal must be text, got {refusal!r:.80}")
+        content = f"{content}\n{refusal}" if content else refusal
     plain = {**message, "content": content or ""}
     if isinstance(message.get("tool_calls"), list):
         plain["tool_calls"] = list(map(_parsed_call, message["tool_calls"]))
