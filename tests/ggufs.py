@@ -41,6 +41,15 @@ def add_tokenizer(writer, folder):
     writer.add_chat_template(tiny.TEMPLATE)
 
 
+def rename_last_token(writer, text, kind=gguf.TokenType.NORMAL):
+    tokens, kinds, merges = (
+        writer.kv_data[0][f"tokenizer.ggml.{key}"].value
+        for key in ("tokens", "token_type", "merges")
+    )
+    merges[:] = [merge for merge in merges if merge.replace(" ", "") != tokens[-1]]
+    tokens[-1], kinds[-1] = text, int(kind)
+
+
 def add_rope(writer, model, rope):
     config, kind = model.config, rope["rope_type"]
     width = int(config.head_dim * rope.get("partial_rotary_factor", 1))

@@ -1,6 +1,7 @@
 """Against llama.cpp itself. `make test-peer` builds it; without it these are skipped."""
 
 import random
+from functools import partial
 
 import ggufs
 import numpy as np
@@ -8,6 +9,7 @@ import pytest
 import tiny
 
 from forerun import LLM
+from forerun.checkpoints.gguf.naming import ENDING_TOKENS, INFILL_TOKENS, OTHER_ENDING_TOKENS
 from forerun.cli.main import main
 from forerun.evaluation import llama_cpp as peer
 from forerun.evaluation import quality
@@ -47,25 +49,38 @@ def test_it_runs_our_files(tmp_path, family, quantization):
     assert np.sqrt(np.mean((ours - theirs) ** 2)) < 0.06 * ours.std()
 
 
-@pytest.mark.parametrize("name", SPLITTINGS)
-def test_pre_tokenizers_agree(tmp_path, llama, name):
+@pytest.mark.parametrize("splitting", dict.fromkeys(SPLITTINGS.values()))
+def test_pre_tokenizers_agree(tmp_path, llama, splitting):
     """The vocabulary is trained without any cutting, so that a wrong cut changes the tokens."""
     rng = random.Random(0)
     # llama.cpp knows the case of ASCII letters only; we follow the original tokenizers.
-    goes_by_case = "Lu" in SPLITTINGS[name].patterns[0]
+    goes_by_case = "Lu" in splitting.patterns[0]
     pieces = [each for each in PIECES if each.isascii() or not goes_by_case]
     texts = ["".join(rng.choices(pieces, k=rng.randint(1, 14))) for _ in range(1500)]
     tiny.byte_tokenizer(4000, texts, cuts=False).save(str(tmp_path / "tokenizer.json"))
 
-    def edit(writer):
+    def edit(writer, name):
         ggufs.add_tokenizer(writer, tmp_path)
         writer.add_tokenizer_pre(name)
         del writer.kv_data[0]["tokenizer.ggml.add_bos_token"]
 
-    path = ggufs.convert(llama, tmp_path / "m.gguf", edit=edit)
-    ours, theirs = load_tokenizer(path), llama_cpp.Llama(str(path), vocab_only=True, verbose=False)
-    for text in texts:
-        assert ours.encode(text) == theirs.tokenize(text.encode()), text
+    for name in (name for name, each in SPLITTINGS.items() if each == splitting):
+        path = ggufs.convert(llama, tmp_path / name, edit=partial(edit, name=name))
+        ours = load_tokenizer(path)
+        theirs = llama_cpp.Llama(str(path), vocab_only=True, verbose=False)
+        for text in texts:
+            assert ours.encode(text) == theirs.tokenize(text.encode()), (name, text)
+
+
+def test_mistyped_markers_are_repaired_alike(tmp_path, llama):
+    for number, text in enumerate(sorted(ENDING_TOKENS | OTHER_ENDING_TOKENS | INFILL_TOKENS)):
+        edit = partial(ggufs.rename_last_token, text=text)
+        path = ggufs.convert(llama, tmp_path / str(number), edit=edit)
+        ours, theirs = LLM(path), llama_cpp.Llama(str(path), vocab_only=True, verbose=False)
+        tokens = theirs.tokenize(f"a{text}".encode(), special=True)
+        assert ours.get_tokenizer().encode(f"a{text}") == tokens
+        is_ending = llama_cpp.llama_vocab_is_eog(theirs._model.vocab, tokens[-1])
+        assert (tokens[-1] in ours._parts.intake.eos_tokens) == is_ending, text
 
 
 @pytest.fixture(scope="module")

@@ -16,7 +16,7 @@ from forerun.text.loading import load_tokenizer
 TEXTS = ["the otter", "a  weir\n\n and 12 mills ", "héron 🙂", "<s>the</s> water", "x<extra> y"]
 
 
-@pytest.mark.parametrize("name", ["gpt-2", "llama-spm", "phi-3", "starcoder"])
+@pytest.mark.parametrize("name", ["gpt-2", "llama-spm", "phi-3", "qwen35", "starcoder"])
 def test_the_cases_of_llama_cpp(name):
     path = tiny.public_data(f"vocab/ggml-vocab-{name}.gguf")
     texts = (
@@ -62,13 +62,32 @@ def configure(folder, **settings):
     (folder / "tokenizer_config.json").write_text(json.dumps(usual | settings))
 
 
-@pytest.mark.parametrize("settings", [{"legacy": True}, {"legacy": False}, {"add_eos_token": True}])
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"legacy": True},
+        {"legacy": False},
+        {"add_eos_token": True},
+        {"add_prefix_space": False},
+        {"add_eos_token": True, "eos_token": "<extra>"},
+    ],
+)
 def test_tokenizer_model_agrees_with_transformers(older, settings):
     configure(older, **settings)
     ours, theirs = LLM(older).get_tokenizer(), transformers.AutoTokenizer.from_pretrained(older)
     for text in TEXTS:
         assert ours.encode(text) == theirs.encode(text)
         assert ours.decode(theirs.encode(text), True) == theirs.decode(theirs.encode(text), True)
+
+
+@pytest.mark.parametrize("adds_space", [False, True])
+def test_add_prefix_space_overrides_the_definition_of_a_llama_tokenizer(older, adds_space):
+    configure(older, add_prefix_space=not adds_space)
+    load_tokenizer(older).backend.save(str(older / "tokenizer.json"))
+    configure(older, add_prefix_space=adds_space)
+    ours, theirs = load_tokenizer(older), transformers.AutoTokenizer.from_pretrained(older)
+    assert [ours.encode(text) for text in TEXTS] == theirs(TEXTS).input_ids
+    assert ours.special_tokens_map == theirs.special_tokens_map
 
 
 def test_tokenizer_model_and_its_gguf_agree_with_sentencepiece(older, tmp_path):

@@ -5,18 +5,23 @@ import logging
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import tokenizers
 
 from forerun.checkpoints.gguf.header import read_header
 from forerun.checkpoints.gguf.naming import ENDING_KEYS, ENDING_TOKENS
+from forerun.checkpoints.gguf.origin import (
+    EXACT_TOKENIZER_KEY,
+    has_exact_tokenizer,
+    is_ollama_gemma,
+)
 from forerun.errors import ModelError
 from forerun.runner.model import Model
+from forerun.settings import Settings
 from forerun.text.from_gguf import PHI3_NAME, ROLE_KEYS, TEMPLATE_KEY
 from forerun.text.from_sentencepiece import MODEL_FILE, read_model
 from forerun.text.splitting import SPLITTINGS
 from forerun.text.tokenizer import Tokenizer
-from forerun.text.vocabulary import SPACE, Kind, Vocabulary
+from forerun.text.vocabulary import SPACE, Kind, Vocabulary, scores_by_rank
 
 # A file names its way of cutting text, so the name is found by trying each on this.
 PROBE = (
@@ -26,15 +31,17 @@ PROBE = (
 
 
 def tokenizer_metadata(tokenizer: Tokenizer, source: Path, model: Model) -> dict[str, Any]:
-    """`source` is where the tokenizer came from. Its tokens are padded or cut to the model's."""
-    own = (
-        _copied(source, model.vocabulary)
-        if source.is_file()
-        else _translated(tokenizer, source, model)
-    )
+    """Describes a tokenizer that came from `source`, padded or cut to the model's vocabulary."""
+    if source.is_file():
+        stored = read_header(source).metadata
+        own, is_exact = _copied(stored, model.vocabulary), has_exact_tokenizer(stored)
+        if own["model"] == "llama":  # The default depends on keys that are not copied.
+            own.setdefault("add_space_prefix", not is_ollama_gemma(stored))
+    else:
+        own, is_exact = _translated(tokenizer, source, model), True
     metadata = {f"tokenizer.ggml.{key}": value for key, value in own.items()}
     name = _name(Path(model.name).resolve().name, tokenizer, own["tokens"])
-    return {"general.name": name} | metadata | _templates(tokenizer)
+    return {"general.name": name, EXACT_TOKENIZER_KEY: is_exact} | metadata | _templates(tokenizer)
 
 
 def _name(name: str, tokenizer: Tokenizer, tokens: list[str]) -> str:
@@ -48,8 +55,8 @@ def _name(name: str, tokenizer: Tokenizer, tokens: list[str]) -> str:
     return PHI3_NAME.sub("Phi 3", name)
 
 
-def _copied(source: Path, size: int) -> dict[str, Any]:
-    stored, prefix = read_header(source).metadata.values, "tokenizer.ggml."
+def _copied(metadata: Settings, size: int) -> dict[str, Any]:
+    stored, prefix = metadata.values, "tokenizer.ggml."
     own = {
         key.removeprefix(prefix): value for key, value in stored.items() if key.startswith(prefix)
     }
@@ -57,9 +64,11 @@ def _copied(source: Path, size: int) -> dict[str, Any]:
     padding: dict[str, list[Any]] = {
         "tokens": [f"[PAD{index}]" for index in spare],
         "token_type": [int(Kind.UNUSED)] * len(spare),
-        "scores": [0.0] * len(spare),
+        "scores": [type(score)() for score in own.get("scores", [])[:1]]
+        * len(spare),  # or integers
     }
-    return own | {key: own[key][:size] + more for key, more in padding.items() if key in own}
+    kept = min(size, len(own["tokens"]))
+    return own | {key: own[key][:kept] + more for key, more in padding.items() if key in own}
 
 
 def _translated(tokenizer: Tokenizer, source: Path, model: Model) -> dict[str, Any]:
@@ -146,15 +155,12 @@ def _splitting_of(backend: tokenizers.Tokenizer, prefers_whole_words: bool) -> s
 
 def _describe_pieces(vocabulary: Vocabulary, unknown: str | None, source: Path) -> None:
     """Scores are SentencePiece's own where the folder has them, and else follow the merges."""
-    scores: dict[str, float] = {}
     if (source / MODEL_FILE).is_file():
         pieces, _ = read_model(source / MODEL_FILE)
         scores = dict(zip(pieces.tokens, pieces.scores, strict=True))
-    for rank, pair in enumerate(() if scores else vocabulary.merges):
-        # Runs of spaces tie in SentencePiece, and tokenizer.json cannot say so.
-        token = "".join(pair)
-        scores.setdefault(token, -float(rank) if token.strip(SPACE) else -1e9)
-    vocabulary.scores = [float(np.float32(scores.get(token, 0))) for token in vocabulary.tokens]
+        vocabulary.scores = [scores.get(token, 0.0) for token in vocabulary.tokens]
+    else:
+        vocabulary.scores = scores_by_rank(vocabulary.tokens, map("".join, vocabulary.merges))
     bytes_ = {f"<0x{byte:02X}>" for byte in range(256)}
     for index, token in enumerate(vocabulary.tokens):
         if token in bytes_ or token == unknown:

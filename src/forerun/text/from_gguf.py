@@ -1,13 +1,15 @@
 """The tokenizer and chat templates in a GGUF file's metadata."""
 
 import re
+from numbers import Real
 from typing import Any
 
-from forerun.checkpoints.gguf.naming import ENDING_TOKENS
+from forerun.checkpoints.gguf.naming import ENDING_TOKENS, INFILL_TOKENS, OTHER_ENDING_TOKENS
+from forerun.checkpoints.gguf.origin import has_exact_tokenizer, is_ollama_gemma
 from forerun.errors import ModelError
 from forerun.settings import Settings
 from forerun.text.splitting import SPLITTINGS
-from forerun.text.vocabulary import Kind, Vocabulary
+from forerun.text.vocabulary import Kind, Vocabulary, scores_by_rank
 
 TEMPLATE_KEY = "tokenizer.chat_template"
 PHI3_NAME = re.compile("phi-?3", re.IGNORECASE)  # All that marks its stripping, as in llama.cpp.
@@ -21,47 +23,75 @@ SENTENCEPIECE_IDS = {"unknown_token_id": 0, "bos_token_id": 1, "eos_token_id": 2
 
 
 def _items(own: Settings, key: str, kind: type, count: int | None = None) -> list[Any]:
+    """Returns an array. Entries past `count` are dropped, as llama.cpp ignores them."""
     items = own.get(key)
     if not isinstance(items, list) or not all(isinstance(item, kind) for item in items[:1]):
         raise own.error(f"{own.prefix}{key} is missing, or no array of {kind.__name__}")
-    if count is not None and len(items) != count:
+    if count is not None and len(items) < count:
         raise own.error(f"{own.prefix}{key} has {len(items)} entries for {count} tokens")
-    return items
+    return items[:count]
 
 
 def read_vocabulary(metadata: Settings) -> tuple[Vocabulary, dict[str, str]]:
-    """With the special tokens, by role."""
+    """Returns the file's vocabulary, and its special tokens by role."""
     own = metadata.prefixed("tokenizer.ggml.")
     try:
         is_bpe = own.choice("model", ["gpt2", "llama"], None) == "gpt2"
         splitting = own.choice("pre", SPLITTINGS, None) if is_bpe else None
     except ModelError as error:
         raise ModelError(f"{error}. Name the original model as tokenizer.") from None
-    tokens = _items(own, "tokens", str)
-    stored_kinds = _items(own, "token_type", int, len(tokens)) if own.get("token_type") else None
-    kinds = list(stored_kinds or [Kind.NORMAL] * len(tokens))
-    for token in ENDING_TOKENS.intersection(tokens):
-        kinds[tokens.index(token)] = Kind.CONTROL
-    vocabulary = Vocabulary(tokens, kinds, splitting)
+    tokens = [text or f"[EMPTY_{token}]" for token, text in enumerate(_items(own, "tokens", str))]
+    vocabulary = Vocabulary(tokens, _kinds(own, tokens, has_exact_tokenizer(metadata)), splitting)
     if is_bpe:
-        halves = (merge.partition(" ") for merge in _items(own, "merges", str))
-        vocabulary.merges = [(left, right) for left, _, right in halves]
+        vocabulary.merges = _merges(own)
     else:
-        vocabulary.scores = _items(own, "scores", float, len(tokens))
-        vocabulary.adds_space = own.flag("add_space_prefix", True)
+        vocabulary.scores = _scores(own, vocabulary)
+        # Gemma adds no space, which Ollama's files do not say.
+        vocabulary.adds_space = own.flag("add_space_prefix", not is_ollama_gemma(metadata))
         vocabulary.strips_after_special = bool(PHI3_NAME.search(str(metadata.get("general.name"))))
 
     ids = {}
     for role, key in ROLE_KEYS.items():
-        token = own.get(key, None if is_bpe else SENTENCEPIECE_IDS.get(key))
-        if isinstance(token, int) and 0 <= token < len(tokens):
-            ids[role] = token
+        for token in (None if is_bpe else SENTENCEPIECE_IDS.get(key), own.get(key)):
+            if isinstance(token, int) and 0 <= token < len(tokens):
+                ids[role] = token
     adds_bos = splitting is None or SPLITTINGS[splitting].adds_bos
     if own.flag("add_bos_token", adds_bos) and "bos_token" in ids:
         vocabulary.prefix = [ids["bos_token"]]
     if own.flag("add_eos_token", False) and "eos_token" in ids:
         vocabulary.suffix = [ids["eos_token"]]
     return vocabulary, {role: tokens[token] for role, token in ids.items()}
+
+
+def _kinds(own: Settings, tokens: list[str], is_exact: bool) -> list[int]:
+    """Returns the tokens' types. Converters often mistype the markers that llama.cpp knows."""
+    is_stored = bool(own.get("token_type"))
+    kinds = (
+        _items(own, "token_type", int, len(tokens)) if is_stored else [Kind.NORMAL] * len(tokens)
+    )
+    markers = ENDING_TOKENS if is_exact else ENDING_TOKENS | OTHER_ENDING_TOKENS | INFILL_TOKENS
+    for text in markers.intersection(tokens):
+        kinds[tokens.index(text)] = Kind.CONTROL
+    return kinds
+
+
+def _merges(own: Settings) -> list[tuple[str, str]]:
+    halves = (merge.partition(" ") for merge in _items(own, "merges", str))
+    return [(left, right) for left, _, right in halves]
+
+
+def _scores(own: Settings, vocabulary: Vocabulary) -> list[float]:
+    """Returns SentencePiece's scores, which a converter that had only tokenizer.json leaves flat.
+
+    Then the file's merges give the order, or else the ids do, since pieces are numbered by score.
+    """
+    tokens, kinds = vocabulary.tokens, vocabulary.kinds
+    if own.get("scores"):
+        scores = _items(own, "scores", Real, len(tokens))
+        normal = [score for score, kind in zip(scores, kinds, strict=True) if kind == Kind.NORMAL]
+        if len(set(normal)) > max(1, len(normal) // 100):  # True scores nearly all differ.
+            return scores
+    return scores_by_rank(tokens, map("".join, _merges(own)) if own.get("merges") else tokens)
 
 
 def read_templates(metadata: Settings) -> dict[str, str]:

@@ -1,22 +1,21 @@
 """The tokenizer of an older checkpoint, which has only SentencePiece's tokenizer.model."""
 
-from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
 import tokenizers
-from tokenizers import AddedToken, normalizers, pre_tokenizers
+from tokenizers import normalizers, pre_tokenizers
 
 from forerun.errors import ModelError
-from forerun.files import read_json_object, refuse_lfs_pointer
+from forerun.files import refuse_lfs_pointer
 from forerun.settings import Settings
-from forerun.text.vocabulary import SPACE, Kind, Vocabulary
+from forerun.text.tokenizer_config import TokenizerConfig
+from forerun.text.vocabulary import SPACE, Kind, Vocabulary, sentencepiece_decoder
 
 MODEL_FILE = "tokenizer.model"
 
 
 def read_model(path: Path) -> tuple[Vocabulary, dict[str, str]]:
-    """With the special tokens, by role."""
+    """Returns the model's vocabulary, and its special tokens by role."""
     from google.protobuf.message import DecodeError
     from sentencepiece import sentencepiece_model_pb2 as schema
 
@@ -50,42 +49,23 @@ def read_model(path: Path) -> tuple[Vocabulary, dict[str, str]]:
     )
 
 
-def backend_of(
-    vocabulary: Vocabulary, folder: Path, config: Settings, special_tokens: Mapping[str, str]
-) -> tokenizers.Tokenizer:
-    """With the folder's added tokens and settings, as transformers applies them."""
-    for role, default, ends in (
-        ("bos", True, vocabulary.prefix),
-        ("eos", False, vocabulary.suffix),
-    ):
-        token = special_tokens.get(f"{role}_token")
-        if config.flag(f"add_{role}_token", default) and token in vocabulary.tokens:
-            ends.append(vocabulary.tokens.index(token))
-    vocabulary.adds_space = config.flag("add_prefix_space", vocabulary.adds_space)
-    added = _added_tokens(folder, config)
-    for index, options in sorted(added.items()):
-        if index > len(vocabulary.tokens):
-            raise ModelError(f"{folder}: the added tokens have no id {len(vocabulary.tokens)}")
-        if index == len(vocabulary.tokens):
-            vocabulary.tokens.append(options["content"])
-            vocabulary.kinds.append(Kind.UNUSED)
-            vocabulary.scores = [*vocabulary.scores, 0.0]
-        vocabulary.tokens[index] = options["content"]
-
+def backend_of(vocabulary: Vocabulary, config: TokenizerConfig) -> tokenizers.Tokenizer:
+    """Builds the tokenizer. An added token that is listed with a piece's id renames that piece."""
+    for index, token in config.listed.items():
+        if 0 <= index < len(vocabulary.tokens):
+            vocabulary.tokens[index] = token.content
     backend = vocabulary.backend()
-    backend.add_tokens([AddedToken(**options) for options in added.values()])
-    # Only the older behaviour puts a space after each special token too.
-    scheme = "always" if config.flag("legacy", False) else "first"
-    backend.normalizer = normalizers.Sequence([])
-    backend.pre_tokenizer = pre_tokenizers.Metaspace(
-        SPACE, scheme if vocabulary.adds_space else "never", split=False
-    )
+    mark_spaces(backend, config.settings, vocabulary.adds_space)
     return backend
 
 
-def _added_tokens(folder: Path, config: Settings) -> dict[int, dict[str, Any]]:
-    older = read_json_object(folder / "added_tokens.json", optional=True)
-    added = {index: {"content": text, "normalized": False} for text, index in older.items()}
-    for index, options in config.section("added_tokens_decoder").values.items():
-        added[int(index)] = {key: value for key, value in options.items() if key != "__type"}
-    return added
+def mark_spaces(backend: tokenizers.Tokenizer, settings: Settings, adds_space: bool) -> None:
+    """Has `backend` begin a text with a space if the config, or else `adds_space`, says so."""
+    adds_space = settings.flag("add_prefix_space", adds_space)
+    # Only the older behaviour puts a space after each special token too.
+    scheme = "always" if settings.flag("legacy", False) else "first"
+    backend.normalizer = normalizers.Sequence([])
+    backend.pre_tokenizer = pre_tokenizers.Metaspace(
+        SPACE, scheme if adds_space else "never", split=False
+    )
+    backend.decoder = sentencepiece_decoder(adds_space)

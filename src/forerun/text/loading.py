@@ -1,5 +1,6 @@
 """Finds a tokenizer in a folder or a GGUF file."""
 
+import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -7,29 +8,32 @@ from pathlib import Path
 import tokenizers
 
 from forerun.checkpoints.gguf.header import read_header
+from forerun.checkpoints.gguf.origin import has_exact_tokenizer
 from forerun.errors import ModelError
-from forerun.files import read_json_object, read_text
+from forerun.files import read_text
 from forerun.settings import Settings
-from forerun.text import from_gguf, from_sentencepiece
+from forerun.text import from_gguf, from_merges, from_sentencepiece
 from forerun.text.chat_template import find_templates, template_text
+from forerun.text.from_merges import MERGES_FILE, VOCABULARY_FILE
 from forerun.text.from_sentencepiece import MODEL_FILE
 from forerun.text.tokenizer import Tokenizer
+from forerun.text.tokenizer_config import TokenizerConfig
 from forerun.text.vocabulary import Kind, Vocabulary
 
-DEFINITION_FILE, CONFIG_FILE = "tokenizer.json", "tokenizer_config.json"
+DEFINITION_FILE = "tokenizer.json"
 PLAIN_TEMPLATE = "{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}assistant:"
 
 
 def has_tokenizer(path: Path) -> bool:
     if path.is_file():
         return read_header(path).metadata.get("tokenizer.ggml.tokens") is not None
-    return (path / DEFINITION_FILE).is_file() or (path / MODEL_FILE).is_file()
+    return any((path / name).is_file() for name in (DEFINITION_FILE, MODEL_FILE, MERGES_FILE))
 
 
 def load_tokenizer(
     path: Path, chat_template: str | Path | None = None, metadata: Settings | None = None
 ) -> Tokenizer:
-    """`metadata` is that of a GGUF file, if it has been read already."""
+    """Loads a tokenizer. `metadata` is that of a GGUF file, if it has been read already."""
     chosen = _chosen_template(chat_template)
     if path.is_file():
         metadata = metadata or read_header(path).metadata
@@ -37,13 +41,12 @@ def load_tokenizer(
         with _blaming(f"the tokenizer in {path}"):
             backend = vocabulary.backend()
         templates = chosen or from_gguf.read_templates(metadata)
-        chat_adds_bos = bool(vocabulary.prefix)
+        chat_adds_bos = bool(vocabulary.prefix) and not has_exact_tokenizer(metadata)
     else:
-        config = Settings(
-            read_json_object(path / CONFIG_FILE, optional=True), str(path / CONFIG_FILE)
-        )
-        backend, special_tokens = _from_folder(path, config)
-        templates = chosen or find_templates(path, config.values)
+        config = TokenizerConfig(path)
+        with _blaming(f"the tokenizer in {path}"):
+            backend, special_tokens = _from_folder(config)
+        templates = chosen or find_templates(path, config.settings.values)
         chat_adds_bos = False
     # A token with a role is special even where the files list it as an ordinary one.
     added = {token.content for token in backend.get_added_tokens_decoder().values()}
@@ -65,27 +68,44 @@ def _chosen_template(chat_template: str | Path | None) -> dict[str, str]:
     return {} if chat_template is None else {"default": template_text(chat_template)}
 
 
-def _from_folder(folder: Path, config: Settings) -> tuple[tokenizers.Tokenizer, dict[str, str]]:
+def _from_folder(config: TokenizerConfig) -> tuple[tokenizers.Tokenizer, dict[str, str]]:
+    """Returns a folder's tokenizer, and its special tokens by role."""
+    folder = config.folder
     if not has_tokenizer(folder):
         raise ModelError(
-            f"{folder} has no {DEFINITION_FILE} or {MODEL_FILE}; "
-            "name a folder that has one as tokenizer"
+            f"{folder} has no {DEFINITION_FILE} or {MODEL_FILE}, and no {VOCABULARY_FILE} with "
+            f"{MERGES_FILE}; name a folder that has one as tokenizer"
         )
-    older = read_json_object(folder / "special_tokens_map.json", optional=True)
-    special_tokens = {}
-    for role, token in (*older.items(), *config.values.items()):
-        text = token.get("content") if isinstance(token, dict) else token
-        if role.endswith("_token") and isinstance(text, str):
-            special_tokens[role] = text
     if (folder / DEFINITION_FILE).is_file():
-        definition = read_text(folder / DEFINITION_FILE)
-        with _blaming(folder / DEFINITION_FILE):
-            return tokenizers.Tokenizer.from_str(definition), special_tokens
-    vocabulary, defaults = from_sentencepiece.read_model(folder / MODEL_FILE)
-    special_tokens = defaults | special_tokens
-    with _blaming(f"the tokenizer in {folder}"):
-        backend = from_sentencepiece.backend_of(vocabulary, folder, config, special_tokens)
-    return backend, special_tokens
+        return _from_definition(config)
+    is_sentencepiece = (folder / MODEL_FILE).is_file() and not (
+        (folder / MERGES_FILE).is_file() and config.class_name in from_merges.CLASSES
+    )
+    if is_sentencepiece:
+        vocabulary, defaults = from_sentencepiece.read_model(folder / MODEL_FILE)
+        backend = from_sentencepiece.backend_of(vocabulary, config)
+    else:
+        backend, defaults = from_merges.backend_of(config), {}
+    # Some readers of these older files go by the stated ids and some do not, so a clash is refused.
+    if misplaced := config.add_tokens(backend):
+        raise ModelError(f"{folder}: {misplaced[0]}")
+    roles = defaults | config.roles(backend)
+    config.frame(backend, roles, bos=is_sentencepiece)
+    return backend, roles
+
+
+def _from_definition(config: TokenizerConfig) -> tuple[tokenizers.Tokenizer, dict[str, str]]:
+    definition = read_text(config.folder / DEFINITION_FILE)
+    with _blaming(config.folder / DEFINITION_FILE):
+        backend = tokenizers.Tokenizer.from_str(definition)
+    # Some byte-level tokenizers are labelled with Llama's class too.
+    has_pieces = getattr(backend.model, "byte_fallback", False)
+    is_told = config.settings.get("add_prefix_space") is not None
+    if has_pieces and is_told and config.class_name == "LlamaTokenizer":
+        from_sentencepiece.mark_spaces(backend, config.settings, adds_space=True)
+    if misplaced := config.add_tokens(backend):
+        logging.getLogger("forerun").warning("%s: %s", config.folder, misplaced[0])
+    return backend, config.roles(backend)
 
 
 @contextmanager

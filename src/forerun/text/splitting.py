@@ -10,9 +10,9 @@ class Splitting(NamedTuple):
     prefers_whole_words: bool = False  # A word that is a token is not built from merges.
     adds_bos: bool = False  # unless the file says
 
-    def pre_tokenizer(self) -> pre_tokenizers.PreTokenizer:
+    def pre_tokenizer(self, adds_space: bool = False) -> pre_tokenizers.PreTokenizer:
         cuts = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in self.patterns]
-        to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+        to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=adds_space, use_regex=False)
         return pre_tokenizers.Sequence([*cuts, to_bytes])
 
 
@@ -23,9 +23,10 @@ _SIGNS, _SPACES = r" ?[^\s\p{L}\p{N}]+", r"\s+(?!\S)|\s+"
 _GPT2 = rf"{_CONTRACTION}| ?\p{{L}}+| ?\p{{N}}+|{_SIGNS}|{_SPACES}"
 
 
-def _gpt4(digits: int) -> str:
-    words = rf"(?i:{_CONTRACTION})|{_LEAD}\p{{L}}+"
-    return rf"{words}|\p{{N}}{{1,{digits}}}|{_SIGNS}[\r\n]*|\s*[\r\n]+|{_SPACES}"
+def _gpt4(digits: int, letters: str = r"\p{L}") -> str:
+    words = rf"(?i:{_CONTRACTION})|{_LEAD}[{letters}]+"
+    signs = rf" ?[^\s{letters}\p{{N}}]+"
+    return rf"{words}|\p{{N}}{{1,{digits}}}|{signs}[\r\n]*|\s*[\r\n]+|{_SPACES}"
 
 
 def _cased(digits: int, ending: str = "") -> str:
@@ -33,17 +34,26 @@ def _cased(digits: int, ending: str = "") -> str:
     return rf"{words}|\p{{N}}{{1,{digits}}}|{_SIGNS}[\r\n/]*|\s*[\r\n]+|{_SPACES}"
 
 
+_DIGITS_FIRST = Splitting((r"\p{N}", _GPT2))
+_CLAUSES = r" ?[^(\s|.,!?\u2026\u3002\uff0c\u3001\u0964\u06d4\u060c)]+"
+_ASIAN = r"[\u4e00-\u9fa5\u0800-\u4e00\uac00-\ud7ff]+"
+
 # The first name of each is the one that is written.
 SPLITTINGS = {
     name: splitting
     for names, splitting in {
-        "gpt-2 phi-2": Splitting((_GPT2,)),
-        "smollm starcoder refact command-r": Splitting((r"\p{N}", _GPT2)),
-        "llama-bpe llama3 llama-v3 falcon3": Splitting((_gpt4(3),), True, True),
+        "gpt-2 phi-2 mpt olmo mellum gigachat trillion granite-docling": Splitting((_GPT2,)),
+        "a.x-4.0 exaone4": Splitting((_GPT2,)),
+        "smollm starcoder refact command-r codeshell exaone minerva-7b": _DIGITS_FIRST,
+        "llama-bpe llama3 llama-v3 falcon3 midm-2.0": Splitting((_gpt4(3),), True, True),
         "dbrx smaug-bpe": Splitting((_gpt4(3),)),
-        "qwen2 deepseek-r1-qwen": Splitting((_gpt4(1),)),
+        "qwen2 deepseek-r1-qwen stablelm2 megrez kormo": Splitting((_gpt4(1),)),
+        "qwen35": Splitting((_gpt4(1, r"\p{L}\p{M}"),)),
         "tekken pixtral": Splitting((_cased(1),), True, True),
-        "gpt-4o": Splitting((_cased(3, f"(?i:{_CONTRACTION})?"),)),
+        "gpt-4o llama4 kanana2": Splitting((_cased(3, f"(?i:{_CONTRACTION})?"),)),
+        "deepseek-coder": Splitting((r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", _ASIAN, r"\p{N}")),
+        "poro-chat": Splitting((_CLAUSES,)),
+        "viking": Splitting((_CLAUSES, r"\p{N}")),
     }.items()
     for name in names.split()
 }

@@ -1,6 +1,6 @@
 """Builds a tokenizer from a list of tokens, as GGUF files and SentencePiece models hold one."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import IntEnum
 
@@ -24,6 +24,35 @@ class Kind(IntEnum):
 
 
 ADDED_KINDS = frozenset({Kind.UNKNOWN, Kind.CONTROL, Kind.USER_DEFINED})  # found before any cutting
+
+
+def framing(prefix: Mapping[str, int], suffix: Mapping[str, int]) -> processors.PostProcessor:
+    """Returns the step that puts tokens, given by text and id, before and after each text."""
+    return processors.TemplateProcessing(
+        single=["first"] * bool(prefix) + ["$A"] + ["last"] * bool(suffix),
+        special_tokens=[
+            {"id": name, "ids": list(added.values()), "tokens": list(added)}
+            for name, added in {"first": prefix, "last": suffix}.items()
+        ],
+    )
+
+
+def sentencepiece_decoder(adds_space: bool) -> decoders.Decoder:
+    return decoders.Sequence(
+        [decoders.Replace(SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
+        + [decoders.Strip(" ", 1, 0)] * adds_space
+    )
+
+
+def scores_by_rank(tokens: Sequence[str], ranked: Iterable[str]) -> list[float]:
+    """Returns SentencePiece's scores for `tokens`, given the order in which they are merged.
+
+    Runs of spaces come last and tie in SentencePiece, which an order alone cannot say.
+    """
+    scores: dict[str, float] = {}
+    for rank, token in enumerate(ranked):
+        scores.setdefault(token, -float(rank) if token.strip(SPACE) else -1e9)
+    return [scores.get(token, -1e9) for token in tokens]
 
 
 @dataclass
@@ -57,13 +86,8 @@ class Vocabulary:
                 if kind in ADDED_KINDS
             ]
         )
-        ends = {"first": self.prefix, "last": self.suffix}
-        backend.post_processor = processors.TemplateProcessing(
-            single=["first"] * bool(self.prefix) + ["$A"] + ["last"] * bool(self.suffix),
-            special_tokens=[
-                {"id": name, "ids": added, "tokens": [self.tokens[each] for each in added]}
-                for name, added in ends.items()
-            ],
+        backend.post_processor = framing(
+            *({self.tokens[token]: token for token in end} for end in (self.prefix, self.suffix))
         )
         return backend
 
@@ -82,10 +106,7 @@ class Vocabulary:
         backend.normalizer = normalizers.Sequence(
             [normalizers.Prepend(SPACE)] * self.adds_space + [normalizers.Replace(" ", SPACE)]
         )
-        backend.decoder = decoders.Sequence(
-            [decoders.Replace(SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
-            + [decoders.Strip(" ", 1, 0)] * self.adds_space
-        )
+        backend.decoder = sentencepiece_decoder(self.adds_space)
         return backend
 
     def _merges_by_score(self, ids: dict[str, int]) -> list[tuple[str, str]]:

@@ -6,6 +6,7 @@ from typing import Any
 
 from forerun.checkpoints.gguf import naming
 from forerun.checkpoints.gguf.naming import ARCHITECTURES
+from forerun.checkpoints.gguf.origin import has_exact_tokenizer, is_ollama_gemma
 from forerun.settings import Settings
 
 UNSUPPORTED = (
@@ -20,6 +21,7 @@ UNSUPPORTED = (
     "rope.scaling.yarn_log_multiplier",
 )
 GEMMA_27B_LAYERS = 62
+GEMMA_SCALED_CONTEXT = 131072  # Every Gemma 3 with this context has linear scaling by 8.
 
 
 def _size_of_all_layers(own: Settings, key: str, default: int | None = None) -> int:
@@ -30,13 +32,34 @@ def _size_of_all_layers(own: Settings, key: str, default: int | None = None) -> 
     return own.size(key, default)
 
 
+def _repair_ollama_gemma(metadata: Settings) -> Settings:
+    """Returns the metadata with the values that Ollama supplies itself when it runs Gemma 3."""
+    own = metadata.prefixed("gemma3.")
+    context = own.size("context_length")
+    defaults = {
+        "attention.layer_norm_rms_epsilon": 1e-6,
+        "rope.freq_base": own.number("rope.global.freq_base", 1e6),
+        "rope.freq_base_swa": own.number("rope.local.freq_base", 1e4),
+    }
+    if context >= GEMMA_SCALED_CONTEXT and own.get("rope.scale_linear") is None:
+        defaults["rope.scaling.factor"] = 8.0
+    values = {own.prefix + key: value for key, value in defaults.items()} | dict(metadata.values)
+    # Google's checkpoints have no cap: theirs is left over from Gemma 2. Ollama tells them by their
+    # window from other models of this architecture, whose cap is real.
+    if own.size("attention.sliding_window", context, least=0) < context:
+        values.pop("gemma3.final_logit_softcapping", None)
+    return Settings(values, metadata.source)
+
+
 def config_of(
     metadata: Settings,
     tensors: Collection[str],
     vocabulary: int,
     divisors: Mapping[str, list[float]],
 ) -> Settings:
-    """`divisors` has the values of those frequency tensors that the file holds."""
+    """Builds the config. `divisors` has the values of the frequency tensors in the file."""
+    if is_ollama_gemma(metadata):
+        metadata = _repair_ollama_gemma(metadata)
     name = metadata.choice("general.architecture", ARCHITECTURES, None)
     architecture, own = ARCHITECTURES[name], metadata.prefixed(f"{name}.")
     own.refuse(UNSUPPORTED)
@@ -108,19 +131,42 @@ def _rope_scaling(own: Settings, divisors: Mapping[str, list[float]]) -> dict[st
         lists = {"short_factor": short, "long_factor": long}
         return {"rope_type": "longrope", "attention_factor": amplitude, **lists, **trained}
     if kind == "yarn":
-        extras = {key: rope.get(f"yarn_{key}") for key in ("beta_fast", "beta_slow")}
-        extras["attention_factor"] = rope.get("yarn_attn_factor")
+        extras = {key: rope.get(f"yarn_{key}", rope.get(key)) for key in ("beta_fast", "beta_slow")}
+        extras["attention_factor"] = _yarn_amplitude(rope, factor)
         return {"rope_type": kind, "factor": factor, "attn_factor": amplitude, **extras, **trained}
     rope.choice("attn_factor", [1], 1)
     return None if factor == 1 else {"rope_type": "linear", "factor": factor}
 
 
+def _yarn_amplitude(rope: Settings, factor: float) -> float | None:
+    """Returns the amplitude that `yarn_attn_factor` stands for, if the file has that key.
+
+    llama.cpp's converter stores either the amplitude or a multiplier of YaRN's own gain there.
+    Configs use the multiplier to cancel that gain, so a value that does so is read as one.
+    """
+    if rope.get("yarn_attn_factor") is None:
+        return None
+    value, gain = rope.number("yarn_attn_factor"), 1 + 0.1 * math.log(max(factor, 1))
+    return value * gain if math.isclose(value * gain, 1, rel_tol=0.005) else value
+
+
 def ending_tokens(metadata: Settings) -> list[int]:
-    keyed = [metadata.get(f"tokenizer.ggml.{key}") for key in naming.ENDING_KEYS]
-    tokens = metadata.get("tokenizer.ggml.tokens")
-    texts = tokens if isinstance(tokens, list) else ()
-    named = [token for token, text in enumerate(texts) if text in naming.ENDING_TOKENS]
-    return list(dict.fromkeys(token for token in keyed + named if isinstance(token, int)))
+    """Returns the ids at which output stops: those that have a key, then those known by text."""
+    own = metadata.prefixed("tokenizer.ggml.")
+    tokens, kinds = (
+        items if isinstance(items := own.get(key), list) else [] for key in ("tokens", "token_type")
+    )
+    found = [own.get(key) for key in naming.ENDING_KEYS]
+    found += [token for token, text in enumerate(tokens) if text in naming.ENDING_TOKENS]
+    if not has_exact_tokenizer(metadata):
+        found += [own.get(key) for key in naming.INFILL_ENDING_KEYS]
+        found += [token for token, text in enumerate(tokens) if text in naming.OTHER_ENDING_TOKENS]
+        found += [
+            token
+            for token, (text, kind) in enumerate(zip(tokens, kinds, strict=False))
+            if text == naming.MARKED_ENDING_TOKEN and kind in naming.MARKED_TYPES
+        ]
+    return list(dict.fromkeys(token for token in found if isinstance(token, int)))
 
 
 def generation_config_of(metadata: Settings) -> dict[str, Any]:

@@ -82,6 +82,32 @@ ENDING_TOKENS = frozenset(
         "<|end_of_text|>",
     }
 )
+# It also stops where an infill's file ends, and at these rarer texts.
+INFILL_ENDING_KEYS = [f"fim_{role}_token_id" for role in ("pad", "rep", "sep")]
+OTHER_ENDING_TOKENS = frozenset(
+    {
+        "<eos>",
+        "<EOT>",
+        "<|eot|>",
+        "<end_of_utterance>",
+        "<\uff5cend\u2581of\u2581sentence\uff5c>",
+        "<|fim_pad|>",
+        "<fim_pad>",
+        "<fim-pad>",
+        "<|fim_repo|>",
+        "<|repo_name|>",
+        "<reponame>",
+        "<|file_sep|>",
+    }
+)
+# This one ends the output only as a control or user-defined token: to Qwen it is a piece of HTML.
+MARKED_ENDING_TOKEN, MARKED_TYPES = "</s>", (3, 4)
+# It takes these for control tokens too, whatever their stated type.
+INFILL_TOKENS = frozenset(
+    form.format(part)
+    for form in ("<|fim_{}|>", "<fim_{}>", "<fim-{}>")
+    for part in ("prefix", "middle", "suffix")
+)
 
 
 def tensor_name(architecture: Architecture, name: str) -> str:
