@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 import triton
 from triton.backends.compiler import GPUTarget
+from triton.backends.nvidia.compiler import get_ptxas
 
 from forerun.backends.triton.common import IS_INTERPRETED
 from forerun.backends.triton.kernel import persistent
@@ -66,18 +67,21 @@ def compile_for(target: str, constants: dict[str, Any]) -> Compiled:
         registers = _number(r"\.vgpr_count:\s+(\d+)", texts["amdgcn"])
         spilled = 4 * _number(r"\.vgpr_spill_count:\s+(\d+)", texts["amdgcn"])
     else:
-        report = _assemble(texts["ptx"])
+        report = _assemble(texts["ptx"], int(target[3:]))
         registers = _number(r"Used (\d+) registers", report)
         spilled = _number(r"(\d+) bytes spill stores", report)
     return Compiled(registers, spilled, kernel.metadata.shared, texts)
 
 
-def _assemble(ptx: str) -> str:
-    """Only the assembler's own report tells spills from other uses of the stack."""
+def _assemble(ptx: str, capability: int) -> str:
+    """Returns the assembler's report, which alone tells spills from other uses of the stack.
+
+    Triton ships several assemblers, and writes PTX for the one that it picks for the capability.
+    """
     arch = re.findall(r"\.target (\w+)", ptx)[0]
     with tempfile.TemporaryDirectory() as folder:
         (Path(folder) / "kernel.ptx").write_text(ptx)
-        command = [triton.knobs.nvidia.ptxas.path, "-v", f"--gpu-name={arch}", "kernel.ptx"]
+        command = [get_ptxas(capability).path, "-v", f"--gpu-name={arch}", "kernel.ptx"]
         return subprocess.run(
             command, cwd=folder, capture_output=True, text=True, check=True
         ).stderr

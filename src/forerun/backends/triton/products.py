@@ -69,15 +69,18 @@ def linear(
         divisors = tl.rsqrt(squares / KIND.columns + number(record, r.EPSILON))[:, None]
         sums *= divisors
         gates *= divisors
-    is_channel = (channels < field(record, r.OUTPUT + r.WIDTH))[None, :]
+    width = field(record, r.OUTPUT + r.WIDTH)
+    is_channel = (channels < width)[None, :]
+    # An absent operand has a width of 0: Triton 3.9's interpreter cannot put a scalar in a mask.
     bias = tl.load(record + r.BIAS)
-    sums += tl.load(vector_at(weights, bias) + channels[None, :], is_channel & (bias >= 0), 0.0)
+    has_bias = (channels < tl.where(bias >= 0, width, 0))[None, :]
+    sums += tl.load(vector_at(weights, bias) + channels[None, :], has_bias, 0.0)
     if KIND.is_gated:
         sums *= activate(gates, field(record, r.ACTIVATION))
     residuals = row_of(scratch, record + r.SECOND, rows)[:, None] + channels[None, :]
-    has_residual = field(record, r.SECOND + r.WIDTH) > 0
+    has_residual = (channels < field(record, r.SECOND + r.WIDTH))[None, :]
     sums *= number(record, r.SCALAR)
-    sums += tl.load(residuals, is_live & is_channel & has_residual, 0.0)
+    sums += tl.load(residuals, is_live & has_residual, 0.0)
     outputs = row_of(scratch, record + r.OUTPUT, rows)[:, None] + channels[None, :]
     tl.store(outputs, sums, is_live & is_channel)
 

@@ -38,6 +38,7 @@ def norm(
     )
     size, width = field(record, r.SIZE), field(record, r.OUTPUT + r.WIDTH)
     gains, bias = vector_at(weights, tl.load(record + r.WEIGHT)), tl.load(record + r.BIAS)
+    bias_size = tl.where(bias >= 0, size, 0)
     begin = 0
     while begin < width:
         starts = begin + tl.arange(0, GROUPS)[:, None] * size
@@ -55,7 +56,7 @@ def norm(
             is_live = (starts < width) & (columns < size)
             x = tl.load(inputs + starts + columns, is_live, 0.0) * divisors
             x *= tl.load(gains + columns, columns < size, 0.0)
-            x += tl.load(vector_at(weights, bias) + columns, (columns < size) & (bias >= 0), 0.0)
+            x += tl.load(vector_at(weights, bias) + columns, columns < bias_size, 0.0)
             tl.store(outputs + starts + columns, x, is_live)
             first += COLUMNS
         begin += GROUPS * size
