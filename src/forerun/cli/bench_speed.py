@@ -8,13 +8,20 @@ from typing import Any
 from forerun.cli import flags
 from forerun.errors import check_choice
 from forerun.evaluation import charts, llama_cpp, speed
-from forerun.evaluation.contenders import Contender, Forerun, LlamaCppPeer, TransformersPeer
+from forerun.evaluation.contenders import (
+    ATTENTION_SETTINGS,
+    Contender,
+    Forerun,
+    LlamaCppPeer,
+    TransformersPeer,
+)
 from forerun.evaluation.speed import HARDWARE, START, Figures, Spread, Work
 from forerun.llm import LLM
 from forerun.machine import format_bytes
 
 OURS = "forerun"
-PEERS = ("llama.cpp", "transformers", "eager")
+LLAMA_CPP = "llama.cpp"
+PEERS = (LLAMA_CPP, "transformers", "eager")
 MEASURES = (*speed.workloads(1, 1, 1), START)
 
 
@@ -25,7 +32,8 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
         action="append",
         type=str.lower,
         choices=PEERS,
-        help="also run it; eager is Forerun op by op; may be repeated",
+        help="also run it, llama.cpp in its faster attention setting for each row; "
+        "eager is Forerun op by op; may be repeated",
     )
     add(
         "--measure",
@@ -51,25 +59,52 @@ def run(args: argparse.Namespace, llm: LLM, heading: str) -> dict[str, Any]:
     works = {name: work for name, work in works.items() if name in measures}
     with tempfile.TemporaryDirectory() as folder:
         contenders = _contenders(args, llm, Path(folder))
-        figures = speed.measure(runner, contenders, works, args.rounds, START in measures)
+        measured = speed.measure(runner, contenders, works, args.rounds, START in measures)
+    settings = speed.fastest_settings(measured, ATTENTION_SETTINGS)
+    figures = _in_settings(measured, settings)
+    descriptions = {_engine_of(name): each.description for name, each in contenders.items()}
+
     print(f"{heading}; median (range)")
     for name in [*(args.peer or ()), *(f"{count} ranks" for count in args.rank_sweep or ())]:
-        print(f"{name}: {contenders[name].description}")
-    _print_table(figures, works)
+        print(f"{name}: {descriptions[name]}")
+    _print_table(figures, works, settings)
     if args.plot:
-        bars = {
-            f"{work.label}, against {name}": figures[key][name]["ratio"]
-            for key, work in works.items()
-            for name in list(contenders)[1:]
-        }
-        charts.draw_ratios(args.plot, heading, "Forerun's speed over the other's", bars)
-    return {
-        "engines": {name: contender.description for name, contender in contenders.items()},
+        _draw_chart(args.plot, heading, figures, works, list(descriptions)[1:])
+    report = {
+        "engines": descriptions,
         "works": {name: work._asdict() for name, work in works.items()},
-        "figures": {
-            key: {name: {k: v._asdict() for k, v in each.items()} for name, each in engines.items()}
-            for key, engines in figures.items()
-        },
+        "figures": {key: _as_json(engines) for key, engines in figures.items()},
+    }
+    if settings:
+        report["llama_cpp_settings"] = {
+            key: {
+                "used": setting,
+                "figures": _as_json({name: measured[key][name] for name in ATTENTION_SETTINGS}),
+            }
+            for key, setting in settings.items()
+        }
+    return report
+
+
+def _engine_of(contender: str) -> str:
+    """Returns the engine's name. llama.cpp contends once for each setting, under that name."""
+    return LLAMA_CPP if contender in ATTENTION_SETTINGS else contender
+
+
+def _in_settings(measured: Figures, settings: dict[str, str]) -> Figures:
+    """Returns the figures by engine, with llama.cpp's in the setting given for each work."""
+    figures: Figures = {}
+    for key, contenders in measured.items():
+        figures[key] = {_engine_of(name): own for name, own in contenders.items()}
+        if key in settings:
+            figures[key][LLAMA_CPP] = contenders[settings[key]]
+    return figures
+
+
+def _as_json(engines: dict[str, dict[str, Spread]]) -> dict[str, Any]:
+    return {
+        name: {measure: spread._asdict() for measure, spread in own.items()}
+        for name, own in engines.items()
     }
 
 
@@ -92,7 +127,7 @@ def _contenders(args: argparse.Namespace, llm: LLM, folder: Path) -> dict[str, C
     if "eager" in (args.peer or ()):
         changed = arguments | {"enforce_eager": True, "dump_plan": None}
         contenders["eager"] = Forerun(LLM(**changed), changed)
-    if "llama.cpp" in (args.peer or ()):
+    if LLAMA_CPP in (args.peer or ()):
         llama_cpp.library()
         model = runner.model
         path = model.checkpoint.path
@@ -103,7 +138,7 @@ def _contenders(args: argparse.Namespace, llm: LLM, folder: Path) -> dict[str, C
             raise ValueError("llama.cpp needs real weights, and runs a GGUF file only as it is")
         if path.is_dir():
             path = llama_cpp.exported(llm, folder / "model.gguf")
-        contenders["llama.cpp"] = LlamaCppPeer(path, runner.num_threads)
+        contenders |= LlamaCppPeer.in_each_setting(path, runner.num_threads)
     if "transformers" in (args.peer or ()):
         contenders["transformers"] = TransformersPeer(llm)
     return contenders
@@ -121,7 +156,7 @@ def _nearest_limit(own: dict[str, Spread]) -> str:
     return f"{share:.0%} of the {key.removeprefix('share_of_')}"
 
 
-def _print_table(figures: Figures, works: dict[str, Work]) -> None:
+def _print_table(figures: Figures, works: dict[str, Work], settings: dict[str, str]) -> None:
     for key, engines in figures.items():
         if key == HARDWARE:
             limits = engines[HARDWARE]
@@ -144,4 +179,19 @@ def _print_table(figures: Figures, works: dict[str, Work]) -> None:
                 cells.append(f"{OURS} is {_ranged(own['ratio'], '.2f')} times as fast")
             elif "python_share" in own:
                 cells.append(f"{own['python_share'].median:.1%} in Python")
+            if name == LLAMA_CPP:
+                cells.append(f" (the peer has {settings[key]})")
             print(f"  {name:<14}{cells[0]:<49} {cells[1]:<24}{''.join(cells[2:])}".rstrip())
+
+
+def _draw_chart(
+    path: Path, heading: str, figures: Figures, works: dict[str, Work], others: list[str]
+) -> None:
+    has_one_peer = len(others) == 1 and others[0] in PEERS
+    bars = {}
+    for key, work in works.items():
+        for name in others:
+            label = work.label if has_one_peer else f"{work.label}, against {name}"
+            bars[label] = figures[key][name]["ratio"]
+    other = others[0] if has_one_peer else "the other"
+    charts.draw_ratios(path, heading, f"Forerun's speed over {other}'s", bars)

@@ -7,12 +7,15 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from forerun.backends.cpu import CpuBackend
-from forerun.evaluation.llama_cpp import BATCH_ROWS, LlamaCpp, library
+from forerun.evaluation.llama_cpp import BATCH_ROWS, Handle, LlamaCpp, library
 from forerun.evaluation.reference import Reference
 from forerun.llm import LLM
 from forerun.sampling.params import SamplingParams
 
 START_CONTEXT = 512  # llama.cpp takes all of its cache's memory at once.
+# Which of these is the faster depends on the work: on a CPU, flash attention reads a prompt sooner,
+# but decodes more slowly after a long one.
+ATTENTION_SETTINGS = {"flash attention on": True, "flash attention off": False}
 
 
 class Contender(Protocol):
@@ -81,25 +84,34 @@ class Forerun:
 class LlamaCppPeer:
     has_our_formats = True
 
-    def __init__(self, path: Path, threads: int) -> None:
-        self._path, self._threads = path, threads
+    @classmethod
+    def in_each_setting(cls, path: Path, threads: int) -> dict[str, "LlamaCppPeer"]:
+        """Returns a peer for each attention setting. They share one copy of the weights."""
+        model = LlamaCpp.load(path)
+        return {
+            setting: cls(path, model, threads, flash_attention)
+            for setting, flash_attention in ATTENTION_SETTINGS.items()
+        }
+
+    def __init__(self, path: Path, model: Handle, threads: int, flash_attention: bool) -> None:
+        self._model, self._threads, self._flash_attention = model, threads, flash_attention
         self._contexts: dict[tuple[int, ...], LlamaCpp] = {}
         self._first_tokens: dict[LlamaCpp, list[int]] = {}
-        self._model = LlamaCpp.load(path)
         features = library().llama_print_system_info().decode()
         self.description = f"{library().__version__} of llama-cpp-python; {features.strip(' |')}"
         self.start_script: str | None = (
             "import llama_cpp\n"
             f"model = llama_cpp.Llama({str(path)!r}, n_ctx={START_CONTEXT}, n_threads={threads}, "
-            f"n_threads_batch={threads}, verbose=False)\n"
+            f"n_threads_batch={threads}, flash_attn={flash_attention}, verbose=False)\n"
             "next(model.generate(PROMPT, temp=0))"
         )
 
-    def _context(self, *shape: int) -> LlamaCpp:
-        """One of just the right size for each kind of work: (sequences, prompt, steps)."""
+    def _context(self, sequences: int, prompt_tokens: int, steps: int) -> LlamaCpp:
+        """Returns a context of just the right size for this kind of work."""
+        shape, room = (sequences, prompt_tokens, steps), prompt_tokens + steps + 1
         if shape not in self._contexts:
             self._contexts[shape] = LlamaCpp(
-                self._model, self._threads, sum(shape[1:]) + 1, shape[0]
+                self._model, self._threads, room, sequences, self._flash_attention
             )
         return self._contexts[shape]
 

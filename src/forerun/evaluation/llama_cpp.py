@@ -54,7 +54,7 @@ def quantize(source: Path, target: Path, kind: str) -> Path:
     return target
 
 
-class _Handle:
+class Handle:
     """Frees what it points to, when nothing uses it any more."""
 
     def __init__(self, pointer: Any, free: Callable[[Any], None]) -> None:
@@ -63,23 +63,35 @@ class _Handle:
 
 
 class LlamaCpp:
-    """A context, with the library's default settings, as its own benchmark has them."""
+    """This is a context with the library's default settings, as its own benchmark has them."""
 
     @staticmethod
-    def load(path: Path) -> _Handle:
+    def load(path: Path) -> Handle:
         api = library()
         model = api.llama_model_load_from_file(bytes(path), api.llama_model_default_params())
         if not model:
             raise ValueError(f"llama.cpp cannot load {path}")
-        return _Handle(model, api.llama_model_free)
+        return Handle(model, api.llama_model_free)
 
-    def __init__(self, model: _Handle, threads: int, context: int, sequences: int = 1) -> None:
+    def __init__(
+        self,
+        model: Handle,
+        threads: int,
+        context: int,
+        sequences: int = 1,
+        flash_attention: bool = True,
+    ) -> None:
         """`context` is the room for each sequence."""
         self._api = api = library()
         params = api.llama_context_default_params()
         params.n_ctx, params.n_seq_max = (context + -context % 256) * sequences, sequences
         params.n_threads = params.n_threads_batch = threads
         params.n_batch = BATCH_ROWS
+        params.flash_attn_type = (
+            api.LLAMA_FLASH_ATTN_TYPE_ENABLED
+            if flash_attention
+            else api.LLAMA_FLASH_ATTN_TYPE_DISABLED
+        )
         self._context = api.llama_init_from_model(model.pointer, params)
         if not self._context:
             raise ValueError(f"llama.cpp cannot make a context of {params.n_ctx} tokens")
@@ -87,8 +99,8 @@ class LlamaCpp:
         # A tuple lets go of its last item first, so the model outlives the context.
         self._owned = (
             model,
-            _Handle(self._context, api.llama_free),
-            _Handle(self._batch, api.llama_batch_free),
+            Handle(self._context, api.llama_free),
+            Handle(self._batch, api.llama_batch_free),
         )
         self.vocabulary: int = api.llama_vocab_n_tokens(api.llama_model_get_vocab(model.pointer))
 

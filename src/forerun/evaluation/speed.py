@@ -4,7 +4,7 @@ import random
 import statistics
 import time
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
 from tqdm import tqdm
@@ -115,6 +115,19 @@ def measure(
     for (key, name, measure_name), each in values.items():
         figures.setdefault(key, {}).setdefault(name, {})[measure_name] = Spread.of(each)
     return figures
+
+
+def fastest_settings(figures: Figures, settings: Collection[str]) -> dict[str, str]:
+    """Returns, for each work, the fastest of the contenders that are one engine's `settings`.
+
+    The ratio decides, since it compares within a round, and so is spared the machine's drift.
+    """
+    fastest = {}
+    for work, engines in figures.items():
+        ratios = {name: engines[name]["ratio"].median for name in engines if name in settings}
+        if ratios:
+            fastest[work] = min(ratios, key=ratios.__getitem__)
+    return fastest
 
 
 def _time(contender: Contender, work: Work, prompts: list[list[int]]) -> float:
