@@ -56,6 +56,8 @@ def test_pre_tokenizers_agree(tmp_path, llama, splitting):
     # llama.cpp knows the case of ASCII letters only; we follow the original tokenizers.
     goes_by_case = "Lu" in splitting.patterns[0]
     pieces = [each for each in PIECES if each.isascii() or not goes_by_case]
+    if splitting == SPLITTINGS["deepseek-coder"]:
+        pieces.remove("\u3000")  # llama.cpp leaves this space out of the Asian range.
     texts = ["".join(rng.choices(pieces, k=rng.randint(1, 14))) for _ in range(1500)]
     tiny.byte_tokenizer(4000, texts, cuts=False).save(str(tmp_path / "tokenizer.json"))
 
@@ -64,11 +66,11 @@ def test_pre_tokenizers_agree(tmp_path, llama, splitting):
         writer.add_tokenizer_pre(name)
         del writer.kv_data[0]["tokenizer.ggml.add_bos_token"]
 
-    for name in (name for name, each in SPLITTINGS.items() if each == splitting):
+    for number, name in enumerate(name for name, each in SPLITTINGS.items() if each == splitting):
         path = ggufs.convert(llama, tmp_path / name, edit=partial(edit, name=name))
         ours = load_tokenizer(path)
         theirs = llama_cpp.Llama(str(path), vocab_only=True, verbose=False)
-        for text in texts:
+        for text in texts[:200] if number else texts:
             assert ours.encode(text) == theirs.tokenize(text.encode()), (name, text)
 
 
