@@ -6,7 +6,7 @@ PROMPT ?= Explain in three sentences why the sky is blue.
 BUILD_INPUTS := pyproject.toml CMakeLists.txt src/forerun/layout.py $(shell find csrc -type f)
 CPP_FILES := $(shell find csrc tests -name '*.h' -o -name '*.cpp')
 
-.PHONY: run test test-peer gpu lint
+.PHONY: run test test-peer test-lowest test-newest gpu lint
 
 run: .venv/base-installed
 	$(BIN)/forerun generate "$(MODEL)" "$(PROMPT)" --chat -q q8_0 --temperature 0 --max-tokens 256
@@ -18,6 +18,10 @@ test: .venv/dev-installed
 test-peer: .venv/dev-installed
 	CMAKE_ARGS=-DLLAVA_BUILD=OFF $(BIN)/pip install --quiet --editable '.[peer]'
 	$(BIN)/pytest -q -s tests/test_llama_cpp.py
+
+# Each builds and tests in an environment of its own, at one end of the versions that are allowed.
+test-lowest test-newest: test-%:
+	PYTHON=$(PYTHON) .ci/versions $* -n 2 --dist loadfile
 
 # On a machine with a GPU, PyTorch, Triton, transformers and pytest. It builds and fetches nothing.
 gpu:
