@@ -66,5 +66,5 @@ def test_the_gpus_benchmark_needs_no_native_core(tmp_path, monkeypatch):
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
     run = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert run.returncode == 0, run.stderr
-    for text in ("triton on cpu", "ms each", "of the bandwidth", "eager  ", "transformers  "):
+    for text in ("triton on cpu", "ms each", "% of the ", "eager  ", "transformers  "):
         assert text in run.stdout
