@@ -144,7 +144,7 @@ def test_profile(forerun, llama, tmp_path):
     assert run.out == forerun(*words).out
     assert "4 steps of up to 1 rows" in run.err and "LINEAR up_proj, gated" in run.err
     events = json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
-    tracks = {event["tid"]: event["args"]["name"] for event in events if event["ph"] == "M"}
+    tracks = {event["tid"]: event["args"]["name"] for event in events if "thread" in event["name"]}
     slices = sorted((e for e in events if e["ph"] == "X"), key=lambda e: (e["tid"], e["ts"]))
     assert {tracks[each["tid"]][:6] for each in slices} == {"steps", "worker"}
     for first, second in itertools.pairwise(slices):

@@ -1,10 +1,12 @@
 """Ranks under a launcher, and what happens when one fails."""
 
+import json
 import os
 import signal
 import subprocess
 import sys
 import time
+from collections import Counter
 
 import psutil
 import pytest
@@ -39,6 +41,21 @@ def test_a_command_takes_the_ranks_that_it_is_given(llama, expected):
     run = mpiexec("-n", 2, *FORERUN, "generate", llama, *FLAGS[1:], input="the heron")
     assert (run.returncode, run.stdout) == (0, expected), run.stderr
     assert run.stderr.count("tokens/s") == 1
+
+
+@pytest.mark.parametrize("is_launched", [False, True])
+def test_a_profile_has_every_rank(llama, expected, tmp_path, is_launched):
+    words = [*FORERUN, "generate", llama, *FLAGS, "--profile", tmp_path / "trace.json"]
+    if is_launched:
+        run = mpiexec("-n", 2, *words)
+    else:
+        run = subprocess.run(list(map(str, [*words, "--tp", 2])), capture_output=True, text=True)
+    assert (run.returncode, run.stdout) == (0, expected), run.stderr
+    assert "rank 1:" in run.stderr and "ALL_REDUCE" in run.stderr
+    events = json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
+    names = {each["pid"]: each["args"]["name"] for each in events if each["name"] == "process_name"}
+    counts = Counter(names[each["pid"]] for each in events if each["name"] == "ALL_REDUCE")
+    assert counts["rank 0"] == counts["rank 1"] > 0
 
 
 def test_a_script_under_a_launcher(llama, expected):

@@ -3,6 +3,7 @@
 import json
 from collections import Counter, defaultdict
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -84,21 +85,13 @@ class Profile:
             lines.append(f"\nThe trace has the first {len(self._traced)} steps.")
         return "\n".join(lines)
 
-    def write_trace(self, path: Path) -> None:
-        """In the JSON format of Chrome's traces."""
-        with replacing(path) as file:
-            for index, event in enumerate(self._events()):
-                file.write(
-                    (b",\n" if index else b'{"traceEvents": [\n') + json.dumps(event).encode()
-                )
-            file.write(b"\n]}\n")
-
-    def _events(self) -> Iterator[dict[str, Any]]:
-        origin, workers = int(self._traced[0][2][:, 1].min()), set()
+    def events(self, process: int, origin: int) -> Iterator[dict[str, Any]]:
+        """Yields the trace's events, with times counted from `origin`."""
+        workers = set()
 
         def piece(name: str, track: int, begin: int, end: int, **details: Any) -> dict[str, Any]:
             times = {"ts": (begin - origin) / 1e3, "dur": (end - begin) / 1e3}
-            return {"name": name, "ph": "X", "pid": 1, "tid": track, **times, "args": details}
+            return {"name": name, "ph": "X", "pid": process, "tid": track, **times, "args": details}
 
         for totals, rows, table in self._traced:
             yield piece("step", 1, int(table[:, 1].min()), int(table[:, 3].max()), rows=rows)
@@ -113,4 +106,71 @@ class Profile:
                 place = {"rows": task[1:3], "columns": task[3:5], "signal": task.signal}
                 yield piece(label, worker + 2, began, ended, instruction=task.instruction, **place)
         for track, name in {1: "steps", **{w + 2: f"worker {w}" for w in workers}}.items():
-            yield {"name": "thread_name", "ph": "M", "pid": 1, "tid": track, "args": {"name": name}}
+            yield _name_event("thread_name", name, pid=process, tid=track)
+
+    @property
+    def began(self) -> int:
+        return int(self._traced[0][2][:, 1].min())
+
+    @property
+    def first_all_reduce(self) -> int:
+        """When the first all-reduce ended, which is about the same moment on every rank."""
+        totals, _, table = self._traced[0]
+        return int(table[totals.labels.index(Opcode.ALL_REDUCE.name), 3])
+
+
+def _name_event(kind: str, name: str, **place: int) -> dict[str, Any]:
+    return {"name": kind, "ph": "M", **place, "args": {"name": name}}
+
+
+class Recorder:
+    """Profiles the backends of a command, and writes one trace of them all."""
+
+    def __init__(self) -> None:
+        self._own = Profile()  # of the backends in this process
+        self._sharded: list[Any] = []  # the backends that are spread over ranks
+
+    def attach(self, backend: Any) -> None:
+        if hasattr(backend, "on_ranks"):
+            backend.on_ranks(_begin_profile)
+            self._sharded.append(backend)
+        else:
+            _begin_profile(backend, self._own)
+
+    def finish(self, path: Path) -> str:
+        """Writes the trace in Chrome's JSON format, and returns the summary. If no step has run,
+        it writes nothing, and the summary is empty.
+        """
+        tracks = [("forerun", self._own, self._own.began)] if self._own.has_steps else []
+        for backend in self._sharded:
+            ranks = []
+            with suppress(OSError):  # Ctrl-C in a step has ended the ranks, or one has died.
+                ranks = [each for each in backend.on_ranks(_end_profile) if each.has_steps]
+            for rank, each in enumerate(ranks):  # Each machine has a clock of its own.
+                skew = each.first_all_reduce - ranks[0].first_all_reduce
+                tracks.append((f"rank {rank}", each, ranks[0].began + skew))
+        if not tracks:
+            return ""
+        with replacing(path) as file:
+            file.write(b'{"traceEvents": [\n')
+            for process, (name, profile, origin) in enumerate(tracks, 1):
+                title = _name_event("process_name", name, pid=process)
+                file.write(b",\n" * (process > 1) + json.dumps(title).encode())
+                for event in profile.events(process, origin):
+                    file.write(b",\n" + json.dumps(event).encode())
+            file.write(b"\n]}\n")
+        if len(tracks) == 1:
+            return tracks[0][1].summary()
+        return "\n".join(f"\n{name}:{profile.summary()}" for name, profile, _ in tracks)
+
+
+def _begin_profile(backend: Any, profile: Profile | None = None) -> None:
+    if not hasattr(backend, "profile"):
+        raise ValueError("--profile needs the persistent kernel")
+    backend.profile = profile or Profile()
+
+
+def _end_profile(backend: Any) -> Profile:
+    profile: Profile = backend.profile
+    backend.profile = None
+    return profile

@@ -201,9 +201,7 @@ def load_llm(args: argparse.Namespace, speculation: str = "none", seed: int | No
     speculative = speculative_config(args, speculation) if "spec_decode" in args else None
     llm = LLM(seed=seed, speculative_config=speculative, **model_arguments(args))
     for backend in llm._parts.engine.runner.backends if args.recorder else ():
-        if not hasattr(backend, "profile"):
-            raise ValueError("--profile needs the persistent kernel, on one rank")
-        backend.profile = args.recorder
+        args.recorder.attach(backend)
     return llm
 
 

@@ -12,7 +12,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from forerun import __version__
-from forerun.backends.profile import Profile
+from forerun.backends.profile import Recorder
 from forerun.cli import (
     bench,
     cache,
@@ -62,18 +62,17 @@ def build_parser() -> tuple[Parser, dict[str, Parser]]:
 
 
 @contextmanager
-def _profiling(path: Path | None) -> Iterator[Profile | None]:
+def _profiling(path: Path | None) -> Iterator[Recorder | None]:
     if path is None:
         yield None
         return
     check_output(path)
-    profile = Profile()
+    recorder = Recorder()
     try:
-        yield profile
+        yield recorder
     finally:  # What ran before Ctrl-C is worth seeing too.
-        if profile.has_steps:
-            profile.write_trace(path)
-            print(profile.summary(), file=sys.stderr)
+        if summary := recorder.finish(path):
+            print(summary, file=sys.stderr)
         elif not sys.exception():
             print(f"No step ran in this process, so {path} is not written.", file=sys.stderr)
 

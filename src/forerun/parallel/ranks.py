@@ -3,7 +3,8 @@
 import weakref
 from collections.abc import Callable
 from dataclasses import replace
-from typing import NoReturn
+from operator import methodcaller
+from typing import NoReturn, TypeVar
 
 import numpy as np
 
@@ -16,6 +17,7 @@ from forerun.runner.loading import Started, cache_size, setup_of
 from forerun.runner.model import Model
 from forerun.runner.sizing import CacheSize
 
+Result = TypeVar("Result")
 _is_taken = False
 
 
@@ -31,8 +33,15 @@ class LeadingBackend:
             self.close = weakref.finalize(self, _send, world, None)
 
     def prepare(self, rows: int) -> None:
-        _send(self._world, rows)
-        self._own.prepare(rows)
+        self.on_ranks(methodcaller("prepare", rows))
+
+    def on_ranks(self, action: Callable[[Backend], Result]) -> list[Result]:
+        """Calls `action` with each rank's own backend, and returns what it gave on each."""
+        try:
+            _send(self._world, action)
+            return self._world.gathered(action(self._own))
+        except BaseException:
+            self._world.abort()
 
     def run(self, step: Step) -> StepResult:
         try:
@@ -56,7 +65,10 @@ class LeadingBackend:
                 order = comm.recv(source=0)
                 if order is None:
                     break
-                self._run_part(order) if isinstance(order, Step) else self._own.prepare(order)
+                if isinstance(order, Step):
+                    self._run_part(order)
+                else:
+                    self._world.gathered(order(self._own))
         except BaseException:
             self._world.abort()
         raise SystemExit(0)
@@ -71,8 +83,8 @@ class LeadingBackend:
         return list(states), self._world.comm.gather((peaks, logits if step.wants_logits else None))
 
 
-def _send(world: World, order: Step | int | None) -> None:
-    """A step, a number of rows to prepare for, or the end."""
+def _send(world: World, order: Step | Callable[[Backend], object] | None) -> None:
+    """Sends the other ranks a step, an action for their backends, or None for the end."""
     for rank in range(1, world.size):
         world.comm.send(order, rank)
 

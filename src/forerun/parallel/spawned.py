@@ -14,15 +14,17 @@ import sysconfig
 import tempfile
 import threading
 import weakref
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from importlib.util import find_spec
 from multiprocessing.connection import Connection
+from operator import methodcaller
 from pathlib import Path
 from typing import Any
 
 from forerun import machine
-from forerun.backends.step import Step, StepResult
+from forerun.backends.step import Backend, Step, StepResult
 from forerun.backends.target import Target
 from forerun.config.engine import EngineConfig
 from forerun.errors import ModelError, missing_extra
@@ -98,10 +100,13 @@ class SpawnedBackend:
         self.close = weakref.finalize(self, _stop, self.process, self._connection, self._owner)
 
     def prepare(self, rows: int) -> None:
-        self.ask(rows)
+        self.ask(methodcaller("prepare", rows))
+
+    def on_ranks(self, action: Callable[[Backend], Any]) -> Any:
+        return self.ask(methodcaller("on_ranks", action))
 
     def run(self, step: Step) -> StepResult:
-        result: StepResult = self.ask(step)
+        result: StepResult = self.ask(methodcaller("run", step))
         return result
 
     def ask(self, order: object) -> Any:
@@ -183,12 +188,7 @@ def _serve(address: str) -> None:
     with suppress(EOFError, ConnectionError):
         connection.send((size, own.num_threads, weight_bytes, backend.device_bytes))
         while True:
-            order = connection.recv()
-            if isinstance(order, Step):
-                connection.send(backend.run(order))
-            else:
-                backend.prepare(order)
-                connection.send(None)
+            connection.send(connection.recv()(backend))
 
 
 if __name__ == "__main__":

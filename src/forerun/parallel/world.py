@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable
 from functools import cached_property, reduce
 from operator import add
-from typing import Any, TypeVar
+from typing import Any, NoReturn, TypeVar
 
 import numpy as np
 
@@ -95,12 +95,13 @@ class World:
 
         self.together(compare)
 
-    def abort(self) -> None:
+    def abort(self) -> NoReturn:
         """For an error on one rank, which would leave the others waiting."""
         import traceback
 
         traceback.print_exc()
         self.comm.Abort(1)
+        raise SystemExit(1)
 
     @cached_property
     def native_gather(self) -> tuple[int, int, int, int]:
