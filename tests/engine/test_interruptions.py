@@ -1,4 +1,5 @@
 import gc
+import multiprocessing
 import os
 import signal
 import threading
@@ -9,7 +10,7 @@ import pytest
 import tiny
 from tiny import answers, greedy, is_idle
 
-from forerun import LLM
+from forerun import LLM, SamplingParams
 
 PROMPTS = [tiny.ids(tiny.random_tokens(20 + seed, seed)) for seed in range(4)]
 PARAMS = greedy(40, logprobs=1)
@@ -90,6 +91,25 @@ def test_a_forked_child_does_not_hang(llama, expected):
         finally:
             os._exit(2)
     assert os.waitpid(child, 0)[1] == 0
+
+
+@pytest.mark.filterwarnings("ignore:.*fork.*")
+@pytest.mark.parametrize("seed", [None, 0])
+def test_forked_children_draw_their_own_seeds(llama, seed):
+    def sample(llm, **fields):
+        params = SamplingParams(max_tokens=20, ignore_eos=True, **fields)
+        return llm.generate("a", params, use_tqdm=False)[0].outputs[0].token_ids
+
+    llm, context = LLM(llama, seed=seed), multiprocessing.get_context("fork")
+    queue = context.SimpleQueue()
+    for _ in range(2):
+        child = context.Process(target=lambda: queue.put((sample(llm), sample(llm, seed=1))))
+        child.start()
+        child.join()
+    (first, seeded), (second, seeded_too), own = queue.get(), queue.get(), sample(llm)
+    assert first != second != own != first
+    assert seeded == seeded_too == sample(llm, seed=1)
+    assert seed is None or own == sample(LLM(llama, seed=seed))
 
 
 def test_an_idle_engine_uses_no_cpu(llama):

@@ -32,6 +32,23 @@ def test_a_stop_token_is_in_the_ids_but_not_the_text(llm):
     assert say(llm, "ab", then=[tiny.EOS], ignore_eos=True).finish_reason is None
 
 
+@pytest.mark.parametrize("skips", [True, False])
+@pytest.mark.parametrize(
+    ("stop", "text"),
+    [("<s>", "a her"), ("r<s>", "a he"), ("r<s>on<s> s", "a he"), ("<s> st", "a her<s>on")],
+)
+def test_a_stop_string_may_name_a_special_token(llm, stop, text, skips):
+    output = say(llm, "a her<s>on<s> stood", stop=[stop, "<s>x"], skip_special_tokens=skips)
+    assert (output.text, output.stop_reason) == (text.replace("<s>", "") if skips else text, stop)
+
+
+def test_a_skipped_token_stops_only_where_it_is_named(llm):
+    output = say(llm, "a her<s>on", stop=["<", "s>", "<s>x", "b<s>"])
+    assert (output.text, output.finish_reason) == ("a heron", None)
+    assert say(llm, "a her<s>on", stop="ero").text == "a h"
+    assert say(llm, "a her<s>o", stop="r<s>on").text == "a he"  # The rest is held back.
+
+
 def test_what_could_become_a_stop_string_is_held_back(llm):
     assert say(llm, "the wat", stop="water").text == "the "
 

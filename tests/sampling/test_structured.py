@@ -7,6 +7,7 @@ import tiny
 from tiny import answers, metrics_of
 
 from forerun import LLM, SamplingParams, StructuredOutputsParams
+from forerun.sampling import grammar
 
 SCHEMA = {
     "type": "object",
@@ -61,6 +62,63 @@ def test_forced_tokens_are_drafts(llama):
     counts = output.spec_decode_metrics
     assert counts.num_draft_tokens == counts.num_accepted_tokens > 20
     assert metrics_of(llm)["steps"] <= len(output.token_ids) - counts.num_accepted_tokens + 1
+
+
+@pytest.fixture(scope="module")
+def tagged(llama, tmp_path_factory):
+    """A model with plain added tokens that look like tags, as Gemma and Qwen have."""
+    folder = tiny.copy_checkpoint(llama, tmp_path_factory.mktemp("tagged") / "model")
+    tokenizer = tiny.byte_tokenizer(300)
+    tokenizer.add_tokens(["<b>", "</b>"])
+    tokenizer.save(str(folder / "tokenizer.json"))
+    return LLM(folder)
+
+
+@pytest.mark.parametrize(
+    ("fields", "texts"),
+    [
+        ({"choice": ["<b>yes</b>", "<b>no</b>"]}, {"<b>yes</b>", "<b>no</b>"}),
+        ({"regex": "<b>[xy]</b><s>"}, {"<b>x</b><s>", "<b>y</b><s>"}),
+        ({"json": {"const": "a <b>"}}, {'"a <b>"'}),
+        ({"grammar": 'start: <b> "x" </b>'}, {"<b>x</b>"}),
+    ],
+)
+def test_a_grammar_may_ask_for_a_tag_token(tagged, fields, texts):
+    for output in tagged.generate("a", params(fields, n=4))[0].outputs:
+        assert output.text in texts and output.finish_reason == "stop"
+        assert 300 in output.token_ids
+
+
+@pytest.mark.parametrize("options", [[f"bird {i}" for i in range(2500)], ["", "a", "ab"], [""]])
+def test_any_number_of_choices(llm, options):
+    for output in llm.generate("a", params({"choice": options}, n=6))[0].outputs:
+        assert output.text in options and output.finish_reason == "stop"
+
+
+@pytest.mark.parametrize("fuel", [20_000, grammar.LIMITED["step_lexer_fuel"]])
+def test_a_limit_is_met_whatever_the_batch_or_the_drafts(smol, fuel, monkeypatch):
+    monkeypatch.setitem(grammar.LIMITED, "step_lexer_fuel", fuel)
+    asked = [params({"regex": r"(\w{1,14} ?){1,14}"}, n=n, seed=9, max_tokens=8) for n in (3, 1, 2)]
+
+    def first_samples(asked, **options):
+        results = LLM(smol, quantization="q8_0", **options).generate(
+            ["The sea is"] * len(asked), asked
+        )
+        return [(each.outputs[0].token_ids, each.outputs[0].finish_reason) for each in results]
+
+    alone = first_samples(asked[1:2])
+    assert (alone[0][1] == "error") == (fuel == 20_000)
+    drafts = {"method": "lookahead", "adaptive": False}
+    assert first_samples(asked, max_num_seqs=4, speculative_config=drafts) == alone * 3
+
+
+def test_a_schema_is_compiled_once(llama, monkeypatch):
+    compiled, compile = [], grammar.Grammar._compile
+    monkeypatch.setattr(
+        grammar.Grammar, "_compile", lambda self: compiled.append(1) or compile(self)
+    )
+    LLM(llama).generate(["a", "b", "c"], params({"json": SCHEMA}, n=2))
+    assert len(compiled) == 1
 
 
 def test_a_real_model_writes_any_object(smol):

@@ -1,15 +1,15 @@
 """One sample's output. Every token goes through `commit`, the only place that stops a sample."""
 
-from collections.abc import Collection, MutableSequence, Sequence
+from collections.abc import Collection, MutableSequence
 
 import numpy as np
 from numpy.typing import NDArray
 
 from forerun.outputs import CompletionOutput, Logprob, SpecDecodeMetrics
+from forerun.sampling.grammar import GrammarMatcher
 from forerun.sampling.params import SamplingParams
-from forerun.sampling.structured import Guide
 from forerun.text.detokenizer import Detokenizer
-from forerun.text.stops import first_stop, safe_length
+from forerun.text.stops import Stop, StopMatcher
 
 
 class Completion:
@@ -20,14 +20,14 @@ class Completion:
         max_tokens: int,
         eos_tokens: Collection[int],
         detokenizer: Detokenizer | None,
-        guide: Guide | None = None,
+        guide: GrammarMatcher | None = None,
     ) -> None:
         self.index, self.max_tokens, self.guide = index, max_tokens, guide
         self._params, self._detokenizer = params, detokenizer
         self._eos_tokens = () if params.ignore_eos else eos_tokens
         self._stop_tokens = frozenset(params.stop_token_ids or ())
         self.ending_tokens = self._stop_tokens.union(self._eos_tokens)
-        self._stop_strings: Sequence[str] = params.stop or ()
+        self._stop_matcher = StopMatcher(params.stop) if params.stop else None
         self.token_ids: list[int] = []
         self.finish_reason: str | None = None
         self._stop_reason: int | str | None = None
@@ -52,6 +52,8 @@ class Completion:
         stops = is_eos or token in self._stop_tokens
         if self._detokenizer and (not stops or self._params.include_stop_str_in_output):
             self._add_text(self._detokenizer.push(token))
+            if self._stop_matcher and (name := self._detokenizer.skipped_name(token)):
+                self._stop_at(self._stop_matcher.skip(name))
         if drafted:
             self._drafted.append((text_begin, len(self._text)))
         if self.guide and not stops:
@@ -79,21 +81,21 @@ class Completion:
             self.finish_reason, self._stop_reason = reason, stop_reason
 
     def _add_text(self, piece: str) -> None:
-        checked = len(self._text)
         self._text += piece
-        if not self._stop_strings or len(self.token_ids) <= self._params.min_tokens:
-            return
-        if hit := first_stop(self._text, checked, self._stop_strings):
-            stop, begin = hit
-            kept = len(stop) if self._params.include_stop_str_in_output else 0
-            self._text = self._text[: begin + kept]
-            self.finish_reason, self._stop_reason = "stop", stop
+        if self._stop_matcher:
+            self._stop_at(self._stop_matcher.add(piece))
+
+    def _stop_at(self, stop: Stop | None) -> None:
+        if stop and len(self.token_ids) > self._params.min_tokens:
+            kept = stop.string if self._params.include_stop_str_in_output else ""
+            self._text = self._text[: stop.begin] + kept
+            self.finish_reason, self._stop_reason = "stop", stop.string
 
     def take(self) -> CompletionOutput:
         """All that is new since the last call, less text that could still become a stop string."""
         end = len(self._text)
-        if self._stop_strings and self.finish_reason is None:
-            end = safe_length(self._text, self._stop_strings)
+        if self._stop_matcher and self.finish_reason is None:
+            end = self._stop_matcher.safe_length
         has_logprobs = self._params.logprobs is not None
         output = CompletionOutput(
             index=self.index,

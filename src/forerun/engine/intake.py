@@ -2,6 +2,7 @@
 
 import itertools
 import logging
+import os
 import random
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -11,9 +12,9 @@ from forerun.engine.completion import Completion
 from forerun.engine.request import Prompt, Request
 from forerun.errors import check_int
 from forerun.runner.model import Model
+from forerun.sampling.grammar import GrammarCompiler
 from forerun.sampling.params import SamplingParams
 from forerun.sampling.sampler import Sampler
-from forerun.sampling.structured import Guides
 from forerun.text.detokenizer import Detokenizer
 from forerun.text.tokenizer import Tokenizer
 
@@ -45,12 +46,12 @@ class Intake:
     ) -> None:
         self._tokenizer, self._vocabulary = tokenizer, model.vocabulary
         self.max_model_len = max_model_len
-        self._seeds = random.Random(config.seed)
+        self._seeds, self._seeded_process = random.Random(config.seed), os.getpid()
         self._ids = itertools.count()
         generation = model.checkpoint.generation_config
         self.model_defaults = _defaults(generation) if config.generation_config == "auto" else {}
         self.eos_tokens = frozenset(model.eos_tokens(tokenizer.eos_token_id))
-        self._guides = Guides(tokenizer.backend, model.vocabulary, self.eos_tokens)
+        self._grammars = GrammarCompiler(tokenizer.backend, model.vocabulary, self.eos_tokens)
 
     def prompt(self, given: object) -> Prompt:
         """From a string, {"prompt": string} or {"prompt_token_ids": ids}."""
@@ -78,13 +79,14 @@ class Intake:
         for name in ("stop_token_ids", "allowed_token_ids", "logit_bias"):
             self.token_ids(name, getattr(params, name) or ())
 
-        seed = self._seeds.getrandbits(64) if params.seed in (None, -1) else params.seed
+        seed = self._new_seed() if params.seed in (None, -1) else params.seed
         assert seed is not None
         ending_tokens = self.eos_tokens.union(params.stop_token_ids or ())
         banned = self._banned_runs(params.bad_words or ())
         sampler = Sampler(params, seed, len(prompt.tokens), ending_tokens, banned)
         max_tokens = min(params.max_tokens or room, room)
-        guide = self._guides.start(params.structured_outputs) if params.structured_outputs else None
+        structure = params.structured_outputs
+        guides = self._grammars.matchers(structure, params.n) if structure else None
         completions = [
             Completion(
                 index,
@@ -92,7 +94,7 @@ class Intake:
                 max_tokens,
                 self.eos_tokens,
                 self._detokenizer(prompt, params),
-                guide and guide.copy(),
+                guides[index] if guides else None,
             )
             for index in range(params.n)
         ]
@@ -114,6 +116,12 @@ class Intake:
 
     def token_ids(self, name: str, values: Iterable[object]) -> list[int]:
         return [check_int(f"each of {name}", value, 0, self._vocabulary - 1) for value in values]
+
+    def _new_seed(self) -> int:
+        """Draws a seed for a request that has none. A forked child draws from its own source."""
+        if os.getpid() != self._seeded_process:
+            self._seeds, self._seeded_process = random.Random(), os.getpid()
+        return self._seeds.getrandbits(64)
 
     def _detokenizer(self, prompt: Prompt, params: SamplingParams) -> Detokenizer | None:
         if not params.detokenize:

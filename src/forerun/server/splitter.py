@@ -58,7 +58,7 @@ class Splitter:
         if found or self._is_last:
             self._text = after
             return before.rstrip() if found else before, bool(found)
-        return self._take(len(self._text[: safe_length(self._text, [tag])].rstrip())), False
+        return self._take(len(self._text[: safe_length(self._text, tag)].rstrip())), False
 
     def _opening(self) -> Any:
         start = self._text.lstrip()

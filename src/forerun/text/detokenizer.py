@@ -57,6 +57,11 @@ class Detokenizer:
             self._context = len(self._window)
         return piece
 
+    def skipped_name(self, token: int) -> str | None:
+        """Returns the name of a special token that `push` leaves out, and None for any other."""
+        is_skipped = self._skip_special and token in self._tokenizer.special_token_ids
+        return self._tokenizer.convert_ids_to_tokens(token) if is_skipped else None
+
     def flush(self) -> str:
         """Returns what is still held back, now that no token will complete it."""
         rest = self._decode(self._window)[self._emitted :]

@@ -1,19 +1,74 @@
-"""Stop strings in text that grows."""
+"""Finds stop strings in text that arrives in pieces."""
 
+from bisect import bisect_left
 from collections.abc import Sequence
+from typing import NamedTuple
 
 
-def first_stop(text: str, checked: int, stops: Sequence[str]) -> tuple[str, int] | None:
-    """The stop string that ends first after `checked` characters, and where it begins."""
-    found = [(stop, text.find(stop, max(0, checked - len(stop) + 1))) for stop in stops]
-    hits = [hit for hit in found if hit[1] >= 0]
-    return min(hits, key=lambda hit: hit[1] + len(hit[0]), default=None)
+class Stop(NamedTuple):
+    string: str
+    begin: int  # in the whole text
 
 
-def safe_length(text: str, stops: Sequence[str]) -> int:
-    """How much of the text cannot become part of a stop string."""
-    longest = max(map(len, stops), default=0)
-    for begin in range(max(0, len(text) - longest + 1), len(text)):
-        if any(stop.startswith(text[begin:]) for stop in stops):
-            return begin
-    return len(text)
+class StopMatcher:
+    """A matcher follows one text, and looks at each character about once.
+
+    A stop string may name a special token that the text leaves out. `skip` takes such tokens.
+    """
+
+    def __init__(self, stops: Sequence[str]) -> None:
+        self._stops, self._sorted = tuple(stops), sorted(stops)
+        self._length = 0
+        self._tail = ""  # the longest end of the text that begins a stop string
+        self._begun: list[tuple[Stop, str]] = []  # through a skipped token, with what each lacks
+
+    @property
+    def safe_length(self) -> int:
+        """The length of the text that cannot become part of a stop string."""
+        return min([self._length - len(self._tail), *(stop.begin for stop, _ in self._begun)])
+
+    def add(self, piece: str) -> Stop | None:
+        """Takes more text, and returns the stop string that ends first in it, if any does."""
+        text, origin = self._tail + piece, self._length - len(self._tail)
+        found = self._continue_begun(piece) if self._begun else None
+        for end in range(len(self._tail) + 1, len(text) + 1):
+            if text.endswith(self._stops, 0, end):
+                string = next(each for each in self._stops if text.endswith(each, 0, end))
+                found = found or Stop(string, origin + end - len(string))
+                break
+        while text and not self._begins_a_stop(text):
+            text = text[1:]
+        self._tail, self._length = text, self._length + len(piece)
+        return found
+
+    def skip(self, name: str) -> Stop | None:
+        """Takes the name of a special token that is left out of the text."""
+        found = self._continue_begun(name)
+        for string in self._stops:
+            before, has_name, rest = string.partition(name)
+            if has_name and self._tail.endswith(before):
+                stop = Stop(string, self._length - len(before))
+                if rest:
+                    self._begun.append((stop, rest))
+                else:
+                    found = found or stop
+        return found
+
+    def _continue_begun(self, piece: str) -> Stop | None:
+        begun = self._begun
+        self._begun = [
+            (stop, rest[len(piece) :])
+            for stop, rest in begun
+            if len(rest) > len(piece) and rest.startswith(piece)
+        ]
+        return next((stop for stop, rest in begun if piece.startswith(rest)), None)
+
+    def _begins_a_stop(self, text: str) -> bool:
+        index = bisect_left(self._sorted, text)
+        return index < len(self._sorted) and self._sorted[index].startswith(text)
+
+
+def safe_length(text: str, stop: str) -> int:
+    """Returns how much of a text cannot become part of `stop`, for a text that is seen once."""
+    begins = range(max(0, len(text) - len(stop) + 1), len(text))
+    return next((begin for begin in begins if stop.startswith(text[begin:])), len(text))

@@ -1,0 +1,130 @@
+"""Compiles grammars with llguidance, and follows samples through them.
+
+Copies of a compiled matcher share one lexer, whose limits count the work of them all. So whether
+a copy runs into a limit depends on the others. A grammar is therefore either copied and has no
+such limits, or it has limits and is compiled anew for each sample.
+"""
+
+import json
+import re
+import threading
+from collections.abc import Collection, Sequence
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from tokenizers import Tokenizer
+
+from forerun.errors import import_extra
+from forerun.sampling.grammar_tokens import GrammarTokenizers
+from forerun.sampling.structured import JSON_STYLE, StructuredOutputsParams
+
+CACHED_GRAMMARS = 16
+MOST_COPIES = 1024  # of one compiled matcher, since the lexer that they share only ever grows
+# A user's regex can need any amount of work. This much takes some tenths of a second.
+LIMITED = {"step_lexer_fuel": 5_000_000}
+UNLIMITED = {"step_lexer_fuel": 1 << 60, "max_lexer_states": 1 << 60}
+_SCHEMA_REGEX = re.compile(r'"(pattern|patternProperties|whitespace_pattern)"\s*:\s*["{]')
+
+
+class GrammarMatcher:
+    """A matcher knows where one sample stands in its grammar."""
+
+    def __init__(self, matcher: Any, for_drafts: Any = None) -> None:
+        """Drafts are tried on `for_drafts`, if given, so that they use up no limit of `matcher`."""
+        self._matcher, self._for_drafts = matcher, for_drafts or matcher
+
+    @property
+    def is_finished(self) -> bool:
+        return bool(self._matcher.is_stopped())
+
+    @property
+    def fault(self) -> str:
+        """Why it cannot go on, such as a limit on the grammar's complexity. Empty if it can."""
+        cause = str(self._matcher.get_error()).partition("\n")[0]
+        return cause and f"structured_outputs cannot go on: {cause}"
+
+    def allowed(self) -> NDArray[np.bool_]:
+        """Returns which tokens may come next, by id, for at least the whole vocabulary."""
+        bits = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
+        return np.unpackbits(bits, bitorder="little").view(np.bool_)
+
+    def advance(self, token: int) -> None:
+        self._matcher.consume_token(token)
+        if self._for_drafts is not self._matcher:
+            self._for_drafts.consume_token(token)
+
+    def forced(self) -> list[int]:
+        """Returns the tokens that must come next, which make a certain draft."""
+        return list(self._for_drafts.compute_ff_tokens())
+
+    def allowed_part(self, draft: Sequence[int]) -> Sequence[int]:
+        return draft[: self._for_drafts.validate_tokens(list(draft))]
+
+
+class Grammar:
+    """A compiled grammar, which gives each sample a matcher. Any thread may call it."""
+
+    def __init__(self, tokenizers: GrammarTokenizers, text: str, has_regex: bool) -> None:
+        self._tokenizers, self._text, self._has_regex = tokenizers, text, has_regex
+        self._lock = threading.Lock()
+        self._compiled: Any = None
+        self._copies = 0
+
+    def matcher(self) -> GrammarMatcher:
+        with self._lock:
+            if self._copies % MOST_COPIES == 0:
+                self._compiled = self._compile()
+            self._copies += 1
+            copy = self._compiled.deep_copy()
+        return GrammarMatcher(self._compile(), copy) if self._has_regex else GrammarMatcher(copy)
+
+    def _compile(self) -> Any:
+        library = import_extra("llguidance", "structured")
+        limits = LIMITED if self._has_regex else UNLIMITED
+        options = {"log_level": 0, "limits": library.LLParserLimits(verbose_errors=False, **limits)}
+        matcher = library.LLMatcher(self._tokenizers.tags_as_text(), self._text, **options)
+        if "special token" in matcher.get_error():  # It names a token, as Lark's <think> does.
+            matcher = library.LLMatcher(self._tokenizers.tags_as_names(), self._text, **options)
+        if matcher.is_error():
+            raise ValueError(matcher.get_error())
+        return matcher
+
+
+class GrammarCompiler:
+    """Compiles grammars for one model, and keeps the latest. Any thread may call it."""
+
+    def __init__(self, tokenizer: Tokenizer, vocabulary: int, eos_tokens: Collection[int]) -> None:
+        tokenizers = GrammarTokenizers(tokenizer, vocabulary, eos_tokens)
+        self._grammar = lru_cache(CACHED_GRAMMARS)(lambda *source: Grammar(tokenizers, *source))
+
+    def matchers(self, params: StructuredOutputsParams, count: int) -> list[GrammarMatcher]:
+        """Returns a matcher for each of `count` samples."""
+        try:
+            grammar = self._grammar(*_source(params))
+            return [grammar.matcher() for _ in range(count)]
+        except (ValueError, TypeError, RecursionError) as error:
+            cause = " ".join(str(error).split())
+            raise ValueError(f"structured_outputs cannot be used: {cause:.400}") from None
+
+
+def _source(params: StructuredOutputsParams) -> tuple[str, bool]:
+    """Returns the grammar in llguidance's form, and whether it may hold a regex of the user's."""
+    library = import_extra("llguidance", "structured")
+    if params.json is not None or params.json_object:
+        schema = {"type": "object"} if params.json is None else params.json
+        pattern = params.whitespace_pattern
+        style = JSON_STYLE if pattern is None else {"whitespace_pattern": pattern}
+        text = schema if isinstance(schema, str) else json.dumps(dict(schema))
+        grammar = library.LLMatcher.grammar_from_json_schema(text, defaults=style)
+        return grammar, bool(_SCHEMA_REGEX.search(grammar))
+    if params.choice is not None:
+        # As one terminal they are the lexer's work. A rule may have only 2,000 alternatives.
+        options = " | ".join(json.dumps(each, ensure_ascii=False) for each in params.choice if each)
+        rule = "CHOICE" if all(params.choice) else "CHOICE?"
+        text = f"start: {rule}\nCHOICE: {options}" if options else 'start: ""'
+        return library.grammar_from("lark", text), False
+    if params.regex is not None:
+        return library.grammar_from("regex", params.regex), True
+    return library.grammar_from("grammar", params.grammar), True
