@@ -60,7 +60,7 @@ def test_auto_takes_a_gpu_only_where_the_kernel_runs(
         ({"device": "cuda", "backend": "cpu"}, "the backend cpu cannot run on the device cuda"),
         ({"backend": "triton"}, "it needs a GPU, or TRITON_INTERPRET=1"),
         ({"backend": "tpu"}, "one of cpu, eager, triton, toychip"),
-        ({"attention_config": {"backend": "FLASH_ATTN"}}, "one of CPU, EAGER, TRITON, TOYCHIP"),
+        ({"attention_config": {"backend": "FLASH"}}, "one of CPU, EAGER, TRITON, .*TOYCHIP"),
         ({"compilation_config": {"custom_ops": ["+Norm"]}}, "one of Embedding, RMSNorm, "),
         ({"compilation_config": {"custom_ops": ["all", "none"]}}, "contradicts itself"),
         ({"compilation_config": {"custom_opts": []}}, "the key 'custom_opts'"),

@@ -31,8 +31,9 @@ def test_harmless_flags_ask_for_nothing(served, caplog):
         --limit-mm-per-prompt {"image":0} --limit_mm_per_prompt={}"""
     args = served(*line.split())
     assert flags.model_arguments(args) == {"model": "M"} and not caplog.text
-    served("M", "--uvicorn-log-level", "info")
-    assert "uvicorn_log_level='info' has no effect" in caplog.text
+    assert served("M", "--uvicorn-log-level", "info").uvicorn_log_level == "info"
+    served("M", "--enable-log-outputs")
+    assert "enable_log_outputs=True has no effect" in caplog.text
 
 
 def test_each_harmless_value_of_the_tables_passes_as_a_flag(served, caplog):

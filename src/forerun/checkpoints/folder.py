@@ -13,7 +13,6 @@ from safetensors import SafetensorError, safe_open
 from forerun.checkpoints.adapter import refuse_lone_adapter
 from forerun.checkpoints.source import RowReader
 from forerun.checkpoints.tensor_names import saved_names
-from forerun.checkpoints.tensor_names import text_name as text_name
 from forerun.errors import ModelError
 from forerun.files import read_json_object, refuse_lfs_pointer
 from forerun.graph.ops import Weight

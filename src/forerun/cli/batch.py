@@ -1,12 +1,12 @@
 """`generate` with --input and --output."""
 
 import argparse
-import sys
 
 from forerun.backends.target import Target
 from forerun.batch.entries import Settings
 from forerun.batch.job import run_job
 from forerun.cli import flags
+from forerun.cli.terminal import print_err
 from forerun.config.engine import EngineConfig
 from forerun.llm import LLM
 from forerun.parallel.launcher import launched
@@ -50,5 +50,5 @@ def run(args: argparse.Namespace) -> int:
 
     if results := run_job(load, args.input, args.output, settings, world):
         failed = f', of which {results.failures} have an "error"' if results.failures else ""
-        print(f"{args.output} has {results.count} rows{failed}.", file=sys.stderr)
+        print_err(f"{args.output} has {results.count} rows{failed}.")
     return 0

@@ -8,6 +8,7 @@ from forerun.backends.target import Target
 from forerun.checkpoints.download import HubAccess
 from forerun.checkpoints.packed import SUFFIX
 from forerun.cli import flags
+from forerun.cli.terminal import print_out
 from forerun.config.engine import EngineConfig
 from forerun.machine import format_bytes
 from forerun.quantization.formats import QUANTIZATIONS
@@ -40,7 +41,7 @@ def run(args: argparse.Namespace) -> int:
         )
         lines |= {"model": args.model} | _needs(model, config, memory)
     for name, value in lines.items():
-        print(f"{name:<18}{value}")
+        print_out(f"{name:<18}{value}")
     return 0
 
 

@@ -2,7 +2,6 @@
 
 import argparse
 import logging
-import sys
 from pathlib import Path
 
 from forerun import machine
@@ -10,6 +9,7 @@ from forerun.checkpoints.download import HubAccess
 from forerun.checkpoints.gguf.header import MAGIC
 from forerun.checkpoints.locate import locate
 from forerun.cli import flags
+from forerun.cli.terminal import print_err
 from forerun.config.engine import EngineConfig
 from forerun.engine.loaded import tokenizer_of
 from forerun.files import check_output
@@ -65,5 +65,5 @@ def run(args: argparse.Namespace) -> int:
     tokenizer = tokenizer_of(model, args.tokenizer, args.chat_template)
     metadata = tokenizer_metadata(tokenizer, source, model)
     write_gguf(model, args.quantization, metadata, output, threads)
-    print(f"Wrote {output} ({machine.format_bytes(output.stat().st_size)})", file=sys.stderr)
+    print_err(f"Wrote {output} ({machine.format_bytes(output.stat().st_size)})")
     return 0

@@ -8,6 +8,7 @@ from forerun.errors import check_int, import_extra
 from forerun.files import parse_json
 
 API_KEY_VARIABLE = "FORERUN_API_KEY"
+LOG_LEVELS = ("critical", "error", "warning", "info", "debug", "trace")
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
@@ -20,6 +21,12 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     add("--allowed-origins", nargs="+", metavar="URL", help="whose web pages may call it, or *")
     add("--max-queue", type=flags.positive, default=1024, metavar="N", help="of sequences (1024)")
     add("--seed", type=int, metavar="N", help="for requests that have none")
+    add("--uvicorn-log-level", choices=LOG_LEVELS, default="warning", help="info lists requests")
+    add(
+        "--disable-uvicorn-access-log",
+        action=argparse.BooleanOptionalAction,
+        help=argparse.SUPPRESS,
+    )
     add("--enable-auto-tool-choice", action="store_true", help=argparse.SUPPRESS)
     for name in ("--tool-call-parser", "--reasoning-parser"):  # vLLM's; ours are always on
         add(name, help=argparse.SUPPRESS)
@@ -40,7 +47,8 @@ def run(args: argparse.Namespace) -> int:
     if origins and origins[0].startswith("["):  # as vLLM takes them
         origins = parse_json(" ".join(origins), "--allowed-origins")
     origins = [str(origin).rstrip("/") for origin in origins]
-    options = Options(args.served_model_name or [args.model], keys, origins, args.max_queue)
+    logs = args.uvicorn_log_level, not args.disable_uvicorn_access_log
+    options = Options(args.served_model_name or [args.model], keys, origins, args.max_queue, *logs)
     with running.bound_socket(args.host, args.port) as listener:  # A taken port shows at once.
         running.serve(flags.load_llm(args, "auto", args.seed), listener, options)
     return 0

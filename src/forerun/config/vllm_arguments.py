@@ -146,16 +146,13 @@ SAMPLING_ARGUMENTS: Table = {
 # These are the further flags of `vllm serve`.
 SERVER_ARGUMENTS: Table = {
     "enable_prompt_tokens_details": Argument(bool),  # Usage always counts the cached tokens.
-    **_any_value(
-        bool, "disable_fastapi_docs disable_frontend_multiprocessing disable_uvicorn_access_log"
-    ),
+    **_any_value(bool, "disable_fastapi_docs disable_frontend_multiprocessing"),
     **_any_value(int, "api_server_count max_log_len"),
     "disable_access_log_for_endpoints": Argument(str),
     "chat_template_content_format": Argument(
         str, ("auto",), "a template gets a message's parts only if it loops over them"
     ),
     "enable_log_outputs": Argument(bool, (False,), "outputs are not logged"),
-    "uvicorn_log_level": Argument(str, ("warning",), "the server logs warnings and errors"),
     **_only(
         False,
         """allow_credentials enable_force_include_usage enable_request_id_headers

@@ -6,9 +6,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from forerun.checkpoints.folder import text_name
+from forerun.checkpoints.tensor_names import text_name
 from forerun.errors import import_extra
-from forerun.models.rope import Rotary
 from forerun.quantization.formats import panel_bytes
 from forerun.runner.model import Model
 from forerun.runner.runner import Runner
@@ -58,12 +57,7 @@ class Reference:
             config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
         else:
             config = _config_of(model, transformers)
-        # transformers would choose longrope's factors anew for each input, by its length.
-        rope = getattr(config, "rope_parameters", None) or {}
-        if "long_factor" in rope:
-            is_long = runner.rope_length > Rotary.read(model.config).trained
-            factors = rope["long_factor" if is_long else "short_factor"]
-            rope.update(long_factor=factors, short_factor=factors)
+        self._short_rope_limit = runner.short_rope_limit
         options = {"config": config, "dtype": getattr(torch, dtype), "trust_remote_code": False}
         if is_loaded:
             self.model = loader.from_pretrained(folder, **options).to(device).eval()
@@ -84,11 +78,17 @@ class Reference:
             parameters[weight.name][weight.first_row :][: len(values)] = values
 
     def logits(self, tokens: list[int]) -> NDArray[np.float32]:
-        """[tokens, vocabulary]"""
+        """Returns [tokens, vocabulary], each row as if no token followed it.
+
+        transformers chooses LongRoPE's factors by its input's length, so the positions within the
+        original context take a pass of their own.
+        """
         import torch
 
         with torch.inference_mode():
             rows: NDArray[np.float32] = self.model(torch.tensor([tokens])).logits[0].numpy()
+        if len(tokens) > (limit := self._short_rope_limit):
+            rows[:limit] = self.logits(tokens[:limit])
         return rows
 
     def first_divergence(self, prompt: list[int], ours: list[int]) -> Divergence | None:

@@ -34,6 +34,8 @@ class Options(NamedTuple):
     api_keys: Sequence[str] = ()
     origins: Sequence[str] = ()
     max_queue: int = 1024
+    log_level: str = "warning"  # uvicorn's
+    logs_access: bool = True  # at the level info
 
 
 class Routes:
@@ -75,7 +77,7 @@ class Routes:
             if (body.prompt is None) == (body.messages is None):
                 raise ValueError("prompt or messages is needed, and only one of them")
             if body.prompt is None:
-                tokens = tokenizer.encode(preparing.chat_text(self._llm, body), False)
+                tokens = tokenizer.encode_chat(preparing.chat_text(self._llm, body))
             else:
                 tokens = tokenizer.encode(body.prompt, body.add_special_tokens)
             texts = tokenizer.convert_ids_to_tokens(tokens) if body.return_token_strs else None

@@ -31,7 +31,8 @@ def bound_socket(host: str, port: int) -> socket.socket:
 def serve(llm: LLM, listener: socket.socket, options: Options) -> None:
     config = uvicorn.Config(
         create_app(llm, options),
-        log_level="warning",
+        log_level=options.log_level,
+        access_log=options.logs_access,
         ws="none",
         timeout_graceful_shutdown=DRAIN_SECONDS,
     )

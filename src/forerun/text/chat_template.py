@@ -97,7 +97,7 @@ def _plain_message(message: object) -> dict[str, Any]:
     if not refusal and "content" not in message and "tool_calls" not in message:
         raise ValueError(f"a message must have 'content', got {message!r}")
     if isinstance(content, list):
-        content = "\n".join(map(_part_text, content))
+        content = "\n".join(map(part_text, content))
     if not isinstance(content, str | None):
         raise ValueError(f"a message's content must be text, got {content!r}")
     if refusal and refusal != content:  # OpenAI's API keeps the text of a refusal apart.
@@ -122,7 +122,7 @@ def _parsed_call(call: Any) -> Any:
     return {**call, "function": {**function, "arguments": arguments}}
 
 
-def _part_text(part: object) -> str:
+def part_text(part: object) -> str:
     text = part.get("text", part.get("refusal")) if isinstance(part, Mapping) else part
     if not isinstance(text, str):
         raise ValueError(f"a message's content can have only text parts, got {part!r:.80}")

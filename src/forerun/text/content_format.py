@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from forerun.errors import check_choice
-from forerun.text.chat_template import _part_text
+from forerun.text.chat_template import part_text
 
 CONTENT_FORMATS = ("auto", "string", "openai")
 
@@ -23,7 +23,7 @@ def in_content_format(conversation: Any, content_format: str) -> Any:
 def _converted(message: Any, content_format: str) -> Any:
     content = message.get("content") if isinstance(message, Mapping) else None
     if content_format == "string" and isinstance(content, list):
-        return {**message, "content": "\n".join(map(_part_text, content))}
+        return {**message, "content": "\n".join(map(part_text, content))}
     if content_format == "openai" and isinstance(content, str):
         return {**message, "content": [{"type": "text", "text": content}]}
     return message
