@@ -100,8 +100,9 @@ std::vector<int32_t> run_program(BoundProgram& self, Pool& pool, const nb::tuple
     const nb::object fields = step_spans[i];
     Span& span = spans[i];
     require(nb::try_cast(fields[0], span.tokens) && nb::try_cast(fields[1], span.start) &&
-                nb::try_cast(fields[2], span.pages) && nb::try_cast(fields[3], span.num_outputs),
-            "a span must be (tokens, start, pages, num_outputs), all of integers");
+                nb::try_cast(fields[2], span.pages) && nb::try_cast(fields[3], span.num_outputs) &&
+                nb::try_cast(fields[4], span.uses_long_rope),
+            "a span must be (tokens, start, pages, num_outputs) of integers, and a flag");
   }
   const nb::gil_scoped_release release;
   return self.program.run(pool, spans, scratch.data(), int64_t(scratch.size()),

@@ -213,14 +213,19 @@ def runner_of(llm):
     return llm._parts.engine.runner
 
 
-def logits_of(llm, tokens, chunk=256, pages=None):
-    """Straight from the backend, past the scheduler: [tokens, vocabulary]."""
+def logits_of(llm, tokens, chunk=256, pages=None, is_long=None):
+    """Straight from the backend, past the scheduler: [tokens, vocabulary].
+
+    As in transformers, the number of tokens chooses LongRoPE's factors, unless `is_long` does.
+    """
     runner = runner_of(llm)
+    if is_long is None:
+        is_long = len(tokens) > runner.short_rope_limit
     pages = tuple(pages or range(-(-len(tokens) // runner.pages.page_size)))
     rows = []
     for start in range(0, len(tokens), chunk):
         part = tuple(tokens[start : start + chunk])
-        step = Step((Span(part, start, pages, len(part)),), wants_logits=True)
+        step = Step((Span(part, start, pages, len(part), is_long),), wants_logits=True)
         rows.append(runner.backend.run(step).logits.copy())
     return np.concatenate(rows)
 

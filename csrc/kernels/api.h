@@ -91,6 +91,7 @@ struct KvCache {
 struct Row {
   int32_t token, position;
   const int64_t* slabs;  // of its sequence, by position / kSlabPositions
+  bool uses_long_rope;
 };
 
 // All that a task can see.

@@ -14,14 +14,17 @@ inline void embed_row(const Frame& frame, const Instruction& op, int row) {
                        frame.row_of(op.output, row));
 }
 
+// The weight holds the frequencies twice: with LongRoPE's short factors, then with its long ones.
 inline void angles_row(const Frame& frame, const Instruction& op, int row) {
-  const Weight& frequencies = frame.weights[op.weight];
+  const int64_t pairs = frame.weights[op.weight].columns / 2;
+  const float* frequencies =
+      frame.weights[op.weight].vector() + (frame.rows[row].uses_long_rope ? pairs : 0);
   float* output = frame.row_of(op.output, row);
-  for (int i = 0; i < frequencies.columns; ++i) {
+  for (int i = 0; i < pairs; ++i) {
     // The angle is rounded to float32, as it was when the model was trained.
-    const CosSin turn = cos_sin(float(frame.rows[row].position) * frequencies.vector()[i]);
+    const CosSin turn = cos_sin(float(frame.rows[row].position) * frequencies[i]);
     output[i] = float(turn.cos * op.scalar);
-    output[frequencies.columns + i] = float(turn.sin * op.scalar);
+    output[pairs + i] = float(turn.sin * op.scalar);
   }
 }
 

@@ -78,7 +78,8 @@ std::vector<int32_t> Program::run(Pool& pool, const std::vector<Span>& spans, ui
     }
     for (int64_t i = 0; i < size; ++i) {
       if (i >= size - span.num_outputs) selected.push_back(int32_t(rows.size()));
-      rows.push_back({int32_t(span.tokens[i]), int32_t(span.start + i), slabs.data()});
+      rows.push_back(
+          {int32_t(span.tokens[i]), int32_t(span.start + i), slabs.data(), span.uses_long_rope});
     }
   }
   std::vector<int32_t> picks(selected.size(), -1);

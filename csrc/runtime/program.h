@@ -16,6 +16,7 @@ struct Span {
   int64_t start;  // the first token's position
   std::vector<int64_t> pages;
   int64_t num_outputs;  // results are wanted for this many rows, the last ones
+  bool uses_long_rope = false;
 };
 
 class Program {

@@ -93,7 +93,7 @@ void validate_instruction(const Plan& plan, const Instruction& op) {
     case Opcode::kEmbed:
       return is.has_width(is.per_token(op.output), is.weight(op.weight, true).columns);
     case Opcode::kAngles:
-      return is.has_width(is.per_token(op.output), 2 * is.weight(op.weight, false).columns);
+      return is.has_width(is.per_token(op.output), is.weight(op.weight, false).columns);
     case Opcode::kNorm:
       is.same_shape(is.plain(op.input), is.plain(op.output));
       require(op.bias == kAbsent ||

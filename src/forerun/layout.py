@@ -30,7 +30,7 @@ BLOCK_FORMATS = {
 
 class Opcode(IntEnum):
     EMBED = 0  # output = weight[token]
-    ANGLES = 1  # output = scalar * (cos | sin)(position * weight)
+    ANGLES = 1  # output = scalar * (cos | sin)(position * weight[short | long])
     NORM = 2  # output = weight * input / sqrt(mean(input^2) + scalar) + bias, by len(weight)
     STAGE = 3  # output = input, normed if there is a weight, in the form that LINEAR reads
     LINEAR = 4  # output = scalar * activation(gate @ input) * (weight @ input + bias) + second

@@ -76,7 +76,8 @@ def test_batch_mates(load, expected):
         for index, tokens in enumerate(sequences):
             part = tuple(tokens[done[index] :][: rng.randint(1, 30)])
             outputs = len(part) if tokens is TOKENS else rng.randint(0, len(part))
-            spans.append(Span(part, done[index], tuple(range(index, 180, 3)), outputs))
+            pages = tuple(range(index, 180, 3))
+            spans.append(Span(part, done[index], pages, outputs, uses_long_rope=index > 0))
             done[index] += len(part)
         logits = backend.run(Step(tuple(spans), wants_logits=True)).logits
         rows.append(logits[spans[0].num_outputs :][: spans[1].num_outputs].copy())
@@ -115,7 +116,7 @@ def test_task_order_with_poisoned_scratch(load, expected, rows):
         backend.install(reordered)
         backend.scratch[:] = 0xFF
         backend.cache[:] = 0xFFFF
-        assert same_bits(logits_of(alone, TOKENS[:rows]), expected[:rows])
+        assert same_bits(logits_of(alone, TOKENS[:rows], is_long=True), expected[:rows])
 
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="the constant is x86's")

@@ -23,7 +23,7 @@ from tiny import (
 )
 
 from forerun import LLM
-from forerun.backends.profile import Profile
+from forerun.backends.profile import Recorder
 from forerun.backends.step import Ahead, Lookup, Span, Step
 from forerun.graph.verifier import verify
 from forerun.quantization.formats import FORMATS
@@ -143,6 +143,14 @@ def test_one_launch_runs_many_tokens_and_stops_on_the_device(shallow):
     assert [token for each in rounds for token in each.tokens] == tokens[: tokens.index(stop) + 1]
 
 
+def test_running_ahead_stops_where_longrope_switches(tmp_path):
+    folder = tiny.make_checkpoint(tmp_path, **tiny.FAMILIES["phi3"], num_hidden_layers=1)
+    prompt, params = ids(tiny.random_tokens(62)), greedy(5)
+    assert answers(load(folder).generate(prompt, params)) == answers(
+        oracle(folder).generate(prompt, params)
+    )
+
+
 def test_stops_and_a_full_cache_while_running_ahead(shallow):
     prompts = [ids(tiny.random_tokens(14, seed)) for seed in (1, 2)]
     reference = oracle(shallow)
@@ -247,10 +255,11 @@ def test_its_plans_have_no_race(family, rows):
 
 def test_profile_and_dump(shallow, tmp_path):
     llm = load(shallow, dump_plan=tmp_path)
-    profile = runner_of(llm).backend.profile = Profile()
+    recorder = Recorder()
+    recorder.attach(runner_of(llm).backend)
     llm.generate(ids([3]), greedy(3))
-    assert "3 steps" in profile.summary() and "LINEAR up_proj, gated" in profile.summary()
-    profile.write_trace(tmp_path / "trace.json")
+    summary = recorder.finish(tmp_path / "trace.json")
+    assert "3 steps" in summary and "LINEAR up_proj, gated" in summary
     events = json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
     assert all(event.get("dur", 0) >= 0 for event in events)
     assert json.loads((tmp_path / "plan-1-rows.json").read_text())["tasks"]

@@ -79,7 +79,7 @@ def case(request, llama, tmp_path_factory):
         kernels = native.kernels()
     cuts = LONG_CUTS if name in ("bfloat16", "phi3") else CUTS
     tokens, expected, scale = tiny.random_tokens(cuts[-1]), b"", np.empty(1, np.float32)
-    for position, row in enumerate(tiny.logits_of(llm, tokens)):
+    for position, row in enumerate(tiny.logits_of(llm, tokens, is_long=False)):
         pick, drawn = kernels.argmax(row), kernels.sample(row, 0.8, 0.01, 50, 0.9, 7, 0, position)
         kernels.search_scales(row[:32], -8, 7, scale)
         logprob = kernels.logprobs(row, pick, 0)[0][1]

@@ -80,17 +80,6 @@ def test_rarer_keys_of_llama_cpps_converter(tmp_path):
     assert_matches(path, tiny.reference_logits(folder, TOKENS))
 
 
-def test_longrope_takes_its_factors_from_max_model_len(tmp_path):
-    folder = tiny.make_checkpoint(tmp_path, **FAMILIES["phi3"])
-    # transformers goes by the length of its input.
-    short, long = (tiny.reference_logits(folder, TOKENS[:length]) for length in (64, 65))
-    assert np.abs(short - long[:64]).max() > 0.5
-    for model in (folder, ggufs.convert(folder, folder / "model.gguf")):
-        assert_matches(model, short, max_model_len=64)
-        assert_matches(model, long[:30], max_model_len=65)
-        assert_matches(model, long[:30], num_gpu_blocks_override=2)  # It lowers max_model_len.
-
-
 @pytest.mark.parametrize("key", ["type", "rope_type"])
 @pytest.mark.parametrize("name", ["llama3", "qwen3", "phi3"])
 def test_the_older_layout_of_rope_settings(tmp_path, name, key):

@@ -19,6 +19,7 @@ class Span(NamedTuple):
     start: int  # the first token's position
     pages: tuple[int, ...]  # the sequence's page table, with room for these tokens
     num_outputs: int  # results are wanted for this many rows, the last ones
+    uses_long_rope: bool = False  # LongRoPE's long factors, which `pages` were filled with too
 
 
 class Lookup(NamedTuple):

@@ -26,6 +26,7 @@ def reserve(sequences: Collection[Sequence], lookup: Lookup | None, max_rows: in
     for sequence in sequences:
         completion, cached = sequence.completion, sequence.table.num_cached
         wanted = min(MOST_TOKENS, completion.max_tokens - len(completion.token_ids))
+        wanted = sequence.runnable(cached + wanted) - cached
         sequence.table.grow(cached + wanted)
         limits.append(min(wanted, sequence.table.capacity - cached))
     if lookup:

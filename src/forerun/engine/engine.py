@@ -42,7 +42,8 @@ def _step_for(batch: Batch, drafts: Mapping[Sequence, Tokens[int]]) -> Step:
         begin = sequence.table.num_cached
         tokens = (*sequence.tokens[begin : begin + rows], *drafts.get(sequence, ()))
         outputs = max(0, begin + len(tokens) - max(begin, sequence.first_wanted()))
-        spans.append(Span(tokens, begin, sequence.table.pages, outputs))
+        table = sequence.table
+        spans.append(Span(tokens, begin, table.pages, outputs, table.uses_long_rope))
         wants_logits |= sequence.wants_logits
     return Step(tuple(spans), wants_logits, tuple(batch.page_copies))
 
@@ -83,7 +84,10 @@ class Engine:
                     completion.hidden_states = deque(maxlen=1)
             self.scheduler.waiting.extend(
                 Sequence(
-                    request, completion, PageTable(self.runner.pages, shares, request.prompt.salt)
+                    request,
+                    completion,
+                    PageTable(self.runner.pages, shares, request.prompt.salt),
+                    self.runner.short_rope_limit,
                 )
                 for completion in request.completions
             )

@@ -56,8 +56,11 @@ class Request:
 class Sequence:
     """Its tokens, and how many of them are cached. Running it means running the rest."""
 
-    def __init__(self, request: Request, completion: Completion, table: PageTable) -> None:
+    def __init__(
+        self, request: Request, completion: Completion, table: PageTable, short_rope_limit: int
+    ) -> None:
         self.request, self.completion, self.table = request, completion, table
+        self._short_rope_limit = short_rope_limit
         self.tokens = array("i", request.prompt.tokens)
         scores_prompt = request.prompt_logprobs is not None and completion.index == 0
         self.num_scored = 1 if scores_prompt else len(self.tokens)  # of the prompt's tokens
@@ -72,3 +75,15 @@ class Sequence:
         if self.num_scored < len(self.request.prompt.tokens):
             return self.num_scored - 1
         return len(self.tokens) - 1
+
+    def must_switch_rope(self) -> bool:
+        """Says whether the next logits lie past the context of LongRoPE's short factors."""
+        return not self.table.uses_long_rope and self.first_wanted() >= self._short_rope_limit
+
+    def runnable(self, length: int) -> int:
+        """Returns how many of the first `length` positions its present RoPE factors can serve."""
+        return length if self.table.uses_long_rope else min(length, self._short_rope_limit)
+
+    def num_pending(self) -> int:
+        """Returns how many tokens a step could run for it."""
+        return self.runnable(len(self.tokens)) - self.table.num_cached

@@ -24,10 +24,14 @@ class Scheduler:
         batch = Batch({}, [])
         budget = self._max_rows
         preemptions = self.num_preemptions
+        for sequence in [each for each in reversed(self.running) if each.must_switch_rope()]:
+            self.running.remove(sequence)
+            sequence.table.release()
+            self.waiting.appendleft(sequence)
         for sequence in self.running:  # Preemption shortens the list, from its end.
             if not budget or not self._make_room(sequence):
                 break
-            batch.rows[sequence] = min(len(sequence.tokens) - sequence.table.num_cached, budget)
+            batch.rows[sequence] = min(sequence.num_pending(), budget)
             budget -= batch.rows[sequence]
         if self.waiting and preemptions == self.num_preemptions:
             self._admit(batch, budget)
@@ -52,6 +56,8 @@ class Scheduler:
         while self.waiting and budget and len(self.running) < self.max_sequences:
             sequence = self.waiting[0]
             tokens, table, request = sequence.tokens, sequence.table, sequence.request
+            if sequence.must_switch_rope():
+                table.switch_to_long_rope()
             prefix = table.find_prefix(tokens, sequence.first_wanted())
             # Rather than compute the same page twice, wait one step and share it.
             if prefix.next_key in coming or not table.open(prefix, len(tokens)):
@@ -63,7 +69,7 @@ class Scheduler:
             if request.num_cached_tokens is None:
                 request.num_cached_tokens = table.num_cached
             self.running.append(self.waiting.popleft())
-            batch.rows[sequence] = min(len(tokens) - table.num_cached, budget)
+            batch.rows[sequence] = min(sequence.num_pending(), budget)
             budget -= batch.rows[sequence]
 
     def retire(self, sequence: Sequence) -> None:

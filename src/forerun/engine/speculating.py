@@ -35,11 +35,12 @@ class Speculation:
         self._rows = sum(rows.values())
         self._has_prompt_rows = self._rows > len(self._decoding)
         rooms, forced = {}, {}
-        for sequence in self._decoding:
+        for sequence, length in self._decoding.items():
             context = self._contexts.get(sequence) or self._begin(sequence)
             if states := sequence.completion.hidden_states:
                 context._hidden_state = states[-1]
-            if room := sequence.completion.max_tokens - len(sequence.completion.token_ids) - 1:
+            room = sequence.completion.max_tokens - len(sequence.completion.token_ids) - 1
+            if room := sequence.runnable(length + room) - length:
                 rooms[context] = room
                 if (guide := sequence.completion.guide) and (tokens := guide.forced()):
                     forced[context] = tokens[:room]

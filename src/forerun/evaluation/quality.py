@@ -43,11 +43,16 @@ def scorer_of(runner: Runner) -> Scorer:
     """Runs steps past the scheduler, so the engine must be idle, and its prefix cache empty."""
 
     def logits(tokens: list[int], first: int) -> Iterator[NDArray[np.float32]]:
+        limit = runner.short_rope_limit
+        if first < limit < len(tokens):
+            yield from logits(tokens[:limit], first)
+            first = limit
         pages = tuple(range(-(-len(tokens) // runner.pages.page_size)))
         for start in range(0, len(tokens), runner.max_rows):
             part = tuple(tokens[start : start + runner.max_rows])
             outputs = max(0, min(len(part), start + len(part) - first))
-            result = runner.backend.run(Step((Span(part, start, pages, outputs),), True))
+            span = Span(part, start, pages, outputs, len(tokens) > limit)
+            result = runner.backend.run(Step((span,), True))
             assert result.logits is not None
             yield result.logits.copy()
 

@@ -53,7 +53,8 @@ def lower(graph: Graph) -> Listing:
             case ops.Embed():
                 return one(Opcode.EMBED, weight=operand(op.table))
             case ops.Angles():
-                return one(Opcode.ANGLES, weight=operand(op.frequencies), scalar=op.amplitude)
+                both = op.frequencies + (op.long_frequencies or op.frequencies)
+                return one(Opcode.ANGLES, weight=operand(both), scalar=op.amplitude)
             case ops.RmsNorm():
                 gains, bias = operand(op.gains), operand(op.bias)
                 return one(Opcode.NORM, weight=gains, bias=bias, scalar=op.epsilon)

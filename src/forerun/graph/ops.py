@@ -85,7 +85,7 @@ class Angles(Op):
 
     frequencies: tuple[float, ...]
     amplitude: float = 1.0
-    # These take the frequencies' place if sequences may be longer than `short_limit`.
+    # LongRoPE: a span that `uses_long_rope` takes these, as one past `short_limit` tokens must.
     long_frequencies: tuple[float, ...] = ()
     short_limit: int = 0
 
@@ -225,16 +225,12 @@ class Graph:
         backwards = (weight for op in reversed(self.ops) for weight in reversed(op.weights()))
         return list(dict.fromkeys(backwards))[::-1]
 
-    def for_length(self, max_model_len: int) -> Graph:
-        """Settles the frequencies once: a position's angles must not depend on what follows."""
-
-        def rule(_: Op, op: Op) -> Op:
-            if isinstance(op, Angles) and op.long_frequencies and max_model_len > op.short_limit:
-                return Angles(op.long_frequencies, op.amplitude)
-            return op
-
-        has_choice = any(isinstance(op, Angles) and op.long_frequencies for op in self.ops)
-        return self.rewritten(rule) if has_choice else self
+    @cached_property
+    def short_rope_limit(self) -> int | None:
+        """The most tokens that LongRoPE's short factors serve, or None if there is one set."""
+        angles = (op for op in self.ops if isinstance(op, Angles))
+        switching = (op for op in angles if op.long_frequencies not in ((), op.frequencies))
+        return next((op.short_limit for op in switching), None)
 
     def rewritten(self, rule: Callable[[Op, Op], Op]) -> Graph:
         """Replaces each op by rule(the op, a copy of it that reads the replaced inputs)."""

@@ -35,11 +35,6 @@ def cache_size(model: Model, config: EngineConfig, target: Target, memory: int) 
         raise ModelError(f"on {target.device}, {error} Or choose device='cpu'.") from None
 
 
-def rope_length(model: Model, config: EngineConfig) -> int:
-    """What was asked for, and not what the memory allowed, so that memory changes no answer."""
-    return config.max_model_len or model.context_length
-
-
 def most_rows(config: EngineConfig, size: CacheSize) -> int:
     return min(config.max_num_batched_tokens, size.num_pages * config.block_size)
 
@@ -48,7 +43,7 @@ def setup_of(
     model: Model, config: EngineConfig, size: CacheSize, packed: NDArray[np.uint8]
 ) -> Setup:
     return Setup(
-        graph=model.graph.for_length(rope_length(model, config)),
+        graph=model.graph,
         formats=model.layout.formats,
         weights={w: packed[begin:end] for w, (begin, end) in model.layout.extents.items()},
         num_pages=size.num_pages,

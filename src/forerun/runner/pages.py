@@ -18,6 +18,11 @@ def salt_key(salt: str) -> bytes:
     ).digest()
 
 
+def long_rope_key(root: bytes) -> bytes:
+    """Returns the root for pages that are filled with LongRoPE's long factors."""
+    return hashlib.blake2b(root, digest_size=16, person=b"long rope").digest()
+
+
 class PagePool:
     """Each page is in one state: held, reusable (idle, but it has a key), blank or untouched."""
 

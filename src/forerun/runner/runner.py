@@ -11,6 +11,7 @@ from forerun.machine import format_bytes
 from forerun.runner import loading
 from forerun.runner.model import Model
 from forerun.runner.pages import PagePool
+from forerun.settings import LARGEST_SIZE
 
 
 class Runner:
@@ -19,7 +20,8 @@ class Runner:
         self.backend, size, self.config, self.target, self.weight_bytes, self._packed = started
         self.backends = [self.backend]  # with those of any models that draft for it
         self.num_threads, self.max_model_len = self.config.num_threads or 1, size.max_model_len
-        self.rope_length = loading.rope_length(model, self.config)
+        # The most tokens that a sequence runs with LongRoPE's short factors.
+        self.short_rope_limit = model.graph.short_rope_limit or LARGEST_SIZE
         self.max_rows = loading.most_rows(self.config, size)
         self.pages = PagePool(size.num_pages, self.config.block_size)
         if used := self.backend.device_bytes:

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from forerun.runner.pages import PagePool, page_key, salt_key
+from forerun.runner.pages import PagePool, long_rope_key, page_key, salt_key
 
 
 class Prefix(NamedTuple):
@@ -21,6 +21,12 @@ class PageTable:
         self.num_cached = 0  # the tokens whose keys and values are in the pages
         self._keys: list[bytes] = []  # of whole pages; kept through a release, as the tokens are
         self._num_published = 0
+        self.uses_long_rope = False
+
+    def switch_to_long_rope(self) -> None:
+        """Releases the pages, whose keys were turned by the short factors, and starts anew."""
+        self.release()
+        self._root, self._keys, self.uses_long_rope = long_rope_key(self._root), [], True
 
     @property
     def capacity(self) -> int:

@@ -74,6 +74,8 @@ class DraftModelProposer(Proposer):
         """None if the draft model's context or cache has no room."""
         tokens = context.tokens
         limit = min(limit, self.runner.max_model_len - len(tokens))
+        if len(tokens) <= self.runner.short_rope_limit:
+            limit = min(limit, self.runner.short_rope_limit - len(tokens) + 1)
         if limit < 1:
             self.release(context)
             return None
@@ -88,11 +90,16 @@ class DraftModelProposer(Proposer):
         return follower
 
     def _reserve(self, context: Context, length: int) -> bool:
-        if follower := self._followers.get(context):
+        is_long = len(context.tokens) > self.runner.short_rope_limit
+        follower = self._followers.get(context)
+        if follower and follower.table.uses_long_rope == is_long:
             return follower.table.grow(length)
+        self.release(context)
         table = PageTable(
             self.runner.pages, self.runner.config.enable_prefix_caching, context.cache_salt
         )
+        if is_long:
+            table.switch_to_long_rope()
         if not table.open(table.find_prefix(context.tokens, len(context.tokens) - 1), length):
             return False
         cached = table.num_cached
@@ -111,7 +118,8 @@ class DraftModelProposer(Proposer):
                 part = tuple([token % vocabulary for token in pending[:budget]])
                 if is_complete := len(part) == len(pending):
                     complete.append(waiting.pop())
-                spans.append(Span(part, follower.num_run, follower.table.pages, int(is_complete)))
+                table, start = follower.table, follower.num_run
+                spans.append(Span(part, start, table.pages, int(is_complete), table.uses_long_rope))
                 follower.num_run += len(part)
                 budget -= len(part)
             logits = self.runner.backend.run(Step(tuple(spans), wants_logits=True)).logits

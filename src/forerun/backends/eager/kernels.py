@@ -69,6 +69,11 @@ class Rows:
         return np.concatenate([s.start + np.arange(len(s.tokens)) for s in self.step.spans])
 
     @cached_property
+    def rope_sets(self) -> NDArray[np.int64]:
+        """For each row, 1 if it takes LongRoPE's long factors, and otherwise 0."""
+        return np.array([s.uses_long_rope for s in self.step.spans for _ in s.tokens], np.int64)
+
+    @cached_property
     def selected(self) -> NDArray[np.int64]:
         ends = np.cumsum([len(span.tokens) for span in self.step.spans])
         pairs = zip(self.step.spans, ends, strict=True)

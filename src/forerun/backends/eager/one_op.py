@@ -36,8 +36,8 @@ class OneOpPlans:
                 count = len(rows.selected)
                 return (Span((0,) * count, 0, (0,) * -(-count // page_size), count),)
             return tuple(
-                Span(
-                    s.tokens, s.start, s.pages if has_cache else (0,) * len(s.pages), len(s.tokens)
+                s._replace(
+                    pages=s.pages if has_cache else (0,) * len(s.pages), num_outputs=len(s.tokens)
                 )
                 for s in rows.step.spans
             )

@@ -81,9 +81,11 @@ class Reference:
             case ops.Normalize():
                 return self._norm(arrays.put(np.full(op.width, op.gain, np.float32)), op.epsilon)
             case ops.Angles():
-                frequencies = arrays.put(np.array(op.frequencies, np.float32))
+                both = op.frequencies, op.long_frequencies or op.frequencies
+                sets = arrays.put(np.array(both, np.float32))
 
                 def angles(rows: Rows) -> Tensor:
+                    frequencies = sets[arrays.put(rows.rope_sets)]
                     turns = arrays.put(rows.positions.astype(np.float32))[:, None] * frequencies
                     return xp.concatenate([xp.cos(turns), xp.sin(turns)], axis=1) * op.amplitude
 

@@ -51,6 +51,7 @@ SCALAR, EPSILON, RECORD = _constants(range(22, 25))  # the bits of a float32 eac
 NUM_ROWS, NUM_SELECTED, NUM_SEQUENCES, SEQUENCES, SHORTEST, LONGEST, DRAFT, STALLED, HEADER = (
     _fields(8)
 )
+# PAGES is a page table's place, and the word before it is 1 for LongRoPE's long factors.
 # Entry i of the last two is for the i-th selected row.
 TOKEN, POSITION, PAGES, SELECTED, PICK, ROW = _fields(5)
 # HISTORY has LENGTH tokens, the first at position ORIGIN, and room for LIMIT. LOG gets two

@@ -15,7 +15,9 @@ def angles(
     record: tl.tensor, weights: tl.tensor, scratch: tl.tensor, step: tl.tensor, row: tl.tensor
 ) -> None:
     pairs, half = tl.arange(0, 128), field(record, r.OUTPUT + r.WIDTH) // 2
-    frequencies = tl.load(vector_at(weights, tl.load(record + r.WEIGHT)) + pairs, pairs < half, 0.0)
+    is_long = tl.load(step + tl.load(row_field(step, row, r.PAGES)) - 1)
+    table = vector_at(weights, tl.load(record + r.WEIGHT)) + is_long * half
+    frequencies = tl.load(table + pairs, pairs < half, 0.0)
     turns = tl.load(row_field(step, row, r.POSITION)).to(tl.float32) * frequencies
     outputs, amplitude = row_of(scratch, record + r.OUTPUT, row) + pairs, number(record, r.SCALAR)
     tl.store(outputs, tl.cos(turns) * amplitude, pairs < half)

@@ -33,7 +33,7 @@ def encode(step: Step, rows: int) -> NDArray[np.int32]:
         words.extend(values)
         return len(words) - len(values)
 
-    tables = [add(span.pages) for span in step.spans]
+    tables = [add([span.uses_long_rope, *span.pages]) + 1 for span in step.spans]
     row = selected = 0
     for span, table in zip(step.spans, tables, strict=True):
         for index, token in enumerate(span.tokens):
