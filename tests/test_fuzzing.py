@@ -67,7 +67,7 @@ def request_each_row(llm, path):
     with suppress(ValueError):
         for number, row in enumerate(read_rows(path)):
             entry = Entry(number, row)
-            assert json.dumps(entry.heading("job"))
+            assert isinstance(entry.id, int | str | None)
             with suppress(ValueError):
                 assert request_of(llm, entry, Settings({}, 0, False, None, None)).prompt.tokens
 

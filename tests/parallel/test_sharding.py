@@ -34,7 +34,8 @@ def test_every_family_matches_one_rank_and_repeats(family, ranks):
         found = logits_of(llm, TOKENS)
         assert distance(found, logits_of(LLM(family), TOKENS)) < 1e-3
         assert same_bits(logits_of(llm, TOKENS), found)
-        assert same_bits(logits_of(llm, TOKENS[:40], chunk=7, pages=[9, 2, 5]), found[:40])
+        beginning = logits_of(llm, TOKENS[:40], chunk=7, pages=[9, 2, 5], is_long=True)
+        assert same_bits(beginning, found[:40])
 
 
 @pytest.mark.parametrize("name", ["q4_0", "q8_0", "q4_k", "q6_k"])

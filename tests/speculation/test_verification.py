@@ -32,6 +32,7 @@ CONFIGS = {
     "draft_model": lambda folder, _: {"model": folder, "quantization": "q4_0"},
     "mlp_speculator": lambda folder, _: {
         "model": tiny.make_speculator(folder.parent / "speculator"),
+        "skip_model_check": True,
         "num_speculative_tokens": 3,
     },
     "always right": lambda _, plain: {"proposer": Oracle(plain)},

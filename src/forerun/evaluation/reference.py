@@ -34,10 +34,10 @@ def _config_of(model: Model, transformers: Any) -> Any:
     kind = {"gemma3": "gemma3_text"}.get(model.family.model_type, model.family.model_type)
     unwanted = ("model_type", "text_config", "vision_config", "architectures", "eos_token_id")
     kept = {key: value for key, value in values.items() if key not in unwanted}
-    window = {"sliding_window": model.config.get("sliding_window")}
-    return transformers.AutoConfig.for_model(
-        kind, **deepcopy(kept) | window | {"pad_token_id": None}
-    )
+    kept |= {"sliding_window": model.config.get("sliding_window"), "pad_token_id": None}
+    if limit := model.graph.short_rope_limit:  # Phi-3's default would replace the scaling's own.
+        kept["original_max_position_embeddings"] = limit
+    return transformers.AutoConfig.for_model(kind, **deepcopy(kept))
 
 
 class Reference:
