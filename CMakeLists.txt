@@ -21,15 +21,15 @@ find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
 find_package(nanobind CONFIG REQUIRED)
 find_package(Threads REQUIRED)
 
-# The plan's records are defined in Python; C++ gets them from this generated header.
+# The plan's records are defined in Python; C++ gets them from generated headers.
 set(LAYOUT_SOURCE ${CMAKE_SOURCE_DIR}/src/forerun/layout.py)
-set(LAYOUT_HEADER ${CMAKE_BINARY_DIR}/generated/layout.h)
+set(LAYOUT_HEADERS ${CMAKE_BINARY_DIR}/generated/layout.h ${CMAKE_BINARY_DIR}/generated/all_ops.h)
 add_custom_command(
-  OUTPUT ${LAYOUT_HEADER}
+  OUTPUT ${LAYOUT_HEADERS}
   COMMAND Python::Interpreter ${CMAKE_SOURCE_DIR}/csrc/generate_layout.py ${LAYOUT_SOURCE}
-          ${LAYOUT_HEADER}
+          ${CMAKE_BINARY_DIR}/generated
   DEPENDS ${LAYOUT_SOURCE} csrc/generate_layout.py)
-add_custom_target(layout DEPENDS ${LAYOUT_HEADER})
+add_custom_target(layout DEPENDS ${LAYOUT_HEADERS})
 
 function(use_common_settings target)
   add_dependencies(${target} layout)

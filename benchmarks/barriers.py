@@ -11,6 +11,7 @@ from forerun.backends.cpu import CpuBackend
 from forerun.backends.step import Span, Step
 from forerun.graph.plan import Plan
 from forerun.graph.verifier import verify
+from forerun.llm import engine_of
 
 ROUNDS = 15
 STEPS_BY_ROWS = {1: 16, 16: 4, 256: 1}
@@ -31,10 +32,11 @@ def with_barriers(plan: Plan) -> Plan:
 
 def main(model: str, quantization: str = "none", threads: str = "0") -> None:
     llm = LLM(model, quantization=quantization, num_threads=int(threads) or None)
-    backend = llm._parts.engine.runner.backend
+    backend = engine_of(llm).runner.backend
     assert isinstance(backend, CpuBackend)
+    groups = len(backend.config.num_pages)
     for rows, steps in STEPS_BY_ROWS.items():
-        step = Step((Span(tuple(range(rows)), 0, tuple(range(16)), 1),))
+        step = Step((Span(tuple(range(rows)), 0, [list(range(16))] * groups, 1),))
         plans = [backend.plan(rows), with_barriers(backend.plan(rows))]
         verify(plans[1])
         ratios = []

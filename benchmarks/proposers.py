@@ -13,15 +13,16 @@ from pathlib import Path
 from typing import Any
 
 from forerun import LLM, SamplingParams
+from forerun.llm import engine_of
 
 CONTEXT, STEPS = 8000, 180
 
 
 def measure(llm: LLM, prompt: list[int]) -> tuple[float, float, float]:
     """The seconds of a step, and the shares of the proposer and of all speculation."""
-    engine, spent = llm._parts.engine, defaultdict[str, float](float)
-    assert engine.speculation
-    drafter = engine.speculation.drafter
+    engine, spent = engine_of(llm), defaultdict[str, float](float)
+    assert engine._speculation
+    drafter = engine._speculation.drafter
 
     def time_calls(owner: Any, name: str, account: str) -> None:
         call: Callable[..., Any] = getattr(owner, name)
@@ -41,8 +42,8 @@ def measure(llm: LLM, prompt: list[int]) -> tuple[float, float, float]:
     next(stream)
     time_calls(engine.runner.backend, "run", "step")
     time_calls(drafter.sources[0].proposer, "propose", "proposer")
-    time_calls(engine.speculation, "drafts", "all")
-    time_calls(engine.speculation, "settle", "all")
+    time_calls(engine._speculation, "drafts", "all")
+    time_calls(engine._speculation, "settle", "all")
     list(stream)
     return spent["step"] / STEPS, spent["proposer"] / spent["step"], spent["all"] / spent["step"]
 

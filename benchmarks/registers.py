@@ -4,7 +4,7 @@ import sys
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from forerun.backends.step import Setup
+from forerun.backends.step import BackendConfig
 from forerun.backends.triton.compiling import TARGETS, Compiled, compile_for
 from forerun.backends.triton.program import Program
 from forerun.config.engine import check_quantization
@@ -19,9 +19,10 @@ def compiled(
     model = Model.load(
         str(SHAPES / shape), None, "auto", check_quantization(quantization), is_dummy=True
     )
-    setup = Setup(model.graph, model.layout.formats, {}, 1, 16, max(rows), 1)
+    pages = (1,) * len(model.graph.cache_groups)
+    config = BackendConfig(model.graph, model.layout.formats, {}, pages, 16, max(rows), 1)
     for target in targets:
-        program = Program(setup, is_amd=target.startswith("gfx"))
+        program = Program(config, is_amd=target.startswith("gfx"))
         for count in rows:
             yield target, count, compile_for(target, program.constants(count))
 

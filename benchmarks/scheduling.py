@@ -13,6 +13,7 @@ from pathlib import Path
 
 from forerun import LLM, SamplingParams
 from forerun.backends.cpu import CpuBackend
+from forerun.llm import engine_of
 
 STEPS = 200
 CONFIG = {
@@ -26,12 +27,12 @@ CONFIG = {
 
 def microseconds(llm: LLM, requests: int, context: int) -> float:
     """Over steps in which requests finish and others are admitted, if any wait."""
-    engine, intake, _ = llm._parts
+    engine = engine_of(llm)
     backend, tokens = engine.runner.backend, random.Random(0)
     assert isinstance(backend, CpuBackend)
     queue = [
-        intake.request(
-            intake.prompt({"prompt_token_ids": tokens.choices(range(1000), k=context)}),
+        engine.inputs.request(
+            engine.inputs.prompt({"prompt_token_ids": tokens.choices(range(1000), k=context)}),
             SamplingParams(
                 temperature=0,
                 ignore_eos=True,
@@ -40,18 +41,19 @@ def microseconds(llm: LLM, requests: int, context: int) -> float:
         )
         for _ in range(requests)
     ]
-    engine.submit(queue)
+    engine.add_requests(queue)
     while not queue[0].metrics.num_generation_tokens:
         engine.step()
     outside = []
     for _ in range(5):
-        native, made = backend.native_seconds, engine.counts["generation_tokens"]
+        native, made = backend.native_seconds, engine.metrics()["generation_tokens"]
         began = time.perf_counter()
         for _ in range(STEPS // 5):
             engine.step()
         seconds = time.perf_counter() - began - (backend.native_seconds - native)
-        outside.append(1e6 * seconds / (engine.counts["generation_tokens"] - made))
+        outside.append(1e6 * seconds / (engine.metrics()["generation_tokens"] - made))
     engine.abort(queue)
+    engine.flush()
     return statistics.median(outside)
 
 

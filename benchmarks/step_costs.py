@@ -7,14 +7,16 @@ import time
 
 from forerun import LLM
 from forerun.backends.step import Span, Step
+from forerun.llm import engine_of
 
 ROWS = [1, 2, 3, 4, 5, 6, 8, 12, 16, 24, 32, 48, 64, 128, 256]
 CONTEXT, ROUNDS = 200, 5
 
 
 def main(model: str, quantization: str | None = None) -> None:
-    backend = LLM(model, quantization=quantization)._parts.engine.runner.backend
-    pages = tuple(range((CONTEXT + ROWS[-1]) // 16 + 1))
+    runner = engine_of(LLM(model, quantization=quantization)).runner
+    backend = runner.backend
+    pages = [list(range((CONTEXT + ROWS[-1]) // 16 + 1))] * len(runner.pools)
     backend.run(Step((Span(tuple(range(CONTEXT)), 0, pages, 0),)))
 
     def milliseconds(rows: int) -> float:

@@ -28,7 +28,6 @@ template <class Item>
 using Array = nb::ndarray<Item, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
 using WeightEntry = std::tuple<Array<const uint8_t>, std::optional<std::string>, int64_t, int64_t>;
 using RanksEntry = std::tuple<uintptr_t, uintptr_t, uintptr_t, int64_t>;
-using CacheShape = std::tuple<int64_t, int64_t, int64_t, int64_t>;
 
 template <class Record>
 std::vector<Record> records_of(const nb::bytes& bytes) {
@@ -64,8 +63,8 @@ struct BoundProgram {
 void bind_program(BoundProgram* self, const Isa& isa, int64_t rows, int64_t scratch_bytes,
                   nb::bytes buffers, nb::bytes instructions, nb::bytes tasks,
                   std::vector<int64_t> waits, std::vector<int64_t> event_sizes,
-                  std::vector<WeightEntry> weights, Array<uint16_t> cache, CacheShape shape,
-                  std::optional<RanksEntry> ranks) {
+                  std::vector<WeightEntry> weights, Array<uint16_t> cache, nb::bytes caches,
+                  int64_t page_size, std::optional<RanksEntry> ranks) {
   Plan plan;
   if (ranks) {
     const auto [gather, byte_type, communicator, count] = *ranks;
@@ -84,10 +83,7 @@ void bind_program(BoundProgram* self, const Isa& isa, int64_t rows, int64_t scra
     plan.weights.push_back({data.data(), kernel, channels, columns});
     plan.weight_bytes.push_back(int64_t(data.size()));
   }
-  const auto [page_size, layers, heads, head_dim] = shape;
-  plan.cache = {cache.data(), 0, page_size, layers, heads, head_dim};
-  validate_cache_shape(plan.cache);
-  plan.cache.pages = int64_t(cache.size()) / plan.cache.slab_halves() / plan.cache.slabs_per_page();
+  bind_caches(plan, records_of<Cache>(caches), page_size, cache.data(), int64_t(cache.size()));
   new (self) BoundProgram{std::move(weights), cache, Program(isa.kernels, std::move(plan))};
 }
 
@@ -100,9 +96,10 @@ std::vector<int32_t> run_program(BoundProgram& self, Pool& pool, const nb::tuple
     const nb::object fields = step_spans[i];
     Span& span = spans[i];
     require(nb::try_cast(fields[0], span.tokens) && nb::try_cast(fields[1], span.start) &&
-                nb::try_cast(fields[2], span.pages) && nb::try_cast(fields[3], span.num_outputs) &&
+                nb::try_cast(fields[2], span.page_tables) &&
+                nb::try_cast(fields[3], span.num_outputs) &&
                 nb::try_cast(fields[4], span.uses_long_rope),
-            "a span must be (tokens, start, pages, num_outputs) of integers, and a flag");
+            "a span must be (tokens, start, page_tables, num_outputs) of integers, and a flag");
   }
   const nb::gil_scoped_release release;
   return self.program.run(pool, spans, scratch.data(), int64_t(scratch.size()),
@@ -175,7 +172,7 @@ NB_MODULE(_core, module) {
   nb::class_<BoundProgram>(module, "Program")
       .def("__init__", bind_program, "isa"_a, "rows"_a, "scratch_bytes"_a, "buffers"_a,
            "instructions"_a, "tasks"_a, "waits"_a, "event_sizes"_a, "weights"_a,
-           "cache"_a.noconvert(), "cache_shape"_a, "ranks"_a.none() = nb::none())
+           "cache"_a.noconvert(), "caches"_a, "page_size"_a, "ranks"_a.none() = nb::none())
       .def("run", run_program, "pool"_a, "spans"_a, "scratch"_a.noconvert(),
            "timings"_a.noconvert().none() = nb::none());
 }

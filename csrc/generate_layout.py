@@ -1,4 +1,7 @@
-"""Writes the C++ header for the plan's records: generate_layout.py LAYOUT_PY HEADER."""
+"""Writes the C++ headers that follow from layout.py: generate_layout.py LAYOUT_PY FOLDER.
+
+layout.h has the plan's records and the table of opcodes, and all_ops.h includes each op's header.
+"""
 
 import runpy
 import sys
@@ -7,11 +10,11 @@ from enum import IntEnum
 from pathlib import Path
 from typing import Any
 
-CPP_TYPES = {int: "int64_t", float: "double"}
+CPP_TYPES = {int: "int64_t", float: "double", bool: "bool"}
 
 
-def constant_name(name: str) -> str:
-    return "k" + name.title().replace("_", "")
+def camel_case(name: str) -> str:
+    return name.title().replace("_", "")
 
 
 def declarations(definitions: dict[str, Any]) -> Iterator[str]:
@@ -19,10 +22,14 @@ def declarations(definitions: dict[str, Any]) -> Iterator[str]:
         if name.isupper() and isinstance(value, dict):
             rows = (f'ROW("{key}", {", ".join(map(str, row))})' for key, row in value.items())
             yield f"#define FORERUN_{name}(ROW) {' '.join(rows)}"
+        elif name.isupper() and isinstance(value, tuple):
+            rows = (f"{{{', '.join(str(int(field)) for field in row)}}}" for row in value)
+            kind = type(value[0]).__name__
+            yield f"constexpr {kind} k{camel_case(name)}[] = {{{', '.join(rows)}}};"
         elif name.isupper():
-            yield f"constexpr int {constant_name(name)} = {value};"
+            yield f"constexpr int k{camel_case(name)} = {value};"
         elif isinstance(value, type) and issubclass(value, IntEnum) and len(value):
-            members = ", ".join(f"{constant_name(item.name)} = {item.value}" for item in value)
+            members = ", ".join(f"k{camel_case(item.name)} = {item.value}" for item in value)
             yield f"struct {name} {{ enum : int64_t {{ {members}, kCount = {len(value)} }}; }};"
         elif isinstance(value, type) and issubclass(value, tuple):
             fields = (
@@ -32,7 +39,13 @@ def declarations(definitions: dict[str, Any]) -> Iterator[str]:
 
 
 if __name__ == "__main__":
-    source, header = sys.argv[1], Path(sys.argv[2])
-    body = "\n".join(declarations(runpy.run_path(source)))
-    header.parent.mkdir(parents=True, exist_ok=True)
-    header.write_text(f"#pragma once\n#include <cstdint>\nnamespace forerun {{\n{body}\n}}\n")
+    definitions, folder = runpy.run_path(sys.argv[1]), Path(sys.argv[2])
+    folder.mkdir(parents=True, exist_ok=True)
+    body = "\n".join(declarations(definitions))
+    (folder / "layout.h").write_text(
+        f"#pragma once\n#include <cstdint>\nnamespace forerun {{\n{body}\n}}\n"
+    )
+    names = [opcode.name for opcode in definitions["Opcode"]]
+    includes = "".join(f'#include "ops/{name.lower()}.h"\n' for name in names)
+    rows = " ".join(f"ROW({camel_case(name)})" for name in names)
+    (folder / "all_ops.h").write_text(f"#pragma once\n{includes}#define FORERUN_OPS(ROW) {rows}\n")

@@ -1,5 +1,6 @@
 """Builds tests/isa/replay.cpp, and records plans for it."""
 
+import dataclasses
 import subprocess
 import sys
 from itertools import pairwise
@@ -8,6 +9,7 @@ from pathlib import Path
 import numpy as np
 import tiny
 
+from forerun.backends.caches import place_caches
 from forerun.graph.plan import pack_records
 
 ROOT = Path(__file__).parents[1]
@@ -21,9 +23,7 @@ LONG_CUTS = [*CUTS, *range(109, 302, 64), 302]  # Past a chunk of attention.
 def build(folder, compiler, isas, options, only=None):
     """`isas` has each one's flags. It runs the `only` one, or else chooses as the package does."""
     layout = ROOT / "src/forerun/layout.py"
-    subprocess.check_call(
-        [sys.executable, CSRC / "generate_layout.py", layout, folder / "layout.h"]
-    )
+    subprocess.check_call([sys.executable, CSRC / "generate_layout.py", layout, folder])
     command = [compiler, "-std=c++17", "-ffp-contract=off", "-fno-math-errno", *options]
     command += ["-fno-strict-aliasing", "-Wall", "-Werror", f"-I{CSRC}", f"-I{folder}"]
     command += ["-fno-ipa-modref", "-fno-ipa-pure-const"] * ("clang" not in compiler)
@@ -45,9 +45,13 @@ def recording(llm, tokens, cuts, plan=None):
     def numbers(*values):
         return np.array(values, np.int64).tobytes()
 
-    sizes = plan.rows, plan.scratch_bytes, 20, 16, *plan.cache, plan.logits, len(plan.operands)
-    fields = [numbers(*sizes, len(cuts) - 1)]
-    fields += map(pack_records, (plan.buffers, plan.instructions, plan.tasks))
+    num_pages, groups = 20, len(backend.config.num_pages)
+    placement = place_caches(dataclasses.replace(backend.config, num_pages=(num_pages,) * groups))
+    sizes = plan.rows, plan.scratch_bytes, plan.outputs["logits"], len(plan.operands)
+    fields = [numbers(*sizes, len(cuts) - 1, groups, num_pages, placement.size)]
+    fields += map(
+        pack_records, ([*placement.records.values()], plan.buffers, plan.instructions, plan.tasks)
+    )
     fields += numbers(*plan.waits), numbers(*plan.event_sizes)
     for data, format, *shape in map(backend._native_weight, plan.operands):
         fields += data.tobytes(), (format or "").encode(), numbers(*shape)

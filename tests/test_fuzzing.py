@@ -13,7 +13,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from forerun import LLM
-from forerun.batch.entries import Entry, Settings, request_of
+from forerun.batch.entries import Entry, JobSettings, request_of
+from forerun.llm import engine_of
 from forerun.rows import read_rows
 from forerun.runner.model import Model
 
@@ -69,7 +70,9 @@ def request_each_row(llm, path):
             entry = Entry(number, row)
             assert isinstance(entry.id, int | str | None)
             with suppress(ValueError):
-                assert request_of(llm, entry, Settings({}, 0, False, None, None)).prompt.tokens
+                assert request_of(
+                    engine_of(llm), entry, JobSettings({}, 0, False, None, None)
+                ).prompt.tokens
 
 
 @fuzzed

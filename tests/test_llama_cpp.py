@@ -13,6 +13,7 @@ from forerun.checkpoints.gguf.naming import ENDING_TOKENS, INFILL_TOKENS, OTHER_
 from forerun.cli.main import main
 from forerun.evaluation import llama_cpp as peer
 from forerun.evaluation import quality
+from forerun.llm import engine_of
 from forerun.text.loading import load_tokenizer
 from forerun.text.splitting import SPLITTINGS
 
@@ -82,7 +83,7 @@ def test_mistyped_markers_are_repaired_alike(tmp_path, llama):
         tokens = theirs.tokenize(f"a{text}".encode(), special=True)
         assert ours.get_tokenizer().encode(f"a{text}") == tokens
         is_ending = llama_cpp.llama_vocab_is_eog(theirs._model.vocab, tokens[-1])
-        assert (tokens[-1] in ours._parts.intake.eos_tokens) == is_ending, text
+        assert (tokens[-1] in engine_of(ours).inputs.eos_tokens) == is_ending, text
 
 
 @pytest.fixture(scope="module")

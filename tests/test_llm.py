@@ -11,6 +11,7 @@ import transformers
 
 from forerun import LLM, BeamSearchParams, SamplingParams
 from forerun.config import AttentionBackendEnum, AttentionConfig
+from forerun.llm import engine_of
 
 
 def test_the_base_install_imports_no_framework(llama):
@@ -168,7 +169,7 @@ def test_vllm_names_of_attention_backends(llama, llm):
     assert AttentionBackendEnum["TRITON_ATTN"] is AttentionBackendEnum.TRITON
 
     def kind(llm):
-        return type(tiny.runner_of(llm).backends[0])
+        return type(engine_of(llm).backends[0])
 
     flash = AttentionConfig(backend=AttentionBackendEnum.FLASH_ATTN)
     assert kind(LLM(llama, attention_config=flash)) is kind(llm)

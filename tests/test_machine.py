@@ -4,6 +4,7 @@ import pytest
 
 from forerun import LLM, machine, native
 from forerun.config.engine import EngineConfig
+from forerun.graph.caches import CacheGroup, KvCache
 from forerun.runner.sizing import size_cache
 
 CPUS = "sys/devices/system/cpu/cpu"
@@ -81,10 +82,16 @@ def test_the_lower_of_a_cgroups_two_limits_counts(tmp_path, most, high):
 
 def test_the_cache_is_sized_from_memory(caplog):
     def size(memory):
-        return size_cache(EngineConfig(), 4096, 1000, weight_bytes=10**6, memory=memory)
+        return size_cache(
+            EngineConfig(),
+            4096,
+            [CacheGroup(0, (KvCache(0, 1, 256),))],
+            weight_bytes=10**6,
+            memory=memory,
+        )
 
     assert size(10**9).max_model_len == 4096 and not caplog.text
-    assert size(3 * 10**6) == (100, 1600)
+    assert size(3_048_000) == ((100,), 1600)
     assert "lowered from 4096 to 1600" in caplog.text
     with pytest.raises(ValueError, match=r"weights take 1\.00 MB, but only 900\.0 kB"):
         size(9 * 10**5)

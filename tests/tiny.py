@@ -16,6 +16,7 @@ import transformers
 
 from forerun import SamplingParams
 from forerun.backends.step import Span, Step
+from forerun.llm import engine_of
 from forerun.training.module import LstmSpeculator
 
 SMOL_135M = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -210,7 +211,7 @@ def reference_logits(folder, tokens):
 
 
 def runner_of(llm):
-    return llm._parts.engine.runner
+    return engine_of(llm).runner
 
 
 def logits_of(llm, tokens, chunk=256, pages=None, is_long=None):
@@ -221,11 +222,11 @@ def logits_of(llm, tokens, chunk=256, pages=None, is_long=None):
     runner = runner_of(llm)
     if is_long is None:
         is_long = len(tokens) > runner.short_rope_limit
-    pages = tuple(pages or range(-(-len(tokens) // runner.pages.page_size)))
+    pages = [list(pages or range(-(-len(tokens) // runner.config.block_size)))] * len(runner.pools)
     rows = []
     for start in range(0, len(tokens), chunk):
         part = tuple(tokens[start : start + chunk])
-        step = Step((Span(part, start, pages, len(part), is_long),), wants_logits=True)
+        step = Step((Span(part, start, pages, len(part), is_long),), ["logits"])
         rows.append(runner.backend.run(step).logits.copy())
     return np.concatenate(rows)
 

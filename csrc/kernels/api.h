@@ -22,7 +22,7 @@ constexpr Number greater(Number a, Number b) {
 // The spare row keeps the sums of neighbouring panels out of the same cache sets.
 using PanelSums = float[kTileRows + 1][kPanelChannels];
 
-// Panels of one format and length, each to be multiplied with the same staged tile.
+// Panels of one format and length, each to be multiplied with the same packed tile.
 struct PanelGroup {
   const uint8_t* panels[kStreams];
   int count, blocks;
@@ -31,12 +31,12 @@ struct PanelGroup {
 // How a matrix is stored, and the kernels that read it.
 struct Format {
   const char* name;
-  int64_t encoding;  // of the staged activations that it is multiplied with
+  int64_t encoding;  // of the packed activations that it is multiplied with
   int64_t zero_point;
   int64_t unit_blocks;  // that share a header
   int64_t unit_bytes;   // for all channels of a panel
   int runs;             // of panels that a product of few rows reads side by side, up to kStreams
-  // sums[i][row][channel] += panel i times one staged tile of `rows` rows.
+  // sums[i][row][channel] += panel i times one packed tile of `rows` rows.
   void (*multiply)(const PanelGroup&, const void* tile, int rows, PanelSums* sums);
   // One channel of a panel, as blocks * kBlockValues floats.
   void (*decode)(const uint8_t* panel, int channel, int blocks, float* values);
@@ -72,25 +72,23 @@ struct PanelRuns {
   int first_end() const { return begin + channels; }
 };
 
-// float16 [layer][head][slab]{keys [feature][position], values [position][feature]}. A sequence
-// mostly gets consecutive pages, and then one head's keys and values are one run of memory.
-struct KvCache {
-  uint16_t* data;
-  int64_t pages, page_size, layers, heads, head_dim;
+// One layer's cache: float16 [head][slab]{keys [feature][position], values [position][feature]}.
+// A sequence mostly gets consecutive pages, and then one head's keys and values are one run.
+struct KvCache : Cache {
+  uint16_t* data;  // at its own offset
+  int64_t slabs;   // of each head
 
   int64_t padded_dim() const { return round_up(head_dim, 16); }
   int64_t key_halves() const { return padded_dim() * kSlabPositions; }
-  int64_t slab_halves() const { return layers * heads * 2 * key_halves(); }
-  int64_t slabs_per_page() const { return page_size / kSlabPositions; }
   // The values follow these keys, key_halves() on.
-  uint16_t* keys(int64_t slab, int64_t layer, int64_t head) const {
-    return data + ((layer * heads + head) * pages * slabs_per_page() + slab) * 2 * key_halves();
+  uint16_t* keys(int64_t slab, int64_t head) const {
+    return data + (head * slabs + slab) * 2 * key_halves();
   }
 };
 
 struct Row {
   int32_t token, position;
-  const int64_t* slabs;  // of its sequence, by position / kSlabPositions
+  const int64_t* const* slabs;  // of its sequence: [cache group][position / kSlabPositions]
   bool uses_long_rope;
 };
 
@@ -98,11 +96,11 @@ struct Row {
 struct Frame {
   const Buffer* buffers;
   const Weight* weights;
-  KvCache cache;
+  const KvCache* caches;
   uint8_t* scratch;
   const Row* rows;
   const int32_t* selected;  // indices into `rows`
-  int32_t* picks;           // one for each selected row
+  int32_t* argmax_ids;      // one for each selected row
   int num_rows, num_selected;
 
   float* row_of(int64_t buffer, int64_t row) const {
@@ -110,6 +108,32 @@ struct Frame {
                                     row * buffers[buffer].stride);
   }
   int rows_in(int64_t buffer) const { return buffers[buffer].selected ? num_selected : num_rows; }
+};
+
+struct Plan;
+
+// Fetches and checks an instruction's operands. Each call throws std::invalid_argument on a fault.
+struct Operands {
+  const Plan& plan;
+
+  void that(bool condition, const char* fault) const;
+  const Buffer& buffer(int64_t index) const;
+  const Buffer& plain(int64_t index) const;  // It is not packed.
+  // It has a row for every token of the step, so that positions and pages apply to it.
+  const Buffer& per_token(int64_t index) const;
+  const Weight& matrix(int64_t index) const;
+  const Weight& vector(int64_t index) const;
+  const KvCache& cache(int64_t index) const;
+  void same_shape(const Buffer& a, const Buffer& b) const;
+  void has_width(const Buffer& buffer, int64_t width) const;
+  void activation(int64_t activation) const;
+  void angles(int64_t index, int64_t head_dim) const;
+};
+
+// One opcode's functions. ops/op.h describes them.
+struct OpKernel {
+  void (*validate)(const Operands&, const Instruction&);
+  void (*run)(const Frame&, const Instruction&, const Task&, int row_end);
 };
 
 // Tokens rank by falling logit, then by rising id. A cut keeps those up to and including its own.
@@ -131,7 +155,7 @@ struct NoiseKey {
 struct Kernels {
   const Format* formats;
   int num_formats;
-  void (*run_task)(const Frame&, const Instruction&, const Task&);
+  const OpKernel* ops;  // by opcode
   // The first token with the largest logit, or -1 if there is a NaN or that logit is infinite.
   int (*argmax)(Logits);
   // The sum of exp((logit - peak) * sharpness) over the tokens that the cut keeps.

@@ -15,9 +15,9 @@ constexpr int kQueryTile = lesser(8, kTileSums / kFewestVectors);
 constexpr int vectors_for(int queries) { return 4 * queries <= kTileSums ? 4 : kFewestVectors; }
 
 // One head of `buffer`, rotated if the instruction has angles, and padded with zeros.
-inline void read_head(const Frame& frame, int64_t buffer, int64_t angles, int row, int head,
-                      float* target) {
-  const int head_dim = int(frame.cache.head_dim);
+inline void read_head(const Frame& frame, const KvCache& cache, int64_t buffer, int64_t angles,
+                      int row, int head, float* target) {
+  const int head_dim = int(cache.head_dim);
   const float* source = frame.row_of(buffer, row) + head * head_dim;
   if (angles == kAbsent) {
     std::memcpy(target, source, head_dim * sizeof(float));
@@ -25,7 +25,7 @@ inline void read_head(const Frame& frame, int64_t buffer, int64_t angles, int ro
     const int half = int(frame.buffers[angles].width / 2);
     rotate_head(source, head_dim, frame.row_of(angles, row), half, target);
   }
-  for (int i = head_dim; i < frame.cache.padded_dim(); ++i) target[i] = 0;
+  for (int i = head_dim; i < cache.padded_dim(); ++i) target[i] = 0;
 }
 
 inline void round_to_cache(const float* values, int size, uint16_t* target) {
@@ -38,16 +38,16 @@ inline void round_to_cache(const float* values, int size, uint16_t* target) {
 }
 
 inline void store_kv(const Frame& frame, const Instruction& op, int row, int head) {
-  const KvCache& cache = frame.cache;
+  const KvCache& cache = frame.caches[op.cache];
   const int position = frame.rows[row].position, slot = position % kSlabPositions;
   const int padded_dim = int(cache.padded_dim());
-  uint16_t* keys = cache.keys(frame.rows[row].slabs[position / kSlabPositions], op.layer, head);
+  uint16_t* keys = cache.keys(frame.rows[row].slabs[cache.group][position / kSlabPositions], head);
   float features[kMaxHeadDim];
   uint16_t key[kMaxHeadDim];
-  read_head(frame, op.input, op.angles, row, head, features);
+  read_head(frame, cache, op.input, op.angles, row, head, features);
   round_to_cache(features, padded_dim, key);
   for (int i = 0; i < padded_dim; ++i) keys[i * kSlabPositions + slot] = key[i];
-  read_head(frame, op.second, kAbsent, row, head, features);
+  read_head(frame, cache, op.second, kAbsent, row, head, features);
   round_to_cache(features, padded_dim, keys + cache.key_halves() + slot * padded_dim);
 }
 
@@ -226,11 +226,11 @@ void attend_chunk(const Chunk& chunk, Query* queries, float scale) {
 }
 
 // Finishes queries that belong to one sequence and one KV head.
-inline void attend_tile(const Frame& frame, const Instruction& op, const int64_t* slabs, int head,
+inline void attend_tile(const KvCache& cache, const Instruction& op, const int64_t* slabs, int head,
                         Query* queries, int count) {
   Chunk chunk;
-  chunk.head_dim = int(frame.cache.head_dim);
-  chunk.padded_dim = int(frame.cache.padded_dim());
+  chunk.head_dim = int(cache.head_dim);
+  chunk.padded_dim = int(cache.padded_dim());
   const int first = queries[0].visible.begin / kChunkPositions * kChunkPositions;
   for (int origin = first; origin < queries[count - 1].visible.end; origin += kChunkPositions) {
     for (int q = 0; q < count; ++q) {
@@ -241,12 +241,12 @@ inline void attend_tile(const Frame& frame, const Instruction& op, const int64_t
     chunk.range = {queries[0].range.begin, queries[count - 1].range.end};
     for (int slab = chunk.range.begin / kSlabPositions; slab * kSlabPositions < chunk.range.end;
          ++slab) {
-      chunk.keys[slab] = frame.cache.keys(slabs[origin / kSlabPositions + slab], op.layer, head);
+      chunk.keys[slab] = cache.keys(slabs[origin / kSlabPositions + slab], head);
     }
     const int last_slab = (queries[count - 1].visible.end - 1) / kSlabPositions;
     for (int i = 0; i < 4; ++i) {
       const int slab = lesser((origin + kChunkPositions) / kSlabPositions + i, last_slab);
-      chunk.following[i] = frame.cache.keys(slabs[slab], op.layer, head);
+      chunk.following[i] = cache.keys(slabs[slab], head);
     }
     with_constant<kQueryTile>(
         count, [&](auto size) { attend_chunk<size>(chunk, queries, float(op.scalar)); });
@@ -262,8 +262,9 @@ inline void attend_tile(const Frame& frame, const Instruction& op, const int64_t
 // The query heads of one KV head, over consecutive rows of a sequence, share each pass over it.
 inline void attend(const Frame& frame, const Instruction& op, int row_begin, int row_end,
                    int kv_head) {
-  const int head_dim = int(frame.cache.head_dim);
-  const int group = int(frame.buffers[op.input].width / head_dim / frame.cache.heads);
+  const KvCache& cache = frame.caches[op.cache];
+  const int head_dim = int(cache.head_dim);
+  const int group = int(frame.buffers[op.input].width / head_dim / cache.heads);
   Query queries[kQueryTile];
   int count = 0;
   for (int row = row_begin; row < row_end; ++row) {
@@ -273,14 +274,14 @@ inline void attend(const Frame& frame, const Instruction& op, int row_begin, int
     for (int member = 0; member < group; ++member) {
       const int head = kv_head * group + member;
       Query& query = queries[count++];
-      read_head(frame, op.input, op.angles, row, head, query.features);
-      for (int i = 0; i < frame.cache.padded_dim(); i += kLanes) store(query.sum + i, F32{});
+      read_head(frame, cache, op.input, op.angles, row, head, query.features);
+      for (int i = 0; i < cache.padded_dim(); i += kLanes) store(query.sum + i, F32{});
       query.peak = -kInfinity;
       query.mass = 0;
-      query.visible = {op.window && op.window < end ? end - int(op.window) : 0, end};
+      query.visible = {cache.window && cache.window < end ? end - int(cache.window) : 0, end};
       query.output = frame.row_of(op.output, row) + head * head_dim;
       if (count == kQueryTile || (ends_run && member + 1 == group)) {
-        attend_tile(frame, op, place.slabs, kv_head, queries, count);
+        attend_tile(cache, op, place.slabs[cache.group], kv_head, queries, count);
         count = 0;
       }
     }

@@ -1,8 +1,8 @@
 // Products with float weights. A lane is a channel, and its sum runs over the inputs in order.
 #pragma once
 
+#include "kernels/packing.h"
 #include "kernels/prefetch.h"
-#include "kernels/stage.h"
 
 namespace forerun::FORERUN_ISA {
 
@@ -117,7 +117,7 @@ struct FloatProduct {
   }
 
   static constexpr Format format(const char* name) {
-    return {name, Encoding::kStagedFloat, 0, 1, kBlockBytes, kRuns, multiply, decode};
+    return {name, Encoding::kPackedFloat, 0, 1, kBlockBytes, kRuns, multiply, decode};
   }
 };
 

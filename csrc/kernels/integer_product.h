@@ -2,8 +2,8 @@
 // group are exact integers, and groups are added in order.
 #pragma once
 
+#include "kernels/packing.h"
 #include "kernels/prefetch.h"
-#include "kernels/stage.h"
 
 namespace forerun::FORERUN_ISA {
 
@@ -187,8 +187,8 @@ struct IntegerProduct {
                });
   }
 
-  static void multiply(const PanelGroup& group, const void* staged, int rows, PanelSums* sums) {
-    const Int8Block* tile = static_cast<const Int8Block*>(staged);
+  static void multiply(const PanelGroup& group, const void* packed, int rows, PanelSums* sums) {
+    const Int8Block* tile = static_cast<const Int8Block*>(packed);
     if (rows <= kDotRows) {
       return with_constant<kDotRows>(rows,
                                      [&](auto count) { multiply_few<count>(group, tile, sums); });
@@ -214,7 +214,7 @@ struct IntegerProduct {
   }
 
   static constexpr Format format(const char* name) {
-    const int64_t encoding = kGroups == 2 ? Encoding::kStagedHalves : Encoding::kStagedInt8;
+    const int64_t encoding = kGroups == 2 ? Encoding::kPackedHalves : Encoding::kPackedInt8;
     const int runs = Bits == 8 ? greater(2, kRuns / 2) : kRuns;  // A visit reads twice as much.
     return {name, encoding, ZeroPoint, UnitBlocks, kUnitBytes, runs, multiply, decode};
   }

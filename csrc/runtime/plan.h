@@ -29,7 +29,8 @@ struct Plan {
   std::vector<int64_t> event_sizes;  // the number of tasks that signal each event
   std::vector<Weight> weights;
   std::vector<int64_t> weight_bytes;
-  KvCache cache;  // `pages` is as many as its memory holds
+  std::vector<KvCache> caches;
+  int64_t page_size;
   Ranks ranks;
 };
 
@@ -37,9 +38,11 @@ inline void require(bool condition, const char* fault) {
   if (!condition) throw std::invalid_argument(fault);
 }
 
-void validate_cache_shape(const KvCache& cache);
+// Gives the plan its caches. Throws std::invalid_argument unless each lies within `memory`.
+void bind_caches(Plan& plan, const std::vector<Cache>& records, int64_t page_size, uint16_t* memory,
+                 int64_t size);
 
 // Throws std::invalid_argument unless every task stays within its memory and none can deadlock.
-void validate(const Plan& plan);
+void validate(const Kernels& kernels, const Plan& plan);
 
 }  // namespace forerun

@@ -8,7 +8,14 @@ namespace forerun {
 
 Program::Program(const Kernels& kernels, Plan plan)
     : kernels_(kernels), plan_(std::move(plan)), events_(plan_.event_sizes.size()) {
-  validate(plan_);
+  validate(kernels_, plan_);
+  for (const KvCache& cache : plan_.caches) {
+    groups_.resize(greater(groups_.size(), size_t(cache.group + 1)));
+    Group& group = groups_[cache.group];
+    if (group.pages == 0) group = {cache.pages, cache.window};
+    require(group.pages == cache.pages && group.window == cache.window,
+            "the caches of a group differ in their pages or their window");
+  }
   for (const Instruction& op : plan_.instructions) {
     if (op.opcode == Opcode::kEmbed) {
       vocabulary_ = lesser(vocabulary_, plan_.weights[op.weight].channels);
@@ -49,43 +56,61 @@ void Program::check(const Span& span) const {
   const int64_t size = int64_t(span.tokens.size());
   require(span.start >= 0 && span.start <= kMaxExtent - size, "a position is out of range");
   require(span.num_outputs >= 0 && span.num_outputs <= size, "a span has more outputs than rows");
-  require(span.start + size <= int64_t(span.pages.size()) * plan_.cache.page_size,
-          "a span has too few pages");
+  require(span.page_tables.size() == groups_.size(), "a span needs a page table for each group");
   for (int64_t token : span.tokens) {
     require(token >= 0 && token < vocabulary_, "a token id is outside the vocabulary");
   }
-  for (int64_t page : span.pages) {
-    require(page >= 0 && page < plan_.cache.pages, "a page index is outside the cache");
+  for (size_t group = 0; group < groups_.size(); ++group) {
+    const auto& table = span.page_tables[group];
+    const auto [pages, window] = groups_[group];
+    require(span.start + size <= int64_t(table.size()) * plan_.page_size,
+            "a span has too few pages");
+    const int64_t num_behind = window ? (span.start + 1 - window) / plan_.page_size : 0;
+    for (int64_t i = 0; i < int64_t(table.size()); ++i) {
+      require(table[i] >= (i < num_behind ? kAbsent : 0) && table[i] < pages,
+              "a page index is outside the cache");
+    }
   }
+}
+
+// The slabs of an absent page get negative numbers, which no query reaches.
+std::vector<int64_t> Program::slab_table(const Span& span, size_t group) const {
+  const int64_t slabs_per_page = plan_.page_size / kSlabPositions;
+  std::vector<int64_t> slabs(divide_up(span.start + int64_t(span.tokens.size()), kSlabPositions));
+  for (int64_t i = 0; i < int64_t(slabs.size()); ++i) {
+    slabs[i] = span.page_tables[group][i / slabs_per_page] * slabs_per_page + i % slabs_per_page;
+  }
+  return slabs;
 }
 
 std::vector<int32_t> Program::run(Pool& pool, const std::vector<Span>& spans, uint8_t* scratch,
                                   int64_t scratch_bytes, Timing* timings) {
   require(scratch_bytes >= plan_.scratch_bytes && reinterpret_cast<uintptr_t>(scratch) % 16 == 0,
           "scratch memory is too small or not aligned");
-  const int64_t slabs_per_page = plan_.cache.slabs_per_page();
   std::vector<std::vector<int64_t>> slab_tables;
+  std::vector<const int64_t*> slabs;  // by span, then by group
   std::vector<Row> rows;
   std::vector<int32_t> selected;
-  slab_tables.reserve(spans.size());
+  slab_tables.reserve(spans.size() * groups_.size());
+  slabs.reserve(spans.size() * groups_.size());
   for (const Span& span : spans) {
     check(span);
     const int64_t size = int64_t(span.tokens.size());
     require(int64_t(rows.size()) + size <= plan_.rows, "a step has more rows than its plan");
-    auto& slabs = slab_tables.emplace_back(divide_up(span.start + size, kSlabPositions));
-    for (int64_t i = 0; i < int64_t(slabs.size()); ++i) {
-      slabs[i] = span.pages[i / slabs_per_page] * slabs_per_page + i % slabs_per_page;
+    const int64_t* const* own = slabs.data() + slabs.size();
+    for (size_t group = 0; group < groups_.size(); ++group) {
+      slabs.push_back(slab_tables.emplace_back(slab_table(span, group)).data());
     }
     for (int64_t i = 0; i < size; ++i) {
       if (i >= size - span.num_outputs) selected.push_back(int32_t(rows.size()));
-      rows.push_back(
-          {int32_t(span.tokens[i]), int32_t(span.start + i), slabs.data(), span.uses_long_rope});
+      rows.push_back({int32_t(span.tokens[i]), int32_t(span.start + i), own, span.uses_long_rope});
     }
   }
-  std::vector<int32_t> picks(selected.size(), -1);
-  const Frame frame = {plan_.buffers.data(), plan_.weights.data(), plan_.cache,  scratch,
-                       rows.data(),          selected.data(),      picks.data(), int(rows.size()),
-                       int(selected.size())};
+  std::vector<int32_t> argmax_ids(selected.size(), -1);
+  const Frame frame = {
+      plan_.buffers.data(), plan_.weights.data(), plan_.caches.data(), scratch,
+      rows.data(),          selected.data(),      argmax_ids.data(),   int(rows.size()),
+      int(selected.size())};
 
   const std::lock_guard<std::mutex> one_step(running_);
   for (Counter& event : events_) event.value.store(0, std::memory_order_relaxed);
@@ -95,7 +120,7 @@ std::vector<int32_t> Program::run(Pool& pool, const std::vector<Span>& spans, ui
             : work<false>(frame, worker, pool.is_crowded(), nullptr);
   });
   if (std::exchange(has_gather_failed_, false)) throw std::runtime_error("MPI_Allgather failed");
-  return picks;
+  return argmax_ids;
 }
 
 // A worker waits only for tasks that come before its own, and those are claimed already.
@@ -117,13 +142,17 @@ void Program::work(const Frame& frame, int worker, bool is_crowded, Timing* timi
     const Instruction& op = plan_.instructions[task.instruction];
     ahead = end;
     if (!is_ready(task)) {
-      // Staging is brief, so its worker takes the product after it too, and has weights to fetch.
-      if (op.opcode == Opcode::kStage) ahead = claim_product();
+      // Packing is brief, so its worker takes the product after it too, and has weights to fetch.
+      if (op.opcode == Opcode::kPack) ahead = claim_product();
       await(task, ahead < end ? plan_.tasks[ahead] : task, frame.num_rows);
     }
     const int64_t began = now();
-    op.opcode == Opcode::kAllReduce ? all_reduce(frame, op, task)
-                                    : kernels_.run_task(frame, op, task);
+    if (op.opcode == Opcode::kAllReduce) {
+      all_reduce(frame, op, task);
+    } else {
+      const int rows = frame.rows_in(op.output == kAbsent ? op.input : op.output);
+      kernels_.ops[op.opcode].run(frame, op, task, lesser(int(task.row_end), rows));
+    }
     events_[task.signal].value.fetch_add(1, std::memory_order_release);
     if (IsTimed) timings[index] = {worker, claimed, began, now()};
   }

@@ -14,7 +14,8 @@ namespace forerun {
 struct Span {
   std::vector<int64_t> tokens;
   int64_t start;  // the first token's position
-  std::vector<int64_t> pages;
+  // One for each cache group. A page may be kAbsent only if it lies behind the group's window.
+  std::vector<std::vector<int64_t>> page_tables;
   int64_t num_outputs;  // results are wanted for this many rows, the last ones
   bool uses_long_rope = false;
 };
@@ -36,7 +37,13 @@ class Program {
     std::atomic<int64_t> value{0};
   };
 
+  // What the caches of one group have in common.
+  struct Group {
+    int64_t pages = 0, window = 0;
+  };
+
   void check(const Span& span) const;
+  std::vector<int64_t> slab_table(const Span& span, size_t group) const;
   template <bool IsTimed>
   void work(const Frame& frame, int worker, bool is_crowded, Timing* timings);
   void all_reduce(const Frame& frame, const Instruction& op, const Task& task);
@@ -47,6 +54,7 @@ class Program {
 
   const Kernels& kernels_;
   const Plan plan_;
+  std::vector<Group> groups_;
   int64_t vocabulary_ = kMaxExtent;
   std::vector<Counter> events_;
   Counter next_task_;

@@ -70,11 +70,12 @@ class Program:
         event_sizes: Sequence[int],
         weights: Sequence[tuple[NDArray[np.uint8], str | None, int, int]],
         cache: NDArray[np.uint16],
-        cache_shape: tuple[int, int, int, int],
+        caches: bytes,
+        page_size: int,
         ranks: tuple[int, int, int, int] | None = None,
     ) -> None:
         """A weight is (bytes, format or None for a vector, channels, columns).
-        `cache_shape` is (page size, layers, KV heads, head size). `ranks` is as in
+        `caches` has a layout.Cache for each layer's part of `cache`. `ranks` is as in
         csrc/runtime/plan.h; its address alone cannot be checked."""
     def run(
         self,

@@ -5,15 +5,15 @@ An `int` field is an int64 there and a `float` field a double.
 """
 
 from enum import IntEnum
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-ABSENT = -1  # An operand that an instruction does not use.
+ABSENT = -1  # An operand that an instruction does not use, or a page that has been freed.
 PANEL_CHANNELS = 32  # Output channels that are stored side by side.
 BLOCK_VALUES = 32  # Inputs that share one activation scale.
 STREAMS = 8  # The most panels that a product reads side by side.
-TILE_ROWS = 32  # Rows that are interleaved in a staged buffer.
+TILE_ROWS = 32  # Rows that are interleaved in a packed buffer.
 SLAB_POSITIONS = 16  # Positions whose keys are transposed together. A page holds whole slabs.
-STAGED_INT8_BYTES = 48  # One staged block: its codes, scale, sum and zero-point offsets.
+PACKED_INT8_BYTES = 48  # One packed block: its codes, scale, sum and zero-point offsets.
 MAX_HEAD_DIM = 256
 # The block formats that have kernels: bits, zero point and blocks in a unit, as in `Scheme`.
 BLOCK_FORMATS = {
@@ -28,23 +28,73 @@ BLOCK_FORMATS = {
 }
 
 
+class Columns(IntEnum):
+    """What the columns of an instruction's tasks count."""
+
+    NONE = 0  # A task has whole rows.
+    CHANNELS = 1  # of its output
+    KV_HEADS = 2  # of its cache
+    TOKENS = 3  # of its input, where a backend cuts a row at all
+
+
+class Access(NamedTuple):
+    """What an opcode's tasks touch, beyond their own rows of the buffers that they name.
+
+    The planner orders tasks by it, and the verifier checks that order.
+    """
+
+    columns: int = Columns.NONE
+    reads_all_rows: bool = False  # of its inputs
+    reads_cache: bool = False  # where any row of the step may have written
+    writes_cache: bool = False  # at its own rows
+    is_collective: bool = False  # All ranks must come to these in one order.
+
+
 class Opcode(IntEnum):
-    EMBED = 0  # output = weight[token]
-    ANGLES = 1  # output = scalar * (cos | sin)(position * weight[short | long])
-    NORM = 2  # output = weight * input / sqrt(mean(input^2) + scalar) + bias, by len(weight)
-    STAGE = 3  # output = input, normed if there is a weight, in the form that LINEAR reads
-    LINEAR = 4  # output = scalar * activation(gate @ input) * (weight @ input + bias) + second
-    ROPE = 5  # output = input, each head rotated by angles
-    STORE_KV = 6  # cache[layer] = keys from input (rotated by angles), values from second
-    ATTEND = 7  # output = softmax(scalar * input . keys) . values, input rotated by angles
-    ACTIVATE = 8  # output = activation(input)
-    ADD = 9  # output = input + second
-    MULTIPLY = 10  # output = input * second
-    SELECT = 11  # output = the rows of input that the step wants results for
-    ARGMAX = 12  # the step's picks = argmax(input)
-    SCALE = 13  # output = scalar * input
-    PAD = 14  # output = zeros, with input in it from column `window` on
-    ALL_REDUCE = 15  # output = the sum of every rank's input, in rank order
+    """The table of instructions. NAME has its kernel in csrc/ops/name.h."""
+
+    access: Access
+
+    def __new__(cls, *access: Any) -> "Opcode":
+        member = int.__new__(cls, len(cls.__members__))
+        member._value_, member.access = int(member), Access(*access)
+        return member
+
+    # output = weight[token]
+    EMBED = Access()
+    # output = scalar * (cos | sin)(position * weight[short | long])
+    ROPE_COS_SIN = Access()
+    # output = weight * input / sqrt(mean(input^2) + scalar) + bias, for each len(weight) columns
+    NORM = Access()
+    # output = input, normed if there is a weight, in the form that LINEAR reads
+    PACK = Access()
+    # output = scalar * activation(gate @ input) * (weight @ input + bias) + second
+    LINEAR = Access(Columns.CHANNELS)
+    # output = input, with each head of `size` features rotated by angles
+    ROPE = Access()
+    # cache = keys from input (rotated by angles), values from second
+    STORE_KV = Access(Columns.KV_HEADS, writes_cache=True)
+    # output = softmax(scalar * input . keys) . values, with input rotated by angles
+    ATTEND = Access(Columns.KV_HEADS, reads_cache=True)
+    # output = activation(input)
+    ACTIVATE = Access()
+    # output = input + second
+    ADD = Access()
+    # output = input * second
+    MULTIPLY = Access()
+    # output = the rows of input that the step wants results for
+    SELECT = Access(reads_all_rows=True)
+    # the step's argmax ids = argmax(input)
+    ARGMAX = Access(Columns.TOKENS)
+    # output = scalar * input
+    SCALE = Access()
+    # output = zeros, with input in it from column `size` on
+    PAD = Access()
+    # output = the sum of every rank's input, in rank order
+    ALL_REDUCE = Access(is_collective=True)
+
+
+ACCESS_OF = tuple(opcode.access for opcode in Opcode)  # by an instruction's opcode
 
 
 class Activation(IntEnum):
@@ -56,9 +106,9 @@ class Activation(IntEnum):
 
 class Encoding(IntEnum):
     ROWS = 0  # float32 [row][column]
-    STAGED_FLOAT = 1  # [tile][block][row of the tile] of BLOCK_VALUES float32
-    STAGED_INT8 = 2  # the same order, of int8 blocks
-    STAGED_HALVES = 3  # the same, for weights with a scale for each half of a block
+    PACKED_FLOAT = 1  # [tile][block][row of the tile] of BLOCK_VALUES float32
+    PACKED_INT8 = 2  # the same order, of int8 blocks
+    PACKED_HALVES = 3  # the same, for weights with a scale for each half of a block
 
 
 class Buffer(NamedTuple):
@@ -68,8 +118,19 @@ class Buffer(NamedTuple):
     stride: int  # bytes a row
     width: int
     encoding: int
-    zero_point: int  # of the weights that a STAGED_INT8 buffer meets
+    zero_point: int  # of the weights that a PACKED_INT8 buffer meets
     selected: int  # 1 if it has only the rows that SELECT kept
+
+
+class Cache(NamedTuple):
+    """One layer's place in the memory that holds keys and values."""
+
+    offset: int  # in float16 values
+    group: int  # which of a span's page tables it uses
+    pages: int
+    heads: int
+    head_dim: int
+    window: int  # positions that a query sees, itself included; 0 for all
 
 
 class Instruction(NamedTuple):
@@ -84,11 +145,11 @@ class Instruction(NamedTuple):
     gate: int = ABSENT
     bias: int = ABSENT
     activation: int = ABSENT
-    layer: int = ABSENT
-    window: int = 0  # positions that a query sees, itself included; 0 for all
+    cache: int = ABSENT
+    size: int = 0  # whatever count or offset its opcode says
     scalar: float = 0.0
     # On a GPU, LINEAR reads plain rows, and norms them itself if it has these.
-    gains: int = ABSENT
+    norm_weight: int = ABSENT
     epsilon: float = 0.0
 
 
@@ -98,9 +159,7 @@ class Task(NamedTuple):
     instruction: int
     row_begin: int
     row_end: int
-    column_begin: (
-        int  # channels for LINEAR, KV heads for STORE_KV and ATTEND, tokens for a GPU's ARGMAX
-    )
+    column_begin: int  # The opcode's `Access` says what columns count.
     column_end: int
     signal: int  # the event that counts this task
     wait_begin: int  # a range of the plan's `waits`: the events that must be complete first
@@ -108,7 +167,7 @@ class Task(NamedTuple):
 
 
 class Timing(NamedTuple):
-    """Of one task in a profiled step, in nanoseconds."""
+    """The times of one task in a profiled step, in nanoseconds."""
 
     worker: int
     claimed: int

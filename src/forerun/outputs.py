@@ -1,6 +1,7 @@
 """What a caller gets back. docs/api.md describes the fields."""
 
 from dataclasses import dataclass, field
+from typing import Any
 
 
 @dataclass
@@ -29,6 +30,9 @@ class CompletionOutput:
     spec_decode_metrics: SpecDecodeMetrics | None = None
     # The ranges of `text` that accepted draft tokens wrote.
     _drafted: list[tuple[int, int]] = field(default_factory=list, repr=False, compare=False)
+    # The state that gave each token, if the request asked for those.
+    _hidden_states: list[Any] = field(default_factory=list, repr=False, compare=False)
+    _error: ValueError | None = field(default=None, repr=False, compare=False)  # that ended it
 
     def finished(self) -> bool:
         return self.finish_reason is not None

@@ -8,7 +8,7 @@ from forerun.errors import ModelError, check_flag, check_float, check_int
 LARGEST_SIZE = 1 << 24  # What the native core takes for any width or position.
 
 
-class Settings:
+class ModelConfig:
     """A key that is null counts as absent. Without a default, a key is required."""
 
     def __init__(self, values: Mapping[str, Any], source: str, prefix: str = "") -> None:
@@ -56,15 +56,15 @@ class Settings:
             )
         return value
 
-    def section(self, key: str) -> "Settings":
+    def section(self, key: str) -> "ModelConfig":
         values = self.get(key, {})
         if not isinstance(values, Mapping):
             raise self.error(f"{self.prefix}{key} must be an object, got {values!r}")
-        return Settings(values, f"{self.source}: {key}")
+        return ModelConfig(values, f"{self.source}: {key}")
 
-    def prefixed(self, prefix: str) -> "Settings":
+    def prefixed(self, prefix: str) -> "ModelConfig":
         """Those whose keys begin so, by the rest of the key."""
-        return Settings(self.values, self.source, self.prefix + prefix)
+        return ModelConfig(self.values, self.source, self.prefix + prefix)
 
     def error(self, problem: str) -> ModelError:
         return ModelError(f"{self.source}: {problem}")

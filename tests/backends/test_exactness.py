@@ -76,10 +76,10 @@ def test_batch_mates(load, expected):
         for index, tokens in enumerate(sequences):
             part = tuple(tokens[done[index] :][: rng.randint(1, 30)])
             outputs = len(part) if tokens is TOKENS else rng.randint(0, len(part))
-            pages = tuple(range(index, 180, 3))
+            pages = [list(range(index, 180, 3))] * len(backend.config.num_pages)
             spans.append(Span(part, done[index], pages, outputs, uses_long_rope=index > 0))
             done[index] += len(part)
-        logits = backend.run(Step(tuple(spans), wants_logits=True)).logits
+        logits = backend.run(Step(tuple(spans), ["logits"])).logits
         rows.append(logits[spans[0].num_outputs :][: spans[1].num_outputs].copy())
     assert same_bits(np.concatenate(rows), expected)
 

@@ -23,15 +23,15 @@ def backend(llama):
 @pytest.mark.parametrize(
     ("span", "cause"),
     [
-        (Span((333,), 0, (0,), 1), "vocabulary"),
-        (Span((-1,), 0, (0,), 1), "vocabulary"),
-        (Span((5,), 0, (8,), 1), "page index"),
-        (Span((5,), 0, (-1,), 1), "page index"),
-        (Span((5,), 16, (0,), 1), "too few pages"),
-        (Span((5,), -1, (0,), 1), "position"),
-        (Span((5,), 1 << 62, (0,), 1), "position"),
-        (Span((5,), 0, (0,), 2), "more outputs"),
-        (Span(("5",), 0, (0,), 1), "integers"),
+        (Span((333,), 0, [(0,)], 1), "vocabulary"),
+        (Span((-1,), 0, [(0,)], 1), "vocabulary"),
+        (Span((5,), 0, [(8,)], 1), "page index"),
+        (Span((5,), 0, [(-1,)], 1), "page index"),
+        (Span((5,), 16, [(0,)], 1), "too few pages"),
+        (Span((5,), -1, [(0,)], 1), "position"),
+        (Span((5,), 1 << 62, [(0,)], 1), "position"),
+        (Span((5,), 0, [(0,)], 2), "more outputs"),
+        (Span(("5",), 0, [(0,)], 1), "integers"),
     ],
 )
 def test_bad_spans(backend, span, cause):
@@ -41,7 +41,7 @@ def test_bad_spans(backend, span, cause):
 
 def test_damaged_plans_are_refused_or_stay_within_their_memory(backend):
     plan, rng, refused = backend.plan(16), random.Random(0), 0
-    step = Step((Span(tuple(range(11)), 20, (3, 1), 2), Span((7,), 0, (7,), 1)))
+    step = Step((Span(tuple(range(11)), 20, [(3, 1)], 2), Span((7,), 0, [(7,)], 1)))
     for _ in range(3000):
         table = rng.choice(["buffers", "instructions", "tasks"])
         records = list(getattr(plan, table))

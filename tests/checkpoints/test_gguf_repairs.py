@@ -13,9 +13,10 @@ from forerun import LLM
 from forerun.checkpoints.gguf.header import read_header
 from forerun.checkpoints.gguf.origin import EXACT_TOKENIZER_KEY
 from forerun.cli.main import main
+from forerun.llm import engine_of
 from forerun.server.preparing import chat_request
 from forerun.server.protocol import ChatRequest
-from forerun.settings import Settings
+from forerun.settings import ModelConfig
 from forerun.text.loading import load_tokenizer
 
 TOKENS = tiny.random_tokens(100)
@@ -25,7 +26,9 @@ BARE_TEMPLATE = tiny.TEMPLATE.removeprefix("{{ bos_token }}")
 
 def tokenizer_with(path, changes):
     """Loads a file's tokenizer with some keys changed. A value of None removes its key."""
-    return load_tokenizer(path, metadata=Settings(read_header(path).metadata.values | changes, "m"))
+    return load_tokenizer(
+        path, metadata=ModelConfig(read_header(path).metadata.values | changes, "m")
+    )
 
 
 @pytest.mark.parametrize("template", [tiny.TEMPLATE, BARE_TEMPLATE])
@@ -41,7 +44,9 @@ def test_chat_begins_with_one_bos_if_the_file_adds_it(llama, tmp_path, template,
     )["input_ids"]
     assert llm.chat(MESSAGES, tiny.greedy(1))[0].prompt_token_ids == expected
     assert llm.get_tokenizer().apply_chat_template(MESSAGES, add_generation_prompt=True) == expected
-    assert list(chat_request(llm, ChatRequest(messages=MESSAGES)).prompt.tokens) == expected
+    assert (
+        list(chat_request(engine_of(llm), ChatRequest(messages=MESSAGES)).prompt.tokens) == expected
+    )
 
 
 def test_quantizing_keeps_the_chat_prompt(llama, tmp_path):
@@ -89,7 +94,7 @@ def test_a_mistyped_marker_is_a_control_token(llama, tmp_path, text, kind, ends)
     llm = LLM(ggufs.convert(llama, tmp_path / "m.gguf", edit=edit))
     assert llm.get_tokenizer().encode(text) == [tiny.BOS, 332]
     assert llm.get_tokenizer().decode([332], skip_special_tokens=True) == ""
-    assert (332 in llm._parts.intake.eos_tokens) == ends
+    assert (332 in engine_of(llm).inputs.eos_tokens) == ends
 
 
 def as_ollama_writes(folder, path, keys):

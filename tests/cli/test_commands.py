@@ -17,7 +17,7 @@ from forerun.models.rope import rotary_angles
 
 def test_every_argument_and_field_is_a_flag():
     fields = {field.name for field in dataclasses.fields(SamplingParams)}
-    assert fields - flags.SAMPLING_FLAGS.keys() == {"spaces_between_special_tokens"}
+    assert fields - flags.SAMPLING_FLAGS.keys() == {"spaces_between_special_tokens", "output_kind"}
     arguments = set(inspect.signature(LLM).parameters)
     assert arguments - {*flags.MODEL_FLAGS, *flags.SPECULATION_FLAGS} == {
         "model",

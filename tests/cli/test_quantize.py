@@ -12,6 +12,7 @@ from tiny import logits_of, same_bits
 from forerun import LLM
 from forerun.export import gguf_file
 from forerun.files import replacing
+from forerun.llm import engine_of
 
 TOKENS = tiny.random_tokens(40)
 TOOLS = [{"type": "function", "function": {"name": "fish", "description": "<é> & more"}}]
@@ -43,7 +44,7 @@ def test_templates_and_ending_tokens_travel(forerun, model, tmp_path):
     assert again.status == 0
     for name in ("first", "second"):
         llm = LLM(tmp_path / name)
-        assert llm._parts.intake.eos_tokens == {tiny.EOS, 7, 9}
+        assert engine_of(llm).inputs.eos_tokens == {tiny.EOS, 7, 9}
         assert llm.get_default_sampling_params().top_k == 5
         result = llm.chat([{"role": "user", "content": "x"}], tiny.greedy(1), tools=TOOLS)[0]
         assert result.prompt == json.dumps(TOOLS, ensure_ascii=False)

@@ -8,6 +8,7 @@ from strategies import engine_options, requests
 from tiny import answers, ids, is_idle, metrics_of, random_tokens
 
 from forerun import LLM, SamplingParams
+from forerun.llm import engine_of
 
 
 @pytest.fixture(scope="module")
@@ -82,12 +83,12 @@ def test_a_request_that_can_never_fit_is_refused(llama, caplog):
 
 def test_a_long_prompt_holds_up_no_stream(llama):
     llm = LLM(llama, max_num_batched_tokens=16)
-    engine, intake, _ = llm._parts
+    engine = engine_of(llm)
     short, long = (
-        intake.request(intake.prompt(ids(random_tokens(length))), tiny.greedy(50))
+        engine.inputs.request(engine.inputs.prompt(ids(random_tokens(length))), tiny.greedy(50))
         for length in (3, 600)
     )
-    engine.submit([short, long])
+    engine.add_requests([short, long])
     for step in range(1, 41):
         engine.step()
         assert short.metrics.num_generation_tokens == step

@@ -4,11 +4,12 @@ from hypothesis import given
 from strategies import requests
 
 from forerun import LLM, SamplingParams
+from forerun.llm import engine_of
 
 
 def say(llm, text, then=(), **fields):
     """Runs the engine's one stop path over tokens of our choosing."""
-    intake, tokenizer = llm._parts.intake, llm.get_tokenizer()
+    intake, tokenizer = engine_of(llm).inputs, llm.get_tokenizer()
     request = intake.request(intake.prompt("a"), SamplingParams(**{"max_tokens": 99} | fields))
     completion = request.completions[0]
     for token in [*tokenizer.encode(text, add_special_tokens=False), *then]:

@@ -16,6 +16,7 @@ from forerun.backends.profile import Profile
 from forerun.backends.step import Span, Step
 from forerun.backends.triton.backend import TritonBackend
 from forerun.backends.triton.kernel import persistent
+from forerun.llm import engine_of
 
 triton.runtime.driver.set_active(
     SimpleNamespace(
@@ -28,9 +29,9 @@ pytorch.triton_obstacle, TritonBackend._on_device = lambda _: None, lambda _: nu
 compile_only = partial(persistent.run, warmup=True)
 persistent.run = lambda *given, warmup, **options: compile_only(*given, **options)
 
-backend = LLM(sys.argv[1], backend="triton", device="cpu")._parts.engine.runner.backend
+backend = engine_of(LLM(sys.argv[1], backend="triton", device="cpu")).runner.backend
 assert len(persistent.device_caches[0][0]) == 1
 for tokens in [(3,), (4,), (5, 6)]:
-    backend.run(Step((Span(tokens, 0, (0,), 1),)))
+    backend.run(Step((Span(tokens, 0, [(0,)], 1),)))
     backend.profile = Profile() if tokens == (4,) else None
 print(*(kernel.metadata.target.arch for kernel in persistent.device_caches[0][0].values()))

@@ -24,7 +24,7 @@ from tiny import (
 
 from forerun import LLM
 from forerun.backends.profile import Recorder
-from forerun.backends.step import Ahead, Lookup, Span, Step
+from forerun.backends.step import Lookup, MultiStep, PageCopy, Span, Step
 from forerun.graph.verifier import verify
 from forerun.quantization.formats import FORMATS
 from forerun.runner import model
@@ -109,12 +109,14 @@ def test_every_format(name, tmp_path, monkeypatch):
 def test_attention_over_several_chunks(shallow):
     tokens = tiny.random_tokens(135)
     found, expected = (
-        runner_of(llm).backend.run(Step((Span(tuple(tokens), 0, tuple(range(9)), 70),), True))
+        runner_of(llm).backend.run(
+            Step((Span(tuple(tokens), 0, [tuple(range(9))], 70),), ["logits", "hidden_state"])
+        )
         for llm in (load(shallow), oracle(shallow))
     )
     assert distance(found.logits, expected.logits) < 3e-3
-    assert distance(found.states[0], expected.states[0]) < 3e-3
-    assert found.picks == found.logits.argmax(1).tolist()
+    assert distance(found.outputs["hidden_state"], expected.outputs["hidden_state"]) < 3e-3
+    assert found.argmax_ids == found.logits.argmax(1).tolist()
 
 
 def test_the_argmax_has_two_stages_and_takes_the_lowest_of_a_tie(tmp_path):
@@ -122,12 +124,12 @@ def test_the_argmax_has_two_stages_and_takes_the_lowest_of_a_tie(tmp_path):
     folder = tiny.make_checkpoint(tmp_path, num_hidden_layers=1, vocab_size=2500)
     backend = runner_of(load(folder, load_format="dummy")).backend
     assert len(backend.program.argmax_parts) == 3
-    step = Step((Span((7, 8), 0, (0,), 2),), True)
+    step = Step((Span((7, 8), 0, [(0,)], 2),), ["logits"])
     result = backend.run(step)
     assert (result.logits[0] == result.logits[0].max()).sum() > 3
-    assert result.picks == result.logits.argmax(1).tolist()
+    assert result.argmax_ids == result.logits.argmax(1).tolist()
     backend.cache[:] = float("nan")
-    assert backend.run(Step((Span((9,), 2, (0,), 1),))).picks == [-1]
+    assert backend.run(Step((Span((9,), 2, [(0,)], 1),))).argmax_ids == [-1]
 
 
 def test_one_launch_runs_many_tokens_and_stops_on_the_device(shallow):
@@ -137,10 +139,12 @@ def test_one_launch_runs_many_tokens_and_stops_on_the_device(shallow):
     assert metrics_of(llm)["steps"] == 2
     tokens = results[0].outputs[0].token_ids
     stop = tokens[3]
-    ahead = Ahead([[LOOP[-1]]], [5], [{stop, 1}], None)
-    span = Span((LOOP[-1],), len(LOOP) - 1, (0,), 1)
-    rounds = runner_of(llm).backend.run(Step((span,), ahead=ahead)).rounds[0]
-    assert [token for each in rounds for token in each.tokens] == tokens[: tokens.index(stop) + 1]
+    ahead = MultiStep([[LOOP[-1]]], [5], [{stop, 1}], None)
+    span = Span((LOOP[-1],), len(LOOP) - 1, [(0,)], 1)
+    iterations = runner_of(llm).backend.run(Step((span,), multi_step=ahead)).multi_step[0]
+    assert [token for each in iterations for token in each.argmax_ids] == tokens[
+        : tokens.index(stop) + 1
+    ]
 
 
 def test_running_ahead_stops_where_longrope_switches(tmp_path):
@@ -166,12 +170,16 @@ def test_lookup_on_the_device_drafts_as_the_host_does(shallow):
     llm = load(shallow)
     answer = llm.generate(ids([7]), greedy(9))[0].outputs[0].token_ids
     history = [7, *answer[:3], 2, *answer[3:], *[3] * 1100, 4, 7]
-    ahead = Ahead([history], [9], [()], Lookup(1, 4, 4))
-    rounds = runner_of(llm).backend.run(Step((Span((7,), 0, (5,), 1),), ahead=ahead)).rounds[0]
-    assert [token for each in rounds for token in each.tokens] == answer
-    assert len(rounds) < 5
+    ahead = MultiStep([history], [9], [()], Lookup(1, 4, 4))
+    iterations = (
+        runner_of(llm)
+        .backend.run(Step((Span((7,), 0, [(5,)], 1),), multi_step=ahead))
+        .multi_step[0]
+    )
+    assert [token for each in iterations for token in each.argmax_ids] == answer
+    assert len(iterations) < 5
     context, proposer, left = Context(list(history), 0, 333, None, 0), NgramProposer(1, 4), answer
-    for drafted, tokens in rounds:  # The first is the host's own row.
+    for _, tokens, _, _, drafted in iterations:  # The first is the host's own row.
         room = 0 if left is answer else min(4, len(left) - 1)
         draft = proposer.propose([context], [room])[0].tokens
         right = next((i for i, guess in enumerate(draft) if guess != left[i]), len(draft))
@@ -196,9 +204,9 @@ def test_a_speculator_runs_on_it(llama, tmp_path):
     hidden = np.random.default_rng(0).standard_normal((2, 72), np.float32)
     for runner in map(runner_of, (load(llama), oracle(llama))):
         head = SpeculatorModel.load(str(folder), None, runner.model, "auto", None)
-        speculator = SpeculatorRunner(head, runner.target, 4, 1)
+        speculator = SpeculatorRunner(head, runner.platform, 4, 1)
         first = speculator.run(0, [3, 4], speculator.first_states(hidden))
-        results.append(speculator.run(1, [6, 9], first.states).logits)
+        results.append(speculator.run(1, [6, 9], speculator.next_states(first, [0, 1])).logits)
     assert distance(*results) < 3e-3
 
 
@@ -214,8 +222,10 @@ def test_its_attention_alone_and_copied_pages(shallow):
         oracle(shallow),
     ):
         backend = runner_of(llm).backend
-        backend.run(Step((Span((3, 4, 5), 0, (0,), 0),)))
-        results.append(backend.run(Step((Span((6,), 3, (2,), 1),), True, ((0, 2),))).logits)
+        backend.run(Step((Span((3, 4, 5), 0, [(0,)], 0),)))
+        results.append(
+            backend.run(Step((Span((6,), 3, [(2,)], 1),), ["logits"], [PageCopy(0, 0, 2)])).logits
+        )
     assert max(distance(each, results[2]) for each in results[:2]) < 3e-3
 
 
@@ -239,7 +249,7 @@ def test_a_stall_is_an_error_and_the_engine_goes_on(shallow):
 
 
 @pytest.mark.parametrize(
-    "span", [Span((333,), 0, (0,), 1), Span((3,), 16, (0,), 1), Span((3,), 0, (1 << 20,), 1)]
+    "span", [Span((333,), 0, [(0,)], 1), Span((3,), 16, [(0,)], 1), Span((3,), 0, [(1 << 20,)], 1)]
 )
 def test_a_bad_index_never_reaches_the_kernel(shallow, span):
     with pytest.raises(ValueError, match=r"outside|too few pages"):

@@ -3,6 +3,7 @@
 #include <cstdio>
 #include <cstdlib>
 #include <cstring>
+#include <numeric>
 #include <string>
 
 #include "runtime/isa.h"
@@ -66,11 +67,10 @@ void replay() {
   Plan plan;
   plan.rows = sizes[0];
   plan.scratch_bytes = sizes[1];
-  plan.cache = {nullptr, sizes[2], sizes[3], sizes[4], sizes[5], sizes[6]};
-  const int64_t logits_index = sizes[7], num_weights = sizes[8], num_steps = sizes[9];
-  std::vector<uint16_t> cache(
-      plan.cache.pages * plan.cache.slabs_per_page() * plan.cache.slab_halves(), 0xffff);
-  plan.cache.data = cache.data();
+  const int64_t logits_index = sizes[2], num_weights = sizes[3], num_steps = sizes[4];
+  const int64_t num_groups = sizes[5], num_pages = sizes[6];
+  std::vector<uint16_t> cache(sizes[7], 0xffff);
+  bind_caches(plan, read<Cache>(), kSlabPositions, cache.data(), int64_t(cache.size()));
   plan.buffers = read<Buffer>();
   plan.instructions = read<Instruction>();
   plan.tasks = read<Task>();
@@ -93,7 +93,9 @@ void replay() {
   const Buffer logits = plan.buffers[logits_index];
   std::vector<uint8_t> scratch(plan.scratch_bytes, 0xff);
   Span span = {{}, 0, {}, 0};
-  for (int64_t page = 0; page < plan.cache.pages; ++page) span.pages.push_back(page);
+  std::vector<int64_t> pages(num_pages);
+  std::iota(pages.begin(), pages.end(), 0);
+  span.page_tables.assign(num_groups, pages);
   Program program(kernels, std::move(plan));
   Pool pool(3);
   SuffixIndex own, past;

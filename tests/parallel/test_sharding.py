@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from tiny import answers, distance, greedy, ids, logits_of, metrics_of, runner_of, same_bits
 
 from forerun import LLM, BeamSearchParams, SamplingParams
-from forerun.graph.sharding import query_heads
+from forerun.graph.ops.attention import query_heads
 
 TOKENS = tiny.random_tokens(150)
 

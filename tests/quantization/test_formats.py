@@ -6,8 +6,10 @@ import pytest
 
 from forerun import native
 from forerun.backends.cpu import CpuBackend
-from forerun.backends.step import Setup, Span, Step
-from forerun.graph.ops import CacheShape, Embed, Graph, Select, Weight
+from forerun.backends.step import BackendConfig, Span, Step
+from forerun.graph.graph import Graph
+from forerun.graph.ops.rows import Embed, Select
+from forerun.graph.weights import Weight
 from forerun.quantization.blocks import SCHEMES, floats_of
 from forerun.quantization.formats import FORMATS, matrix_bytes, pack_matrix, unpack_matrix
 from forerun.quantization.ggml import NUMBERS, TYPES, write_rows
@@ -24,10 +26,10 @@ def round_trip(name, rows):
 
 def decoded_by_the_kernels(name, rows):
     table = Weight("table", floats_of(rows).shape)
-    graph, count = Graph(Select(Embed(table)), CacheShape(1, 1, 16)), table.shape[0]
+    graph, count = Graph({"logits": Select(Embed(table))}), table.shape[0]
     packed = {table: pack_matrix(FORMATS[name], rows)}
-    backend = CpuBackend(Setup(graph, {table: FORMATS[name]}, packed, 1, 64, 64, 1))
-    return backend.run(Step((Span(tuple(range(count)), 0, (0,), count),), True)).logits
+    backend = CpuBackend(BackendConfig(graph, {table: FORMATS[name]}, packed, (), 64, 64, 1))
+    return backend.run(Step((Span(tuple(range(count)), 0, (), count),), ["logits"])).logits
 
 
 def weights(shape):

@@ -10,6 +10,7 @@ from openai.types import Completion
 from openai.types.chat import ChatCompletion
 
 from forerun import SamplingParams
+from forerun.llm import engine_of
 
 MESSAGES = [{"role": "user", "content": "the heron stood in the shallows and the otter went under"}]
 SEEDED = {"seed": 5, "temperature": 0.9, "top_p": 0.9, "max_tokens": 40}
@@ -200,12 +201,12 @@ def test_a_models_own_calls_and_reasoning(llama, monkeypatch):
     llm = LLM(llama, chat_template=template)
     text = "<think>\nCold?\n</think>\n\nLooking.\n"
     text += '<tool_call>\n{"name": "clock", "arguments": {}}\n</tool_call>'
-    start = len(llm._chat_prompt(MESSAGES, tools=TOOLS).tokens)
+    start = len(engine_of(llm).inputs.chat_prompt(MESSAGES, tools=TOOLS).tokens)
     script = [*llm.get_tokenizer().encode(text, False), 1]
     monkeypatch.setattr(
         Sampler, "pick", lambda self, logits, tokens, index: script[len(tokens) - start]
     )
-    with TestClient(create_app(llm, Options(["tiny"]))) as http:
+    with TestClient(create_app(engine_of(llm), Options(["tiny"]))) as http:
         client = openai.OpenAI(base_url="http://testserver/v1", api_key="none", http_client=http)
         for ask in (chat, streamed):
             choice = ask(client, tools=TOOLS).choices[0]
@@ -225,7 +226,10 @@ def test_models_tokens_and_metrics(client, server, llm):
 
     tokens = post("/tokenize", prompt="the é", add_special_tokens=False)["tokens"]
     assert post("/detokenize", tokens=tokens) == {"prompt": "the é"}
-    assert post("/tokenize", messages=MESSAGES)["tokens"] == llm._chat_prompt(MESSAGES).tokens
+    assert (
+        post("/tokenize", messages=MESSAGES)["tokens"]
+        == engine_of(llm).inputs.chat_prompt(MESSAGES).tokens
+    )
     before = server.metrics()
     made = chat(client, max_tokens=7).usage.completion_tokens
     after = server.metrics()

@@ -15,6 +15,8 @@ from loopback import serving
 from ranks import CROWDED, MPIEXEC
 from soak import soak
 
+from forerun.llm import engine_of
+
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
 SECRET = "my secret words"
 ASKED = {"messages": [{"role": "user", "content": SECRET}], "max_tokens": 2}
@@ -234,7 +236,7 @@ def test_a_failed_step_is_an_error_and_the_server_goes_on(llama, monkeypatch):
     from forerun.server.app import Options, create_app
 
     llm = LLM(llama)
-    with TestClient(create_app(llm, Options(["tiny"]))) as client:
+    with TestClient(create_app(engine_of(llm), Options(["tiny"]))) as client:
         with monkeypatch.context() as patch:
             patch.setattr(tiny.runner_of(llm).backend, "run", lambda step: 1 / 0)
             assert client.post(CHAT, json=ASKED).status_code == 500

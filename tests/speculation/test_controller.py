@@ -8,6 +8,7 @@ import tiny
 from scripted import Oracle
 
 from forerun import LLM
+from forerun.llm import engine_of
 
 # Milliseconds by rows, from benchmarks/step_costs.py on two cores of an AMD EPYC (Zen 5).
 ROWS = [1, 2, 3, 4, 5, 6, 8, 12, 16, 24, 32, 48, 64, 128, 256]
@@ -45,7 +46,7 @@ def speed_up(folder, plain, costs, drafting, is_right, span=(1, LENGTH)):
             return super().propose(contexts, limits)
 
     llm = LLM(folder, num_threads=1, speculative_config={"proposer": Timed(plain, is_right)})
-    llm._parts.engine.speculation.drafter.clock = lambda: seen[0]
+    engine_of(llm)._speculation.drafter.clock = lambda: seen[0]
     backend = tiny.runner_of(llm).backend
     run = backend.run
 

@@ -9,6 +9,7 @@ from strategies import engine_options, requests
 from tiny import answers, greedy, ids, metrics_of
 
 from forerun import LLM, SamplingParams
+from forerun.llm import engine_of
 
 PROMPTS = [ids(tiny.random_tokens(20 + seed, seed)) for seed in range(4)]
 
@@ -19,7 +20,7 @@ def with_draft(target, draft, **options):
 
 
 def draft_runner(llm):
-    return llm._parts.engine.speculation.drafter.sources[0].proposer.runner
+    return engine_of(llm)._speculation.drafter.sources[0].proposer.runner
 
 
 def acceptance(llm):
@@ -36,13 +37,13 @@ def test_a_copy_of_the_target_is_always_right(llama, mix, options):
         llm.generate(*map(list, zip(*mix, strict=True)))
     metrics = metrics_of(llm)
     assert metrics["spec_decode_num_accepted_tokens"] == metrics["spec_decode_num_draft_tokens"]
-    assert draft_runner(llm).pages.num_free == draft_runner(llm).pages.num_pages
+    assert draft_runner(llm).cache_usage == 0
 
 
 def test_its_cache_is_right_after_rejections(llama):
     config = {"model": llama, "quantization": "q4_0", "adaptive": False}
     llm, alone = LLM(llama, speculative_config=config), LLM(llama, quantization="q4_0")
-    proposer, seen = llm._parts.engine.speculation.drafter.sources[0].proposer, []
+    proposer, seen = engine_of(llm)._speculation.drafter.sources[0].proposer, []
     proposer.observe = lambda context, verdict: seen.append(
         (context.tokens[: -verdict.num_accepted - 1], verdict.draft)
     )
@@ -63,7 +64,7 @@ def test_it_drafts_for_the_whole_batch_at_once(llama):
 
 def test_it_stops_when_unsure(llama):
     llm = LLM(llama, speculative_config={"model": llama, "quantization": "none"})
-    proposer, lengths = llm._parts.engine.speculation.drafter.sources[0].proposer, []
+    proposer, lengths = engine_of(llm)._speculation.drafter.sources[0].proposer, []
     propose = proposer.propose
     proposer.propose = lambda contexts, _: [
         lengths.append(len(draft.tokens)) or draft for draft in propose(contexts, [7])

@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 
 from forerun import LLM, native
 from forerun.config.speculative import SpeculativeConfig
+from forerun.llm import engine_of
 from forerun.speculation import Context, Verdict, suffix
 from forerun.speculation.lookahead import LookaheadProposer
 from forerun.speculation.ngram import NgramProposer
@@ -110,8 +111,8 @@ def test_nothing_is_kept_for_a_sequence_that_has_ended(llama, method):
     llm.generate(["a", "b"], tiny.greedy(30))
     stream = llm.stream("c", tiny.greedy(30))
     next(stream), next(stream), stream.close()
-    speculation = llm._parts.engine.speculation
+    speculation = engine_of(llm)._speculation
     (source,) = speculation.drafter.sources
-    for holder in (speculation, source.proposer, source.odds):
+    for holder in (speculation, source.proposer, source.acceptance):
         kept = [name for name, value in vars(holder).items() if isinstance(value, dict) and value]
         assert kept in ([], ["pasts"])  # Suffix decoding learns from outputs.

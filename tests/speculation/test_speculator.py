@@ -11,9 +11,10 @@ from scripted import Oracle
 from tiny import answers, greedy, ids
 
 from forerun import LLM
-from forerun.backends.target import Target
+from forerun.backends.platform import Platform
 from forerun.config.engine import EngineConfig
 from forerun.errors import ModelError
+from forerun.llm import engine_of
 from forerun.runner.model import Model
 from forerun.runner.speculator import SpeculatorModel, SpeculatorRunner
 from forerun.speculation.speculator import SpeculatorProposer
@@ -36,16 +37,16 @@ def test_the_reference_checkpoints(their_target, name, backend, quantization):
     folder = tiny.public_data(f"speculators/{name}")
     expected = np.load(folder / "expected.npz")
     model = SpeculatorModel.load(str(folder), None, their_target, "auto", quantization)
-    runner = SpeculatorRunner(model, Target.of(EngineConfig.of(backend=backend)), 6, 2)
+    runner = SpeculatorRunner(model, Platform.of(EngineConfig.of(backend=backend)), 6, 2)
     tokens, states = expected["token"], runner.first_states(expected["hidden"])
     for step in range(3):
-        picks, logits, states, _ = runner.run(step, tokens.tolist(), states)
+        result = runner.run(step, tokens.tolist(), states)
         wanted, tokens = expected["logits"][:, step], expected["draft"][:, step]
         np.testing.assert_allclose(
-            logits, wanted, atol=0.15 * wanted.std() if quantization else 2e-5
+            result.logits, wanted, atol=0.15 * wanted.std() if quantization else 2e-5
         )
-        assert quantization or picks == tokens.tolist()
-        states = [each.copy() for each in states]
+        assert quantization or result.argmax_ids == tokens.tolist()
+        states = runner.next_states(result, np.arange(len(tokens)))
 
 
 @pytest.fixture
@@ -94,16 +95,13 @@ def test_a_batch_drafts_as_its_sequences_do_alone(llama, speculator, monkeypatch
     llm = pinned(llama, speculator)
     params = [greedy(9), tiny.SamplingParams(seed=1, ignore_eos=True)] * 3
     llm.generate([ids(tiny.random_tokens(5, seed)) for seed in range(6)], params)
-    assert sizes == {1, 2, 3} and not llm._parts.engine.speculation.drafter.sources[0].has_failed
+    assert sizes == {1, 2, 3} and not engine_of(llm)._speculation.drafter.sources[0].has_failed
 
 
 def test_it_takes_the_targets_format_and_only_its_shortlist(llama, speculator):
     for options, expected in (({}, "float32"), ({"quantization": "q4_0"}, "q4_0")):
-        proposer = (
-            pinned(llama, speculator, **options)
-            ._parts.engine.speculation.drafter.sources[0]
-            .proposer
-        )
+        engine = engine_of(pinned(llama, speculator, **options))
+        proposer = engine._speculation.drafter.sources[0].proposer
         formats = proposer.runner.model.layout.formats
         assert {format.name for format in formats.values()} == {expected}
         assert {w.shape[0] for w in formats if w.name.startswith("head")} == {111}

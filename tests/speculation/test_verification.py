@@ -13,6 +13,7 @@ from strategies import engine_options, requests
 from tiny import answers, greedy, ids, is_idle, metrics_of
 
 from forerun import LLM, SamplingParams
+from forerun.llm import engine_of
 from forerun.outputs import SpecDecodeMetrics
 from forerun.speculation import Proposer
 
@@ -87,7 +88,7 @@ def test_a_stop_inside_an_accepted_run_ends_every_count(llama, llm, kind):
     fast, fourth = pinned(llama, Oracle(whole), length=20), whole[0].outputs[0].token_ids[3]
     stops = {"stop_token_ids": [fourth], "stop": whole[0].outputs[0].text[2:4]}
     if kind == "EOS":
-        fast._parts.intake.eos_tokens = frozenset([fourth])
+        engine_of(fast).inputs.eos_tokens = frozenset([fourth])
     params = greedy(31, **fields, **{kind: stops[kind]} if kind in stops else {"ignore_eos": False})
     result = fast.generate(PROMPT, params)[0]
     output = result.outputs[0]

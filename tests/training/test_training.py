@@ -13,8 +13,8 @@ from safetensors.torch import load_file
 
 from forerun import LLM
 from forerun.cli.main import main
+from forerun.engine import Engine
 from forerun.engine.completion import Completion
-from forerun.engine.engine import Engine
 from forerun.runner.speculator import SpeculatorModel, SpeculatorRunner
 from forerun.training import fitting, trainer
 from forerun.training.corpus import Corpus
@@ -69,12 +69,14 @@ def test_it_learns_and_the_engine_runs_the_same_function(
 
     llm = LLM(target)
     model = SpeculatorModel.load(str(tmp_path), None, tiny.runner_of(llm).model, "auto", None)
-    runner, hidden = SpeculatorRunner(model, tiny.runner_of(llm).target, 5, 2), torch.randn(5, 72)
+    runner, hidden = SpeculatorRunner(model, tiny.runner_of(llm).platform, 5, 2), torch.randn(5, 72)
     tokens, states = torch.randint(333, (3, 5)), runner.first_states(hidden.numpy())
     for step, expected in enumerate(made[0](hidden, list(tokens))):
-        _, logits, states, _ = runner.run(step, tokens[step].tolist(), states)
-        np.testing.assert_allclose(logits, expected.detach(), atol=0.03 * expected.std().item())
-        states = [each.copy() for each in states]
+        result = runner.run(step, tokens[step].tolist(), states)
+        np.testing.assert_allclose(
+            result.logits, expected.detach(), atol=0.03 * expected.std().item()
+        )
+        states = runner.next_states(result, np.arange(5))
 
     fast = LLM(target, speculative_config={"model": tmp_path, "adaptive": False})
     asked = [f"{word} weir" for word in WORDS[:20]], tiny.greedy(24)
@@ -104,7 +106,7 @@ def test_interrupted_generation_loses_no_token(train, tmp_path, monkeypatch, req
     def terminated_now_and_then(self):
         if next(steps) % 45 == 0:
             signal.raise_signal(signal.SIGTERM)
-        step(self)
+        return step(self)
 
     request.addfinalizer(partial(signal.signal, signal.SIGINT, signal.getsignal(signal.SIGINT)))
     signal.signal(signal.SIGINT, signal.default_int_handler)

@@ -9,15 +9,16 @@ import numpy as np
 from numpy.typing import NDArray
 
 from forerun import native
+from forerun.backends.caches import place_caches
 from forerun.backends.profile import Profile
-from forerun.backends.step import Setup, Step, StepResult, position_bytes
+from forerun.backends.step import BackendConfig, PageCopy, Step, StepResult
 from forerun.graph.cpu_tiles import CpuTiler
-from forerun.graph.fusion import fuse, select_early, stage_products
-from forerun.graph.lowering import Operand, lower
-from forerun.graph.ops import Weight
+from forerun.graph.fusion import fuse, pack_activations, select_early
+from forerun.graph.lowering import lower
 from forerun.graph.plan import Plan, pack_records
 from forerun.graph.planner import build_plan, row_bucket
 from forerun.graph.verifier import dump
+from forerun.graph.weights import Operand, Weight
 from forerun.machine import reserve_memory
 
 if TYPE_CHECKING:
@@ -25,28 +26,27 @@ if TYPE_CHECKING:
 
 
 class _Installed(NamedTuple):
-    """With views of scratch memory."""
+    """A plan that is ready to run, with views of its named buffers in scratch memory."""
 
     program: Program
     plan: Plan
-    logits: NDArray[np.float32]
-    states: list[NDArray[np.float32]]
-    inputs: list[NDArray[np.float32]]
+    inputs: dict[str, NDArray[np.float32]]
+    outputs: dict[str, NDArray[np.float32]]
 
 
 class CpuBackend:
-    runs_ahead, device_bytes = False, 0
+    runs_multi_step, device_bytes = False, 0
 
-    def __init__(self, setup: Setup) -> None:
-        self._setup = setup
+    def __init__(self, config: BackendConfig) -> None:
+        self.config = config
         self._kernels = native.kernels()
-        self._pool = native.thread_pool(setup.num_threads)
-        staged = stage_products(select_early(setup.graph), setup.formats)
-        self._listing = lower(fuse(staged, setup.formats))
+        self._pool = native.thread_pool(config.num_threads)
+        packed = pack_activations(select_early(config.graph), config.formats)
+        self._lowered = lower(fuse(packed, config.formats))
         self._programs: dict[int, _Installed] = {}  # by row bucket
-        page_bytes = setup.page_size * position_bytes(setup.graph.cache)
-        self.cache = reserve_memory(setup.num_pages * page_bytes).view(np.uint16)
-        self.scratch = reserve_memory(row_bucket(setup.max_rows) * self._listing.row_bytes)
+        self._placement = place_caches(config)
+        self.cache = reserve_memory(max(2, 2 * self._placement.size)).view(np.uint16)
+        self.scratch = reserve_memory(row_bucket(config.max_rows) * self._lowered.row_bytes)
         self.native_seconds = 0.0
         self.profile: Profile | None = None
 
@@ -61,30 +61,35 @@ class CpuBackend:
         bucket = row_bucket(rows)
         if bucket not in self._programs:
             self.prepare(rows)
-        program, plan, logits, states, inputs = self._programs[bucket]
-        for place, values in zip(inputs, step.inputs, strict=True):
-            place[:rows] = values[:rows]
-        for source, target in step.page_copies:
-            pages = self.cache.reshape(
-                plan.cache.layers * plan.cache.heads, self._setup.num_pages, -1
-            )
-            pages[:, target] = pages[:, source]
+        program, plan, inputs, outputs = self._programs[bucket]
+        for name, place in inputs.items():
+            place[:rows] = step.inputs[name][:rows]
+        for copy in step.page_copies:
+            self._copy_page(copy)
         timings = self.profile.blank_timings(plan) if self.profile else None
         began = time.perf_counter()
-        picks = program.run(self._pool, step.spans, self.scratch, timings)
+        argmax_ids = program.run(self._pool, step.spans, self.scratch, timings)
         self.native_seconds += time.perf_counter() - began
         if self.profile and timings is not None:
             self.profile.add(plan, rows, timings)
-        count = len(picks)
-        results = [each[:count] for each in states]
-        return StepResult(picks, logits[:count] if step.wants_logits else None, results)
+        wanted = {}
+        for name in step.outputs:
+            is_selected = plan.buffers[plan.outputs[name]].selected
+            wanted[name] = outputs[name][: len(argmax_ids) if is_selected else rows]
+        return StepResult(argmax_ids, wanted)
+
+    def _copy_page(self, copy: PageCopy) -> None:
+        for cache, record in self._placement.in_group(copy.group).items():
+            size = record.pages * self.config.page_size * cache.position_bytes // 2
+            pages = self.cache[record.offset :][:size].reshape(cache.heads, record.pages, -1)
+            pages[:, copy.target] = pages[:, copy.source]
 
     def plan(self, rows: int) -> Plan:
-        setup = self._setup
-        tiler = CpuTiler(self._listing, setup.graph.cache, setup.formats, rows, setup.num_threads)
-        plan = build_plan(self._listing, setup.graph.cache, rows, tiler)
-        if setup.plan_folder:
-            dump(plan, setup.plan_folder)
+        config = self.config
+        tiler = CpuTiler(self._lowered, config.formats, rows, config.num_threads)
+        plan = build_plan(self._lowered, rows, tiler)
+        if config.plan_folder:
+            dump(plan, config.plan_folder)
         return plan
 
     def install(self, plan: Plan) -> None:
@@ -100,8 +105,9 @@ class CpuBackend:
             event_sizes=plan.event_sizes,
             weights=[self._native_weight(operand) for operand in plan.operands],
             cache=self.cache,
-            cache_shape=(self._setup.page_size, *plan.cache),
-            ranks=self._setup.ranks.native_gather if self._setup.ranks else None,
+            caches=pack_records([self._placement.records[cache] for cache in plan.caches]),
+            page_size=self.config.page_size,
+            ranks=self.config.ranks.native_gather if self.config.ranks else None,
         )
 
         def view(buffer: int) -> NDArray[np.float32]:
@@ -109,13 +115,14 @@ class CpuBackend:
             rows = self.scratch[place.offset :][: plan.rows * place.stride].reshape(plan.rows, -1)
             return rows.view(np.float32)[:, : place.width]
 
-        states, inputs = (list(map(view, each)) for each in (plan.states, plan.inputs))
-        self._programs[plan.rows] = _Installed(program, plan, view(plan.logits), states, inputs)
+        inputs = {name: view(buffer) for name, buffer in plan.inputs.items()}
+        outputs = {name: view(buffer) for name, buffer in plan.outputs.items()}
+        self._programs[plan.rows] = _Installed(program, plan, inputs, outputs)
 
     def _native_weight(self, operand: Operand) -> tuple[NDArray[np.uint8], str | None, int, int]:
         if not isinstance(operand, Weight):
             return np.array(operand, np.float32).view(np.uint8), None, 1, len(operand)
-        data, format = self._setup.weights[operand], self._setup.formats.get(operand)
+        data, format = self.config.weights[operand], self.config.formats.get(operand)
         if format is None:
             return data, None, 1, operand.shape[0]
         return data, format.name, operand.shape[0], operand.shape[1]

@@ -12,8 +12,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from forerun.files import replacing
-from forerun.graph.ops import Weight
 from forerun.graph.plan import Plan
+from forerun.graph.weights import Weight
 from forerun.layout import ABSENT, Instruction, Opcode, Timing
 
 MOST_TRACED_TASKS = 200_000  # Later steps count in the summary only.
@@ -23,7 +23,7 @@ SHORTEST_WAIT = 500  # Nanoseconds. Reading the clock takes a tenth of that.
 def _label(plan: Plan, op: Instruction) -> str:
     weight = plan.operands[op.weight] if op.opcode == Opcode.LINEAR else None
     if not isinstance(weight, Weight):
-        return Opcode(op.opcode).name
+        return list(Opcode)[op.opcode].name
     return f"LINEAR {weight.name.split('.')[-2]}{'' if op.gate == ABSENT else ', gated'}"
 
 

@@ -14,12 +14,13 @@ import torch
 from numpy.typing import NDArray
 from torch.nn import functional
 
-from forerun.backends.eager import maths
 from forerun.backends.eager.attention import PagedAttention
-from forerun.backends.eager.kernels import Gated, Kernel, Tensor
+from forerun.backends.eager.paired import Attention, Gated
 from forerun.backends.eager.reference import Reference
-from forerun.backends.step import Setup
-from forerun.graph import ops
+from forerun.backends.step import BackendConfig
+from forerun.graph.op import Kernel, Op, Tensor
+from forerun.graph.ops.norm import RmsNorm
+from forerun.graph.ops.rope import Rope
 from forerun.quantization.formats import FLOAT_FORMATS
 
 OLDEST_TRITON = 3, 6
@@ -94,10 +95,10 @@ def to_device(array: NDArray[Any], device: Any) -> Tensor:
 class TorchArrays:
     xp, keeps_blocks, erf = torch, True, staticmethod(torch.erf)
 
-    def __init__(self, device: str, setup: Setup, dtype: str) -> None:
+    def __init__(self, device: str, config: BackendConfig, dtype: str) -> None:
         """Activations take the matrices' type, unless `dtype` names one."""
         self.name, self.held_bytes = device, 0
-        commonest = Counter(each.name for each in setup.formats.values()).most_common(1)[0][0]
+        commonest = Counter(each.name for each in config.formats.values()).most_common(1)[0][0]
         if dtype == "auto" and commonest in FLOAT_FORMATS:
             dtype = commonest
         elif dtype == "auto":
@@ -157,9 +158,8 @@ class TorchKernels(Reference):
     label = "PyTorch's tuned kernels"
     attention = _FusedAttention
 
-    def bind(self, op: ops.Op) -> Kernel | None:
-        is_tuned = isinstance(op, ops.Attention | ops.RmsNorm | ops.Rope | Gated)
-        return super().bind(op) if is_tuned else None
+    def bind(self, op: Op) -> Kernel | None:
+        return super().bind(op) if isinstance(op, Attention | RmsNorm | Rope | Gated) else None
 
-    def prepared(self, function: maths.Function) -> maths.Function:
+    def compiled(self, function: Callable[..., Tensor]) -> Callable[..., Tensor]:
         return _fused(function)

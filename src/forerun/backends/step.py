@@ -8,22 +8,34 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from forerun.graph.ops import CacheShape, Graph, Weight
+from forerun.graph.graph import LOGITS, Graph
+from forerun.graph.weights import Weight
 from forerun.quantization.formats import Format
+
+NamedRows = Mapping[str, NDArray[np.float32]]  # each [row, feature]
+NO_ROWS: NamedRows = {}
 
 
 class Span(NamedTuple):
-    """Consecutive tokens of one sequence, whose earlier tokens are in `pages` already."""
+    """Consecutive tokens of one sequence, whose earlier tokens are in the cache already."""
 
     tokens: tuple[int, ...]
     start: int  # the first token's position
-    pages: tuple[int, ...]  # the sequence's page table, with room for these tokens
-    num_outputs: int  # results are wanted for this many rows, the last ones
-    uses_long_rope: bool = False  # LongRoPE's long factors, which `pages` were filled with too
+    # For each cache group, its pages, with room for these tokens. One behind a window is ABSENT.
+    page_tables: Sequence[Sequence[int]]
+    num_outputs: int  # Results are wanted for this many rows, the last ones.
+    uses_long_rope: bool = False  # LongRoPE's long factors, which the pages were filled with too
+    num_drafted: int = 0  # This many tokens, the last ones, are a draft.
+
+
+class PageCopy(NamedTuple):
+    group: int
+    source: int
+    target: int
 
 
 class Lookup(NamedTuple):
-    """Prompt lookup, as speculation/ngram.py does it."""
+    """The settings of prompt lookup, as speculation/ngram.py does it."""
 
     shortest: int
     longest: int
@@ -31,57 +43,75 @@ class Lookup(NamedTuple):
     takes_only_free_rows: bool = False
 
 
-class Ahead(NamedTuple):
-    """Lets spans of one token go on greedily until one of them ends. By span:"""
+class MultiStep(NamedTuple):
+    """Lets spans of one token go on greedily until one of them ends. Each list is by span."""
 
     histories: Sequence[Sequence[int]]  # its last tokens, as many as lookup is to see
-    limits: Sequence[int]  # the most new tokens; its pages have room for them
+    limits: Sequence[int]  # the most new tokens, which its pages have room for
     stops: Sequence[Collection[int]]
     lookup: Lookup | None
 
 
-class Round(NamedTuple):
-    """One sequence's part in one pass of a step that ran ahead."""
-
-    num_drafted: int
-    tokens: list[int]  # those of the draft that were right, and one pick more
-
-
 class Step(NamedTuple):
     spans: tuple[Span, ...]
-    wants_logits: bool = False
-    page_copies: tuple[tuple[int, int], ...] = ()  # (from, to), made in order before all else
-    inputs: Sequence[NDArray[np.float32]] = ()  # [row, feature], for each of the graph's
-    ahead: Ahead | None = None  # only for a backend that `runs_ahead`
+    outputs: Collection[str] = ()  # the names of the graph's outputs that are wanted
+    page_copies: Sequence[PageCopy] = ()  # These are made in order, before all else.
+    inputs: NamedRows = NO_ROWS
+    multi_step: MultiStep | None = None  # only for a backend that `runs_multi_step`
+
+
+class Iteration(NamedTuple):
+    """What one pass through the model gave for one sequence."""
+
+    position: int  # of its first output row
+    argmax_ids: Sequence[int]  # for its output rows
+    first_row: int  # in the step's outputs
+    draft: Sequence[int]  # A backend that drafts by itself reports only the part that was right.
+    num_drafted: int
 
 
 class StepResult(NamedTuple):
-    """One entry for each output row, in the order of the spans."""
+    """The results of a step's output rows, in the order of its spans."""
 
-    picks: list[int]  # the argmax, or -1 where the logits hold NaN or have no finite peak
-    logits: NDArray[np.float32] | None  # [outputs, vocabulary]; the next step may overwrite them
-    states: Sequence[NDArray[np.float32]] = ()  # the graph's, likewise
-    rounds: Sequence[Sequence[Round]] = ()  # by span, in place of all else, if it ran ahead
+    argmax_ids: list[int]  # -1 where the logits hold NaN or have no finite peak
+    outputs: NamedRows  # The next step may overwrite them.
+    multi_step: Sequence[Sequence[Iteration]] = ()  # by span, in place of the others
+
+    @property
+    def logits(self) -> NDArray[np.float32]:
+        return self.outputs[LOGITS]
+
+    def iterations(self, step: Step) -> Sequence[Sequence[Iteration]]:
+        """Returns each span's iterations. A step that is no multi-step has one for each."""
+        if step.multi_step:
+            return self.multi_step
+        by_span, row = [], 0
+        for tokens, start, _, num_outputs, _, num_drafted in step.spans:
+            ids, size = self.argmax_ids[row : row + num_outputs], len(tokens)
+            draft = tokens[size - num_drafted :]
+            by_span.append([Iteration(start + size - num_outputs, ids, row, draft, num_drafted)])
+            row += num_outputs
+        return by_span
 
 
 class Ranks(Protocol):
-    """Those that hold the other parts of a sharded graph."""
+    """The processes that hold the other parts of a sharded graph."""
 
     @property
     def native_gather(self) -> tuple[int, int, int, int]: ...
 
     def all_reduce(self, tensor: Any) -> Any:
-        """Of an array of NumPy's or PyTorch's."""
+        """Returns the sum of an array of NumPy's or PyTorch's over all ranks, in rank order."""
 
 
 @dataclass(frozen=True)
-class Setup:
+class BackendConfig:
     """All that a backend is made from."""
 
     graph: Graph
     formats: Mapping[Weight, Format]
     weights: Mapping[Weight, NDArray[np.uint8]]  # packed
-    num_pages: int
+    num_pages: tuple[int, ...]  # for each of the graph's cache groups
     page_size: int
     max_rows: int
     num_threads: int
@@ -89,13 +119,8 @@ class Setup:
     ranks: Ranks | None = None
 
 
-def position_bytes(cache: CacheShape) -> int:
-    """The cache memory that one token takes: keys and values in float16, in whole vectors."""
-    return cache.layers * cache.heads * 2 * (cache.head_dim + -cache.head_dim % 16) * 2
-
-
 class Backend(Protocol):
-    runs_ahead: bool
+    runs_multi_step: bool
     device_bytes: int  # that it holds on a device
 
     def prepare(self, rows: int) -> None:

@@ -10,16 +10,15 @@ from functools import cache
 from typing import Any, NamedTuple
 
 from forerun.batch.openai_rows import COMPLETION_TOKENS, plain_row
-from forerun.engine.request import Prompt, Request
+from forerun.engine import Engine, Prompt, Request
 from forerun.errors import check_flag
 from forerun.files import parse_json
-from forerun.llm import LLM
 from forerun.outputs import RequestOutput
 from forerun.rows import PROMPT_COLUMNS, Cell, Row
 from forerun.sampling.params import SamplingParams
 
 Record = dict[str, Any]
-SAMPLING_KEYS = frozenset(field.name for field in fields(SamplingParams))
+SAMPLING_KEYS = frozenset(field.name for field in fields(SamplingParams)) - {"output_kind"}
 FRACTIONS = frozenset(f.name for f in fields(SamplingParams) if isinstance(f.default, float))
 TEXTS = ("stop", "bad_words")  # These are never read as numbers.
 OPENAI_KEYS = {"max_completion_tokens": "max_tokens", "response_format": "structured_outputs"}
@@ -30,7 +29,7 @@ OTHER_KEYS |= {"system", "tools", "chat_template_kwargs", "add_special_tokens", 
 RESERVED_VARIABLES = ("chat_template", "tools", "messages", *CHAT_SWITCHES)
 
 
-class Settings(NamedTuple):
+class JobSettings(NamedTuple):
     """What the job's flags say. A row's own values come before these."""
 
     sampling: Mapping[str, Any]
@@ -88,7 +87,7 @@ def _setting(key: str, value: Any) -> Any:
     return _meaning(key, Cell(value) if is_quoted else value)
 
 
-def request_of(llm: LLM, entry: Entry, settings: Settings) -> Request:
+def request_of(engine: Engine, entry: Entry, settings: JobSettings) -> Request:
     """Returns the request that a row makes, or raises a ValueError for a bad row."""
     if entry.row.fault:
         raise ValueError(entry.row.fault)
@@ -109,11 +108,11 @@ def request_of(llm: LLM, entry: Entry, settings: Settings) -> Request:
             raise ValueError(f"{theirs} is {ours} in a batch job")
     for key in row.keys() - SAMPLING_KEYS - OTHER_KEYS:
         _ignore(key)
-    params = _params(llm, row, entry.number, settings)
-    return llm._parts.intake.request(_prompt(llm, row, settings), params)
+    params = _params(engine, row, entry.number, settings)
+    return engine.inputs.request(_prompt(engine, row, settings), params)
 
 
-def _params(llm: LLM, row: Record, number: int, settings: Settings) -> SamplingParams:
+def _params(engine: Engine, row: Record, number: int, settings: JobSettings) -> SamplingParams:
     """Returns the row's own values, over the flags, over the model's defaults."""
     nested = _meaning("sampling_params", row.get("sampling_params", {}))
     if not isinstance(nested, dict) or nested.keys() - SAMPLING_KEYS:
@@ -122,21 +121,21 @@ def _params(llm: LLM, row: Record, number: int, settings: Settings) -> SamplingP
     if own.get("seed", -1) in (None, -1):
         digest = hashlib.sha256(f"{settings.seed} {number}".encode()).digest()
         own["seed"] = int.from_bytes(digest[:8], "little")
-    defaults = llm._parts.intake.model_defaults
+    defaults = engine.inputs.model_defaults
     return SamplingParams(**{**defaults, "max_tokens": None, **settings.sampling, **own})
 
 
-def _prompt(llm: LLM, row: Record, settings: Settings) -> Prompt:
-    _, intake, tokenizer = llm._parts
+def _prompt(engine: Engine, row: Record, settings: JobSettings) -> Prompt:
+    inputs, tokenizer = engine.inputs, engine.tokenizer
     messages, system = _meaning("messages", row.get("messages")), row.get("system", settings.system)
     if messages is None and "prompt_token_ids" in row:
         ids = _meaning("prompt_token_ids", row["prompt_token_ids"])
-        return intake.prompt({"prompt_token_ids": ids})
+        return inputs.prompt({"prompt_token_ids": ids})
     text = row.get("prompt")
     if messages is None and not (settings.is_chat or system):
         if isinstance(text, str) and not _switch(row, "add_special_tokens", True):
-            return Prompt(text, tokenizer.encode(text, add_special_tokens=False))
-        return intake.prompt(text)
+            return inputs.text_prompt(text, add_special_tokens=False)
+        return inputs.prompt(text)
     if messages is None:
         if not text:
             raise ValueError("the prompt is empty")
@@ -151,7 +150,7 @@ def _prompt(llm: LLM, row: Record, settings: Settings) -> Prompt:
         raise ValueError(
             f"chat_template_kwargs must be an object without {', '.join(RESERVED_VARIABLES)}"
         )
-    return llm._chat_prompt(
+    return inputs.chat_prompt(
         messages,
         add_generation_prompt=_switch(row, "add_generation_prompt", True),
         continue_final_message=_switch(row, "continue_final_message", False),

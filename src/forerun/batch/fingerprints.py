@@ -8,9 +8,9 @@ import hashlib
 import json
 from functools import cached_property
 
-from forerun.batch.entries import Entry, Settings
+from forerun.batch.entries import Entry, JobSettings
 from forerun.checkpoints.digest import file_digest
-from forerun.llm import LLM
+from forerun.engine import Engine
 from forerun.parallel.identity import weights_digest
 
 VERSION = 2
@@ -22,10 +22,9 @@ def _digest(value: object, sort_keys: bool = False) -> str:
     return hashlib.sha256(json.dumps(value, sort_keys=sort_keys).encode()).hexdigest()
 
 
-def describe_job(llm: LLM, settings: Settings) -> dict[str, object]:
+def describe_job(engine: Engine, settings: JobSettings) -> dict[str, object]:
     """Returns all that decides the answers. The keys complete "it differs in its ..."."""
-    engine, intake, tokenizer = llm._parts
-    model, config = engine.runner.model, engine.runner.config
+    model, config, inputs, tokenizer = engine.model, engine.config, engine.inputs, engine.tokenizer
     # A GGUF file's config is a part of the file, and so of that file's digest.
     values = model.checkpoint.config.values if model.checkpoint.path.is_dir() else {}
     # Free memory varies from run to run, so only a limit that the user has set counts.
@@ -40,20 +39,22 @@ def describe_job(llm: LLM, settings: Settings) -> dict[str, object]:
         },
         "model's weights": list(map(file_digest, model.checkpoint.files)),
         "dtype or quantization": sorted([w.name, f.name] for w, f in model.layout.formats.items()),
-        "max_model_len": intake.max_model_len if is_cache_set else context,
-        "backend": [engine.runner.target.backend, config.tensor_parallel_size],
+        "max_model_len": engine.max_model_len if is_cache_set else context,
+        "backend": [engine.runner.platform.backend, config.tensor_parallel_size],
         "flags": json.dumps(settings, sort_keys=True),
         "chat template": [dict(tokenizer.templates), tokenizer.special_tokens_map],
         "tokenizer": _digest(definition, sort_keys=True),
-        "generation config": [intake.model_defaults, sorted(intake.eos_tokens)],
+        "generation config": [inputs.model_defaults, sorted(inputs.eos_tokens)],
     }
 
 
 class Fingerprints:
     """Makes the fingerprints of one job's results, and knows those of earlier versions."""
 
-    def __init__(self, llm: LLM, settings: Settings, description: dict[str, object]) -> None:
-        self._llm, self._settings = llm, settings
+    def __init__(
+        self, engine: Engine, settings: JobSettings, description: dict[str, object]
+    ) -> None:
+        self._engine, self._settings = engine, settings
         self._job = _digest(description, sort_keys=True)
 
     def of(self, entry: Entry, version: int = VERSION) -> str:
@@ -67,16 +68,16 @@ class Fingerprints:
     @cached_property
     def _first_version_job(self) -> str:
         """Version 1 leaves out the config, and most of the weights and of the tokenizer."""
-        engine, intake, tokenizer = self._llm._parts
-        model = engine.runner.model
+        engine = self._engine
+        model, inputs, tokenizer = engine.model, engine.inputs, engine.tokenizer
         return _digest(
             {
                 "model's weights": weights_digest(model),
                 "dtype or quantization": [format.name for format in model.layout.formats.values()],
-                "max_model_len": engine.runner.config.max_model_len,
+                "max_model_len": engine.config.max_model_len,
                 "flags": json.dumps(self._settings, sort_keys=True),
                 "chat template": tokenizer.chat_template,
                 "tokenizer": _digest(sorted(tokenizer.get_vocab().items())),
-                "generation config": [intake.model_defaults, sorted(intake.eos_tokens)],
+                "generation config": [inputs.model_defaults, sorted(inputs.eos_tokens)],
             }
         )

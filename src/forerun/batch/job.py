@@ -7,13 +7,13 @@ from pathlib import Path
 from tqdm import tqdm
 
 from forerun import __version__
-from forerun.batch.entries import Entry, Record, Settings
+from forerun.batch.entries import Entry, JobSettings, Record
 from forerun.batch.fingerprints import Fingerprints, describe_job
 from forerun.batch.results import Results
 from forerun.batch.source import Source
 from forerun.batch.workers import RemoteWorker, Worker, work_for_first_rank
+from forerun.engine import Engine
 from forerun.files import check_output
-from forerun.llm import LLM
 from forerun.parallel.world import World, patiently
 
 # How far past a slow row others may run, in batches. It bounds the memory, and what a kill costs.
@@ -30,39 +30,43 @@ def _open_source(path: Path, output: Path) -> Source:
 
 
 def run_job(
-    load: Callable[[], LLM], path: Path, output: Path, settings: Settings, world: World | None
+    load: Callable[[], Engine], path: Path, output: Path, settings: JobSettings, world: World | None
 ) -> Results | None:
     """With a `world`, all its ranks call this, and only the first reads, writes and returns."""
     if world is None:
-        own_source, llm = _open_source(path, output), load()
-        fingerprints = Fingerprints(llm, settings, describe_job(llm, settings))
-        return _lead(llm, own_source, Results(output, fingerprints), settings, [])
+        own_source, engine = _open_source(path, output), load()
+        fingerprints = Fingerprints(engine, settings, describe_job(engine, settings))
+        return _lead(engine, own_source, Results(output, fingerprints), settings, [])
     source = world.together(lambda: None if world.rank else _open_source(path, output))
-    llm = world.together(load)
-    description = world.together(lambda: describe_job(llm, settings))
-    context = {"context, as its memory limits it": llm._parts.intake.max_model_len}
+    engine = world.together(load)
+    description = world.together(lambda: describe_job(engine, settings))
+    context = {"context, as its memory limits it": engine.max_model_len}
     world.require_same({"version of Forerun": __version__} | description | context)
     if source is None:
         try:
-            work_for_first_rank(world, Worker(llm, settings))
+            work_for_first_rank(world, Worker(engine, settings))
         except BaseException:
             world.abort()
         return None
     others = [RemoteWorker(world, rank) for rank in range(1, world.size)]
     try:
-        results = Results(output, Fingerprints(llm, settings, description))
-        return _lead(llm, source, results, settings, others)
+        results = Results(output, Fingerprints(engine, settings, description))
+        return _lead(engine, source, results, settings, others)
     finally:
         for each in others:
             each.dismiss()
 
 
 def _lead(
-    llm: LLM, source: Source, results: Results, settings: Settings, others: list[RemoteWorker]
+    engine: Engine,
+    source: Source,
+    results: Results,
+    settings: JobSettings,
+    others: list[RemoteWorker],
 ) -> Results:
     """Answers the rows that the output lacks, and then any that were appended meanwhile."""
-    own, batch = Worker(llm, settings), llm._parts.engine.scheduler.max_sequences
-    with closing(results):
+    own, batch = Worker(engine, settings), engine.config.max_num_seqs
+    with closing(results), closing(own):
         results.resume(source.entries())
         with tqdm(desc="Generating", initial=results.count, unit="row", delay=1) as progress:
             while results.count < len(source):

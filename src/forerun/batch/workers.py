@@ -1,46 +1,51 @@
 """Who runs a job's rows: this process, and under data parallelism the other ranks."""
 
+from collections import deque
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
-from forerun.batch.entries import Entry, Record, Settings, record_of, request_of
-from forerun.engine.request import Request
-from forerun.llm import LLM
+from forerun.batch.entries import Entry, JobSettings, Record, record_of, request_of
+from forerun.engine import Engine, EngineLock, Request
 from forerun.parallel.world import World, patiently
 
 Finished = list[tuple[Entry, Record]]
 
 
 class Worker:
-    """This process."""
+    """Runs rows in this process. Another thread prepares them, so that no step waits for that."""
 
-    def __init__(self, llm: LLM, settings: Settings) -> None:
-        self._llm, self._settings, self._engine = llm, settings, llm._parts.engine
+    def __init__(self, engine: Engine, settings: JobSettings) -> None:
+        self._engine, self._settings, self._lock = engine, settings, EngineLock()
+        self._thread = ThreadPoolExecutor(1, "forerun-prepare")
+        self._preparing: deque[tuple[Entry, Future[Request]]] = deque()
         self._running: dict[Request, Entry] = {}
-        self._refused: Finished = []
 
     @property
     def load(self) -> int:
-        return len(self._running) + len(self._refused)
+        return len(self._running) + len(self._preparing)
 
     def give(self, entry: Entry) -> None:
-        try:
-            request = request_of(self._llm, entry, self._settings)
-        except ValueError as error:
-            place = entry.row.place.rpartition(", ")[2]
-            self._refused.append(
-                (entry, {"error": f"{place}: {str(error).removeprefix(entry.row.place + ' is ')}"})
-            )
-        else:
-            self._running[request] = entry
-            self._engine.submit([request])
+        future = self._thread.submit(request_of, self._engine, entry, self._settings)
+        self._preparing.append((entry, future))
 
     def advance(self) -> Finished:
-        if self._running:
-            self._engine.step()
-        finished, self._refused = self._refused, []
-        for request in [each for each in self._running if each.finished]:
-            finished.append((self._running.pop(request), record_of(request.take())))
+        """Starts the rows that are prepared, runs a step, and returns the rows that have ended."""
+        finished: Finished = []
+        while self._preparing and (self._preparing[0][1].done() or not self._running):
+            entry, future = self._preparing.popleft()
+            try:
+                self._running[future.result()] = entry
+                self._engine.add_requests([future.result()])
+            except ValueError as error:
+                place = entry.row.place
+                cause = str(error).removeprefix(f"{place} is ")
+                finished.append((entry, {"error": f"{place.rpartition(', ')[2]}: {cause}"}))
+        for request, result in self._lock.run(self._engine.step) if self._running else ():
+            finished.append((self._running.pop(request), record_of(result)))
         return finished
+
+    def close(self) -> None:
+        self._thread.shutdown(wait=False, cancel_futures=True)
 
 
 class _Mail:

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from forerun.checkpoints.slices import reading
 from forerun.checkpoints.source import Checkpoint
 from forerun.errors import ModelError
-from forerun.graph.ops import Weight
+from forerun.graph.weights import Weight
 from forerun.layout import PANEL_CHANNELS
 from forerun.quantization.blocks import Rows, is_finite
 

@@ -15,10 +15,10 @@ from forerun.checkpoints.source import RowReader
 from forerun.checkpoints.tensor_names import saved_names
 from forerun.errors import ModelError
 from forerun.files import read_json_object, refuse_lfs_pointer
-from forerun.graph.ops import Weight
+from forerun.graph.weights import Weight
 from forerun.quantization.blocks import Rows
 from forerun.quantization.rounding import float_type
-from forerun.settings import Settings
+from forerun.settings import ModelConfig
 
 CONFIG_FILE = "config.json"
 SINGLE_FILE, PICKLED_FILE = "model.safetensors", "pytorch_model.bin"
@@ -83,7 +83,7 @@ class ConfigOnly:
             refuse_lone_adapter(folder, str(folder))
             raise ModelError(f"{folder} has no {CONFIG_FILE}")
         self.path = folder
-        self.config = Settings(read_json_object(folder / CONFIG_FILE), str(folder / CONFIG_FILE))
+        self.config = ModelConfig(read_json_object(folder / CONFIG_FILE), str(folder / CONFIG_FILE))
         self.generation_config = read_json_object(folder / "generation_config.json", optional=True)
         self.files: list[Path] = []
         self._entries: dict[str, _Entry] = {}
@@ -116,7 +116,7 @@ class ConfigOnly:
                 rows: NDArray[np.float32] = part[first + begin : first + end].astype(
                     np.float32, copy=False
                 )
-                return np.add(rows, np.float32(1)) if weight.less_one else rows
+                return np.add(rows, np.float32(1)) if weight.zero_centered else rows
 
             yield read
 

@@ -24,9 +24,9 @@ from tqdm import tqdm
 
 from forerun.checkpoints.convert import converted
 from forerun.checkpoints.source import Checkpoint, fingerprint_of
-from forerun.checkpoints.stamp import HEADER_BYTES, Stamp
+from forerun.checkpoints.weight_file_header import HEADER_BYTES, WeightFileHeader
 from forerun.files import lock_for, replacing
-from forerun.graph.ops import Weight
+from forerun.graph.weights import Weight
 from forerun.machine import ask_for_huge_pages, cache_folder, require_disk_space
 from forerun.quantization.formats import Format, matrix_bytes, pack_matrix
 from forerun.quantization.ggml import write_rows
@@ -66,16 +66,16 @@ class WeightFile:
         formats = [format.name for format in layout.formats.values()]
         files = list(map(fingerprint_of, checkpoint.files))
         version = _digest([LAYOUT_VERSION, files, list(layout.extents), formats])
-        self._stamp = Stamp(version, LAYOUT_VERSION, list(files[0]), layout.size)
+        self._stamp = WeightFileHeader(version, LAYOUT_VERSION, list(files[0]), layout.size)
         # The name leaves out all that can go stale, so that a newer file replaces the older.
-        parts = [(weight.shape, weight.part) for weight in layout.extents if weight.part]
+        parts = [(weight.shape, weight.shard) for weight in layout.extents if weight.shard]
         ending = f"-{_digest([[path for path, *_ in files], formats, parts])[:16]}{SUFFIX}"
         stem = re.sub(r"[^\w.-]+", "-", label, flags=re.ASCII)[-100:]
         self.path = min(cache_folder().glob(f"*{ending}"), default=cache_folder() / (stem + ending))
 
     def is_ready(self) -> bool:
         """Only a file that was written to or copied since it was made is read to its end."""
-        stamp = Stamp.read(self.path)
+        stamp = WeightFileHeader.read(self.path)
         with suppress(OSError):
             if stamp and (stamp.key, stamp.size) == (self._stamp.key, self._stamp.size):
                 return stamp.is_untouched(self.path) or stamp.is_intact(self.path)
@@ -96,7 +96,7 @@ class WeightFile:
             with lock_for(self.path):
                 if self.is_ready():  # Another process wrote it while this one waited.
                     return
-                if (stamp := Stamp.read(self.path)) and stamp.key == self._stamp.key:
+                if (stamp := WeightFileHeader.read(self.path)) and stamp.key == self._stamp.key:
                     logging.getLogger("forerun").warning(
                         "%s is damaged, and is made again", self.path
                     )

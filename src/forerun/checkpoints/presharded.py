@@ -11,7 +11,7 @@ import numpy as np
 from forerun.checkpoints.folder import ConfigOnly, Folder
 from forerun.checkpoints.source import RowReader
 from forerun.errors import ModelError
-from forerun.graph.ops import Weight
+from forerun.graph.weights import Weight
 from forerun.quantization.blocks import Rows, floats_of
 
 
@@ -50,8 +50,8 @@ class Presharded(ConfigOnly):
     def reading(self, weight: Weight) -> Iterator[RowReader]:
         """With a `part`, the rows are still of the whole; columns outside it may be zeros."""
         whole, piece = weight.whole, self._piece(weight.whole)
-        first_column = weight.part.first_column if weight.part else 0
-        first_row = weight.part.first_row if weight.part else 0
+        first_column = weight.shard.first_column if weight.shard else 0
+        first_row = weight.shard.first_row if weight.shard else 0
         axis = int(piece.shape[1:] != whole.shape[1:])
         size, begin = piece.shape[axis], (first_row, first_column)[axis]
         needed = range(begin // size, -(-(begin + weight.shape[axis]) // size))

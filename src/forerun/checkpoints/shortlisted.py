@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from forerun.checkpoints.folder import Folder
 from forerun.checkpoints.source import RowReader
 from forerun.errors import ModelError
-from forerun.graph.ops import Weight
+from forerun.graph.weights import Weight
 from forerun.quantization.blocks import floats_of
 
 SHORTLIST = "shortlist"

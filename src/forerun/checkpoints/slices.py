@@ -5,7 +5,7 @@ from contextlib import contextmanager
 
 from forerun.checkpoints.presharded import Presharded
 from forerun.checkpoints.source import Checkpoint, RowReader
-from forerun.graph.ops import Weight
+from forerun.graph.weights import Weight
 from forerun.quantization.blocks import Blocks, Rows
 
 
@@ -15,10 +15,10 @@ def reading(checkpoint: Checkpoint, weight: Weight) -> Iterator[RowReader]:
     # Only such a checkpoint gains by knowing the part: it need not open other ranks' files.
     asked = weight if isinstance(checkpoint, Presharded) else weight.whole
     with checkpoint.reading(asked) as read_whole:
-        if weight.part is None:
+        if weight.shard is None:
             yield read_whole
             return
-        whole_shape, first_row, first = weight.part
+        whole_shape, first_row, first = weight.shard
 
         def read(begin: int, end: int) -> Rows:
             rows = read_whole(first_row + begin, first_row + end)

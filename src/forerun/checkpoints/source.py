@@ -5,9 +5,9 @@ from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any, Protocol
 
-from forerun.graph.ops import Weight
+from forerun.graph.weights import Weight
 from forerun.quantization.blocks import Rows
-from forerun.settings import Settings
+from forerun.settings import ModelConfig
 
 RowReader = Callable[[int, int], Rows]  # Takes a range of a weight's rows.
 
@@ -16,7 +16,7 @@ class Checkpoint(Protocol):
     """Configs and tensors go by Hugging Face's names."""
 
     path: Path
-    config: Settings
+    config: ModelConfig
     generation_config: dict[str, Any]
 
     @property

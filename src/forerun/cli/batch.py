@@ -2,13 +2,13 @@
 
 import argparse
 
-from forerun.backends.target import Target
-from forerun.batch.entries import Settings
+from forerun.backends.platform import Platform
+from forerun.batch.entries import JobSettings
 from forerun.batch.job import run_job
 from forerun.cli import flags
 from forerun.cli.terminal import print_err
 from forerun.config.engine import EngineConfig
-from forerun.llm import LLM
+from forerun.engine import Engine
 from forerun.parallel.launcher import launched
 from forerun.parallel.world import World
 
@@ -39,14 +39,14 @@ def run(args: argparse.Namespace) -> int:
             args.num_threads = world.take_cores(args.num_threads)
     sampling = flags.given(args, flags.SAMPLING_FLAGS)
     seed, is_chat = sampling.pop("seed", 0), args.chat or bool(flags.given(args, flags.CHAT_FLAGS))
-    settings = Settings(sampling, seed, is_chat, args.system, args.chat_template_kwargs)
+    settings = JobSettings(sampling, seed, is_chat, args.system, args.chat_template_kwargs)
 
-    def load() -> LLM:
+    def load() -> Engine:
         if world:
             config = EngineConfig.of(backend=args.backend, device=args.device)
-            target = Target.of(config, world.local_rank)
-            args.device = args.device if target.is_on_host else target.device
-        return flags.load_llm(args, "auto")
+            platform = Platform.of(config, world.local_rank)
+            args.device = args.device if platform.is_on_host else platform.device
+        return flags.load_engine(args, "auto")
 
     if results := run_job(load, args.input, args.output, settings, world):
         failed = f', of which {results.failures} have an "error"' if results.failures else ""

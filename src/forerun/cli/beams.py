@@ -7,7 +7,7 @@ from typing import Any
 
 from forerun.cli import flags
 from forerun.cli.terminal import print_err, print_out
-from forerun.llm import LLM
+from forerun.llm import LLM, engine_of
 from forerun.sampling.params import BeamSearchParams
 
 logger = logging.getLogger("forerun")
@@ -62,11 +62,11 @@ def _flag(name: str) -> str:
 
 def search(llm: LLM, prompt: Any, args: argparse.Namespace) -> None:
     """Prints the best -n beams, then the figures of the best one."""
-    _, intake, tokenizer = llm._parts
-    length = len(intake.prompt(prompt).tokens)
+    engine, tokenizer = engine_of(llm), llm.get_tokenizer()
+    length = len(engine.inputs.prompt(prompt).tokens)
     params = BeamSearchParams(
         beam_width=args.num_beams,
-        max_tokens=args.max_tokens or intake.max_model_len,
+        max_tokens=args.max_tokens or engine.max_model_len,
         min_tokens=args.min_tokens or 0,
         ignore_eos=bool(args.ignore_eos),
         include_stop_str_in_output=bool(args.include_stop_str_in_output),

@@ -10,7 +10,7 @@ from forerun.config.speculative import SpeculativeConfig
 from forerun.evaluation import charts, gains, speed
 from forerun.evaluation.prompts import built_in, read_prompts
 from forerun.files import check_output, replacing
-from forerun.llm import LLM
+from forerun.llm import LLM, engine_of
 from forerun.sampling.params import SamplingParams
 
 BUILT_IN = "built-in"
@@ -52,13 +52,13 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _setting(args: argparse.Namespace, llm: LLM) -> dict[str, Any]:
-    runner = llm._parts.engine.runner
+    runner = engine_of(llm).runner
     return {
         "format_version": 1,
         "model": args.model,
         "weights": runner.model.format_name,
-        "backend": runner.target.label,
-        "isa": native.isa_name() if runner.target.backend == "cpu" else None,
+        "backend": runner.platform.label,
+        "isa": native.isa_name() if runner.platform.backend == "cpu" else None,
         "threads": runner.num_threads,
         "rounds": args.rounds,
         "max_tokens": args.max_tokens,
@@ -90,7 +90,7 @@ def _speculation(args: argparse.Namespace) -> dict[str, Any]:
         temperature=args.temperature, seed=args.seed, max_tokens=args.max_tokens
     )
     llm = flags.load_llm(args, "auto")
-    results = gains.measure(llm, samples, params, args.rounds)
+    results = gains.measure(engine_of(llm), samples, params, args.rounds)
     setting = _setting(args, llm) | {
         "temperature": args.temperature,
         "speculative_config": flags.speculative_config(args, "auto"),

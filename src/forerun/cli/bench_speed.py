@@ -16,7 +16,7 @@ from forerun.evaluation.contenders import (
     TransformersPeer,
 )
 from forerun.evaluation.speed import HARDWARE, START, Figures, Spread, Work
-from forerun.llm import LLM
+from forerun.llm import LLM, engine_of
 from forerun.machine import format_bytes
 
 OURS = "forerun"
@@ -53,7 +53,7 @@ def chosen_measures(args: argparse.Namespace) -> list[str]:
 
 
 def run(args: argparse.Namespace, llm: LLM, heading: str) -> dict[str, Any]:
-    runner, measures = llm._parts.engine.runner, chosen_measures(args)
+    runner, measures = engine_of(llm).runner, chosen_measures(args)
     context = args.context_tokens or max(1, min(4000, runner.max_model_len - args.max_tokens - 2))
     works = speed.workloads(args.prompt_tokens, context, args.max_tokens)
     works = {name: work for name, work in works.items() if name in measures}
@@ -62,7 +62,7 @@ def run(args: argparse.Namespace, llm: LLM, heading: str) -> dict[str, Any]:
         measured = speed.measure(runner, contenders, works, args.rounds, START in measures)
     settings = speed.fastest_settings(measured, ATTENTION_SETTINGS)
     figures = _in_settings(measured, settings)
-    descriptions = {_engine_of(name): each.description for name, each in contenders.items()}
+    descriptions = {_name_of(name): each.description for name, each in contenders.items()}
 
     print(f"{heading}; median (range)")
     for name in [*(args.peer or ()), *(f"{count} ranks" for count in args.rank_sweep or ())]:
@@ -86,7 +86,7 @@ def run(args: argparse.Namespace, llm: LLM, heading: str) -> dict[str, Any]:
     return report
 
 
-def _engine_of(contender: str) -> str:
+def _name_of(contender: str) -> str:
     """Returns the engine's name. llama.cpp contends once for each setting, under that name."""
     return LLAMA_CPP if contender in ATTENTION_SETTINGS else contender
 
@@ -95,7 +95,7 @@ def _in_settings(measured: Figures, settings: dict[str, str]) -> Figures:
     """Returns the figures by engine, with llama.cpp's in the setting given for each work."""
     figures: Figures = {}
     for key, contenders in measured.items():
-        figures[key] = {_engine_of(name): own for name, own in contenders.items()}
+        figures[key] = {_name_of(name): own for name, own in contenders.items()}
         if key in settings:
             figures[key][LLAMA_CPP] = contenders[settings[key]]
     return figures
@@ -109,7 +109,7 @@ def _as_json(engines: dict[str, dict[str, Spread]]) -> dict[str, Any]:
 
 
 def _contenders(args: argparse.Namespace, llm: LLM, folder: Path) -> dict[str, Contender]:
-    runner = llm._parts.engine.runner
+    runner = engine_of(llm).runner
     arguments = flags.model_arguments(args)
     contenders: dict[str, Contender] = {OURS: Forerun(llm, arguments)}
     for count in args.thread_sweep or ():
@@ -119,7 +119,7 @@ def _contenders(args: argparse.Namespace, llm: LLM, folder: Path) -> dict[str, C
         threads = max(1, runner.num_threads // max(1, count))
         changed = arguments | {"tensor_parallel_size": count, "num_threads": threads}
         other = LLM(**changed)
-        share = other._parts.engine.runner.weight_bytes / runner.model.layout.size
+        share = engine_of(other).runner.weight_bytes / runner.model.layout.size
         contender = contenders[f"{count} ranks"] = Forerun(other, changed)
         contender.description = (
             f"each with {threads} threads and at most {share:.0%} of the weights"

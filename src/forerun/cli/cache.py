@@ -6,7 +6,7 @@ from pathlib import Path
 
 from forerun.checkpoints.packed import LAYOUT_VERSION, SUFFIX
 from forerun.checkpoints.source import fingerprint_of
-from forerun.checkpoints.stamp import Stamp
+from forerun.checkpoints.weight_file_header import WeightFileHeader
 from forerun.cli.terminal import print_out
 from forerun.files import claim
 from forerun.machine import cache_folder, format_bytes
@@ -25,7 +25,7 @@ def _state(path: Path, verifies: bool) -> str:
     if path.suffix != SUFFIX:
         with path.open("rb") as file:
             return "unfinished" if claim(file, path) else BUSY
-    stamp = Stamp.read(path)
+    stamp = WeightFileHeader.read(path)
     if stamp is None or (verifies and not stamp.is_intact(path)):
         return "damaged"
     if stamp.layout_version != LAYOUT_VERSION:

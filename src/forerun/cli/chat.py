@@ -6,7 +6,7 @@ import sys
 from forerun.cli import flags
 from forerun.cli.reply import Reply
 from forerun.cli.terminal import print_err
-from forerun.llm import LLM
+from forerun.llm import LLM, engine_of
 from forerun.sampling.params import SamplingParams
 
 
@@ -28,7 +28,9 @@ class Conversation:
 
     def tokens(self, turns: list[dict[str, str]]) -> list[int]:
         messages = self._system + turns
-        return self._llm._chat_prompt(messages, chat_template_kwargs=self._variables).tokens
+        tokenizer = self._llm.get_tokenizer()
+        options = {"add_generation_prompt": True, **(self._variables or {})}
+        return tokenizer.encode_chat(tokenizer.render_chat(messages, **options))
 
     def answer(self, message: str) -> None:
         turns = self._fitted([*self.turns, {"role": "user", "content": message}])
@@ -44,7 +46,7 @@ class Conversation:
         self.turns = [*turns, {"role": "assistant", "content": reply.text}]
 
     def _fitted(self, turns: list[dict[str, str]]) -> list[dict[str, str]]:
-        context = self._llm._parts.intake.max_model_len
+        context = engine_of(self._llm).max_model_len
         limit = context - min(self._params.max_tokens or context // 4, context // 2)
         if len(self.tokens(turns)) > limit:
             # Dropping a turn makes all later ones miss the cache, so drop enough for a while.

@@ -6,13 +6,13 @@ from typing import Any
 
 from forerun.checkpoints.locate import locate
 from forerun.cli import flags
-from forerun.engine.request import Prompt
+from forerun.engine import Prompt
 from forerun.errors import check_float
 from forerun.evaluation import quality
 from forerun.evaluation.prompts import Sample, built_in, read_prompts, tokenized
 from forerun.evaluation.reference import Reference, import_transformers
 from forerun.files import read_text
-from forerun.llm import LLM
+from forerun.llm import LLM, engine_of
 from forerun.machine import format_bytes
 from forerun.outputs import CompletionOutput
 from forerun.quantization.formats import FLOAT_FORMATS
@@ -57,7 +57,7 @@ def _report_cost(args: argparse.Namespace) -> None:
     text = read_text(args.text)
     settings: dict[str, Any] = {"max_num_seqs": 1} | flags.given(args, flags.MODEL_FLAGS)
     llm = LLM(args.model, **settings)
-    runner, tokenizer = llm._parts.engine.runner, llm.get_tokenizer()
+    runner, tokenizer = engine_of(llm).runner, llm.get_tokenizer()
     if runner.model.is_dummy:
         raise ValueError("dummy weights are random, so quantization has no cost to measure")
     if args.reference:
@@ -67,7 +67,7 @@ def _report_cost(args: argparse.Namespace) -> None:
     settings.update(quantization=None, dtype="auto")
     original = LLM(args.reference or args.model, **settings)
     require_same_tokenizer(tokenizer, original.get_tokenizer(), f"the reference {args.reference}")
-    reference = original._parts.engine.runner
+    reference = engine_of(original).runner
     size = min(quality.WINDOW, runner.max_model_len, reference.max_model_len)
     windows = quality.text_windows(tokenizer, text, args.text_tokens, size)
     cost = quality.measure(quality.scorer_of(runner), quality.scorer_of(reference), windows)
@@ -94,11 +94,11 @@ def _check_answers(args: argparse.Namespace) -> int:
     transformers = import_transformers()
 
     llm = flags.load_llm(args)
-    runner = llm._parts.engine.runner
+    runner = engine_of(llm).runner
     tolerance = args.tolerance
     if tolerance is None:
         tolerance = QUANTIZED_TOLERANCE if runner.model.is_quantized else FLOAT_TOLERANCE
-    prompts = [tokenized(llm, sample) for sample in samples]
+    prompts = [tokenized(engine_of(llm), sample) for sample in samples]
     params = [each for each, _ in zip(cycle(lengths), samples, strict=False)]
     results = llm.generate([{"prompt_token_ids": prompt.tokens} for prompt in prompts], params)
 

@@ -9,7 +9,8 @@ from fractions import Fraction
 from pathlib import Path
 from typing import Any
 
-from forerun.llm import LLM
+from forerun.engine import Engine
+from forerun.llm import LLM, engine_of
 from forerun.parallel.launcher import launched
 from forerun.sampling.params import SamplingParams
 
@@ -197,17 +198,24 @@ def model_arguments(args: argparse.Namespace) -> dict[str, Any]:
 
 
 def load_llm(args: argparse.Namespace, speculation: str = "none", seed: int | None = None) -> LLM:
-    """`speculation` is the method unless a flag says otherwise."""
+    """Loads the model. `speculation` is the method unless a flag says otherwise."""
     speculative = speculative_config(args, speculation) if "spec_decode" in args else None
     llm = LLM(seed=seed, speculative_config=speculative, **model_arguments(args))
-    for backend in llm._parts.engine.runner.backends if args.recorder else ():
+    for backend in engine_of(llm).backends if args.recorder else ():
         args.recorder.attach(backend)
     return llm
 
 
+def load_engine(
+    args: argparse.Namespace, speculation: str = "none", seed: int | None = None
+) -> Engine:
+    """Loads an engine for a command that steps it by itself."""
+    return engine_of(load_llm(args, speculation, seed))
+
+
 def sampling_params(args: argparse.Namespace, llm: LLM | None = None) -> SamplingParams:
-    """The flags over the model's defaults. Without a model, it checks them before a long load."""
-    defaults = llm._parts.intake.model_defaults if llm else {}
+    """Returns the flags over the model's defaults. Without a model, it only checks them."""
+    defaults = engine_of(llm).inputs.model_defaults if llm else {}
     fields: dict[str, Any] = defaults | {"max_tokens": None} | given(args, SAMPLING_FLAGS)
     return SamplingParams(**fields)
 

@@ -10,6 +10,7 @@ from typing import Any
 from forerun.cli import batch, beams, flags
 from forerun.cli.reply import Reply
 from forerun.files import decode_text
+from forerun.llm import engine_of
 from forerun.parallel.launcher import launched
 
 logger = logging.getLogger("forerun")
@@ -42,7 +43,9 @@ def run(args: argparse.Namespace) -> int:
     prompt: Any = text
     if args.chat or flags.given(args, flags.CHAT_FLAGS):
         messages = [*flags.system_messages(args), {"role": "user", "content": text}]
-        rendered = llm._chat_prompt(messages, chat_template_kwargs=args.chat_template_kwargs)
+        rendered = engine_of(llm).inputs.chat_prompt(
+            messages, chat_template_kwargs=args.chat_template_kwargs
+        )
         prompt = {"prompt_token_ids": rendered.tokens}
     if args.num_beams:
         beams.search(llm, prompt, args)

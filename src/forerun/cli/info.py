@@ -3,8 +3,7 @@
 import argparse
 
 from forerun import __version__, machine, native
-from forerun.backends.step import position_bytes
-from forerun.backends.target import Target
+from forerun.backends.platform import Platform
 from forerun.checkpoints.download import HubAccess
 from forerun.checkpoints.packed import SUFFIX
 from forerun.cli import flags
@@ -13,7 +12,7 @@ from forerun.config.engine import EngineConfig
 from forerun.machine import format_bytes
 from forerun.quantization.formats import QUANTIZATIONS
 from forerun.runner.model import Model
-from forerun.runner.sizing import size_cache
+from forerun.runner.sizing import sequence_bytes, size_cache
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
@@ -23,7 +22,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     settings = flags.given(args, flags.MODEL_FLAGS)
     config = EngineConfig.of(**{k: v for k, v in settings.items() if hasattr(EngineConfig, k)})
-    target = Target.of(config)
+    target = Platform.of(config)
     memory = target.available_memory(config.gpu_memory_utilization)
     cached = [path.stat().st_size for path in machine.cache_folder().glob(f"*{SUFFIX}*")]
     lines: dict[str, object] = {
@@ -51,18 +50,20 @@ def _needs(model: Model, config: EngineConfig, memory: int) -> dict[str, object]
     sizes = {lossless: model.layout.size}
     sizes |= {name: model.converted(config.dtype, name).layout.size for name in QUANTIZATIONS}
     chosen = config.quantization or lossless
-    per_token = position_bytes(graph.cache)
+    groups, per_token = graph.cache_groups, sum(cache.position_bytes for cache in graph.caches)
     length = config.max_model_len or model.context_length
     try:
-        cache = size_cache(config, model.context_length, per_token, sizes[chosen], memory)
-        verdict = f"yes, with a cache of up to {cache.num_pages * config.block_size} tokens"
+        cache = size_cache(config, model.context_length, groups, sizes[chosen], memory)
+        tokens = max(cache.num_pages[0] * config.block_size, cache.max_model_len)
+        verdict = f"yes, with a cache of up to {tokens} tokens"
     except ValueError as error:
         verdict = f"no: {error}"
+    layers = model.config.size("num_hidden_layers")
     parameters = sum(w.shape[0] * (w.shape[1] if w.shape[1:] else 1) for w in graph.weights)
     return {
-        "parameters": f"{parameters / 1e6:,.0f} million, in {graph.cache.layers} layers",
+        "parameters": f"{parameters / 1e6:,.0f} million, in {layers} layers",
         "weights": ", ".join(f"{format_bytes(size)} as {name}" for name, size in sizes.items()),
         "KV cache": f"{format_bytes(per_token)} a token; "
-        f"{format_bytes(per_token * length)} for a context of {length}",
+        f"{format_bytes(sequence_bytes(groups, length, config))} for a context of {length}",
         f"fits as {chosen}": verdict,
     }

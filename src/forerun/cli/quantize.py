@@ -11,7 +11,7 @@ from forerun.checkpoints.locate import locate
 from forerun.cli import flags
 from forerun.cli.terminal import print_err
 from forerun.config.engine import EngineConfig
-from forerun.engine.loaded import tokenizer_of
+from forerun.engine import tokenizer_of
 from forerun.files import check_output
 from forerun.quantization.formats import FLOAT_FORMATS, QUANTIZATIONS
 from forerun.runner.model import Model

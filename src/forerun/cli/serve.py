@@ -19,6 +19,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     add("--served-model-name", nargs="+", metavar="NAME", help="by default, MODEL as it is typed")
     add("--api-key", action="append", metavar="KEY", help=f"or set {API_KEY_VARIABLE}")
     add("--allowed-origins", nargs="+", metavar="URL", help="whose web pages may call it, or *")
+    add("--allowed-hosts", nargs="+", metavar="NAME", help="a proxy's names for it, or *")
     add("--max-queue", type=flags.positive, default=1024, metavar="N", help="of sequences (1024)")
     add("--seed", type=int, metavar="N", help="for requests that have none")
     add("--uvicorn-log-level", choices=LOG_LEVELS, default="warning", help="info lists requests")
@@ -48,7 +49,8 @@ def run(args: argparse.Namespace) -> int:
         origins = parse_json(" ".join(origins), "--allowed-origins")
     origins = [str(origin).rstrip("/") for origin in origins]
     logs = args.uvicorn_log_level, not args.disable_uvicorn_access_log
-    options = Options(args.served_model_name or [args.model], keys, origins, args.max_queue, *logs)
+    names, hosts = args.served_model_name or [args.model], [args.host, *(args.allowed_hosts or ())]
+    options = Options(names, keys, origins, args.max_queue, *logs, hosts)
     with running.bound_socket(args.host, args.port) as listener:  # A taken port shows at once.
-        running.serve(flags.load_llm(args, "auto", args.seed), listener, options)
+        running.serve(flags.load_engine(args, "auto", args.seed), listener, options)
     return 0

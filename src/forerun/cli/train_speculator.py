@@ -4,13 +4,14 @@ import argparse
 import shlex
 import signal
 import sys
+from contextlib import suppress
 from pathlib import Path
 
 from forerun.cli import flags
 from forerun.cli.terminal import print_err, print_out
-from forerun.engine.request import Prompt
-from forerun.errors import check_float, check_int, import_extra
-from forerun.evaluation.prompts import read_prompts, tokenized
+from forerun.engine import Engine, Prompt
+from forerun.errors import PromptTooLongError, check_float, check_int, import_extra
+from forerun.evaluation.prompts import Sample, read_prompts, tokenized
 
 # By name: the default, and the help.
 COUNTS = {
@@ -44,6 +45,17 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     add("--seed", type=int, default=0, metavar="N")
 
 
+def _fitting_prompts(engine: Engine, file: Path | None, samples: list[Sample]) -> list[Prompt]:
+    prompts = []
+    for sample in samples:
+        with suppress(PromptTooLongError):
+            prompts.append(tokenized(engine, sample))
+    prompts = [each for each in prompts if len(each.tokens) + 2 <= engine.max_model_len]
+    if skipped := len(samples) - len(prompts):
+        print_err(f"{file}: {skipped} prompts are too long, and are left out")
+    return prompts
+
+
 def run(args: argparse.Namespace) -> int:
     check_float("--minutes", args.minutes, 0, above=True)
     check_int("--max-tokens", args.max_tokens, 2)
@@ -59,19 +71,14 @@ def run(args: argparse.Namespace) -> int:
     options = trainer.Options(
         args.minutes, **counts, device=trainer.find_device(args.device or "auto"), seed=args.seed
     )
-    llm = flags.load_llm(args)
-    both: list[list[Prompt]] = []
-    for file, each in zip(files, samples, strict=True):
-        prompts = [tokenized(llm, sample) for sample in each]
-        both.append([p for p in prompts if len(p.tokens) + 2 <= llm._parts.intake.max_model_len])
-        if skipped := len(prompts) - len(both[-1]):
-            print_err(f"{file}: {skipped} prompts are too long, and are left out")
+    engine = flags.load_engine(args)
+    both = [_fitting_prompts(engine, file, each) for file, each in zip(files, samples, strict=True)]
     # Job schedulers stop a process with SIGTERM, which should save as Ctrl-C does.
     usual = signal.getsignal(signal.SIGTERM)
     if callable(signal.getsignal(signal.SIGINT)):  # A shell's background job ignores it.
         signal.signal(signal.SIGTERM, lambda *_: signal.raise_signal(signal.SIGINT))
     try:
-        result = trainer.train(llm, both[0], both[1], args.output, options)
+        result = trainer.train(engine, both[0], both[1], args.output, options)
     except KeyboardInterrupt:
         print("\nStopped. The same command goes on from here.", end="", file=sys.stderr)
         raise

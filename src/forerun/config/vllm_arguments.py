@@ -5,11 +5,15 @@ tables serve the Python API and the flags. A name that is in none of them is an 
 """
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from functools import wraps
+from typing import Any, TypeVar
 
 logger = logging.getLogger("forerun")
+
+Class = TypeVar("Class", bound=type[Any])
+Call = tuple[tuple[Any, ...], dict[str, Any]]  # the positional arguments, and the named ones
 
 
 @dataclass(frozen=True)
@@ -196,3 +200,20 @@ def _check_keys(name: str, settings: object, keys: Table) -> None:
         if key not in keys:
             raise ValueError(f"{name} does not support the key {key!r}")
         _check(f"{name}.{key}", value, keys[key])
+
+
+def adapted_by(adapt: Callable[..., Call]) -> Callable[[Class], Class]:
+    """Makes a dataclass pass its constructor's arguments through `adapt` first."""
+
+    def decorate(cls: Class) -> Class:
+        initialize = cls.__init__
+
+        @wraps(initialize)
+        def adapted(self: Any, *values: Any, **named: Any) -> None:
+            values, named = adapt(*values, **named)
+            initialize(self, *values, **named)
+
+        cls.__init__ = adapted
+        return cls
+
+    return decorate

@@ -1,1 +1,29 @@
-"""The one loop that turns requests into tokens."""
+"""The engine's front door. Code outside this package imports only these names."""
+
+from forerun.engine.asynchronous import AsyncClient, OutputStream
+from forerun.engine.beam_search import search_beams
+from forerun.engine.blocking import BlockingClient
+from forerun.engine.engine import TOTALS, Engine
+from forerun.engine.inputs import InputProcessor
+from forerun.engine.loading import load_engine, tokenizer_of
+from forerun.engine.lock import EngineLock
+from forerun.engine.mailbox import AllSamples, joined
+from forerun.engine.request import Prompt, Request, Update
+
+__all__ = [
+    "TOTALS",
+    "AllSamples",
+    "AsyncClient",
+    "BlockingClient",
+    "Engine",
+    "EngineLock",
+    "InputProcessor",
+    "OutputStream",
+    "Prompt",
+    "Request",
+    "Update",
+    "joined",
+    "load_engine",
+    "search_beams",
+    "tokenizer_of",
+]

@@ -4,13 +4,11 @@ from dataclasses import dataclass, replace
 
 from tqdm import trange
 
-from forerun.engine.driver import run_to_end
-from forerun.engine.engine import Engine
-from forerun.engine.intake import Intake
+from forerun.engine.blocking import BlockingClient
+from forerun.engine.inputs import InputProcessor
 from forerun.engine.request import Prompt
 from forerun.outputs import BeamSearchOutput, BeamSearchSequence, RequestOutput
 from forerun.sampling.params import BeamSearchParams, SamplingParams
-from forerun.text.tokenizer import Tokenizer
 
 
 @dataclass
@@ -21,10 +19,10 @@ class _Beam:
 
 
 class _Search:
-    def __init__(self, prompt: Prompt, params: BeamSearchParams, intake: Intake) -> None:
+    def __init__(self, prompt: Prompt, params: BeamSearchParams, inputs: InputProcessor) -> None:
         self._params, self.salt = params, prompt.salt
-        self._eos_tokens = frozenset() if params.ignore_eos else intake.eos_tokens
-        self.steps_left = min(params.max_tokens, intake.room_after(prompt))
+        self._eos_tokens = frozenset() if params.ignore_eos else inputs.eos_tokens
+        self.steps_left = min(params.max_tokens, inputs.room_after(prompt))
         self.beams = [_Beam(prompt.tokens, 0.0)]
         self._ended: list[_Beam] = []
         self._least_length = len(prompt.tokens) + params.min_tokens
@@ -76,36 +74,38 @@ class _Search:
         return bound > self._ranking(self._ended[-1])
 
 
-def beam_search(
-    engine: Engine,
-    intake: Intake,
-    tokenizer: Tokenizer,
+def search_beams(
+    client: BlockingClient,
     prompts: list[Prompt],
     params: BeamSearchParams,
     progress: bool,
 ) -> list[BeamSearchOutput]:
+    engine, inputs, caller = client.engine, client.engine.inputs, object()
     params = replace(params)  # Checks fields that were set after it was made.
-    searches = [_Search(prompt, params, intake) for prompt in prompts]
+    searches = [_Search(prompt, params, inputs) for prompt in prompts]
     # As many at a time as fill a batch: the tails of more would push each other out of the cache.
-    together = max(1, engine.scheduler.max_sequences // params.beam_width)
+    together = max(1, engine.config.max_num_seqs // params.beam_width)
     for first in trange(0, len(searches), together, desc="Searching", disable=not progress):
         while active := [
             search for search in searches[first : first + together] if search.steps_left
         ]:
             requests = [
-                intake.request(
-                    Prompt(None, beam.tokens, search.salt), search.next_tokens(), is_beam=True
+                inputs.request(
+                    Prompt(None, beam.tokens, search.salt),
+                    search.next_tokens(),
+                    caller,
+                    is_beam=True,
                 )
                 for search in active
                 for beam in search.beams
             ]
-            results = iter(run_to_end(engine, requests))
+            results = iter(client.run(requests))
             for search in active:
                 search.extend([next(results) for _ in search.beams])
 
     def sequence(beam: _Beam) -> BeamSearchSequence:
         hides_eos = beam.ended and not params.include_stop_str_in_output
-        text = tokenizer.decode(beam.tokens[:-1] if hides_eos else beam.tokens)
+        text = engine.tokenizer.decode(beam.tokens[:-1] if hides_eos else beam.tokens)
         return BeamSearchSequence(
             beam.tokens, text, beam.logprob, "stop" if beam.ended else "length"
         )

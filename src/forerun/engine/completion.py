@@ -1,10 +1,11 @@
 """One sample's output. Every token goes through `commit`, the only place that stops a sample."""
 
-from collections.abc import Collection, MutableSequence
+from collections.abc import Collection
 
 import numpy as np
 from numpy.typing import NDArray
 
+from forerun.errors import ParameterError
 from forerun.outputs import CompletionOutput, Logprob, SpecDecodeMetrics
 from forerun.sampling.grammar import GrammarMatcher
 from forerun.sampling.params import SamplingParams
@@ -20,9 +21,10 @@ class Completion:
         max_tokens: int,
         eos_tokens: Collection[int],
         detokenizer: Detokenizer | None,
-        guide: GrammarMatcher | None = None,
+        grammar: GrammarMatcher | None = None,
+        counts_drafts: bool = False,
     ) -> None:
-        self.index, self.max_tokens, self.guide = index, max_tokens, guide
+        self.index, self.max_tokens, self.grammar = index, max_tokens, grammar
         self._params, self._detokenizer = params, detokenizer
         self._eos_tokens = () if params.ignore_eos else eos_tokens
         self._stop_tokens = frozenset(params.stop_token_ids or ())
@@ -35,14 +37,20 @@ class Completion:
         self._logprobs: list[dict[int, Logprob]] = []
         self._cumulative_logprob = 0.0
         self._taken_tokens = self._taken_text = 0
-        self.draft_counts: SpecDecodeMetrics | None = None  # if the engine speculates
-        # If it is set, it gets the hidden state that gave each token.
-        self.hidden_states: MutableSequence[NDArray[np.float32]] | None = None
+        self._draft_counts = SpecDecodeMetrics() if counts_drafts else None
+        self._hidden_states: list[NDArray[np.float32]] = []  # of the tokens that are not yet taken
+        self._error: ValueError | None = None
         self._drafted: list[tuple[int, int]] = []  # ranges of the text that is not yet taken
 
     def commit(
-        self, token: int, logprobs: dict[int, Logprob] | None, drafted: bool = False
+        self,
+        token: int,
+        logprobs: dict[int, Logprob] | None,
+        drafted: bool = False,
+        hidden_state: NDArray[np.float32] | None = None,
     ) -> None:
+        if hidden_state is not None:
+            self._hidden_states.append(hidden_state)
         text_begin = len(self._text)
         self.token_ids.append(token)
         if logprobs:
@@ -56,29 +64,36 @@ class Completion:
                 self._stop_at(self._stop_matcher.skip(name))
         if drafted:
             self._drafted.append((text_begin, len(self._text)))
-        if self.guide and not stops:
-            self.guide.advance(token)
+        if self.grammar and not stops:
+            self.grammar.advance(token)
         if stops:
             self.finish("stop", None if is_eos else token)
-        elif self.guide and self.guide.is_finished:
-            self.finish("error" if self.guide.fault else "stop", self.guide.fault or None)
+        elif self.grammar and self.grammar.is_finished:
+            if fault := self.grammar.fault:
+                self.fail(ParameterError(fault, "structured_outputs"))
+            self.finish("stop")
         elif len(self.token_ids) >= self.max_tokens:
             self.finish("length")
 
     def count_draft(self, drafted: int, accepted: int) -> None:
-        so_far = self.draft_counts or SpecDecodeMetrics()
-        self.draft_counts = SpecDecodeMetrics(
+        so_far = self._draft_counts or SpecDecodeMetrics()
+        self._draft_counts = SpecDecodeMetrics(
             so_far.num_drafts + 1,
             so_far.num_draft_tokens + drafted,
             so_far.num_accepted_tokens + accepted,
         )
 
     def finish(self, reason: str, stop_reason: int | str | None = None) -> None:
-        """The first reason stands."""
+        """Ends the sample, unless it has ended already."""
         if self.finish_reason is None and self._detokenizer:
             self._add_text(self._detokenizer.flush())
         if self.finish_reason is None:
             self.finish_reason, self._stop_reason = reason, stop_reason
+
+    def fail(self, error: ValueError) -> None:
+        self.finish("error", str(error))
+        if self.finish_reason == "error":
+            self._error = error
 
     def _add_text(self, piece: str) -> None:
         self._text += piece
@@ -92,7 +107,7 @@ class Completion:
             self.finish_reason, self._stop_reason = "stop", stop.string
 
     def take(self) -> CompletionOutput:
-        """All that is new since the last call, less text that could still become a stop string."""
+        """Returns what is new since the last call, less text that may yet become a stop string."""
         end = len(self._text)
         if self._stop_matcher and self.finish_reason is None:
             end = self._stop_matcher.safe_length
@@ -105,8 +120,11 @@ class Completion:
             logprobs=self._logprobs[self._taken_tokens :] if has_logprobs else None,
             finish_reason=self.finish_reason,
             stop_reason=self._stop_reason,
-            spec_decode_metrics=self.draft_counts,
+            spec_decode_metrics=self._draft_counts,
+            _error=self._error,
         )
+        if self._hidden_states:
+            output._hidden_states, self._hidden_states = self._hidden_states, []
         if self._drafted:
             taken = self._taken_text
             output._drafted = [(max(a - taken, 0), b - taken) for a, b in self._drafted if a < end]

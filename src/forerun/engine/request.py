@@ -1,15 +1,12 @@
-"""A request, and the sequences (one for each sample) that the engine works on for it."""
-
-from __future__ import annotations
+"""A request: a prompt that has passed its checks, and a completion for each of its samples."""
 
 import time
-from array import array
-from dataclasses import dataclass, field, replace
+from collections.abc import Hashable, Iterable
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from forerun.engine.completion import Completion
 from forerun.outputs import Logprob, RequestMetrics, RequestOutput
-from forerun.runner.table import PageTable
 from forerun.sampling.params import SamplingParams
 from forerun.sampling.sampler import Sampler
 
@@ -27,63 +24,38 @@ class Request:
     params: SamplingParams
     sampler: Sampler
     completions: list[Completion]
+    caller: Hashable  # The scheduler shares the batch out evenly among callers.
+    is_streamed: bool = False  # It gets an update for each token, and not one at its end.
+    wants_hidden_states: bool = False  # Its updates have the state that gave each token.
     # A beam continues an earlier request by one token, so it reuses even a partly filled page.
     is_beam: bool = False
-    prompt_logprobs: list[dict[int, Logprob] | None] | None = None
     num_cached_tokens: int | None = None
     metrics: RequestMetrics = field(
         default_factory=lambda: RequestMetrics(time.time(), time.perf_counter())
     )
 
-    @property
-    def finished(self) -> bool:
-        return all(completion.finish_reason for completion in self.completions)
+    def __post_init__(self) -> None:
+        self.num_unfinished = len(self.completions)
+        self.prompt_logprobs: list[dict[int, Logprob] | None] | None = (
+            None if self.params.prompt_logprobs is None else [None]
+        )
 
-    def take(self) -> RequestOutput:
-        """All output that is new since the last call."""
+    def take(self, completions: Iterable[Completion]) -> RequestOutput:
+        """Returns what is new in these of its completions since they were last taken."""
         return RequestOutput(
             request_id=self.id,
             prompt=self.prompt.text,
             prompt_token_ids=self.prompt.tokens,
             prompt_logprobs=self.prompt_logprobs,
-            outputs=[completion.take() for completion in self.completions],
-            finished=self.finished,
+            outputs=[completion.take() for completion in completions],
+            finished=not self.num_unfinished,
             num_cached_tokens=self.num_cached_tokens or 0,
-            metrics=replace(self.metrics),
+            metrics=RequestMetrics(**vars(self.metrics)),
         )
 
 
-class Sequence:
-    """Its tokens, and how many of them are cached. Running it means running the rest."""
+class Update(NamedTuple):
+    """What is new for a request. Of a streamed one, it has only the samples that advanced."""
 
-    def __init__(
-        self, request: Request, completion: Completion, table: PageTable, short_rope_limit: int
-    ) -> None:
-        self.request, self.completion, self.table = request, completion, table
-        self._short_rope_limit = short_rope_limit
-        self.tokens = array("i", request.prompt.tokens)
-        scores_prompt = request.prompt_logprobs is not None and completion.index == 0
-        self.num_scored = 1 if scores_prompt else len(self.tokens)  # of the prompt's tokens
-        self.wants_logits = (
-            scores_prompt
-            or request.params.logprobs is not None
-            or not request.sampler.is_plain_argmax
-        )
-
-    def first_wanted(self) -> int:
-        """The first position whose logits are still needed."""
-        if self.num_scored < len(self.request.prompt.tokens):
-            return self.num_scored - 1
-        return len(self.tokens) - 1
-
-    def must_switch_rope(self) -> bool:
-        """Says whether the next logits lie past the context of LongRoPE's short factors."""
-        return not self.table.uses_long_rope and self.first_wanted() >= self._short_rope_limit
-
-    def runnable(self, length: int) -> int:
-        """Returns how many of the first `length` positions its present RoPE factors can serve."""
-        return length if self.table.uses_long_rope else min(length, self._short_rope_limit)
-
-    def num_pending(self) -> int:
-        """Returns how many tokens a step could run for it."""
-        return self.runnable(len(self.tokens)) - self.table.num_cached
+    request: Request
+    output: RequestOutput

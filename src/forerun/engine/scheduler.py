@@ -1,85 +1,140 @@
-"""Decides which rows of which sequences make up the next step. It holds no tensors."""
+"""Decides which rows of which sequences make up the next step. It holds no tensors.
 
-from collections import deque
+A caller is one call of `generate`, or one HTTP request. Its sequences run in order, and callers
+share the batch evenly. docs/architecture.md gives the rules and their reasons.
+"""
+
+from collections import Counter
+from collections.abc import Hashable
 from typing import NamedTuple
 
-from forerun.engine.request import Sequence
+from forerun.backends.step import PageCopy
+from forerun.engine.sequence import Sequence
+from forerun.engine.waiting import WaitingQueue
+
+SHORT_ANSWER = 32  # tokens
 
 
 class Batch(NamedTuple):
     rows: dict[Sequence, int]  # how many of each sequence's uncached tokens to run
-    page_copies: list[tuple[int, int]]
+    page_copies: list[PageCopy]
 
 
 class Scheduler:
-    """First come, first served. When pages run out, the newest sequence gives up its own."""
-
     def __init__(self, max_sequences: int, max_rows: int) -> None:
-        self.max_sequences, self._max_rows = max_sequences, max_rows
-        self.waiting: deque[Sequence] = deque()
+        self._slots, self._max_rows = min(max_sequences, max_rows), max_rows
+        self.waiting = WaitingQueue()
         self.running: list[Sequence] = []  # oldest first
+        self._shares: Counter[Hashable] = Counter()  # the running sequences, by caller
         self.num_preemptions = 0
 
     def schedule(self) -> Batch:
-        batch = Batch({}, [])
-        budget = self._max_rows
-        preemptions = self.num_preemptions
+        preemptions, copies = self.num_preemptions, list[PageCopy]()
         for sequence in [each for each in reversed(self.running) if each.must_switch_rope()]:
-            self.running.remove(sequence)
-            sequence.table.release()
-            self.waiting.appendleft(sequence)
+            self._stop(sequence)
+            self.waiting.put_back(sequence)
         for sequence in self.running:  # Preemption shortens the list, from its end.
-            if not budget or not self._make_room(sequence):
-                break
-            batch.rows[sequence] = min(sequence.num_pending(), budget)
-            budget -= batch.rows[sequence]
+            while not sequence.memory.reserve(len(sequence.tokens)):
+                if self.preempt(self.running[-1]) is sequence:
+                    break
         if self.waiting and preemptions == self.num_preemptions:
-            self._admit(batch, budget)
-        return batch
+            self._admit(copies)
+        return Batch(self._share_rows(), copies)
 
-    def _make_room(self, sequence: Sequence) -> bool:
-        while not sequence.table.grow(len(sequence.tokens)):
-            if self.preempt_newest() is sequence:
-                return False
-        return True
-
-    def preempt_newest(self) -> Sequence:
-        """It keeps its tokens, and runs them again later to the same bits."""
-        sequence = self.running.pop()
-        sequence.table.release()
-        self.waiting.appendleft(sequence)
+    def preempt(self, sequence: Sequence) -> Sequence:
+        """Frees a sequence's memory and requeues it. Recomputing its tokens gives the same bits."""
+        self._stop(sequence)
+        self.waiting.put_back(sequence)
         self.num_preemptions += 1
         return sequence
 
-    def _admit(self, batch: Batch, budget: int) -> None:
-        coming: set[bytes] = set()  # the pages that this step's newcomers begin with
-        while self.waiting and budget and len(self.running) < self.max_sequences:
-            sequence = self.waiting[0]
-            tokens, table, request = sequence.tokens, sequence.table, sequence.request
-            if sequence.must_switch_rope():
-                table.switch_to_long_rope()
-            prefix = table.find_prefix(tokens, sequence.first_wanted())
-            # Rather than compute the same page twice, wait one step and share it.
-            if prefix.next_key in coming or not table.open(prefix, len(tokens)):
-                return
-            if prefix.next_key:
-                coming.add(prefix.next_key)
-            if request.is_beam and (copy := table.copy_tail(tokens, len(tokens) - 1)):
-                batch.page_copies.append(copy)
-            if request.num_cached_tokens is None:
-                request.num_cached_tokens = table.num_cached
-            self.running.append(self.waiting.popleft())
-            batch.rows[sequence] = min(sequence.num_pending(), budget)
-            budget -= batch.rows[sequence]
-
     def retire(self, sequence: Sequence) -> None:
-        """For a running sequence that has finished."""
-        self.running.remove(sequence)
+        """Frees a running sequence that has finished."""
         if sequence.request.is_beam:
-            sequence.table.publish_tail(sequence.tokens)
-        sequence.table.release()
+            sequence.memory.publish_tail(sequence.tokens)
+        self._stop(sequence)
 
     def drop_aborted(self) -> None:
         for sequence in [each for each in self.running if each.completion.finish_reason]:
             self.retire(sequence)
-        self.waiting = deque(each for each in self.waiting if not each.completion.finish_reason)
+        self.waiting.drop_finished()
+
+    def _stop(self, sequence: Sequence) -> None:
+        self.running.remove(sequence)
+        self._shares[sequence.request.caller] -= 1
+        if not self._shares[sequence.request.caller]:
+            del self._shares[sequence.request.caller]
+        sequence.memory.release()
+
+    def _share_rows(self) -> dict[Sequence, int]:
+        """Gives a row to each decoding sequence, half the rest to the oldest prompt, so that it
+        ends, and all that is left to the prompts that are nearest their ends.
+        """
+        pending = {sequence: sequence.num_pending() for sequence in self.running}
+        if sum(pending.values()) <= self._max_rows:
+            return pending
+        rows = {sequence: int(count == 1) for sequence, count in pending.items()}
+        prompts = [sequence for sequence, count in pending.items() if count > 1]
+        budget = self._max_rows - sum(rows.values())
+        rows[prompts[0]] = min(pending[prompts[0]], -(-budget // 2))
+        budget -= rows[prompts[0]]
+        for sequence in sorted(prompts, key=lambda each: pending[each] - rows[each]):
+            more = min(pending[sequence] - rows[sequence], budget)
+            rows[sequence] += more
+            budget -= more
+        return {sequence: count for sequence, count in rows.items() if count}
+
+    def _admit(self, copies: list[PageCopy]) -> None:
+        spare_rows = self._max_rows - sum(each.num_pending() for each in self.running)
+        prompts = [each for each in self.running if each.num_pending() > 1]
+        reading = {each.request.caller for each in prompts}
+        coming = {each.memory.next_key(each.tokens) for each in prompts}
+        passed: set[Hashable] = set()
+        while sequence := self._next(passed if spare_rows > 0 else passed | reading):
+            tokens, memory, request = sequence.tokens, sequence.memory, sequence.request
+            if len(self.running) == self._slots and not self._victim_of(sequence):
+                return
+            if sequence.must_switch_rope():
+                memory.switch_to_long_rope()
+            prefix = memory.find_prefix(tokens, sequence.first_wanted())
+            if prefix.next_key and prefix.next_key in coming:  # It will share that page.
+                passed.add(request.caller)
+                continue
+            while len(self.running) == self._slots or not memory.open(prefix, len(tokens)):
+                if not (victim := self._victim_of(sequence)):
+                    return
+                passed.add(self.preempt(victim).request.caller)
+            if request.is_beam:
+                copies += memory.fork_tail(tokens, len(tokens) - 1)
+            if request.num_cached_tokens is None:
+                request.num_cached_tokens = memory.num_cached
+            self.waiting.remove_head(sequence)
+            self.running.append(sequence)
+            self._shares[request.caller] += 1
+            spare_rows -= sequence.num_pending()
+            reading.add(request.caller)
+            coming.add(prefix.next_key)
+
+    def _next(self, passed: set[Hashable]) -> Sequence | None:
+        """Returns the sequence whose caller has the fewest running, and came first."""
+        heads = [each for each in self.waiting.heads() if each.request.caller not in passed]
+        if len(heads) > 1 and self._has_express_slot():
+            heads.sort(key=self._is_short, reverse=True)
+        return min(heads, key=lambda each: self._shares[each.request.caller], default=None)
+
+    def _victim_of(self, newcomer: Sequence) -> Sequence | None:
+        """Returns the running sequence that must make way for a waiting one, if any must."""
+        own = self._shares[newcomer.request.caller]
+        most = max(self._shares.values(), default=0)
+        if most > own + 1 or (not own and self._is_short(newcomer) and self._has_express_slot()):
+            largest = (s for s in reversed(self.running) if self._shares[s.request.caller] == most)
+            return next(largest, None)
+        return None
+
+    def _has_express_slot(self) -> bool:
+        """Says whether a short request may pass the others. One at a time may, so none starves."""
+        return len(self.running) > 1 and not any(map(self._is_short, self.running))
+
+    def _is_short(self, sequence: Sequence) -> bool:
+        has_short_prompt = len(sequence.request.prompt.tokens) <= self._max_rows
+        return has_short_prompt and sequence.completion.max_tokens <= SHORT_ANSWER

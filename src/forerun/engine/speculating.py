@@ -1,58 +1,61 @@
 """Joins a drafter to the engine's sequences."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from collections.abc import Sequence as Tokens
 
-from forerun.backends.step import Lookup
-from forerun.engine.request import Sequence
+from forerun.backends.step import Backend, Lookup
+from forerun.engine.sequence import Sequence
 from forerun.speculation.drafter import Drafter, Outcome
 from forerun.speculation.protocol import Context, Verdict
 
 
 class Speculation:
     def __init__(
-        self, drafter: Drafter, vocabulary: int, needs_hidden_states: bool = False
+        self,
+        drafter: Drafter,
+        vocabulary: int,
+        needs_hidden_states: bool,
+        lookup: Lookup | None,
+        backends: Collection[Backend],
     ) -> None:
-        self.needs_hidden_states = needs_hidden_states
+        """With `lookup`, a multi-step drafts in the drafter's place. `backends` run its models."""
         self.drafter, self._vocabulary = drafter, vocabulary
+        self.needs_hidden_states, self.lookup, self.backends = needs_hidden_states, lookup, backends
         # A proposer gets a copy of the tokens, so that it cannot touch the real ones.
         self._contexts: dict[Sequence, Context] = {}
         self._decoding: dict[Sequence, int] = {}  # in this step, with their lengths before it
         self._rows = 0
-        self.lookup: Lookup | None = None  # if a backend that runs ahead can draft in its place
         self._has_prompt_rows = False
 
     def drafts(self, rows: Mapping[Sequence, int]) -> dict[Sequence, Tokens[int]]:
-        """For a scheduled batch. A draft takes only spare rows and free pages, and never delays a
-        first token.
+        """Returns the drafts for a scheduled batch. A draft takes only spare rows and free pages,
+        and never delays a first token.
         """
         self._decoding = {
             sequence: len(sequence.tokens)
             for sequence, count in rows.items()
             if sequence.completion.token_ids
-            and sequence.table.num_cached + count == len(sequence.tokens)
+            and sequence.memory.num_cached + count == len(sequence.tokens)
         }
         self._rows = sum(rows.values())
         self._has_prompt_rows = self._rows > len(self._decoding)
         rooms, forced = {}, {}
         for sequence, length in self._decoding.items():
             context = self._contexts.get(sequence) or self._begin(sequence)
-            if states := sequence.completion.hidden_states:
-                context._hidden_state = states[-1]
+            context._hidden_state = sequence.hidden_state
             room = sequence.completion.max_tokens - len(sequence.completion.token_ids) - 1
             if room := sequence.runnable(length + room) - length:
                 rooms[context] = room
-                if (guide := sequence.completion.guide) and (tokens := guide.forced()):
+                if (grammar := sequence.completion.grammar) and (tokens := grammar.forced()):
                     forced[context] = tokens[:room]
         proposed = self.drafter.draft(rooms, self._rows, forced)
         drafts = {}
         for sequence, length in self._decoding.items() if proposed else ():
             draft = proposed.get(self._contexts[sequence], ())
-            if draft and (guide := sequence.completion.guide):
-                draft = guide.allowed_part(draft)
-            if not sequence.table.grow(length + len(draft)):
-                draft = draft[: sequence.table.capacity - length]
-            drafts[sequence] = draft
+            if draft and (grammar := sequence.completion.grammar):
+                draft = grammar.allowed_part(draft)
+            sequence.memory.reserve(length + len(draft))
+            drafts[sequence] = draft = draft[: sequence.memory.capacity - length]
             self._rows += len(draft)
         return drafts
 
@@ -66,7 +69,7 @@ class Speculation:
         self._decoding = {}
 
     def catch_up(self) -> None:
-        """After a step that it had no part in."""
+        """Copies the tokens of a multi-step into the proposers' contexts."""
         for sequence, context in self._contexts.items():
             context.tokens += sequence.tokens[len(context.tokens) :]
         self.release_finished()

@@ -2,14 +2,16 @@
 
 import time
 from collections.abc import Sequence
+from contextlib import closing
 from copy import deepcopy
 from pathlib import Path
 from typing import Any, Protocol
 
 from forerun.backends.cpu import CpuBackend
+from forerun.engine import Prompt
 from forerun.evaluation.llama_cpp import BATCH_ROWS, Handle, LlamaCpp, library
 from forerun.evaluation.reference import Reference
-from forerun.llm import LLM
+from forerun.llm import LLM, client_of, engine_of
 from forerun.sampling.params import SamplingParams
 
 START_CONTEXT = 512  # llama.cpp takes all of its cache's memory at once.
@@ -35,10 +37,10 @@ class Forerun:
 
     def __init__(self, llm: LLM, arguments: dict[str, Any]) -> None:
         """`arguments` are those that `llm` was made with."""
-        self._llm, label = llm, llm._parts.engine.runner.target.label
+        self._llm, label = llm, engine_of(llm).runner.platform.label
         self.description = f"{label}, through the Python API, text included"
         self.python_share: float | None = None  # of the last decoding, on the cpu backend
-        context = min(START_CONTEXT, llm._parts.intake.max_model_len)
+        context = min(START_CONTEXT, engine_of(llm).max_model_len)
         self.start_script: str | None = (
             f"from forerun import LLM, SamplingParams\n"
             f"llm = LLM(**{arguments | {'max_model_len': context}!r})\n"
@@ -53,29 +55,24 @@ class Forerun:
         return result.metrics.first_token_latency
 
     def decode(self, prompts: Sequence[list[int]], steps: int) -> float:
-        engine, intake, _ = self._llm._parts
-        backend = engine.runner.backend
+        inputs, backend = engine_of(self._llm).inputs, engine_of(self._llm).runner.backend
         # Some may have begun while others' prompts are read, so all get room to spare.
         params = SamplingParams(temperature=0, max_tokens=None, ignore_eos=True)
-        requests = [intake.request(intake.prompt({"prompt_token_ids": p}), params) for p in prompts]
-        try:
-            engine.submit(requests)
-            while not all(request.metrics.num_generation_tokens for request in requests):
-                engine.step()
+        requests = [inputs.request(Prompt(None, p), params, is_streamed=True) for p in prompts]
+        with closing(client_of(self._llm).stream(requests)) as batches:
+            unstarted = set(requests)
+            while unstarted:
+                unstarted -= {update.request for update in next(batches)}
             native_before = backend.native_seconds if isinstance(backend, CpuBackend) else 0
-            began, tokens_before = time.perf_counter(), engine.counts["generation_tokens"]
-            made = 0  # A backend that runs ahead makes several tokens in a step.
+            began, made = time.perf_counter(), 0  # A multi-step makes several tokens for each.
             while made < steps * len(prompts):
-                engine.step()
-                engine.guard.run(lambda: [request.take() for request in requests])
-                made, earlier = engine.counts["generation_tokens"] - tokens_before, made
-                if made == earlier or made % len(prompts):
+                updates = next(batches, [])
+                if len(updates) < len(prompts):
                     raise ValueError(
                         f"the engine's limits do not let {len(prompts)} sequences run at once"
                     )
+                made += sum(len(update.output.outputs[0].token_ids) for update in updates)
             seconds = time.perf_counter() - began
-        finally:
-            engine.abort(requests)
         if isinstance(backend, CpuBackend):
             self.python_share = 1 - (backend.native_seconds - native_before) / seconds
         return seconds * steps * len(prompts) / made
@@ -144,9 +141,9 @@ class LlamaCppPeer:
 
 class TransformersPeer:
     def __init__(self, llm: LLM) -> None:
-        runner = llm._parts.engine.runner
-        self._device, dtype = runner.target.device or "cpu", "float32"
-        if not runner.target.is_on_host and runner.model.format_name != "float32":
+        runner = engine_of(llm).runner
+        self._device, dtype = runner.platform.device or "cpu", "float32"
+        if not runner.platform.is_on_host and runner.model.format_name != "float32":
             dtype = "float16" if runner.model.format_name == "float16" else "bfloat16"
         self._model = Reference(runner, dtype, self._device).model
         import torch
@@ -159,7 +156,7 @@ class TransformersPeer:
         if (
             (folder := runner.model.checkpoint.path).is_dir()
             and not runner.model.is_dummy
-            and runner.target.is_on_host
+            and runner.platform.is_on_host
         ):
             self.start_script = (
                 f"import torch, transformers\ntorch.set_num_threads({runner.num_threads})\n"

@@ -2,13 +2,14 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
+from functools import reduce
 from itertools import product
 from typing import NamedTuple
 
 from tqdm import tqdm
 
+from forerun.engine import BlockingClient, Engine, Prompt, joined
 from forerun.evaluation.prompts import Sample, tokenized
-from forerun.llm import LLM
 from forerun.outputs import RequestOutput
 from forerun.sampling.params import SamplingParams
 
@@ -51,46 +52,40 @@ class Gain(NamedTuple):
 
 
 def measure(
-    llm: LLM, samples: Sequence[Sample], params: SamplingParams, rounds: int
+    engine: Engine, samples: Sequence[Sample], params: SamplingParams, rounds: int
 ) -> dict[str, Gain]:
-    """By category, and then in total.
+    """Returns the gains by category, and then in total.
 
     Proposers forget everything before each prompt, so none has seen its answer, and a draft model
     reads the prompt inside the timed part.
     """
-    engine = llm._parts.engine
-    speculation = engine.speculation
-    if speculation is None:
+    if not engine.speculates:
         raise ValueError("--prompts measures speculation, so its method cannot be none")
-    prompts = [tokenized(llm, sample) for sample in samples]
+    clients = {True: BlockingClient(engine), False: BlockingClient(engine.without_speculation())}
+    prompts = [tokenized(engine, sample) for sample in samples]
     for prompt in prompts:
-        llm._parts.intake.room_after(prompt)
+        engine.inputs.room_after(prompt)
 
-    def decode(tokens: list[int], speculates: bool) -> tuple[RequestOutput, float, int]:
-        speculation.drafter.reset()
-        engine.speculation = speculation if speculates else None
-        stream = llm.stream({"prompt_token_ids": tokens}, params)
-        pieces = list(stream)  # One for each step that gave a token.
-        last = pieces[-1]
-        last.outputs[0].token_ids = [t for piece in pieces for t in piece.outputs[0].token_ids]
-        return last, last.metrics.last_token_ts - last.metrics.first_token_ts, len(pieces) - 1
+    def decode(prompt: Prompt, client: BlockingClient) -> tuple[RequestOutput, float, int]:
+        engine.reset_proposers()
+        request = client.engine.inputs.request(prompt, params, is_streamed=True)
+        pieces = [update.output for (update,) in client.stream([request])]  # one for each step
+        whole = reduce(joined, pieces)
+        return whole, whole.metrics.last_token_ts - whole.metrics.first_token_ts, len(pieces) - 1
 
     pairs: defaultdict[str, list[_Pair]] = defaultdict(list)
     work = list(product(range(rounds), range(len(samples))))
-    try:
-        for round_number, index in tqdm(work, "Measuring", unit="prompt", delay=1):
-            order = (False, True) if (round_number + index) % 2 else (True, False)
-            runs = {speculates: decode(prompts[index].tokens, speculates) for speculates in order}
-            (plain, plain_seconds, _), (result, seconds, steps) = runs[False], runs[True]
-            output = result.outputs[0]
-            if output.token_ids != plain.outputs[0].token_ids:
-                raise RuntimeError(f"speculation changed the answer to prompt {index + 1}")
-            if steps and (counts := output.spec_decode_metrics):
-                drafts = counts.num_draft_tokens, counts.num_accepted_tokens
-                pair = _Pair(len(output.token_ids) - 1, *drafts, steps, plain_seconds, seconds)
-                pairs[samples[index].category].append(pair)
-    finally:
-        engine.speculation = speculation
+    for round_number, index in tqdm(work, "Measuring", unit="prompt", delay=1):
+        order = (False, True) if (round_number + index) % 2 else (True, False)
+        runs = {speculates: decode(prompts[index], clients[speculates]) for speculates in order}
+        (plain, plain_seconds, _), (result, seconds, steps) = runs[False], runs[True]
+        output = result.outputs[0]
+        if output.token_ids != plain.outputs[0].token_ids:
+            raise RuntimeError(f"speculation changed the answer to prompt {index + 1}")
+        if steps and (counts := output.spec_decode_metrics):
+            drafts = counts.num_draft_tokens, counts.num_accepted_tokens
+            pair = _Pair(len(output.token_ids) - 1, *drafts, steps, plain_seconds, seconds)
+            pairs[samples[index].category].append(pair)
     if not pairs:
         raise ValueError("no answer has more than one token, so there is no decoding to measure")
     everything = [pair for each in pairs.values() for pair in each]

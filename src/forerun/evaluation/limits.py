@@ -5,9 +5,9 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from forerun import native
-from forerun.backends.step import position_bytes
 from forerun.graph.fusion import select_early
-from forerun.graph.ops import Attention, Linear
+from forerun.graph.ops.attention import Attend
+from forerun.graph.ops.linear import Linear
 from forerun.quantization.blocks import SCHEMES
 from forerun.runner.runner import Runner
 
@@ -23,10 +23,10 @@ class Limits(NamedTuple):
     @classmethod
     def measure(cls, runner: Runner) -> "Limits":
         """With the model's threads. Reads its own weights in several ways, and keeps the best."""
-        if runner.target.device and (
-            runner.target.backend != "cpu" or not runner.target.is_on_host
+        if runner.platform.device and (
+            runner.platform.backend != "cpu" or not runner.platform.is_on_host
         ):
-            return cls._of_device(runner.target.device)
+            return cls._of_device(runner.platform.device)
         kernels, pool = native.kernels(), native.thread_pool(runner.num_threads)
         data = runner.packed[:BYTES_PER_PROBE]
         passes = min(BYTES_PER_PROBE // data.size, 100)
@@ -78,10 +78,10 @@ class Demand(NamedTuple):
         """
         graph, extents = select_early(runner.model.graph), runner.model.layout.extents
         products = [op for op in graph.ops if isinstance(op, Linear)]
-        seen = sum(
-            min(cached, op.window or cached) for op in graph.ops if isinstance(op, Attention)
+        caches = [op.cache for op in graph.ops if isinstance(op, Attend)]
+        cache_bytes = outputs * sum(
+            min(cached, c.window or cached) * c.position_bytes for c in caches
         )
-        cache_bytes = outputs * seen * position_bytes(graph.cache) / graph.cache.layers
         return cls(
             cache_bytes + sum(extents[op.weight][1] - extents[op.weight][0] for op in products),
             sum(op.width * op.x.width * (outputs if op.selected else rows) for op in products),

@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from forerun.errors import import_extra
-from forerun.llm import LLM
+from forerun.llm import LLM, engine_of
 
 BATCH_ROWS = 2048
 
@@ -37,7 +37,7 @@ def exported(llm: LLM, path: Path) -> Path:
     from forerun.export.gguf_file import write_gguf
     from forerun.export.vocabulary import tokenizer_metadata
 
-    runner, tokenizer = llm._parts.engine.runner, llm.get_tokenizer()
+    runner, tokenizer = engine_of(llm).runner, llm.get_tokenizer()
     model = runner.model
     metadata = tokenizer_metadata(tokenizer, model.checkpoint.path, model)
     write_gguf(model, model.format_name, metadata, path, runner.num_threads)

@@ -3,8 +3,7 @@
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from forerun.engine.request import Prompt
-from forerun.llm import LLM
+from forerun.engine import Engine, Prompt
 from forerun.rows import read_rows
 
 
@@ -17,10 +16,10 @@ def built_in(name: str) -> Path:
     return Path(__file__).parent / "data" / f"{name}.jsonl"
 
 
-def tokenized(llm: LLM, sample: Sample) -> Prompt:
+def tokenized(engine: Engine, sample: Sample) -> Prompt:
     if isinstance(sample.prompt, str):
-        return llm._parts.intake.prompt(sample.prompt)
-    return llm._chat_prompt(sample.prompt)
+        return engine.inputs.prompt(sample.prompt)
+    return engine.inputs.chat_prompt(sample.prompt)
 
 
 def read_prompts(path: Path) -> list[Sample]:

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from tqdm import tqdm
 
 from forerun.backends.step import Span, Step
+from forerun.graph.graph import LOGITS
 from forerun.runner.runner import Runner
 from forerun.text.tokenizer import Tokenizer
 
@@ -40,21 +41,26 @@ def text_windows(tokenizer: Tokenizer, text: str, limit: int, size: int) -> list
 
 
 def scorer_of(runner: Runner) -> Scorer:
-    """Runs steps past the scheduler, so the engine must be idle, and its prefix cache empty."""
+    """Returns a scorer that runs steps past the scheduler, so the engine must be idle."""
 
     def logits(tokens: list[int], first: int) -> Iterator[NDArray[np.float32]]:
         limit = runner.short_rope_limit
         if first < limit < len(tokens):
             yield from logits(tokens[:limit], first)
             first = limit
-        pages = tuple(range(-(-len(tokens) // runner.pages.page_size)))
-        for start in range(0, len(tokens), runner.max_rows):
-            part = tuple(tokens[start : start + runner.max_rows])
-            outputs = max(0, min(len(part), start + len(part) - first))
-            span = Span(part, start, pages, outputs, len(tokens) > limit)
-            result = runner.backend.run(Step((span,), True))
-            assert result.logits is not None
-            yield result.logits.copy()
+        memory = runner.new_memory()
+        if len(tokens) > limit:
+            memory.switch_to_long_rope()
+        try:
+            for start in range(0, len(tokens), runner.max_rows):
+                part = tuple(tokens[start : start + runner.max_rows])
+                outputs = max(0, min(len(part), start + len(part) - first))
+                memory.reserve(start + len(part))
+                span = Span(part, start, memory.page_tables, outputs, memory.uses_long_rope)
+                yield runner.backend.run(Step((span,), [LOGITS])).logits.copy()
+                memory.commit(tokens, start + len(part))
+        finally:
+            memory.release()
 
     return logits
 

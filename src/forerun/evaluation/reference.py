@@ -74,7 +74,7 @@ class Reference:
                 panels = to_device(data.reshape(-1, panel_bytes(format, columns)), device)
                 values = format.unpack(panels, torch)[:channels, :columns]
             else:
-                values = torch.from_numpy(data.view(np.float32) - np.float32(weight.less_one))
+                values = torch.from_numpy(data.view(np.float32) - np.float32(weight.zero_centered))
             parameters[weight.name][weight.first_row :][: len(values)] = values
 
     def logits(self, tokens: list[int]) -> NDArray[np.float32]:

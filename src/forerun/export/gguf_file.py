@@ -17,7 +17,7 @@ from forerun.checkpoints.convert import converted
 from forerun.checkpoints.gguf import naming
 from forerun.export.metadata import describe
 from forerun.files import replacing
-from forerun.graph.ops import Weight
+from forerun.graph.weights import Weight
 from forerun.machine import require_disk_space
 from forerun.quantization.choice import choose_format
 from forerun.quantization.formats import QUANTIZATIONS
@@ -98,11 +98,11 @@ def _tensors(model: Model, format_name: str) -> list[_Tensor]:
     for part in model.graph.weights:
         format = format_name if len(part.shape) == 2 else "float32"
         if format in QUANTIZATIONS:
-            columns, is_head = part.shape[1], part == model.graph.weights[-1]
+            columns, is_head = part.shape[1], part == model.graph.head
             format = choose_format("float32", "auto", format, columns, is_head).name
             if columns % TYPES[NUMBERS[format]].unit_values:
                 format, unblocked = "float16", unblocked + 1
-        whole = Weight(part.name, part.stored_shape, less_one=part.less_one)
+        whole = Weight(part.name, part.stored_shape, zero_centered=part.zero_centered)
         tensors[whole] = _Tensor(whole, format)
     if unblocked:
         logging.getLogger("forerun").warning(
@@ -123,7 +123,7 @@ def _pieces(
     weight, encode = tensor.weight, partial(write_rows, tensor.format)
     pieces = converted(model.checkpoint, weight, tensor.format, encode, executor)
     rows = naming.stored_rows(
-        architecture, weight.name, weight.shape[0], model.graph.cache.head_dim
+        architecture, weight.name, weight.shape[0], model.graph.caches[0].head_dim
     )
     if (np.diff(rows) == 1).all():
         return pieces

@@ -8,12 +8,18 @@ import numpy as np
 from forerun.checkpoints.gguf import naming
 from forerun.checkpoints.gguf.config import config_of
 from forerun.errors import ModelError
-from forerun.graph.ops import Angles, Attention, Graph, Op, RmsNorm
+from forerun.graph.graph import Graph
+from forerun.graph.op import Op
+from forerun.graph.ops.attention import Attend, StoreKv
+from forerun.graph.ops.norm import RmsNorm
+from forerun.graph.ops.rope import RopeCosSin
 from forerun.models import family_of, gemma3
 from forerun.models.blocks import FULL, SLIDING
 from forerun.models.rope import SCALINGS, Rotary
 from forerun.runner.model import Model
-from forerun.settings import Settings
+from forerun.settings import ModelConfig
+
+PART_NAMES = {RopeCosSin: "RoPE", Attend: "Attention", StoreKv: "Attention"}
 
 
 class Description(NamedTuple):
@@ -24,7 +30,8 @@ class Description(NamedTuple):
 
 def describe(model: Model) -> Description:
     """Raises if a reader of the result would run another model."""
-    config, (layers, kv_heads, head_dim) = model.config, model.graph.cache
+    config, caches = model.config, model.graph.caches
+    layers, (_, kv_heads, head_dim, _) = len(caches), caches[0]
     name, architecture = next(
         entry
         for entry in naming.ARCHITECTURES.items()
@@ -45,7 +52,7 @@ def describe(model: Model) -> Description:
         ),
     }
     own |= {key: config.number(theirs, 1) for key, theirs in architecture.numbers.items()}
-    windows = [op.window for op in model.graph.ops if isinstance(op, Attention)]
+    windows = [cache.window for cache in caches]
     usual = [(layer + 1) % 6 > 0 or name != "gemma3" for layer in range(layers)]
     if any(windows):
         own["attention.sliding_window"] = max(windows)
@@ -98,13 +105,13 @@ def _require_same_model(model: Model, description: Description) -> None:
     name, source = description.architecture, str(model.checkpoint.path)
     weights = [weight.name for weight in model.graph.weights]
     tensors = [naming.tensor_name(naming.ARCHITECTURES[name], each) for each in weights]
-    metadata = Settings(description.metadata | {"general.architecture": name}, source)
+    metadata = ModelConfig(description.metadata | {"general.architecture": name}, source)
     config = config_of(metadata, tensors, model.vocabulary, description.divisors)
     family = family_of(config)
     again: Graph = family.definition.build(family.settings(config), weights)
     for ours, theirs in zip(model.graph.ops, again.ops, strict=False):
         if field := _first_difference(ours, theirs):
-            part = "RoPE" if isinstance(ours, Angles) else type(ours).__name__
+            part = PART_NAMES.get(type(ours), type(ours).__name__)
             raise ModelError(f"{source}: GGUF's {name} cannot hold this model's {part} {field}")
 
 
@@ -115,7 +122,7 @@ def _first_difference(ours: Op, theirs: Op) -> str | None:
         if isinstance(value, Op | dict) or value == other:
             continue
         if (
-            isinstance(ours, Angles)
+            isinstance(ours, RopeCosSin)
             and not ours.long_frequencies
             and field.startswith(("long", "short"))
         ):

@@ -16,7 +16,7 @@ from forerun.checkpoints.gguf.origin import (
 )
 from forerun.errors import ModelError
 from forerun.runner.model import Model
-from forerun.settings import Settings
+from forerun.settings import ModelConfig
 from forerun.text.from_gguf import PHI3_NAME, ROLE_KEYS, TEMPLATE_KEY
 from forerun.text.from_sentencepiece import MODEL_FILE, read_model
 from forerun.text.splitting import SPLITTINGS
@@ -55,7 +55,7 @@ def _name(name: str, tokenizer: Tokenizer, tokens: list[str]) -> str:
     return PHI3_NAME.sub("Phi 3", name)
 
 
-def _copied(metadata: Settings, size: int) -> dict[str, Any]:
+def _copied(metadata: ModelConfig, size: int) -> dict[str, Any]:
     stored, prefix = metadata.values, "tokenizer.ggml."
     own = {
         key.removeprefix(prefix): value for key, value in stored.items() if key.startswith(prefix)

@@ -3,10 +3,10 @@
 from collections.abc import Mapping
 from itertools import pairwise
 
-from forerun.graph.lowering import Listing
-from forerun.graph.ops import CacheShape, Weight
-from forerun.graph.planner import BAND_ROWS, Range
-from forerun.layout import ABSENT, PANEL_CHANNELS, STREAMS, Instruction, Opcode
+from forerun.graph.lowering import LoweredGraph
+from forerun.graph.planner import BAND_ROWS
+from forerun.graph.weights import Range, Weight
+from forerun.layout import ABSENT, ACCESS_OF, PANEL_CHANNELS, STREAMS, Columns, Instruction, Opcode
 from forerun.quantization.formats import Format, panel_bytes
 
 # Each run of weights that a task streams is long enough for the hardware's prefetcher.
@@ -14,7 +14,7 @@ STREAM_BYTES = 64 << 10
 
 
 def _share_out(total: int, parts: int, unit: int = 1) -> list[Range]:
-    """Up to `parts` nearly equal ranges that begin at multiples of `unit`."""
+    """Returns up to `parts` nearly equal ranges that begin at multiples of `unit`."""
     units = -(-total // unit)
     parts = min(parts, units)
     return list(pairwise(min(units * part // parts * unit, total) for part in range(parts + 1)))
@@ -23,13 +23,12 @@ def _share_out(total: int, parts: int, unit: int = 1) -> list[Range]:
 class CpuTiler:
     def __init__(
         self,
-        listing: Listing,
-        cache: CacheShape,
+        lowered: LoweredGraph,
         formats: Mapping[Weight, Format],
         rows: int,
         workers: int,
     ) -> None:
-        self._operands, self._cache, self._formats = listing.operands, cache, formats
+        self._operands, self._caches, self._formats = lowered.operands, lowered.caches, formats
         self._bands, self._workers = -(-rows // BAND_ROWS), workers
         self._is_streaming = rows <= 4  # bound by memory, not by arithmetic
 
@@ -48,10 +47,9 @@ class CpuTiler:
             if rounds < 4:  # Too few to even out: whole groups would leave a worker idle.
                 return _share_out(channels, max(rounds, 1) * self._workers, PANEL_CHANNELS)
             return _share_out(channels, rounds * self._workers, side_by_side * PANEL_CHANNELS)
-        if op.opcode == Opcode.ATTEND:
-            return _share_out(self._cache.heads, 4 * self._workers)
-        if op.opcode == Opcode.STORE_KV:
-            return _share_out(self._cache.heads, self._workers)
+        if (access := ACCESS_OF[op.opcode]).columns == Columns.KV_HEADS:
+            parts = (4 if access.reads_cache else 1) * self._workers  # Reading is the uneven part.
+            return _share_out(self._caches[op.cache].heads, parts)
         return [(0, 0)]
 
     def rows(self, op: Instruction, band_rows: int, column_tiles: int) -> int:
@@ -62,4 +60,4 @@ class CpuTiler:
             # Rows of one sequence share a pass over its cache; those of different ones are uneven.
             row_tiles = -(-4 * self._workers // (column_tiles * self._bands))
             return max(1, min(24, band_rows // row_tiles))
-        return max(4, band_rows // row_tiles)  # Four staged rows fill whole cache lines.
+        return max(4, band_rows // row_tiles)  # Four packed rows fill whole cache lines.

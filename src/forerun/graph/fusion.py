@@ -2,127 +2,88 @@
 
 from collections import Counter
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
-from forerun.graph.ops import (
-    Activate,
-    Add,
-    Attention,
-    Graph,
-    Linear,
-    Multiply,
-    Op,
-    RmsNorm,
-    Rope,
-    Scale,
-    Select,
-    Weight,
-)
-from forerun.layout import Activation, Encoding
+from forerun.graph.graph import Graph
+from forerun.graph.op import Op
+from forerun.graph.ops.attention import Attend, StoreKv
+from forerun.graph.ops.elementwise import Activate, Add, Multiply, Scale
+from forerun.graph.ops.linear import FusedLinear, Linear, PackActivations
+from forerun.graph.ops.norm import RmsNorm
+from forerun.graph.ops.rope import Rope
+from forerun.graph.ops.rows import Select
+from forerun.graph.weights import Weight
+from forerun.layout import Encoding
 from forerun.quantization.formats import Format
 
 
-@dataclass(eq=False)
-class Stage(Op):
-    """`x`, normed if there are gains, in the form that a product reads."""
-
-    x: Op
-    encoding: Encoding
-    zero_point: int
-    gains: Weight | None = None
-    epsilon: float = 0.0
-
-
-@dataclass(eq=False)
-class Product(Op):
-    """factor * activation(gate @ x) * (weight @ x + bias) + residual"""
-
-    x: Op
-    weight: Weight
-    bias: Weight | None = None
-    gate: Weight | None = None
-    activation: Activation | None = None
-    factor: float = 1
-    residual: Op | None = None
-    gains: Weight | None = None  # It norms `x` itself, where that is not staged.
-    epsilon: float = 0.0
-
-    def result_width(self) -> int:
-        return self.weight.shape[0]
-
-
-@dataclass(eq=False)
-class RotaryAttention(Attention):
-    """Rotates its queries and keys as it reads them."""
-
-    angles: Op | None = None
-
-
 def select_early(graph: Graph) -> Graph:
-    """Moves Select up to the last attention: past it, rows that give no result are of no use."""
-    attention = [index for index, op in enumerate(graph.ops) if isinstance(op, Attention)]
-    if not attention:
-        return graph
-    # What comes after it in this order feeds no other attention, and so works row by row.
-    late = set(graph.ops[attention[-1] + 1 :])
+    """Moves each Select up past the ops whose other rows nothing reads, to spare those rows."""
+    whole = {op for op in graph.outputs.values() if not op.selected}  # They need every token's row.
+    for op in reversed(graph.ops):
+        if not isinstance(op, Select) and (op.needs_every_token() or op in whole):
+            whole.update([op, *op.inputs().values()])
     selections: dict[Op, Op] = {}
 
     def selected(op: Op) -> Op:
         return op if op.selected else selections.setdefault(op, Select(op))
 
     def rule(original: Op, op: Op) -> Op:
-        if original not in late or not op.inputs():
+        if original in whole:
             return op
-        if isinstance(op, Select):
-            return selected(op.x)
-        return replace(op, **{name: selected(x) for name, x in op.inputs().items()})  # type: ignore[arg-type]
+        return selected(op.x) if isinstance(op, Select) else op.with_inputs(selected)
 
     return graph.rewritten(rule)
 
 
-def stage_products(graph: Graph, formats: Mapping[Weight, Format]) -> Graph:
-    """Splits each Linear into Stage and Product. Those of one input (Q, K, V) share the Stage."""
-    stages: dict[tuple[Op, Encoding, int], Stage] = {}
+def pack_activations(graph: Graph, formats: Mapping[Weight, Format]) -> Graph:
+    """Splits each Linear into PackActivations and FusedLinear. Q, K and V share the first."""
+    packs: dict[tuple[Op, Encoding, int], PackActivations] = {}
 
     def rule(_: Op, op: Op) -> Op:
         if not isinstance(op, Linear):
             return op
-        key = (op.x, *formats[op.weight].staging)
-        if key not in stages:
-            stages[key] = Stage(*key)
-        return Product(stages[key], op.weight, op.bias)
+        key = (op.x, *formats[op.weight].packing)
+        if key not in packs:
+            packs[key] = PackActivations(*key)
+        return FusedLinear(packs[key], op.weight, op.bias)
 
     return graph.rewritten(rule)
 
 
 def fuse(graph: Graph, formats: Mapping[Weight, Format]) -> Graph:
-    """Takes a staged graph. A product is merged only into its sole reader, so none runs twice."""
+    """Merges small ops into their neighbours, in a graph whose activations are packed.
+
+    A product is merged only into its sole reader, so that none runs twice.
+    """
     readers = Counter(source for op in graph.ops for source in op.inputs().values())
-    readers.update(graph.states)
+    readers.update(graph.outputs.values())
     shared: set[Op] = set()
 
-    def is_open_product(op: Op) -> bool:
-        return isinstance(op, Product) and op.residual is None and op not in shared
+    def is_open(product: FusedLinear) -> bool:
+        return product.residual is None and product not in shared
 
-    def are_twins(gate: Product, up: Product) -> bool:
+    def are_twins(gate: FusedLinear, up: FusedLinear) -> bool:
         alike = gate.x is up.x and formats[gate.weight] == formats[up.weight]
-        return alike and is_open_product(gate) and is_open_product(up)
+        return alike and is_open(gate) and is_open(up)
 
     def fused(op: Op) -> Op:
         match op:
-            case Stage(x=RmsNorm() as norm) if norm.gains.shape == (norm.width,) and not norm.bias:
-                return replace(op, x=norm.x, gains=norm.gains, epsilon=norm.epsilon)
+            case PackActivations(x=RmsNorm(bias=None) as norm) if norm.weight.shape[0] == op.width:
+                return replace(op, x=norm.x, norm_weight=norm.weight, epsilon=norm.epsilon)
             case Multiply(
-                x=Activate(x=Product(bias=None, gate=None, factor=1) as gate) as activated,
-                y=Product(gate=None, factor=1) as up,
+                x=Activate(x=FusedLinear(bias=None, gate=None, factor=1) as gate) as activated,
+                y=FusedLinear(gate=None, factor=1) as up,
             ) if activated not in shared and are_twins(gate, up):
                 return replace(up, gate=gate.weight, activation=activated.activation)
-            case Scale(x=Product(factor=1) as product) if is_open_product(product):
+            case Scale(x=FusedLinear(factor=1) as product) if is_open(product):
                 return replace(product, factor=op.factor)
-            case Add(y=Product() as product) if is_open_product(product):
+            case Add(y=FusedLinear() as product) if is_open(product):
                 return replace(product, residual=op.x)
-            case Attention(queries=Rope() as q, keys=Rope() as k) if q.angles is k.angles:
-                return RotaryAttention(q.x, k.x, op.values, op.layer, op.scale, op.window, q.angles)
+            case StoreKv(keys=Rope() as rope, angles=None) if rope.head_dim == op.cache.head_dim:
+                return replace(op, keys=rope.x, angles=rope.angles)
+            case Attend(queries=Rope() as rope, angles=None) if rope.head_dim == op.cache.head_dim:
+                return replace(op, queries=rope.x, angles=rope.angles)
         return op
 
     def rule(original: Op, op: Op) -> Op:
@@ -134,13 +95,13 @@ def fuse(graph: Graph, formats: Mapping[Weight, Format]) -> Graph:
     return graph.rewritten(rule)
 
 
-def unstage(graph: Graph) -> Graph:
-    """For a GPU, where one more event costs more than each product norming its own input."""
+def inline_packing(graph: Graph) -> Graph:
+    """Has each product norm its own input. On a GPU that costs less than one more event."""
 
     def rule(_: Op, op: Op) -> Op:
         match op:
-            case Product(x=Stage() as stage):
-                return replace(op, x=stage.x, gains=stage.gains, epsilon=stage.epsilon)
+            case FusedLinear(x=PackActivations() as pack):
+                return replace(op, x=pack.x, norm_weight=pack.norm_weight, epsilon=pack.epsilon)
         return op
 
     return graph.rewritten(rule)

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from forerun.graph.lowering import Operand
-from forerun.graph.ops import CacheShape, Weight
+from forerun.graph.caches import KvCache
+from forerun.graph.weights import Operand, Weight
 from forerun.layout import ABSENT, Buffer, Encoding, Instruction, Opcode, Task
 
 
@@ -14,16 +14,15 @@ from forerun.layout import ABSENT, Buffer, Encoding, Instruction, Opcode, Task
 class Plan:
     rows: int  # the most that a step may have
     scratch_bytes: int
-    cache: CacheShape
+    caches: list[KvCache]
     operands: list[Operand]
     buffers: list[Buffer]
     instructions: list[Instruction]
     tasks: list[Task]  # in the order in which workers claim them
     waits: list[int]
     event_sizes: list[int]  # an event is complete once this many tasks have signalled it
-    logits: int  # its buffer
-    states: list[int]  # the buffers of further results
-    inputs: list[int]  # those that are filled before the step
+    inputs: dict[str, int]  # the buffers that are filled before the step
+    outputs: dict[str, int]
 
     def waits_of(self, task: Task) -> list[int]:
         return self.waits[task.wait_begin : task.wait_end]
@@ -32,7 +31,7 @@ class Plan:
         return {
             "rows": self.rows,
             "scratch_bytes": self.scratch_bytes,
-            "cache": self.cache._asdict(),
+            "caches": [cache._asdict() for cache in self.caches],
             "weights": [
                 operand._asdict() if isinstance(operand, Weight) else {"values": operand}
                 for operand in self.operands
@@ -43,7 +42,7 @@ class Plan:
             ],
             "instructions": [
                 {name: value for name, value in op._asdict().items() if value != ABSENT}
-                | {"opcode": Opcode(op.opcode).name}
+                | {"opcode": list(Opcode)[op.opcode].name}
                 for op in self.instructions
             ],
             "tasks": [
@@ -57,14 +56,15 @@ class Plan:
                 for task in self.tasks
             ],
             "event_sizes": self.event_sizes,
-            "logits": self.logits,
-            "states": self.states,
             "inputs": self.inputs,
+            "outputs": self.outputs,
         }
 
 
 def pack_records(records: Sequence[NamedTuple]) -> bytes:
-    """The bytes of an array of the C++ struct that layout.py generates for these records."""
+    """Returns the bytes of an array of the C++ struct that layout.py gives these records."""
+    if not records:
+        return b""
     kinds = type(records[0]).__annotations__.values()
     layout = struct.Struct("=" + "".join("d" if kind is float else "q" for kind in kinds))
     return b"".join([layout.pack(*record) for record in records])

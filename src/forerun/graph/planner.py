@@ -4,21 +4,20 @@ from collections import defaultdict
 from collections.abc import Iterator
 from typing import Protocol
 
-from forerun.graph.lowering import Listing
-from forerun.graph.ops import CacheShape
+from forerun.graph.lowering import LoweredGraph
 from forerun.graph.plan import Plan
-from forerun.layout import ABSENT, Instruction, Opcode, Task
+from forerun.graph.weights import Range
+from forerun.layout import ABSENT, ACCESS_OF, Instruction, Task
 
 # The tasks of one instruction on one band of rows share an event. Bands meet only in attention,
 # so a worker can go on to the next instruction while others finish a later band.
 BAND_ROWS = 64
 
-Range = tuple[int, int]
-Region = tuple[str, int, int]  # ("scratch", a buffer's offset, band) or ("cache", layer, band)
+Region = tuple[str, int, int]  # ("scratch", a buffer's offset, band) or ("cache", its index, band)
 
 
 def row_bucket(rows: int) -> int:
-    """The size of the plan that runs `rows` rows. Unused rows cost almost nothing."""
+    """Returns the size of the plan that runs `rows` rows. Unused rows cost almost nothing."""
     bucket = 1
     while bucket < rows:
         bucket *= 4 if bucket < BAND_ROWS else 2
@@ -26,26 +25,26 @@ def row_bucket(rows: int) -> int:
 
 
 class Tiler(Protocol):
-    """Tiles span rows and output columns only, so no choice here can change a sum."""
+    """Chooses the tiles of a backend. They span only rows and output columns, so change no sum."""
 
     def columns(self, op: Instruction) -> list[Range]: ...
 
     def rows(self, op: Instruction, band_rows: int, column_tiles: int) -> int: ...
 
 
-def build_plan(listing: Listing, cache: CacheShape, rows: int, tiler: Tiler) -> Plan:
+def build_plan(lowered: LoweredGraph, rows: int, tiler: Tiler) -> Plan:
     bands = cut(0, rows, BAND_ROWS)
     order = _Order()
     tasks: list[Task] = []
     waits: list[int] = []
     event_sizes: list[int] = []
-    for index, op in enumerate(listing.instructions):
+    for index, op in enumerate(lowered.instructions):
         columns = tiler.columns(op)
         row_tiles = []  # (rows, event, its waits)
         for band, (begin, end) in enumerate(bands):
             event, wait_begin = len(event_sizes), len(waits)
-            waits += order.add(event, *_regions(listing, op, band, len(bands)))
-            is_whole = op.opcode == Opcode.ALL_REDUCE  # Ranks may differ in their workers.
+            waits += order.add(event, *_regions(lowered, op, band, len(bands)))
+            is_whole = ACCESS_OF[op.opcode].is_collective  # Ranks may differ in their workers.
             size = BAND_ROWS if is_whole else tiler.rows(op, end - begin, len(columns))
             tiles = cut(begin, end, size)
             row_tiles += [(tile, event, (wait_begin, len(waits))) for tile in tiles]
@@ -58,17 +57,16 @@ def build_plan(listing: Listing, cache: CacheShape, rows: int, tiler: Tiler) -> 
         ]
     return Plan(
         rows=rows,
-        scratch_bytes=rows * listing.row_bytes,
-        cache=cache,
-        operands=listing.operands,
-        buffers=[buffer._replace(offset=buffer.offset * rows) for buffer in listing.buffers],
-        instructions=listing.instructions,
+        scratch_bytes=rows * lowered.row_bytes,
+        caches=lowered.caches,
+        operands=lowered.operands,
+        buffers=[buffer._replace(offset=buffer.offset * rows) for buffer in lowered.buffers],
+        instructions=lowered.instructions,
         tasks=tasks,
         waits=waits,
         event_sizes=event_sizes,
-        logits=listing.logits,
-        states=listing.states,
-        inputs=listing.inputs,
+        inputs=lowered.inputs,
+        outputs=lowered.outputs,
     )
 
 
@@ -77,22 +75,25 @@ def cut(begin: int, end: int, size: int) -> list[Range]:
 
 
 def _regions(
-    listing: Listing, op: Instruction, band: int, bands: int
+    lowered: LoweredGraph, op: Instruction, band: int, bands: int
 ) -> tuple[list[Region], list[Region]]:
-    """What one band of an instruction reads and writes. Buffers in one place share a region."""
+    """Returns what one band of an instruction reads and writes. A region is a place, which several
+    buffers may share.
+    """
 
     def scratch(buffer: int, band: int) -> Region:
-        return "scratch", listing.buffers[buffer].offset, band
+        return "scratch", lowered.buffers[buffer].offset, band
 
     sources = [buffer for buffer in (op.input, op.second, op.angles) if buffer != ABSENT]
-    read_bands = range(bands) if op.opcode == Opcode.SELECT else [band]
+    access = ACCESS_OF[op.opcode]
+    read_bands = range(bands) if access.reads_all_rows else [band]
     reads = [scratch(buffer, each) for buffer in sources for each in read_bands]
     writes = [] if op.output == ABSENT else [scratch(op.output, band)]
-    if op.opcode == Opcode.ATTEND:
-        reads += [("cache", op.layer, each) for each in range(bands)]
-    if op.opcode == Opcode.STORE_KV:
-        writes.append(("cache", op.layer, band))
-    if op.opcode == Opcode.ALL_REDUCE:  # All ranks must come to these in one order.
+    if access.reads_cache:
+        reads += [("cache", op.cache, each) for each in range(bands)]
+    if access.writes_cache:
+        writes.append(("cache", op.cache, band))
+    if access.is_collective:
         writes.append(("ranks", 0, 0))
     return reads, writes
 

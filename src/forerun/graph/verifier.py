@@ -13,7 +13,16 @@ import numpy as np
 
 from forerun.files import replacing
 from forerun.graph.plan import Plan
-from forerun.layout import ABSENT, TILE_ROWS, Encoding, Instruction, Opcode, Task
+from forerun.layout import (
+    ABSENT,
+    ACCESS_OF,
+    TILE_ROWS,
+    Columns,
+    Encoding,
+    Instruction,
+    Opcode,
+    Task,
+)
 
 ALL_COLUMNS = 1 << 30
 
@@ -25,7 +34,7 @@ class PlanError(Exception):
 class _Access(NamedTuple):
     task: int
     writes: int
-    value: int  # a buffer, or -1 - layer for the cache
+    value: int  # a buffer, or -1 - index for a cache
     row_begin: int
     row_end: int
     column_begin: int
@@ -35,13 +44,14 @@ class _Access(NamedTuple):
 
 
 def verify(plan: Plan) -> None:
+    _check_declarations(plan)
     _check_values(plan)
     _check_tiling(plan)
     _check_races(plan, _completed_events(plan))
 
 
 def dump(plan: Plan, folder: Path) -> None:
-    """Verifies it, and writes it as JSON."""
+    """Verifies a plan, and writes it as JSON."""
     verify(plan)
     folder.mkdir(parents=True, exist_ok=True)
     with replacing(folder / f"plan-{plan.rows}-rows.json") as file:
@@ -52,10 +62,19 @@ def _sources(op: Instruction) -> list[int]:
     return [buffer for buffer in (op.input, op.second, op.angles) if buffer != ABSENT]
 
 
+def _check_declarations(plan: Plan) -> None:
+    """Checks that an instruction names a cache if, and only if, its opcode declares the use."""
+    for op in plan.instructions:
+        access = ACCESS_OF[op.opcode]
+        if (op.cache != ABSENT) != (access.reads_cache or access.writes_cache):
+            name = list(Opcode)[op.opcode].name
+            raise PlanError(f"{name} does not use a cache as layout.py declares")
+
+
 def _check_values(plan: Plan) -> None:
-    """In instruction order, each buffer is written before it is read, and not overwritten."""
+    """Checks that each buffer is written before it is read, and not overwritten."""
     extents = [(each.offset, each.offset + plan.rows * each.stride) for each in plan.buffers]
-    intact = set(plan.inputs)
+    intact = set(plan.inputs.values())
     for index, op in enumerate(plan.instructions):
         if op.output != ABSENT:
             begin, end = extents[op.output]
@@ -69,24 +88,26 @@ def _check_values(plan: Plan) -> None:
                 raise PlanError(f"instruction {index} reads buffer {buffer}, which is not intact")
         if op.output != ABSENT:
             intact.add(op.output)
-    if not intact >= {plan.logits, *plan.states}:
+    if not intact >= set(plan.outputs.values()):
         raise PlanError("the results are not intact at the end")
 
 
 def _columns(plan: Plan, op: Instruction) -> int:
-    if op.opcode == Opcode.LINEAR:
+    kind = ACCESS_OF[op.opcode].columns
+    if kind == Columns.CHANNELS:
         return plan.buffers[op.output].width
-    return plan.cache.heads if op.opcode in (Opcode.STORE_KV, Opcode.ATTEND) else 0
+    return plan.caches[op.cache].heads if kind == Columns.KV_HEADS else 0
 
 
 def _check_tiling(plan: Plan) -> None:
-    """Each instruction's tasks cover it exactly once, and come before the next one's readers."""
+    """Checks that each instruction's tasks cover it exactly once."""
     tiles: defaultdict[int, list[Task]] = defaultdict(list)
     for task in plan.tasks:
         tiles[task.instruction].append(task)
     for index, op in enumerate(plan.instructions):
         columns = _columns(plan, op)
-        if op.opcode == Opcode.ARGMAX and any(task.column_end for task in tiles[index]):
+        is_cut = any(task.column_end for task in tiles[index])
+        if ACCESS_OF[op.opcode].columns == Columns.TOKENS and is_cut:
             columns = plan.buffers[op.input].width
         # Rectangles tile another exactly if their corners, signed in turn, add up to its corners.
         corners: Counter[tuple[int, int]] = Counter()
@@ -102,7 +123,7 @@ def _check_tiling(plan: Plan) -> None:
 
 
 def _completed_events(plan: Plan) -> list[int]:
-    """For each task, a bit for each event that is certain to be complete when it starts."""
+    """Returns, for each task, a bit for each event that is sure to be complete at its start."""
     missing = list(plan.event_sizes)
     implied = [1 << event for event in range(len(missing))]
     completed = []
@@ -123,6 +144,7 @@ def _completed_events(plan: Plan) -> list[int]:
 def _accesses(plan: Plan, index: int) -> Iterator[_Access]:
     task = plan.tasks[index]
     op = plan.instructions[task.instruction]
+    access = ACCESS_OF[op.opcode]
     rows, heads = (task.row_begin, task.row_end), (task.column_begin, task.column_end)
 
     def scratch(value: int, writes: bool, rows: tuple[int, int], left: int, right: int) -> _Access:
@@ -133,20 +155,20 @@ def _accesses(plan: Plan, index: int) -> Iterator[_Access]:
         return _Access(index, writes, value, *rows, left, right, *extent)
 
     for buffer in _sources(op):
-        read_rows = (0, plan.rows) if op.opcode == Opcode.SELECT else rows
+        read_rows = (0, plan.rows) if access.reads_all_rows else rows
         yield scratch(buffer, False, read_rows, 0, ALL_COLUMNS)
     if op.output != ABSENT:
         yield scratch(op.output, True, rows, *(heads if _columns(plan, op) else (0, ALL_COLUMNS)))
-    if op.opcode == Opcode.STORE_KV:
-        yield _Access(index, True, -1 - op.layer, *rows, *heads, 0, 0)
-    if op.opcode == Opcode.ALL_REDUCE:  # Any two of these race.
-        yield _Access(index, True, -1 - plan.cache.layers, 0, 1, 0, 1, 0, 0)
-    if op.opcode == Opcode.ATTEND:
-        yield _Access(index, False, -1 - op.layer, 0, plan.rows, *heads, 0, 0)
+    if access.writes_cache:
+        yield _Access(index, True, -1 - op.cache, *rows, *heads, 0, 0)
+    if access.is_collective:  # Any two of these race.
+        yield _Access(index, True, -1 - len(plan.caches), 0, 1, 0, 1, 0, 0)
+    if access.reads_cache:
+        yield _Access(index, False, -1 - op.cache, 0, plan.rows, *heads, 0, 0)
 
 
 def _check_races(plan: Plan, completed: list[int]) -> None:
-    """Of two accesses that overlap, one a write, the earlier instruction's is complete first."""
+    """Checks that of two overlapping accesses, one a write, the earlier is complete first."""
     by_instruction = sorted(range(len(plan.tasks)), key=lambda index: plan.tasks[index].instruction)
     accesses = [access for index in by_instruction for access in _accesses(plan, index)]
     table = np.array(accesses).T

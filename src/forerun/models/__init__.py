@@ -3,9 +3,9 @@
 from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple, Protocol
 
-from forerun.graph.ops import Graph
+from forerun.graph.graph import Graph
 from forerun.models import gemma3, granite, llama, mistral, phi3, qwen2, qwen3
-from forerun.settings import Settings
+from forerun.settings import ModelConfig
 
 
 class Definition(Protocol):
@@ -15,7 +15,7 @@ class Definition(Protocol):
     def DEFAULTS(self) -> Mapping[str, Any]:
         """What transformers takes for keys that a config leaves out, where it is not the usual."""
 
-    def build(self, config: Settings, tensors: Collection[str]) -> Graph: ...
+    def build(self, config: ModelConfig, tensors: Collection[str]) -> Graph: ...
 
 
 class Family(NamedTuple):
@@ -23,13 +23,13 @@ class Family(NamedTuple):
     model_type: str
     definition: Definition
 
-    def settings(self, config: Settings) -> Settings:
+    def settings(self, config: ModelConfig) -> ModelConfig:
         """Those of the text model, with the defaults filled in."""
         text = config.section("text_config").values
         values = {**self.definition.DEFAULTS, **config.values, **text}
         if config.get("eos_token_id") is not None:
             values["eos_token_id"] = config.get("eos_token_id")
-        return Settings(values, config.source)
+        return ModelConfig(values, config.source)
 
 
 FAMILIES = [
@@ -44,7 +44,7 @@ FAMILIES = [
 ]
 
 
-def family_of(config: Settings) -> Family:
+def family_of(config: ModelConfig) -> Family:
     if config.get("quantization_config"):
         method = config.section("quantization_config").get("quant_method", "an unnamed method")
         raise config.error(

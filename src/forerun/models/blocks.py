@@ -5,24 +5,18 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 
-from forerun.graph.ops import (
-    Activate,
-    Add,
-    Attention,
-    CacheShape,
-    Embed,
-    Graph,
-    Linear,
-    Multiply,
-    Op,
-    RmsNorm,
-    Rope,
-    Scale,
-    Select,
-    Weight,
-)
+from forerun.graph.caches import KvCache
+from forerun.graph.graph import HIDDEN_STATE, LOGITS, Graph
+from forerun.graph.op import Op
+from forerun.graph.ops.attention import Attend, StoreKv
+from forerun.graph.ops.elementwise import Activate, Add, Multiply, Scale
+from forerun.graph.ops.linear import Linear
+from forerun.graph.ops.norm import RmsNorm
+from forerun.graph.ops.rope import Rope
+from forerun.graph.ops.rows import Embed, Select
+from forerun.graph.weights import Weight
 from forerun.layout import MAX_HEAD_DIM, Activation
-from forerun.settings import Settings
+from forerun.settings import ModelConfig
 
 ACTIVATIONS = {
     "silu": Activation.SILU,
@@ -49,13 +43,15 @@ UNSUPPORTED = (
 SLIDING, FULL = "sliding_attention", "full_attention"
 
 
-def linear(x: Op, name: str, channels: int, bias: bool = False) -> Op:
+def linear(
+    x: Op, name: str, channels: int, bias: bool = False, *, row_parallel: bool = False
+) -> Op:
     offsets = Weight(f"{name}.bias", (channels,)) if bias else None
-    return Linear(x, Weight(f"{name}.weight", (channels, x.width)), offsets)
+    return Linear(x, Weight(f"{name}.weight", (channels, x.width)), offsets, row_parallel)
 
 
 def stacked_linears(x: Op, name: str, channels: Sequence[int]) -> list[Op]:
-    """Several matrices that the checkpoint stores as one, each below the last."""
+    """Applies several matrices that the checkpoint stores as one, each below the last."""
     return [
         Linear(x, Weight(f"{name}.weight", (count, x.width), end - count, sum(channels)))
         for count, end in zip(channels, accumulate(channels), strict=True)
@@ -66,8 +62,8 @@ def scaled(x: Op, factor: float) -> Op:
     return x if factor == 1 else Scale(x, factor)
 
 
-def layer_windows(config: Settings, slides: Sequence[bool]) -> list[int]:
-    """Each layer's window, or 0. `slides` says which have one, unless `layer_types` does."""
+def layer_windows(config: ModelConfig, slides: Sequence[bool]) -> list[int]:
+    """Returns each layer's window, or 0. `slides` says which have one, unless the config does."""
     kinds = config.get("layer_types")
     if kinds is not None:
         if not isinstance(kinds, list) or len(kinds) != len(slides):
@@ -86,8 +82,10 @@ class Decoder:
     vocabulary: int
     width: int
     mlp_width: int
+    num_layers: int
     heads: int
-    cache: CacheShape
+    kv_heads: int
+    head_dim: int
     epsilon: float
     activation: Activation
     embedding_name: str
@@ -98,11 +96,11 @@ class Decoder:
     mlp_bias: bool = False
     norms_heads: bool = False  # each head's query and key, before they are rotated
     is_stacked: bool = False  # Q, K and V are one tensor, and gate and up another
-    gains_less_one: bool = False
+    zero_centered_norms: bool = False
 
     @classmethod
     def read(
-        cls, config: Settings, tensors: Collection[str], activation_key: str = "hidden_act"
+        cls, config: ModelConfig, tensors: Collection[str], activation_key: str = "hidden_act"
     ) -> "Decoder":
         config.refuse(UNSUPPORTED)
         width, heads = config.size("hidden_size"), config.size("num_attention_heads", most=4096)
@@ -117,8 +115,10 @@ class Decoder:
             vocabulary=config.size("vocab_size"),
             width=width,
             mlp_width=config.size("intermediate_size"),
+            num_layers=config.size("num_hidden_layers", most=4096),
             heads=heads,
-            cache=CacheShape(config.size("num_hidden_layers", most=4096), kv_heads, head_dim),
+            kv_heads=kv_heads,
+            head_dim=head_dim,
             epsilon=config.number("rms_norm_eps", 1e-6),
             activation=ACTIVATIONS[config.choice(activation_key, ACTIVATIONS, "silu")],
             embedding_name=head_name if tied and EMBEDDING not in tensors else EMBEDDING,
@@ -130,11 +130,13 @@ class Decoder:
         return Embed(Weight(self.embedding_name, (self.vocabulary, self.width)))
 
     def norm(self, x: Op, name: str, size: int | None = None) -> Op:
-        gains = Weight(f"{name}.weight", (size or x.width,), less_one=self.gains_less_one)
-        return RmsNorm(x, gains, self.epsilon)
+        weight = Weight(
+            f"{name}.weight", (size or x.width,), zero_centered=self.zero_centered_norms
+        )
+        return RmsNorm(x, weight, self.epsilon)
 
     def attention(self, x: Op, layer: int, angles: Op, window: int) -> Op:
-        name, (_, kv_heads, head_dim) = f"model.layers.{layer}.self_attn", self.cache
+        name, kv_heads, head_dim = f"model.layers.{layer}.self_attn", self.kv_heads, self.head_dim
         widths = [self.heads * head_dim, kv_heads * head_dim, kv_heads * head_dim]
         if self.is_stacked:
             queries, keys, values = stacked_linears(x, f"{name}.qkv_proj", widths)
@@ -146,9 +148,10 @@ class Decoder:
         if self.norms_heads:
             queries = self.norm(queries, f"{name}.q_norm", head_dim)
             keys = self.norm(keys, f"{name}.k_norm", head_dim)
-        queries, keys = Rope(queries, angles), Rope(keys, angles)
-        mixed = Attention(queries, keys, values, layer, self.attention_scale, window)
-        return linear(mixed, f"{name}.o_proj", self.width, self.output_bias)
+        queries, keys = Rope(queries, angles, head_dim), Rope(keys, angles, head_dim)
+        stored = StoreKv(keys, values, KvCache(layer, kv_heads, head_dim, window))
+        mixed = Attend(queries, stored, self.attention_scale)
+        return linear(mixed, f"{name}.o_proj", self.width, self.output_bias, row_parallel=True)
 
     def gated_mlp(self, x: Op, layer: int) -> Op:
         name = f"model.layers.{layer}.mlp"
@@ -158,13 +161,13 @@ class Decoder:
             gate = linear(x, f"{name}.gate_proj", self.mlp_width, self.mlp_bias)
             up = linear(x, f"{name}.up_proj", self.mlp_width, self.mlp_bias)
         gated = Multiply(Activate(gate, self.activation), up)
-        return linear(gated, f"{name}.down_proj", self.width, self.mlp_bias)
+        return linear(gated, f"{name}.down_proj", self.width, self.mlp_bias, row_parallel=True)
 
     def layers(
         self, x: Op, angles: Op, windows: Sequence[int] = (), residual_scale: float = 1
     ) -> Op:
-        """All of them, of the usual kind: a norm before attention, and one before the MLP."""
-        for layer in range(self.cache.layers):
+        """Applies the usual layers, which have a norm before attention and one before the MLP."""
+        for layer in range(self.num_layers):
             name = f"model.layers.{layer}"
             normed = self.norm(x, f"{name}.input_layernorm")
             attended = self.attention(normed, layer, angles, windows[layer] if windows else 0)
@@ -175,5 +178,7 @@ class Decoder:
 
     def head(self, x: Op, logit_scale: float = 1) -> Graph:
         hidden = self.norm(Select(x), "model.norm")
-        logits = Linear(hidden, Weight(self.head_name, (self.vocabulary, self.width)))
-        return Graph(scaled(logits, logit_scale), self.cache, (hidden,))
+        head = Weight(self.head_name, (self.vocabulary, self.width))
+        return Graph(
+            {LOGITS: scaled(Linear(hidden, head), logit_scale), HIDDEN_STATE: hidden}, head
+        )

@@ -4,10 +4,11 @@ import math
 from collections.abc import Collection
 from dataclasses import replace
 
-from forerun.graph.ops import Add, Graph
+from forerun.graph.graph import Graph
+from forerun.graph.ops.elementwise import Add
 from forerun.models.blocks import FULL, SLIDING, Decoder, layer_windows, scaled
 from forerun.models.rope import rotary_angles
-from forerun.settings import Settings
+from forerun.settings import ModelConfig
 
 # The multimodal checkpoints' configs leave out even sizes.
 DEFAULTS = {
@@ -28,15 +29,15 @@ DEFAULTS = {
 }
 
 
-def rope_settings(config: Settings, kind: str) -> Settings:
+def rope_settings(config: ModelConfig, kind: str) -> ModelConfig:
     """The config as the layers of one kind see it."""
     values = {**config.values, "rope_parameters": config.section("rope_parameters").get(kind)}
     if kind == SLIDING:
         values |= {"rope_scaling": None, "rope_theta": config.number("rope_local_base_freq", 1e4)}
-    return Settings(values, config.source)
+    return ModelConfig(values, config.source)
 
 
-def build(config: Settings, tensors: Collection[str]) -> Graph:
+def build(config: ModelConfig, tensors: Collection[str]) -> Graph:
     bias = config.flag("attention_bias", False)
     model = replace(
         Decoder.read(config, tensors, "hidden_activation"),
@@ -44,13 +45,13 @@ def build(config: Settings, tensors: Collection[str]) -> Graph:
         qkv_bias=bias,
         output_bias=bias,
         norms_heads=True,
-        gains_less_one=True,
+        zero_centered_norms=True,
     )
     local, wide = (
-        rotary_angles(rope_settings(config, kind), model.cache.head_dim) for kind in (SLIDING, FULL)
+        rotary_angles(rope_settings(config, kind), model.head_dim) for kind in (SLIDING, FULL)
     )
     period = config.size("sliding_window_pattern", 6)
-    slides = [(layer + 1) % period > 0 for layer in range(model.cache.layers)]
+    slides = [(layer + 1) % period > 0 for layer in range(model.num_layers)]
     config.size("sliding_window")  # Without one, local layers could not be told from the others.
     x = scaled(model.embed(), math.sqrt(model.width))
     for layer, window in enumerate(layer_windows(config, slides)):

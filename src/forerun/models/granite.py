@@ -3,19 +3,19 @@
 from collections.abc import Collection
 from dataclasses import replace
 
-from forerun.graph.ops import Graph
+from forerun.graph.graph import Graph
 from forerun.models import llama
 from forerun.models.blocks import scaled
 from forerun.models.rope import rotary_angles
-from forerun.settings import Settings
+from forerun.settings import ModelConfig
 
 DEFAULTS = llama.DEFAULTS
 
 
-def build(config: Settings, tensors: Collection[str]) -> Graph:
+def build(config: ModelConfig, tensors: Collection[str]) -> Graph:
     attention_scale = config.number("attention_multiplier", 1)
     model = replace(llama.decoder(config, tensors), attention_scale=attention_scale)
     x = scaled(model.embed(), config.number("embedding_multiplier", 1))
-    angles = rotary_angles(config, model.cache.head_dim)
+    angles = rotary_angles(config, model.head_dim)
     x = model.layers(x, angles, residual_scale=config.number("residual_multiplier", 1))
     return model.head(x, 1 / config.number("logits_scaling", 1))

@@ -3,21 +3,21 @@
 from collections.abc import Collection
 from dataclasses import replace
 
-from forerun.graph.ops import Graph
+from forerun.graph.graph import Graph
 from forerun.models.blocks import Decoder
 from forerun.models.rope import rotary_angles
-from forerun.settings import Settings
+from forerun.settings import ModelConfig
 
 DEFAULTS = {"max_position_embeddings": 2048}
 
 
-def decoder(config: Settings, tensors: Collection[str]) -> Decoder:
+def decoder(config: ModelConfig, tensors: Collection[str]) -> Decoder:
     bias, mlp_bias = config.flag("attention_bias", False), config.flag("mlp_bias", False)
     return replace(
         Decoder.read(config, tensors), qkv_bias=bias, output_bias=bias, mlp_bias=mlp_bias
     )
 
 
-def build(config: Settings, tensors: Collection[str]) -> Graph:
+def build(config: ModelConfig, tensors: Collection[str]) -> Graph:
     model = decoder(config, tensors)
-    return model.head(model.layers(model.embed(), rotary_angles(config, model.cache.head_dim)))
+    return model.head(model.layers(model.embed(), rotary_angles(config, model.head_dim)))

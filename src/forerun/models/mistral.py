@@ -2,16 +2,16 @@
 
 from collections.abc import Collection
 
-from forerun.graph.ops import Graph
+from forerun.graph.graph import Graph
 from forerun.models.blocks import Decoder, layer_windows
 from forerun.models.rope import rotary_angles
-from forerun.settings import Settings
+from forerun.settings import ModelConfig
 
 DEFAULTS = {"max_position_embeddings": 131072, "num_key_value_heads": 8, "sliding_window": 4096}
 
 
-def build(config: Settings, tensors: Collection[str]) -> Graph:
+def build(config: ModelConfig, tensors: Collection[str]) -> Graph:
     model = Decoder.read(config, tensors)
-    angles = rotary_angles(config, model.cache.head_dim)
-    windows = layer_windows(config, [True] * model.cache.layers)
+    angles = rotary_angles(config, model.head_dim)
+    windows = layer_windows(config, [True] * model.num_layers)
     return model.head(model.layers(model.embed(), angles, windows))

@@ -3,10 +3,10 @@
 from collections.abc import Collection
 from dataclasses import replace
 
-from forerun.graph.ops import Graph
+from forerun.graph.graph import Graph
 from forerun.models.blocks import Decoder, layer_windows
 from forerun.models.rope import rotary_angles
-from forerun.settings import Settings
+from forerun.settings import ModelConfig
 
 DEFAULTS = {
     "max_position_embeddings": 4096,
@@ -15,9 +15,9 @@ DEFAULTS = {
 }
 
 
-def build(config: Settings, tensors: Collection[str]) -> Graph:
+def build(config: ModelConfig, tensors: Collection[str]) -> Graph:
     config.refuse(["attention_bias", "mlp_bias", "lm_head_bias"])
     model = replace(Decoder.read(config, tensors), is_stacked=True)
-    angles = rotary_angles(config, model.cache.head_dim, may_be_partial=True)
-    windows = layer_windows(config, [True] * model.cache.layers)
+    angles = rotary_angles(config, model.head_dim, may_be_partial=True)
+    windows = layer_windows(config, [True] * model.num_layers)
     return model.head(model.layers(model.embed(), angles, windows))

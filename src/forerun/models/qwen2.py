@@ -3,22 +3,22 @@
 from collections.abc import Collection
 from dataclasses import replace
 
-from forerun.graph.ops import Graph
+from forerun.graph.graph import Graph
 from forerun.models.blocks import Decoder, layer_windows
 from forerun.models.rope import rotary_angles
-from forerun.settings import Settings
+from forerun.settings import ModelConfig
 
 DEFAULTS = {"max_position_embeddings": 32768, "sliding_window": 4096, "max_window_layers": 28}
 
 
-def graph_of(model: Decoder, config: Settings) -> Graph:
+def graph_of(model: Decoder, config: ModelConfig) -> Graph:
     windows = []
     if config.flag("use_sliding_window", False):
         first = config.size("max_window_layers", least=0)
-        windows = layer_windows(config, [layer >= first for layer in range(model.cache.layers)])
-    angles = rotary_angles(config, model.cache.head_dim)
+        windows = layer_windows(config, [layer >= first for layer in range(model.num_layers)])
+    angles = rotary_angles(config, model.head_dim)
     return model.head(model.layers(model.embed(), angles, windows))
 
 
-def build(config: Settings, tensors: Collection[str]) -> Graph:
+def build(config: ModelConfig, tensors: Collection[str]) -> Graph:
     return graph_of(replace(Decoder.read(config, tensors), qkv_bias=True), config)

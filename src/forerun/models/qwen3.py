@@ -3,12 +3,12 @@
 from collections.abc import Collection
 from dataclasses import replace
 
-from forerun.graph.ops import Graph
+from forerun.graph.graph import Graph
 from forerun.models import llama, qwen2
-from forerun.settings import Settings
+from forerun.settings import ModelConfig
 
 DEFAULTS = qwen2.DEFAULTS | {"head_dim": 128}
 
 
-def build(config: Settings, tensors: Collection[str]) -> Graph:
+def build(config: ModelConfig, tensors: Collection[str]) -> Graph:
     return qwen2.graph_of(replace(llama.decoder(config, tensors), norms_heads=True), config)

@@ -5,8 +5,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from decimal import Context, Decimal
 
-from forerun.graph.ops import Angles
-from forerun.settings import LARGEST_SIZE, Settings
+from forerun.graph.ops.rope import RopeCosSin
+from forerun.settings import LARGEST_SIZE, ModelConfig
 
 # Decimal's results are the same everywhere; the C library's pow() and log() vary in the last bit.
 _EXACT = Context(prec=24)
@@ -27,10 +27,10 @@ class Rotary:
     share: float  # of a head's features that turn
     trained: int  # the context before any scaling
     stretch: float  # the factor, or else the one that the two contexts imply
-    scaling: Settings
+    scaling: ModelConfig
 
     @classmethod
-    def read(cls, config: Settings) -> "Rotary":
+    def read(cls, config: ModelConfig) -> "Rotary":
         rope = config.section("rope_scaling" if config.get("rope_scaling") else "rope_parameters")
         rope.refuse(["mrope_section", "full_attention", "sliding_attention"])
         kind = rope.choice("rope_type" if rope.get("rope_type") else "type", SCALINGS, "default")
@@ -63,11 +63,11 @@ def _blend(rope: Rotary, frequency: float, kept: float) -> float:
     return frequency * (kept + (1 - kept) / rope.stretch)
 
 
-def _linear(rope: Rotary, frequencies: list[float]) -> Angles:
-    return Angles(tuple(frequency / rope.stretch for frequency in frequencies))
+def _linear(rope: Rotary, frequencies: list[float]) -> RopeCosSin:
+    return RopeCosSin(tuple(frequency / rope.stretch for frequency in frequencies))
 
 
-def _llama3(rope: Rotary, frequencies: list[float]) -> Angles:
+def _llama3(rope: Rotary, frequencies: list[float]) -> RopeCosSin:
     """Slow frequencies are divided by the factor, fast ones kept, and those between blended."""
     slow, fast = rope.scaling.number("low_freq_factor"), rope.scaling.number("high_freq_factor")
     if fast < slow:
@@ -75,10 +75,10 @@ def _llama3(rope: Rotary, frequencies: list[float]) -> Angles:
     kept = [
         (rope.trained * each / math.tau - slow) / max(fast - slow, 1e-9) for each in frequencies
     ]
-    return Angles(tuple(_blend(rope, *pair) for pair in zip(frequencies, kept, strict=True)))
+    return RopeCosSin(tuple(_blend(rope, *pair) for pair in zip(frequencies, kept, strict=True)))
 
 
-def _yarn(rope: Rotary, frequencies: list[float]) -> Angles:
+def _yarn(rope: Rotary, frequencies: list[float]) -> RopeCosSin:
     """Blends likewise, but by a pair's index, and makes the angles' cos and sin larger."""
     settings, pairs = rope.scaling, len(frequencies)
 
@@ -103,10 +103,10 @@ def _yarn(rope: Rotary, frequencies: list[float]) -> Angles:
         for pair, frequency in enumerate(frequencies)
     )
     amplitude = settings.number("attention_factor", amplitude) * settings.number("attn_factor", 1)
-    return Angles(tuple(blended), amplitude)
+    return RopeCosSin(tuple(blended), amplitude)
 
 
-def _longrope(rope: Rotary, frequencies: list[float]) -> Angles:
+def _longrope(rope: Rotary, frequencies: list[float]) -> RopeCosSin:
     """A divisor for each frequency, from one list within the trained context, or one past it."""
     rope.scaling.refuse(["short_mscale", "long_mscale"])
     short, long = (
@@ -114,11 +114,11 @@ def _longrope(rope: Rotary, frequencies: list[float]) -> Angles:
         for key in ("short_factor", "long_factor")
     )
     amplitude = math.sqrt(1 + _log(max(rope.stretch, 1)) / _log(max(rope.trained, 2)))
-    return Angles(short, rope.scaling.number("attention_factor", amplitude), long, rope.trained)
+    return RopeCosSin(short, rope.scaling.number("attention_factor", amplitude), long, rope.trained)
 
 
-SCALINGS: dict[str, Callable[[Rotary, list[float]], Angles]] = {
-    "default": lambda _, frequencies: Angles(tuple(frequencies)),
+SCALINGS: dict[str, Callable[[Rotary, list[float]], RopeCosSin]] = {
+    "default": lambda _, frequencies: RopeCosSin(tuple(frequencies)),
     "linear": _linear,
     "llama3": _llama3,
     "yarn": _yarn,
@@ -127,14 +127,14 @@ SCALINGS: dict[str, Callable[[Rotary, list[float]], Angles]] = {
 }
 
 
-def rotary_angles(config: Settings, head_dim: int, may_be_partial: bool = False) -> Angles:
+def rotary_angles(config: ModelConfig, head_dim: int, may_be_partial: bool = False) -> RopeCosSin:
     rope = Rotary.read(config)
     if rope.share != 1 and not may_be_partial:
         raise config.error(f"partial_rotary_factor={rope.share:g} is not supported in this family")
     return SCALINGS[rope.kind](rope, rope.frequencies(head_dim))
 
 
-def context_length(config: Settings) -> int:
+def context_length(config: ModelConfig) -> int:
     """As vLLM has it: linear scaling and YaRN stretch the context that the config states."""
     context = config.size("max_position_embeddings")
     if config.get("context_includes_scaling"):

@@ -7,25 +7,16 @@ and the next states. The first states are the target's hidden state and, for an 
 import math
 from dataclasses import dataclass
 
-from forerun.graph.ops import (
-    Activate,
-    Add,
-    CacheShape,
-    Embed,
-    Graph,
-    Input,
-    Linear,
-    Multiply,
-    Normalize,
-    Op,
-    RmsNorm,
-    Scale,
-    Select,
-    Weight,
-)
+from forerun.graph.graph import HIDDEN_STATE, LOGITS, Graph
+from forerun.graph.op import Op
+from forerun.graph.ops.elementwise import Activate, Add, Multiply, Scale
+from forerun.graph.ops.linear import Linear
+from forerun.graph.ops.norm import Normalize, RmsNorm
+from forerun.graph.ops.rows import Embed, Input, Select
+from forerun.graph.weights import Weight
 from forerun.layout import Activation
 from forerun.models.blocks import linear
-from forerun.settings import Settings
+from forerun.settings import ModelConfig
 
 MLP_ARCHITECTURES = ("MLPSpeculatorPreTrainedModel", "ArcticMLPSpeculatorPreTrainedModel")
 STACKED_ARCHITECTURES = (
@@ -34,10 +25,10 @@ STACKED_ARCHITECTURES = (
 )
 GATES = ("forget", "input", "cell", "output")
 EPSILON = 1e-6
-NO_CACHE = CacheShape(1, 1, 1)
+CELL = "cell"  # an LSTM's second state, beside the hidden one
 
 
-def is_speculator(config: Settings) -> bool:
+def is_speculator(config: ModelConfig) -> bool:
     return config.get("model_type") == "mlp_speculator" or "Speculator" in str(
         config.get("architectures")
     )
@@ -49,18 +40,18 @@ def embedding_weight(steps: int, width: int) -> float:
     return math.sqrt((1 - kept**2) * width / 2) / kept
 
 
-def _widths(config: Settings, key: str) -> list[int]:
+def _widths(config: ModelConfig, key: str) -> list[int]:
     """From a number, a list, or text such as "4096.4096"."""
     value = config.get(key)
     if isinstance(value, str):
         value = [int(part) if part.isdecimal() else part for part in value.split(".")]
     items = value if isinstance(value, list) and value else [value]
-    return [Settings({key: item}, config.source).size(key) for item in items]
+    return [ModelConfig({key: item}, config.source).size(key) for item in items]
 
 
 def _norm(x: Op, name: str) -> Op:
-    gains, bias = (Weight(f"{name}.{part}", (x.width,)) for part in ("weight", "bias"))
-    return RmsNorm(x, gains, EPSILON, bias)
+    weight, bias = (Weight(f"{name}.{part}", (x.width,)) for part in ("weight", "bias"))
+    return RmsNorm(x, weight, EPSILON, bias)
 
 
 def _gelu(x: Op) -> Op:
@@ -81,7 +72,7 @@ class Speculator:
     scales_input: bool
 
     @classmethod
-    def read(cls, config: Settings) -> "Speculator":
+    def read(cls, config: ModelConfig) -> "Speculator":
         named = config.get("architectures", MLP_ARCHITECTURES[0])
         name = named[0] if isinstance(named, list) and named else named
         if name in MLP_ARCHITECTURES:
@@ -120,17 +111,16 @@ class Speculator:
 
     def _graph(self, step: int, head_rows: int) -> Graph:
         own = 0 if self.ties_steps else step
-        inputs: list[Op] = [Input(self.inner_widths[-1] if step else self.hidden_size)]
-        state = inputs[0]
+        state: Op = Input(HIDDEN_STATE, self.inner_widths[-1] if step else self.hidden_size)
         if self.scales_input and not step:
             state = Normalize(state, EPSILON, math.sqrt(0.5))
         if self.kind == "sum_lstm":
-            inputs.append(Input(self.inner_widths[0]))
-            states = self._lstm(state, inputs[1], own, step)
+            states = self._lstm(state, Input(CELL, self.inner_widths[0]), own, step)
         else:
-            states = [self._recurrent(state, own, step)]
-        head = Weight(f"head.{own}.weight", (head_rows, states[0].width), 0, self.vocabulary)
-        return Graph(Linear(Select(states[0]), head), NO_CACHE, tuple(states), tuple(inputs))
+            states = {HIDDEN_STATE: self._recurrent(state, own, step)}
+        hidden = states[HIDDEN_STATE]
+        head = Weight(f"head.{own}.weight", (head_rows, hidden.width), 0, self.vocabulary)
+        return Graph({LOGITS: Linear(Select(hidden), head), **states}, head)
 
     def _embedded(self, name: str) -> Op:
         return Embed(Weight(f"{name}.weight", (self.vocabulary, self.embedding_widths[0])))
@@ -155,7 +145,7 @@ class Speculator:
             x = _norm(linear(_gelu(x), f"ln.{own}.{3 * depth - 1}", width), f"ln.{own}.{3 * depth}")
         return _gelu(x)
 
-    def _lstm(self, state: Op, cell: Op, own: int, step: int) -> list[Op]:
+    def _lstm(self, state: Op, cell: Op, own: int, step: int) -> dict[str, Op]:
         embedded = {gate: self._weighted(self._embedded(f"{gate}_emb.{own}")) for gate in GATES}
         sums = {
             gate: Add(
@@ -170,4 +160,4 @@ class Speculator:
 
         added = gated("input", _gelu(_norm(sums["cell"], f"cell_ln.{own}")))
         cell = Add(gated("forget", cell), added)
-        return [gated("output", _gelu(_norm(cell, f"state_ln.{own}"))), cell]
+        return {HIDDEN_STATE: gated("output", _gelu(_norm(cell, f"state_ln.{own}"))), CELL: cell}

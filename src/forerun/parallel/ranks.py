@@ -4,17 +4,19 @@ import weakref
 from collections.abc import Callable
 from dataclasses import replace
 from operator import methodcaller
-from typing import NoReturn, TypeVar
+from typing import Any, NoReturn, TypeVar
 
 import numpy as np
 
-from forerun.backends.step import Backend, Step, StepResult
-from forerun.backends.target import Target
+from forerun.backends.platform import Platform
+from forerun.backends.step import Backend, NamedRows, Step, StepResult
 from forerun.config.engine import EngineConfig
+from forerun.graph.graph import LOGITS
 from forerun.parallel.identity import describe
 from forerun.parallel.world import World, patiently
-from forerun.runner.loading import Started, cache_size, setup_of
+from forerun.runner.loading import backend_config, cache_size
 from forerun.runner.model import Model
+from forerun.runner.runner import Runner
 from forerun.runner.sizing import CacheSize
 
 Result = TypeVar("Result")
@@ -24,7 +26,7 @@ _is_taken = False
 class LeadingBackend:
     """Sends each step to all ranks, and joins their slices of the logits."""
 
-    runs_ahead = False
+    runs_multi_step = False
 
     def __init__(self, world: World, own: Backend, first_token: int) -> None:
         self._world, self._own, self._first_token = world, own, first_token
@@ -46,15 +48,17 @@ class LeadingBackend:
     def run(self, step: Step) -> StepResult:
         try:
             _send(self._world, step)
-            states, parts = self._run_part(step)
+            outputs, parts = self._run_part(step)
         except BaseException:
             self._world.abort()
-        picks = []
+        argmax_ids = []
         for row in zip(*(peaks for peaks, _ in parts), strict=True):
             _, token = max(row, key=lambda peak: peak[0])  # the first, and so the lowest, of a tie
-            picks.append(token if all(each >= 0 for _, each in row) else -1)
-        logits = np.concatenate([each for _, each in parts], axis=1) if step.wants_logits else None
-        return StepResult(picks, logits, states)
+            argmax_ids.append(token if all(each >= 0 for _, each in row) else -1)
+        wanted = {name: outputs[name] for name in step.outputs}
+        if LOGITS in wanted:
+            wanted[LOGITS] = np.concatenate([logits for _, logits in parts], axis=1)
+        return StepResult(argmax_ids, wanted)
 
     def follow(self) -> NoReturn:
         """Until the first rank is done. Then this process ends."""
@@ -73,14 +77,15 @@ class LeadingBackend:
             self._world.abort()
         raise SystemExit(0)
 
-    def _run_part(self, step: Step) -> tuple[list[np.ndarray], list[tuple]]:  # type: ignore[type-arg]
-        picks, logits, states, _ = self._own.run(step._replace(wants_logits=True))
-        assert logits is not None
+    def _run_part(self, step: Step) -> tuple[NamedRows, list[Any]]:
+        """Returns this rank's outputs and, on the first rank, each one's peaks and logits."""
+        result = self._own.run(step._replace(outputs={LOGITS, *step.outputs}))
         peaks = [
-            (row.item(pick), self._first_token + pick if pick >= 0 else -1)
-            for row, pick in zip(logits, picks, strict=True)
+            (row.item(token), self._first_token + token if token >= 0 else -1)
+            for row, token in zip(result.logits, result.argmax_ids, strict=True)
         ]
-        return list(states), self._world.comm.gather((peaks, logits if step.wants_logits else None))
+        logits = result.logits if LOGITS in step.outputs else None
+        return result.outputs, self._world.comm.gather((peaks, logits))
 
 
 def _send(world: World, order: Step | Callable[[Backend], object] | None) -> None:
@@ -107,36 +112,37 @@ class Member:
         threads = world.take_cores(config.num_threads)
         self._config = replace(config, num_threads=threads, dump_plan=folder)
 
-    def start(self, load: Callable[[], tuple[Model, int]]) -> Started:
+    def start(self, load: Callable[[], tuple[Model, int]]) -> Runner:
         """`load` gives the whole model, and the memory that others on this rank have spoken for.
         It returns on the first rank only.
         """
         world = self.world
 
-        def plan() -> tuple[Model, Model, Target, EngineConfig, CacheSize]:
-            target = Target.of(self._config, world.local_rank)
-            config = replace(self._config, block_size=target.page_size(self._config.block_size))
+        def plan() -> tuple[Model, Model, Platform, EngineConfig, CacheSize]:
+            platform = Platform.of(self._config, world.local_rank)
+            config = replace(self._config, block_size=platform.page_size(self._config.block_size))
             whole, other_bytes = load()
             own = whole.sharded(world.rank, world.size)
-            memory = target.available_memory(config.gpu_memory_utilization) - other_bytes
-            memory //= world.local_size if target.is_on_host else 1
-            return whole, own, target, config, cache_size(own, config, target, memory)
+            memory = platform.available_memory(config.gpu_memory_utilization) - other_bytes
+            memory //= world.local_size if platform.is_on_host else 1
+            return whole, own, platform, config, cache_size(own, config, platform, memory)
 
-        whole, own, target, config, size = world.together(plan)
-        settings = {"backend": target.backend, "block_size": config.block_size}
+        whole, own, platform, config, size = world.together(plan)
+        settings = {"backend": platform.backend, "block_size": config.block_size}
         settings |= {"max_num_batched_tokens": config.max_num_batched_tokens}
-        settings |= {"way to run ops": target.is_op_by_op and (target.device is None,)}
+        settings |= {"way to run ops": platform.is_op_by_op and (platform.device is None,)}
         world.require_same(world.together(lambda: describe(whole, config)) | settings)
-        size = min(world.gathered(size))
+        pages, lengths = zip(*world.gathered(size), strict=True)
+        size = CacheSize(tuple(map(min, zip(*pages, strict=True))), min(lengths))
 
         def build() -> Backend:
             packed = own.packed_weights(config.num_threads or 1)
-            return target.build(replace(setup_of(own, config, size, packed), ranks=world))
+            return platform.build(replace(backend_config(own, config, size, packed), ranks=world))
 
-        head = own.graph.weights[-1].part
+        head = own.graph.head and own.graph.head.shard
         assert head
         backend = LeadingBackend(world, world.together(build), head.first_row)
         weight_bytes = max(world.gathered(own.layout.size))
         if world.rank:
             backend.follow()
-        return Started(backend, size, config, target, weight_bytes)
+        return Runner(whole, backend, size, config, platform, weight_bytes)

@@ -24,13 +24,13 @@ from pathlib import Path
 from typing import Any
 
 from forerun import machine
+from forerun.backends.platform import Platform
 from forerun.backends.step import Backend, Step, StepResult
-from forerun.backends.target import Target
 from forerun.config.engine import EngineConfig
 from forerun.errors import ModelError, missing_extra
 from forerun.parallel.ranks import Member
-from forerun.runner.loading import Started
 from forerun.runner.model import Model
+from forerun.runner.runner import Runner
 
 PARTING_SECONDS = 3
 # By these a launcher finds a scheduler's hosts, and would start ranks there.
@@ -67,7 +67,7 @@ def _stop(process: subprocess.Popen[bytes], connection: Connection | None, owner
 
 
 class SpawnedBackend:
-    runs_ahead, device_bytes = False, 0
+    runs_multi_step, device_bytes = False, 0
 
     def __init__(self, count: int) -> None:
         environment = OPEN_MPI_SETTINGS | {
@@ -133,7 +133,7 @@ class SpawnedBackend:
         )
 
 
-def spawn(model: Model, config: EngineConfig, target: Target, other_bytes: int) -> Started:
+def spawn(model: Model, config: EngineConfig, platform: Platform, other_bytes: int) -> Runner:
     model.sharded(0, config.tensor_parallel_size)  # Refuses at once what cannot be cut.
     backend = SpawnedBackend(config.tensor_parallel_size)
     shared = replace(config, hf_token=None)  # The ranks read local files, and need no token.
@@ -142,12 +142,13 @@ def spawn(model: Model, config: EngineConfig, target: Target, other_bytes: int) 
         backend.close()
         raise answer
     size, threads, weight_bytes, backend.device_bytes = answer
-    own = replace(config, block_size=target.page_size(config.block_size))
-    return Started(
+    own = replace(config, block_size=platform.page_size(config.block_size))
+    return Runner(
+        model,
         backend,
         size,
         replace(own, num_threads=threads * config.tensor_parallel_size),
-        target,
+        platform,
         weight_bytes,
     )
 
@@ -178,7 +179,7 @@ def _serve(address: str) -> None:
         return model, other_bytes
 
     try:
-        backend, size, own, _, weight_bytes, _ = Member(config).start(load)
+        runner = Member(config).start(load)
     except ModelError as error:
         assert connection
         return connection.send(error)
@@ -186,7 +187,10 @@ def _serve(address: str) -> None:
         is_loaded.set()
     assert connection
     with suppress(EOFError, ConnectionError):
-        connection.send((size, own.num_threads, weight_bytes, backend.device_bytes))
+        backend = runner.backend
+        connection.send(
+            (runner.size, runner.num_threads, runner.weight_bytes, backend.device_bytes)
+        )
         while True:
             connection.send(connection.recv()(backend))
 

@@ -28,7 +28,7 @@ class Format(Protocol):
         """Of PANEL_CHANNELS x unit_values weights."""
 
     @property
-    def staging(self) -> tuple[Encoding, int]:
+    def packing(self) -> tuple[Encoding, int]:
         """The form of the activations that it multiplies, and its zero point."""
 
     def pack(self, rows: Rows) -> NDArray[np.uint8]:
@@ -49,7 +49,7 @@ class FloatFormat:
     value_bytes: int
     run: int = 1
     unit_values = BLOCK_VALUES
-    staging = Encoding.STAGED_FLOAT, 0
+    packing = Encoding.PACKED_FLOAT, 0
 
     @property
     def unit_bytes(self) -> int:
@@ -96,8 +96,8 @@ class BlockFormat:
         return PANEL_CHANNELS * sum(self._field_bytes)
 
     @property
-    def staging(self) -> tuple[Encoding, int]:
-        encoding = Encoding.STAGED_HALVES if self.scheme.has_halves else Encoding.STAGED_INT8
+    def packing(self) -> tuple[Encoding, int]:
+        encoding = Encoding.PACKED_HALVES if self.scheme.has_halves else Encoding.PACKED_INT8
         return encoding, self.scheme.zero_point
 
     @property

@@ -14,13 +14,14 @@ from forerun.checkpoints.dummy import random_weights
 from forerun.checkpoints.locate import locate, open_checkpoint
 from forerun.checkpoints.packed import PackedLayout, WeightFile
 from forerun.checkpoints.source import Checkpoint
-from forerun.graph.ops import Graph, Weight
+from forerun.graph.graph import HIDDEN_STATE, LOGITS, Graph
 from forerun.graph.sharding import shard
+from forerun.graph.weights import Weight
 from forerun.machine import format_bytes
 from forerun.models import Family, family_of, rope
 from forerun.quantization.choice import choose_format
 from forerun.quantization.formats import FLOAT_FORMATS, FORMATS, matrix_bytes
-from forerun.settings import Settings
+from forerun.settings import ModelConfig
 
 
 @dataclass(frozen=True)
@@ -28,7 +29,7 @@ class Model:
     name: str
     checkpoint: Checkpoint
     family: Family
-    config: Settings
+    config: ModelConfig
     graph: Graph
     stored: dict[Weight, str]  # the format that each weight has in the checkpoint
     layout: PackedLayout
@@ -76,11 +77,11 @@ class Model:
 
     @property
     def vocabulary(self) -> int:
-        return self.graph.logits.width
+        return self.graph.outputs[LOGITS].width
 
     @property
     def hidden_size(self) -> int:
-        return self.graph.states[0].width
+        return self.graph.outputs[HIDDEN_STATE].width
 
     @property
     def context_length(self) -> int:
@@ -88,7 +89,7 @@ class Model:
 
     @property
     def format_name(self) -> str:
-        """That of most matrices."""
+        """The format of most matrices."""
         return Counter(format.name for format in self.layout.formats.values()).most_common(1)[0][0]
 
     @property
@@ -127,8 +128,8 @@ class Model:
 def _layout(
     graph: Graph, stored: dict[Weight, str], dtype: str, quantization: str | None
 ) -> PackedLayout:
-    """A format for each matrix. Vectors stay float32."""
-    head = graph.weights[-1]
+    """Chooses a format for each matrix. Vectors stay float32."""
+    head = graph.head
     formats = {
         weight: choose_format(stored[weight], dtype, quantization, weight.shape[1], weight == head)
         for weight in graph.weights

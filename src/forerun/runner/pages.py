@@ -5,14 +5,16 @@ from array import array
 from collections import OrderedDict
 from collections.abc import Iterable, Sequence
 
+from forerun.graph.caches import CacheGroup
+
 
 def page_key(previous: bytes, tokens: Sequence[int]) -> bytes:
-    """Stands for a page's tokens and, through `previous`, all before them."""
+    """Returns the key of a page's tokens and, through `previous`, of all before them."""
     return hashlib.blake2b(previous + array("i", tokens).tobytes(), digest_size=16).digest()
 
 
 def salt_key(salt: str) -> bytes:
-    """Stands before a sequence's first page. It is another hash, so no salt can pose as a page."""
+    """Returns the key before the first page. It is another hash, so no salt can pose as a page."""
     return hashlib.blake2b(
         salt.encode(errors="surrogatepass"), digest_size=16, person=b"salt"
     ).digest()
@@ -24,33 +26,49 @@ def long_rope_key(root: bytes) -> bytes:
 
 
 class PagePool:
-    """Each page is in one state: held, reusable (idle, but it has a key), blank or untouched."""
+    """The pages of one cache group. Each is held, idle with a key, blank or untouched.
 
-    def __init__(self, num_pages: int, page_size: int) -> None:
-        self.num_pages, self.page_size = num_pages, page_size
+    An idle page is cold if it slid out of a window at a place where no prompt is likely to branch.
+    Few of those are kept, since every page that was ever touched takes memory.
+    """
+
+    def __init__(
+        self, group: CacheGroup, num_pages: int, page_size: int, most_held: int, most_cold: int
+    ) -> None:
+        self.group, self.num_pages, self.page_size = group, num_pages, page_size
+        self.most_held = most_held  # by one sequence
+        self._most_cold = most_cold
         self._holders: dict[int, int] = {}
         self._reusable: OrderedDict[int, None] = OrderedDict()  # idle the longest first
+        self._cold: OrderedDict[int, None] = OrderedDict()
         self._blank: list[int] = []
-        self._touched = 0
+        self.num_touched = 0
         self._page_of: dict[bytes, int] = {}
         self._key_of: dict[int, bytes] = {}
 
     @property
     def num_free(self) -> int:
-        return len(self._blank) + len(self._reusable) + self.num_pages - self._touched
+        return self.num_pages - len(self._holders)
+
+    @property
+    def page_bytes(self) -> int:
+        return self.page_size * self.group.position_bytes
+
+    def first_needed(self, index: int) -> int:
+        """Returns the first page of a table that a query at the start of page `index` sees."""
+        return self.group.first_seen(index * self.page_size) // self.page_size
 
     def is_held(self, page: int) -> bool:
         return page in self._holders
 
     def allocate(self) -> int:
-        if self._blank:
-            page = self._blank.pop()
-        elif self._touched < self.num_pages:
-            page = self._touched
-            self._touched += 1
-        else:
-            page, _ = self._reusable.popitem(last=False)
-            del self._page_of[self._key_of.pop(page)]
+        if not self._blank:
+            if self.num_touched < self.num_pages and len(self._cold) <= self._most_cold:
+                self._blank.append(self.num_touched)
+                self.num_touched += 1
+            else:
+                self._evict(next(iter(self._cold or self._reusable)))
+        page = self._blank.pop()
         self._holders[page] = 1
         return page
 
@@ -59,14 +77,19 @@ class PagePool:
 
     def share(self, page: int) -> None:
         self._reusable.pop(page, None)
+        self._cold.pop(page, None)
         self._holders[page] = self._holders.get(page, 0) + 1
 
     def publish(self, page: int, key: bytes) -> None:
-        """Offers a page whose contents are final to later sequences."""
-        if key not in self._page_of and page not in self._key_of:
-            self._page_of[key], self._key_of[page] = page, key
+        """Offers a page whose contents are final to later sequences, in place of any idle twin."""
+        twin = self._page_of.get(key)
+        if page in self._key_of or twin in self._holders:
+            return
+        if twin is not None:
+            self._evict(twin)
+        self._page_of[key], self._key_of[page] = page, key
 
-    def release(self, pages: Iterable[int]) -> None:
+    def release(self, pages: Iterable[int], is_cold: bool = False) -> None:
         """Pass a sequence's last page first: a page is of no use once its parent is evicted."""
         for page in pages:
             self._holders[page] -= 1
@@ -74,12 +97,18 @@ class PagePool:
                 continue
             del self._holders[page]
             if page in self._key_of:
-                self._reusable[page] = None
+                (self._cold if is_cold else self._reusable)[page] = None
             else:
                 self._blank.append(page)
 
     def forget_contents(self) -> None:
-        self._blank += self._reusable
-        self._reusable.clear()
+        for page in [*self._cold, *self._reusable]:
+            self._evict(page)
         self._page_of.clear()
         self._key_of.clear()
+
+    def _evict(self, page: int) -> None:
+        self._reusable.pop(page, None)
+        self._cold.pop(page, None)
+        del self._page_of[self._key_of.pop(page)]
+        self._blank.append(page)

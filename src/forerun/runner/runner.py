@@ -1,58 +1,77 @@
 """A model that is ready to run steps."""
 
 import logging
-from dataclasses import replace
+from functools import cached_property
 
 import numpy as np
 from numpy.typing import NDArray
 
-from forerun.backends.step import position_bytes
+from forerun.backends.platform import Platform
+from forerun.backends.step import Backend
+from forerun.config.engine import EngineConfig
 from forerun.machine import format_bytes
-from forerun.runner import loading
+from forerun.runner.memory import SequenceMemory
 from forerun.runner.model import Model
 from forerun.runner.pages import PagePool
+from forerun.runner.sizing import CacheSize, most_held
 from forerun.settings import LARGEST_SIZE
+
+# So many tokens behind a window stay in the prefix cache, where other groups take most memory.
+COLD_TOKENS = 1024
+
+
+def most_rows(config: EngineConfig, size: CacheSize) -> int:
+    return min(config.max_num_batched_tokens, min(size.num_pages) * config.block_size)
 
 
 class Runner:
-    def __init__(self, model: Model, started: loading.Started) -> None:
-        self.model = model
-        self.backend, size, self.config, self.target, self.weight_bytes, self._packed = started
-        self.backends = [self.backend]  # with those of any models that draft for it
-        self.num_threads, self.max_model_len = self.config.num_threads or 1, size.max_model_len
+    def __init__(
+        self,
+        model: Model,
+        backend: Backend,
+        size: CacheSize,
+        config: EngineConfig,
+        platform: Platform,
+        weight_bytes: int,
+        packed: NDArray[np.uint8] | None = None,
+    ) -> None:
+        """`config` has its page size and threads settled. `weight_bytes` is the most that one rank
+        holds, and `packed` all the weights, if this process has them.
+        """
+        self.model, self.backend, self.size, self.config = model, backend, size, config
+        self.platform, self.weight_bytes, self._packed = platform, weight_bytes, packed
+        self.num_threads, self.max_model_len = config.num_threads or 1, size.max_model_len
         # The most tokens that a sequence runs with LongRoPE's short factors.
         self.short_rope_limit = model.graph.short_rope_limit or LARGEST_SIZE
-        self.max_rows = loading.most_rows(self.config, size)
-        self.pages = PagePool(size.num_pages, self.config.block_size)
-        if used := self.backend.device_bytes:
+        self.max_rows = most_rows(config, size)
+        groups, page_size = model.graph.cache_groups, config.block_size
+        cold = LARGEST_SIZE if groups[0].window else max(COLD_TOKENS, self.max_rows) // page_size
+        self.pools = [
+            PagePool(group, pages, page_size, most_held(group, size.max_model_len, config), cold)
+            for group, pages in zip(groups, size.num_pages, strict=True)
+        ]
+        if used := backend.device_bytes:
             logging.getLogger("forerun").info(
                 "%s takes %s of the device's memory", model.name, format_bytes(used)
             )
 
-    @property
+    @cached_property
     def packed(self) -> NDArray[np.uint8]:
         """All weights. Where ranks hold slices, only measuring and training ask for them."""
-        if self._packed is None:
-            self._packed = self.model.packed_weights(self.num_threads)
-        return self._packed
+        return self.model.packed_weights(self.num_threads) if self._packed is None else self._packed
 
-    def companion(self, model: Model) -> "Runner":
-        """Runs a draft model in this process, with as many pages as ours if the memory allows."""
-        config, size, taken = self.config, self.config.block_size, 0
-        if self.target.is_on_host:  # There, mapped weights and untouched pages still count as free.
-            taken = self.model.layout.size
-            taken += self.pages.num_pages * size * position_bytes(self.model.graph.cache)
-        spare = self.target.available_memory(config.gpu_memory_utilization) - taken
-        affordable = (spare - model.layout.size) // (size * position_bytes(model.graph.cache))
-        pages = max(1, min(self.pages.num_pages, affordable))
-        own = replace(
-            config,
-            num_gpu_blocks_override=pages,
-            max_model_len=min(self.max_model_len, model.context_length, pages * size),
-            dump_plan=config.dump_plan and config.dump_plan / "draft",
-        )
-        runner = Runner(
-            model, loading.start(model, own, self.target, min(taken, self.model.layout.size))
-        )
-        self.backends.append(runner.backend)
-        return runner
+    @property
+    def cache_bytes(self) -> int:
+        return sum(pool.num_pages * pool.page_bytes for pool in self.pools)
+
+    @property
+    def cache_usage(self) -> float:
+        """The share of the cache's memory that sequences hold."""
+        return 1 - sum(pool.num_free * pool.page_bytes for pool in self.pools) / self.cache_bytes
+
+    def new_memory(self, salt: str | None = None, always_shares: bool = False) -> SequenceMemory:
+        return SequenceMemory(self.pools, self.config.enable_prefix_caching or always_shares, salt)
+
+    def forget_prefixes(self) -> None:
+        for pool in self.pools:
+            pool.forget_contents()

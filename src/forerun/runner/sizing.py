@@ -1,10 +1,13 @@
 """How much of the available memory goes to the KV cache."""
 
 import logging
+from bisect import bisect_right
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from forerun.config.engine import EngineConfig
 from forerun.errors import ModelError
+from forerun.graph.caches import CacheGroup
 from forerun.machine import format_bytes
 
 logger = logging.getLogger("forerun")
@@ -12,44 +15,95 @@ logger = logging.getLogger("forerun")
 # The prefix cache grows into all of its pages in time, so by default it is not given all memory.
 USUAL_CACHE_BYTES = 4 << 30
 SHARE_OF_FREE_MEMORY = 0.8
+# By default a windowed group has room for this share of a context, for concurrent requests.
+WINDOWED_SHARE = 1 / 16
 
 
 class CacheSize(NamedTuple):
-    num_pages: int
+    num_pages: tuple[int, ...]  # for each cache group
     max_model_len: int
 
 
+def most_held(group: CacheGroup, length: int, config: EngineConfig) -> int:
+    """Returns the most pages of a group that a sequence of `length` tokens holds at once.
+
+    With a window, those are the window's and one step's, and a partly used page at each end.
+    """
+    pages = -(-length // config.block_size)
+    reach = -(-(group.window + config.max_num_batched_tokens) // config.block_size) + 2
+    return min(pages, reach) if group.window else pages
+
+
+def sequence_bytes(groups: Sequence[CacheGroup], length: int, config: EngineConfig) -> int:
+    """Returns the memory that one sequence of `length` tokens needs."""
+    return _bytes(groups, [most_held(group, length, config) for group in groups], config)
+
+
+def _bytes(groups: Sequence[CacheGroup], pages: Sequence[int], config: EngineConfig) -> int:
+    sizes = (group.position_bytes * count for group, count in zip(groups, pages, strict=True))
+    return config.block_size * sum(sizes)
+
+
 def size_cache(
-    config: EngineConfig, context_length: int, position_bytes: int, weight_bytes: int, memory: int
+    config: EngineConfig,
+    context_length: int,
+    groups: Sequence[CacheGroup],
+    weight_bytes: int,
+    memory: int,
 ) -> CacheSize:
-    """A sequence of max_model_len always fits the cache alone, so no request waits for ever."""
-    length = config.max_model_len or context_length
+    """Sizes the pools so that a sequence of max_model_len fits alone, and none waits for ever.
+
+    Each group gets what that sequence needs. Spare memory then goes to those with the fewest pages.
+    """
+    length, size = config.max_model_len or context_length, config.block_size
     if length > context_length:
         raise ValueError(f"max_model_len is {length}, but the model's context is {context_length}")
-    page_bytes = position_bytes * config.block_size
+    page_bytes = _bytes(groups, [1] * len(groups), config)
     if weight_bytes + page_bytes > memory:
         raise ModelError(
             f"the weights take {format_bytes(weight_bytes)}, but only {format_bytes(memory)} of "
             "memory is available. Choose a smaller model, or a smaller quantization such as q4_0."
         )
 
-    pages_for_one = -(-length // config.block_size)
-    if config.num_gpu_blocks_override:
-        pages, limit = config.num_gpu_blocks_override, "num_gpu_blocks_override"
-    elif config.kv_cache_memory_bytes:
-        pages, limit = config.kv_cache_memory_bytes // page_bytes, "kv_cache_memory_bytes"
-    else:
-        affordable = int((memory - weight_bytes) * SHARE_OF_FREE_MEMORY) // page_bytes
-        pages = min(max(pages_for_one, USUAL_CACHE_BYTES // page_bytes), affordable)
-        pages, limit = min(pages, pages_for_one * config.max_num_seqs), "the available memory"
+    def pages_for(tokens: int, least: int) -> tuple[int, ...]:
+        return tuple(max(least, most_held(group, tokens, config)) for group in groups)
 
-    capacity = pages * config.block_size
-    if capacity >= length:
-        return CacheSize(pages, length)
-    if config.max_model_len or not pages:
+    def cost(tokens: int, least: int) -> int:
+        return _bytes(groups, pages_for(tokens, least), config)
+
+    def roomy_cost(tokens: int) -> int:
+        return cost(tokens, int(tokens * WINDOWED_SHARE) // size)
+
+    if count := config.num_gpu_blocks_override:
+        fits = max(pages_for(length, 0)) <= count
+        found = CacheSize((count,) * len(groups), length if fits else count * size)
+        return _accepted(found, length, cost(length, 0), "num_gpu_blocks_override", config)
+    budget, limit = config.kv_cache_memory_bytes or 0, "kv_cache_memory_bytes"
+    if not budget:
+        useful = -(-length // size) * config.max_num_seqs * page_bytes
+        affordable = int((memory - weight_bytes) * SHARE_OF_FREE_MEMORY)
+        budget = min(max(roomy_cost(length), USUAL_CACHE_BYTES), useful, affordable)
+        limit = "the available memory"
+    tokens = length
+    if cost(length, 0) > budget:
+        measure = (lambda each: cost(each, 0)) if config.max_model_len else roomy_cost
+        tokens = bisect_right(range(1, length), budget, key=measure)
+    least = bisect_right(range(1, budget // page_bytes + 1), budget, key=lambda n: cost(tokens, n))
+    return _accepted(
+        CacheSize(pages_for(tokens, least), tokens), length, cost(length, 0), limit, config
+    )
+
+
+def _accepted(
+    found: CacheSize, length: int, needed: int, limit: str, config: EngineConfig
+) -> CacheSize:
+    """Returns `found`, unless it has less than a `length` that the user asked for."""
+    capacity = found.max_model_len
+    if capacity < length and (config.max_model_len or not capacity):
         raise ValueError(
             f"{limit} leaves the cache room for {capacity} tokens, but max_model_len is {length}, "
-            f"which needs {format_bytes(pages_for_one * page_bytes)}"
+            f"which needs {format_bytes(needed)}"
         )
-    logger.warning("max_model_len is lowered from %d to %d to fit %s", length, capacity, limit)
-    return CacheSize(pages, capacity)
+    if capacity < length:
+        logger.warning("max_model_len is lowered from %d to %d to fit %s", length, capacity, limit)
+    return found

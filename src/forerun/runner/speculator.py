@@ -4,29 +4,28 @@ import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from forerun.backends.step import Setup, Span, Step, StepResult
-from forerun.backends.target import Target
+from forerun.backends.platform import Platform
+from forerun.backends.step import BackendConfig, NamedRows, Span, Step, StepResult
 from forerun.checkpoints.folder import ConfigOnly
 from forerun.checkpoints.locate import locate
 from forerun.checkpoints.packed import PackedLayout, WeightFile
 from forerun.checkpoints.shortlisted import ShortlistedFolder
 from forerun.errors import ModelError
-from forerun.graph.ops import Graph
+from forerun.graph.graph import HIDDEN_STATE, Graph
 from forerun.layout import SLAB_POSITIONS
 from forerun.models import FAMILIES
 from forerun.models.speculator import Speculator
 from forerun.quantization.choice import choose_format
 from forerun.runner.model import Model
-from forerun.settings import Settings
-
-States = Sequence[NDArray[np.float32]]  # each [row, feature]
+from forerun.settings import ModelConfig
 
 
-def _require_fit(config: Settings, target: Model, checks_architecture: bool) -> Speculator:
+def _require_fit(config: ModelConfig, target: Model, checks_architecture: bool) -> Speculator:
     """Returns the speculator's shape, or raises if it was made for another kind of model."""
     shape = Speculator.read(config)
     for name, ours, theirs in (
@@ -95,22 +94,31 @@ class SpeculatorModel:
 
 
 class SpeculatorRunner:
-    def __init__(self, model: SpeculatorModel, target: Target, max_rows: int, threads: int) -> None:
+    def __init__(
+        self, model: SpeculatorModel, platform: Platform, max_rows: int, threads: int
+    ) -> None:
         self.model, layout = model, model.layout
         packed = WeightFile("speculator", model.checkpoint, layout).map(threads)
 
-        def setup(graph: Graph) -> Setup:
+        def config(graph: Graph) -> BackendConfig:
             weights = {w: packed[slice(*layout.extents[w])] for w in graph.weights}
-            return Setup(graph, layout.formats, weights, 1, SLAB_POSITIONS, max_rows, threads)
+            return BackendConfig(
+                graph, layout.formats, weights, (), SLAB_POSITIONS, max_rows, threads
+            )
 
-        backends = {graph: target.build(setup(graph)) for graph in dict.fromkeys(model.graphs)}
-        self.backends = [backends[graph] for graph in model.graphs]
+        self.backends = {g: platform.build(config(g)) for g in dict.fromkeys(model.graphs)}
 
-    def first_states(self, hidden: NDArray[np.float32]) -> States:
-        cells = self.model.graphs[0].inputs[1:]
-        return [hidden, *(np.zeros((len(hidden), cell.width), np.float32) for cell in cells)]
+    def first_states(self, hidden: NDArray[np.float32]) -> NamedRows:
+        """Returns the target's hidden states, with zeros for any others."""
+        inputs = self.model.graphs[0].inputs
+        zeros = {name: np.zeros((len(hidden), op.width), np.float32) for name, op in inputs.items()}
+        return zeros | {HIDDEN_STATE: hidden}
 
-    def run(self, step: int, tokens: Sequence[int], states: States) -> StepResult:
-        """A row for each token. The logits are of the shortlist, if there is one."""
-        spans = tuple([Span((token,), 0, (0,), 1) for token in tokens])
-        return self.backends[step].run(Step(spans, wants_logits=True, inputs=states))
+    def next_states(self, result: StepResult, rows: Any) -> NamedRows:
+        """Returns the states of the rows that go on, which any index of NumPy's may choose."""
+        return {name: result.outputs[name][rows] for name in self.model.graphs[0].inputs}
+
+    def run(self, step: int, tokens: Sequence[int], states: NamedRows) -> StepResult:
+        """Runs a row for each token. The logits are of the shortlist, if there is one."""
+        graph, spans = self.model.graphs[step], tuple([Span((each,), 0, (), 1) for each in tokens])
+        return self.backends[graph].run(Step(spans, list(graph.outputs), inputs=states))

@@ -16,7 +16,7 @@ import numpy as np
 from numpy.typing import NDArray
 from tokenizers import Tokenizer
 
-from forerun.errors import import_extra
+from forerun.errors import ParameterError, import_extra
 from forerun.sampling.grammar_tokens import GrammarTokenizers
 from forerun.sampling.structured import JSON_STYLE, StructuredOutputsParams
 
@@ -106,7 +106,9 @@ class GrammarCompiler:
             return [grammar.matcher() for _ in range(count)]
         except (ValueError, TypeError, RecursionError) as error:
             cause = " ".join(str(error).split())
-            raise ValueError(f"structured_outputs cannot be used: {cause:.400}") from None
+            raise ParameterError(
+                f"structured_outputs cannot be used: {cause:.400}", "structured_outputs"
+            ) from None
 
 
 def _source(params: StructuredOutputsParams) -> tuple[str, bool]:

@@ -2,18 +2,28 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import KW_ONLY, dataclass, replace
+from enum import Enum
 from typing import Any
 
-from forerun.errors import check_flag, check_float, check_int
-from forerun.sampling.structured import StructuredOutputsParams
-from forerun.sampling.vllm_forms import adapted_by, in_either_beam_order, without_vllm_fields
+from forerun.config.vllm_arguments import adapted_by
+from forerun.errors import ParameterError, check_flag, check_float, check_int
+from forerun.sampling.structured import StructuredOutputsParams, read_structured_outputs
+from forerun.sampling.vllm_forms import in_either_beam_order, without_vllm_fields
 
 GREEDY_BELOW = 1e-5
 
 
+class RequestOutputKind(Enum):
+    """What each output of `AsyncLLM.generate` holds."""
+
+    CUMULATIVE = 0  # everything so far
+    DELTA = 1  # only what is new
+    FINAL_ONLY = 2  # There is one output, at the end.
+
+
 def _items(name: str, values: object) -> list[Any]:
     if not isinstance(values, Iterable) or isinstance(values, str | bytes | Mapping):
-        raise ValueError(f"{name} must be a list, got {values!r}")
+        raise ParameterError(f"{name} must be a list, got {values!r}", name)
     return list(values)
 
 
@@ -25,13 +35,17 @@ def _strings(name: str, values: object) -> list[str]:
     strings = [values] if isinstance(values, str) else _items(name, values)
     for string in strings:
         if not isinstance(string, str) or not string:
-            raise ValueError(f"each of {name} must be a string that is not empty, got {string!r}")
+            raise ParameterError(
+                f"each of {name} must be a string that is not empty, got {string!r}", name
+            )
     return strings
 
 
 def _biases(values: object) -> dict[int, float]:
     if not isinstance(values, Mapping):
-        raise ValueError(f"logit_bias must map token ids to numbers, got {values!r}")
+        raise ParameterError(
+            f"logit_bias must map token ids to numbers, got {values!r}", "logit_bias"
+        )
     biases = {}
     for key, bias in values.items():
         token = int(key) if isinstance(key, str) and key.isdecimal() else key  # JSON's keys
@@ -69,9 +83,15 @@ class SamplingParams:
     bad_words: list[str] | None = None
     structured_outputs: StructuredOutputsParams | None = None
     spaces_between_special_tokens: bool = True  # As in vLLM, no effect with a tokenizer.json.
+    output_kind: RequestOutputKind = RequestOutputKind.CUMULATIVE
 
     def __post_init__(self) -> None:
         self._check_numbers()
+        if not isinstance(self.output_kind, RequestOutputKind):
+            raise ParameterError(
+                f"output_kind must be a RequestOutputKind, got {self.output_kind!r:.80}",
+                "output_kind",
+            )
         for name in (
             "ignore_eos",
             "include_stop_str_in_output",
@@ -91,13 +111,15 @@ class SamplingParams:
         if self.allowed_token_ids is not None:
             self.allowed_token_ids = _token_ids("allowed_token_ids", self.allowed_token_ids)
             if not self.allowed_token_ids:
-                raise ValueError("allowed_token_ids must be None or hold at least one id")
+                raise ParameterError(
+                    "allowed_token_ids must be None or hold at least one id", "allowed_token_ids"
+                )
         if self.stop and not self.detokenize:
-            raise ValueError("stop strings need detokenize=True")
+            raise ParameterError("stop strings need detokenize=True", "stop")
         if self.n > 1 and self.temperature < GREEDY_BELOW:
-            raise ValueError(f"n must be 1 when temperature is 0, got {self.n}")
+            raise ParameterError(f"n must be 1 when temperature is 0, got {self.n}", "n")
         if self.structured_outputs is not None:
-            self.structured_outputs = StructuredOutputsParams.of(self.structured_outputs)
+            self.structured_outputs = read_structured_outputs(self.structured_outputs)
 
     def _check_numbers(self) -> None:
         self.n = check_int("n", self.n, 1, 16384)
@@ -121,12 +143,13 @@ class SamplingParams:
                 setattr(self, name, check_int(name, getattr(self, name), least, most))
         self.min_tokens = check_int("min_tokens", self.min_tokens, 0)
         if self.max_tokens is not None and self.min_tokens > self.max_tokens:
-            raise ValueError(
-                f"min_tokens must be at most max_tokens ({self.max_tokens}), got {self.min_tokens}"
+            raise ParameterError(
+                f"min_tokens must be at most max_tokens ({self.max_tokens}), got {self.min_tokens}",
+                "min_tokens",
             )
 
     def clone(self) -> "SamplingParams":
-        """An independent copy, checked anew."""
+        """Returns an independent copy, checked anew."""
         return replace(self)
 
 

@@ -6,6 +6,7 @@ single IEEE operations, which give the same bits everywhere; sums and noise are 
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Collection, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING
@@ -54,12 +55,18 @@ class Sampler:
         self._is_greedy = params.temperature < GREEDY_BELOW
         self.is_plain_argmax = self._is_greedy and not (self._adjusts or params.structured_outputs)
 
+    def for_request(self, seed: int, num_prompt: int) -> Sampler:
+        """Returns a sampler with another seed and prompt, which shares this one's tables."""
+        other = copy.copy(self)
+        other._seed, other._num_prompt = seed % (1 << 64), num_prompt
+        return other
+
     @cached_property
     def _kernels(self) -> Isa:
         return native.kernels()
 
     def pick(self, logits: Logits, tokens: Sequence[int], sample_index: int) -> int:
-        """The token that follows `tokens`, or NO_TOKEN. The logits are left as they are."""
+        """Returns the token that follows `tokens`, or NO_TOKEN. The logits are left as they are."""
         if self._adjusts:
             logits = self._adjusted(logits, tokens)
         if self._is_greedy:
@@ -77,7 +84,7 @@ class Sampler:
         )
 
     def logprobs(self, logits: Logits, token: int, top: int) -> list[tuple[int, float, int]]:
-        """(token, logprob, rank) of `token`, then of the `top` best: of all, for -1."""
+        """Returns (token, logprob, rank) of `token`, then of the `top` best, or all for -1."""
         count = len(logits) if top < 0 else min(top, len(logits))
         return self._kernels.logprobs(logits, token, count)
 

@@ -1,33 +1,12 @@
 """These adapters let the classes of parameters be called as vLLM's are, with no extra fields."""
 
 import warnings
-from collections.abc import Callable
-from functools import wraps
-from typing import Any, TypeVar
+from typing import Any
 
-from forerun.config.vllm_arguments import SAMPLING_ARGUMENTS, check_vllm_arguments
+from forerun.config.vllm_arguments import SAMPLING_ARGUMENTS, Call, check_vllm_arguments
 
-Class = TypeVar("Class", bound=type[Any])
-Call = tuple[tuple[Any, ...], dict[str, Any]]  # the positional arguments, and the named ones
 # vLLM's BeamSearchParams takes these after beam_width, max_tokens and ignore_eos.
 VLLM_BEAM_ORDER = ("temperature", "length_penalty", "include_stop_str_in_output")
-
-
-def adapted_by(adapt: Callable[..., Call]) -> Callable[[Class], Class]:
-    """Makes a dataclass pass its constructor's arguments through `adapt` first."""
-
-    def decorate(cls: Class) -> Class:
-        initialize = cls.__init__
-
-        @wraps(initialize)
-        def adapted(self: Any, *values: Any, **named: Any) -> None:
-            values, named = adapt(*values, **named)
-            initialize(self, *values, **named)
-
-        cls.__init__ = adapted
-        return cls
-
-    return decorate
 
 
 def without_vllm_fields(*values: Any, **named: Any) -> Call:

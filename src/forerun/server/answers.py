@@ -1,19 +1,25 @@
 """Writes a job's outputs as OpenAI's responses: whole, or as a stream of events."""
 
+import asyncio
 import json
 import time
 import uuid
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Callable, Iterator
 from typing import Any, ClassVar
 
-from forerun.engine.loaded import Loaded
-from forerun.outputs import CompletionOutput, Logprob, RequestOutput
-from forerun.server.errors import Refusal
+from forerun.engine import Engine, Request, Update
+from forerun.outputs import CompletionOutput, Logprob, RequestOutput, SpecDecodeMetrics
+from forerun.server.errors import ApiError
+from forerun.server.jobs import Job
 from forerun.server.protocol import Generation, StreamOptions
-from forerun.server.pump import Job, Update
 
 Json = dict[str, Any]
 LEAST_LOGPROB = -9999.0  # JSON has no infinity.
+FEW_SCORES = 128  # So many positions take a few milliseconds to write.
+
+
+def _compact(value: Json) -> str:
+    return json.dumps(value, separators=(",", ":"))
 
 
 def finite(entry: Logprob) -> float:
@@ -29,8 +35,8 @@ class Answer:
 
     _is_only_scoring = False  # The engine makes one token, which is dropped.
 
-    def __init__(self, body: Generation, job: Job, model: str, parts: Loaded) -> None:
-        self._body, self._job, self._speller = body, job, parts.engine.speller
+    def __init__(self, body: Generation, job: Job, model: str, engine: Engine) -> None:
+        self._body, self._job, self._speller = body, job, engine.speller
         name = f"{self.prefix}-{uuid.uuid4().hex}"
         kind = self.kinds[job.is_streamed]
         self._heading: Json = {
@@ -39,9 +45,11 @@ class Answer:
             "created": int(time.time()),
             "model": model,
         }
+        self._numbers = {request: number for number, request in enumerate(job.requests)}
         self._latest: dict[int, RequestOutput] = {}
+        self._drafts: dict[int, SpecDecodeMetrics] = {}  # by choice
+        self._prompt_scores: dict[int, list[Any]] = {}  # by prompt; its samples share them
         self._begun: set[int] = set()
-        self._ended: set[int] = set()
 
     def choice(
         self, index: int, result: RequestOutput, output: CompletionOutput, is_first: bool
@@ -53,9 +61,7 @@ class Answer:
         prompt = sum(len(result.prompt_token_ids) for result in results)
         made = sum(result.metrics.num_generation_tokens for result in results)
         made *= not self._is_only_scoring
-        drafts = [
-            o.spec_decode_metrics for r in results for o in r.outputs if o.spec_decode_metrics
-        ]
+        drafts = self._drafts.values()
         accepted = sum(each.num_accepted_tokens for each in drafts)
         return {
             "prompt_tokens": prompt,
@@ -68,10 +74,19 @@ class Answer:
             },
         }
 
-    async def whole(self) -> Json:
-        choices = [each async for batch in self._job.updates() for each in self._choices(batch)]
-        choices.sort(key=lambda choice: choice["index"])
-        return self._heading | {"choices": choices, "usage": self.usage()}
+    async def whole(self) -> str:
+        """Returns the response as JSON. It is written a choice at a time, to hold up no thread."""
+        choices: dict[int, str] = {}
+
+        def write(batch: list[Update]) -> str:
+            choices.update({each["index"]: _compact(each) for each in self._choices(batch)})
+            return ""
+
+        async for batch in self._job.updates():
+            await self._written(write, batch)
+        listed = ",".join(choices[index] for index in sorted(choices))
+        heading, usage = _compact(self._heading).removesuffix("}"), _compact(self.usage())
+        return f'{heading},"choices":[{listed}],"usage":{usage}}}'
 
     async def events(self) -> AsyncIterator[str]:
         options = self._body.stream_options or StreamOptions()
@@ -81,25 +96,44 @@ class Answer:
             chunk |= {"usage": usage} if options.include_usage else {}
             return f"data: {json.dumps(chunk)}\n\n"
 
+        def write(batch: list[Update]) -> str:
+            choices = list(self._choices(batch))
+            usage = self.usage() if options.continuous_usage_stats else None
+            return "".join([event([choice], usage) for choice in choices])
+
         try:
             async for batch in self._job.updates():
-                choices = list(self._choices(batch))
-                usage = self.usage() if options.continuous_usage_stats else None
-                yield "".join([event([choice], usage) for choice in choices])
+                yield await self._written(write, batch)
             if options.include_usage:
                 yield event([], self.usage())
-        except Refusal as refusal:
-            yield f"data: {json.dumps(refusal.body)}\n\n"
+        except ApiError as error:
+            yield f"data: {json.dumps(error.body)}\n\n"
         yield "data: [DONE]\n\n"
 
+    async def _written(self, write: Callable[[list[Update]], str], batch: list[Update]) -> str:
+        """Calls `write`, on another thread if there are so many logprobs that others would wait."""
+        scores = sum(
+            len(output.logprobs or ())
+            + len(result.prompt_logprobs or ()) * self._is_first(request, output)
+            for request, result in batch
+            for output in result.outputs
+        )
+        return await asyncio.to_thread(write, batch) if scores > FEW_SCORES else write(batch)
+
+    def _index(self, request: Request, output: CompletionOutput) -> int:
+        return self._numbers[request] * request.params.n + output.index
+
+    def _is_first(self, request: Request, output: CompletionOutput) -> bool:
+        return self._index(request, output) not in self._begun
+
     def _choices(self, batch: list[Update]) -> Iterator[Json]:
-        for number, result in batch:
-            self._latest[number] = result
+        for request, result in batch:
+            self._latest[self._numbers[request]] = result
             for output in result.outputs:
-                index = number * len(result.outputs) + output.index
-                if index in self._ended or not (output.token_ids or output.finish_reason):
-                    continue
-                is_first = index not in self._begun
+                index, is_first = self._index(request, output), self._is_first(request, output)
+                self._begun.add(index)
+                if output.spec_decode_metrics:
+                    self._drafts[index] = output.spec_decode_metrics
                 if is_first and self._job.is_streamed and self.opening:
                     yield {"index": index, "finish_reason": None, "logprobs": None, **self.opening}
                 choice: Json = {"index": index, "finish_reason": output.finish_reason}
@@ -108,9 +142,13 @@ class Answer:
                 if self._body.return_token_ids:
                     choice["token_ids"] = output.token_ids
                 if is_first and self._body.prompt_logprobs is not None:
-                    choice["prompt_logprobs"] = [
-                        each and {t: vars(e) | {"logprob": finite(e)} for t, e in each.items()}
-                        for each in result.prompt_logprobs or ()
-                    ]
-                (self._ended if output.finish_reason else self._begun).add(index)
+                    choice["prompt_logprobs"] = self._scores_of(self._numbers[request], result)
                 yield choice
+
+    def _scores_of(self, number: int, result: RequestOutput) -> list[Any]:
+        if len(self._prompt_scores.get(number, ())) != len(result.prompt_logprobs or ()):
+            self._prompt_scores[number] = [
+                each and {t: vars(e) | {"logprob": finite(e)} for t, e in each.items()}
+                for each in result.prompt_logprobs or ()
+            ]
+        return self._prompt_scores[number]

@@ -4,7 +4,8 @@ import asyncio
 import re
 import time
 from collections.abc import AsyncIterator, Callable, Sequence
-from contextlib import asynccontextmanager
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import asynccontextmanager, closing
 from typing import Any, NamedTuple, TypeVar
 
 from fastapi import FastAPI, Request, Response
@@ -15,18 +16,20 @@ from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
 
 from forerun import __version__
-from forerun.engine.request import Request as EngineRequest
-from forerun.llm import LLM
+from forerun.engine import AsyncClient, Engine
+from forerun.engine import Request as EngineRequest
+from forerun.errors import ParameterError
 from forerun.server import preparing, protocol
 from forerun.server.answers import Answer
 from forerun.server.chat import ChatAnswer
 from forerun.server.completions import CompletionAnswer
-from forerun.server.errors import ErrorBody, Json, Refusal
+from forerun.server.errors import ApiError, ErrorBody, Json
 from forerun.server.gate import Gate
+from forerun.server.jobs import Job, Places, PreparationBudget
 from forerun.server.metrics import Metrics
-from forerun.server.pump import Job, Pump
 
 Result = TypeVar("Result")
+PREPARING_THREADS = 16  # so many that a few slow grammars hold up no other request
 
 
 class Options(NamedTuple):
@@ -36,17 +39,20 @@ class Options(NamedTuple):
     max_queue: int = 1024
     log_level: str = "warning"  # uvicorn's
     logs_access: bool = True  # at the level info
+    hosts: Sequence[str] = ("*",)  # the names that it answers to, beside addresses and localhost
 
 
 class Routes:
-    def __init__(self, llm: LLM, options: Options) -> None:
-        self._llm, self._names, self._created = llm, options.names, int(time.time())
-        self._metrics = Metrics(llm._parts.engine, options.names[0])
-        self.pump = Pump(llm._parts.engine, self._metrics, options.max_queue)
+    def __init__(self, engine: Engine, options: Options) -> None:
+        self._engine, self._names, self._created = engine, options.names, int(time.time())
+        self._metrics = Metrics(engine, options.names[0])
+        self.client = AsyncClient(engine, self._metrics.observe)
+        self._places, self._budget = Places(options.max_queue), PreparationBudget()
+        self._threads = ThreadPoolExecutor(PREPARING_THREADS, "forerun-prepare")
         self._watchers: set[asyncio.Task[None]] = set()
 
     async def health(self) -> Response:
-        return Refusal(self.pump.failure, 503).response() if self.pump.failure else Response()
+        return ApiError(self.client.failure, 503).response() if self.client.failure else Response()
 
     async def metrics(self) -> Response:
         return Response(generate_latest(self._metrics.registry), media_type=CONTENT_TYPE_LATEST)
@@ -59,65 +65,67 @@ class Routes:
         return Json(self._card(name))
 
     async def chat_completions(self, body: protocol.ChatRequest, http: Request) -> Response:
-        job = await self._start(body, 1, lambda: [preparing.chat_request(self._llm, body)], http)
-        return await _respond(ChatAnswer(body, job, self._names[0], self._llm._parts), job)
+        job = await self._start(body, 1, lambda: [preparing.chat_request(self._engine, body)], http)
+        return await _respond(ChatAnswer(body, job, self._names[0], self._engine), job)
 
     async def completions(self, body: protocol.CompletionRequest, http: Request) -> Response:
         count = len(preparing.prompts_of(body))
         job = await self._start(
-            body, count, lambda: preparing.completion_requests(self._llm, body), http
+            body, count, lambda: preparing.completion_requests(self._engine, body), http
         )
-        answer = CompletionAnswer(body, job, self._names[0], self._llm._parts)
+        answer = CompletionAnswer(body, job, self._names[0], self._engine)
         return await _respond(answer, job)
 
-    async def tokenize(self, body: protocol.TokenizeRequest) -> Response:
-        _, intake, tokenizer = self._llm._parts
+    async def tokenize(self, body: protocol.TokenizeRequest, http: Request) -> Response:
+        tokenizer = self._engine.tokenizer
 
         def work() -> Response:
             if (body.prompt is None) == (body.messages is None):
-                raise ValueError("prompt or messages is needed, and only one of them")
+                raise ParameterError("prompt or messages is needed, and only one of them", "prompt")
             if body.prompt is None:
-                tokens = tokenizer.encode_chat(preparing.chat_text(self._llm, body))
+                tokens = tokenizer.encode_chat(preparing.chat_text(self._engine, body))
             else:
                 tokens = tokenizer.encode(body.prompt, body.add_special_tokens)
             texts = tokenizer.convert_ids_to_tokens(tokens) if body.return_token_strs else None
-            sizes = {"count": len(tokens), "max_model_len": intake.max_model_len}
+            sizes = {"count": len(tokens), "max_model_len": self._engine.max_model_len}
             return Json(sizes | {"tokens": tokens, "token_strs": texts})
 
-        return await self._prepare(body, 1, work)
+        return await self._prepare(body, 1, work, http)
 
-    async def detokenize(self, body: protocol.DetokenizeRequest) -> Response:
-        _, intake, tokenizer = self._llm._parts
+    async def detokenize(self, body: protocol.DetokenizeRequest, http: Request) -> Response:
+        tokenizer = self._engine.tokenizer
 
         def work() -> Response:
-            return Json({"prompt": tokenizer.decode(intake.token_ids("tokens", body.tokens))})
+            tokens = self._engine.inputs.token_ids("tokens", body.tokens)
+            return Json({"prompt": tokenizer.decode(tokens)})
 
-        return await self._prepare(body, 1, work)
+        return await self._prepare(body, 1, work, http)
 
     def _card(self, name: str) -> dict[str, Any]:
         card = {"id": name, "object": "model", "created": self._created, "owned_by": "forerun"}
-        return card | {"max_model_len": self._llm._parts.intake.max_model_len}
+        return card | {"max_model_len": self._engine.max_model_len}
 
     def _require_model(self, name: str | None) -> None:
         if name and name not in self._names:
-            raise Refusal(
+            raise ApiError(
                 f"the model {name!r:.80} is not served here; see /v1/models", 404, "model"
             )
 
     async def _prepare(
-        self, body: protocol.Body, places: int, work: Callable[[], Result]
+        self, body: protocol.Body, places: int, work: Callable[[], Result], http: Request
     ) -> Result:
+        """Does the work on a thread, and holds places in the queue meanwhile."""
         self._require_model(body.model)
+        self._places.take(places)
         try:
-            with self.pump.room(places):
-                return await asyncio.to_thread(work)
+            async with self._budget.taken(len(await http.body())):
+                return await asyncio.get_running_loop().run_in_executor(self._threads, work)
         except ValueError as error:
-            named = (
-                word
-                for word in re.findall(r"\w+", str(error))[:4]
-                if word in type(body).model_fields
-            )
-            raise Refusal(f"{error!s:.1000}", param=next(named, None)) from None
+            param = error.param if isinstance(error, ParameterError) else None
+            param = param if param in type(body).model_fields else None
+            raise ApiError(f"{error!s:.1000}", param=param) from None
+        finally:
+            self._places.give_back(places)
 
     async def _start(
         self,
@@ -127,9 +135,8 @@ class Routes:
         http: Request,
     ) -> Job:
         if (count := prompts * (body.n or 1)) > protocol.MOST_SEQUENCES:
-            raise Refusal(f"n times the prompts is over {protocol.MOST_SEQUENCES}", param="n")
-        job = Job(await self._prepare(body, count, work), bool(body.stream))
-        self.pump.start(job)
+            raise ApiError(f"n times the prompts is over {protocol.MOST_SEQUENCES}", param="n")
+        job = Job(self.client, await self._prepare(body, count, work, http), self._places)
         watcher = asyncio.create_task(self._cancel_on_leaving(job, http))
         self._watchers.add(watcher)
         watcher.add_done_callback(self._watchers.discard)
@@ -139,15 +146,14 @@ class Routes:
         """The server reports a disconnect when the client leaves, and when a response has ended."""
         while (await http.receive())["type"] != "http.disconnect":
             pass
-        if not job.is_done.is_set():
-            self.pump.cancel(job)
+        job.close()
 
 
 async def _respond(answer: Answer, job: Job) -> Response:
     if job.is_streamed:
         headers = {"Cache-Control": "no-cache"}
         return StreamingResponse(answer.events(), headers=headers, media_type="text/event-stream")
-    return Json(await answer.whole())
+    return Response(await answer.whole(), media_type="application/json")
 
 
 async def _refuse(_: Request, error: Exception) -> Response:
@@ -158,23 +164,23 @@ async def _refuse(_: Request, error: Exception) -> Response:
         )
         path = [str(part) for part in fault["loc"][1:] if re.fullmatch(r"\w+", str(part))]
         if fault["type"] == "json_invalid" or (not path and fault["type"] != "value_error"):
-            return Refusal("the body must be a JSON object, sent as application/json").response()
+            return ApiError("the body must be a JSON object, sent as application/json").response()
         message = fault["msg"].removeprefix("Value error, ")
         place = f"{'.'.join(path)}: " if path else ""
-        return Refusal(place + message, param=path[0] if path else message.split()[0]).response()
+        return ApiError(place + message, param=path[0] if path else message.split()[0]).response()
     if isinstance(error, HTTPException):
-        response = Refusal(str(error.detail), error.status_code).response()
+        response = ApiError(str(error.detail), error.status_code).response()
         response.headers.update(error.headers or {})
         return response
-    return (error if isinstance(error, Refusal) else Refusal("internal error", 500)).response()
+    return (error if isinstance(error, ApiError) else ApiError("internal error", 500)).response()
 
 
-def create_app(llm: LLM, options: Options) -> FastAPI:
-    routes = Routes(llm, options)
+def create_app(engine: Engine, options: Options) -> FastAPI:
+    routes = Routes(engine, options)
 
     @asynccontextmanager
     async def lifespan(_: FastAPI) -> AsyncIterator[None]:
-        with routes.pump.running():
+        with closing(routes.client):
             yield
 
     app = FastAPI(
@@ -199,9 +205,9 @@ def create_app(llm: LLM, options: Options) -> FastAPI:
         "/detokenize": routes.detokenize,
     }.items():
         app.add_api_route(path, handler, methods=["POST"])  # type: ignore[arg-type]
-    for kind in (Refusal, RequestValidationError, HTTPException, Exception):
+    for kind in (ApiError, RequestValidationError, HTTPException, Exception):
         app.add_exception_handler(kind, _refuse)
-    app.add_middleware(Gate, keys=options.api_keys, origins=options.origins)
+    app.add_middleware(Gate, keys=options.api_keys, origins=options.origins, hosts=options.hosts)
     if options.origins:
         everything = {"allow_methods": ["*"], "allow_headers": ["*"]}
         app.add_middleware(CORSMiddleware, allow_origins=options.origins, **everything)  # type: ignore[arg-type]

@@ -4,29 +4,29 @@ import uuid
 from collections import Counter, defaultdict
 from typing import ClassVar
 
-from forerun.engine.loaded import Loaded
+from forerun.engine import Engine
 from forerun.outputs import CompletionOutput, Logprob, RequestOutput
 from forerun.server.answers import Answer, Json, finite
+from forerun.server.jobs import Job
+from forerun.server.output_parser import THINK, OutputParser
 from forerun.server.preparing import callable_functions
 from forerun.server.protocol import ChatRequest
-from forerun.server.pump import Job
-from forerun.server.splitter import THINK, Splitter
 
 
 class ChatAnswer(Answer):
     prefix, kinds = "chatcmpl", ("chat.completion", "chat.completion.chunk")
     opening: ClassVar[Json] = {"delta": {"role": "assistant", "content": ""}}
 
-    def __init__(self, body: ChatRequest, job: Job, model: str, parts: Loaded) -> None:
-        super().__init__(body, job, model, parts)
+    def __init__(self, body: ChatRequest, job: Job, model: str, engine: Engine) -> None:
+        super().__init__(body, job, model, engine)
         request, self._chat = job.requests[0], body
         is_guided = request.params.structured_outputs is not None
         functions, is_required = callable_functions(body)
         is_verbatim = is_guided and not is_required
         tools = [function.name for function in functions if not is_verbatim]
         is_thinking = (request.prompt.text or "").rstrip().endswith(THINK) and not is_guided
-        self._splitters = defaultdict[int, Splitter](
-            lambda: Splitter(tools, is_thinking, is_verbatim, is_required)
+        self._parsers = defaultdict[int, OutputParser](
+            lambda: OutputParser(tools, is_thinking, is_verbatim, is_required)
         )
         self._num_calls: Counter[int] = Counter()
 
@@ -34,7 +34,7 @@ class ChatAnswer(Answer):
         self, index: int, result: RequestOutput, output: CompletionOutput, is_first: bool
     ) -> Json:
         body, is_streamed = self._chat, self._job.is_streamed
-        piece = self._splitters[index].feed(output.text, output.finished())
+        piece = self._parsers[index].feed(output.text, output.finished())
         last = body.messages[-1]
         if is_first and body.echo and last.role == "assistant" and isinstance(last.content, str):
             piece.content = last.content + piece.content

@@ -2,20 +2,20 @@
 
 from typing import Any
 
-from forerun.engine.loaded import Loaded
+from forerun.engine import Engine
 from forerun.outputs import CompletionOutput, RequestOutput
 from forerun.server.answers import Answer, Json, finite
+from forerun.server.jobs import Job
 from forerun.server.protocol import CompletionRequest
-from forerun.server.pump import Job
 from forerun.text.detokenizer import Detokenizer
 
 
 class CompletionAnswer(Answer):
     prefix, kinds = "cmpl", ("text_completion", "text_completion")
 
-    def __init__(self, body: CompletionRequest, job: Job, model: str, parts: Loaded) -> None:
-        super().__init__(body, job, model, parts)
-        self._has_logprobs, self._tokenizer = body.logprobs is not None, parts.tokenizer
+    def __init__(self, body: CompletionRequest, job: Job, model: str, engine: Engine) -> None:
+        super().__init__(body, job, model, engine)
+        self._has_logprobs, self._tokenizer = body.logprobs is not None, engine.tokenizer
         self._is_only_scoring = body.max_tokens == 0
         self._readers: dict[int, Detokenizer] = {}
         self._ends: dict[int, int] = {}  # of each choice's text so far

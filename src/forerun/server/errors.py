@@ -33,7 +33,7 @@ class Json(JSONResponse):
         return json.dumps(content, separators=(",", ":")).encode()
 
 
-class Refusal(Exception):
+class ApiError(Exception):
     def __init__(self, message: str, status: int = 400, param: str | None = None) -> None:
         self.status = status
         kind = TYPES.get(status, "invalid_request_error")

@@ -1,8 +1,9 @@
-"""What a request must pass before any of it is parsed: its origin, key, size and nesting."""
+"""What a request must pass before any of it is parsed: its host, origin, key, size and nesting."""
 
 import asyncio
 import hashlib
 import hmac
+import ipaddress
 import re
 from collections.abc import Sequence
 
@@ -10,9 +11,11 @@ import numpy as np
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from forerun.server.errors import Refusal
+from forerun.server.errors import ApiError
+from forerun.server.jobs import SMALL_BODY_BYTES
 
 MOST_BODY_BYTES = 4 << 20
+MOST_HELD_BYTES = 256 << 20  # of all the bodies whose requests are under way
 MOST_NESTING = 64
 BODY_SECONDS = 30
 OPEN_PATHS = ("/health",)
@@ -29,27 +32,64 @@ def nesting(body: bytes) -> int:
 
 
 def _digest(key: bytes) -> bytes:
-    """Of one length, so that a comparison's time does not tell even that of the key."""
+    """Returns a hash, so that a comparison's time does not tell even the key's length."""
     return hashlib.sha256(key).digest()
 
 
+def _is_local(name: str) -> bool:
+    """Says whether a host is an address, or a name that no stranger's DNS can answer for."""
+    try:
+        return bool(ipaddress.ip_address(name.strip("[]")))
+    except ValueError:
+        return name in ("", "localhost") or name.endswith((".localhost", ".internal"))
+
+
+def _host_name(host: str) -> str:
+    return re.sub(r":\d*$", "", host.lower()).removesuffix(".")
+
+
 class Gate:
-    def __init__(self, app: ASGIApp, keys: Sequence[str], origins: Sequence[str]) -> None:
-        self._app, self._origins = app, origins
+    def __init__(
+        self,
+        app: ASGIApp,
+        keys: Sequence[str],
+        origins: Sequence[str],
+        hosts: Sequence[str] = ("*",),
+    ) -> None:
+        self._app, self._origins, self._hosts = app, origins, set(map(_host_name, hosts))
         self._digests = [_digest(key.encode(errors="surrogateescape")) for key in keys]
+        self._held_bytes = 0
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             return await self._app(scope, receive, send)
+        size = 0
+
+        async def counted() -> Message:
+            nonlocal size
+            message = await receive()
+            size += len(message.get("body", b""))
+            self._held_bytes += len(message.get("body", b""))
+            is_large = size > SMALL_BODY_BYTES and message["type"] == "http.request"
+            if is_large and self._held_bytes > MOST_HELD_BYTES:
+                raise ApiError("too many large requests are under way; try again", 429)
+            return message
+
+        try:
+            await self._serve(scope, counted, send)
+        finally:
+            self._held_bytes -= size
+
+    async def _serve(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
             self._check(scope["path"], Headers(scope=scope))
             async with asyncio.timeout(BODY_SECONDS):
                 unread = [await _whole_body(receive)]
         except TimeoutError:
-            late = Refusal(f"the body took more than {BODY_SECONDS} seconds to come", 408)
+            late = ApiError(f"the body took more than {BODY_SECONDS} seconds to come", 408)
             return await late.response()(scope, receive, send)
-        except Refusal as refusal:
-            return await refusal.response()(scope, receive, send)
+        except ApiError as error:
+            return await error.response()(scope, receive, send)
 
         async def replay() -> Message:
             return unread.pop() if unread else await receive()
@@ -58,21 +98,25 @@ class Gate:
             await self._app(scope, replay, send)
 
     def _check(self, path: str, headers: Headers) -> None:
+        # A page whose name was made to lead here sends no Origin with a GET, but it sends its name.
+        name = _host_name(headers.get("host", ""))
+        if not _is_local(name) and not {"*", name} & self._hosts:
+            raise ApiError(f"this server is not {name!r:.80}; see --allowed-hosts", 403)
         # CORS alone only hides the answer, and not from a page whose name leads to this address.
         if "origin" in headers and not {"*", headers["origin"]}.intersection(self._origins):
-            raise Refusal("web pages may not call this server; see --allowed-origins", 403)
+            raise ApiError("web pages may not call this server; see --allowed-origins", 403)
         if self._digests and path not in OPEN_PATHS:
             scheme, _, key = headers.get("authorization", "").partition(" ")
             given = _digest(key.encode("latin-1"))
             matches = [hmac.compare_digest(given, each) for each in self._digests]
             if scheme.lower() != "bearer" or not any(matches):
-                raise Refusal("the API key is missing or wrong", 401)
+                raise ApiError("the API key is missing or wrong", 401)
         if int(headers.get("content-length", 0)) > MOST_BODY_BYTES:
             raise _too_large()
 
 
-def _too_large() -> Refusal:
-    return Refusal(f"the body is over {MOST_BODY_BYTES >> 20} MiB", 413)
+def _too_large() -> ApiError:
+    return ApiError(f"the body is over {MOST_BODY_BYTES >> 20} MiB", 413)
 
 
 async def _whole_body(receive: Receive) -> Message:
@@ -87,7 +131,7 @@ async def _whole_body(receive: Receive) -> Message:
         if not message.get("more_body"):
             break
     if b"\0" in body:  # The parser would take it for UTF-16, whose nesting we do not count.
-        raise Refusal("the body must be JSON in UTF-8")
+        raise ApiError("the body must be JSON in UTF-8")
     if nesting(bytes(body)) > MOST_NESTING:
-        raise Refusal(f"the body is nested more than {MOST_NESTING} deep")
+        raise ApiError(f"the body is nested more than {MOST_NESTING} deep")
     return {"type": "http.request", "body": bytes(body)}

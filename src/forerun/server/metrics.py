@@ -6,8 +6,7 @@ from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessColl
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from forerun.engine.engine import TOTALS, Engine
-from forerun.engine.request import Request
+from forerun.engine import TOTALS, Engine, Request
 
 SECONDS = [digit * 10.0**power for power in range(-3, 3) for digit in (1, 2.5, 5)]
 TOKENS = [digit * 10**power for power in range(5) for digit in (1, 2, 5)]
@@ -45,7 +44,7 @@ class Metrics(Collector):
             yield family
 
     def observe(self, request: Request) -> None:
-        """Once it has ended."""
+        """Counts a request that has ended."""
         for completion in request.completions:
             self._ended.labels(self._model, completion.finish_reason).inc()
         times, longest = request.metrics, max(len(each.token_ids) for each in request.completions)

@@ -1,11 +1,22 @@
 """The bodies of requests, with their limits. Ranges that the engine checks are left to it."""
 
+from collections.abc import Callable
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, StrictInt, model_validator
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    Field,
+    StrictInt,
+    ValidationError,
+    WrapValidator,
+    model_validator,
+)
 
 MOST_SEQUENCES = 128  # of one request: its prompts times n
 MOST_SCHEMA_BYTES = 64 << 10
+MOST_REPEATED_SCORES = 1 << 18  # logprobs of a prompt, in the choices after its first
+ITEMS_AT_ONCE = 32
 # Fields that would change the answer, so that ignoring them would mislead.
 UNSUPPORTED = {
     "chat_template": "a request cannot set it; start the server with --chat-template",
@@ -22,10 +33,24 @@ UNSUPPORTED = {
     ),
 }
 
+
+def _validate_in_pieces(value: Any, validate: Callable[[Any], Any]) -> Any:
+    """Stops at the first piece that has a fault. Pydantic would describe every wrong item."""
+    if isinstance(value, list | dict) and len(value) > ITEMS_AT_ONCE:
+        kind, items = type(value), list(value.items()) if isinstance(value, dict) else value
+        for end in range(ITEMS_AT_ONCE, len(items), ITEMS_AT_ONCE):
+            try:
+                validate(kind(items[end - ITEMS_AT_ONCE : end]))
+            except ValidationError:
+                return validate(kind(items[:end]))  # It raises with the items' own indices.
+    return validate(value)
+
+
+InPieces = WrapValidator(_validate_in_pieces)
 Alternatives = Annotated[int, Field(ge=0, le=20)]
 Phrase = Annotated[str, Field(max_length=256)]
 Phrases = Annotated[list[Phrase], Field(max_length=32)]
-TokenIds = list[StrictInt]
+TokenIds = Annotated[list[StrictInt], InPieces]
 
 
 class Open(BaseModel):
@@ -74,12 +99,12 @@ class Sampling(Open):
     max_tokens: int | None = None
     min_tokens: int | None = None
     stop: Phrase | Phrases | None = None
-    stop_token_ids: Annotated[TokenIds, Field(max_length=1024)] | None = None
+    stop_token_ids: Annotated[list[StrictInt], Field(max_length=1024), InPieces] | None = None
     ignore_eos: bool | None = None
     include_stop_str_in_output: bool | None = None
     skip_special_tokens: bool | None = None
     prompt_logprobs: Alternatives | None = None
-    logit_bias: dict[str, float] | None = None
+    logit_bias: Annotated[dict[str, float], InPieces] | None = None
     allowed_token_ids: TokenIds | None = None
     bad_words: Annotated[list[Phrase], Field(max_length=256)] | None = None
     structured_outputs: dict[str, Any] | None = None
@@ -96,7 +121,7 @@ class Generation(Body, Sampling):
 
 
 class CompletionRequest(Generation):
-    prompt: str | TokenIds | list[str] | list[TokenIds]
+    prompt: str | TokenIds | Annotated[list[str], InPieces] | Annotated[list[TokenIds], InPieces]
     logprobs: Alternatives | None = None
     add_special_tokens: bool = True
 
@@ -132,11 +157,11 @@ class Conversation(Open):
 
 class Message(Open):
     role: str
-    content: str | list[dict[str, Any] | str] | None = None
+    content: str | Annotated[list[dict[str, Any] | str], InPieces] | None = None
 
 
 class ChatRequest(Generation, Conversation):
-    messages: Annotated[list[Message], Field(min_length=1, max_length=4096)]
+    messages: Annotated[list[Message], Field(min_length=1, max_length=4096), InPieces]
     max_completion_tokens: int | None = None
     logprobs: bool | None = None
     top_logprobs: Alternatives | None = None
@@ -146,10 +171,10 @@ class ChatRequest(Generation, Conversation):
 
 class TokenizeRequest(Body, Conversation):
     prompt: str | None = None
-    messages: Annotated[list[Message], Field(max_length=4096)] | None = None
+    messages: Annotated[list[Message], Field(max_length=4096), InPieces] | None = None
     add_special_tokens: bool = True
     return_token_strs: bool | None = None
 
 
 class DetokenizeRequest(Body):
-    tokens: Annotated[TokenIds, Field(max_length=1 << 18)]
+    tokens: Annotated[list[StrictInt], Field(max_length=1 << 18), InPieces]

@@ -18,7 +18,7 @@ CAUTION = 1.08
 MEMORY = 0.9  # What is left of an average after a step.
 
 
-class Allowance:
+class DraftBudget:
     """How deep one proposer is asked to draft. One that takes next to no time has no bound."""
 
     def __init__(self, longest: int) -> None:

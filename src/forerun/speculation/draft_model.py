@@ -6,8 +6,9 @@ from dataclasses import dataclass, field
 
 from forerun import native
 from forerun.backends.step import Span, Step
+from forerun.graph.graph import LOGITS
+from forerun.runner.memory import SequenceMemory
 from forerun.runner.runner import Runner
-from forerun.runner.table import PageTable
 from forerun.sampling.sampler import NO_TOKEN, Logits
 from forerun.speculation.protocol import Context, Draft, Proposer
 
@@ -20,12 +21,12 @@ class _Follower:
     """The draft model's view of one sequence."""
 
     context: Context
-    table: PageTable
+    memory: SequenceMemory
     limit: int = 0
     num_committed: int = 0  # when the draft began
     drafted: list[int] = field(default_factory=list)
     confidences: list[float] = field(default_factory=list)
-    num_run: int = 0  # of the committed and drafted tokens; the table counts only committed ones
+    num_run: int = 0  # of the committed and drafted tokens; the memory counts only committed ones
 
     def catch_up(self) -> None:
         """Keeps what the cache has of the last draft, as far as that came true."""
@@ -35,12 +36,22 @@ class _Follower:
                 break
             valid += 1
         self.num_run = min(valid, self.num_run, len(tokens) - 1)
-        self.table.advance(tokens, self.num_run)
+        self.memory.commit(tokens, self.num_run)
         self.num_committed, self.drafted, self.confidences = len(tokens), [], []
 
-    def pending(self) -> list[int]:
-        from_draft = self.drafted[max(0, self.num_run - self.num_committed) :]
-        return self.context.tokens[self.num_run :] + from_draft
+    def next_span(self, most_rows: int, vocabulary: int) -> Span | None:
+        """Returns the tokens to run next, or None if a window's pages have run out."""
+        tokens, start, memory = self.context.tokens, self.num_run, self.memory
+        pending = tokens[start : start + most_rows]
+        pending += self.drafted[max(0, start - self.num_committed) :][: most_rows - len(pending)]
+        end = start + len(pending)
+        memory.commit(tokens, min(start, len(tokens) - 1))
+        if not memory.reserve(end) or end > memory.capacity:
+            return None
+        self.num_run, is_complete = end, end == len(tokens) + len(self.drafted)
+        # An id past our vocabulary is the target's padding; any token can stand in for it.
+        part = tuple([token % vocabulary for token in pending])
+        return Span(part, start, memory.page_tables, int(is_complete), memory.uses_long_rope)
 
 
 class DraftModelProposer(Proposer):
@@ -65,13 +76,13 @@ class DraftModelProposer(Proposer):
     def release(self, context: Context) -> None:
         if follower := self._followers.pop(context, None):
             follower.catch_up()
-            follower.table.release()
+            follower.memory.release()
 
     def reset(self) -> None:
-        self.runner.pages.forget_contents()
+        self.runner.forget_prefixes()
 
     def _prepare(self, context: Context, limit: int, batch: Sequence[Context]) -> _Follower | None:
-        """None if the draft model's context or cache has no room."""
+        """Returns its follower, or None if the draft model's context or cache has no room."""
         tokens = context.tokens
         limit = min(limit, self.runner.max_model_len - len(tokens))
         if len(tokens) <= self.runner.short_rope_limit:
@@ -92,39 +103,35 @@ class DraftModelProposer(Proposer):
     def _reserve(self, context: Context, length: int) -> bool:
         is_long = len(context.tokens) > self.runner.short_rope_limit
         follower = self._followers.get(context)
-        if follower and follower.table.uses_long_rope == is_long:
-            return follower.table.grow(length)
+        if follower and follower.memory.uses_long_rope == is_long:
+            return follower.memory.reserve(length)
         self.release(context)
-        table = PageTable(
-            self.runner.pages, self.runner.config.enable_prefix_caching, context.cache_salt
-        )
+        memory, tokens = self.runner.new_memory(context.cache_salt), context.tokens
         if is_long:
-            table.switch_to_long_rope()
-        if not table.open(table.find_prefix(context.tokens, len(context.tokens) - 1), length):
+            memory.switch_to_long_rope()
+        if not memory.open(memory.find_prefix(tokens, len(tokens) - 1), length):
             return False
-        cached = table.num_cached
-        self._followers[context] = _Follower(context, table, num_committed=cached, num_run=cached)
+        cached = memory.num_cached
+        self._followers[context] = _Follower(context, memory, num_committed=cached, num_run=cached)
         return True
 
     def _run(self, followers: list[_Follower]) -> Iterator[tuple[_Follower, Logits]]:
         """Runs all pending tokens, in as few steps as hold them. Yields each follower's logits."""
-        vocabulary, waiting = self.runner.model.vocabulary, followers[::-1]
+        waiting = followers[::-1]
         while waiting:
             spans, complete, budget = [], [], self.runner.max_rows
             while waiting and budget:
                 follower = waiting[-1]
-                pending = follower.pending()
-                # An id past our vocabulary is the target's padding; any token can stand in for it.
-                part = tuple([token % vocabulary for token in pending[:budget]])
-                if is_complete := len(part) == len(pending):
-                    complete.append(waiting.pop())
-                table, start = follower.table, follower.num_run
-                spans.append(Span(part, start, table.pages, int(is_complete), table.uses_long_rope))
-                follower.num_run += len(part)
-                budget -= len(part)
-            logits = self.runner.backend.run(Step(tuple(spans), wants_logits=True)).logits
-            assert logits is not None
-            yield from zip(complete, logits, strict=True)
+                span = follower.next_span(budget, self.runner.model.vocabulary)
+                if span is None or span.num_outputs:
+                    waiting.pop()
+                if span:
+                    spans.append(span)
+                    complete += [follower] * span.num_outputs
+                    budget -= len(span.tokens)
+            if spans:
+                logits = self.runner.backend.run(Step(tuple(spans), [LOGITS])).logits
+                yield from zip(complete, logits, strict=True)
 
     def _extend(self, follower: _Follower, logits: Logits) -> bool:
         """Adds a token to the draft, and says whether to go on."""

@@ -72,17 +72,17 @@ class Drafter:
     ) -> list[tuple[Context, list[float], Draft]]:
         limit = self.longest
         if self._adaptive:
-            limit = source.allowance.limit(len(rooms), self.controller.tokens_per_second)
+            limit = source.budget.limit(len(rooms), self.controller.tokens_per_second)
         limit = min(limit, spare_rows, max(rooms.values()))
         if not limit or source.has_failed:
             return []
         contexts = list(rooms)
         began = self.clock()
         drafts = source.propose(contexts, [min(limit, room) for room in rooms.values()])
-        chances = list(map(source.odds.chances, contexts, drafts))
+        chances = list(map(source.acceptance.chances, contexts, drafts))
         seconds = self.clock() - began
         self._drafting_seconds = (self._drafting_seconds or 0) + seconds
-        source.allowance.account(limit, seconds, chances, self.controller.row_price)
+        source.budget.account(limit, seconds, chances, self.controller.row_price)
         offers = [offer for offer in zip(contexts, chances, drafts, strict=True) if offer[1]]
         self._offers += [(source, context, draft) for context, _, draft in offers]
         return offers
@@ -98,18 +98,18 @@ class Drafter:
                 for source in self.sources:
                     source.tell("observe", context, verdict)
         for source, context, draft in self._offers:
-            source.odds.judge(context, draft, outcomes[context].committed)
+            source.acceptance.judge(context, draft, outcomes[context].committed)
         self._offers = []
         if self._drafting_seconds is not None:
             self.controller.end(draft_rows, self._drafting_seconds, tokens / len(outcomes))
         if seconds is not None:
             self.controller.costs.observe(rows, seconds)
             for source in self.sources:
-                source.allowance.earn(seconds)
+                source.budget.earn(seconds)
 
     def release(self, context: Context) -> None:
         for source in self.sources:
-            source.odds.release(context)
+            source.acceptance.release(context)
             source.tell("release", context)
 
     def reset(self) -> None:

@@ -1,9 +1,10 @@
 """The table of proposers, by `method`."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import fields, replace
 from typing import NamedTuple
 
+from forerun.backends.step import Backend
 from forerun.checkpoints.download import HubAccess
 from forerun.checkpoints.folder import ConfigOnly
 from forerun.checkpoints.locate import locate
@@ -11,6 +12,7 @@ from forerun.config.speculative import SpeculativeConfig
 from forerun.errors import check_choice
 from forerun.models.speculator import is_speculator
 from forerun.quantization.formats import QUANTIZATIONS
+from forerun.runner.loading import start_beside
 from forerun.runner.model import Model
 from forerun.runner.runner import Runner
 from forerun.runner.speculator import SpeculatorModel, SpeculatorRunner
@@ -24,22 +26,27 @@ from forerun.text.loading import has_tokenizer, load_tokenizer
 from forerun.text.tokenizer import Tokenizer, require_same_tokenizer
 
 
-class Recipe(NamedTuple):
+class Proposers(NamedTuple):
+    proposers: list[Proposer]
+    backends: Sequence[Backend] = ()  # that run their models
+
+
+class ProposerFactory(NamedTuple):
     """A method whose files have passed their checks, before any weight is read."""
 
-    build: Callable[[Runner], list[Proposer]]  # from the target's runner
+    build: Callable[[Runner], Proposers]  # from the target's runner
     longest_draft: int = 15  # With the newest token, the rows of one plan.
     weight_bytes: int = 0
     needs_hidden_states: bool = False
 
 
 class Method(NamedTuple):
-    prepare: Callable[[SpeculativeConfig, Model, Tokenizer], Recipe]  # with the target's
+    prepare: Callable[[SpeculativeConfig, Model, Tokenizer], ProposerFactory]  # with the target's
     keys: tuple[str, ...]
 
 
 def lookup_range(config: SpeculativeConfig) -> tuple[int, int]:
-    """The shortest and the longest match."""
+    """Returns the shortest and the longest match."""
     longest = config.prompt_lookup_max or max(8, config.prompt_lookup_min or 0)
     return config.prompt_lookup_min or min(2, longest), longest
 
@@ -61,10 +68,12 @@ def _lookahead(config: SpeculativeConfig) -> list[Proposer]:
 def _model_free(
     build: Callable[[SpeculativeConfig], list[Proposer]], keys: tuple[str, ...], longest: int = 15
 ) -> Method:
-    return Method(lambda config, *_: Recipe(lambda _: build(config), longest), keys)
+    return Method(
+        lambda config, *_: ProposerFactory(lambda _: Proposers(build(config)), longest), keys
+    )
 
 
-def _draft_model(config: SpeculativeConfig, target: Model, tokenizer: Tokenizer) -> Recipe:
+def _draft_model(config: SpeculativeConfig, target: Model, tokenizer: Tokenizer) -> ProposerFactory:
     assert config.model is not None
     path = locate(config.model, config.revision, weights=False, access=target.access)
     if has_tokenizer(path):  # A model made for drafting may come without one.
@@ -78,13 +87,15 @@ def _draft_model(config: SpeculativeConfig, target: Model, tokenizer: Tokenizer)
         access=target.access,
     )
 
-    def build(runner: Runner) -> list[Proposer]:
-        return [DraftModelProposer(runner.companion(draft), stops_when_unsure=config.adaptive)]
+    def build(main: Runner) -> Proposers:
+        runner = start_beside(main, draft)
+        proposer = DraftModelProposer(runner, stops_when_unsure=config.adaptive)
+        return Proposers([proposer], [runner.backend])
 
-    return Recipe(build, 7, draft.layout.size)
+    return ProposerFactory(build, 7, draft.layout.size)
 
 
-def _speculator(config: SpeculativeConfig, target: Model, _: Tokenizer) -> Recipe:
+def _speculator(config: SpeculativeConfig, target: Model, _: Tokenizer) -> ProposerFactory:
     assert config.model is not None
     dtype, quantization = "auto", config.quantization
     if "quantization" not in config.given and not target.is_quantized:
@@ -101,15 +112,15 @@ def _speculator(config: SpeculativeConfig, target: Model, _: Tokenizer) -> Recip
             f"but the speculator {config.model} predicts {steps} tokens (its n_predict)"
         )
 
-    def build(main: Runner) -> list[Proposer]:
+    def build(main: Runner) -> Proposers:
         rows = min(main.max_rows, main.config.max_num_seqs)
-        runner = SpeculatorRunner(model, main.target, rows, main.num_threads)
-        main.backends += runner.backends
+        runner = SpeculatorRunner(model, main.platform, rows, main.num_threads)
         suffix = [SuffixProposer(config)] if config.enable_suffix_decoding else []
-        return [SpeculatorProposer(runner, stops_when_unsure=config.adaptive), *suffix]
+        proposer = SpeculatorProposer(runner, stops_when_unsure=config.adaptive)
+        return Proposers([proposer, *suffix], list(runner.backends.values()))
 
     longest = max(steps, 15 * config.enable_suffix_decoding)
-    return Recipe(build, longest, model.layout.size, needs_hidden_states=True)
+    return ProposerFactory(build, longest, model.layout.size, needs_hidden_states=True)
 
 
 COMMON_KEYS = ("num_speculative_tokens", "adaptive")

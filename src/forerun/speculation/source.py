@@ -6,8 +6,8 @@ from collections.abc import Callable, Sequence
 from itertools import islice, takewhile
 from typing import Any
 
-from forerun.speculation.controller import Allowance
-from forerun.speculation.odds import Odds
+from forerun.speculation.acceptance import AcceptanceEstimator
+from forerun.speculation.controller import DraftBudget
 from forerun.speculation.protocol import Context, Draft, Proposer
 
 logger = logging.getLogger("forerun")
@@ -16,7 +16,7 @@ logger = logging.getLogger("forerun")
 class Source:
     def __init__(self, proposer: Proposer, longest: int, vocabulary: int) -> None:
         self.proposer, self._vocabulary = proposer, vocabulary
-        self.odds, self.allowance = Odds(), Allowance(longest)
+        self.acceptance, self.budget = AcceptanceEstimator(), DraftBudget(longest)
         self.has_failed = False
 
     def propose(self, contexts: Sequence[Context], limits: Sequence[int]) -> list[Draft]:

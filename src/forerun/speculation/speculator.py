@@ -30,12 +30,11 @@ class SpeculatorProposer(Proposer):
         states = self.runner.first_states(np.array([each._hidden_state for each in contexts]))
         for step in range(self.runner.model.shape.steps):
             newest = [(tokens[index] or contexts[index].tokens)[-1] for index in active]
-            picks, logits, states, _ = self.runner.run(step, newest, states)
-            assert logits is not None
+            result = self.runner.run(step, newest, states)
             going = []
             for row, index in enumerate(active):
                 token, confidence = self._pick(
-                    contexts[index], logits[row], picks[row], tokens[index]
+                    contexts[index], result.logits[row], result.argmax_ids[row], tokens[index]
                 )
                 if token != NO_TOKEN:
                     tokens[index].append(token)
@@ -45,13 +44,13 @@ class SpeculatorProposer(Proposer):
                         going.append(row)
             if not going:
                 break
-            active, states = [active[row] for row in going], [each[going] for each in states]
+            active, states = [active[row] for row in going], self.runner.next_states(result, going)
         return list(map(Draft, tokens, confidences))
 
     def _pick(
         self, context: Context, logits: Logits, top: int, drafted: list[int]
     ) -> tuple[int, float]:
-        """The token, and its probability. `top` is the argmax of the logits."""
+        """Returns the token and its probability. `top` is the argmax of the logits."""
         shortlist, place = self._shortlist, top
         if place != NO_TOKEN and not context._sampler.is_plain_argmax:
             if shortlist is None:

@@ -7,7 +7,7 @@ from typing import Any
 from forerun.checkpoints.gguf.naming import ENDING_TOKENS, INFILL_TOKENS, OTHER_ENDING_TOKENS
 from forerun.checkpoints.gguf.origin import has_exact_tokenizer, is_ollama_gemma
 from forerun.errors import ModelError
-from forerun.settings import Settings
+from forerun.settings import ModelConfig
 from forerun.text.splitting import SPLITTINGS
 from forerun.text.vocabulary import Kind, Vocabulary, scores_by_rank
 
@@ -22,7 +22,7 @@ ROLE_KEYS = {
 SENTENCEPIECE_IDS = {"unknown_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}  # by default
 
 
-def _items(own: Settings, key: str, kind: type, count: int | None = None) -> list[Any]:
+def _items(own: ModelConfig, key: str, kind: type, count: int | None = None) -> list[Any]:
     """Returns an array. Entries past `count` are dropped, as llama.cpp ignores them."""
     items = own.get(key)
     if not isinstance(items, list) or not all(isinstance(item, kind) for item in items[:1]):
@@ -32,7 +32,7 @@ def _items(own: Settings, key: str, kind: type, count: int | None = None) -> lis
     return items[:count]
 
 
-def read_vocabulary(metadata: Settings) -> tuple[Vocabulary, dict[str, str]]:
+def read_vocabulary(metadata: ModelConfig) -> tuple[Vocabulary, dict[str, str]]:
     """Returns the file's vocabulary, and its special tokens by role."""
     own = metadata.prefixed("tokenizer.ggml.")
     try:
@@ -63,7 +63,7 @@ def read_vocabulary(metadata: Settings) -> tuple[Vocabulary, dict[str, str]]:
     return vocabulary, {role: tokens[token] for role, token in ids.items()}
 
 
-def _kinds(own: Settings, tokens: list[str], is_exact: bool) -> list[int]:
+def _kinds(own: ModelConfig, tokens: list[str], is_exact: bool) -> list[int]:
     """Returns the tokens' types. Converters often mistype the markers that llama.cpp knows."""
     is_stored = bool(own.get("token_type"))
     kinds = (
@@ -75,12 +75,12 @@ def _kinds(own: Settings, tokens: list[str], is_exact: bool) -> list[int]:
     return kinds
 
 
-def _merges(own: Settings) -> list[tuple[str, str]]:
+def _merges(own: ModelConfig) -> list[tuple[str, str]]:
     halves = (merge.partition(" ") for merge in _items(own, "merges", str))
     return [(left, right) for left, _, right in halves]
 
 
-def _scores(own: Settings, vocabulary: Vocabulary) -> list[float]:
+def _scores(own: ModelConfig, vocabulary: Vocabulary) -> list[float]:
     """Returns SentencePiece's scores, which a converter that had only tokenizer.json leaves flat.
 
     Then the file's merges give the order, or else the ids do, since pieces are numbered by score.
@@ -94,7 +94,7 @@ def _scores(own: Settings, vocabulary: Vocabulary) -> list[float]:
     return scores_by_rank(tokens, map("".join, _merges(own)) if own.get("merges") else tokens)
 
 
-def read_templates(metadata: Settings) -> dict[str, str]:
+def read_templates(metadata: ModelConfig) -> dict[str, str]:
     return {
         key.removeprefix(TEMPLATE_KEY).removeprefix(".") or "default": metadata.text(key)
         for key in metadata.values

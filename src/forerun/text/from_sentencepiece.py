@@ -7,7 +7,7 @@ from tokenizers import normalizers, pre_tokenizers
 
 from forerun.errors import ModelError
 from forerun.files import refuse_lfs_pointer
-from forerun.settings import Settings
+from forerun.settings import ModelConfig
 from forerun.text.tokenizer_config import TokenizerConfig
 from forerun.text.vocabulary import SPACE, Kind, Vocabulary, sentencepiece_decoder
 
@@ -59,7 +59,7 @@ def backend_of(vocabulary: Vocabulary, config: TokenizerConfig) -> tokenizers.To
     return backend
 
 
-def mark_spaces(backend: tokenizers.Tokenizer, settings: Settings, adds_space: bool) -> None:
+def mark_spaces(backend: tokenizers.Tokenizer, settings: ModelConfig, adds_space: bool) -> None:
     """Has `backend` begin a text with a space if the config, or else `adds_space`, says so."""
     adds_space = settings.flag("add_prefix_space", adds_space)
     # Only the older behaviour puts a space after each special token too.

@@ -11,7 +11,7 @@ from forerun.checkpoints.gguf.header import read_header
 from forerun.checkpoints.gguf.origin import has_exact_tokenizer
 from forerun.errors import ModelError
 from forerun.files import read_text
-from forerun.settings import Settings
+from forerun.settings import ModelConfig
 from forerun.text import from_gguf, from_merges, from_sentencepiece
 from forerun.text.chat_template import find_templates, template_text
 from forerun.text.from_merges import MERGES_FILE, VOCABULARY_FILE
@@ -31,7 +31,7 @@ def has_tokenizer(path: Path) -> bool:
 
 
 def load_tokenizer(
-    path: Path, chat_template: str | Path | None = None, metadata: Settings | None = None
+    path: Path, chat_template: str | Path | None = None, metadata: ModelConfig | None = None
 ) -> Tokenizer:
     """Loads a tokenizer. `metadata` is that of a GGUF file, if it has been read already."""
     chosen = _chosen_template(chat_template)

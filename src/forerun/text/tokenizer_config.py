@@ -9,7 +9,7 @@ import tokenizers
 from tokenizers import AddedToken
 
 from forerun.files import read_json_object
-from forerun.settings import Settings
+from forerun.settings import ModelConfig
 from forerun.text.vocabulary import framing
 
 CONFIG_FILE = "tokenizer_config.json"
@@ -38,7 +38,7 @@ class TokenizerConfig:
         older = read_json_object(folder / "special_tokens_map.json", optional=True)
         self._is_modern = "added_tokens_decoder" in own
         values = older | own if self._is_modern else own | older
-        self.settings = Settings(values, str(folder / CONFIG_FILE))
+        self.settings = ModelConfig(values, str(folder / CONFIG_FILE))
 
     @cached_property
     def class_name(self) -> str:

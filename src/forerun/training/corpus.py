@@ -23,7 +23,7 @@ class Text(NamedTuple):
     """One continuation."""
 
     tokens: list[int]
-    states: Sequence[NDArray[Any]]
+    states: list[NDArray[Any]]
 
 
 class Corpus:

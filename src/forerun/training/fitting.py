@@ -10,7 +10,7 @@ import torch
 from torch.nn import functional
 from tqdm import tqdm
 
-from forerun.engine.guard import Guard
+from forerun.engine import EngineLock
 from forerun.files import replacing
 from forerun.training.corpus import Corpus, Passages
 from forerun.training.module import LstmSpeculator, Tensor
@@ -88,7 +88,7 @@ def fit(
             raise ValueError(
                 f"{path} is damaged ({error!s:.200}). Delete it to train anew."
             ) from None
-    clock, guard = Stopwatch(state["seconds"]), Guard()
+    clock, lock = Stopwatch(state["seconds"]), EngineLock()
     total_steps = math.ceil(
         schedule.epochs * len(corpus.column("tokens")) / RUN_TOKENS / BATCH_RUNS
     )
@@ -121,10 +121,10 @@ def fit(
                 if not loss.isfinite():
                     raise ValueError("the loss is not finite")
                 loss.backward()
-                guard.run(update)  # Ctrl-C waits, so that what is saved is never half updated.
+                lock.run(update)  # Ctrl-C waits, so that what is saved is never half updated.
                 bar.set_postfix(loss=f"{loss.item():.2f}", refresh=False)
                 bar.update(state["progress"] - bar.n)
                 if clock.is_time_to_save():
                     save()
         finally:
-            guard.run(save)
+            lock.run(save)

@@ -6,8 +6,7 @@ from typing import NamedTuple
 
 from tqdm import tqdm
 
-from forerun.engine.request import Prompt, Request
-from forerun.llm import LLM
+from forerun.engine import Engine, EngineLock, Prompt, Request
 from forerun.sampling.params import SamplingParams
 from forerun.training.corpus import Corpus, Text
 from forerun.training.workspace import Stopwatch
@@ -18,63 +17,61 @@ class Job(NamedTuple):
     params: SamplingParams
 
 
-class _Running(NamedTuple):
-    request: Request
-    earlier: Text  # from before an interruption
-
-    @classmethod
-    def start(cls, llm: LLM, job: Job, earlier: Text) -> "_Running":
-        """Noise goes by position, so a text goes on just as it would have."""
-        engine, intake, _ = llm._parts
-        assert job.params.max_tokens is not None
-        params = replace(job.params, max_tokens=job.params.max_tokens - len(earlier.tokens))
-        request = intake.request(Prompt(None, job.prompt.tokens + earlier.tokens), params)
-        request.completions[0].hidden_states = []
-        engine.submit([request])
-        return cls(request, earlier)
-
-    def text(self) -> Text:
-        own = self.request.completions[0]
-        if own.finish_reason == "error":
-            raise ValueError("the model's logits are not finite")
-        states = [*self.earlier.states, *(own.hidden_states or ())]
-        return Text(self.earlier.tokens + own.token_ids, states)
+def _request(engine: Engine, job: Job, earlier: Text) -> Request:
+    """Returns the request for the rest of a text. Noise goes by position, so nothing changes."""
+    assert job.params.max_tokens is not None
+    params = replace(job.params, max_tokens=job.params.max_tokens - len(earlier.tokens))
+    prompt = Prompt(None, job.prompt.tokens + earlier.tokens)
+    return engine.inputs.request(prompt, params, is_streamed=True, wants_hidden_states=True)
 
 
-def generate(llm: LLM, corpus: Corpus, jobs: Mapping[int, Job], seconds: float) -> None:
+def generate(engine: Engine, corpus: Corpus, jobs: Mapping[int, Job], seconds: float) -> None:
     """Runs the missing jobs in order. Begins none once `seconds` have gone into the corpus."""
-    engine, done = llm._parts.engine, set(corpus.column("jobs").tolist())
+    done = set(corpus.column("jobs").tolist())
     begun = {n: text for n, text in corpus.unfinished().items() if n in jobs and n not in done}
-    running = {number: _Running.start(llm, jobs[number], text) for number, text in begun.items()}
-    waiting = [
-        number for number in reversed(list(jobs)) if number not in done and number not in begun
-    ]
-    clock = Stopwatch(corpus.seconds)
+    waiting = [n for n in reversed(list(jobs)) if n not in done and n not in begun]
+    running: dict[Request, int] = {}
+    unfinished: dict[int, Text] = {}
+    unsaved: dict[int, Text] = {}
+    clock, lock = Stopwatch(corpus.seconds), EngineLock()  # Ctrl-C waits for the lock.
+
+    def start(number: int, earlier: Text) -> None:
+        unfinished[number] = Text(list(earlier.tokens), list(earlier.states))
+        running[request := _request(engine, jobs[number], earlier)] = number
+        engine.add_requests([request])
+
+    def step() -> None:
+        for request, result in engine.step():
+            output, text = result.outputs[0], unfinished[running[request]]
+            if output._error:
+                raise output._error
+            text.tokens.extend(output.token_ids)
+            text.states.extend(output._hidden_states)
+            if result.finished:
+                number = running.pop(request)
+                unsaved[number] = unfinished.pop(number)
 
     def save() -> None:
-        finished = [number for number, each in running.items() if each.request.finished]
-        corpus.add({number: running[number].text() for number in finished}, clock.seconds)
-        for number in finished:
-            del running[number]
-        corpus.set_unfinished({n: each.text() for n, each in running.items()}, clock.seconds)
+        corpus.add(unsaved, clock.seconds)
+        unsaved.clear()
+        corpus.set_unfinished(unfinished, clock.seconds)
 
-    def num_busy() -> int:
-        return sum(not each.request.finished for each in running.values())
-
+    for number, text in begun.items():
+        start(number, text)
     made = len(jobs) - len(waiting) - len(begun)
     with tqdm(desc="Generating", total=len(jobs), initial=made, unit="text", delay=1) as progress:
         try:
             while True:
                 is_wanted = clock.seconds < seconds or len(waiting) == len(jobs)
-                while waiting and is_wanted and num_busy() < engine.scheduler.max_sequences:
-                    number = waiting.pop()
-                    running[number] = _Running.start(llm, jobs[number], Text([], []))
-                if not num_busy():
+                while waiting and is_wanted and len(running) < engine.config.max_num_seqs:
+                    start(waiting.pop(), Text([], []))
+                if not running:
                     break
-                engine.step()
-                progress.update(len(jobs) - len(waiting) - num_busy() - progress.n)
+                lock.run(step)
+                progress.update(len(jobs) - len(waiting) - len(running) - progress.n)
                 if clock.is_time_to_save():
-                    engine.guard.run(save)  # Ctrl-C waits for it.
+                    lock.run(save)
         finally:
-            engine.guard.run(save)
-            engine.abort(each.request for each in running.values())
+            lock.run(save)
+            engine.abort(running)
+            engine.flush()

@@ -29,7 +29,7 @@ def bigram_table(corpus: Corpus, vocabulary: int) -> NDArray[np.int64]:
 
 
 def score(runner: SpeculatorRunner, held_out: Corpus, training: Corpus) -> Acceptance:
-    """From every position of greedy continuations."""
+    """Measures acceptance from every position of greedy continuations."""
     shape, shortlist = runner.model.shape, runner.model.checkpoint.shortlist
     table, bigram_hits = bigram_table(training, shape.vocabulary), 0
     tried, accepted = [0] * shape.steps, [0] * shape.steps
@@ -41,13 +41,14 @@ def score(runner: SpeculatorRunner, held_out: Corpus, training: Corpus) -> Accep
             places = starts[first : first + ROWS_AT_ONCE]
             states = runner.first_states(hidden[places].astype(np.float32))
             for step in range(shape.steps):
-                picks, _, states, _ = runner.run(step, tokens[places].tolist(), states)
-                drafted = np.array(picks) if shortlist is None else shortlist[picks]
+                result = runner.run(step, tokens[places].tolist(), states)
+                ids = result.argmax_ids
+                drafted = np.array(ids) if shortlist is None else shortlist[ids]
                 is_right = drafted == tokens[places + 1]
                 tried[step] += len(places)
                 accepted[step] += int(is_right.sum())
                 going = is_right & (remaining[places + 1] > 0)
-                places, states = places[going] + 1, [each[going] for each in states]
+                places, states = places[going] + 1, runner.next_states(result, going)
                 if not len(places):
                     break
     rates = [hits / max(1, count) for hits, count in zip(accepted, tried, strict=True)]

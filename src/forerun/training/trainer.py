@@ -16,11 +16,13 @@ import torch
 
 from forerun.backends.pytorch import checked_device
 from forerun.checkpoints.folder import CONFIG_FILE, SINGLE_FILE
-from forerun.engine.request import Prompt
+from forerun.engine import Engine, Prompt
 from forerun.files import replacing
-from forerun.graph.ops import Embed, Scale, Weight
+from forerun.graph.graph import LOGITS
+from forerun.graph.ops.elementwise import Scale
+from forerun.graph.ops.rows import Embed
+from forerun.graph.weights import Weight
 from forerun.layout import PANEL_CHANNELS
-from forerun.llm import LLM
 from forerun.machine import available_memory, format_bytes
 from forerun.parallel.identity import weights_digest
 from forerun.quantization.formats import panel_bytes, unpack_matrix
@@ -92,10 +94,14 @@ def _require_memory(model: Model, options: Options) -> None:
 
 
 def train(
-    llm: LLM, prompts: Sequence[Prompt], held_out: Sequence[Prompt], output: Path, options: Options
+    engine: Engine,
+    prompts: Sequence[Prompt],
+    held_out: Sequence[Prompt],
+    output: Path,
+    options: Options,
 ) -> scoring.Acceptance:
     """Without `held_out`, a few of the prompts are set aside."""
-    runner = llm._parts.engine.runner
+    runner = engine.runner
     model, prompts = runner.model, list({tuple(each.tokens): each for each in prompts}.values())
     random.Random(options.seed).shuffle(prompts)
     held_out = held_out or prompts[: min(MOST_HELD_OUT, math.ceil(HELD_OUT_SHARE * len(prompts)))]
@@ -112,10 +118,10 @@ def train(
     }
     with open_workspace(output, origin) as folder:
         corpus, test = Corpus(folder, "training"), Corpus(folder, "held-out")
-        _generate(llm, test, held_out, 0, 60 * options.minutes * SCORING_SHARE, options)
+        _generate(engine, test, held_out, 0, 60 * options.minutes * SCORING_SHARE, options)
         if not _state_file(folder, corpus, options).exists():
             seconds = 60 * options.minutes * GENERATING_SHARE - test.seconds
-            _generate(llm, corpus, prompts * options.samples, TEMPERATURE, seconds, options)
+            _generate(engine, corpus, prompts * options.samples, TEMPERATURE, seconds, options)
         state = _state_file(folder, corpus, options)
         others = [each for each in folder.glob("state-*.pt") if each != state]
         if others and not state.exists():
@@ -125,7 +131,8 @@ def train(
         speculator = _new_speculator(runner, corpus, options)
         # Generating can overrun its share, since it finishes the texts that it has begun.
         left = max(60 * options.minutes - corpus.seconds - test.seconds, 15 * options.minutes)
-        logit_scale = model.graph.logits.factor if isinstance(model.graph.logits, Scale) else 1
+        logits = model.graph.outputs[LOGITS]
+        logit_scale = logits.factor if isinstance(logits, Scale) else 1
         fit(speculator, corpus, logit_scale, Schedule(options.epochs, left, options.seed), state)
 
         about = {
@@ -139,12 +146,14 @@ def train(
         for each in others:
             each.unlink()
         written = SpeculatorModel.load(str(output), None, model, "auto", None)
-        scorer = SpeculatorRunner(written, runner.target, scoring.ROWS_AT_ONCE, runner.num_threads)
+        scorer = SpeculatorRunner(
+            written, runner.platform, scoring.ROWS_AT_ONCE, runner.num_threads
+        )
         return scoring.score(scorer, test, corpus)
 
 
 def _generate(
-    llm: LLM,
+    engine: Engine,
     corpus: Corpus,
     prompts: Sequence[Prompt],
     temperature: float,
@@ -160,7 +169,7 @@ def _generate(
             detokenize=False,
         )
         jobs[number] = Job(prompt, params)
-    generate(llm, corpus, jobs, seconds)
+    generate(engine, corpus, jobs, seconds)
 
 
 def _matrix(runner: Runner, weight: Weight) -> Any:
@@ -177,7 +186,8 @@ def _matrix(runner: Runner, weight: Weight) -> Any:
 
 def _new_speculator(runner: Runner, corpus: Corpus, options: Options) -> LstmSpeculator:
     graph = runner.model.graph
-    table, head = next(op.table for op in graph.ops if isinstance(op, Embed)), graph.weights[-1]
+    table, head = next(op.table for op in graph.ops if isinstance(op, Embed)), graph.head
+    assert head
     matrices = {weight: _matrix(runner, weight) for weight in {table, head}}
     counts = np.bincount(corpus.column("tokens"), minlength=runner.model.vocabulary)
     # Among unseen tokens, low ids come first: a tokenizer learns the common ones first.

@@ -4,11 +4,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from forerun.backends.eager.kernels import Rows, Tensor
-from forerun.backends.eager.maths import cast
+from forerun.backends.eager.kernels import Rows
+from forerun.backends.eager.paired import Attention
 from forerun.backends.eager.spaces import Arrays
-from forerun.backends.step import Setup, Span
-from forerun.graph.ops import Attention
+from forerun.backends.step import BackendConfig, Span
+from forerun.graph.op import Tensor, cast
 
 LARGEST_HALF = float(np.finfo(np.float16).max)
 
@@ -21,22 +21,22 @@ class _View(NamedTuple):
 
 
 class PagedAttention:
-    def __init__(self, arrays: Arrays, setup: Setup, op: Attention) -> None:
-        self._arrays, self._page_size = arrays, setup.page_size
-        self.scale, self._window = op.scale, op.window
-        _, heads, head_dim = setup.graph.cache
+    def __init__(self, arrays: Arrays, config: BackendConfig, op: Attention) -> None:
+        self._arrays, self._page_size = arrays, config.page_size
+        self.scale, self._window, self._group = op.scale, op.cache.window, op.group
+        slots = config.num_pages[op.group] * config.page_size
         # [slot, key or value, head, feature]
-        self.cache = arrays.empty_cache((setup.num_pages * setup.page_size, 2, heads, head_dim))
+        self.cache = arrays.empty_cache((slots, 2, op.cache.heads, op.cache.head_dim))
         arrays.held_bytes += self.cache.nbytes
 
     def __call__(self, rows: Rows, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
         xp, (_, _, heads, head_dim) = self._arrays.xp, self.cache.shape
-        for original, copy in rows.step.page_copies:
+        for original, copy in rows.page_copies(self._group):
             pages = self.cache.reshape(-1, self._page_size, 2, heads, head_dim)
             pages[copy] = pages[original]
         entries = cast(xp.stack([keys, values], axis=1), xp.float32)
         entries = cast(entries.clip(-LARGEST_HALF, LARGEST_HALF), xp.float16)
-        key = self._arrays.name, self._window
+        key = self._arrays.name, self._group
         views = rows.once(key, lambda: [self._view(span) for span in rows.step.spans])
         results, begin = [], 0
         for slots, visible in views:
@@ -52,7 +52,7 @@ class PagedAttention:
         return cast(xp.concatenate(results), queries.dtype)
 
     def mix(self, queries: Tensor, keys: Tensor, values: Tensor, visible: Tensor) -> Tensor:
-        """From queries [head, group, row, feature], and the others [head, slot, feature]."""
+        """Attends with queries [head, group, row, feature] over [head, slot, feature]."""
         xp = self._arrays.xp
         queries, keys, values = (cast(x, xp.float32) for x in (queries, keys, values))
         scores = xp.where(visible, queries @ keys[:, None].swapaxes(2, 3) * self.scale, -np.inf)
@@ -63,7 +63,7 @@ class PagedAttention:
         end = span.start + len(span.tokens)
         window = self._window or end
         seen = np.arange(max(0, span.start + 1 - window), end)
-        slots = np.array(span.pages)[seen // self._page_size] * self._page_size
+        slots = np.array(span.page_tables[self._group])[seen // self._page_size] * self._page_size
         distance = np.arange(span.start, end)[:, None] - seen
         visible = (distance >= 0) & (distance < window)
         return _View(self._arrays.put(slots + seen % self._page_size), self._arrays.put(visible))

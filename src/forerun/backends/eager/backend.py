@@ -7,11 +7,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from forerun.backends.eager.kernels import Kernel, Kernels, Rows, Space, Tensor, name_of, pair_gates
+from forerun.backends.eager.kernels import Kernels, Rows, Space
+from forerun.backends.eager.paired import paired
 from forerun.backends.eager.spaces import HOST, Arrays
 from forerun.backends.step import Step, StepResult
-from forerun.graph import ops
-from forerun.graph.ops import Graph, Op
+from forerun.graph.graph import LOGITS, Graph
+from forerun.graph.op import Kernel, Op, Tensor
+from forerun.graph.ops.rows import Input, Select
 
 
 class _Call(NamedTuple):
@@ -22,19 +24,19 @@ class _Call(NamedTuple):
 
 
 class EagerBackend:
-    runs_ahead = False
+    runs_multi_step = False
 
     def __init__(
         self, graph: Graph, arrays: Arrays, choices: Mapping[str, Sequence[Kernels]]
     ) -> None:
         """An op runs on the first of its name's `choices` that has a kernel for it."""
-        self._graph, self._arrays = pair_gates(graph), arrays
+        self._graph, self._arrays = paired(graph), arrays
         last_reader = {x: op for op in self._graph.ops for x in op.inputs().values()}
         self._calls: list[_Call] = []
         self.places: defaultdict[str, dict[str, None]] = defaultdict(dict)  # op names, by label
         for op in self._graph.ops:
             spent = [x for x in op.inputs().values() if last_reader[x] is op]
-            spent = [x for x in spent if x not in self._graph.states]
+            spent = [x for x in spent if x not in self._graph.outputs.values()]
             self._calls.append(_Call(op, *self._place(op, choices), spent))
         spaces = {call.space.name: call.space for call in self._calls if call.space is not HOST}
         self.device_bytes = sum(space.held_bytes for space in spaces.values())
@@ -43,16 +45,15 @@ class EagerBackend:
 
     def _place(self, op: Op, choices: Mapping[str, Sequence[Kernels]]) -> tuple[Kernel, Space]:
         arrays = self._arrays
-        if isinstance(op, ops.Input):
-            index = self._graph.inputs.index(op)
-            return lambda rows: rows.step.inputs[index][: len(rows.tokens)], HOST
-        if isinstance(op, ops.Select):
+        if isinstance(op, Input):
+            return lambda rows: rows.step.inputs[op.name][: len(rows.tokens)], HOST
+        if isinstance(op, Select):
             return lambda rows, x: x[arrays.put(rows.selected)], arrays
-        for kernels in choices[name_of(op)]:
+        for kernels in choices[op.custom_op]:
             if kernel := kernels.bind(op):
-                self.places[kernels.label][name_of(op)] = None
+                self.places[kernels.label][op.custom_op] = None
                 return kernel, kernels.space
-        raise ValueError(f"{choices[name_of(op)][-1].label} has no kernel for {name_of(op)}")
+        raise ValueError(f"{choices[op.custom_op][-1].label} has no kernel for {op.custom_op}")
 
     def prepare(self, rows: int) -> None:
         pass
@@ -70,7 +71,7 @@ class EagerBackend:
                 held[space] = space.upload(held[HOST])
             return held[space]
 
-        with np.errstate(all="ignore"):  # NaN logits are reported through the picks.
+        with np.errstate(all="ignore"):  # NaN logits are reported through the argmax ids.
             for op, kernel, space, spent in self._calls:
                 if op.selected and not len(rows.selected):
                     copies[op] = {HOST: np.empty((0, op.width), np.float32)}
@@ -79,7 +80,7 @@ class EagerBackend:
                 copies[op] = {space: kernel(rows, *inputs)}
                 for source in spent:
                     copies.pop(source, None)
-        xp, logits = self._arrays.xp, value(graph.logits, self._arrays)
-        picks = xp.where(xp.isfinite(xp.amax(logits, axis=1)), logits.argmax(axis=1), -1).tolist()
-        wanted = np.ascontiguousarray(value(graph.logits, HOST)) if step.wants_logits else None
-        return StepResult(picks, wanted, [value(op, HOST) for op in graph.states])
+        xp, logits = self._arrays.xp, value(graph.outputs[LOGITS], self._arrays)
+        ids = xp.where(xp.isfinite(xp.amax(logits, axis=1)), logits.argmax(axis=1), -1).tolist()
+        wanted = {name: value(graph.outputs[name], HOST) for name in step.outputs}
+        return StepResult(ids, {name: np.ascontiguousarray(each) for name, each in wanted.items()})

@@ -1,7 +1,6 @@
-"""What the eager backend asks of a set of kernels, and the names by which users choose ops."""
+"""What the eager backend asks of a set of kernels, and what it gives them."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Protocol
 
@@ -9,48 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from forerun.backends.step import Step
-from forerun.graph import ops
-from forerun.graph.ops import Graph, Op
-from forerun.layout import Activation
-
-Tensor = Any  # [rows, width], of whatever kind its space has
-Kernel = Callable[..., Tensor]  # Takes the step's Rows, then the op's inputs.
-GATED_NAMES = {Activation.SILU: "SiluAndMul", Activation.GELU_TANH: "GeluAndMul"}
-
-
-@dataclass(eq=False)
-class Gated(Op):
-    """activation(gate) * up"""
-
-    gate: Op
-    up: Op
-    activation: Activation
-
-
-def pair_gates(graph: Graph) -> Graph:
-    def rule(_: Op, op: Op) -> Op:
-        match op:
-            case ops.Multiply(x=ops.Activate() as gate) if gate.activation in GATED_NAMES:
-                return Gated(gate.x, op.y, gate.activation)
-        return op
-
-    return graph.rewritten(rule)
-
-
-def name_of(op: Op) -> str:
-    """One of config.devices.OP_NAMES, but for AllReduce, which leaves no choice."""
-    match op:
-        case ops.Embed():
-            return "Embedding"
-        case ops.RmsNorm() | ops.Normalize():
-            return "RMSNorm"
-        case ops.Linear() | ops.Attention() | ops.AllReduce():
-            return type(op).__name__
-        case ops.Angles() | ops.Rope():
-            return "RotaryEmbedding"
-        case Gated():
-            return GATED_NAMES[op.activation]
-    return "Elementwise"
+from forerun.graph.op import Kernel, Op, Tensor
 
 
 class Rows:
@@ -79,6 +37,9 @@ class Rows:
         pairs = zip(self.step.spans, ends, strict=True)
         return np.concatenate([np.arange(end - span.num_outputs, end) for span, end in pairs])
 
+    def page_copies(self, group: int) -> list[tuple[int, int]]:
+        return [(source, target) for own, source, target in self.step.page_copies if own == group]
+
     def once(self, key: object, derive: Callable[[], Any]) -> Any:
         if key not in self._derived:
             self._derived[key] = derive()
@@ -104,4 +65,4 @@ class Kernels(Protocol):
     def space(self) -> Space: ...
 
     def bind(self, op: Op) -> Kernel | None:
-        """A kernel that holds the op's weights or cache, or None if this set has none for it."""
+        """Returns a kernel that holds the op's weights or cache, or None if this set has none."""

@@ -2,49 +2,52 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from typing import Any
 
-from forerun.backends.eager.kernels import Gated, Kernel, Rows, Space, Tensor
-from forerun.backends.step import Backend, Setup, Span, Step
-from forerun.graph import ops
-from forerun.graph.ops import Graph, Op
+from forerun.backends.eager.kernels import Rows, Space
+from forerun.backends.eager.paired import Attention, unpaired
+from forerun.backends.step import Backend, BackendConfig, PageCopy, Span, Step
+from forerun.graph.graph import Graph
+from forerun.graph.op import Kernel, Op, Tensor
+from forerun.graph.ops.rows import Input
+
+RESULT = "result"
+
+
+def _step_of(rows: Rows, is_selected: bool, groups: tuple[int, ...]) -> Step:
+    """Returns the step as the graph of one op sees it, which has only these cache groups."""
+    if is_selected:
+        return Step((Span((0,) * len(rows.selected), 0, (), 0),), [RESULT])
+    spans = tuple(
+        span._replace(page_tables=[span.page_tables[group] for group in groups], num_outputs=0)
+        for span in rows.step.spans
+    )
+    copies = [PageCopy(0, *pages) for group in groups for pages in rows.page_copies(group)]
+    return Step(spans, [RESULT], copies)
 
 
 class OneOpPlans:
     def __init__(
-        self, kind: str, space: Space, setup: Setup, build: Callable[[Setup], Backend]
+        self,
+        kind: str,
+        space: Space,
+        config: BackendConfig,
+        build: Callable[[BackendConfig], Backend],
     ) -> None:
         self.label, self.space = f"the {kind} kernels", space
-        self._setup, self._build = setup, build
+        self._config, self._build = config, build
 
     def bind(self, op: Op) -> Kernel:
-        inputs: dict[str, Op] = {name: ops.Input(x.width) for name, x in op.inputs().items()}
-        alone: Op = replace(op, **inputs)  # type: ignore[arg-type]
-        if isinstance(alone, Gated):
-            alone = ops.Multiply(ops.Activate(alone.gate, alone.activation), alone.up)
-        if isinstance(alone, ops.Attention):
-            alone = replace(alone, layer=0)
-        shape, page_size = self._setup.graph.cache._replace(layers=1), self._setup.page_size
-        graph = Graph(alone, shape, inputs=tuple(inputs.values()), picks_tokens=False)
-        has_cache = isinstance(op, ops.Attention)
-        pages = self._setup.num_pages if has_cache else 1
-        backend = self._build(replace(self._setup, graph=graph, num_pages=pages))
+        inputs: dict[str, Any] = {name: Input(name, x.width) for name, x in op.inputs().items()}
+        graph = Graph({RESULT: unpaired(replace(op, **inputs))})
+        groups = (op.group,) if isinstance(op, Attention) else ()
+        pages = tuple(self._config.num_pages[group] for group in groups)
+        backend = self._build(replace(self._config, graph=graph, num_pages=pages))
         self.space.held_bytes += backend.device_bytes
 
-        def spans_of(rows: Rows) -> tuple[Span, ...]:
-            """Every row gives a result. Only attention has a use for real pages."""
-            if op.selected:
-                count = len(rows.selected)
-                return (Span((0,) * count, 0, (0,) * -(-count // page_size), count),)
-            return tuple(
-                s._replace(
-                    pages=s.pages if has_cache else (0,) * len(s.pages), num_outputs=len(s.tokens)
-                )
-                for s in rows.step.spans
-            )
-
         def kernel(rows: Rows, *values: Tensor) -> Tensor:
-            spans = rows.once((op.selected, has_cache, "spans"), lambda: spans_of(rows))
-            copies = rows.step.page_copies if has_cache else ()
-            return backend.run(Step(spans, True, copies, values)).logits
+            step = rows.once((op.selected, groups), lambda: _step_of(rows, op.selected, groups))
+            named = dict(zip(inputs, values, strict=True))
+            return backend.run(step._replace(inputs=named)).outputs[RESULT]
 
         return kernel

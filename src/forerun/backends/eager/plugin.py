@@ -8,12 +8,19 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from forerun.backends.eager.kernels import Gated, Kernel, Rows, Tensor, name_of
-from forerun.backends.step import Setup
+from forerun.backends.eager.kernels import Rows
+from forerun.backends.eager.paired import Attention, Gated
+from forerun.backends.step import BackendConfig
 from forerun.config.devices import OP_NAMES, installed_plugins
 from forerun.errors import check_int
-from forerun.graph import ops
-from forerun.graph.ops import Weight
+from forerun.graph.op import Kernel, Op, Tensor
+from forerun.graph.ops.elementwise import Add, Multiply
+from forerun.graph.ops.linear import Linear
+from forerun.graph.ops.norm import RmsNorm
+from forerun.graph.ops.rope import Rope
+from forerun.graph.ops.rows import Embed
+from forerun.graph.weights import Weight
+from forerun.layout import ABSENT
 from forerun.quantization.formats import FLOAT_FORMATS, unpack_matrix
 
 
@@ -23,7 +30,7 @@ class Device:
     ops: Mapping[str, Callable[..., Any]] = MappingProxyType({})
 
     def upload(self, array: NDArray[np.float32], dtype: str) -> Any:
-        """A copy on the device, as one of its `dtypes`."""
+        """Returns a copy on the device, as one of its `dtypes`."""
         raise NotImplementedError
 
     def download(self, tensor: Any) -> NDArray[Any]:
@@ -51,12 +58,12 @@ def load_plugin(name: str) -> Device:
 class PluginKernels:
     """Both a set of kernels and their space."""
 
-    def __init__(self, name: str, device: Device, setup: Setup, dtype: str) -> None:
+    def __init__(self, name: str, device: Device, config: BackendConfig, dtype: str) -> None:
         if dtype not in ("auto", *device.dtypes):
             raise ValueError(f"{name} computes in {' or '.join(device.dtypes)}, and not in {dtype}")
         self.name = self.label = name
         self.space, self.held_bytes = self, 0
-        self._device, self._setup = device, setup
+        self._device, self._config = device, config
         self.dtype = device.dtypes[0] if dtype == "auto" else dtype
         self._weight = cache(self._uploaded)
 
@@ -66,45 +73,63 @@ class PluginKernels:
     def download(self, tensor: Tensor) -> NDArray[np.float32]:
         return np.asarray(self._device.download(tensor), np.float32)
 
-    def bind(self, op: ops.Op) -> Kernel | None:
-        function, cache_shape = self._device.ops.get(name_of(op)), self._setup.graph.cache
+    def bind(self, op: Op) -> Kernel | None:
+        function = self._device.ops.get(op.custom_op)
         if function is None:
             return None
         match op:
-            case ops.Embed():
+            case Embed():
                 table = self._weight(op.table)
                 return lambda rows: function(table, rows.tokens)
-            case ops.RmsNorm(bias=None):
-                gains = self._weight(op.gains)
-                return lambda _, x: function(x, gains, op.epsilon)
-            case ops.Linear():
+            case RmsNorm(bias=None):
+                norm_weight = self._weight(op.weight)
+                return lambda _, x: function(x, norm_weight, op.epsilon)
+            case Linear():
                 weight, bias = self._weight(op.weight), op.bias and self._weight(op.bias)
                 return lambda _, x: function(x, weight, bias)
-            case ops.Rope():
-                return lambda _, x, angles: function(x, angles, cache_shape.head_dim)
+            case Rope():
+                return lambda _, x, angles: function(x, angles, op.head_dim)
             case Gated():
                 return lambda _, gate, up: function(gate, up)
-            case ops.Add() | ops.Multiply():
+            case Add() | Multiply():
                 return lambda _, x, y: function(type(op).__name__.lower(), x, y)
-            case ops.Attention():
-                shape = self._setup.num_pages, self._setup.page_size, *cache_shape[1:]
-                layer = function(*shape, self.dtype)
-                self._count(2 * int(np.prod(shape)))
-
-                def attend(rows: Rows, *inputs: Tensor) -> Tensor:
-                    for original, copy in rows.step.page_copies:
-                        layer.copy_page(original, copy)
-                    spans = [(s.start, len(s.tokens), s.pages) for s in rows.step.spans]
-                    return layer.attend(*inputs, spans, op.scale, op.window)
-
-                return attend
+            case Attention():
+                return self._attention(function, op)
         return None
 
+    def _attention(self, make_layer: Callable[..., Any], op: Attention) -> Kernel:
+        _, heads, head_dim, window = op.cache
+        shape = self._config.num_pages[op.group], self._config.page_size, heads, head_dim
+        layer = make_layer(*shape, self.dtype)
+        self._count(2 * int(np.prod(shape)))
+
+        def attend(rows: Rows, *inputs: Tensor) -> Tensor:
+            for original, copy in rows.page_copies(op.group):
+                layer.copy_page(original, copy)
+            spans = rows.once(("plug-in", op.group), lambda: _spans(rows, op.group))
+            return layer.attend(*inputs, spans, op.scale, window)
+
+        return attend
+
     def _uploaded(self, weight: Weight) -> Tensor:
-        format, data = self._setup.formats.get(weight), self._setup.weights[weight]
+        format, data = self._config.formats.get(weight), self._config.weights[weight]
         values = unpack_matrix(format, data, *weight.shape) if format else data.view(np.float32)
         self._count(values.size)
         return self.upload(values)
 
     def _count(self, values: int) -> None:
         self.held_bytes += values * (4 if self.dtype == "float32" else 2)
+
+
+def _spans(rows: Rows, group: int) -> list[tuple[int, int, tuple[int, ...]]]:
+    """Returns the spans as plug-ins take them.
+
+    A plug-in may read a whole table and mask by the window. So in place of each freed page, it gets
+    the first that is still there, whose values are finite.
+    """
+    spans = []
+    for span in rows.step.spans:
+        table = span.page_tables[group]
+        freed = table.count(ABSENT)
+        spans.append((span.start, len(span.tokens), (*[table[freed]] * freed, *table[freed:])))
+    return spans

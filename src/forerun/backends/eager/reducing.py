@@ -2,9 +2,10 @@
 
 from typing import NamedTuple
 
-from forerun.backends.eager.kernels import Kernel, Space
+from forerun.backends.eager.kernels import Space
 from forerun.backends.step import Ranks
-from forerun.graph.ops import AllReduce, Op
+from forerun.graph.op import Kernel, Op
+from forerun.graph.ops.rows import AllReduce
 
 
 class Reducing(NamedTuple):

@@ -4,17 +4,18 @@ It keeps activations unquantized and uses the library's products, so it agrees w
 within a tolerance and makes no promise about bits.
 """
 
+from collections.abc import Callable
+from typing import Any
+
 import numpy as np
 from numpy.typing import NDArray
 
-from forerun.backends.eager import maths
 from forerun.backends.eager.attention import PagedAttention
-from forerun.backends.eager.kernels import Gated, Kernel, Rows, Tensor
-from forerun.backends.eager.maths import cast
+from forerun.backends.eager.paired import Attention
 from forerun.backends.eager.spaces import Arrays
-from forerun.backends.step import Setup
-from forerun.graph import ops
-from forerun.graph.ops import Weight
+from forerun.backends.step import BackendConfig
+from forerun.graph.op import Kernel, Op, Tensor, cast
+from forerun.graph.weights import Weight
 from forerun.layout import PANEL_CHANNELS
 from forerun.quantization.formats import FLOAT_FORMATS, Format, panel_bytes
 
@@ -57,86 +58,35 @@ class _Matrix:
 
 
 class Reference:
+    """The set of kernels that is each op's own definition, and the context that those run in."""
+
     label = "the reference"
     attention = PagedAttention
 
-    def __init__(self, arrays: Arrays, setup: Setup) -> None:
-        self.space, self._setup = arrays, setup
+    def __init__(self, arrays: Arrays, config: BackendConfig) -> None:
+        self.space, self.xp, self._config = arrays, arrays.xp, config
         self._matrices: dict[Weight, _Matrix] = {}
 
-    def prepared(self, function: maths.Function) -> maths.Function:
+    def bind(self, op: Op) -> Kernel | None:
+        if isinstance(op, Attention):
+            return self.attention(self.space, self._config, op)
+        return op.reference(self)
+
+    def compiled(self, function: Callable[..., Tensor]) -> Callable[..., Tensor]:
         return function
 
-    def bind(self, op: ops.Op) -> Kernel | None:
-        arrays, xp = self.space, self.space.xp
-        match op:
-            case ops.Embed():
-                table = self._matrix(op.table)
-                return lambda rows: table.rows(rows.tokens)
-            case ops.Linear():
-                matrix = self._matrix(op.weight)
-                return self._biased(lambda _, x: matrix.times(x), op.bias)
-            case ops.RmsNorm():
-                return self._biased(self._norm(self._vector(op.gains), op.epsilon), op.bias)
-            case ops.Normalize():
-                return self._norm(arrays.put(np.full(op.width, op.gain, np.float32)), op.epsilon)
-            case ops.Angles():
-                both = op.frequencies, op.long_frequencies or op.frequencies
-                sets = arrays.put(np.array(both, np.float32))
+    def erf(self, x: Tensor) -> Tensor:
+        return self.space.erf(x)
 
-                def angles(rows: Rows) -> Tensor:
-                    frequencies = sets[arrays.put(rows.rope_sets)]
-                    turns = arrays.put(rows.positions.astype(np.float32))[:, None] * frequencies
-                    return xp.concatenate([xp.cos(turns), xp.sin(turns)], axis=1) * op.amplitude
+    def put(self, array: NDArray[Any]) -> Tensor:
+        return self.space.put(array)
 
-                return angles
-            case ops.Rope():
-                rotate, head_dim = self.prepared(maths.rotate), self._setup.graph.cache.head_dim
-                return lambda _, x, angles: rotate(xp, x, angles, head_dim)
-            case ops.Attention():
-                return self.attention(arrays, self._setup, op)
-            case Gated():
-                gated = self.prepared(maths.gated)
-                return lambda _, gate, up: gated(xp, gate, up, op.activation)
-            case ops.Activate():
-                return lambda _, x: maths.activate(xp, x, op.activation, arrays.erf)
-            case ops.Add():
-                return lambda _, x, y: x + y
-            case ops.Multiply():
-                return lambda _, x, y: x * y
-            case ops.Scale():
-                return lambda _, x: x * op.factor
-            case ops.Pad():
+    def vector(self, weight: Weight) -> Tensor:
+        self.space.held_bytes += self._config.weights[weight].nbytes
+        return self.space.put(self._config.weights[weight].view(np.float32))
 
-                def pad(_: Rows, x: Tensor) -> Tensor:
-                    padded = xp.zeros((len(x), op.width), dtype=x.dtype, device=x.device)
-                    padded[:, op.before : op.before + op.x.width] = x
-                    return padded
-
-                return pad
-        return None
-
-    def _norm(self, gains: Tensor, epsilon: float) -> Kernel:
-        norm, xp = self.prepared(maths.rms_norm), self.space.xp
-        return lambda _, x: norm(xp, x, gains, epsilon)
-
-    def _biased(self, kernel: Kernel, weight: Weight | None) -> Kernel:
-        if weight is None:
-            return kernel
-        bias = cast(self._vector(weight), self.space.dtype)
-
-        def biased(rows: Rows, x: Tensor) -> Tensor:
-            result = kernel(rows, x)
-            return (result.reshape(-1, len(bias)) + bias).reshape(result.shape)
-
-        return biased
-
-    def _vector(self, weight: Weight) -> Tensor:
-        self.space.held_bytes += self._setup.weights[weight].nbytes
-        return self.space.put(self._setup.weights[weight].view(np.float32))
-
-    def _matrix(self, weight: Weight) -> _Matrix:
+    def matrix(self, weight: Weight) -> _Matrix:
         if weight not in self._matrices:
-            format, data = self._setup.formats[weight], self._setup.weights[weight]
+            format, data = self._config.formats[weight], self._config.weights[weight]
             self._matrices[weight] = _Matrix(self.space, format, data, weight.shape)
         return self._matrices[weight]

@@ -6,7 +6,8 @@ from typing import Any, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from forerun.backends.eager.kernels import Space, Tensor
+from forerun.backends.eager.kernels import Space
+from forerun.graph.op import Tensor
 from forerun.machine import reserve_memory
 
 
@@ -18,7 +19,7 @@ class Arrays(Space, Protocol):
     def erf(self, x: Tensor) -> Tensor: ...
 
     def put(self, array: NDArray[Any]) -> Tensor:
-        """In the type that it has."""
+        """Returns the array in this space, in the type that it has."""
 
     def empty_cache(self, shape: tuple[int, ...]) -> Tensor: ...
 

@@ -1,4 +1,4 @@
-"""The tasks that use the cache: float16 [layer][key or value][head][slot][feature]."""
+"""The tasks that use a layer's cache: float16 [key or value][head][slot][feature]."""
 
 import triton
 import triton.language as tl
@@ -20,7 +20,7 @@ def _narrowed(x: tl.tensor) -> tl.tensor:
 def _rotated(
     heads: tl.tensor, angles: tl.tensor, half: tl.tensor, is_live: tl.tensor, HEADS: tl.constexpr
 ) -> tl.tensor:
-    """From the starts [n, 1] of heads and of their rows' angles. With no angles, `half` is 0."""
+    """Returns turned heads, from their starts [n, 1] and their angles'. With none, `half` is 0."""
     features = tl.arange(0, HEADS.padded_size)[None, :]
     is_first, turns = features < half, is_live & (features < 2 * half)
     pairs = tl.where(is_first, features, features - half)
@@ -34,7 +34,7 @@ def _rotated(
 def _slots(
     pages: tl.tensor, positions: tl.tensor, is_live: tl.tensor, HEADS: tl.constexpr
 ) -> tl.tensor:
-    """[n, feature]: offsets within one head's keys or values."""
+    """Returns [n, feature] offsets within one head's keys or values."""
     page = tl.load(pages + positions // HEADS.page_size, is_live, 0).to(tl.int64)
     slots = page * HEADS.page_size + positions % HEADS.page_size
     return slots[:, None] * HEADS.size + tl.arange(0, HEADS.padded_size)[None, :]
@@ -42,11 +42,11 @@ def _slots(
 
 @triton.jit
 def _entries(
-    cache: tl.tensor, slots: tl.tensor, record: tl.tensor, head: tl.tensor, HEADS: tl.constexpr
+    cache: tl.tensor, record: tl.tensor, head: tl.tensor, HEADS: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
-    """The starts of a head's keys and of its values."""
-    length = slots.to(tl.int64) * HEADS.size
-    keys = cache + (tl.load(record + r.LAYER) * 2 * HEADS.number + head) * length
+    """Returns the starts of a head's keys and of its values."""
+    length = tl.multiple_of(tl.load(record + r.CACHE_SLOTS), 16) * HEADS.size
+    keys = cache + tl.multiple_of(tl.load(record + r.CACHE), 16) + head * length
     return keys, keys + HEADS.number * length
 
 
@@ -56,7 +56,6 @@ def store_kv(
     scratch: tl.tensor,
     step: tl.tensor,
     cache: tl.tensor,
-    num_slots: tl.tensor,
     row_begin: tl.tensor,
     row_end: tl.tensor,
     head: tl.tensor,
@@ -65,9 +64,10 @@ def store_kv(
     rows = row_begin + tl.arange(0, 8)
     is_live, features = rows < row_end, tl.arange(0, HEADS.padded_size)[None, :]
     positions = tl.load(row_field(step, rows, r.POSITION), is_live, 0)
-    pages = step + tl.load(row_field(step, rows, r.PAGES), is_live, 0)
+    tables = step + tl.load(row_field(step, rows, r.PAGES), is_live, 0)
+    pages = step + tl.load(tables + field(record, r.CACHE_GROUP), is_live, 0)
     slots = _slots(pages, positions, is_live, HEADS)
-    keys, values = _entries(cache, num_slots, record, head, HEADS)
+    keys, values = _entries(cache, record, head, HEADS)
     new_keys = _rotated(
         row_of(scratch, record + r.INPUT, rows)[:, None] + head * HEADS.size,
         row_of(scratch, record + r.TURNS, rows)[:, None],
@@ -87,13 +87,12 @@ def attend(
     scratch: tl.tensor,
     step: tl.tensor,
     cache: tl.tensor,
-    num_slots: tl.tensor,
     row: tl.tensor,
     head: tl.tensor,
     HEADS: tl.constexpr,
 ) -> None:
-    """One row's query heads for one KV head, over chunks that begin at fixed positions. Slots that
-    it must not see are never loaded, since they may hold NaN.
+    """Attends with one row's query heads for one KV head, over chunks that begin at fixed
+    positions. Slots that it must not see are never loaded, since they may hold NaN.
     """
     members, features = tl.arange(0, HEADS.padded_group)[:, None], tl.arange(0, HEADS.padded_size)
     columns = (head * HEADS.group + members) * HEADS.size
@@ -105,9 +104,10 @@ def attend(
         HEADS,
     )
     queries, scale = _narrowed(queries), number(record, r.SCALAR)
-    keys, values = _entries(cache, num_slots, record, head, HEADS)
+    keys, values = _entries(cache, record, head, HEADS)
     position, window = tl.load(row_field(step, row, r.POSITION)), field(record, r.SIZE)
-    pages = step + tl.load(row_field(step, row, r.PAGES))
+    tables = step + tl.load(row_field(step, row, r.PAGES))
+    pages = step + tl.load(tables + field(record, r.CACHE_GROUP))
     oldest = tl.where(window > 0, tl.maximum(position + 1 - window, 0), 0)
 
     peaks = tl.full((HEADS.padded_group,), -float("inf"), tl.float32)

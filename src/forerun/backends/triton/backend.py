@@ -1,6 +1,7 @@
 """The GPU's backend: a step, or several of greedy decoding, is one launch of one kernel."""
 
 import logging
+import math
 from bisect import bisect_left, bisect_right
 from contextlib import nullcontext
 from typing import Any, NamedTuple
@@ -10,15 +11,15 @@ import torch
 
 from forerun.backends.profile import Profile
 from forerun.backends.pytorch import to_device
-from forerun.backends.step import Setup, Step, StepResult
+from forerun.backends.step import BackendConfig, PageCopy, Step, StepResult
 from forerun.backends.triton import records as r
 from forerun.backends.triton import steps, weights
 from forerun.backends.triton.common import IS_INTERPRETED
 from forerun.backends.triton.compiling import compile_for, current_target
 from forerun.backends.triton.kernel import persistent
-from forerun.backends.triton.program import WARPS, Program
+from forerun.backends.triton.program import WARPS, Program, for_kernel
 from forerun.files import replacing
-from forerun.graph.ops import Embed
+from forerun.graph.ops.rows import Embed
 from forerun.graph.plan import Plan
 from forerun.graph.planner import row_bucket
 from forerun.graph.verifier import dump
@@ -36,26 +37,25 @@ class _Installed(NamedTuple):
 
 
 class TritonBackend:
-    runs_ahead = True
+    runs_multi_step = True
 
-    def __init__(self, setup: Setup, device: str, result_type: Any = None) -> None:
+    def __init__(self, config: BackendConfig, device: str, result_type: Any = None) -> None:
         """With a `result_type`, results stay on the device, in that type."""
-        self._setup, self._device, self._result_type = setup, torch.device(device), result_type
-        self.program = Program(setup, bool(torch.version.hip))
+        self._config, self._device, self._result_type = config, torch.device(device), result_type
+        self.program = Program(config, bool(torch.version.hip))
         self._installed: dict[int, _Installed] = {}  # by row bucket
         self.profile: Profile | None = None
         self.most_polls, self._num_blocks = MOST_POLLS, 2
         if self._device.type == "cuda":
             count = torch.cuda.get_device_properties(device).multi_processor_count
             self._num_blocks = BLOCKS_PER_MULTIPROCESSOR * count
-        tables = (op.table.shape[0] for op in setup.graph.ops if isinstance(op, Embed))
+        tables = (op.table.shape[0] for op in config.graph.ops if isinstance(op, Embed))
         self._vocabulary = min(tables, default=1 << 31)
-        rows, (layers, heads, size) = row_bucket(setup.max_rows), setup.graph.cache
-        cache_shape = layers * 2 * heads, setup.num_pages, setup.page_size * size
+        rows, cache_size = row_bucket(config.max_rows), max(1, self.program.placement.size)
         try:
-            self._weights = weights.upload(self.program.listing.operands, setup, device)
-            self.cache = torch.empty(cache_shape, dtype=torch.float16, device=device)
-            self.scratch = torch.empty(rows * self.program.listing.row_bytes // 4, device=device)
+            self._weights = weights.upload(self.program.lowered.operands, config, device)
+            self.cache = torch.empty(cache_size, dtype=torch.float16, device=device)
+            self.scratch = torch.empty(rows * self.program.lowered.row_bytes // 4, device=device)
         except torch.OutOfMemoryError:
             raise MemoryError(
                 f"{device} has too little memory for the weights and the cache. Lower "
@@ -76,7 +76,7 @@ class TritonBackend:
                 self._compiled.add(tile)
 
     def _compile(self, installed: _Installed) -> None:
-        """By a launch that claims no task, so that no timed step has the compiler in it."""
+        """Compiles by a launch that claims no task, so that no timed step has to."""
         logging.getLogger("forerun").info("compiling the kernel, unless Triton has it cached")
         installed.counters.zero_()
         table = torch.zeros(int(r.HEADER), dtype=torch.int32, device=self._device)
@@ -84,7 +84,7 @@ class TritonBackend:
 
     def plan(self, rows: int) -> Plan:
         plan = self.program.plan(rows)
-        if folder := self._setup.plan_folder:
+        if folder := self._config.plan_folder:
             dump(plan, folder)
             with self._on_device():
                 compiled = compile_for(current_target(), self.program.constants(rows))
@@ -106,28 +106,35 @@ class TritonBackend:
         self._installed[plan.rows] = _Installed(plan, tables, counters, reductions)
 
     def run(self, step: Step) -> StepResult:
-        setup, rows = self._setup, sum(len(span.tokens) for span in step.spans)
-        steps.check(step, setup.max_rows, self._vocabulary, setup.num_pages, setup.page_size)
-        lookup = step.ahead and step.ahead.lookup
+        config, rows = self._config, sum(len(span.tokens) for span in step.spans)
+        steps.check(step, config, self._vocabulary)
+        lookup = step.multi_step and step.multi_step.lookup
         most_rows = rows * (1 + lookup.length) if lookup else rows
         self.prepare(most_rows)
         installed = self._installed[row_bucket(most_rows)]
         plan = installed.plan
-        for buffer, values in zip(plan.inputs, step.inputs, strict=True):
-            self._view(plan, buffer)[:rows] = torch.as_tensor(values[:rows], device=self._device)
-        for source, target in step.page_copies:
-            self.cache[:, target] = self.cache[:, source]
+        for name, buffer in plan.inputs.items():
+            values = torch.as_tensor(step.inputs[name][:rows], device=self._device)
+            self._view(plan, buffer)[:rows] = values
+        for copy in step.page_copies:
+            self._copy_page(copy)
         words = self._execute(installed, step, rows)
-        if step.ahead:
-            return StepResult([], None, rounds=steps.rounds_of(words, step))
-        picks = steps.picks_of(words)
+        if step.multi_step:
+            return StepResult([], {}, steps.iterations_of(words, step))
+        argmax_ids = steps.argmax_ids_of(words)
 
-        def result(buffer: int) -> Any:
-            view = self._view(plan, buffer)[: len(picks)]
+        def output(buffer: int) -> Any:
+            count = len(argmax_ids) if plan.buffers[buffer].selected else rows
+            view = self._view(plan, buffer)[:count]
             return view.to(self._result_type) if self._result_type else view.cpu().numpy()
 
-        logits = result(plan.logits) if step.wants_logits else None
-        return StepResult(picks, logits, list(map(result, plan.states)))
+        return StepResult(argmax_ids, {name: output(plan.outputs[name]) for name in step.outputs})
+
+    def _copy_page(self, copy: PageCopy) -> None:
+        for record in self.program.placement.in_group(copy.group).values():
+            shape = 2 * record.heads, record.pages, self._config.page_size * record.head_dim
+            pages = self.cache[record.offset :][: math.prod(shape)].view(shape)
+            pages[:, copy.target] = pages[:, copy.source]
 
     def _launch(self, installed: _Installed, table: Any, timings: Any, end: int) -> None:
         plan, tables, counters, _ = installed
@@ -136,8 +143,8 @@ class TritonBackend:
             persistent[(self._num_blocks,)](
                 *(*tables, self._weights, self.scratch, self.cache, table, counters),
                 *(self._peaks, timings, len(tables[0]), len(self.program.argmax_parts)),
-                *(self._setup.num_pages * self._setup.page_size, self.most_polls, end),
-                **{name: r.for_kernel(value) for name, value in constants.items()},
+                *(self.most_polls, end),
+                **{name: for_kernel(value) for name, value in constants.items()},
                 num_warps=WARPS,
             )
 
@@ -147,16 +154,16 @@ class TritonBackend:
         table, num_tasks = to_device(steps.encode(step, plan.rows), self._device), len(tables[0])
         timings = self._no_timings
         if self.profile:
-            rounds = min(step.ahead.limits) if step.ahead else 1
-            timings = torch.zeros((rounds, num_tasks, 4), dtype=torch.int64, device=self._device)
+            count = min(step.multi_step.limits) if step.multi_step else 1
+            timings = torch.zeros((count, num_tasks, 4), dtype=torch.int64, device=self._device)
         counters.zero_()
         # The stream orders the launches and the collectives, so the host waits for none of them.
         for op, first, end in reductions:
             self._launch(installed, table, timings, first)
             is_selected = plan.buffers[op.input].selected
             if count := sum(span.num_outputs for span in step.spans) if is_selected else rows:
-                assert self._setup.ranks
-                sums = self._setup.ranks.all_reduce(self._view(plan, op.input)[:count])
+                assert self._config.ranks
+                sums = self._config.ranks.all_reduce(self._view(plan, op.input)[:count])
                 self._view(plan, op.output)[:count] = sums
             for task in plan.tasks[first:end]:
                 counters[int(r.EVENTS) + task.signal * int(r.LINE)].fill_(1)

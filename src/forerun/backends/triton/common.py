@@ -22,7 +22,7 @@ def number(record: tl.tensor, index: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def row_of(scratch: tl.tensor, buffer: tl.tensor, row: tl.tensor) -> tl.tensor:
-    """The start of one row, or of several. Buffers and their rows begin on cache lines."""
+    """Returns the start of one row, or of several. Each row begins on a cache line."""
     offset, stride = tl.load(buffer + r.OFFSET), tl.load(buffer + r.STRIDE)
     return scratch + tl.multiple_of(offset, 16) + row * tl.multiple_of(stride, 16)
 
@@ -33,7 +33,7 @@ def row_field(step: tl.tensor, row: tl.tensor, index: tl.constexpr) -> tl.tensor
 
 
 @triton.jit
-def activate(x: tl.tensor, activation: tl.tensor) -> tl.tensor:
+def activated(x: tl.tensor, activation: tl.tensor) -> tl.tensor:
     if activation == r.GELU:
         result = x * 0.5 * (1 + tl.erf(x * 0.7071067812))
     else:
@@ -52,5 +52,5 @@ else:
 
     @triton.jit
     def clock(IS_AMD: tl.constexpr) -> tl.tensor:
-        """In nanoseconds. AMD's ticks at 100 MHz."""
+        """Returns the time in nanoseconds. AMD's clock ticks at 100 MHz."""
         return tl.extra.hip.memrealtime() * 10 if IS_AMD else tl.extra.cuda.globaltimer()

@@ -16,8 +16,7 @@ from triton.backends.nvidia.compiler import get_ptxas
 
 from forerun.backends.triton.common import IS_INTERPRETED
 from forerun.backends.triton.kernel import persistent
-from forerun.backends.triton.program import WARPS
-from forerun.backends.triton.records import for_kernel
+from forerun.backends.triton.program import WARPS, for_kernel
 
 POINTERS = {"records": "i64", "weights": "u8", "scratch": "fp32", "cache": "fp16", "timings": "i64"}
 # By target, with the most shared memory that a block can have there.
@@ -32,7 +31,7 @@ class Compiled(NamedTuple):
 
 
 def current_target() -> str:
-    """The interpreter has none, and stands in for an H100."""
+    """Returns the GPU's architecture. The interpreter stands in for an H100."""
     if IS_INTERPRETED:
         return "sm_90"
     arch = triton.runtime.driver.active.get_current_target().arch

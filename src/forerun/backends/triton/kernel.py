@@ -1,4 +1,4 @@
-"""The persistent kernel: blocks claim a plan's tasks in order, round after round.
+"""The persistent kernel: blocks claim a plan's tasks in order, iteration after iteration.
 
 Progress. A block waits only for tasks that come before its own. Blocks that are running hold those,
 since a block claims nothing until it runs. So no grid, however large, can deadlock. Each wait is
@@ -13,22 +13,22 @@ B's block reads that value with acquire, and a barrier then orders the block's l
 A happens before B, and the relation is transitive along the chain. Only constants are read through
 the non-coherent cache. The cursor orders nothing, and is relaxed.
 
-Rounds. The last task of a round waits for all others, rewrites the step, and releases CLOSED. A
-block acquires that before it touches a task of the next round. So rounds never overlap, and the
-counters need no reset: an event of n tasks is complete in round i at n * (i + 1).
+Iterations. The last task of an iteration waits for all others, rewrites the step, and releases
+CLOSED. A block acquires that before it touches a task of the next. So iterations never overlap, and
+the counters need no reset: an event of n tasks is complete in iteration i at n * (i + 1).
 """
 
 import triton
 import triton.language as tl
 
-from forerun.backends.triton import attention, picking, products, rowwise
+from forerun.backends.triton import attention, picking, products
 from forerun.backends.triton import records as r
 from forerun.backends.triton.common import clock, field
 
 
 @triton.jit
 def _wait(counter: tl.tensor, target: tl.tensor, most_polls: tl.tensor) -> tl.tensor:
-    """The last value that it saw, which is below `target` only if the wait ran out."""
+    """Returns the last value that it saw, which is below `target` only if the wait ran out."""
     seen, polls = tl.atomic_add(counter, 0, sem="acquire", scope="gpu"), 0
     while (seen < target) & (polls < most_polls):
         seen = tl.atomic_add(counter, 0, sem="acquire", scope="gpu")
@@ -52,10 +52,10 @@ def _run(
     cache: tl.tensor,
     step: tl.tensor,
     peaks: tl.tensor,
-    num_slots: tl.tensor,
     KINDS: tl.constexpr,
     TILE: tl.constexpr,
     HEADS: tl.constexpr,
+    ROW_OPS: tl.constexpr,
 ) -> None:
     record = records + tl.load(task + r.INSTRUCTION) * r.RECORD
     opcode, row, column = (
@@ -66,8 +66,8 @@ def _run(
     rows = tl.load(step + tl.where(field(record, r.IS_SELECTED) > 0, r.NUM_SELECTED, r.NUM_ROWS))
     end = tl.minimum(tl.load(task + r.ROW_END), rows)
     if row < end:
+        kind = field(record, r.KIND)
         if (opcode == r.LINEAR) | (opcode == r.EMBED):
-            kind = field(record, r.KIND)
             for index in tl.static_range(KINDS.size):
                 if kind == index:
                     if KINDS[index].is_table:
@@ -77,29 +77,31 @@ def _run(
                             record, weights, scratch, row, end, column, KINDS[index], TILE
                         )
         elif opcode == r.STORE_KV:
-            attention.store_kv(record, scratch, step, cache, num_slots, row, end, column, HEADS)
+            for index in tl.static_range(HEADS.size):
+                if kind == index:
+                    attention.store_kv(record, scratch, step, cache, row, end, column, HEADS[index])
         else:
             while row < end:
                 if opcode == r.ATTEND:
-                    attention.attend(record, scratch, step, cache, num_slots, row, column, HEADS)
-                elif opcode == r.ANGLES:
-                    rowwise.angles(record, weights, scratch, step, row)
+                    for index in tl.static_range(HEADS.size):
+                        if kind == index:
+                            attention.attend(
+                                record, scratch, step, cache, row, column, HEADS[index]
+                            )
                 elif opcode == r.ARGMAX:
                     picking.find_peak(
                         record, scratch, peaks, row, column, tl.load(task + r.COLUMN_END)
                     )
-                elif opcode != r.NORM:
-                    rowwise.elementwise(record, scratch, step, row)
-                elif field(record, r.SIZE) <= 256:
-                    rowwise.norm(record, weights, scratch, row, 16, 128)
                 else:
-                    rowwise.norm(record, weights, scratch, row, 1, 2048)
+                    for index in tl.static_range(ROW_OPS.size):
+                        if kind == index:
+                            ROW_OPS[index].run(record, weights, scratch, step, row)
                 row += 1
 
 
-@triton.jit(do_not_specialize=["num_tasks", "num_parts", "num_slots", "most_polls", "end"])
+@triton.jit(do_not_specialize=["num_tasks", "num_parts", "most_polls", "end"])
 def persistent(
-    tasks: tl.tensor,  # the plan's, and then the one that closes a round
+    tasks: tl.tensor,  # the plan's, and then the one that closes an iteration
     waits: tl.tensor,  # (event, its size)
     records: tl.tensor,
     weights: tl.tensor,
@@ -111,12 +113,12 @@ def persistent(
     timings: tl.tensor,  # a layout.Timing for each claim
     num_tasks: tl.int32,
     num_parts: tl.int32,
-    num_slots: tl.int32,
     most_polls: tl.int32,
     end: tl.int32,  # the claim at which this launch stops, for an all-reduce
     KINDS: tl.constexpr,
     TILE: tl.constexpr,
     HEADS: tl.constexpr,
+    ROW_OPS: tl.constexpr,
     IS_TIMED: tl.constexpr,
     IS_AMD: tl.constexpr,
 ) -> None:
@@ -124,16 +126,16 @@ def persistent(
     while closed < r.ENDED:
         claimed = clock(IS_AMD) if IS_TIMED else 0
         claim = tl.atomic_add(counters + r.CURSOR, 1, sem="relaxed", scope="gpu")
-        round, index = claim // num_tasks, claim % num_tasks
+        iteration, index = claim // num_tasks, claim % num_tasks
         if claim >= end:
             closed += r.ENDED
-        elif closed < round:
-            closed = _wait(counters + r.CLOSED, round, most_polls)
+        elif closed < iteration:
+            closed = _wait(counters + r.CLOSED, iteration, most_polls)
         task = tasks + index * r.TASK
-        is_ready, wait = closed >= round, tl.load(task + r.WAIT_BEGIN)
+        is_ready, wait = closed >= iteration, tl.load(task + r.WAIT_BEGIN)
         while is_ready & (closed < r.ENDED) & (wait < tl.load(task + r.WAIT_END)):
             event = counters + r.EVENTS + tl.load(waits + 2 * wait) * r.LINE
-            target = tl.load(waits + 2 * wait + 1) * (round + 1)
+            target = tl.load(waits + 2 * wait + 1) * (iteration + 1)
             is_ready = _wait(event, target, most_polls) >= target
             wait += 1
 
@@ -145,7 +147,7 @@ def persistent(
             began = clock(IS_AMD) if IS_TIMED else 0
             if index == num_tasks - 1:
                 picking.pick(step, peaks, num_parts)
-                _signal(counters + r.CLOSED, 1 + picking.advance(step, round) * r.ENDED)
+                _signal(counters + r.CLOSED, 1 + picking.advance(step, iteration) * r.ENDED)
             else:
                 _run(
                     task,
@@ -155,10 +157,10 @@ def persistent(
                     cache,
                     step,
                     peaks,
-                    num_slots,
                     KINDS,
                     TILE,
                     HEADS,
+                    ROW_OPS,
                 )
                 _signal(counters + r.EVENTS + tl.load(task + r.SIGNAL) * r.LINE, 1)
             if IS_TIMED:

@@ -1,4 +1,4 @@
-"""The two stages of the argmax, and how one round of greedy decoding leads to the next.
+"""The two stages of the argmax, and how one iteration of greedy decoding leads to the next.
 
 All threads of a block load a scalar, and one stores it. So a barrier stands between a load and a
 store to the same place, either way round.
@@ -11,7 +11,7 @@ from forerun.backends.triton import records as r
 from forerun.backends.triton.common import field, row_field, row_of
 
 BLOCK = r.constant(1024)
-LONGEST_RUN = r.constant(32)  # of one sequence's rows; engine/ahead.py keeps within it
+LONGEST_RUN = r.constant(32)  # of one sequence's rows; engine/multi_step.py keeps within it
 NONE = r.constant(1 << 30)
 
 
@@ -24,7 +24,7 @@ def find_peak(
     begin: tl.tensor,
     end: tl.tensor,
 ) -> None:
-    """Of some of a row's logits: its bits, and the lowest token that has it. NaN counts as inf."""
+    """Stores the peak of some of a row's logits, and the lowest token that has it. NaN is inf."""
     best, tokens = tl.full((BLOCK,), -float("inf"), tl.float32), tl.zeros((BLOCK,), tl.int32)
     logits, first = row_of(scratch, record + r.INPUT, row), begin
     while first < end:
@@ -47,17 +47,19 @@ def pick(step: tl.tensor, peaks: tl.tensor, num_parts: tl.tensor) -> None:
         best = tl.where(parts < num_parts, best, -float("inf"))
         peak = tl.max(best)
         token = tl.min(tl.where(best == peak, tl.load(entries + 1, parts < num_parts, NONE), NONE))
-        tl.store(row_field(step, row, r.PICK), tl.where(tl.abs(peak) < float("inf"), token, -1))
+        tl.store(
+            row_field(step, row, r.ARGMAX_ID), tl.where(tl.abs(peak) < float("inf"), token, -1)
+        )
         row += 1
     tl.debug_barrier()
 
 
 @triton.jit
-def _accept(step: tl.tensor, sequence: tl.tensor, round: tl.tensor) -> tl.tensor:
+def _accept(step: tl.tensor, sequence: tl.tensor, iteration: tl.tensor) -> tl.tensor:
     """Adds the picks to the history, for as long as the draft was right. Says whether it ended."""
     run, count = tl.arange(0, LONGEST_RUN), tl.load(sequence + r.COUNT)
     rows, length = tl.load(sequence + r.FIRST_ROW) + run, tl.load(sequence + r.LENGTH)
-    picks = tl.load(row_field(step, rows, r.PICK), run < count, -1)
+    picks = tl.load(row_field(step, rows, r.ARGMAX_ID), run < count, -1)
     guesses = tl.load(row_field(step, rows + 1, r.TOKEN), run + 1 < count, -2)
     ends = (picks < 0) | (length + run + 1 >= tl.load(sequence + r.LIMIT))
     stops, stop = step + tl.load(sequence + r.STOPS), 0
@@ -65,7 +67,7 @@ def _accept(step: tl.tensor, sequence: tl.tensor, round: tl.tensor) -> tl.tensor
         ends |= picks == tl.load(stops + stop)
         stop += 1
     last = tl.min(tl.where(ends | (picks != guesses), run, NONE))
-    log = step + tl.load(sequence + r.LOG) + 2 * round
+    log = step + tl.load(sequence + r.LOG) + 2 * iteration
     tl.debug_barrier()
     tl.store(step + tl.load(sequence + r.HISTORY) + length + run, picks, run <= last)
     tl.store(sequence + r.LENGTH, length + last + 1)
@@ -76,7 +78,7 @@ def _accept(step: tl.tensor, sequence: tl.tensor, round: tl.tensor) -> tl.tensor
 
 @triton.jit
 def _look_up(step: tl.tensor, history: tl.tensor, length: tl.tensor) -> tl.tensor:
-    """The index after the latest of the longest matches of the history's end, or 0."""
+    """Returns the index after the latest of the longest matches of the history's end, or 0."""
     best, follows, first = tl.load(step + r.SHORTEST), 0, 0
     while first < length - 1:
         ends = first + tl.arange(0, BLOCK)
@@ -116,14 +118,14 @@ def _lay_out(step: tl.tensor, sequence: tl.tensor, first_row: tl.tensor) -> tl.t
 
 
 @triton.jit
-def advance(step: tl.tensor, round: tl.tensor) -> tl.tensor:
-    """Says whether this was the last round: as soon as one sequence ends, so that another can take
-    its place. Each round adds a token to each, so their limits bound the rounds.
+def advance(step: tl.tensor, iteration: tl.tensor) -> tl.tensor:
+    """Says whether this was the last iteration, as it is once a sequence ends, so that another can
+    take its place. Each iteration adds a token to each, so their limits bound the iterations.
     """
     count, sequences = tl.load(step + r.NUM_SEQUENCES), step + tl.load(step + r.SEQUENCES)
     has_ended, index = (count == 0).to(tl.int32), 0
     while index < count:
-        has_ended |= _accept(step, sequences + index * r.SEQUENCE, round)
+        has_ended |= _accept(step, sequences + index * r.SEQUENCE, iteration)
         index += 1
     tl.debug_barrier()
     if has_ended == 0:

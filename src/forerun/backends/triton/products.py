@@ -6,7 +6,7 @@ import triton.language as tl
 from forerun.backends.triton import records as r
 from forerun.backends.triton.common import (
     IS_INTERPRETED,
-    activate,
+    activated,
     field,
     number,
     row_field,
@@ -50,7 +50,7 @@ def linear(
     inputs = row_of(scratch, record + r.INPUT, rows)[:, None]
     matrix = weights + tl.multiple_of(tl.load(record + r.WEIGHT), 16)
     gate = weights + tl.multiple_of(tl.load(record + r.GATE), 16)
-    gains = vector_at(weights, tl.load(record + r.GAINS))
+    norm_weight = vector_at(weights, tl.load(record + r.NORM_WEIGHT))
     sums = tl.zeros((TILE.rows, TILE.channels), tl.float32)
     gates = tl.zeros((TILE.rows, TILE.channels), tl.float32)
     squares = tl.zeros((TILE.rows,), tl.float32)
@@ -60,7 +60,7 @@ def linear(
             x = tl.load(inputs + columns, is_live & (columns < KIND.columns), 0.0)
             if KIND.is_normed:
                 squares += tl.sum(x * x, 1)
-                x *= tl.load(gains + columns, columns < KIND.columns, 0.0)
+                x *= tl.load(norm_weight + columns, columns < KIND.columns, 0.0)
             sums = _accumulate(x, read(matrix, channels, first, half, KIND), sums, KIND)
             if KIND.is_gated:
                 gates = _accumulate(x, read(gate, channels, first, half, KIND), gates, KIND)
@@ -76,7 +76,7 @@ def linear(
     has_bias = (channels < tl.where(bias >= 0, width, 0))[None, :]
     sums += tl.load(vector_at(weights, bias) + channels[None, :], has_bias, 0.0)
     if KIND.is_gated:
-        sums *= activate(gates, field(record, r.ACTIVATION))
+        sums *= activated(gates, field(record, r.ACTIVATION))
     residuals = row_of(scratch, record + r.SECOND, rows)[:, None] + channels[None, :]
     has_residual = (channels < field(record, r.SECOND + r.WIDTH))[None, :]
     sums *= number(record, r.SCALAR)

@@ -1,8 +1,7 @@
 """The tables that the kernel reads, and what it is compiled for. Each name is a field's index."""
 
 from collections.abc import Iterator
-from dataclasses import astuple, dataclass
-from functools import cache
+from dataclasses import dataclass
 from typing import Any
 
 import triton
@@ -19,18 +18,13 @@ def _constants(values: Any) -> Iterator[Any]:
 
 
 def _fields(count: int) -> Iterator[Any]:
-    """The indices, and then the record's size."""
+    """Yields the indices, and then the record's size."""
     return _constants(range(count + 1))
 
 
-EMBED, ANGLES, NORM, LINEAR, STORE_KV, ATTEND, ACTIVATE, ADD, MULTIPLY, SELECT, ARGMAX, SCALE = (
-    _constants(
-        layout.Opcode[name]
-        for name in (
-            *("EMBED", "ANGLES", "NORM", "LINEAR", "STORE_KV", "ATTEND", "ACTIVATE", "ADD"),
-            *("MULTIPLY", "SELECT", "ARGMAX", "SCALE"),
-        )
-    )
+# The kernel calls these by name. Every other opcode has a function in rowwise.py, or is refused.
+EMBED, LINEAR, STORE_KV, ATTEND, ARGMAX = _constants(
+    layout.Opcode[name] for name in ("EMBED", "LINEAR", "STORE_KV", "ATTEND", "ARGMAX")
 )
 SILU, GELU_TANH, GELU, SIGMOID = _constants(layout.Activation)
 
@@ -42,28 +36,31 @@ INSTRUCTION, ROW_BEGIN, ROW_END, COLUMN_BEGIN, COLUMN_END, SIGNAL, WAIT_BEGIN, W
 # or negative. SIZE is a norm's group, attention's window, PAD's offset, or ARGMAX's part.
 OFFSET, STRIDE, WIDTH, BUFFER = _fields(3)
 OUTPUT, INPUT, SECOND, TURNS = _constants(range(0, 12, 3))
-OPCODE, KIND, IS_SELECTED, WEIGHT, GATE, BIAS, GAINS, ACTIVATION, LAYER, SIZE = _constants(
-    range(12, 22)
+# KIND indexes the table that the opcode is compiled for: of matrices, of heads or of row ops.
+OPCODE, KIND, IS_SELECTED, WEIGHT, GATE, BIAS, NORM_WEIGHT, ACTIVATION, SIZE = _constants(
+    range(12, 21)
 )
-SCALAR, EPSILON, RECORD = _constants(range(22, 25))  # the bits of a float32 each
+CACHE, CACHE_GROUP, CACHE_SLOTS = _constants(range(21, 24))  # its offset, group and positions
+SCALAR, EPSILON, RECORD = _constants(range(24, 27))  # the bits of a float32 each
 
 # The step, in int32: a header, then a record for each row. Other tables lie where these say.
 NUM_ROWS, NUM_SELECTED, NUM_SEQUENCES, SEQUENCES, SHORTEST, LONGEST, DRAFT, STALLED, HEADER = (
     _fields(8)
 )
-# PAGES is a page table's place, and the word before it is 1 for LongRoPE's long factors.
+# PAGES is the place of a list of page tables' places, one for each cache group. The word before
+# that list is 1 for LongRoPE's long factors.
 # Entry i of the last two is for the i-th selected row.
-TOKEN, POSITION, PAGES, SELECTED, PICK, ROW = _fields(5)
+TOKEN, POSITION, PAGES, SELECTED, ARGMAX_ID, ROW = _fields(5)
 # HISTORY has LENGTH tokens, the first at position ORIGIN, and room for LIMIT. LOG gets two
-# numbers a round: the tokens drafted, and those emitted.
+# numbers an iteration: the tokens drafted, and those emitted.
 HISTORY, LENGTH, LIMIT, ORIGIN, TABLE, STOPS, NUM_STOPS, FIRST_ROW, COUNT, LOG, SEQUENCE = _fields(
     10
 )
 
-# Counters, each on a cache line of its own: the next claim, closed rounds, then the events.
+# Counters, each on a cache line of its own: the next claim, closed iterations, then the events.
 LINE = constant(32)
 CURSOR, CLOSED, EVENTS = _constants(range(0, 96, 32))
-ENDED = constant(1 << 30)  # added to CLOSED after the last round
+ENDED = constant(1 << 30)  # added to CLOSED after the last iteration
 
 FLOAT32, FLOAT16, BFLOAT16, BYTES, NIBBLES = _constants(range(5))  # how a matrix is stored
 PANEL = constant(layout.PANEL_CHANNELS)
@@ -87,13 +84,21 @@ class Kind:
 
 
 @dataclass(frozen=True)
-class Kinds:
-    """Not a tuple, since the compiler takes those apart."""
+class RowOp:
+    """One of rowwise.py's functions."""
 
-    items: tuple[Kind, ...]
+    run: Any  # the function, or its name until `for_kernel` looks that up
+    source: str = ""  # Triton keys its cache by the text of constants, which must show any change.
+
+
+@dataclass(frozen=True)
+class Table:
+    """Constants that the kernel has a branch for each of. The compiler would take a tuple apart."""
+
+    items: tuple[Any, ...]
     size: int
 
-    def __getitem__(self, index: int) -> Kind:
+    def __getitem__(self, index: int) -> Any:
         return self.items[index]
 
 
@@ -113,15 +118,3 @@ class Heads:
     padded_size: int  # to powers of two, of at least 16
     padded_group: int
     chunk: int  # positions at a time
-
-
-@cache
-def for_kernel(value: Any) -> Any:
-    """One of the above with each number as a constant, which a shape must be."""
-    if isinstance(value, Kinds):  # Triton 3.6 does not take an item for a constant by itself.
-        return Kinds(
-            tuple(constant(for_kernel(each)) for each in value.items), constant(value.size)
-        )
-    if isinstance(value, Kind | Tile | Heads):
-        return type(value)(*map(constant, astuple(value)))
-    return value

@@ -5,35 +5,41 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from forerun.backends.step import Round, Step
+from forerun.backends.step import BackendConfig, Iteration, Step
 from forerun.backends.triton import records as r
 
 HEADER, ROW, SEQUENCE = int(r.HEADER), int(r.ROW), int(r.SEQUENCE)
 
 
-def check(step: Step, most_rows: int, vocabulary: int, num_pages: int, page_size: int) -> None:
-    """The kernel trusts every index, and a wrong one would end the process."""
-    limits = step.ahead.limits if step.ahead else [len(span.tokens) for span in step.spans]
-    if sum(len(span.tokens) for span in step.spans) > most_rows:
+def check(step: Step, config: BackendConfig, vocabulary: int) -> None:
+    """Raises unless every index is in range. The kernel trusts them, and would end the process."""
+    sizes = [len(span.tokens) for span in step.spans]
+    if sum(sizes) > config.max_rows:
         raise ValueError("a step has more rows than its plan")
+    groups = list(zip(config.graph.cache_groups, config.num_pages, strict=True))
+    limits = step.multi_step.limits if step.multi_step else sizes
     for span, count in zip(step.spans, limits, strict=True):
         if not all(0 <= token < vocabulary for token in span.tokens):
             raise ValueError("a token id is outside the vocabulary")
-        if not 0 <= span.start <= len(span.pages) * page_size - count:
-            raise ValueError("a span has too few pages")
-        if not 0 <= min(span.pages) <= max(span.pages) < num_pages:
-            raise ValueError("a page index is outside the cache")
+        if len(span.page_tables) != len(groups):
+            raise ValueError("a span needs a page table for each group")
+        for table, (group, num_pages) in zip(span.page_tables, groups, strict=True):
+            if not 0 <= span.start <= len(table) * config.page_size - count:
+                raise ValueError("a span has too few pages")
+            seen = table[group.first_seen(span.start) // config.page_size :]
+            if not 0 <= min(seen) <= max(seen) < num_pages:
+                raise ValueError("a page index is outside the cache")
 
 
 def encode(step: Step, rows: int) -> NDArray[np.int32]:
-    """With room for so many rows."""
+    """Returns the step's table, with room for so many rows."""
     words = [0] * (HEADER + rows * ROW)
 
     def add(values: Sequence[int]) -> int:
         words.extend(values)
         return len(words) - len(values)
 
-    tables = [add([span.uses_long_rope, *span.pages]) + 1 for span in step.spans]
+    tables = [add([span.uses_long_rope, *map(add, span.page_tables)]) + 1 for span in step.spans]
     row = selected = 0
     for span, table in zip(step.spans, tables, strict=True):
         for index, token in enumerate(span.tokens):
@@ -44,8 +50,8 @@ def encode(step: Step, rows: int) -> NDArray[np.int32]:
                 selected += 1
             row += 1
     words[r.NUM_ROWS], words[r.NUM_SELECTED] = row, selected
-    if step.ahead:
-        histories, limits, stops, lookup = step.ahead
+    if step.multi_step:
+        histories, limits, stops, lookup = step.multi_step
         sequences = []
         for row, (span, history, limit) in enumerate(
             zip(step.spans, histories, limits, strict=True)
@@ -60,18 +66,21 @@ def encode(step: Step, rows: int) -> NDArray[np.int32]:
     return np.array(words, np.int32)
 
 
-def picks_of(words: list[int]) -> list[int]:
-    return words[HEADER + int(r.PICK) :: ROW][: words[r.NUM_SELECTED]]
+def argmax_ids_of(words: list[int]) -> list[int]:
+    return words[HEADER + int(r.ARGMAX_ID) :: ROW][: words[r.NUM_SELECTED]]
 
 
-def rounds_of(words: list[int], step: Step) -> list[list[Round]]:
-    results = []
-    for index, history in enumerate(step.ahead.histories if step.ahead else ()):
+def iterations_of(words: list[int], step: Step) -> list[list[Iteration]]:
+    """Returns each span's iterations, from the log of a multi-step."""
+    by_span = []
+    for index, history in enumerate(step.multi_step.histories if step.multi_step else ()):
         sequence = words[words[r.SEQUENCES] + index * SEQUENCE :][:SEQUENCE]
-        at, log, rounds = sequence[r.HISTORY] + len(history), sequence[r.LOG], []
-        while at < sequence[r.HISTORY] + sequence[r.LENGTH]:
+        made, log, iterations = 0, sequence[r.LOG], []
+        while len(history) + made < sequence[r.LENGTH]:
             drafted, emitted = words[log : log + 2]
-            rounds.append(Round(drafted, words[at : at + emitted]))
-            at, log = at + emitted, log + 2
-        results.append(rounds)
-    return results
+            at = sequence[r.HISTORY] + len(history) + made
+            ids = words[at : at + emitted]
+            iterations.append(Iteration(step.spans[index].start + made, ids, 0, ids[:-1], drafted))
+            made, log = made + emitted, log + 2
+        by_span.append(iterations)
+    return by_span

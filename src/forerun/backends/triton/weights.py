@@ -16,11 +16,10 @@ import triton.language as tl
 from torch.nn import functional
 
 from forerun.backends.pytorch import to_device
-from forerun.backends.step import Setup
+from forerun.backends.step import BackendConfig
 from forerun.backends.triton import records as r
 from forerun.backends.triton.records import Kind
-from forerun.graph.lowering import Operand
-from forerun.graph.ops import Weight
+from forerun.graph.weights import Operand, Weight
 from forerun.layout import BLOCK_VALUES, PANEL_CHANNELS
 from forerun.quantization.formats import BlockFormat, Format, panel_bytes
 
@@ -53,34 +52,34 @@ def size_of(format: Format, channels: int, columns: int) -> int:
     return panels * _panel_size(kind_of(format, columns))
 
 
-def place(operands: Iterable[Operand], setup: Setup) -> list[int]:
-    """The offset of each, and then the size of all."""
+def place(operands: Iterable[Operand], config: BackendConfig) -> list[int]:
+    """Returns the offset of each, and then the size of all."""
     offsets = [0]
     for operand in operands:
         if not isinstance(operand, Weight):
             size = 4 * len(operand)
-        elif operand in setup.formats:
-            size = size_of(setup.formats[operand], *operand.shape)
+        elif operand in config.formats:
+            size = size_of(config.formats[operand], *operand.shape)
         else:
             size = 4 * operand.shape[0]
         offsets.append(offsets[-1] + size + -size % ALIGNMENT)
     return offsets
 
 
-def upload(operands: list[Operand], setup: Setup, device: str) -> Any:
-    offsets = place(operands, setup)
+def upload(operands: list[Operand], config: BackendConfig, device: str) -> Any:
+    offsets = place(operands, config)
     memory = torch.zeros(offsets[-1] + ALIGNMENT, dtype=torch.uint8, device=device)
     for operand, at in zip(operands, offsets, strict=False):
-        if isinstance(operand, Weight) and operand in setup.formats:
-            format, columns = setup.formats[operand], operand.shape[1]
-            panels = setup.weights[operand].reshape(-1, panel_bytes(format, columns))
+        if isinstance(operand, Weight) and operand in config.formats:
+            format, columns = config.formats[operand], operand.shape[1]
+            panels = config.weights[operand].reshape(-1, panel_bytes(format, columns))
             step = max(1, VALUES_AT_ONCE // (PANEL_CHANNELS * columns))
             pieces: Iterable[Any] = (
                 _repacked(format, columns, to_device(panels[first : first + step], device))
                 for first in range(0, len(panels), step)
             )
         elif isinstance(operand, Weight):
-            pieces = [to_device(setup.weights[operand], device)]
+            pieces = [to_device(config.weights[operand], device)]
         else:
             pieces = [to_device(np.array(operand, np.float32).view(np.uint8), device)]
         for piece in pieces:
@@ -121,7 +120,7 @@ def vector_at(weights: tl.tensor, offset: tl.tensor) -> tl.tensor:
 def read(
     matrix: tl.tensor, channels: tl.tensor, first: tl.tensor, HALF: tl.constexpr, KIND: tl.constexpr
 ) -> tl.tensor:
-    """[64 inputs, channel]: one half of the 128 inputs from `first` on."""
+    """Returns [64 inputs, channel]: one half of the 128 inputs from `first` on."""
     depth: tl.constexpr = (KIND.columns + r.DEPTH - 1) // r.DEPTH * r.DEPTH
     panels, lanes = (channels // r.PANEL).to(tl.int64)[None, :], (channels % r.PANEL)[None, :]
     inputs = tl.arange(0, r.HALF)[:, None]

@@ -13,7 +13,7 @@ from forerun.checkpoints.gguf.config import config_of, generation_config_of
 from forerun.checkpoints.gguf.header import Tensor, read_header
 from forerun.checkpoints.source import RowReader
 from forerun.errors import ModelError
-from forerun.graph.ops import Weight
+from forerun.graph.weights import Weight
 from forerun.layout import MAX_HEAD_DIM
 from forerun.quantization.blocks import Rows, floats_of
 

@@ -7,7 +7,7 @@ from typing import Any
 from forerun.checkpoints.gguf import naming
 from forerun.checkpoints.gguf.naming import ARCHITECTURES
 from forerun.checkpoints.gguf.origin import has_exact_tokenizer, is_ollama_gemma
-from forerun.settings import Settings
+from forerun.settings import ModelConfig
 
 UNSUPPORTED = (
     "expert_count",
@@ -24,15 +24,15 @@ GEMMA_27B_LAYERS = 62
 GEMMA_SCALED_CONTEXT = 131072  # Every Gemma 3 with this context has linear scaling by 8.
 
 
-def _size_of_all_layers(own: Settings, key: str, default: int | None = None) -> int:
+def _size_of_all_layers(own: ModelConfig, key: str, default: int | None = None) -> int:
     """A file may give it layer by layer."""
     sizes = own.get(key)
     if isinstance(sizes, list) and sizes and sizes.count(sizes[0]) == len(sizes):
-        own = Settings({own.prefix + key: sizes[0]}, own.source, own.prefix)
+        own = ModelConfig({own.prefix + key: sizes[0]}, own.source, own.prefix)
     return own.size(key, default)
 
 
-def _repair_ollama_gemma(metadata: Settings) -> Settings:
+def _repair_ollama_gemma(metadata: ModelConfig) -> ModelConfig:
     """Returns the metadata with the values that Ollama supplies itself when it runs Gemma 3."""
     own = metadata.prefixed("gemma3.")
     context = own.size("context_length")
@@ -48,15 +48,15 @@ def _repair_ollama_gemma(metadata: Settings) -> Settings:
     # window from other models of this architecture, whose cap is real.
     if own.size("attention.sliding_window", context, least=0) < context:
         values.pop("gemma3.final_logit_softcapping", None)
-    return Settings(values, metadata.source)
+    return ModelConfig(values, metadata.source)
 
 
 def config_of(
-    metadata: Settings,
+    metadata: ModelConfig,
     tensors: Collection[str],
     vocabulary: int,
     divisors: Mapping[str, list[float]],
-) -> Settings:
+) -> ModelConfig:
     """Builds the config. `divisors` has the values of the frequency tensors in the file."""
     if is_ollama_gemma(metadata):
         metadata = _repair_ollama_gemma(metadata)
@@ -110,10 +110,10 @@ def config_of(
         config["query_pre_attn_scalar"] = width // heads if layers == GEMMA_27B_LAYERS else head_dim
         config["rope_local_base_freq"] = own.number("rope.freq_base_swa", 1e4)
     config |= {to: own.number(key) for key, to in architecture.numbers.items() if own.get(key)}
-    return Settings(config, metadata.source)
+    return ModelConfig(config, metadata.source)
 
 
-def _rope_scaling(own: Settings, divisors: Mapping[str, list[float]]) -> dict[str, Any] | None:
+def _rope_scaling(own: ModelConfig, divisors: Mapping[str, list[float]]) -> dict[str, Any] | None:
     rope, context = own.prefixed("rope.scaling."), own.size("context_length")
     kind = rope.choice("type", ["none", "linear", "yarn", "longrope"], "linear")
     factor = 1 if kind == "none" else rope.number("factor", own.get("rope.scale_linear") or 1)
@@ -138,7 +138,7 @@ def _rope_scaling(own: Settings, divisors: Mapping[str, list[float]]) -> dict[st
     return None if factor == 1 else {"rope_type": "linear", "factor": factor}
 
 
-def _yarn_amplitude(rope: Settings, factor: float) -> float | None:
+def _yarn_amplitude(rope: ModelConfig, factor: float) -> float | None:
     """Returns the amplitude that `yarn_attn_factor` stands for, if the file has that key.
 
     llama.cpp's converter stores either the amplitude or a multiplier of YaRN's own gain there.
@@ -150,7 +150,7 @@ def _yarn_amplitude(rope: Settings, factor: float) -> float | None:
     return value * gain if math.isclose(value * gain, 1, rel_tol=0.005) else value
 
 
-def ending_tokens(metadata: Settings) -> list[int]:
+def ending_tokens(metadata: ModelConfig) -> list[int]:
     """Returns the ids at which output stops: those that have a key, then those known by text."""
     own = metadata.prefixed("tokenizer.ggml.")
     tokens, kinds = (
@@ -169,7 +169,7 @@ def ending_tokens(metadata: Settings) -> list[int]:
     return list(dict.fromkeys(token for token in found if isinstance(token, int)))
 
 
-def generation_config_of(metadata: Settings) -> dict[str, Any]:
+def generation_config_of(metadata: ModelConfig) -> dict[str, Any]:
     stored = {
         to: metadata.get(f"general.sampling.{key}") for key, to in naming.SAMPLING_KEYS.items()
     }

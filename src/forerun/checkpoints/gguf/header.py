@@ -10,7 +10,7 @@ from forerun.checkpoints.gguf.choices import PART
 from forerun.errors import ModelError
 from forerun.files import refuse_lfs_pointer
 from forerun.quantization.ggml import TensorType, tensor_type
-from forerun.settings import Settings
+from forerun.settings import ModelConfig
 
 MAGIC = b"GGUF"
 # By GGUF's number for a value's type.
@@ -31,7 +31,7 @@ class Tensor(NamedTuple):
 
 class Header(NamedTuple):
     files: list[Path]
-    metadata: Settings
+    metadata: ModelConfig
     tensors: dict[str, Tensor]
 
 
@@ -134,7 +134,7 @@ def _parse(path: Path, reader: _Reader, file_size: int) -> Header:
                 raise reader.error("is there twice")
             table[name] = read()
 
-    metadata = Settings(values, str(path))
+    metadata = ModelConfig(values, str(path))
     alignment = metadata.size("general.alignment", 32)
     start = end = reader.position + -reader.position % alignment
     for name, tensor in sorted(tensors.items(), key=lambda entry: entry[1].offset):

@@ -1,6 +1,6 @@
 """Tells which program wrote a GGUF file, since each leaves other things to the reader."""
 
-from forerun.settings import Settings
+from forerun.settings import ModelConfig
 
 EXACT_TOKENIZER_KEY = "forerun.exact_tokenizer"
 OLLAMA_GEMMA_KEYS = (
@@ -11,7 +11,7 @@ OLLAMA_GEMMA_KEYS = (
 USUAL_GEMMA_KEYS = ("gemma3.rope.freq_base", "gemma3.attention.layer_norm_rms_epsilon")
 
 
-def has_exact_tokenizer(metadata: Settings) -> bool:
+def has_exact_tokenizer(metadata: ModelConfig) -> bool:
     """Tells whether `forerun quantize` wrote the file's tokenizer, which then needs no guesses
     about BOS and ending tokens. Files of the first release are known by their opening keys.
     """
@@ -24,7 +24,7 @@ def has_exact_tokenizer(metadata: Settings) -> bool:
     return metadata.flag(EXACT_TOKENIZER_KEY, list(metadata.values)[: len(opening)] == opening)
 
 
-def is_ollama_gemma(metadata: Settings) -> bool:
+def is_ollama_gemma(metadata: ModelConfig) -> bool:
     """Tells whether this is a Gemma 3 file from Ollama's converter, which has keys of its own
     and omits usual ones.
     """

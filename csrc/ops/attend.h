@@ -1,0 +1,25 @@
+// ATTEND is causal attention over a cache. kernels/attention.h has the arithmetic.
+#pragma once
+
+#include "kernels/attention.h"
+#include "ops/op.h"
+
+namespace forerun::FORERUN_ISA::ops {
+
+struct Attend {
+  static void validate(const Operands& is, const Instruction& op) {
+    const KvCache& cache = is.cache(op.cache);
+    if (op.angles != kAbsent) is.angles(op.angles, cache.head_dim);
+    is.same_shape(is.per_token(op.input), is.plain(op.output));
+    is.that(is.plain(op.input).width % (cache.heads * cache.head_dim) == 0,
+            "not whole groups of heads");
+  }
+
+  static void run(const Frame& frame, const Instruction& op, const Task& task, int row_end) {
+    for (int head = int(task.column_begin); head < task.column_end; ++head) {
+      attend(frame, op, int(task.row_begin), row_end, head);
+    }
+  }
+};
+
+}  // namespace forerun::FORERUN_ISA::ops

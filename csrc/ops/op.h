@@ -1,0 +1,27 @@
+// What every op's header builds on. An op is a struct, named after its opcode, with two functions:
+//
+//   validate(is, op)                 throws unless `op` can only touch its own memory
+//   run(frame, op, task, row_end)    computes the task's rows, up to `row_end`
+#pragma once
+
+#include "kernels/api.h"
+#include "kernels/vector_math.h"
+
+namespace forerun::FORERUN_ISA::ops {
+
+// The base of an op that gives `run_row(frame, op, row)` in place of `run`.
+template <class Op>
+struct Rowwise {
+  static void run(const Frame& frame, const Instruction& op, const Task& task, int row_end) {
+    for (int row = int(task.row_begin); row < row_end; ++row) Op::run_row(frame, op, row);
+  }
+};
+
+// Stores value(i) at each vector of a row of the output. Rows are padded to whole vectors.
+template <class Value>
+FORERUN_INLINE void fill_row(const Frame& frame, const Instruction& op, int row, Value value) {
+  float* output = frame.row_of(op.output, row);
+  for (int i = 0; i < frame.buffers[op.output].width; i += kLanes) store(output + i, value(i));
+}
+
+}  // namespace forerun::FORERUN_ISA::ops

@@ -1,0 +1,25 @@
+"""Where each layer's keys and values lie in the one array that a persistent kernel is given."""
+
+from typing import NamedTuple
+
+from forerun.backends.step import BackendConfig
+from forerun.graph.caches import KvCache
+from forerun.layout import Cache
+
+
+class CachePlacement(NamedTuple):
+    records: dict[KvCache, Cache]
+    size: int  # of the array, in float16 values
+
+    def in_group(self, group: int) -> dict[KvCache, Cache]:
+        return {cache: record for cache, record in self.records.items() if record.group == group}
+
+
+def place_caches(config: BackendConfig) -> CachePlacement:
+    records, end = {}, 0
+    for cache in config.graph.caches:
+        group = config.graph.group_of(cache)
+        pages = config.num_pages[group]
+        records[cache] = Cache(end, group, pages, cache.heads, cache.head_dim, cache.window)
+        end += pages * config.page_size * cache.position_bytes // 2
+    return CachePlacement(records, end)

@@ -1,0 +1,70 @@
+"""The ops that plug-ins and PyTorch have one kernel for, where a model's graph has two ops."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from forerun.graph.caches import KvCache
+from forerun.graph.graph import Graph
+from forerun.graph.op import Kernel, Op, ReferenceContext, Tensor
+from forerun.graph.ops.attention import Attend, StoreKv
+from forerun.graph.ops.elementwise import Activate, Multiply, activate
+from forerun.layout import Activation
+
+GATED_NAMES = {Activation.SILU: "SiluAndMul", Activation.GELU_TANH: "GeluAndMul"}
+
+
+def gated(xp: Any, gate: Tensor, up: Tensor, activation: Activation) -> Tensor:
+    return activate(xp, gate, activation) * up
+
+
+@dataclass(eq=False)
+class Gated(Op):
+    """activation(gate) * up"""
+
+    gate: Op
+    up: Op
+    activation: Activation
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.custom_op = GATED_NAMES[self.activation]
+
+    def reference(self, on: ReferenceContext) -> Kernel:
+        function = on.compiled(gated)
+        return lambda _, gate, up: function(on.xp, gate, up, self.activation)
+
+
+@dataclass(eq=False)
+class Attention(Op):
+    """Stores keys and values, and attends over them. Each has its own copy of a shared cache."""
+
+    queries: Op
+    keys: Op
+    values: Op
+    cache: KvCache
+    group: int  # of the cache, in the model's graph
+    scale: float
+
+    custom_op = "Attention"
+
+
+def paired(graph: Graph) -> Graph:
+    def rule(_: Op, op: Op) -> Op:
+        match op:
+            case Multiply(x=Activate() as gate) if gate.activation in GATED_NAMES:
+                return Gated(gate.x, op.y, gate.activation)
+            case Attend(stored=StoreKv(keys=keys, values=values, cache=cache)):
+                return Attention(op.queries, keys, values, cache, graph.group_of(cache), op.scale)
+        return op
+
+    return graph.rewritten(rule)
+
+
+def unpaired(op: Op) -> Op:
+    """Returns the plain ops that one of these stands for, or any other op as it is."""
+    match op:
+        case Gated():
+            return Multiply(Activate(op.gate, op.activation), op.up)
+        case Attention():
+            return Attend(op.queries, StoreKv(op.keys, op.values, op.cache), op.scale)
+    return op

@@ -1,0 +1,129 @@
+"""The engine's client for asyncio: a thread of its own steps it, and wakes those who wait."""
+
+import asyncio
+import logging
+import threading
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
+from typing import Self
+
+from forerun.engine.engine import Engine
+from forerun.engine.lock import EngineLock
+from forerun.engine.mailbox import Mailbox
+from forerun.engine.request import Request, Update
+from forerun.errors import EngineError
+
+
+class OutputStream:
+    """The updates of one caller's requests, as an asynchronous iterator."""
+
+    def __init__(self, requests: Sequence[Request], mutex: threading.Lock) -> None:
+        self.mailbox, self._mutex = Mailbox(requests), mutex
+        self.loop, self.has_news = asyncio.get_running_loop(), asyncio.Event()
+        self.failure: str | None = None
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> list[Update]:
+        while True:
+            self.has_news.clear()
+            with self._mutex:
+                updates, is_over = self.mailbox.take(), not self.mailbox.num_unfinished
+            if updates:
+                return updates
+            if self.failure:
+                raise EngineError(self.failure)
+            if is_over:
+                raise StopAsyncIteration
+            await self.has_news.wait()
+
+
+def _wake(streams: Iterable[OutputStream]) -> None:
+    for stream in streams:
+        stream.has_news.set()
+
+
+class AsyncClient:
+    """Only its thread steps the engine, since a call from the event loop would wait for a step."""
+
+    def __init__(
+        self, engine: Engine, on_finish: Callable[[Request], None] = lambda _: None
+    ) -> None:
+        """`on_finish` is called on the engine's thread, for each request that has ended."""
+        self.engine, self._on_finish = engine, on_finish
+        self.failure: str | None = None  # of the last step
+        self._streams: dict[Request, OutputStream] = {}
+        self._mutex, self._has_orders, self._is_closed = threading.Lock(), threading.Event(), False
+        self._thread = threading.Thread(target=self._run, name="forerun-engine", daemon=True)
+        self._thread.start()
+
+    def submit(self, requests: Sequence[Request]) -> OutputStream:
+        """Starts requests. They run to their ends unless they are aborted, read or not."""
+        stream = OutputStream(requests, self._mutex)
+        with self._mutex:
+            if self._is_closed:
+                raise EngineError("the engine has been shut down")
+            self._streams.update(dict.fromkeys(requests, stream))
+            self.engine.add_requests(requests)
+        self._has_orders.set()
+        return stream
+
+    def abort(self, requests: Iterable[Request]) -> None:
+        """Ends those that are unfinished. Their last updates have the reason "abort"."""
+        self.engine.abort(requests)
+        self._has_orders.set()
+
+    def close(self) -> None:
+        """Waits for the step under way, and fails the requests that are unfinished."""
+        self._is_closed = True
+        self._has_orders.set()
+        if threading.current_thread() is not self._thread:  # The garbage collector may call it.
+            self._thread.join()
+
+    def _run(self) -> None:
+        lock = EngineLock()
+        while not self._is_closed:
+            self._has_orders.wait()
+            self._has_orders.clear()
+            while self.engine.has_work and not self._is_closed:
+                try:
+                    self._deliver(lock.run(self.engine.step))
+                    self.failure = None
+                except Exception as error:
+                    logging.getLogger("forerun").exception("a step failed")
+                    self.failure = f"the engine failed: {error}"
+                    self._fail_all(self.failure)
+        self._fail_all("the engine has been shut down")
+
+    def _deliver(self, updates: list[Update]) -> None:
+        streams = set()
+        for update in updates:
+            if update.output.finished:
+                self._on_finish(update.request)
+        with self._mutex:
+            for update in updates:
+                if stream := self._streams.get(update.request):
+                    stream.mailbox.put(update)
+                    streams.add(stream)
+                    if update.output.finished:
+                        del self._streams[update.request]
+        self._notify(streams)
+
+    def _fail_all(self, failure: str) -> None:
+        with self._mutex:
+            failed, self._streams = self._streams, {}
+        self.engine.abort(failed)
+        self._deliver(self.engine.flush())
+        for stream in failed.values():
+            stream.failure = failure
+        self._notify(set(failed.values()))
+
+    def _notify(self, streams: Iterable[OutputStream]) -> None:
+        by_loop = defaultdict(list)
+        for stream in streams:
+            by_loop[stream.loop].append(stream)
+        for loop, own in by_loop.items():
+            with suppress(RuntimeError):  # The loop has closed, and nobody is waiting.
+                loop.call_soon_threadsafe(_wake, own)

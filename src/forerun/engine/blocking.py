@@ -1,0 +1,60 @@
+"""The engine's client for ordinary code: whichever thread waits for an answer does the stepping."""
+
+from collections.abc import Callable, Generator, Sequence
+from contextlib import closing
+
+from tqdm import tqdm
+
+from forerun.engine.engine import Engine
+from forerun.engine.lock import EngineLock
+from forerun.engine.mailbox import Mailbox
+from forerun.engine.request import Request, Update
+from forerun.outputs import RequestOutput
+
+
+class BlockingClient:
+    """Any thread may call it. A step advances the requests of all callers."""
+
+    def __init__(self, engine: Engine) -> None:
+        self.engine, self.lock = engine, EngineLock()
+        self._mailboxes: dict[Request, Mailbox] = {}
+
+    def stream(self, requests: Sequence[Request]) -> Generator[list[Update], None, None]:
+        """Yields the requests' updates as they come. However the caller leaves, they end."""
+        mailbox = Mailbox(requests)
+
+        def advance() -> tuple[list[Update], int]:
+            if not (updates := mailbox.take()):
+                self._deliver(self.engine.step)
+                updates = mailbox.take()
+            return updates, mailbox.num_unfinished
+
+        try:
+            self._mailboxes.update(dict.fromkeys(requests, mailbox))
+            self.engine.add_requests(requests)
+            num_unfinished = len(requests)
+            while num_unfinished:
+                updates, num_unfinished = self.lock.run(advance)
+                if updates:
+                    yield updates
+        finally:
+            self.engine.abort(requests)
+            for request in requests:
+                self._mailboxes.pop(request, None)
+            # The garbage collector can close an abandoned stream in the middle of a step.
+            if mailbox.num_unfinished and not self.lock.held_here:
+                self.lock.run(lambda: self._deliver(self.engine.flush))
+
+    def run(self, requests: Sequence[Request], progress: bool = False) -> list[RequestOutput]:
+        """Returns the results of requests that are not streamed, in their order."""
+        with closing(self.stream(requests)) as batches:
+            updates = (update for batch in batches for update in batch)
+            if progress:
+                updates = tqdm(updates, "Generating", len(requests), unit="prompt", delay=1)
+            results = dict(list(updates))
+        return [results[request] for request in requests]
+
+    def _deliver(self, advance: Callable[[], list[Update]]) -> None:
+        for update in advance():
+            if mailbox := self._mailboxes.get(update.request):
+                mailbox.put(update)

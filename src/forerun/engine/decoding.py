@@ -1,0 +1,114 @@
+"""Turns a step's results into tokens. Every token takes this one path, drafted or not."""
+
+import logging
+import time
+from collections import Counter
+
+import numpy as np
+
+from forerun.backends.step import Iteration, NamedRows
+from forerun.engine.request import Request
+from forerun.engine.sequence import Sequence
+from forerun.errors import LogitsError, ParameterError
+from forerun.graph.graph import HIDDEN_STATE, LOGITS
+from forerun.outputs import Logprob
+from forerun.sampling.sampler import NO_TOKEN, Logits
+from forerun.text.spelling import Speller
+
+
+class TokenCommitter:
+    def __init__(self, speller: Speller, counts: Counter[str]) -> None:
+        self._speller, self._counts = speller, counts
+
+    def commit(self, sequence: Sequence, iteration: Iteration, outputs: NamedRows) -> int:
+        """Picks each token as if there were no draft, and returns how many drafted ones were right.
+
+        A row counts only if the draft token that it ran was the pick before it.
+        """
+        tokens, completion = sequence.tokens, sequence.completion
+        first, argmax_ids, first_row, draft, num_drafted = iteration
+        accepted = 0
+        for offset, argmax in enumerate(argmax_ids):
+            row = first_row + offset
+            logits = outputs[LOGITS][row] if LOGITS in sequence.outputs else None
+            if argmax == NO_TOKEN:
+                _fail(sequence, LogitsError("the model's logits are not finite"))
+            elif first + offset + 1 < len(tokens):
+                self._score_prompt(sequence, first + offset + 1, logits)
+            else:
+                if HIDDEN_STATE in sequence.outputs:
+                    sequence.hidden_state = outputs[HIDDEN_STATE][row].copy()
+                guess = draft[accepted] if accepted < len(draft) else None
+                if not self._emit(sequence, argmax, logits, guess):
+                    break
+                accepted += 1
+                if completion.finish_reason:
+                    num_drafted = accepted  # What lies past the end is in no count.
+            if completion.finish_reason:
+                break
+        if num_drafted:
+            completion.count_draft(num_drafted, accepted)
+            self._counts["spec_decode_num_drafts"] += 1
+            self._counts["spec_decode_num_draft_tokens"] += num_drafted
+            self._counts["spec_decode_num_accepted_tokens"] += accepted
+        sequence.memory.commit(tokens, min(first + len(argmax_ids), len(tokens) - 1))
+        return accepted
+
+    def _score_prompt(self, sequence: Sequence, position: int, logits: Logits | None) -> None:
+        request = sequence.request
+        if request.prompt_logprobs is not None and position == sequence.num_scored:
+            top = request.params.prompt_logprobs
+            scores = self._logprobs(request, logits, sequence.tokens[position], top)
+            request.prompt_logprobs.append(scores)
+            sequence.num_scored += 1
+
+    def _emit(
+        self, sequence: Sequence, token: int, logits: Logits | None, guess: int | None
+    ) -> bool:
+        """Commits the next token, and says whether it is the guess.
+
+        `token` is the argmax, which stands if the request asks for no more than that.
+        """
+        request, completion = sequence.request, sequence.completion
+        if logits is not None and not request.sampler.is_plain_argmax:
+            grammar, masked = completion.grammar, logits
+            if grammar:
+                masked = np.where(grammar.allowed()[: len(logits)], logits, -np.inf)
+            token = request.sampler.pick(masked, sequence.tokens, completion.index)
+            if grammar and grammar.fault:
+                _fail(sequence, ParameterError(grammar.fault, "structured_outputs"))
+                return False
+            if token == NO_TOKEN:
+                _fail(sequence, ParameterError("the sampling parameters rule out every token"))
+                return False
+        logprobs = self._logprobs(request, logits, token, request.params.logprobs)
+        state = sequence.hidden_state if request.wants_hidden_states else None
+        completion.commit(token, logprobs, token == guess, state)
+        sequence.tokens.append(token)
+
+        metrics = request.metrics
+        metrics.last_token_ts = time.perf_counter()
+        if not metrics.num_generation_tokens:
+            metrics.first_token_ts = metrics.last_token_ts
+            metrics.first_token_latency = metrics.first_token_ts - metrics.queued_ts
+            self._counts["prompt_tokens"] += len(request.prompt.tokens)
+            self._counts["prefix_cache_hits"] += request.num_cached_tokens or 0
+        metrics.num_generation_tokens += 1
+        self._counts["generation_tokens"] += 1
+        return token == guess
+
+    def _logprobs(
+        self, request: Request, logits: Logits | None, token: int, top: int | None
+    ) -> dict[int, Logprob] | None:
+        if top is None or logits is None:
+            return None
+        decode = self._speller.text if request.params.detokenize else lambda _: None
+        return {
+            each: Logprob(logprob, rank, decode(each))
+            for each, logprob, rank in request.sampler.logprobs(logits, token, top)
+        }
+
+
+def _fail(sequence: Sequence, error: ValueError) -> None:
+    logging.getLogger("forerun").warning("request %s failed: %s", sequence.request.id, error)
+    sequence.completion.fail(error)

@@ -1,0 +1,207 @@
+"""Checks a prompt and its parameters against the model, and makes a request of them."""
+
+import itertools
+import logging
+import os
+import random
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence, Sized
+from functools import partial
+from typing import Any, NamedTuple
+
+from forerun.engine.completion import Completion
+from forerun.engine.request import Prompt, Request
+from forerun.errors import ParameterError, PromptTooLongError, check_int
+from forerun.runner.runner import Runner
+from forerun.sampling.grammar import GrammarCompiler
+from forerun.sampling.params import SamplingParams
+from forerun.sampling.sampler import Sampler
+from forerun.text.content_format import in_content_format
+from forerun.text.detokenizer import Detokenizer
+from forerun.text.tokenizer import Tokenizer
+
+TOKEN_LISTS = ("stop_token_ids", "allowed_token_ids", "logit_bias")
+# generation_config.json's names for the fields of SamplingParams that it may set.
+GENERATION_DEFAULTS = {
+    "temperature": "temperature",
+    "top_p": "top_p",
+    "top_k": "top_k",
+    "min_p": "min_p",
+    "repetition_penalty": "repetition_penalty",
+    "max_new_tokens": "max_tokens",
+}
+
+
+def _defaults(generation: Mapping[str, Any]) -> dict[str, Any]:
+    defaults = {}
+    for key, field in GENERATION_DEFAULTS.items():
+        if generation.get(key) is not None:
+            try:
+                defaults[field] = getattr(SamplingParams(**{field: generation[key]}), field)
+            except ValueError as error:
+                logging.getLogger("forerun").warning("generation_config.json: %s; ignored", error)
+    return defaults
+
+
+class CheckedParams(NamedTuple):
+    """Sampling parameters that fit the model. Any number of requests can share them."""
+
+    params: SamplingParams
+    sampler: Sampler
+
+
+class InputProcessor:
+    """Any thread may call it, and its work holds up no step."""
+
+    def __init__(self, runner: Runner, tokenizer: Tokenizer, counts_drafts: bool) -> None:
+        model, config = runner.model, runner.config
+        self._tokenizer, self._vocabulary = tokenizer, model.vocabulary
+        self._max_model_len, self._counts_drafts = runner.max_model_len, counts_drafts
+        self._seeds, self._seeded_process = random.Random(config.seed), os.getpid()
+        self._ids = itertools.count()
+        generation = model.checkpoint.generation_config
+        self.model_defaults = _defaults(generation) if config.generation_config == "auto" else {}
+        self.eos_tokens = frozenset(model.eos_tokens(tokenizer.eos_token_id))
+        self._grammars = GrammarCompiler(tokenizer.backend, model.vocabulary, self.eos_tokens)
+
+    def prompt(self, given: object) -> Prompt:
+        """Reads a string, {"prompt": string} or {"prompt_token_ids": ids}."""
+        salt = None
+        if isinstance(given, Mapping):
+            if unknown := given.keys() - {"prompt", "prompt_token_ids", "cache_salt"}:
+                raise ParameterError(f"a prompt's key {unknown.pop()!r} is not supported", "prompt")
+            if not isinstance(salt := given.get("cache_salt"), str | None):
+                raise ParameterError(f"cache_salt must be a string, got {salt!r:.80}", "cache_salt")
+            if isinstance(tokens := given.get("prompt_token_ids"), Iterable):
+                return Prompt(given.get("prompt"), self.token_ids("prompt_token_ids", tokens), salt)
+            given = given.get("prompt", given)
+        if not isinstance(given, str):
+            raise ParameterError(
+                f"a prompt must be a string or {{'prompt_token_ids': [...]}}, got {given!r:.80}",
+                "prompt",
+            )
+        return self.text_prompt(given, salt=salt)
+
+    def text_prompt(
+        self, text: str, add_special_tokens: bool = True, salt: str | None = None
+    ) -> Prompt:
+        encode = partial(self._tokenizer.encode, add_special_tokens=add_special_tokens)
+        return Prompt(text, self._encoded(text, encode), salt)
+
+    def rendered_chat_prompt(self, text: str, salt: str | None = None) -> Prompt:
+        return Prompt(text, self._encoded(text, self._tokenizer.encode_chat), salt)
+
+    def chat_prompt(
+        self,
+        conversation: Any,
+        *,
+        chat_template: str | None = None,
+        add_generation_prompt: bool = True,
+        continue_final_message: bool = False,
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        chat_template_content_format: str = "auto",
+    ) -> Prompt:
+        conversation = in_content_format(conversation, chat_template_content_format)
+        options = {
+            "chat_template": chat_template,
+            "add_generation_prompt": add_generation_prompt,
+            "continue_final_message": continue_final_message,
+            "tools": tools,
+            **(chat_template_kwargs or {}),
+        }
+        return self.rendered_chat_prompt(self._tokenizer.render_chat(conversation, **options))
+
+    def check(self, given: SamplingParams) -> CheckedParams:
+        if not isinstance(given, SamplingParams):
+            raise ParameterError(f"sampling_params must be a SamplingParams, got {given!r:.80}")
+        self.check_lengths(vars(given))
+        params = given.clone()
+        for name in TOKEN_LISTS:
+            self.token_ids(name, [max(getattr(params, name) or [0])])
+        ending_tokens = self.eos_tokens.union(params.stop_token_ids or ())
+        banned = self._banned_runs(params.bad_words or ())
+        return CheckedParams(params, Sampler(params, 0, 0, ending_tokens, banned))
+
+    def check_lengths(self, fields: Mapping[str, Any]) -> None:
+        """Refuses lists of more token ids than there are, before any entry is looked at."""
+        for name in TOKEN_LISTS:
+            if isinstance(ids := fields.get(name), Sized) and len(ids) > self._vocabulary:
+                raise ParameterError(
+                    f"{name} has {len(ids)} entries, but the vocabulary has {self._vocabulary}",
+                    name,
+                )
+
+    def request(
+        self,
+        prompt: Prompt,
+        given: SamplingParams | CheckedParams,
+        caller: Hashable = None,
+        request_id: str | None = None,
+        **options: bool,
+    ) -> Request:
+        """Makes a request. The `options` are the switches of `Request`."""
+        params, sampler = given if isinstance(given, CheckedParams) else self.check(given)
+        room = self.room_after(prompt)
+        self.token_ids("the token ids of the prompt", [max(prompt.tokens)])
+        seed = self._new_seed() if params.seed is None or params.seed == -1 else params.seed
+        structure = params.structured_outputs
+        grammars = self._grammars.matchers(structure, params.n) if structure else None
+        completions = [
+            Completion(
+                index,
+                params,
+                min(params.max_tokens or room, room),
+                self.eos_tokens,
+                self._detokenizer(prompt, params),
+                grammars[index] if grammars else None,
+                self._counts_drafts,
+            )
+            for index in range(params.n)
+        ]
+        name = str(next(self._ids)) if request_id is None else request_id
+        sampler = sampler.for_request(seed, len(prompt.tokens))
+        return Request(name, prompt, params, sampler, completions, caller, **options)  # type: ignore[arg-type]
+
+    def room_after(self, prompt: Prompt) -> int:
+        """Returns how many tokens can follow a prompt, and raises if none can."""
+        if not prompt.tokens:
+            raise ParameterError("the prompt is empty", "prompt")
+        if len(prompt.tokens) >= self._max_model_len:
+            raise self._too_long(str(len(prompt.tokens)))
+        return self._max_model_len - len(prompt.tokens)
+
+    def _encoded(self, text: str, encode: Callable[[str], list[int]]) -> list[int]:
+        """Encodes a text. Megabytes take seconds, so one whose beginning is too long ends there."""
+        size = 8 * self._max_model_len
+        while 2 * size < len(text):
+            if (count := len(self._tokenizer.encode(text[:size], False))) > 2 * self._max_model_len:
+                raise self._too_long(f"over {count}")
+            size *= 2
+        return encode(text) if text else []
+
+    def _too_long(self, count: str) -> PromptTooLongError:
+        return PromptTooLongError(
+            f"the prompt has {count} tokens, which leaves no room for output within "
+            f"max_model_len ({self._max_model_len})",
+            "prompt",
+        )
+
+    def token_ids(self, name: str, values: Iterable[object]) -> list[int]:
+        return [check_int(f"each of {name}", value, 0, self._vocabulary - 1) for value in values]
+
+    def _new_seed(self) -> int:
+        """Draws a seed for a request that has none. A forked child draws from its own source."""
+        if os.getpid() != self._seeded_process:
+            self._seeds, self._seeded_process = random.Random(), os.getpid()
+        return self._seeds.getrandbits(64)
+
+    def _detokenizer(self, prompt: Prompt, params: SamplingParams) -> Detokenizer | None:
+        if not params.detokenize:
+            return None
+        return Detokenizer(self._tokenizer, prompt.tokens, params.skip_special_tokens)
+
+    def _banned_runs(self, words: Iterable[str]) -> set[tuple[int, ...]]:
+        """Returns each word's tokens at the start of a line, and those after a space."""
+        spellings = [lead + (word.lstrip() or word) for word in words for lead in ("", " ")]
+        runs = {tuple(self._tokenizer.encode(text, add_special_tokens=False)) for text in spellings}
+        return {run for run in runs if run and max(run) < self._vocabulary}

@@ -1,0 +1,98 @@
+"""Puts an engine together."""
+
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from forerun.backends.platform import Platform
+from forerun.backends.step import Lookup
+from forerun.checkpoints.download import HubAccess
+from forerun.checkpoints.gguf.checkpoint import GgufCheckpoint
+from forerun.checkpoints.locate import locate
+from forerun.config.arguments import EngineArgs, engine_config
+from forerun.config.engine import EngineConfig
+from forerun.config.speculative import SpeculativeConfig
+from forerun.engine.engine import Engine
+from forerun.engine.speculating import Speculation
+from forerun.parallel.launcher import launched
+from forerun.runner.loading import start
+from forerun.runner.model import Model
+from forerun.runner.runner import Runner
+from forerun.speculation.drafter import Drafter
+from forerun.speculation.methods import ProposerFactory, lookup_range, method_of
+from forerun.text.loading import byte_tokenizer, has_tokenizer, load_tokenizer
+from forerun.text.tokenizer import Tokenizer
+
+
+def load_engine(args: EngineArgs) -> Engine:
+    """Reads the small files first, so that a fault in one shows before the weights are packed."""
+    config, speculative = engine_config(args), SpeculativeConfig.of(args.speculative_config)
+    access = HubAccess.of(config)
+    leader_files: list[Any] = []
+
+    def read_files(is_leading: bool) -> tuple[Model, int]:
+        method = is_leading and speculative and method_of(speculative, access)
+        model = Model.load(
+            os.fspath(args.model),
+            args.revision,
+            config.dtype,
+            config.quantization,
+            is_dummy=config.is_dummy,
+            access=access,
+        )
+        if not is_leading:
+            return model, 0
+        tokenizer = tokenizer_of(model, args.tokenizer, args.chat_template)
+        factory = method.prepare(speculative, model, tokenizer) if speculative and method else None
+        leader_files.extend([tokenizer, factory])
+        return model, factory.weight_bytes if factory else 0
+
+    runner = _start(config, read_files)
+    tokenizer, factory = leader_files
+    speculation = _speculation(speculative, factory, runner) if speculative else None
+    return Engine(runner, tokenizer, speculation)
+
+
+def _start(config: EngineConfig, read_files: Callable[[bool], tuple[Model, int]]) -> Runner:
+    """`read_files` gives the model, and the bytes of any that drafts for it."""
+    if config.tensor_parallel_size > 1 and launched()[0] > 1:
+        from forerun.parallel.ranks import Member
+
+        member = Member(config)
+        return member.start(lambda: read_files(not member.world.rank))
+    platform = Platform.of(config)
+    model, other_bytes = read_files(True)
+    if config.tensor_parallel_size > 1:
+        from forerun.parallel.spawned import spawn
+
+        return spawn(model, config, platform, other_bytes)
+    return start(model, config, platform, other_bytes)
+
+
+def _speculation(
+    config: SpeculativeConfig, factory: ProposerFactory, runner: Runner
+) -> Speculation:
+    proposers, backends = factory.build(runner)
+    longest, vocabulary = (
+        config.num_speculative_tokens or factory.longest_draft,
+        runner.model.vocabulary,
+    )
+    drafter = Drafter(proposers, longest, config.adaptive, vocabulary, runner.max_rows)
+    lookup = None
+    if config.method == "ngram":
+        lookup = Lookup(*lookup_range(config), longest, takes_only_free_rows=config.adaptive)
+    return Speculation(drafter, vocabulary, factory.needs_hidden_states, lookup, backends)
+
+
+def tokenizer_of(
+    model: Model, name: str | Path | None, chat_template: str | Path | None
+) -> Tokenizer:
+    """Returns the tokenizer that `name` has, or else the model's own."""
+    if name is not None and os.fspath(name) != model.name:
+        path = locate(os.fspath(name), None, weights=False, access=model.access)
+        return load_tokenizer(path, chat_template)
+    if model.is_dummy and not has_tokenizer(model.checkpoint.path):
+        return byte_tokenizer(model.vocabulary, chat_template)
+    metadata = model.checkpoint.metadata if isinstance(model.checkpoint, GgufCheckpoint) else None
+    return load_tokenizer(model.checkpoint.path, chat_template, metadata)

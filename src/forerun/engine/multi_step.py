@@ -1,0 +1,40 @@
+"""Decides when a backend may decode several tokens in one step, and reserves their pages."""
+
+from collections.abc import Collection
+
+from forerun.backends.step import Lookup, MultiStep
+from forerun.engine.sequence import Sequence
+
+# A stream's pieces and a newcomer both wait for the step to end.
+MOST_TOKENS = 32
+FREE_ROWS = 16  # The matrix units take as long for one row as for these.
+
+
+def is_plain_decoding(sequence: Sequence) -> bool:
+    """Says whether all that it needs next is the argmax after its newest token."""
+    return (
+        not sequence.outputs
+        and bool(sequence.completion.token_ids)
+        and sequence.memory.num_cached + 1 == len(sequence.tokens)
+    )
+
+
+def reserve(sequences: Collection[Sequence], lookup: Lookup | None, max_rows: int) -> MultiStep:
+    """Takes only free pages, so that a multi-step preempts nothing."""
+    limits = []
+    for sequence in sequences:
+        completion, cached = sequence.completion, sequence.memory.num_cached
+        wanted = min(MOST_TOKENS, completion.max_tokens - len(completion.token_ids))
+        wanted = sequence.runnable(cached + wanted) - cached
+        sequence.memory.reserve(cached + wanted)
+        limits.append(min(wanted, sequence.memory.capacity - cached))
+    if lookup:
+        rows = min(max_rows, FREE_ROWS) if lookup.takes_only_free_rows else max_rows
+        length = min(lookup.length, MOST_TOKENS - 1, rows // len(sequences) - 1)
+        lookup = lookup._replace(length=length) if length > 0 else None
+    return MultiStep(
+        [each.tokens if lookup else each.tokens[-1:] for each in sequences],
+        limits,
+        [each.completion.ending_tokens for each in sequences],
+        lookup,
+    )

@@ -1,0 +1,54 @@
+"""A sequence: one sample of a request, as the scheduler and the engine work on it."""
+
+from array import array
+
+import numpy as np
+from numpy.typing import NDArray
+
+from forerun.engine.completion import Completion
+from forerun.engine.request import Request
+from forerun.graph.graph import HIDDEN_STATE, LOGITS
+from forerun.runner.memory import SequenceMemory
+
+
+class Sequence:
+    """Holds a sample's tokens and memory. Running it means running the tokens not yet cached."""
+
+    def __init__(
+        self,
+        request: Request,
+        completion: Completion,
+        memory: SequenceMemory,
+        short_rope_limit: int,
+        drafts_from_hidden_state: bool,
+    ) -> None:
+        self.request, self.completion, self.memory = request, completion, memory
+        self._short_rope_limit = short_rope_limit
+        self.tokens = array("i", request.prompt.tokens)
+        self.hidden_state: NDArray[np.float32] | None = None  # that gave the newest token
+        scores_prompt = request.prompt_logprobs is not None and completion.index == 0
+        self.num_scored = 1 if scores_prompt else len(self.tokens)  # of the prompt's tokens
+        self.outputs: set[str] = set()  # those of the graph that it needs beside the argmax
+        has_logprobs = scores_prompt or request.params.logprobs is not None
+        if has_logprobs or not request.sampler.is_plain_argmax:
+            self.outputs.add(LOGITS)
+        if drafts_from_hidden_state or request.wants_hidden_states:
+            self.outputs.add(HIDDEN_STATE)
+
+    def first_wanted(self) -> int:
+        """Returns the first position whose logits are still needed."""
+        if self.num_scored < len(self.request.prompt.tokens):
+            return self.num_scored - 1
+        return len(self.tokens) - 1
+
+    def must_switch_rope(self) -> bool:
+        """Says whether the next logits lie past the context of LongRoPE's short factors."""
+        return not self.memory.uses_long_rope and self.first_wanted() >= self._short_rope_limit
+
+    def runnable(self, length: int) -> int:
+        """Returns how many of the first `length` positions its present RoPE factors can serve."""
+        return length if self.memory.uses_long_rope else min(length, self._short_rope_limit)
+
+    def num_pending(self) -> int:
+        """Returns how many of its tokens are waiting to be run."""
+        return self.runnable(len(self.tokens)) - self.memory.num_cached

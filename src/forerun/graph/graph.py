@@ -1,0 +1,74 @@
+"""A model as a graph of ops, with named inputs and outputs."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+from forerun.graph.caches import CacheGroup, KvCache
+from forerun.graph.op import Op
+from forerun.graph.ops.rope import RopeCosSin
+from forerun.graph.ops.rows import Input
+from forerun.graph.weights import Weight
+
+LOGITS = "logits"  # A step takes the argmax of each row of this output.
+HIDDEN_STATE = "hidden_state"  # A decoder's is what its head reads.
+
+
+@dataclass(frozen=True, eq=False)
+class Graph:
+    outputs: Mapping[str, Op]
+    head: Weight | None = None  # the matrix that gives the logits
+
+    @cached_property
+    def ops(self) -> list[Op]:
+        """Every op, after its inputs. The walk is a loop, as models outgrow Python's stack."""
+        ordered: dict[Op, None] = {}
+        stack = list(self.outputs.values())
+        while stack:
+            missing = [op for op in stack[-1].inputs().values() if op not in ordered]
+            if missing:
+                stack.extend(reversed(missing))
+            else:
+                ordered[stack.pop()] = None
+        return list(ordered)
+
+    @cached_property
+    def inputs(self) -> dict[str, Input]:
+        return {op.name: op for op in self.ops if isinstance(op, Input)}
+
+    @cached_property
+    def weights(self) -> list[Weight]:
+        """The weights in the order of their last use, in which a step streams them."""
+        backwards = (weight for op in reversed(self.ops) for weight in reversed(op.weights()))
+        return list(dict.fromkeys(backwards))[::-1]
+
+    @cached_property
+    def caches(self) -> list[KvCache]:
+        return list(dict.fromkeys(cache for op in self.ops for cache in op.caches()))
+
+    @cached_property
+    def cache_groups(self) -> list[CacheGroup]:
+        """The caches by rising window, after any that have none."""
+        return [
+            CacheGroup(window, tuple(cache for cache in self.caches if cache.window == window))
+            for window in sorted({cache.window for cache in self.caches})
+        ]
+
+    def group_of(self, cache: KvCache) -> int:
+        return [group.window for group in self.cache_groups].index(cache.window)
+
+    @cached_property
+    def short_rope_limit(self) -> int | None:
+        """The most tokens that LongRoPE's short factors serve, or None if there is one set."""
+        angles = (op for op in self.ops if isinstance(op, RopeCosSin))
+        switching = (op for op in angles if op.long_frequencies not in ((), op.frequencies))
+        return next((op.short_limit for op in switching), None)
+
+    def rewritten(self, rule: Callable[[Op, Op], Op]) -> Graph:
+        """Replaces each op by rule(the op, a copy of it that reads the replaced inputs)."""
+        replaced: dict[Op, Op] = {}
+        for op in self.ops:
+            replaced[op] = rule(op, op.with_inputs(replaced.__getitem__))
+        return replace(self, outputs={name: replaced[op] for name, op in self.outputs.items()})

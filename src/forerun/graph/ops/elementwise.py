@@ -1,0 +1,101 @@
+"""The ops in which each value comes from the same place of their inputs."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from forerun.graph.op import Call, Kernel, Narrow, Op, ReferenceContext, RowUse, Tensor, cast
+from forerun.graph.weights import Range
+from forerun.layout import Activation, Opcode
+
+
+def activate(xp: Any, x: Tensor, activation: Activation, erf: Any = None) -> Tensor:
+    wide = cast(x, xp.float32)
+    if activation == Activation.GELU:
+        result = wide / 2 * (1 + erf(wide * 0.7071067812))
+    elif activation == Activation.GELU_TANH:
+        result = wide / 2 * (1 + xp.tanh(0.7978845608 * (wide + 0.044715 * wide**3)))
+    else:
+        result = (wide if activation == Activation.SILU else 1) / (1 + xp.exp(-wide.clip(min=-88)))
+    return cast(result, x.dtype)
+
+
+class Elementwise(Op):
+    """An op that a rank computes some columns of from the same columns of its inputs."""
+
+    row_use = RowUse.OWN
+
+    def sharded(self, columns: Range, narrow: Narrow) -> Op:
+        return self.with_inputs(lambda x: narrow(x, columns))
+
+
+@dataclass(eq=False)
+class Activate(Elementwise):
+    x: Op
+    activation: Activation
+
+    def reference(self, on: ReferenceContext) -> Kernel:
+        return lambda _, x: activate(on.xp, x, self.activation, on.erf)
+
+    def lower(self) -> Call:
+        return Call(Opcode.ACTIVATE, input=self.x, activation=self.activation)
+
+
+@dataclass(eq=False)
+class Add(Elementwise):
+    x: Op
+    y: Op
+
+    def reference(self, on: ReferenceContext) -> Kernel:
+        return lambda _, x, y: x + y
+
+    def lower(self) -> Call:
+        return Call(Opcode.ADD, input=self.x, second=self.y)
+
+
+@dataclass(eq=False)
+class Multiply(Elementwise):
+    x: Op
+    y: Op
+
+    def reference(self, on: ReferenceContext) -> Kernel:
+        return lambda _, x, y: x * y
+
+    def lower(self) -> Call:
+        return Call(Opcode.MULTIPLY, input=self.x, second=self.y)
+
+
+@dataclass(eq=False)
+class Scale(Elementwise):
+    x: Op
+    factor: float
+
+    def reference(self, on: ReferenceContext) -> Kernel:
+        return lambda _, x: x * self.factor
+
+    def lower(self) -> Call:
+        return Call(Opcode.SCALE, input=self.x, scalar=self.factor)
+
+
+@dataclass(eq=False)
+class Pad(Op):
+    """`size` columns of zeros, with `x` in them from column `before` on."""
+
+    x: Op
+    before: int
+    size: int
+
+    row_use = RowUse.OWN
+
+    def result_width(self) -> int:
+        return self.size
+
+    def reference(self, on: ReferenceContext) -> Kernel:
+        def pad(_: object, x: Tensor) -> Tensor:
+            padded = on.xp.zeros((len(x), self.size), dtype=x.dtype, device=x.device)
+            padded[:, self.before : self.before + self.x.width] = x
+            return padded
+
+        return pad
+
+    def lower(self) -> Call:
+        return Call(Opcode.PAD, input=self.x, size=self.before)

@@ -1,0 +1,80 @@
+"""The product with a matrix of the checkpoint, and the two ops that fusion turns it into."""
+
+from dataclasses import dataclass
+
+from forerun.graph.op import Call, Kernel, Narrow, Op, ReferenceContext, RowUse, with_bias
+from forerun.graph.weights import Range, Weight
+from forerun.layout import Activation, Encoding, Opcode
+
+
+@dataclass(eq=False)
+class Linear(Op):
+    """weight @ x + bias"""
+
+    x: Op
+    weight: Weight
+    bias: Weight | None = None
+    # Ranks each take some of its inputs, and add up their results. graph/sharding.py starts here.
+    is_row_parallel: bool = False
+
+    row_use, custom_op = RowUse.OWN, "Linear"
+
+    def result_width(self) -> int:
+        return self.weight.shape[0]
+
+    def reference(self, on: ReferenceContext) -> Kernel:
+        matrix = on.matrix(self.weight)
+        return with_bias(lambda _, x: matrix.times(x), self.bias, on)
+
+    def sharded(self, columns: Range, narrow: Narrow) -> Op:
+        return Linear(self.x, self.weight.sliced(columns), self.bias and self.bias.sliced(columns))
+
+
+@dataclass(eq=False)
+class PackActivations(Op):
+    """`x`, normed if there is a weight for that, in the form that a FusedLinear reads."""
+
+    x: Op
+    encoding: Encoding
+    zero_point: int
+    norm_weight: Weight | None = None
+    epsilon: float = 0.0
+
+    row_use = RowUse.OWN
+
+    def lower(self) -> Call:
+        return Call(Opcode.PACK, input=self.x, weight=self.norm_weight, scalar=self.epsilon)
+
+
+@dataclass(eq=False)
+class FusedLinear(Op):
+    """factor * activation(gate @ x) * (weight @ x + bias) + residual"""
+
+    x: Op
+    weight: Weight
+    bias: Weight | None = None
+    gate: Weight | None = None
+    activation: Activation | None = None
+    factor: float = 1
+    residual: Op | None = None
+    norm_weight: Weight | None = None  # It norms `x` itself, where that is not packed.
+    epsilon: float = 0.0
+
+    row_use = RowUse.OWN
+
+    def result_width(self) -> int:
+        return self.weight.shape[0]
+
+    def lower(self) -> Call:
+        return Call(
+            Opcode.LINEAR,
+            input=self.x,
+            second=self.residual,
+            weight=self.weight,
+            gate=self.gate,
+            bias=self.bias,
+            activation=self.activation,
+            scalar=self.factor,
+            norm_weight=self.norm_weight,
+            epsilon=self.epsilon,
+        )

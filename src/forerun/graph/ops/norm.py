@@ -1,0 +1,74 @@
+"""The ops that divide values by the root of their mean square."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from forerun.graph.op import (
+    Call,
+    Kernel,
+    Narrow,
+    Op,
+    ReferenceContext,
+    RowUse,
+    Tensor,
+    cast,
+    with_bias,
+)
+from forerun.graph.weights import Range, Weight
+from forerun.layout import Opcode
+
+
+def rms_norm(xp: Any, x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
+    groups = cast(x, xp.float32).reshape(-1, weight.shape[0])
+    groups = groups / xp.sqrt((groups * groups).mean(axis=1, keepdims=True) + epsilon) * weight
+    return cast(groups.reshape(x.shape), x.dtype)
+
+
+def _reference(on: ReferenceContext, weight: Tensor, epsilon: float) -> Kernel:
+    norm = on.compiled(rms_norm)
+    return lambda _, x: norm(on.xp, x, weight, epsilon)
+
+
+@dataclass(eq=False)
+class RmsNorm(Op):
+    """RMSNorm, in which each run of len(weight) columns is normed by itself."""
+
+    x: Op
+    weight: Weight
+    epsilon: float
+    bias: Weight | None = None
+
+    row_use, custom_op = RowUse.OWN, "RMSNorm"
+
+    def reference(self, on: ReferenceContext) -> Kernel:
+        return with_bias(_reference(on, on.vector(self.weight), self.epsilon), self.bias, on)
+
+    def lower(self) -> Call:
+        return Call(
+            Opcode.NORM, input=self.x, weight=self.weight, bias=self.bias, scalar=self.epsilon
+        )
+
+    def sharded(self, columns: Range, narrow: Narrow) -> Op:
+        if any(bound % self.weight.shape[0] for bound in columns):
+            raise self.lacks("sharding rule for a cut inside the columns that it norms together")
+        return replace(self, x=narrow(self.x, columns))
+
+
+@dataclass(eq=False)
+class Normalize(Op):
+    """RMSNorm with one constant for its weight."""
+
+    x: Op
+    epsilon: float
+    gain: float
+
+    row_use, custom_op = RowUse.OWN, "RMSNorm"
+
+    def reference(self, on: ReferenceContext) -> Kernel:
+        return _reference(on, on.put(np.full(self.width, self.gain, np.float32)), self.epsilon)
+
+    def lower(self) -> Call:
+        weight = (self.gain,) * self.width
+        return Call(Opcode.NORM, input=self.x, weight=weight, scalar=self.epsilon)

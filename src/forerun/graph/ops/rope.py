@@ -1,0 +1,74 @@
+"""The ops of rotary position embeddings."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from forerun.graph.op import Call, Kernel, Narrow, Op, ReferenceContext, RowUse, Tensor, cast
+from forerun.graph.weights import Range
+from forerun.layout import Opcode
+
+
+def rotate(xp: Any, x: Tensor, angles: Tensor, head_dim: int) -> Tensor:
+    half = angles.shape[1] // 2
+    cos, sin = angles[:, None, :half], angles[:, None, half:]
+    heads = cast(x, xp.float32).reshape(x.shape[0], -1, head_dim)
+    first, second, rest = heads[..., :half], heads[..., half : 2 * half], heads[..., 2 * half :]
+    turned = xp.concatenate([first * cos - second * sin, second * cos + first * sin, rest], axis=2)
+    return cast(turned.reshape(x.shape), x.dtype)
+
+
+@dataclass(eq=False)
+class RopeCosSin(Op):
+    """amplitude * (cos | sin)(position * frequencies)"""
+
+    frequencies: tuple[float, ...]
+    amplitude: float = 1.0
+    # LongRoPE: a span that `uses_long_rope` takes these, as one past `short_limit` tokens must.
+    long_frequencies: tuple[float, ...] = ()
+    short_limit: int = 0
+
+    row_use, custom_op = RowUse.EVERY_TOKEN, "RotaryEmbedding"
+
+    def result_width(self) -> int:
+        return 2 * len(self.frequencies)
+
+    def reference(self, on: ReferenceContext) -> Kernel:
+        xp, sets = on.xp, on.put(np.array(self._both_sets(), np.float32).reshape(2, -1))
+
+        def angles(rows: Any) -> Tensor:
+            frequencies = sets[on.put(rows.rope_sets)]
+            turns = on.put(rows.positions.astype(np.float32))[:, None] * frequencies
+            return xp.concatenate([xp.cos(turns), xp.sin(turns)], axis=1) * self.amplitude
+
+        return angles
+
+    def lower(self) -> Call:
+        return Call(Opcode.ROPE_COS_SIN, weight=self._both_sets(), scalar=self.amplitude)
+
+    def _both_sets(self) -> tuple[float, ...]:
+        return self.frequencies + (self.long_frequencies or self.frequencies)
+
+
+@dataclass(eq=False)
+class Rope(Op):
+    """`x`, with the feature pairs (i, i + angles.width / 2) of each head turned."""
+
+    x: Op
+    angles: Op
+    head_dim: int
+
+    row_use, custom_op = RowUse.EVERY_TOKEN, "RotaryEmbedding"
+
+    def reference(self, on: ReferenceContext) -> Kernel:
+        turn = on.compiled(rotate)
+        return lambda _, x, angles: turn(on.xp, x, angles, self.head_dim)
+
+    def lower(self) -> Call:
+        return Call(Opcode.ROPE, input=self.x, angles=self.angles, size=self.head_dim)
+
+    def sharded(self, columns: Range, narrow: Narrow) -> Op:
+        if any(bound % self.head_dim for bound in columns):
+            raise self.lacks("sharding rule for a cut inside a head")
+        return replace(self, x=narrow(self.x, columns))

@@ -1,0 +1,73 @@
+"""The ops that bring rows into a graph, choose among them, or join those of all ranks."""
+
+from dataclasses import dataclass
+
+from forerun.graph.op import Call, Kernel, Op, ReferenceContext, RowUse
+from forerun.graph.weights import Weight
+from forerun.layout import Opcode
+
+
+@dataclass(eq=False)
+class Input(Op):
+    """Rows that come with the step, under this name."""
+
+    name: str
+    size: int
+
+    row_use = RowUse.EVERY_TOKEN
+
+    def result_width(self) -> int:
+        return self.size
+
+    def lower(self) -> None:
+        return None
+
+
+@dataclass(eq=False)
+class Embed(Op):
+    """Each token's row of the table."""
+
+    table: Weight
+
+    row_use, custom_op = RowUse.EVERY_TOKEN, "Embedding"
+
+    def result_width(self) -> int:
+        return self.table.shape[1]
+
+    def reference(self, on: ReferenceContext) -> Kernel:
+        table = on.matrix(self.table)
+        return lambda rows: table.rows(rows.tokens)
+
+    def lower(self) -> Call:
+        return Call(Opcode.EMBED, weight=self.table)
+
+
+@dataclass(eq=False)
+class Select(Op):
+    """The rows of `x` that the step wants results for."""
+
+    x: Op
+
+    row_use = RowUse.EVERY_TOKEN
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.selected = True
+
+    def reference(self, on: ReferenceContext) -> Kernel:
+        return lambda rows, x: x[on.put(rows.selected)]
+
+    def lower(self) -> Call:
+        return Call(Opcode.SELECT, input=self.x)
+
+
+@dataclass(eq=False)
+class AllReduce(Op):
+    """The sum of every rank's `x`, added in rank order."""
+
+    x: Op
+
+    row_use, custom_op = RowUse.OWN, "AllReduce"
+
+    def lower(self) -> Call:
+        return Call(Opcode.ALL_REDUCE, input=self.x)

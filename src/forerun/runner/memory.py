@@ -1,0 +1,163 @@
+"""The one owner of a sequence's pages, in every cache group, and of its use of the prefix cache."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from forerun.backends.step import PageCopy
+from forerun.layout import ABSENT
+from forerun.runner.pages import PagePool, long_rope_key, page_key, salt_key
+
+# A chat's next turn may differ from this one a little before its prompt's end.
+ANCHOR_SLACK_PAGES = 4
+
+
+class Prefix(NamedTuple):
+    """What the prefix cache has of a sequence, counted in pages."""
+
+    length: int  # that every group can restore
+    matched: int  # that the groups without a window have, which is where another prompt branched
+    next_key: bytes | None  # of the first whole page that it lacks
+
+
+class SequenceMemory:
+    """Matches a prefix, reserves, commits and releases, in all groups or in none.
+
+    A group with a window holds only what the last whole page of committed tokens still sees. So a
+    rejected draft loses nothing, and a released sequence can be resumed from that page.
+    """
+
+    def __init__(
+        self, pools: Sequence[PagePool], shares_prefixes: bool, salt: str | None = None
+    ) -> None:
+        self._pools, self._page_size, self._shares = pools, pools[0].page_size, shares_prefixes
+        self._root = salt_key(salt) if salt else bytes(16)
+        self._keys: list[bytes] = []  # of whole pages; kept through a release, as the tokens are
+        self.uses_long_rope = False
+        self._clear()
+
+    def _clear(self) -> None:
+        self.page_tables: tuple[list[int], ...] = tuple([] for _ in self._pools)
+        self.num_cached = 0  # the tokens whose keys and values are in the pages
+        self.capacity = 0  # the tokens that the tables have room for
+        self._num_whole = 0  # the pages that those tokens fill
+        self._anchors: set[int] = set()  # lengths in pages, at which later prompts may branch
+
+    def switch_to_long_rope(self) -> None:
+        """Releases the pages, whose keys were turned by the short factors, and starts anew."""
+        self.release()
+        self._root, self._keys, self.uses_long_rope = long_rope_key(self._root), [], True
+
+    def find_prefix(self, tokens: Sequence[int], limit: int) -> Prefix:
+        """Returns the longest hit among the whole pages within the first `limit` tokens."""
+        most = matched = limit // self._page_size if self._shares else 0
+        for pool in self._pools:
+            if not pool.group.window:
+                missing = (i for i in range(matched) if pool.find(self._key(tokens, i)) is None)
+                matched = next(missing, matched)
+        length = index = matched
+        windowed = [pool for pool in self._pools if pool.group.window]
+        while needing := [pool for pool in windowed if index > pool.first_needed(length)]:
+            index -= 1
+            if any(pool.find(self._key(tokens, index)) is None for pool in needing):
+                length = index
+        return Prefix(length, matched, self._key(tokens, length) if length < most else None)
+
+    def next_key(self, tokens: Sequence[int]) -> bytes | None:
+        """Returns the key of the next page that it will publish, if the tokens fill that."""
+        is_whole = self._shares and self._num_whole < len(tokens) // self._page_size
+        return self._key(tokens, self._num_whole) if is_whole else None
+
+    def open(self, prefix: Prefix, length: int) -> bool:
+        """Takes the prefix's pages and reserves for `length` tokens, or else takes nothing."""
+        hits = []
+        for pool in self._pools:
+            first = pool.first_needed(prefix.length)
+            found = map(pool.find, self._keys[first : prefix.length])
+            hits.append([page for page in found if page is not None])
+            wanted = min(-(-length // self._page_size) - first, pool.most_held)
+            if wanted - sum(map(pool.is_held, hits[-1])) > pool.num_free:
+                return False
+        for pool, table, pages in zip(self._pools, self.page_tables, hits, strict=True):
+            for page in pages:
+                pool.share(page)
+            table += [ABSENT] * (prefix.length - len(pages)) + pages
+        self._num_whole = prefix.length
+        self.num_cached = self.capacity = prefix.length * self._page_size
+        self._anchors = {prefix.length, prefix.matched, length // self._page_size}
+        return self.reserve(length)
+
+    def reserve(self, length: int) -> bool:
+        """Makes room for `length` tokens, or else changes nothing.
+
+        A group with a window reserves only so far ahead that the largest step fits.
+        """
+        if length <= self.capacity:
+            return True
+        missing, pages = [], -(-length // self._page_size)
+        for pool, table in zip(self._pools, self.page_tables, strict=True):
+            end = min(pages, pool.first_needed(self._num_whole) + pool.most_held)
+            missing.append(end - len(table))
+            if missing[-1] > pool.num_free:
+                return False
+        for pool, table, count in zip(self._pools, self.page_tables, missing, strict=True):
+            table += [pool.allocate() for _ in range(count)]
+        self.capacity = min(map(len, self.page_tables)) * self._page_size
+        return True
+
+    def commit(self, tokens: Sequence[int], num_cached: int) -> None:
+        """Records that so many tokens are cached for good.
+
+        It publishes the pages that they fill, and frees those that no window reaches any more.
+        """
+        self.num_cached = num_cached
+        before, after = self._num_whole, num_cached // self._page_size
+        if after <= before:
+            return
+        self._num_whole = after
+        for pool, table in zip(self._pools, self.page_tables, strict=True):
+            for index in range(before, after) if self._shares else ():
+                pool.publish(table[index], self._key(tokens, index))
+            for index in range(pool.first_needed(before), pool.first_needed(after)):
+                is_anchored = any(
+                    pool.first_needed(anchor - ANCHOR_SLACK_PAGES) <= index < anchor
+                    for anchor in self._anchors
+                )
+                pool.release([table[index]], is_cold=not is_anchored)
+                table[index] = ABSENT
+
+    def publish_tail(self, tokens: Sequence[int]) -> None:
+        """Offers the partly filled last page. Only a sequence that is ending may do so."""
+        if self.num_cached % self._page_size:
+            key = self._tail_key(tokens, self.num_cached)
+            for pool, table in zip(self._pools, self.page_tables, strict=True):
+                pool.publish(table[self._num_whole], key)
+
+    def fork_tail(self, tokens: Sequence[int], length: int) -> list[PageCopy]:
+        """Returns the copies that cache the rest of `length` tokens, if a published tail has it."""
+        if not 0 < length - self.num_cached < self._page_size:
+            return []
+        key, copies = self._tail_key(tokens, length), []
+        for group, (pool, table) in enumerate(zip(self._pools, self.page_tables, strict=True)):
+            if (source := pool.find(key)) is None:
+                return []
+            copies.append(PageCopy(group, source, table[self._num_whole]))
+        self.num_cached = length
+        return copies
+
+    def release(self) -> None:
+        for pool, table in zip(self._pools, self.page_tables, strict=True):
+            pool.release(reversed(table[pool.first_needed(self._num_whole) :]))
+        self._clear()
+
+    def _key(self, tokens: Sequence[int], index: int) -> bytes:
+        size = self._page_size
+        while len(self._keys) <= index:
+            begin = len(self._keys) * size
+            previous = self._keys[-1] if self._keys else self._root
+            self._keys.append(page_key(previous, tokens[begin : begin + size]))
+        return self._keys[index]
+
+    def _tail_key(self, tokens: Sequence[int], length: int) -> bytes:
+        whole = length // self._page_size
+        previous = self._key(tokens, whole - 1) if whole else self._root
+        return page_key(previous, tokens[whole * self._page_size : length])

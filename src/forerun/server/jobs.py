@@ -1,0 +1,93 @@
+"""The work that the server has taken on, and the bounds on how much of it there is."""
+
+import asyncio
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+
+from forerun.engine import AsyncClient, Request, Update
+from forerun.errors import EngineError, LogitsError
+from forerun.server.errors import ApiError
+
+SMALL_BODY_BYTES = 64 << 10
+# Tokenizing takes over a hundred times a text's size in memory.
+MOST_BYTES_IN_PREPARATION = 3 << 20
+
+
+class Places:
+    """Counts the sequences that are being prepared, waiting, running or not yet read."""
+
+    def __init__(self, most: int) -> None:
+        self._most, self._taken = most, 0
+
+    def take(self, count: int) -> None:
+        if count > self._most:
+            raise ApiError(f"n times the prompts is over --max-queue ({self._most})", param="n")
+        if self._taken + count > self._most:
+            raise ApiError(f"the queue of {self._most} sequences is full; try again", 429)
+        self._taken += count
+
+    def give_back(self, count: int) -> None:
+        self._taken -= count
+
+
+class PreparationBudget:
+    """Bounds the bytes of the bodies that are being prepared. The smallest that waits goes next."""
+
+    def __init__(self) -> None:
+        self._used, self._waiting, self._changed = 0, list[int](), asyncio.Condition()
+
+    @asynccontextmanager
+    async def taken(self, size: int) -> AsyncIterator[None]:
+        if size <= SMALL_BODY_BYTES:
+            yield
+            return
+
+        def may_begin() -> bool:
+            fits = not self._used or self._used + size <= MOST_BYTES_IN_PREPARATION
+            return fits and size == min(self._waiting)
+
+        async with self._changed:
+            self._waiting.append(size)
+            try:
+                await self._changed.wait_for(may_begin)
+            finally:
+                self._waiting.remove(size)
+                self._changed.notify_all()
+            self._used += size
+        try:
+            yield
+        finally:
+            async with self._changed:
+                self._used -= size
+                self._changed.notify_all()
+
+
+class Job:
+    """The engine's requests for one HTTP request. It holds their places until it is closed."""
+
+    def __init__(self, client: AsyncClient, requests: list[Request], places: Places) -> None:
+        self.requests, self.is_streamed = requests, requests[0].is_streamed
+        self._client, self._places = client, places
+        self._num_places = sum(request.params.n for request in requests)
+        places.take(self._num_places)
+        self._stream = client.submit(requests)
+
+    async def updates(self) -> AsyncIterator[list[Update]]:
+        try:
+            async for batch in self._stream:
+                for _, result in batch:
+                    for output in result.outputs:
+                        if error := output._error:
+                            raise ApiError(
+                                str(error), 500 if isinstance(error, LogitsError) else 400
+                            )
+                yield batch
+        except EngineError as error:
+            raise ApiError(str(error), 500) from None
+        finally:
+            self.close()
+
+    def close(self) -> None:
+        self._client.abort(self.requests)
+        self._places.give_back(self._num_places)
+        self._num_places = 0
