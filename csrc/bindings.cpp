@@ -1,4 +1,4 @@
-// The boundary with Python. src/forerun/_core.pyi documents it.
+// Defines the boundary with Python. src/forerun/_core.pyi documents it.
 #include <nanobind/nanobind.h>
 #include <nanobind/ndarray.h>
 #include <nanobind/stl/optional.h>
@@ -53,7 +53,7 @@ struct Isa {
   const Kernels& kernels;
 };
 
-// Holds on to the arrays that the program points into.
+// A BoundProgram is a Program with the arrays that it points into, which it keeps alive.
 struct BoundProgram {
   std::vector<WeightEntry> weights;
   Array<uint16_t> cache;

@@ -1,4 +1,5 @@
-// What the runtime and the kernels know of each other. Nothing here depends on an instruction set.
+// Declares what the runtime and the kernels know of each other. Nothing here depends on an
+// instruction set.
 #pragma once
 
 #include <cstddef>
@@ -22,13 +23,13 @@ constexpr Number greater(Number a, Number b) {
 // The spare row keeps the sums of neighbouring panels out of the same cache sets.
 using PanelSums = float[kTileRows + 1][kPanelChannels];
 
-// Panels of one format and length, each to be multiplied with the same packed tile.
+// A PanelGroup holds panels of one format and length, each to multiply with the same packed tile.
 struct PanelGroup {
   const uint8_t* panels[kStreams];
   int count, blocks;
 };
 
-// How a matrix is stored, and the kernels that read it.
+// A Format says how a matrix is stored, and holds the kernels that read it.
 struct Format {
   const char* name;
   int64_t encoding;  // of the packed activations that it is multiplied with
@@ -36,13 +37,13 @@ struct Format {
   int64_t unit_blocks;  // that share a header
   int64_t unit_bytes;   // for all channels of a panel
   int runs;             // of panels that a product of few rows reads side by side, up to kStreams
-  // sums[i][row][channel] += panel i times one packed tile of `rows` rows.
+  // Adds panel i times one packed tile of `rows` rows to sums[i][row][channel].
   void (*multiply)(const PanelGroup&, const void* tile, int rows, PanelSums* sums);
-  // One channel of a panel, as blocks * kBlockValues floats.
+  // Decodes one channel of a panel into blocks * kBlockValues floats.
   void (*decode)(const uint8_t* panel, int channel, int blocks, float* values);
 };
 
-// A matrix in panels or, with no format, a plain float32 vector of `columns` values.
+// A Weight is a matrix in panels or, with no format, a plain float32 vector of `columns` values.
 struct Weight {
   const uint8_t* data;
   const Format* format;
@@ -58,7 +59,7 @@ struct Weight {
   const float* vector() const { return reinterpret_cast<const float*>(data); }
 };
 
-// A LINEAR task's channels, cut into equal runs that are read side by side, a panel at a time.
+// Cuts a LINEAR task's channels into equal runs that are read side by side, a panel at a time.
 struct PanelRuns {
   int begin, channels;  // of the first run
 
@@ -72,15 +73,16 @@ struct PanelRuns {
   int first_end() const { return begin + channels; }
 };
 
-// One layer's cache: float16 [head][slab]{keys [feature][position], values [position][feature]}.
-// A sequence mostly gets consecutive pages, and then one head's keys and values are one run.
+// A KvCache is one layer's cache, laid out as float16 [head][slab]{keys [feature][position], values
+// [position][feature]}. A sequence mostly gets consecutive pages, and then one head's keys and
+// values are one run.
 struct KvCache : Cache {
   uint16_t* data;  // at its own offset
   int64_t slabs;   // of each head
 
   int64_t padded_dim() const { return round_up(head_dim, 16); }
   int64_t key_halves() const { return padded_dim() * kSlabPositions; }
-  // The values follow these keys, key_halves() on.
+  // Returns a head's keys in one slab. The values follow them, key_halves() on.
   uint16_t* keys(int64_t slab, int64_t head) const {
     return data + (head * slabs + slab) * 2 * key_halves();
   }
@@ -92,7 +94,7 @@ struct Row {
   bool uses_long_rope;
 };
 
-// All that a task can see.
+// A Frame holds all that a task can see.
 struct Frame {
   const Buffer* buffers;
   const Weight* weights;
@@ -119,7 +121,7 @@ struct Operands {
   void that(bool condition, const char* fault) const;
   const Buffer& buffer(int64_t index) const;
   const Buffer& plain(int64_t index) const;  // It is not packed.
-  // It has a row for every token of the step, so that positions and pages apply to it.
+  // Returns a buffer with a row for every token of the step, so that positions and pages apply.
   const Buffer& per_token(int64_t index) const;
   const Weight& matrix(int64_t index) const;
   const Weight& vector(int64_t index) const;
@@ -130,13 +132,14 @@ struct Operands {
   void angles(int64_t index, int64_t head_dim) const;
 };
 
-// One opcode's functions. ops/op.h describes them.
+// Holds one opcode's functions. ops/op.h describes them.
 struct OpKernel {
   void (*validate)(const Operands&, const Instruction&);
   void (*run)(const Frame&, const Instruction&, const Task&, int row_end);
 };
 
-// Tokens rank by falling logit, then by rising id. A cut keeps those up to and including its own.
+// A Cut keeps the tokens that rank up to and including its own. Tokens rank by falling logit, then
+// by rising id.
 struct Cut {
   float logit;
   int32_t token;
@@ -151,21 +154,21 @@ struct NoiseKey {
   uint32_t first, second;
 };
 
-// One instruction set's kernels.
+// Holds one instruction set's kernels.
 struct Kernels {
   const Format* formats;
   int num_formats;
   const OpKernel* ops;  // by opcode
-  // The first token with the largest logit, or -1 if there is a NaN or that logit is infinite.
+  // Returns the first token with the largest logit, or -1 if that is infinite or there is a NaN.
   int (*argmax)(Logits);
-  // The sum of exp((logit - peak) * sharpness) over the tokens that the cut keeps.
+  // Returns the sum of exp((logit - peak) * sharpness) over the tokens that the cut keeps.
   double (*mass)(Logits, Cut, float peak, float sharpness);
   int (*count)(Logits, Cut);
-  // The first token from `from` on whose logit exceeds `floor`, or the size if there is none.
+  // Returns the first token from `from` on whose logit exceeds `floor`, or else the size.
   int (*next_above)(Logits, int from, float floor);
-  // argmax(logit * sharpness + noise) over the tokens that the cut keeps; `top` is one of them.
+  // Returns argmax(logit * sharpness + noise) over the tokens that the cut keeps, `top` among them.
   int (*noisy_argmax)(Logits, Cut, int top, float sharpness, NoiseKey);
-  // The scale with which codes in [least, most] fit `size` values best.
+  // Returns the scale with which codes in [least, most] fit `size` values best.
   float (*best_scale)(const float* values, int size, int least, int most);
   // Reads memory as `streams` interleaved runs, and returns a checksum so that the reads happen.
   uint32_t (*read_memory)(const uint8_t* data, size_t bytes, int streams, bool prefetch);

@@ -1,5 +1,5 @@
-// Paged attention. Positions are taken in chunks at fixed absolute offsets; each chunk has its own
-// softmax, and chunks merge in order. So a query's result never depends on its neighbours.
+// Computes paged attention. Positions are taken in chunks at fixed absolute offsets; each chunk has
+// its own softmax, and chunks merge in order. So a query's result never depends on its neighbours.
 #pragma once
 
 #include "kernels/api.h"
@@ -14,7 +14,7 @@ constexpr int kTileSums = 3 * kFloatRows, kFewestVectors = greater(2, kSlabPosit
 constexpr int kQueryTile = lesser(8, kTileSums / kFewestVectors);
 constexpr int vectors_for(int queries) { return 4 * queries <= kTileSums ? 4 : kFewestVectors; }
 
-// One head of `buffer`, rotated if the instruction has angles, and padded with zeros.
+// Copies one head of `buffer`, rotates it if the instruction has angles, and pads it with zeros.
 inline void read_head(const Frame& frame, const KvCache& cache, int64_t buffer, int64_t angles,
                       int row, int head, float* target) {
   const int head_dim = int(cache.head_dim);
@@ -51,7 +51,7 @@ inline void store_kv(const Frame& frame, const Instruction& op, int row, int hea
   round_to_cache(features, padded_dim, keys + cache.key_halves() + slot * padded_dim);
 }
 
-// Positions [begin, end), counted from the start of a chunk or of a sequence.
+// A Range is the positions [begin, end), counted from the start of a chunk or of a sequence.
 struct Range {
   int begin, end;
   bool empty() const { return begin >= end; }
@@ -68,7 +68,7 @@ struct alignas(kCacheLine) Query {
   float* output;
 };
 
-// One KV head's part of one chunk.
+// A Chunk is one KV head's part of one chunk.
 struct Chunk {
   const uint16_t* keys[kChunkPositions / kSlabPositions];
   const uint16_t* following[4];  // the first slabs of the next chunk, to prefetch
@@ -76,7 +76,7 @@ struct Chunk {
   Range range;  // all that any query of the tile sees
 };
 
-// sums[q][v] += vector_of(v) * factor_of(q). Whichever there are fewer of stay in registers.
+// Adds vector_of(v) * factor_of(q) to sums[q][v]. Whichever are fewer stay in registers.
 template <int Queries, int Vectors, class Vector, class Factor>
 FORERUN_INLINE void add_outer_product(F32 (&sums)[Queries][Vectors], Vector vector_of,
                                       Factor factor_of) {
@@ -88,7 +88,8 @@ FORERUN_INLINE void add_outer_product(F32 (&sums)[Queries][Vectors], Vector vect
   }
 }
 
-// A lane is a position. Slots that were never written give garbage, which softmax() selects out.
+// Computes the queries' scores against a chunk's keys. A lane is a position. Slots that were never
+// written give garbage, which softmax() masks out.
 template <int Queries>
 void score(const Chunk& chunk, Query* queries) {
   constexpr int kVectors = vectors_for(Queries), kStride = kVectors * kLanes;
@@ -153,7 +154,7 @@ inline void softmax(Query& query, float scale) {
   });
 }
 
-// chunk_sum += weights * values over `range`, in order. A lane is a feature.
+// Adds weights * values over `range` to chunk_sum, in order. A lane is a feature.
 template <int Queries, int Vectors>
 FORERUN_INLINE void weigh_features(const Chunk& chunk, Range range, int feature, Query* queries) {
   F32 sums[Queries][Vectors];
@@ -194,6 +195,7 @@ void weigh_values(const Chunk& chunk, Range range, Query* queries) {
   }
 }
 
+// Merges a chunk's softmax into the query's running sum, rescaling both to the higher peak.
 inline void merge_chunk(Query& query, int padded_dim) {
   const float peak = greater(query.peak, query.chunk_peak);
   const F32 kept = exp(splat(query.peak - peak)), added = exp(splat(query.chunk_peak - peak));
@@ -204,7 +206,7 @@ inline void merge_chunk(Query& query, int padded_dim) {
   query.peak = peak;
 }
 
-// The queries are in order of position, so their ranges' ends are too.
+// Attends over one chunk. The queries are in order of position, so their ranges' ends are too.
 template <int Queries>
 void attend_chunk(const Chunk& chunk, Query* queries, float scale) {
   score<Queries>(chunk, queries);
@@ -259,7 +261,8 @@ inline void attend_tile(const KvCache& cache, const Instruction& op, const int64
   }
 }
 
-// The query heads of one KV head, over consecutive rows of a sequence, share each pass over it.
+// Runs attention for one KV head. Its query heads, over consecutive rows of a sequence, share each
+// pass over its cache.
 inline void attend(const Frame& frame, const Instruction& op, int row_begin, int row_end,
                    int kv_head) {
   const KvCache& cache = frame.caches[op.cache];

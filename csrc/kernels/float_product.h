@@ -1,4 +1,5 @@
-// Products with float weights. A lane is a channel, and its sum runs over the inputs in order.
+// Computes products with float weights. A lane is a channel, and its sum runs over the inputs in
+// order.
 #pragma once
 
 #include "kernels/packing.h"
@@ -6,8 +7,8 @@
 
 namespace forerun::FORERUN_ISA {
 
-// A panel is a run of pairs: two consecutive inputs' weights for all its channels.
-// widen() gives input `half` of a pair, for one vector of channels.
+// These structs read float weights. A panel is a run of pairs: two consecutive inputs' weights for
+// all its channels. widen() gives input `half` of a pair, for one vector of channels.
 struct Float32Weights {  // [input][channel]
   static constexpr int kPairBytes = 8 * kPanelChannels;
   static F32 widen(const uint8_t* pair, int half, int channel) {
@@ -76,7 +77,8 @@ struct FloatProduct {
     }
   }
 
-  // Bound by memory: moves from panel to panel every few cache lines, to keep all streams going.
+  // Multiplies few rows, which is bound by memory. It moves from panel to panel every few cache
+  // lines, to keep all streams going.
   template <int Rows>
   static void stream(const PanelGroup& group, const FloatBlock* inputs, PanelSums* sums) {
     constexpr int kPairsAtOnce = 4;

@@ -1,5 +1,5 @@
-// Products of block-quantized weights and int8 activations. A lane is a channel. Sums inside a
-// group are exact integers, and groups are added in order.
+// Computes products of block-quantized weights and int8 activations. A lane is a channel. Sums
+// inside a group are exact integers, and groups are added in order.
 #pragma once
 
 #include "kernels/packing.h"
@@ -7,7 +7,8 @@
 
 namespace forerun::FORERUN_ISA {
 
-// The parameters are those of Scheme in quantization/blocks.py, and formats.py has the layout.
+// Holds the kernels of one block format. The parameters are those of Scheme in
+// quantization/blocks.py, and formats.py has the layout.
 template <int Bits, int ZeroPoint, int UnitBlocks = 1>
 struct IntegerProduct {
   static constexpr bool kHasMinimum = ZeroPoint == 0, kHasFactors = UnitBlocks > 1;
@@ -22,7 +23,7 @@ struct IntegerProduct {
   static constexpr int kCacheLines = divide_up(kUnitBytes / UnitBlocks, kCacheLine);  // of a block
   using Codes = typename Dot<Bits>::Codes;
 
-  // A block of a panel, unpacked as it is read: for rows that need each weight only once.
+  // Reads a block of a panel and unpacks it on the way, for rows that need each weight only once.
   struct Packed {
     const uint8_t *scales, *factors, *lines, *ahead;
 
@@ -34,12 +35,12 @@ struct IntegerProduct {
 
     // Has each quad read its lines anew: the compiler would keep more of them than registers hold.
     FORERUN_INLINE void pace() { asm volatile("" : "+r"(lines), "+r"(ahead)); }
-    // A little before each quad: a burst would fill the core's miss buffers, and stall it.
+    // Prefetches a little before each quad: a burst would fill the core's miss buffers, and stall.
     FORERUN_INLINE void prefetch(int quad) const {
       prefetch_lines(ahead, quad * kCacheLines / kQuads, (quad + 1) * kCacheLines / kQuads);
     }
 
-    // The loops are over constants, and leave a shift and a mask for each piece of a quad.
+    // Unpacks one quad. The loops are over constants, and leave a shift and a mask for each piece.
     FORERUN_INLINE U32 quad_of(int quad, int vector) const {
       const auto piece = [&](int line, int shift, int low, int high) FORERUN_ALWAYS {
         const U32 bytes = load<U32>(lines + line * kLineBytes + 4 * vector * kLanes);
@@ -60,7 +61,7 @@ struct IntegerProduct {
     FORERUN_INLINE Codes codes(int quad, int vector) const {
       return Dot<Bits>::prepare(quad_of(quad, vector));
     }
-    // 0 is the scale. 1 is the minimum, or the second half's scale.
+    // Returns the scale if `which` is 0. If it is 1, returns the minimum or second half's scale.
     FORERUN_INLINE F32 scale(int which, int vector) const {
       const int index = which * kPanelChannels + vector * kLanes;
       const F32 shared = load_f16(scales + 2 * (kHasMinimum ? index : vector * kLanes));
@@ -69,7 +70,7 @@ struct IntegerProduct {
     }
   };
 
-  // The same, unpacked once for many rows.
+  // Holds a block of a panel that is unpacked once for many rows.
   struct Unpacked {
     Codes all_codes[kQuads][kPanelVectors];
     F32 scales[2][kPanelVectors];
@@ -95,7 +96,7 @@ struct IntegerProduct {
     FORERUN_INLINE F32 scale(int which, int vector) const { return scales[which][vector]; }
   };
 
-  // One tile, whose sums stay in registers: Rows x the vectors [first, first + Vectors).
+  // Adds one tile, whose sums stay in registers: Rows x the vectors [first, first + Vectors).
   template <int Rows, int Vectors, class Weights>
   static FORERUN_INLINE void add_tile(Weights& weights, int first, const Int8Block* inputs,
                                       float* sums) {
@@ -171,7 +172,7 @@ struct IntegerProduct {
                    FORERUN_ALWAYS { add_rows<Rows>(packed, inputs, own); });
   }
 
-  // Whole groups of kDotRows, then `Rest` more.
+  // Multiplies whole groups of kDotRows rows, then `Rest` more.
   template <int Rest>
   static void multiply_many(const PanelGroup& group, const Int8Block* tile, int rows,
                             PanelSums* sums) {

@@ -1,4 +1,4 @@
-// Compiled once for each instruction set, into that set's namespace.
+// Defines the table of kernels. It is compiled once for each instruction set, into its namespace.
 #include "all_ops.h"
 #include "kernels/float_product.h"
 #include "kernels/integer_product.h"

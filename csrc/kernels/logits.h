@@ -1,4 +1,4 @@
-// Single passes over a row of logits. api.h says what each returns.
+// Defines single passes over a row of logits. api.h says what each returns.
 #pragma once
 
 #include "kernels/api.h"
@@ -58,7 +58,8 @@ inline int next_above(Logits logits, int token, float floor) {
   return lesser(token, logits.size);
 }
 
-// A cheap upper bound on each token's noise rules out nearly all; the rest are scored exactly.
+// Returns the Gumbel-max sample. A cheap upper bound on each token's noise rules out nearly all;
+// the rest are scored exactly.
 inline int noisy_argmax(Logits logits, Cut cut, int top, float sharpness, NoiseKey key) {
   const float peak = logits.values[top];
   const auto score_of = [&](int token) {

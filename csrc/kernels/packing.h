@@ -1,4 +1,4 @@
-// The layout in which a product reads its activations, and the code that writes it.
+// Defines the layout in which a product reads its activations, and the code that writes it.
 #pragma once
 
 #include "kernels/api.h"

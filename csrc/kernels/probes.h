@@ -1,4 +1,4 @@
-// What the hardware can do at best, for benchmarks to be measured against.
+// Defines probes of what the hardware can do at best, for benchmarks to be measured against.
 #pragma once
 
 #include "kernels/api.h"
@@ -19,7 +19,7 @@ inline uint32_t read_memory(const uint8_t* data, size_t bytes, int streams, bool
   return uint32_t(max_lanes((I32)checksum));
 }
 
-// Enough independent sums to fill the pipelines, and few enough for the registers.
+// This many rows give enough independent sums to fill the pipelines, and still fit the registers.
 constexpr int kProbeRows = kLanes == 8 ? 5 : 9;
 
 // Calls step(row, vector, operands) for each sum, `rounds` times. The compiler must take the
@@ -36,7 +36,8 @@ FORERUN_INLINE int64_t repeat(int64_t rounds, const int8_t* operands, Step step)
   return rounds * kProbeRows * Vectors;
 }
 
-// Nothing but multiplying and adding: no weight is loaded, unpacked, widened or scaled.
+// Only multiplies and adds, and returns how often. No weight is loaded, unpacked, widened or
+// scaled.
 template <int Bits>
 int64_t integer_products(int64_t rounds, const int8_t* zeros, I32& checksum) {
   using Codes = typename Dot<Bits>::Codes;

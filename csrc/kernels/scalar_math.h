@@ -1,4 +1,4 @@
-// Double-precision functions made of + - * / alone. The C library's differ between platforms.
+// Defines double-precision functions from + - * / alone, since the C library's differ by platform.
 #pragma once
 
 #include <cstdint>
@@ -8,7 +8,7 @@ namespace forerun {
 
 constexpr double kLn2 = 0.6931471805599453;
 
-// For positive normal numbers.
+// Returns the natural logarithm of a positive normal number.
 static inline double natural_log(double value) {
   uint64_t bits;
   std::memcpy(&bits, &value, sizeof bits);
@@ -30,7 +30,7 @@ struct CosSin {
   double cos, sin;
 };
 
-// Good to float32 precision for angles up to about 1e8.
+// Returns the cosine and sine, good to float32 precision for angles up to about 1e8.
 static inline CosSin cos_sin(double angle) {
   constexpr double kHalfPi = 1.5707963267948966;
   constexpr double kRounder = 0x1.8p52;  // Adding it leaves the nearest integer in the low bits.

@@ -1,4 +1,4 @@
-// The quantizer's search for a group's scale. A lane is a candidate, so no sum crosses lanes.
+// Searches for a group's quantization scale. A lane is a candidate, so no sum crosses lanes.
 #pragma once
 
 #include "kernels/api.h"
@@ -6,8 +6,9 @@
 
 namespace forerun::FORERUN_ISA {
 
-// A candidate puts the largest weight near the longer end of the codes [least, most], perhaps past
-// it. Its codes then get their least-squares scale, and the smallest error wins.
+// Returns the best of several candidate scales. A candidate puts the largest weight near the longer
+// end of the codes [least, most], perhaps past it. Its codes then get their least-squares scale,
+// and the smallest error wins.
 inline float best_scale(const float* values, int size, int least, int most) {
   constexpr int kCandidates = 16;
   float peak = 0, squares = 0;

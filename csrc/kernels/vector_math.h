@@ -1,4 +1,4 @@
-// Elementwise functions, with the same bits on every instruction set.
+// Defines elementwise functions that give the same bits on every instruction set.
 #pragma once
 
 #include <initializer_list>
@@ -13,7 +13,8 @@ constexpr float kRounder = 0x1.8p23f;
 
 FORERUN_INLINE I32 rounded_part(F32 shifted) { return (I32)((U32)shifted - (U32)splat(kRounder)); }
 
-// Exactly 0 below -64: products of smaller results would be subnormal, which is slow on x86.
+// Returns e^x, or exactly 0 below -64: products of smaller results would be subnormal, which is
+// slow on x86.
 FORERUN_INLINE F32 exp(F32 x) {
   x = x > 88.0f ? splat(88.0f) : x;
   const F32 shifted = fma(x, splat(1.44269504f), splat(kRounder));
@@ -29,7 +30,7 @@ FORERUN_INLINE F32 exp(F32 x) {
   return (vanishes ? F32{} : series) * (vanishes ? F32{} : scale);
 }
 
-// The normal distribution's, to 1e-7: formula 7.1.26 of Abramowitz and Stegun for erfc.
+// Returns the standard normal CDF to 1e-7, by formula 7.1.26 of Abramowitz and Stegun for erfc.
 FORERUN_INLINE F32 normal_cdf(F32 x) {
   const F32 z = (F32)((U32)x & 0x7fffffff) * 0.707106781f;
   const F32 t = 1.0f / fma(z, splat(0.3275911f), splat(1));
@@ -49,7 +50,7 @@ FORERUN_INLINE F32 activate(int64_t activation, F32 x) {
   return (activation == Activation::kSigmoid ? splat(1) : x) / (1.0f + exp(-gate));
 }
 
-// 1 / sqrt(mean(values^2) + epsilon)
+// Returns 1 / sqrt(mean(values^2) + epsilon).
 inline float inverse_rms(const float* values, int size, float epsilon) {
   const float squares = ordered_sum(0, size, [&](int index) {
     const F32 value = load_within(values, index, size, 0);

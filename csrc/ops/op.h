@@ -1,4 +1,4 @@
-// What every op's header builds on. An op is a struct, named after its opcode, with two functions:
+// Defines what the ops build on. An op is a struct, named after its opcode, with two functions:
 //
 //   validate(is, op)                 throws unless `op` can only touch its own memory
 //   run(frame, op, task, row_end)    computes the task's rows, up to `row_end`
@@ -9,7 +9,7 @@
 
 namespace forerun::FORERUN_ISA::ops {
 
-// The base of an op that gives `run_row(frame, op, row)` in place of `run`.
+// Rowwise is the base of an op that gives `run_row(frame, op, row)` in place of `run`.
 template <class Op>
 struct Rowwise {
   static void run(const Frame& frame, const Instruction& op, const Task& task, int row_end) {

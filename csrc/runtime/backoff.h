@@ -1,4 +1,4 @@
-// How a thread waits for another that is already working.
+// Defines how a thread waits for another that is already working.
 #pragma once
 
 #include <chrono>
@@ -25,7 +25,7 @@ class Backoff {
     }
   }
 
-  // Longer than Python takes between two steps.
+  // Says whether the wait has lasted longer than Python takes between two steps.
   bool is_long() const {
     return spins_ == kSpins && Clock::now() - yielding_since_ > std::chrono::milliseconds(2);
   }

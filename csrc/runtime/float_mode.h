@@ -1,4 +1,5 @@
-// Any library in the process can change a thread's rounding or make it flush subnormals.
+// Pins the floating-point mode, since any library in the process can change a thread's rounding or
+// make it flush subnormals.
 #pragma once
 
 #include <cfenv>
@@ -9,7 +10,7 @@
 
 namespace forerun {
 
-// Plain IEEE arithmetic while it lives: the one mode in which all CPUs agree.
+// Sets plain IEEE arithmetic while it lives, since that is the one mode in which all CPUs agree.
 class IeeeMode {
  public:
 #if defined(__x86_64__)

@@ -22,11 +22,11 @@ FORERUN_ISAS(FORERUN_DECLARE)
 
 namespace {
 
-// What the conditions in CMakeLists.txt are written in.
+// The conditions in CMakeLists.txt are written with these helpers.
 #if defined(__x86_64__)
 #define HAS(feature) __builtin_cpu_supports(#feature)
 
-// For features that older compilers have no name for.
+// Tests a bit of CPUID's EAX, for features that older compilers have no name for.
 [[maybe_unused]] bool cpuid_eax_has(unsigned leaf, unsigned subleaf, int bit) {
   unsigned a = 0, b, c, d;
   return __get_cpuid_count(leaf, subleaf, &a, &b, &c, &d) && (a >> bit & 1);
@@ -49,7 +49,7 @@ struct Isa {
   const Kernels* kernels;
 };
 
-// Asked once: under a hypervisor, CPUID is slow.
+// Returns the instruction sets that this CPU runs. It asks once: under a hypervisor, CPUID is slow.
 const std::vector<Isa>& detect() {
   static const std::vector<Isa> kFound = [] {
     std::vector<Isa> found;

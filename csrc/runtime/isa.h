@@ -1,4 +1,4 @@
-// Which kernels this CPU can run.
+// Detects which kernels this CPU can run.
 #pragma once
 
 #include <string>
@@ -8,10 +8,10 @@
 
 namespace forerun {
 
-// Fastest first; "scalar" is always there.
+// Returns the names of the supported instruction sets, fastest first. "scalar" is always there.
 std::vector<std::string> supported_isas();
 
-// Throws std::invalid_argument for a name that is not supported.
+// Returns an instruction set's kernels. Throws std::invalid_argument if it is not supported.
 const Kernels& kernels_for(const std::string& isa);
 
 }  // namespace forerun

@@ -1,4 +1,4 @@
-// Placing memory on machines with several NUMA nodes.
+// Places memory on machines with several NUMA nodes.
 #pragma once
 
 #include <cstddef>

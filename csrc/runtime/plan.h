@@ -1,4 +1,4 @@
-// A plan bound to its weights and cache, and the checks that make it safe to run.
+// Defines a plan bound to its weights and cache, and the checks that make it safe to run.
 #pragma once
 
 #include <cstdint>
@@ -12,8 +12,8 @@ namespace forerun {
 // Bounds every width, row count and position, so that index arithmetic cannot overflow.
 constexpr int64_t kMaxExtent = 1 << 24;
 
-// MPI_Allgather, so that the core links no MPI. Its handles are integers in some libraries and
-// pointers in others, and either passes as a word.
+// Holds a pointer to MPI_Allgather and its handles, so that the core links no MPI. The handles are
+// integers in some libraries and pointers in others, and either passes as a word.
 struct Ranks {
   int (*gather)(const void*, int, uintptr_t, void*, int, uintptr_t, uintptr_t) = nullptr;
   uintptr_t byte_type = 0, communicator = 0;

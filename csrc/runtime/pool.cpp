@@ -14,8 +14,9 @@
 
 namespace forerun {
 
-// The atomics are sequentially consistent. Each handshake is "write mine, then read theirs" on
-// both sides (work_ with inside_, round_ with sleepers_), so at least one side sees the other.
+// A Crew holds a pool's helper threads. The atomics are sequentially consistent. Each handshake is
+// "write mine, then read theirs" on both sides (work_ with inside_, round_ with sleepers_), so at
+// least one side sees the other.
 class Pool::Crew {
  public:
   explicit Crew(int helpers) {
@@ -91,7 +92,8 @@ Pool::Pool(int size, bool is_crowded) : size_(size), is_crowded_(is_crowded), ow
 
 Pool::~Pool() { leave_crew_if_forked(); }
 
-// A forked child has none of the threads, and their locks may be held: it must not touch them.
+// Abandons the crew after a fork. A forked child has none of the threads, and their locks may be
+// held: it must not touch them.
 void Pool::leave_crew_if_forked() {
   if (owner_ == getpid()) return;
   static_cast<void>(crew_.release());

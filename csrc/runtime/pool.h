@@ -1,4 +1,4 @@
-// Persistent worker threads.
+// Defines a pool of persistent worker threads.
 #pragma once
 
 #include <sys/types.h>
@@ -12,8 +12,8 @@ class Pool {
  public:
   using Work = std::function<void(int worker)>;
 
-  // The caller of run() is worker 0 of the `size`.
-  // A pool is crowded if its workers must share cores.
+  // Makes a pool of `size` workers, of which the caller of run() is worker 0. A pool is crowded if
+  // its workers must share cores.
   explicit Pool(int size, bool is_crowded = false);
   ~Pool();
 

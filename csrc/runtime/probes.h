@@ -1,4 +1,4 @@
-// The probes behind the benchmark's shares of the read bandwidth and of the arithmetic limit.
+// Declares the probes that measure the benchmark's read bandwidth and arithmetic limit.
 #pragma once
 
 #include "kernels/api.h"

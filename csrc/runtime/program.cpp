@@ -31,7 +31,8 @@ Program::Program(const Kernels& kernels, Plan plan)
   }
 }
 
-// MPI's own reduction changes its order with the message's size, and so with the batch.
+// Gathers the rows of all ranks and adds them in rank order. MPI's own reduction changes its order
+// with the message's size, and so with the batch.
 void Program::all_reduce(const Frame& frame, const Instruction& op, const Task& task) {
   const int64_t rows = lesser<int64_t>(task.row_end, frame.rows_in(op.input)) - task.row_begin;
   if (rows <= 0) return;
@@ -73,7 +74,7 @@ void Program::check(const Span& span) const {
   }
 }
 
-// The slabs of an absent page get negative numbers, which no query reaches.
+// Returns a span's slabs in one group. An absent page's are negative, and no query reaches them.
 std::vector<int64_t> Program::slab_table(const Span& span, size_t group) const {
   const int64_t slabs_per_page = plan_.page_size / kSlabPositions;
   std::vector<int64_t> slabs(divide_up(span.start + int64_t(span.tokens.size()), kSlabPositions));
@@ -123,8 +124,9 @@ std::vector<int32_t> Program::run(Pool& pool, const std::vector<Span>& spans, ui
   return argmax_ids;
 }
 
-// A worker waits only for tasks that come before its own, and those are claimed already.
-// The release on a signal and the acquire on a wait carry a task's writes to its readers.
+// Claims and runs tasks until none is left. A worker waits only for tasks that come before its own,
+// and those are claimed already. The release on a signal and the acquire on a wait carry a task's
+// writes to its readers.
 template <bool IsTimed>
 void Program::work(const Frame& frame, int worker, bool is_crowded, Timing* timings) {
   const auto now = []() -> int64_t {
@@ -167,7 +169,8 @@ bool Program::is_ready(const Task& task) const {
   return true;
 }
 
-// A worker that gives up its core while it waits must hold no task, or those that run wait for it.
+// Claims the next task only once it is ready. A worker that gives up its core while it waits must
+// hold no task, or those that run wait for it.
 size_t Program::claim_when_ready() {
   for (Backoff backoff;; backoff.wait()) {
     int64_t next = next_task_.value.load(std::memory_order_relaxed);
@@ -179,7 +182,7 @@ size_t Program::claim_when_ready() {
   }
 }
 
-// The next task if it is a product, or else the number of tasks.
+// Claims and returns the next task if it is a product, or else returns the number of tasks.
 size_t Program::claim_product() {
   int64_t next = next_task_.value.load(std::memory_order_relaxed);
   const bool is_claimed =
@@ -189,7 +192,8 @@ size_t Program::claim_product() {
   return is_claimed ? size_t(next) : plan_.tasks.size();
 }
 
-// Weights depend on no event, so a wait is spent fetching the start of each run of `coming`.
+// Waits until `task` is ready. Weights depend on no event, so a wait is spent fetching the start of
+// each run of `coming`.
 void Program::await(const Task& task, const Task& coming, int rows) {
   constexpr int64_t kLine = 64, kMostBytes = 256 << 10;  // half of a small second-level cache
   const Instruction& op = plan_.instructions[coming.instruction];

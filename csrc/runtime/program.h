@@ -1,4 +1,4 @@
-// The persistent kernel: runs all of a plan's tasks for one step.
+// Defines the persistent kernel, which runs all of a plan's tasks for one step.
 #pragma once
 
 #include <atomic>
@@ -10,23 +10,25 @@
 
 namespace forerun {
 
-// Consecutive tokens of one sequence.
+// A Span holds consecutive tokens of one sequence.
 struct Span {
   std::vector<int64_t> tokens;
   int64_t start;  // the first token's position
-  // One for each cache group. A page may be kAbsent only if it lies behind the group's window.
+  // There is one table for each cache group. A page may be kAbsent only if it lies behind the
+  // group's window.
   std::vector<std::vector<int64_t>> page_tables;
   int64_t num_outputs;  // results are wanted for this many rows, the last ones
   bool uses_long_rope = false;
 };
 
+// A Program is a validated plan that runs steps on a pool's workers.
 class Program {
  public:
   Program(const Kernels& kernels, Plan plan);
 
-  // Returns the argmax of each output row. Throws std::invalid_argument, before anything is
-  // written, if the spans do not fit the plan, the vocabulary or the cache. Any `timings` get
-  // an entry for each task.
+  // Runs one step, and returns the argmax of each output row. Throws std::invalid_argument, before
+  // anything is written, if the spans do not fit the plan, the vocabulary or the cache. Any
+  // `timings` get an entry for each task.
   std::vector<int32_t> run(Pool& pool, const std::vector<Span>& spans, uint8_t* scratch,
                            int64_t scratch_bytes, Timing* timings = nullptr);
 
@@ -37,7 +39,7 @@ class Program {
     std::atomic<int64_t> value{0};
   };
 
-  // What the caches of one group have in common.
+  // Holds what the caches of one group have in common.
   struct Group {
     int64_t pages = 0, window = 0;
   };

@@ -60,7 +60,7 @@ void validate_tile(const Plan& plan, const Task& task) {
           "a task's columns are out of range");
 }
 
-// Workers claim tasks in order, so none is stuck if each waits only for earlier tasks.
+// Checks that each task waits only for earlier ones. Workers claim in order, so none is then stuck.
 void validate_order(const Plan& plan) {
   std::vector<int64_t> missing = plan.event_sizes;
   for (const Task& task : plan.tasks) {

@@ -1,4 +1,4 @@
-// Gumbel noise as a pure function of (seed, sample index, position, token id).
+// Computes Gumbel noise as a pure function of (seed, sample index, position, token id).
 #pragma once
 
 #include "kernels/api.h"
@@ -6,7 +6,7 @@
 
 namespace forerun {
 
-// The multipliers are SplitMix64's (Steele, Lea and Flood).
+// Hashes 64 bits. The multipliers are SplitMix64's (Steele, Lea and Flood).
 static inline uint64_t scramble64(uint64_t bits) {
   bits += 0x9e3779b97f4a7c15;
   bits = (bits ^ bits >> 30) * 0xbf58476d1ce4e5b9;
@@ -19,7 +19,7 @@ static inline NoiseKey noise_key(uint64_t seed, uint64_t sample, uint64_t positi
   return {uint32_t(bits), uint32_t(bits >> 32)};
 }
 
-// For one uint32 or a vector of them. The multipliers are lowbias32's (Wellons).
+// Hashes one uint32 or a vector of them. The multipliers are lowbias32's (Wellons).
 template <class Bits>
 static inline Bits scramble32(Bits bits) {
   bits = (bits ^ bits >> 16) * 0x7feb352du;
@@ -32,7 +32,7 @@ static inline Bits noise_bits(NoiseKey key, Bits token) {
   return scramble32(scramble32(token + key.first) ^ key.second);
 }
 
-// With v = (bits + 0.5) / 2^32 this is -log(-log(1 - v)), which is at most -log(v).
+// Returns Gumbel noise: -log(-log(1 - v)) with v = (bits + 0.5) / 2^32, which is at most -log(v).
 static inline double gumbel(uint32_t bits) {
   return -natural_log(-natural_log(1 - (bits + 0.5) * 0x1p-32));
 }

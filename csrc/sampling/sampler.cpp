@@ -17,7 +17,7 @@ bool ranks_before(const Cut& a, const Cut& b) {
   return a.logit > b.logit || (a.logit == b.logit && a.token < b.token);
 }
 
-// The best `count` tokens with finite logits; of a full list, the last is the worst.
+// Returns the best `count` tokens with finite logits; of a full list, the last is the worst.
 std::vector<Cut> best_tokens(const Kernels& kernels, Logits logits, size_t count) {
   std::vector<Cut> best;
   if (count == 0) return best;

@@ -1,4 +1,4 @@
-// Draws and logprobs from one row of logits, with no sort of the vocabulary.
+// Draws tokens and computes logprobs from one row of logits, with no sort of the vocabulary.
 #pragma once
 
 #include <tuple>
@@ -14,13 +14,13 @@ struct Filters {
   double top_p;
 };
 
-// argmax(logit / temperature + noise) over the tokens that min_p, top_k and top_p keep, applied in
-// that order. Returns -1 if the logits allow no draw (a NaN, or no finite peak).
+// Returns argmax(logit / temperature + noise) over the tokens that min_p, top_k and top_p keep,
+// applied in that order. Returns -1 if the logits allow no draw (a NaN, or no finite peak).
 int sample(const Kernels& kernels, Logits logits, const Filters& filters, NoiseKey key);
 
 using RankedLogprob = std::tuple<int, double, int>;  // token, logprob, rank from 1
 
-// That of `token`, then those of the `top` best tokens. Empty if the logits allow no draw.
+// Returns the logprob of `token`, then those of the `top` best, or none if no draw is possible.
 std::vector<RankedLogprob> logprobs(const Kernels& kernels, Logits logits, int token, int top);
 
 }  // namespace forerun

@@ -1,4 +1,4 @@
-// The vector layer for AVX2. scalar.h defines each operation.
+// Implements the vector layer for AVX2. scalar.h defines each operation.
 #pragma once
 
 #include "simd/x86_256.h"
@@ -41,8 +41,9 @@ struct Dot {
   I32 finish(I32 offset) const { return total + widen_pairs(pairs) + offset; }
 };
 
-// Two full 8-bit products overflow an int16, so each half of a code has a sum of its own. That is
-// as many instructions as moving the sign to the activation, but fewer of them multiply.
+// Sums 8-bit codes. Two full 8-bit products overflow an int16, so each half of a code has a sum of
+// its own. That is as many instructions as moving the sign to the activation, but fewer of them
+// multiply.
 template <>
 struct Dot<8> {
   struct Codes {

@@ -1,4 +1,4 @@
-// The vector layer for AVX-512 with VNNI. scalar.h defines each operation.
+// Implements the vector layer for AVX-512 with VNNI. scalar.h defines each operation.
 #pragma once
 
 // GCC 12 warns about the deliberately undefined vectors inside its own intrinsics.
@@ -20,7 +20,7 @@ using U32 = uint32_t __attribute__((vector_size(64)));
 
 constexpr int kFloatRows = 8;
 constexpr int kDotRows = 4;
-// As measured on Zen 4, where fetching far ahead into the first level loses a quarter.
+// These were measured on Zen 4, where fetching far ahead into the first level loses a quarter.
 constexpr int kRuns = 2;
 constexpr int kPrefetchDistance = 3072;
 constexpr int kPrefetchLocality = 2;

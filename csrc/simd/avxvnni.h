@@ -1,4 +1,4 @@
-// The vector layer for AVX-VNNI. scalar.h defines each operation.
+// Implements the vector layer for AVX-VNNI. scalar.h defines each operation.
 #pragma once
 
 #include "simd/x86_256.h"

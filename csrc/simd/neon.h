@@ -1,4 +1,5 @@
-// The vector layer for 64-bit Arm with the dot-product extension. scalar.h defines each operation.
+// Implements the vector layer for 64-bit Arm with the dot-product extension. scalar.h defines each
+// operation.
 #pragma once
 
 #include <arm_neon.h>
@@ -47,7 +48,8 @@ inline bool any(I32 mask) { return vmaxvq_u32((uint32x4_t)mask) != 0; }
 inline int32_t sum_lanes(I32 values) { return vaddvq_s32((int32x4_t)values); }
 inline int32_t max_lanes(I32 values) { return vmaxvq_s32((int32x4_t)values); }
 
-// Both operands are signed. Codes of 8 bits lose their zero point (128) to fit, and need no offset.
+// Sums with the signed dot-product instruction. Both operands are signed. Codes of 8 bits lose
+// their zero point (128) to fit, and need no offset.
 template <int Bits>
 struct Dot {
   using Codes = int8x16_t;
@@ -56,7 +58,7 @@ struct Dot {
 
   int32x4_t total;
   void start() { total = vdupq_n_s32(0); }
-  // One load serves four quads: the caller's loop is unrolled, so the switch folds away.
+  // Adds one quad. One load serves four: the caller's loop is unrolled, so the switch folds away.
   __attribute__((always_inline)) void add(int quad, Codes codes, const int8_t* activations) {
     const int8x16_t quads = vld1q_s8(activations - quad % 4 * 4);
     switch (quad % 4) {

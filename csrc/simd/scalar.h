@@ -1,4 +1,4 @@
-// The portable vector layer, and the definition of what every other one must compute.
+// Implements the portable vector layer, which defines what every other one must compute.
 #pragma once
 
 #include <cstdint>
@@ -11,7 +11,7 @@ using F32 = float __attribute__((vector_size(16)));
 using I32 = int32_t __attribute__((vector_size(16)));
 using U32 = uint32_t __attribute__((vector_size(16)));
 
-// Tile shapes that fit the registers. They never change a result.
+// These tile shapes fit the registers. They never change a result.
 constexpr int kFloatRows = 4;  // rows of a float product, on two vectors of channels
 constexpr int kDotRows = 2;    // rows of an integer product
 // A product of one or two rows reads so many runs of weights side by side, since one stream cannot
@@ -19,7 +19,7 @@ constexpr int kDotRows = 2;    // rows of an integer product
 constexpr int kRuns = 2, kPrefetchDistance = 512;
 constexpr int kPrefetchLocality = 3;  // 3 fetches into the first cache level, and 2 the second
 
-// a * b + c, rounded once.
+// Returns a * b + c, rounded once.
 inline F32 fma(F32 a, F32 b, F32 c) {
   const auto lane = [&](int i) { return __builtin_fmaf(a[i], b[i], c[i]); };
   return F32{lane(0), lane(1), lane(2), lane(3)};
@@ -37,7 +37,7 @@ inline F32 load_f16(const void* source) {
   return (F32)(widened | (bits & 0x8000) << 16);
 }
 
-// Rounds to nearest even. The caller keeps values within +-65504, or NaN.
+// Stores float16, rounded to nearest even. The caller keeps values within +-65504, or NaN.
 inline void store_f16(void* target, F32 values) {
   const U32 magnitude = (U32)values & 0x7fffffff;
   const U32 normal = (magnitude - (112u << 23) + 0xfff + (magnitude >> 13 & 1)) >> 13;
@@ -53,7 +53,7 @@ inline I32 load_i8(const void* source) {
   return I32{bytes[0], bytes[1], bytes[2], bytes[3]};
 }
 
-// The caller keeps values within +-127.
+// Stores each lane as one byte. The caller keeps values within +-127.
 inline void store_i8(int8_t* target, I32 values) {
   for (int i = 0; i < kLanes; ++i) target[i] = int8_t(values[i]);
 }
@@ -68,8 +68,8 @@ inline int32_t max_lanes(I32 values) {
   return largest;
 }
 
-// In each lane, the exact sum of (code - zero point) * activation over one scale group.
-// A lane of `codes` holds a quad: four unsigned codes of `Bits` bits, one in each byte.
+// A Dot computes, in each lane, the exact sum of (code - zero point) * activation over one scale
+// group. A lane of `codes` holds a quad: four unsigned codes of `Bits` bits, one in each byte.
 // `offset` is -(zero point) * (the sum of the group's activations).
 template <int Bits>
 struct Dot {
@@ -79,7 +79,7 @@ struct Dot {
 
   I32 total;
   void start() { total = I32{}; }
-  // `quad` counts the calls since start(), for layers that widen their sums now and then.
+  // Adds one quad. `quad` counts the calls since start(), for layers that widen sums now and then.
   void add(int /*quad*/, Codes codes, const int8_t* activations) {
     for (int k = 0; k < 4; ++k) total += (I32)(codes >> (8 * k) & 0xff) * int32_t(activations[k]);
   }

@@ -1,4 +1,4 @@
-// What all instruction sets share, on top of the one that this translation unit is built for.
+// Defines what all instruction sets share, on top of the one that this unit is compiled for.
 #pragma once
 
 #include FORERUN_SIMD_HEADER
@@ -26,7 +26,8 @@ FORERUN_INLINE void store(float* target, F32 values) {
   std::memcpy(target, &values, sizeof values);
 }
 
-// Subtracting zero keeps every bit, that of -0 too, so the compiler emits a plain broadcast.
+// Copies a value to all lanes. Subtracting zero keeps every bit, that of -0 too, so the compiler
+// emits a plain broadcast.
 FORERUN_INLINE F32 splat(float value) { return value - F32{}; }
 
 FORERUN_INLINE F32 to_float(I32 values) { return __builtin_convertvector(values, F32); }
@@ -36,7 +37,7 @@ FORERUN_INLINE I32 lane_indices(int first) {
   return load<I32>(kIndices) + first;
 }
 
-// values[index...], with `fill` in the lanes at or past `size`, whose memory is not touched.
+// Loads values[index...], with `fill` in the lanes at or past `size`, whose memory is not touched.
 FORERUN_INLINE F32 load_within(const float* values, int index, int size, float fill) {
   if (__builtin_expect(index + kLanes <= size, 1)) return load(values + index);
   float tail[kLanes];
@@ -53,7 +54,7 @@ FORERUN_INLINE void store_within(float* target, int index, int size, F32 values)
 constexpr int kLogicalLanes = 16;
 constexpr int kLogicalParts = kLogicalLanes / kLanes;
 
-// The sum of term(index) for index in [begin, end), in one order on every instruction set.
+// Returns the sum of term(index) for index in [begin, end), in one order on every instruction set.
 // `term` returns a vector, and is called up to the next multiple of 16 past `end`.
 template <class Term>
 FORERUN_INLINE float ordered_sum(int begin, int end, Term term) {

@@ -1,4 +1,4 @@
-// What the vector layers for AVX2 and AVX-VNNI share. Both have FMA and F16C.
+// Defines what the vector layers for AVX2 and AVX-VNNI share. Both have FMA and F16C.
 #pragma once
 
 #include <immintrin.h>

@@ -1,4 +1,5 @@
-// A counted suffix tree that is never built: a node is the set of places where its tokens occur.
+// Defines a counted suffix tree that is never built: a node is the set of places where its tokens
+// occur.
 //
 // Hash chains lead from the last 1, 2 and 4 tokens to their earlier occurrences. So adding a token
 // takes constant time and about 30 bytes, where an explicit tree takes a node for each depth.
@@ -21,13 +22,13 @@ class SuffixIndex {
   };
   using Continuation = std::pair<std::vector<int32_t>, std::vector<double>>;  // with confidences
 
-  // A negative token separates texts: no match or continuation crosses it.
+  // Appends tokens. A negative token separates texts: no match or continuation crosses it.
   void extend(const std::vector<int32_t>& tokens);
   void drop_oldest(int64_t count);
   int64_t size() const { return int64_t(tokens_.size()) - begin_; }
   int64_t bytes() const;
 
-  // What usually followed this index's own last tokens, here and in `other`.
+  // Returns what usually followed this index's own last tokens, here and in `other`.
   Continuation continuation(const SuffixIndex& other, const Bounds& bounds) const;
 
  private:

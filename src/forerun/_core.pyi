@@ -1,4 +1,4 @@
-"""The native core. Every call checks its arguments and raises ValueError or TypeError."""
+"""Declares the native core. Every call checks its arguments and raises ValueError or TypeError."""
 
 from collections.abc import Sequence
 
@@ -6,20 +6,24 @@ import numpy as np
 from numpy.typing import NDArray
 
 def supported_isas() -> list[str]:
-    """The instruction sets that this CPU runs, fastest first."""
+    """Returns the instruction sets that this CPU runs, fastest first."""
 
 def interleave(mapping: NDArray[np.uint8], nodes: int, /) -> bool:
-    """See csrc/runtime/numa.h."""
+    """Spreads a mapping's pages over NUMA nodes. csrc/runtime/numa.h has the details."""
 
 class Pool:
+    """A Pool holds persistent worker threads. It is crowded if they must share cores."""
+
     def __init__(self, size: int, is_crowded: bool, /) -> None: ...
     @property
     def size(self) -> int: ...
 
 class Isa:
+    """An Isa holds the kernels of one instruction set."""
+
     def __init__(self, name: str, /) -> None: ...
     def argmax(self, logits: NDArray[np.float32], /) -> int:
-        """-1 if there is a NaN or no finite peak, as in `sample`."""
+        """Returns the best token, or -1 if there is a NaN or no finite peak, as `sample` does."""
     def sample(
         self,
         logits: NDArray[np.float32],
@@ -35,7 +39,7 @@ class Isa:
     def logprobs(
         self, logits: NDArray[np.float32], token: int, top: int, /
     ) -> list[tuple[int, float, int]]:
-        """(token, logprob, rank) of `token`, then of the `top` best."""
+        """Returns (token, logprob, rank) of `token`, then of the `top` best."""
     def search_scales(
         self, values: NDArray[np.float32], least: int, most: int, scales: NDArray[np.float32], /
     ) -> None:
@@ -46,7 +50,7 @@ class Isa:
     ) -> int: ...
 
 class SuffixIndex:
-    """See csrc/speculation/suffix_index.h."""
+    """A SuffixIndex finds what followed earlier matches. See csrc/speculation/suffix_index.h."""
 
     def __len__(self) -> int: ...
     @property
@@ -58,6 +62,8 @@ class SuffixIndex:
     ) -> tuple[list[int], list[float]]: ...
 
 class Program:
+    """A Program is a validated plan, bound to its weights and cache."""
+
     def __init__(
         self,
         isa: Isa,
@@ -74,9 +80,12 @@ class Program:
         page_size: int,
         ranks: tuple[int, int, int, int] | None = None,
     ) -> None:
-        """A weight is (bytes, format or None for a vector, channels, columns).
-        `caches` has a layout.Cache for each layer's part of `cache`. `ranks` is as in
-        csrc/runtime/plan.h; its address alone cannot be checked."""
+        """Checks and binds a plan.
+
+        A weight is (bytes, format or None for a vector, channels, columns). `caches` has a
+        layout.Cache for each layer's part of `cache`. `ranks` is as in csrc/runtime/plan.h; its
+        address alone cannot be checked.
+        """
     def run(
         self,
         pool: Pool,

@@ -1,4 +1,4 @@
-"""The Python API for asyncio."""
+"""Defines `AsyncLLM`, the Python API for asyncio."""
 
 import asyncio
 import weakref
@@ -17,14 +17,14 @@ from forerun.text.tokenizer import Tokenizer
 
 @dataclass
 class _Call:
-    """One call of `generate`. It may be aborted while its request is still being made."""
+    """Tracks one call of `generate`, which may be aborted while its request is being made."""
 
     requests: list[Request] = field(default_factory=list)
     is_aborted: bool = False
 
 
 class AsyncLLM:
-    """A loaded model that a thread of its own runs. Concurrent calls share its batches."""
+    """Runs a loaded model on a thread of its own. Concurrent calls share its batches."""
 
     def __init__(self, engine_args: EngineArgs) -> None:
         if not isinstance(engine_args, EngineArgs):

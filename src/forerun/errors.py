@@ -1,4 +1,4 @@
-"""The kinds of error that callers tell apart, and the checks that raise them."""
+"""Defines the kinds of error that callers tell apart, and the checks that raise them."""
 
 import importlib
 import math
@@ -32,7 +32,9 @@ class EngineError(RuntimeError):
 
 
 def _refusal(label: str, problem: str) -> ParameterError:
-    """`label` ends with the parameter's name, as "each of stop" does."""
+    """Returns the error for a bad value. `label` ends with the parameter's name, as "each of stop"
+    does.
+    """
     return ParameterError(f"{label} must be {problem}", label.rpartition(" ")[2])
 
 
@@ -75,7 +77,7 @@ def check_flag(name: str, value: object) -> bool:
 
 
 def missing_extra(name: str, extra: str) -> ImportError:
-    """Forerun is installed, so pip fetches only what the extra adds."""
+    """Returns the error that asks for an extra. pip then fetches only what the extra adds."""
     return ImportError(f"{name} is needed: run `pip install 'forerun[{extra}]'`")
 
 

@@ -1,4 +1,4 @@
-"""Reading files that people edit, and writing files that must never be half there."""
+"""Reads files that people edit, and writes files that must never be half there."""
 
 import codecs
 import errno
@@ -13,7 +13,7 @@ from typing import Any, BinaryIO
 from filelock import FileLock
 
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)  # A write's error does not name its file.
-# UTF-32 first: its little-endian mark begins with UTF-16's.
+# UTF-32 comes first, since its little-endian mark begins with UTF-16's.
 _MARKS = (
     ((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE), "utf-32"),
     ((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE), "utf-16"),
@@ -32,7 +32,7 @@ def encoding_of(head: bytes) -> str:
 
 
 def decode_text(data: bytes, source: object) -> str:
-    """UTF-8, or UTF-16 or UTF-32 with a byte order mark. All line ends become \\n."""
+    """Decodes UTF-8, or UTF-16 or UTF-32 with a byte order mark. All line ends become \\n."""
     try:
         text = data.decode(encoding_of(data))
     except UnicodeDecodeError as error:
@@ -67,13 +67,13 @@ def read_json_object(path: Path, *, optional: bool = False) -> dict[str, Any]:
 
 
 def lock_for(path: Path) -> FileLock:
-    """The system releases it if its holder dies."""
+    """Returns a file lock for `path`, which the system releases if its holder dies."""
     path.parent.mkdir(parents=True, exist_ok=True)
     return FileLock(path.with_name(path.name + ".lock"))
 
 
 def check_output(path: Path) -> None:
-    """Raises now what would otherwise be raised after long work."""
+    """Raises if `path` cannot be written, so that this shows before any long work."""
     if (path.exists() and not path.is_file()) or not path.absolute().parent.is_dir():
         raise ValueError(
             f"cannot write {path}: it is a folder or device, or its folder does not exist"
@@ -84,10 +84,10 @@ def check_output(path: Path) -> None:
 
 @contextmanager
 def replacing(path: Path) -> Iterator[BinaryIO]:
-    """`path` gets what is written only once all of it is on disk.
+    """Yields a temporary file, which replaces `path` only once all of it is on disk.
 
-    The temporary name is fixed, so that what a killed writer leaves is reused, not piled up.
-    A second writer is refused; those that should wait their turn hold `lock_for(path)`.
+    The temporary name is fixed, so that what a killed writer leaves is reused, not piled up. A
+    second writer is refused; those that should wait their turn hold `lock_for(path)`.
     """
     partial = path.with_name(path.name + ".partial")
     try:
@@ -115,6 +115,7 @@ def _untruncated(path: str, flags: int) -> int:
 
 
 def claim(file: BinaryIO, path: Path) -> bool:
+    """Locks an open file without waiting, and says whether this process may write `path`."""
     try:
         fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
         return os.path.samestat(os.fstat(file.fileno()), path.stat())  # not yet renamed by another

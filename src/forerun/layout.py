@@ -1,4 +1,4 @@
-"""The records of a plan and the block formats, defined once for Python and C++.
+"""Defines the records of a plan and the block formats, once for both Python and C++.
 
 The build turns this file into a C++ header, so it may import only the standard library.
 An `int` field is an int64 there and a `float` field a double.
@@ -29,7 +29,7 @@ BLOCK_FORMATS = {
 
 
 class Columns(IntEnum):
-    """What the columns of an instruction's tasks count."""
+    """Says what the columns of an instruction's tasks count."""
 
     NONE = 0  # A task has whole rows.
     CHANNELS = 1  # of its output
@@ -38,7 +38,7 @@ class Columns(IntEnum):
 
 
 class Access(NamedTuple):
-    """What an opcode's tasks touch, beyond their own rows of the buffers that they name.
+    """Says what an opcode's tasks touch, beyond their own rows of the buffers that they name.
 
     The planner orders tasks by it, and the verifier checks that order.
     """
@@ -51,7 +51,7 @@ class Access(NamedTuple):
 
 
 class Opcode(IntEnum):
-    """The table of instructions. NAME has its kernel in csrc/ops/name.h."""
+    """Lists the kinds of instruction. NAME has its kernel in csrc/ops/name.h."""
 
     access: Access
 
@@ -105,6 +105,8 @@ class Activation(IntEnum):
 
 
 class Encoding(IntEnum):
+    """Says how a buffer's values are laid out."""
+
     ROWS = 0  # float32 [row][column]
     PACKED_FLOAT = 1  # [tile][block][row of the tile] of BLOCK_VALUES float32
     PACKED_INT8 = 2  # the same order, of int8 blocks
@@ -112,7 +114,7 @@ class Encoding(IntEnum):
 
 
 class Buffer(NamedTuple):
-    """An intermediate value's place in scratch memory."""
+    """A Buffer is an intermediate value's place in scratch memory."""
 
     offset: int  # bytes
     stride: int  # bytes a row
@@ -123,7 +125,7 @@ class Buffer(NamedTuple):
 
 
 class Cache(NamedTuple):
-    """One layer's place in the memory that holds keys and values."""
+    """A Cache is one layer's place in the memory that holds keys and values."""
 
     offset: int  # in float16 values
     group: int  # which of a span's page tables it uses
@@ -134,7 +136,10 @@ class Cache(NamedTuple):
 
 
 class Instruction(NamedTuple):
-    """One op. `output` to `angles` index buffers; `weight`, `gate` and `bias` index weights."""
+    """An Instruction is one op as a kernel reads it.
+
+    `output` to `angles` index buffers; `weight`, `gate` and `bias` index weights.
+    """
 
     opcode: int
     output: int = ABSENT
@@ -154,7 +159,7 @@ class Instruction(NamedTuple):
 
 
 class Task(NamedTuple):
-    """A tile of one instruction. Rows past the end of a step are skipped when it runs."""
+    """A Task is a tile of one instruction. Rows past the end of a step are skipped when it runs."""
 
     instruction: int
     row_begin: int
@@ -167,7 +172,7 @@ class Task(NamedTuple):
 
 
 class Timing(NamedTuple):
-    """The times of one task in a profiled step, in nanoseconds."""
+    """Holds the times of one task in a profiled step, in nanoseconds."""
 
     worker: int
     claimed: int

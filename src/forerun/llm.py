@@ -1,4 +1,4 @@
-"""The Python API."""
+"""Defines `LLM`, the blocking Python API."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
@@ -29,7 +29,9 @@ ParamsInput = SamplingParams | Sequence[SamplingParams] | None
 
 
 class LLM:
-    """A loaded model. docs/api.md describes the arguments, which are vLLM's where it has them."""
+    """An LLM is a loaded model. docs/api.md describes the arguments, which are vLLM's where it has
+    them.
+    """
 
     def __init__(
         self,

@@ -1,4 +1,4 @@
-"""What this process may use of the machine: cores, memory and disk."""
+"""Finds what this process may use of the machine: cores, memory and disk."""
 
 import math
 import mmap
@@ -30,7 +30,7 @@ def _words(path: Path) -> list[str]:
 
 
 def _cgroups(controller: str, root: Path) -> Iterator[Path]:
-    """This process's cgroup folders and their ancestors, in both versions of the hierarchy."""
+    """Yields this process's cgroup folders and their ancestors, in both cgroup versions."""
     for entry in _words(root / "proc/self/cgroup"):
         controllers, _, member = entry.partition(":")[2].partition(":")
         if controllers and controller not in controllers.split(","):
@@ -41,25 +41,26 @@ def _cgroups(controller: str, root: Path) -> Iterator[Path]:
 
 
 def _numbers(*paths: Path) -> list[int]:
-    """Empty if a file is absent or says "max" or -1, which mean no limit."""
+    """Returns the files' numbers, or none if they are absent or say "max" or -1 (no limit)."""
     words = [word for path in paths for word in _words(path)]
     return [int(word) for word in words] if all(word.isdigit() for word in words) else []
 
 
 def _cpu_list(path: Path) -> set[int]:
-    """From the kernel's notation, such as 0-3,8."""
+    """Reads a set of CPUs in the kernel's notation, such as 0-3,8."""
     spans = [part.split("-") for word in _words(path) for part in word.split(",")]
     return {cpu for span in spans for cpu in range(int(span[0]), int(span[-1]) + 1)}
 
 
 def affinity() -> set[int]:
-    """Empty on a system that has none."""
+    """Returns the CPUs in the affinity mask, or none on a system that has no such mask."""
     return os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else set()
 
 
 def divide_cores(count: int, root: Path = Path("/")) -> list[set[int]]:
-    """The affinity mask in shares of whole cores, which keep to NUMA nodes. A share is empty if
-    there are too few cores.
+    """Divides the affinity mask into shares of whole cores, which keep to NUMA nodes.
+
+    A share is empty if there are too few cores.
     """
     system, cpus = root / "sys/devices/system", affinity()
     nodes = [_cpu_list(system / f"node/node{n}/cpulist") & cpus for n in memory_nodes(root)] or [
@@ -81,8 +82,10 @@ def divide_cores(count: int, root: Path = Path("/")) -> list[set[int]]:
 
 
 def _performance_cores(root: Path) -> int:
-    """The physical ones in the affinity mask. A step waits for its slowest task, so efficiency
-    cores hold it back, and two threads of one core share its arithmetic.
+    """Counts the physical performance cores in the affinity mask.
+
+    A step waits for its slowest task, so efficiency cores hold it back, and two threads of one core
+    share its arithmetic.
     """
     if not hasattr(os, "sched_getaffinity"):
         with suppress(OSError, ValueError, subprocess.SubprocessError):
@@ -104,7 +107,7 @@ def _performance_cores(root: Path) -> int:
 
 
 def memory_nodes(root: Path = Path("/")) -> list[int]:
-    """The NUMA nodes that have a core which this process may use."""
+    """Returns the NUMA nodes that have a core which this process may use."""
     return sorted(
         int(folder.name.removeprefix("node"))
         for folder in (root / "sys/devices/system/node").glob("node[0-9]*")
@@ -113,7 +116,7 @@ def memory_nodes(root: Path = Path("/")) -> list[int]:
 
 
 def usable_cores(root: Path = Path("/")) -> int:
-    """The physical performance cores of the affinity mask, capped by any cgroup quota."""
+    """Counts the physical performance cores of the affinity mask, capped by any cgroup quota."""
     cores = _performance_cores(root)
     for group in _cgroups("cpu", root):
         quota = _numbers(group / "cpu.max") or _numbers(
@@ -138,7 +141,7 @@ def available_memory(root: Path = Path("/")) -> int:
 
 
 def reserve_memory(size: int, *, huge_pages: bool = False) -> NDArray[np.uint8]:
-    """Page-aligned zeros that take no memory until they are touched."""
+    """Returns page-aligned zeros that take no memory until they are touched."""
     try:
         mapping = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _NO_RESERVE)
     except (OSError, OverflowError) as error:

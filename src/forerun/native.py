@@ -1,4 +1,4 @@
-"""Access to the C++ core, which is imported only when something needs it."""
+"""Gives access to the C++ core, which is imported only when something needs it."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ def core() -> ModuleType:
 
 
 def isa_name() -> str:
-    """The fastest instruction set of this CPU, unless FORERUN_ISA names another."""
+    """Returns the fastest instruction set of this CPU, unless FORERUN_ISA names another."""
     supported: list[str] = core().supported_isas()
     forced = os.environ.get("FORERUN_ISA", "").strip().lower()
     if forced and forced not in supported:
@@ -52,7 +52,7 @@ def spread_over_nodes(mapping: NDArray[np.uint8], nodes: Sequence[int]) -> None:
 
 
 def thread_pool(size: int) -> Pool:
-    """Models of one process share their threads, so that these never compete for cores."""
+    """Returns the pool of this size. Models share it, so that threads never compete for cores."""
     pool = _pools.get(size)
     if pool is None:
         try:

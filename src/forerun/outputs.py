@@ -1,4 +1,4 @@
-"""What a caller gets back. docs/api.md describes the fields."""
+"""Defines the results that a caller gets back. docs/api.md describes the fields."""
 
 from dataclasses import dataclass, field
 from typing import Any
@@ -6,6 +6,8 @@ from typing import Any
 
 @dataclass
 class Logprob:
+    """Holds a token's log-probability, its rank and its text."""
+
     logprob: float
     rank: int
     decoded_token: str | None
@@ -13,6 +15,8 @@ class Logprob:
 
 @dataclass(frozen=True)
 class SpecDecodeMetrics:
+    """Counts a sample's drafts, their tokens, and those that were accepted."""
+
     num_drafts: int = 0
     num_draft_tokens: int = 0
     num_accepted_tokens: int = 0
@@ -20,6 +24,8 @@ class SpecDecodeMetrics:
 
 @dataclass
 class CompletionOutput:
+    """Holds the output of one sample, or a piece of it in a stream."""
+
     index: int
     text: str
     token_ids: list[int]
@@ -28,9 +34,9 @@ class CompletionOutput:
     finish_reason: str | None
     stop_reason: int | str | None
     spec_decode_metrics: SpecDecodeMetrics | None = None
-    # The ranges of `text` that accepted draft tokens wrote.
+    # These are the ranges of `text` that accepted draft tokens wrote.
     _drafted: list[tuple[int, int]] = field(default_factory=list, repr=False, compare=False)
-    # The state that gave each token, if the request asked for those.
+    # These are the hidden states that gave each token, if the request asked for them.
     _hidden_states: list[Any] = field(default_factory=list, repr=False, compare=False)
     _error: ValueError | None = field(default=None, repr=False, compare=False)  # that ended it
 
@@ -40,7 +46,10 @@ class CompletionOutput:
 
 @dataclass
 class RequestMetrics:
-    """`arrival_time` is from time.time(), and each `_ts` from time.perf_counter()."""
+    """Holds a request's times and its count of tokens.
+
+    `arrival_time` is from time.time(), and each `_ts` from time.perf_counter().
+    """
 
     arrival_time: float
     queued_ts: float
@@ -52,6 +61,8 @@ class RequestMetrics:
 
 @dataclass
 class RequestOutput:
+    """Holds a request's prompt and the outputs of its samples."""
+
     request_id: str
     prompt: str | None
     prompt_token_ids: list[int]
@@ -64,6 +75,8 @@ class RequestOutput:
 
 @dataclass
 class BeamSearchSequence:
+    """Holds one beam, whose tokens and text include the prompt."""
+
     tokens: list[int]
     text: str
     cum_logprob: float
@@ -72,6 +85,8 @@ class BeamSearchSequence:
 
 @dataclass
 class BeamSearchOutput:
+    """Holds the beams of one prompt, the best first."""
+
     sequences: list[BeamSearchSequence]
 
 

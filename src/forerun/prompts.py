@@ -1,4 +1,4 @@
-"""The typed forms of the dicts that stand for a prompt."""
+"""Defines the typed forms of the dicts that stand for a prompt."""
 
 from typing import NotRequired, TypedDict
 

@@ -20,17 +20,21 @@ LINES_ABOVE_HEADER = 20  # such as a title, or Excel's "sep=;"
 
 
 class Cell(str):
-    """A value from CSV, which is text whatever it means."""
+    """A Cell is a value from CSV, which is text whatever it means."""
 
 
 class Row(NamedTuple):
+    """A Row is one entry of an input file, with its place there for error messages."""
+
     place: str
     value: Any  # Of an object or a CSV row, a dict whose keys are in lower case, with underscores.
     fault: str = ""  # if it cannot be read
 
 
 def read_rows(path: Path) -> Iterator[Row]:
-    """A fault that leaves the later rows in doubt is raised; any other comes with its row."""
+    """Yields a file's rows. A fault that leaves the later rows in doubt is raised; any other comes
+    with its row.
+    """
     if not path.is_file():
         raise ValueError(
             f"the prompt file {path} {'is no file' if path.exists() else 'does not exist'}"
@@ -55,7 +59,9 @@ def read_rows(path: Path) -> Iterator[Row]:
 
 
 def _looks_like_json(start: str) -> bool:
-    """Not if its first line only begins with a value, as a prompt about JSON may."""
+    """Says whether a text starts like JSON. It does not if its first line only begins with a value,
+    as a prompt about JSON may.
+    """
     with suppress(json.JSONDecodeError, RecursionError):
         line = start.partition("\n")[0].rstrip(", \t\r")
         if json.JSONDecoder().raw_decode(line)[1] < len(line):
@@ -112,7 +118,9 @@ def _json(path: Path, file: TextIO, start: str) -> Iterator[Row]:
 
 
 def _header(path: Path, top: list[str]) -> tuple[int, str, list[str]]:
-    """The number of lines above it, its delimiter, and its names."""
+    """Finds a table's header, and returns the number of lines above it, its delimiter and its
+    names.
+    """
 
     def names_in(line: str, delimiter: str) -> list[str]:
         cells = next(csv.reader([line[:10_000]], delimiter=delimiter, skipinitialspace=True), [])

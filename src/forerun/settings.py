@@ -1,15 +1,18 @@
-"""Typed reading of a model's config, with errors that name the key."""
+"""Reads a model's config by type, with errors that name the key."""
 
 from collections.abc import Collection, Mapping
 from typing import Any
 
 from forerun.errors import ModelError, check_flag, check_float, check_int
 
-LARGEST_SIZE = 1 << 24  # What the native core takes for any width or position.
+LARGEST_SIZE = 1 << 24  # The native core takes no larger width or position.
 
 
 class ModelConfig:
-    """A key that is null counts as absent. Without a default, a key is required."""
+    """Reads checked values from a model's config.
+
+    A key that is null counts as absent. Without a default, a key is required.
+    """
 
     def __init__(self, values: Mapping[str, Any], source: str, prefix: str = "") -> None:
         self.values, self.source, self.prefix = values, source, prefix
@@ -39,7 +42,7 @@ class ModelConfig:
         return value
 
     def refuse(self, keys: Collection[str]) -> None:
-        """Raises if one of them is set."""
+        """Raises if one of these keys is set."""
         for key in keys:
             if self.get(key):
                 raise self.error(f"{self.prefix}{key}={self.get(key)!r:.80} is not supported")
@@ -63,7 +66,7 @@ class ModelConfig:
         return ModelConfig(values, f"{self.source}: {key}")
 
     def prefixed(self, prefix: str) -> "ModelConfig":
-        """Those whose keys begin so, by the rest of the key."""
+        """Returns a view of the keys that begin with `prefix`, which go by the rest of the key."""
         return ModelConfig(self.values, self.source, self.prefix + prefix)
 
     def error(self, problem: str) -> ModelError:

@@ -1,1 +1,1 @@
-"""Backends run a model's graph for one step. `target.py` chooses among them."""
+"""Backends run a model's graph for one step. `platform.py` chooses among them."""

@@ -1,4 +1,4 @@
-"""Where each layer's keys and values lie in the one array that a persistent kernel is given."""
+"""Places each layer's keys and values in the one array that a persistent kernel is given."""
 
 from typing import NamedTuple
 
@@ -8,6 +8,8 @@ from forerun.layout import Cache
 
 
 class CachePlacement(NamedTuple):
+    """Holds each layer's place in the cache array, and the array's size."""
+
     records: dict[KvCache, Cache]
     size: int  # of the array, in float16 values
 

@@ -1,4 +1,4 @@
-"""The native backend: a whole step is one call, run from a plan by persistent threads."""
+"""Defines the native backend, in which persistent threads run a whole step in one call."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 
 
 class _Installed(NamedTuple):
-    """A plan that is ready to run, with views of its named buffers in scratch memory."""
+    """Holds a plan that is ready to run, with views of its named buffers in scratch memory."""
 
     program: Program
     plan: Plan
@@ -35,6 +35,8 @@ class _Installed(NamedTuple):
 
 
 class CpuBackend:
+    """Runs steps on the native core, with one plan for each row bucket."""
+
     runs_multi_step, device_bytes = False, 0
 
     def __init__(self, config: BackendConfig) -> None:

@@ -1,4 +1,4 @@
-"""From the user's settings to the backend, the device and the kernels that run a model."""
+"""Chooses the backend, the device and the kernels that run a model, from the user's settings."""
 
 import logging
 import math
@@ -45,7 +45,10 @@ def _triton_backend() -> Any:
 
 
 def _automatic_device(config: EngineConfig) -> str:
-    """PyTorch takes seconds to import, so it is asked only where a GPU's driver is loaded."""
+    """Returns "cuda" if a GPU can run the model, or else "cpu".
+
+    PyTorch takes seconds to import, so it is asked only where a GPU's driver is loaded.
+    """
     if config.backend == "cpu" or os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
         return "cpu"
     if not any(map(os.path.exists, GPU_DRIVERS)):
@@ -63,7 +66,10 @@ def _automatic_device(config: EngineConfig) -> str:
 
 @dataclass(frozen=True)
 class Platform:
-    """`backend` has the tuned kernels. With `is_op_by_op`, the eager backend calls them."""
+    """A Platform says where and how a model runs, and builds its backend.
+
+    `backend` has the tuned kernels. With `is_op_by_op`, the eager backend calls them.
+    """
 
     backend: str = "cpu"
     is_op_by_op: bool = False
@@ -75,7 +81,7 @@ class Platform:
 
     @classmethod
     def of(cls, config: EngineConfig, local_rank: int | None = None) -> "Platform":
-        """The ranks of one machine each take the GPU of their `local_rank`."""
+        """Resolves the settings. Each rank of a machine takes the GPU of its `local_rank`."""
         backend, device, attention = config.backend, config.device, config.attention
         if backend not in (None, *BACKENDS):
             check_choice("backend", backend, [*BACKENDS, *installed_plugins()])
@@ -133,7 +139,7 @@ class Platform:
         return f"{self.backend}{place}{', op by op' * self.is_op_by_op}"
 
     def page_size(self, wanted: int) -> int:
-        """The default gives way to a plug-in's constraint; another size must meet it."""
+        """Returns the page size. The default yields to a plug-in's unit; others must fit it."""
         unit = math.lcm(SLAB_POSITIONS, *(each.block_size for each in self.plugins.values()))
         if wanted != SLAB_POSITIONS and wanted % unit:
             names = " and ".join(self.plugins)
@@ -141,12 +147,12 @@ class Platform:
         return max(wanted, unit)
 
     def available_memory(self, share: float = 1) -> int:
-        """`share` is the most of a GPU's memory that may be taken."""
+        """Returns the free bytes. `share` is the most of a GPU's memory that may be taken."""
         of_device = None if self.is_on_host else _pytorch().free_memory(self.device, share)
         return machine.available_memory() if of_device is None else int(of_device)
 
     def extra_bytes(self, formats: Mapping[Weight, Format]) -> int:
-        """What these matrices take here beyond their size on the host."""
+        """Returns the bytes that these matrices take here beyond their size on the host."""
         if self.backend != "triton" or self.is_op_by_op:
             return 0
         from forerun.backends.triton.weights import size_of

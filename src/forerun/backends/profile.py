@@ -29,7 +29,7 @@ def _label(plan: Plan, op: Instruction) -> str:
 
 @dataclass
 class _Totals:
-    """Over the steps of one plan."""
+    """Holds each task's times, summed over the steps of one plan."""
 
     plan: Plan
     nanoseconds: NDArray[np.int64]  # [task, waiting or running]
@@ -42,6 +42,8 @@ class _Totals:
 
 
 class Profile:
+    """Collects the task timings of the steps that run in one process."""
+
     def __init__(self) -> None:
         self._totals: dict[int, _Totals] = {}  # by the plan's identity
         self._traced: list[tuple[_Totals, int, NDArray[np.int64]]] = []
@@ -114,7 +116,7 @@ class Profile:
 
     @property
     def first_all_reduce(self) -> int:
-        """When the first all-reduce ended, which is about the same moment on every rank."""
+        """Returns when the first all-reduce ended, which is about the same moment on every rank."""
         totals, _, table = self._traced[0]
         return int(table[totals.labels.index(Opcode.ALL_REDUCE.name), 3])
 

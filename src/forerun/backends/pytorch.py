@@ -1,4 +1,4 @@
-"""PyTorch's devices, arrays and tuned ops. Nothing imports this unless a setting asks for it."""
+"""Wraps PyTorch's devices, arrays and tuned ops. It is imported only if a setting asks for it."""
 
 import logging
 import os
@@ -38,13 +38,13 @@ def checked_device(name: str) -> str:
 
 
 def device_of_rank(kind: str, local_rank: int) -> str:
-    """A launcher may show each rank only its own GPU."""
+    """Returns a local rank's device. A launcher may show each rank only its own GPU."""
     count = getattr(getattr(torch, kind, None), "device_count", lambda: 0)()
     return f"{kind}:{0 if count == 1 else local_rank}"
 
 
 def triton_obstacle(name: str) -> str:
-    """Why the triton backend cannot run there; empty if it can."""
+    """Returns why the triton backend cannot run on a device, or "" if it can."""
     device = torch.device(name)
     if not find_spec("triton"):
         return "it needs `pip install 'forerun[devices]'`, on Linux"
@@ -73,7 +73,7 @@ def _fault_of_triton() -> str:
 
 
 def free_memory(name: str, share: float) -> float | None:
-    """None for a device that does not tell, such as one that shares the host's memory."""
+    """Returns the free bytes, or None if the device does not tell, as with shared host memory."""
     device = torch.device(name)
     module = getattr(torch, device.type, None)
     if module is None or not hasattr(module, "mem_get_info"):
@@ -93,10 +93,12 @@ def to_device(array: NDArray[Any], device: Any) -> Tensor:
 
 
 class TorchArrays:
+    """Holds tensors on one PyTorch device, as a space of the eager backend."""
+
     xp, keeps_blocks, erf = torch, True, staticmethod(torch.erf)
 
     def __init__(self, device: str, config: BackendConfig, dtype: str) -> None:
-        """Activations take the matrices' type, unless `dtype` names one."""
+        """Chooses the activations' type, which follows the matrices' unless `dtype` names one."""
         self.name, self.held_bytes = device, 0
         commonest = Counter(each.name for each in config.formats.values()).most_common(1)[0][0]
         if dtype == "auto" and commonest in FLOAT_FORMATS:
@@ -121,7 +123,7 @@ class TorchArrays:
 
 @cache
 def _fused(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
-    """Compiled at its first call. That takes a compiler for the device, which may be missing."""
+    """Returns the function, compiled at its first call, or unfused if the compiler is missing."""
     compiled = torch.compile(function, dynamic=True)
 
     def call(*arguments: Any) -> Tensor:
@@ -140,7 +142,7 @@ def _fused(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
 
 class _FusedAttention(PagedAttention):
     def mix(self, queries: Tensor, keys: Tensor, values: Tensor, visible: Tensor) -> Tensor:
-        """A group's heads pass for more rows: with a mask, CUDA fuses no grouped queries."""
+        """Attends with a group's heads as more rows: given a mask, CUDA fuses no grouped query."""
         heads, group, rows, size = queries.shape
         mixed = functional.scaled_dot_product_attention(
             queries.reshape(1, heads, group * rows, size),
@@ -153,7 +155,7 @@ class _FusedAttention(PagedAttention):
 
 
 class TorchKernels(Reference):
-    """Fused attention, and the reference's own definitions, each compiled into one kernel."""
+    """Provides fused attention, and the reference's definitions compiled into one kernel each."""
 
     label = "PyTorch's tuned kernels"
     attention = _FusedAttention

@@ -1,4 +1,4 @@
-"""What the engine asks of a backend, and what it gets back."""
+"""Defines what the engine asks of a backend, and what it gets back."""
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
@@ -17,7 +17,7 @@ NO_ROWS: NamedRows = {}
 
 
 class Span(NamedTuple):
-    """Consecutive tokens of one sequence, whose earlier tokens are in the cache already."""
+    """A Span is consecutive tokens of one sequence, whose earlier ones are in the cache."""
 
     tokens: tuple[int, ...]
     start: int  # the first token's position
@@ -35,7 +35,7 @@ class PageCopy(NamedTuple):
 
 
 class Lookup(NamedTuple):
-    """The settings of prompt lookup, as speculation/ngram.py does it."""
+    """Holds the settings of prompt lookup, as speculation/ngram.py does it."""
 
     shortest: int
     longest: int
@@ -53,6 +53,8 @@ class MultiStep(NamedTuple):
 
 
 class Step(NamedTuple):
+    """A Step is the input of one pass through the model, for all sequences in the batch."""
+
     spans: tuple[Span, ...]
     outputs: Collection[str] = ()  # the names of the graph's outputs that are wanted
     page_copies: Sequence[PageCopy] = ()  # These are made in order, before all else.
@@ -61,7 +63,7 @@ class Step(NamedTuple):
 
 
 class Iteration(NamedTuple):
-    """What one pass through the model gave for one sequence."""
+    """Holds what one pass through the model gave for one sequence."""
 
     position: int  # of its first output row
     argmax_ids: Sequence[int]  # for its output rows
@@ -71,7 +73,7 @@ class Iteration(NamedTuple):
 
 
 class StepResult(NamedTuple):
-    """The results of a step's output rows, in the order of its spans."""
+    """Holds the results of a step's output rows, in the order of its spans."""
 
     argmax_ids: list[int]  # -1 where the logits hold NaN or have no finite peak
     outputs: NamedRows  # The next step may overwrite them.
@@ -95,7 +97,7 @@ class StepResult(NamedTuple):
 
 
 class Ranks(Protocol):
-    """The processes that hold the other parts of a sharded graph."""
+    """Stands for the processes that hold the other parts of a sharded graph."""
 
     @property
     def native_gather(self) -> tuple[int, int, int, int]: ...
@@ -106,7 +108,7 @@ class Ranks(Protocol):
 
 @dataclass(frozen=True)
 class BackendConfig:
-    """All that a backend is made from."""
+    """Holds all that a backend is made from."""
 
     graph: Graph
     formats: Mapping[Weight, Format]
@@ -120,6 +122,8 @@ class BackendConfig:
 
 
 class Backend(Protocol):
+    """A Backend holds a model's weights and KV cache, and runs its steps."""
+
     runs_multi_step: bool
     device_bytes: int  # that it holds on a device
 

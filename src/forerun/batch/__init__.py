@@ -1,1 +1,1 @@
-"""Batch jobs: from a file of prompts to a file of results."""
+"""Runs batch jobs, which turn a file of prompts into a file of results."""

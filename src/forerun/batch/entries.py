@@ -1,4 +1,4 @@
-"""From an input row to a request, and from its result to an output record."""
+"""Turns an input row into a request, and its result into an output record."""
 
 import hashlib
 import json
@@ -30,7 +30,7 @@ RESERVED_VARIABLES = ("chat_template", "tools", "messages", *CHAT_SWITCHES)
 
 
 class JobSettings(NamedTuple):
-    """What the job's flags say. A row's own values come before these."""
+    """Holds what the job's flags say. A row's own values override these."""
 
     sampling: Mapping[str, Any]
     seed: int
@@ -40,12 +40,14 @@ class JobSettings(NamedTuple):
 
 
 class Entry(NamedTuple):
+    """An Entry is an input row with its number in the file."""
+
     number: int  # from 0
     row: Row
 
     @property
     def id(self) -> int | str | None:
-        """The name that the row gives itself, which its result repeats."""
+        """Returns the name that the row gives itself, which its result repeats."""
         given = self.row.value if isinstance(self.row.value, dict) else {}
         name = given.get("id", given.get("custom_id"))
         is_plain = type(name) is int or isinstance(name, str)
@@ -58,7 +60,7 @@ def _ignore(key: str) -> None:
 
 
 def _meaning(key: str, value: Any) -> Any:
-    """Of a cell, as spreadsheets write numbers and truth values."""
+    """Returns the value that a cell means, as spreadsheets write numbers and truth values."""
     if not isinstance(value, Cell):
         return value
     if value[0] in "[{":
@@ -80,7 +82,9 @@ def _meaning(key: str, value: Any) -> Any:
 
 
 def _setting(key: str, value: Any) -> Any:
-    """Tables that are saved as JSON have 4.0 for 4 where a column has gaps, or all in quotes."""
+    """Returns a row's setting in its proper type. Tables that are saved as JSON have 4.0 for 4
+    where a column has gaps, or every value in quotes.
+    """
     if isinstance(value, float) and value.is_integer():
         return int(value)
     is_quoted = isinstance(value, str) and value and key not in TEXTS
@@ -170,7 +174,7 @@ def _for_template(message: Any, template: str) -> Any:
 
 
 def record_of(result: RequestOutput) -> Record:
-    """It has nothing that timing or caches could change."""
+    """Returns a result's output record, which has nothing that timing or caches could change."""
 
     def scores(positions: Any) -> Any:
         return [each and {t: asdict(entry) for t, entry in each.items()} for each in positions]

@@ -67,7 +67,9 @@ class Fingerprints:
 
     @cached_property
     def _first_version_job(self) -> str:
-        """Version 1 leaves out the config, and most of the weights and of the tokenizer."""
+        """Returns the job's version 1 digest, which leaves out the config, and most of the weights
+        and of the tokenizer.
+        """
         engine = self._engine
         model, inputs, tokenizer = engine.model, engine.inputs, engine.tokenizer
         return _digest(

@@ -16,7 +16,7 @@ from forerun.engine import Engine
 from forerun.files import check_output
 from forerun.parallel.world import World, patiently
 
-# How far past a slow row others may run, in batches. It bounds the memory, and what a kill costs.
+# Rows may run this many batches past a slow one. It bounds the memory, and what a kill costs.
 LEAD = 8
 
 
@@ -32,7 +32,9 @@ def _open_source(path: Path, output: Path) -> Source:
 def run_job(
     load: Callable[[], Engine], path: Path, output: Path, settings: JobSettings, world: World | None
 ) -> Results | None:
-    """With a `world`, all its ranks call this, and only the first reads, writes and returns."""
+    """Runs a batch job. With a `world`, all its ranks call this, and only the first reads, writes
+    and returns the results.
+    """
     if world is None:
         own_source, engine = _open_source(path, output), load()
         fingerprints = Fingerprints(engine, settings, describe_job(engine, settings))

@@ -1,4 +1,4 @@
-"""A job's output: a line for each row, in the input's order. The file is its own checkpoint."""
+"""Writes a job's output, a line for each row in the input's order. It is also the checkpoint."""
 
 import json
 import logging
@@ -16,6 +16,8 @@ OPENING = b'{"index": '
 
 
 class Results:
+    """Appends results to the output file in order, and resumes from those that it has."""
+
     def __init__(self, path: Path, fingerprints: Fingerprints) -> None:
         check_output(path)
         self._path, self._fingerprints, self._synced = path, fingerprints, time.monotonic()

@@ -1,4 +1,4 @@
-"""Who runs a job's rows: this process, and under data parallelism the other ranks."""
+"""Defines the workers that run a job's rows: this process and any data-parallel ranks."""
 
 from collections import deque
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -49,7 +49,9 @@ class Worker:
 
 
 class _Mail:
-    """Sends never wait, since the other rank may be in a long step, or be sending too."""
+    """Exchanges messages with another rank. Sends never wait, since that rank may be in a long
+    step, or be sending too.
+    """
 
     def __init__(self, world: World, rank: int) -> None:
         self._comm, self._rank = world.comm, rank
@@ -72,7 +74,7 @@ class _Mail:
 
 
 class RemoteWorker(_Mail):
-    """Another rank, as the first sees it."""
+    """Stands for another rank's worker on the first rank."""
 
     load = 0
 
@@ -96,6 +98,7 @@ class RemoteWorker(_Mail):
 
 
 def work_for_first_rank(world: World, worker: Worker) -> None:
+    """Runs the rows that the first rank sends, and returns when it is dismissed."""
     mail = _Mail(world, 0)
     while True:
         if not worker.load:

@@ -1,1 +1,1 @@
-"""Finding, downloading and reading model files."""
+"""Finds, downloads and reads model files."""

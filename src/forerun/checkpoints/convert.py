@@ -13,8 +13,8 @@ from forerun.graph.weights import Weight
 from forerun.layout import PANEL_CHANNELS
 from forerun.quantization.blocks import Rows, is_finite
 
-VALUES_AT_ONCE = 1 << 18  # Small enough that the temporaries stay in the CPU's cache.
-PIECES_AT_ONCE = 64  # Bounds what piles up if the disk is slower than the threads.
+VALUES_AT_ONCE = 1 << 18  # This is small enough that the temporaries stay in the CPU's cache.
+PIECES_AT_ONCE = 64  # This bounds what piles up if the disk is slower than the threads.
 
 
 def converted(
@@ -24,7 +24,9 @@ def converted(
     encode: Callable[[Rows], NDArray[np.uint8]],
     executor: Executor,
 ) -> Iterator[NDArray[np.uint8]]:
-    """`encode` gets whole panels of a matrix, in order, or all of a vector."""
+    """Yields a weight's encoded pieces in order. `encode` gets whole panels of a matrix, or all of
+    a vector.
+    """
     rows = step = weight.shape[0]
     if len(weight.shape) == 2:
         step = max(1, VALUES_AT_ONCE // (weight.shape[1] * PANEL_CHANNELS)) * PANEL_CHANNELS

@@ -37,6 +37,8 @@ Vet = Callable[[Path], object]
 
 
 class Wanted(NamedTuple):
+    """Says which files of which repository are to be downloaded."""
+
     repo: str
     revision: str | None
     weights: bool  # or else only the small files

@@ -1,4 +1,4 @@
-"""Random weights in the kernels' layout, to measure a model's shape without its checkpoint."""
+"""Makes random weights in the kernels' layout, to measure a model without its checkpoint."""
 
 from functools import cache
 
@@ -15,7 +15,7 @@ PIECE_CHANNELS = 7 * PANEL_CHANNELS
 
 
 def _random_blocks(scheme: Scheme, columns: int, generator: np.random.Generator) -> Blocks:
-    """Not rounded from floats, which would take the native core."""
+    """Draws quantized blocks directly, since rounding floats would take the native core."""
     shape, levels = (PIECE_CHANNELS, -(-columns // scheme.unit_values)), 1 << scheme.bits
     scales = generator.uniform(0.5, 1.5, (*shape, 1)) / (levels * columns**0.5)
     return Blocks(
@@ -27,7 +27,9 @@ def _random_blocks(scheme: Scheme, columns: int, generator: np.random.Generator)
 
 
 def random_weights(layout: PackedLayout) -> NDArray[np.uint8]:
-    """A matrix repeats a few random panels: it takes the memory and the time of a real one."""
+    """Returns random packed weights. A matrix repeats a few random panels, and takes the memory and
+    the time of a real one.
+    """
     memory = reserve_memory(layout.size, huge_pages=True)
     generator = np.random.default_rng(0)
 

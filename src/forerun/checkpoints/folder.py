@@ -76,7 +76,7 @@ def _open(file: Path) -> Any:
 
 
 class ConfigOnly:
-    """A folder whose weights are not read, and need not be there."""
+    """Reads only the config of a folder, whose weights need not be there."""
 
     def __init__(self, folder: Path) -> None:
         if not (folder / CONFIG_FILE).is_file():
@@ -93,7 +93,7 @@ class ConfigOnly:
         return self._entries.keys()
 
     def stored_format(self, weight: Weight) -> str:
-        """The config's claim, which the tensors need not bear out."""
+        """Returns the format that the config claims, which the tensors need not bear out."""
         named = self.config.get("dtype", self.config.get("torch_dtype"))
         return named if named in ("float16", "bfloat16") else "float32"
 
@@ -132,6 +132,8 @@ class ConfigOnly:
 
 
 class Folder(ConfigOnly):
+    """Reads a checkpoint from a folder of safetensors or pickled PyTorch files."""
+
     def __init__(self, folder: Path, files: list[Path] | None = None) -> None:
         super().__init__(folder)
         self.files = files or weight_files(folder)
@@ -158,7 +160,7 @@ class Folder(ConfigOnly):
         return self._entry(weight).shape
 
     def whole(self, name: str) -> NDArray[Any]:
-        """A small tensor, in its own type."""
+        """Returns all of a small tensor, in its own type."""
         entry = self._entries[name]
         float_type(STORED_FORMATS.get(entry.dtype, "float32"))
         with _open(entry.file) as archive:

@@ -1,4 +1,4 @@
-"""From what the user typed to a checkpoint."""
+"""Finds and opens the checkpoint that a user's name for a model means."""
 
 import os
 from pathlib import Path

@@ -1,7 +1,7 @@
-"""The weight cache: a model's weights in the kernels' layout, written once and memory-mapped.
+"""Keeps the weight cache: weights in the kernels' layout, written once and memory-mapped.
 
-A file is a stamp, then each weight at a cache-line boundary. It holds
-nothing that the checkpoint does not, so one that fails its check is simply written again.
+A file is a header, then each weight at a cache-line boundary. It holds nothing that the checkpoint
+does not, so one that fails its check is simply written again.
 """
 
 import hashlib
@@ -38,7 +38,7 @@ ALIGNMENT = 64
 
 @dataclass(frozen=True)
 class PackedLayout:
-    """Where each weight lies in the file. A vector has no format, and is plain float32."""
+    """Says where each weight lies in the file. A vector has no format, and is plain float32."""
 
     formats: Mapping[Weight, Format]
     extents: Mapping[Weight, tuple[int, int]]
@@ -61,6 +61,8 @@ def _digest(key: object) -> str:
 
 
 class WeightFile:
+    """Writes, checks and maps one model's file in the weight cache."""
+
     def __init__(self, label: str, checkpoint: Checkpoint, layout: PackedLayout) -> None:
         self._checkpoint, self._layout = checkpoint, layout
         formats = [format.name for format in layout.formats.values()]
@@ -74,7 +76,9 @@ class WeightFile:
         self.path = min(cache_folder().glob(f"*{ending}"), default=cache_folder() / (stem + ending))
 
     def is_ready(self) -> bool:
-        """Only a file that was written to or copied since it was made is read to its end."""
+        """Says whether the file is current and sound. Only one that was written to or copied since
+        it was made is read to its end.
+        """
         stamp = WeightFileHeader.read(self.path)
         with suppress(OSError):
             if stamp and (stamp.key, stamp.size) == (self._stamp.key, self._stamp.size):
@@ -82,7 +86,7 @@ class WeightFile:
         return False
 
     def map(self, threads: int) -> NDArray[np.uint8]:
-        """The file's bytes, with no copy. Writes it first if need be."""
+        """Maps the file's bytes with no copy, and writes the file first if need be."""
         if not self.is_ready():
             self._create(threads)
         with self.path.open("rb") as file:

@@ -18,7 +18,7 @@ from numpy.typing import NDArray
 from forerun.errors import ModelError
 from forerun.quantization.rounding import float_type
 
-# By PyTorch's name: safetensors', and NumPy's.
+# This maps PyTorch's name for a storage type to those of safetensors and NumPy.
 STORAGES = {
     "FloatStorage": ("F32", "float32"),
     "HalfStorage": ("F16", "float16"),
@@ -75,7 +75,7 @@ class _Slice(NamedTuple):
 
 
 class PickledArchive:
-    """With the interface of safetensors' `safe_open`."""
+    """Reads a pickled PyTorch file through the interface of safetensors' `safe_open`."""
 
     def __init__(self, path: Path) -> None:
         try:

@@ -1,4 +1,4 @@
-"""A folder of model{rank}-mp{world}.safetensors, read as if its tensors were whole."""
+"""Reads a folder of model{rank}-mp{world}.safetensors as if its tensors were whole."""
 
 import re
 from collections import defaultdict
@@ -16,7 +16,7 @@ from forerun.quantization.blocks import Rows, floats_of
 
 
 def rank_files(folder: Path) -> tuple[int, dict[int, Path]]:
-    """The world and its files by rank. Of several sets, the one with the fewest files missing."""
+    """Returns the world size and the files by rank, of the set with the fewest files missing."""
     sets: defaultdict[int, dict[int, Path]] = defaultdict(dict)
     for file in sorted(folder.glob("model*-mp*.safetensors")):
         match = re.fullmatch(r"model(\d+)-mp(\d+)", file.stem)
@@ -26,7 +26,9 @@ def rank_files(folder: Path) -> tuple[int, dict[int, Path]]:
 
 
 class Presharded(ConfigOnly):
-    """It serves any number of ranks. A file that nothing is read from need not be there."""
+    """Reads a presharded folder for any number of ranks. A file that nothing is read from need not
+    be there.
+    """
 
     def __init__(self, folder: Path) -> None:
         super().__init__(folder)
@@ -48,7 +50,9 @@ class Presharded(ConfigOnly):
 
     @contextmanager
     def reading(self, weight: Weight) -> Iterator[RowReader]:
-        """With a `part`, the rows are still of the whole; columns outside it may be zeros."""
+        """Yields a reader of a weight's rows. With a `shard`, the rows are still those of the
+        whole, and columns outside the shard may be zeros.
+        """
         whole, piece = weight.whole, self._piece(weight.whole)
         first_column = weight.shard.first_column if weight.shard else 0
         first_row = weight.shard.first_row if weight.shard else 0
@@ -77,7 +81,9 @@ class Presharded(ConfigOnly):
             yield read
 
     def _piece(self, weight: Weight) -> Weight:
-        """As one file has it. Of a stacked tensor, a file has its slice of each matrix in turn."""
+        """Returns a weight as one file has it. Of a stacked tensor, a file has its slice of each
+        matrix in turn.
+        """
         world, (rows, *columns) = self._world, weight.shape
         stored = self._any.stored_shape(weight)
         if stored == weight.stored_shape:

@@ -1,4 +1,4 @@
-"""A speculator's folder, whose heads are cut down to its shortlist of tokens if it has one."""
+"""Reads a speculator's folder, and cuts its heads down to any shortlist of tokens that it has."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager

@@ -11,7 +11,7 @@ from forerun.quantization.blocks import Blocks, Rows
 
 @contextmanager
 def reading(checkpoint: Checkpoint, weight: Weight) -> Iterator[RowReader]:
-    """As `checkpoint.reading`, for a weight that may have a `part`."""
+    """Yields a reader as `checkpoint.reading` does, for a weight that may have a `shard`."""
     # Only such a checkpoint gains by knowing the part: it need not open other ranks' files.
     asked = weight if isinstance(checkpoint, Presharded) else weight.whole
     with checkpoint.reading(asked) as read_whole:

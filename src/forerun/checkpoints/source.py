@@ -1,4 +1,4 @@
-"""What the rest of Forerun sees of a model's files, whatever their format."""
+"""Defines what the rest of Forerun sees of a model's files, whatever their format."""
 
 from collections.abc import Callable, Collection
 from contextlib import AbstractContextManager
@@ -9,11 +9,11 @@ from forerun.graph.weights import Weight
 from forerun.quantization.blocks import Rows
 from forerun.settings import ModelConfig
 
-RowReader = Callable[[int, int], Rows]  # Takes a range of a weight's rows.
+RowReader = Callable[[int, int], Rows]  # It takes a range of a weight's rows.
 
 
 class Checkpoint(Protocol):
-    """Configs and tensors go by Hugging Face's names."""
+    """A Checkpoint gives a model's config and tensors, under Hugging Face's names."""
 
     path: Path
     config: ModelConfig
@@ -24,18 +24,18 @@ class Checkpoint(Protocol):
 
     @property
     def files(self) -> list[Path]:
-        """Those that hold the tensors."""
+        """Returns the files that hold the tensors."""
 
     def stored_format(self, weight: Weight) -> str:
-        """Raises unless the checkpoint has this weight, in its shape."""
+        """Returns a weight's stored format, and raises if it is missing or has another shape."""
 
     def check_unused(self, used: Collection[Weight]) -> None:
         """Warns of, or refuses, tensors that the model has no place for."""
 
     def reading(self, weight: Weight) -> AbstractContextManager[RowReader]:
-        """What it has read does not stay in memory once it is closed."""
+        """Opens a reader of a weight's rows. What it has read leaves memory once it is closed."""
 
 
 def fingerprint_of(file: Path) -> tuple[str, int, int]:
-    """Changes when the file does."""
+    """Returns a file's path, size and modification time, which change when the file does."""
     return str(file.resolve()), file.stat().st_size, file.stat().st_mtime_ns

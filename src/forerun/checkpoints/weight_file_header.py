@@ -1,4 +1,4 @@
-"""The header of a file in the weight cache: what the file is made from, and how to check it."""
+"""Defines the header of a weight cache file: what the file is made from, and how to check it."""
 
 import json
 import os
@@ -30,7 +30,7 @@ class WeightFileHeader(NamedTuple):
         return None
 
     def write(self, file: BinaryIO) -> None:
-        """Last, into a file that is otherwise complete."""
+        """Writes the header, which comes last, into a file that is otherwise complete."""
         modified = int(time.time()) // 2 * 2 - 2  # Some file systems keep only even seconds.
         text = json.dumps(self._replace(modified=modified))
         if len(MAGIC) + len(text) >= HEADER_BYTES:

@@ -1,1 +1,1 @@
-"""The `forerun` command."""
+"""Implements the `forerun` command."""

@@ -1,4 +1,4 @@
-"""`generate` with --input and --output."""
+"""Runs `generate` as a batch job, with --input and --output."""
 
 import argparse
 

@@ -1,4 +1,4 @@
-"""This is `generate` with --num-beams."""
+"""Runs `generate` as a beam search, with --num-beams."""
 
 import argparse
 import logging
@@ -33,7 +33,9 @@ def settle_flags(args: argparse.Namespace) -> None:
 
 
 def _decode_plainly(args: argparse.Namespace) -> None:
-    """One beam is ordinary decoding, and as in transformers it is greedy unless asked to sample."""
+    """Turns one beam into plain decoding, which as in transformers is greedy unless asked to
+    sample.
+    """
     args.num_beams = None
     asked = flags.given(args, flags.SAMPLING_FLAGS)
     if not asked.keys() & RANDOM_FLAGS and asked.get("n", 1) == 1:

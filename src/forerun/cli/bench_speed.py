@@ -1,4 +1,4 @@
-"""`bench` without prompts: Forerun's speed, beside its peers' or at several thread counts."""
+"""Runs `bench` without prompts: Forerun's speed beside its peers', or at several thread counts."""
 
 import argparse
 import tempfile

@@ -19,7 +19,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
 
 class Conversation:
-    """Each turn sends the whole history; the prefix cache makes the old part free."""
+    """Holds a chat's turns. Each sends them all; the prefix cache makes the old part free."""
 
     def __init__(self, llm: LLM, params: SamplingParams, args: argparse.Namespace) -> None:
         self._llm, self._params, self._show_drafts = llm, params, args.show_drafts

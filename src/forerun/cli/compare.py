@@ -20,7 +20,7 @@ from forerun.sampling.params import SamplingParams
 from forerun.text.loading import has_tokenizer
 from forerun.text.tokenizer import require_same_tokenizer
 
-# How far logits can move with no fault: from the 16-bit cache, and from 8-bit activations too.
+# Logits can move this far with no fault: from the 16-bit cache, and from 8-bit activations too.
 FLOAT_TOLERANCE, QUANTIZED_TOLERANCE = 0.05, 0.5
 
 

@@ -1,4 +1,4 @@
-"""The flags that commands share: LLM's arguments and SamplingParams' fields."""
+"""Defines the flags that commands share: LLM's arguments and SamplingParams' fields."""
 
 import argparse
 import json
@@ -64,7 +64,7 @@ def json_object_or_level(text: str) -> dict[str, Any]:
     return {"level": int(text)} if text.isdecimal() else json_object(text)
 
 
-# By name: how to parse the value (`bool` for a switch, `list` for a repeated flag), and the help.
+# This maps a flag's name to its parser (`bool` for a switch, `list` for a repeated flag) and help.
 Flags = Mapping[str, tuple[Callable[[str], Any], str]]
 
 MODEL_FLAGS: Flags = {
@@ -168,7 +168,7 @@ def given(args: argparse.Namespace, flags: Flags) -> dict[str, Any]:
 
 
 def speculative_config(args: argparse.Namespace, default: str = "none") -> dict[str, Any]:
-    """`default` is the method if no flag speaks of speculation."""
+    """Returns the flags' `speculative_config`. `default` is the method if no flag speaks of it."""
     if not given(args, SPECULATION_FLAGS):
         return {"method": default}
     config = dict(args.speculative_config or {})

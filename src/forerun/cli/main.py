@@ -78,7 +78,9 @@ def _profiling(path: Path | None) -> Iterator[Recorder | None]:
 
 
 def _follow(command: str, args: argparse.Namespace) -> int:
-    """Under a launcher, the first rank runs the command, and the others hold parts of its model."""
+    """Runs a later rank under a launcher, which holds a part of the model while the first rank runs
+    the command.
+    """
     if command in ("serve", "train-speculator"):  # The first rank needs them to drain or save.
         signal.signal(signal.SIGTERM, signal.SIG_IGN)
     if "tensor_parallel_size" in args and command != "info" and args.tensor_parallel_size != 1:

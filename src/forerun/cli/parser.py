@@ -1,4 +1,4 @@
-"""This parser reads a command's words, also as they are spelt for other engines."""
+"""Parses a command's words, also as they are spelt for other engines."""
 
 import argparse
 import json
@@ -51,7 +51,7 @@ DOTTED_KEY = re.compile(r"(?P<flag>--?[\w-]+)\.(?P<key>[\w-]+)(=(?P<value>.*))?"
 
 
 class Parser(argparse.ArgumentParser):
-    """This is argparse's parser, with other engines' spellings and errors of one line."""
+    """Extends argparse's parser with other engines' spellings and errors of one line."""
 
     def __init__(self, **options: Any) -> None:
         # An abbreviation that works today would break when a later flag begins the same way.

@@ -12,7 +12,7 @@ GREEN, PLAIN = "\x1b[32m", "\x1b[0m"
 
 
 class Reply:
-    """The first sample appears as it comes; any others follow it whole."""
+    """Prints a request's samples: the first as it comes, and any others whole after it."""
 
     def __init__(self, params: SamplingParams, show_drafts: bool | None = False) -> None:
         self._params, self._show_drafts = params, show_drafts
@@ -45,7 +45,7 @@ class Reply:
             print(f"\n--- sample {index + 1} ---\n{self._shown[index]}", flush=True)
 
     def report(self) -> None:
-        """Raises if the request failed."""
+        """Prints any logprobs and the request's figures, or raises if it failed."""
         result = self._last
         assert result is not None
         for output in result.outputs:

@@ -1,4 +1,4 @@
-"""These functions keep control characters from a terminal, which would obey them.
+"""Keeps control characters from a terminal, which would obey them.
 
 A model's text or a file's name could otherwise clear the screen or set the clipboard. Text for a
 pipe or a file is left exact.
@@ -26,7 +26,7 @@ def print_err(text: str) -> None:
 
 
 class LogFormatter(logging.Formatter):
-    """This formats log lines for standard error."""
+    """Formats log lines for standard error, with control characters escaped on a terminal."""
 
     def format(self, record: logging.LogRecord) -> str:
         return escaped(super().format(record), sys.stderr)

@@ -13,7 +13,7 @@ from forerun.engine import Engine, Prompt
 from forerun.errors import PromptTooLongError, check_float, check_int, import_extra
 from forerun.evaluation.prompts import Sample, read_prompts, tokenized
 
-# By name: the default, and the help.
+# This maps the name of each flag that takes a count to its default and its help.
 COUNTS = {
     "max_tokens": (192, "of each continuation"),
     "samples": (8, "the most continuations of a prompt"),

@@ -1,4 +1,4 @@
-"""These flags exist only so that vLLM's command lines run, and --help leaves them out."""
+"""Adds the flags that exist only so that vLLM's command lines run. --help leaves them out."""
 
 import argparse
 from typing import Any
@@ -25,7 +25,7 @@ def _table(command: str) -> Table:
 
 
 def add(parser: Parser, command: str) -> None:
-    """Adds them to a command that runs a model, wherever it has no such flag of its own."""
+    """Adds vLLM's flags to a command that runs a model, wherever it has no such flag of its own."""
     if not parser.has_flag("--tensor-parallel-size"):
         return
     group = parser.add_argument_group()

@@ -1,4 +1,4 @@
-"""Configuration. Its modules are internal; only the names in `__all__` are public."""
+"""Exports the public configuration classes, those in `__all__`. The modules here are internal."""
 
 from forerun.config.devices import AttentionBackendEnum, AttentionConfig, CompilationConfig
 

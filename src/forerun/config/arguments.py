@@ -1,4 +1,4 @@
-"""The arguments that an engine is made from, as users give them."""
+"""Defines the arguments that an engine is made from, as users give them."""
 
 from collections.abc import Mapping
 from dataclasses import KW_ONLY, dataclass, field, fields

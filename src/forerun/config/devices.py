@@ -1,4 +1,4 @@
-"""vLLM's settings for which kernels run each op."""
+"""Reads vLLM's settings for which kernels run each op."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -18,7 +18,7 @@ OP_NAMES = (
     "Elementwise",
 )
 ALL_OPS = frozenset(OP_NAMES)
-# vLLM's keys for how it compiles and captures graphs, which change nothing here.
+# These keys say how vLLM compiles and captures graphs, and change nothing here.
 IGNORED_KEYS = re.compile(
     r"level|mode|backend|cache_dir|splitting_ops|pass_config|dynamic_shapes_config"
     r"|\w*cuda_?graph\w*|compile_\w+|\w*inductor\w*"
@@ -28,7 +28,7 @@ IGNORED_ATTENTION_KEYS = re.compile(r"(flash|flex)_attn_\w+|\w*(flashinfer|trtll
 
 
 def installed_plugins() -> dict[str, Any]:
-    """Their entry points, by name in lower case."""
+    """Returns the entry points of the installed plug-ins, by name in lower case."""
     from importlib.metadata import entry_points
 
     return {point.name.lower(): point for point in entry_points(group=ENTRY_POINT_GROUP)}
@@ -36,7 +36,9 @@ def installed_plugins() -> dict[str, Any]:
 
 class _WithPlugins(EnumType):
     def __getitem__(cls, name: str) -> Any:
-        """A plug-in's name stands for itself."""
+        """Returns the member with this name, in any letter case. A plug-in's name stands for
+        itself.
+        """
         spelled = str(name).upper()
         if spelled in cls.__members__:
             return cls.__members__[spelled]
@@ -48,7 +50,7 @@ class _WithPlugins(EnumType):
 
 
 class AttentionBackendEnum(StrEnum, metaclass=_WithPlugins):
-    """These name the kernels for attention. Each of vLLM's names stands for the nearest one."""
+    """Names the kernels for attention. Each of vLLM's names stands for the nearest one."""
 
     CPU = "cpu"
     EAGER = "eager"
@@ -67,6 +69,8 @@ class AttentionBackendEnum(StrEnum, metaclass=_WithPlugins):
 
 @dataclass
 class AttentionConfig:
+    """Chooses the kernels for attention, as vLLM's class of this name does."""
+
     backend: str | None = None
 
     def __post_init__(self) -> None:
@@ -76,6 +80,8 @@ class AttentionConfig:
 
 @dataclass
 class CompilationConfig:
+    """Chooses the ops that run on tuned kernels, and ignores vLLM's keys for compiling."""
+
     custom_ops: Sequence[str] | str
 
     def __init__(self, custom_ops: Sequence[str] | str = (), **vllm_keys: Any) -> None:

@@ -1,4 +1,4 @@
-"""The engine's settings, checked once."""
+"""Defines the engine's settings, which are checked once."""
 
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -35,7 +35,7 @@ def check_quantization(quantization: object) -> str | None:
 
 @dataclass
 class EngineConfig:
-    """docs/api.md describes the fields. None leaves a choice to the engine."""
+    """Holds the engine's settings, described in docs/api.md. None leaves a choice to the engine."""
 
     dtype: str = "auto"
     quantization: str | None = None
@@ -63,7 +63,7 @@ class EngineConfig:
 
     @classmethod
     def of(cls, **settings: Any) -> "EngineConfig":
-        """A setting that is None takes its default."""
+        """Returns a config of these settings, in which one that is None takes its default."""
         return cls(**{name: value for name, value in settings.items() if value is not None})
 
     @property

@@ -1,4 +1,4 @@
-"""`speculative_config`, checked once. docs/speculation.md describes the keys."""
+"""Checks `speculative_config` once. docs/speculation.md describes the keys."""
 
 import os
 from collections.abc import Mapping
@@ -14,7 +14,7 @@ METHOD_ALIASES = {
     "[ngram]": "ngram",
     "arctic": "mlp_speculator",
 }
-# vLLM's keys that change nothing here.
+# These keys of vLLM's change nothing here.
 IGNORED_KEYS = (
     "draft_tensor_parallel_size",
     "enforce_eager",
@@ -47,7 +47,9 @@ class SpeculativeConfig:
 
     @classmethod
     def of(cls, settings: object) -> "SpeculativeConfig | None":
-        """None if there is to be no speculation. A key that is None takes its default."""
+        """Returns the checked settings, or None if there is to be no speculation. A key that is
+        None takes its default.
+        """
         if settings is None:
             return None
         if not isinstance(settings, Mapping):

@@ -18,7 +18,7 @@ Call = tuple[tuple[Any, ...], dict[str, Any]]  # the positional arguments, and t
 
 @dataclass(frozen=True)
 class Argument:
-    """This says which values of an argument ask for nothing more than Forerun does."""
+    """Says which values of an argument ask for nothing more than Forerun does."""
 
     kind: type  # A flag's text is read as this type.
     neutral: tuple[object, ...] | None = None  # These values are harmless; without it, all are.

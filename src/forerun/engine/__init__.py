@@ -1,4 +1,4 @@
-"""The engine's front door. Code outside this package imports only these names."""
+"""Exports the engine's interface. Code outside this package imports only these names."""
 
 from forerun.engine.asynchronous import AsyncClient, OutputStream
 from forerun.engine.beam_search import search_beams

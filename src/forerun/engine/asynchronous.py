@@ -1,4 +1,4 @@
-"""The engine's client for asyncio: a thread of its own steps it, and wakes those who wait."""
+"""Defines the engine's client for asyncio, whose thread steps it and wakes those who wait."""
 
 import asyncio
 import logging
@@ -16,7 +16,7 @@ from forerun.errors import EngineError
 
 
 class OutputStream:
-    """The updates of one caller's requests, as an asynchronous iterator."""
+    """Yields the updates of one caller's requests, as an asynchronous iterator."""
 
     def __init__(self, requests: Sequence[Request], mutex: threading.Lock) -> None:
         self.mailbox, self._mutex = Mailbox(requests), mutex
@@ -46,12 +46,12 @@ def _wake(streams: Iterable[OutputStream]) -> None:
 
 
 class AsyncClient:
-    """Only its thread steps the engine, since a call from the event loop would wait for a step."""
+    """Steps the engine on a thread of its own, so that the event loop never waits for a step."""
 
     def __init__(
         self, engine: Engine, on_finish: Callable[[Request], None] = lambda _: None
     ) -> None:
-        """`on_finish` is called on the engine's thread, for each request that has ended."""
+        """Starts the engine's thread, which calls `on_finish` for each request that has ended."""
         self.engine, self._on_finish = engine, on_finish
         self.failure: str | None = None  # of the last step
         self._streams: dict[Request, OutputStream] = {}
@@ -71,7 +71,7 @@ class AsyncClient:
         return stream
 
     def abort(self, requests: Iterable[Request]) -> None:
-        """Ends those that are unfinished. Their last updates have the reason "abort"."""
+        """Ends the requests that are unfinished. Their last updates have the reason "abort"."""
         self.engine.abort(requests)
         self._has_orders.set()
 

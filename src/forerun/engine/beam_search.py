@@ -1,4 +1,4 @@
-"""Beam search, as one-token requests to the engine. Beams share pages through its cache."""
+"""Runs beam search as one-token requests to the engine. Beams share pages through its cache."""
 
 from dataclasses import dataclass, replace
 
@@ -37,7 +37,7 @@ class _Search:
         return SamplingParams(temperature=0, max_tokens=1, logprobs=count, detokenize=False)
 
     def extend(self, results: list[RequestOutput]) -> None:
-        """`results` has each beam's most likely next tokens."""
+        """Extends the beams by their likeliest next tokens, in `results`, and keeps the best."""
         candidates = []
         for beam, result in zip(self.beams, results, strict=True):
             output = result.outputs[0]
@@ -65,7 +65,10 @@ class _Search:
         return sorted(beams, key=self._ranking, reverse=True)[: self._params.beam_width]
 
     def _can_improve(self) -> bool:
-        """A logprob only falls, so a beam's score is bounded by that at its extreme lengths."""
+        """Says whether a running beam can still beat an ended one.
+
+        A logprob only falls, so a beam's score is bounded by that at its extreme lengths.
+        """
         if not self.beams or len(self._ended) < self._params.beam_width:
             return bool(self.beams)
         leader = self.beams[0]
@@ -83,7 +86,8 @@ def search_beams(
     engine, inputs, caller = client.engine, client.engine.inputs, object()
     params = replace(params)  # Checks fields that were set after it was made.
     searches = [_Search(prompt, params, inputs) for prompt in prompts]
-    # As many at a time as fill a batch: the tails of more would push each other out of the cache.
+    # Only one batch of searches runs at once: the tails of more would push each other out of the
+    # cache.
     together = max(1, engine.config.max_num_seqs // params.beam_width)
     for first in trange(0, len(searches), together, desc="Searching", disable=not progress):
         while active := [

@@ -1,4 +1,4 @@
-"""The engine's client for ordinary code: whichever thread waits for an answer does the stepping."""
+"""Defines the engine's blocking client, in which whichever thread waits does the stepping."""
 
 from collections.abc import Callable, Generator, Sequence
 from contextlib import closing
@@ -13,7 +13,7 @@ from forerun.outputs import RequestOutput
 
 
 class BlockingClient:
-    """Any thread may call it. A step advances the requests of all callers."""
+    """Runs requests for any thread that calls it. A step advances the requests of all callers."""
 
     def __init__(self, engine: Engine) -> None:
         self.engine, self.lock = engine, EngineLock()

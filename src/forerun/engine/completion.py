@@ -1,4 +1,4 @@
-"""One sample's output. Every token goes through `commit`, the only place that stops a sample."""
+"""Builds one sample's output. Every token goes through `commit`, which alone stops a sample."""
 
 from collections.abc import Collection
 
@@ -14,6 +14,8 @@ from forerun.text.stops import Stop, StopMatcher
 
 
 class Completion:
+    """Holds one sample's tokens, text and logprobs, and decides when it ends."""
+
     def __init__(
         self,
         index: int,
@@ -49,6 +51,7 @@ class Completion:
         drafted: bool = False,
         hidden_state: NDArray[np.float32] | None = None,
     ) -> None:
+        """Appends a token, and ends the sample if a stop condition is met."""
         if hidden_state is not None:
             self._hidden_states.append(hidden_state)
         text_begin = len(self._text)

@@ -17,6 +17,8 @@ from forerun.text.spelling import Speller
 
 
 class TokenCommitter:
+    """Picks tokens from a step's results, and adds them to their sequences."""
+
     def __init__(self, speller: Speller, counts: Counter[str]) -> None:
         self._speller, self._counts = speller, counts
 

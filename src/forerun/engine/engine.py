@@ -1,4 +1,4 @@
-"""The loop: schedule, draft, run one step, pick tokens, commit them."""
+"""Defines the engine's loop: schedule, draft, run one step, pick tokens, commit them."""
 
 import time
 from collections import Counter, deque
@@ -69,7 +69,7 @@ class Engine:
 
     @property
     def backends(self) -> list[Backend]:
-        """The model's backend, and those of any models that draft for it."""
+        """Returns the model's backend, and those of any models that draft for it."""
         return [self.runner.backend, *(self._speculation.backends if self._speculation else ())]
 
     @property

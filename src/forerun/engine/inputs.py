@@ -20,7 +20,7 @@ from forerun.text.detokenizer import Detokenizer
 from forerun.text.tokenizer import Tokenizer
 
 TOKEN_LISTS = ("stop_token_ids", "allowed_token_ids", "logit_bias")
-# generation_config.json's names for the fields of SamplingParams that it may set.
+# This maps generation_config.json's keys to the fields of SamplingParams that they set.
 GENERATION_DEFAULTS = {
     "temperature": "temperature",
     "top_p": "top_p",
@@ -43,14 +43,14 @@ def _defaults(generation: Mapping[str, Any]) -> dict[str, Any]:
 
 
 class CheckedParams(NamedTuple):
-    """Sampling parameters that fit the model. Any number of requests can share them."""
+    """Holds sampling parameters that fit the model. Any number of requests can share them."""
 
     params: SamplingParams
     sampler: Sampler
 
 
 class InputProcessor:
-    """Any thread may call it, and its work holds up no step."""
+    """Turns prompts and parameters into requests, on any thread and without holding up a step."""
 
     def __init__(self, runner: Runner, tokenizer: Tokenizer, counts_drafts: bool) -> None:
         model, config = runner.model, runner.config

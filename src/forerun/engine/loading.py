@@ -26,7 +26,10 @@ from forerun.text.tokenizer import Tokenizer
 
 
 def load_engine(args: EngineArgs) -> Engine:
-    """Reads the small files first, so that a fault in one shows before the weights are packed."""
+    """Loads the model and the tokenizer, and returns an engine for them.
+
+    The small files are read first, so that a fault in one shows before the weights are packed.
+    """
     config, speculative = engine_config(args), SpeculativeConfig.of(args.speculative_config)
     access = HubAccess.of(config)
     leader_files: list[Any] = []
@@ -55,7 +58,10 @@ def load_engine(args: EngineArgs) -> Engine:
 
 
 def _start(config: EngineConfig, read_files: Callable[[bool], tuple[Model, int]]) -> Runner:
-    """`read_files` gives the model, and the bytes of any that drafts for it."""
+    """Starts the runner, on one rank or several.
+
+    `read_files` gives the model, and the bytes of any that drafts for it.
+    """
     if config.tensor_parallel_size > 1 and launched()[0] > 1:
         from forerun.parallel.ranks import Member
 

@@ -13,7 +13,7 @@ Result = TypeVar("Result")
 
 
 class EngineLock:
-    """A lock. While the main thread holds it, Ctrl-C waits, and is delivered on release."""
+    """Locks the engine. While the main thread holds it, Ctrl-C is put off until the release."""
 
     def __init__(self) -> None:
         self._lock = threading.RLock()

@@ -29,7 +29,7 @@ def joined(earlier: RequestOutput, later: RequestOutput) -> RequestOutput:
 
 
 class Mailbox:
-    """The unread updates of one caller. It keeps one for each request, however slow the reader."""
+    """Holds a caller's unread updates, joined into one for each request however slow the reader."""
 
     def __init__(self, requests: Collection[Request]) -> None:
         self._unread: dict[Request, RequestOutput] = {}

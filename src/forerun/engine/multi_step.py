@@ -5,13 +5,13 @@ from collections.abc import Collection
 from forerun.backends.step import Lookup, MultiStep
 from forerun.engine.sequence import Sequence
 
-# A stream's pieces and a newcomer both wait for the step to end.
+# This bounds a multi-step, since a stream's pieces and a new request both wait for its end.
 MOST_TOKENS = 32
 FREE_ROWS = 16  # The matrix units take as long for one row as for these.
 
 
 def is_plain_decoding(sequence: Sequence) -> bool:
-    """Says whether all that it needs next is the argmax after its newest token."""
+    """Says whether all that a sequence needs next is the argmax after its newest token."""
     return (
         not sequence.outputs
         and bool(sequence.completion.token_ids)
@@ -20,7 +20,9 @@ def is_plain_decoding(sequence: Sequence) -> bool:
 
 
 def reserve(sequences: Collection[Sequence], lookup: Lookup | None, max_rows: int) -> MultiStep:
-    """Takes only free pages, so that a multi-step preempts nothing."""
+    """Reserves the pages for a multi-step and returns it. It takes only free pages, so it preempts
+    nothing.
+    """
     limits = []
     for sequence in sequences:
         completion, cached = sequence.completion, sequence.memory.num_cached

@@ -1,4 +1,4 @@
-"""A request: a prompt that has passed its checks, and a completion for each of its samples."""
+"""Defines a request: a prompt that has passed its checks, and a completion for each sample."""
 
 import time
 from collections.abc import Hashable, Iterable
@@ -12,6 +12,8 @@ from forerun.sampling.sampler import Sampler
 
 
 class Prompt(NamedTuple):
+    """Holds a prompt's tokens, and its text if that is known."""
+
     text: str | None
     tokens: list[int]
     salt: str | None = None  # Only prompts with the same one share caches.
@@ -19,6 +21,8 @@ class Prompt(NamedTuple):
 
 @dataclass(eq=False)
 class Request:
+    """Holds a checked prompt, its sampling parameters, and a completion for each sample."""
+
     id: str
     prompt: Prompt
     params: SamplingParams
@@ -55,7 +59,7 @@ class Request:
 
 
 class Update(NamedTuple):
-    """What is new for a request. Of a streamed one, it has only the samples that advanced."""
+    """Holds what is new for a request. Of a streamed one, it has only the samples that advanced."""
 
     request: Request
     output: RequestOutput

@@ -16,11 +16,15 @@ SHORT_ANSWER = 32  # tokens
 
 
 class Batch(NamedTuple):
+    """A Batch is the scheduler's choice of rows, and of pages to copy, for one step."""
+
     rows: dict[Sequence, int]  # how many of each sequence's uncached tokens to run
     page_copies: list[PageCopy]
 
 
 class Scheduler:
+    """Admits and preempts sequences, and shares each step's rows among those that run."""
+
     def __init__(self, max_sequences: int, max_rows: int) -> None:
         self._slots, self._max_rows = min(max_sequences, max_rows), max_rows
         self.waiting = WaitingQueue()

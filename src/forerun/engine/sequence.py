@@ -1,4 +1,4 @@
-"""A sequence: one sample of a request, as the scheduler and the engine work on it."""
+"""Defines a sequence: one sample of a request, as the scheduler and the engine work on it."""
 
 from array import array
 

@@ -10,6 +10,8 @@ from forerun.speculation.protocol import Context, Verdict
 
 
 class Speculation:
+    """Gets drafts for the decoding sequences, and tells the drafter how they fared."""
+
     def __init__(
         self,
         drafter: Drafter,
@@ -18,7 +20,9 @@ class Speculation:
         lookup: Lookup | None,
         backends: Collection[Backend],
     ) -> None:
-        """With `lookup`, a multi-step drafts in the drafter's place. `backends` run its models."""
+        """Takes the drafter, and the `backends` that run its models. With `lookup`, a multi-step
+        drafts in the drafter's place.
+        """
         self.drafter, self._vocabulary = drafter, vocabulary
         self.needs_hidden_states, self.lookup, self.backends = needs_hidden_states, lookup, backends
         # A proposer gets a copy of the tokens, so that it cannot touch the real ones.

@@ -1,4 +1,4 @@
-"""The sequences that wait for a place in the batch, in one line for each caller."""
+"""Queues the sequences that wait for a place in the batch, in one line for each caller."""
 
 from collections import deque
 from collections.abc import Hashable, Iterable

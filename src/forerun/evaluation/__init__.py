@@ -1,1 +1,1 @@
-"""Measuring speed, and comparing answers with those of transformers."""
+"""Measures speed, and compares answers with those of transformers."""

@@ -1,4 +1,4 @@
-"""The benchmarks' charts."""
+"""Draws the benchmarks' charts."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -10,7 +10,7 @@ KINDS = ("png", "svg", "pdf")
 
 
 def check_target(path: Path) -> None:
-    """Raises now what would otherwise be raised after a long measurement."""
+    """Raises if no chart can be drawn to `path`, so that this shows before a long measurement."""
     if path.suffix[1:].lower() not in KINDS:
         raise ValueError(f"a chart's name must end in one of .{', .'.join(KINDS)}, got {path}")
     import_extra("matplotlib.figure", "plot")
@@ -19,7 +19,7 @@ def check_target(path: Path) -> None:
 def draw_ratios(
     path: Path, title: str, label: str, bars: Mapping[str, tuple[float, float, float]]
 ) -> None:
-    """A bar is (its value, least, most)."""
+    """Draws a bar chart of ratios to `path`. A bar is (its value, least, most)."""
     figure = import_extra("matplotlib.figure", "plot").Figure(
         figsize=(7.5, 1.2 + 0.3 * len(bars)), layout="constrained"
     )

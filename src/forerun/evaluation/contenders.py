@@ -1,4 +1,4 @@
-"""Forerun and its peers, behind one interface for the benchmark. Times are in seconds."""
+"""Puts Forerun and its peers behind one interface for the benchmark. Times are in seconds."""
 
 import time
 from collections.abc import Sequence
@@ -21,22 +21,28 @@ ATTENTION_SETTINGS = {"flash attention on": True, "flash attention off": False}
 
 
 class Contender(Protocol):
+    """A Contender is an engine whose prefill and decoding the benchmark times."""
+
     description: str
     has_our_formats: bool  # and so the same limits
-    # Python that loads the model in a new process, and then gives a token for `PROMPT`.
+    # This is Python code that loads the model in a new process, and gives a token for `PROMPT`.
     start_script: str | None
 
     def prefill(self, tokens: list[int]) -> float: ...
 
     def decode(self, prompts: Sequence[list[int]], steps: int) -> float:
-        """Greedily, all at once. Reading the prompts is not timed, and need not be done twice."""
+        """Returns the time of `steps` greedy steps on all the prompts at once. Reading the prompts
+        is not timed, and need not be done twice.
+        """
 
 
 class Forerun:
+    """Times Forerun through its Python API."""
+
     has_our_formats = True
 
     def __init__(self, llm: LLM, arguments: dict[str, Any]) -> None:
-        """`arguments` are those that `llm` was made with."""
+        """Wraps a loaded `llm`. `arguments` are those that it was made with."""
         self._llm, label = llm, engine_of(llm).runner.platform.label
         self.description = f"{label}, through the Python API, text included"
         self.python_share: float | None = None  # of the last decoding, on the cpu backend
@@ -49,7 +55,7 @@ class Forerun:
         )
 
     def prefill(self, tokens: list[int]) -> float:
-        """`tokens` must be new to the prefix cache."""
+        """Returns the time to the first token. `tokens` must be new to the prefix cache."""
         params = SamplingParams(temperature=0, max_tokens=1)
         result = self._llm.generate({"prompt_token_ids": tokens}, params, use_tqdm=False)[0]
         return result.metrics.first_token_latency
@@ -79,6 +85,8 @@ class Forerun:
 
 
 class LlamaCppPeer:
+    """Times llama.cpp in one attention setting."""
+
     has_our_formats = True
 
     @classmethod
@@ -140,6 +148,8 @@ class LlamaCppPeer:
 
 
 class TransformersPeer:
+    """Times transformers on the same weights and device."""
+
     def __init__(self, llm: LLM) -> None:
         runner = engine_of(llm).runner
         self._device, dtype = runner.platform.device or "cpu", "float32"

@@ -1,4 +1,4 @@
-"""What speculation gains over plain decoding, on the same prompts in the same run."""
+"""Measures what speculation gains over plain decoding, on the same prompts in the same run."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -17,7 +17,9 @@ TOTAL = "all"
 
 
 class _Pair(NamedTuple):
-    """One prompt, decoded both ways. The first token is the prefill's, and does not count."""
+    """Holds the figures of one prompt, decoded both ways. The first token is the prefill's, and
+    does not count.
+    """
 
     tokens: int
     drafted: int
@@ -28,6 +30,8 @@ class _Pair(NamedTuple):
 
 
 class Gain(NamedTuple):
+    """Sums up what speculation gained on a set of prompts."""
+
     prompts: int
     tokens_per_step: float
     acceptance: float

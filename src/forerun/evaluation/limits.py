@@ -1,4 +1,4 @@
-"""What the hardware can do at best, and the least that a step asks of it."""
+"""Finds what the hardware can do at best, and the least that a step asks of it."""
 
 import time
 from collections.abc import Callable
@@ -17,12 +17,16 @@ PIECES_PER_THREAD = 200  # of arithmetic: about 40 ms
 
 
 class Limits(NamedTuple):
+    """Holds the hardware's best read bandwidth and rate of arithmetic."""
+
     bytes_per_second: float
     multiply_adds_per_second: float  # in the arithmetic that the model's weights use
 
     @classmethod
     def measure(cls, runner: Runner) -> "Limits":
-        """With the model's threads. Reads its own weights in several ways, and keeps the best."""
+        """Measures the limits with the model's threads. It reads the model's weights in several
+        ways, and keeps the best.
+        """
         if runner.platform.device and (
             runner.platform.backend != "cpu" or not runner.platform.is_on_host
         ):
@@ -47,7 +51,7 @@ class Limits(NamedTuple):
 
     @classmethod
     def _of_device(cls, device: str) -> "Limits":
-        """The best of PyTorch's sum and copy, and its product of matrices."""
+        """Measures a device by the better of PyTorch's sum and copy, and by its matrix product."""
         import torch
 
         is_gpu = device != "cpu"
@@ -68,13 +72,15 @@ class Limits(NamedTuple):
 
 
 class Demand(NamedTuple):
+    """Holds the least bytes and multiply-adds that a step needs."""
+
     bytes: float
     multiply_adds: float
 
     @classmethod
     def of(cls, runner: Runner, rows: int, outputs: int, cached: float = 0) -> "Demand":
-        """One pass over the matrices, and over `cached` positions for each output. Attention's
-        arithmetic is left out, so a share of the arithmetic limit errs low.
+        """Returns the demand of one pass over the matrices, and over `cached` positions for each
+        output. Attention's arithmetic is left out, so a share of the arithmetic limit errs low.
         """
         graph, extents = select_early(runner.model.graph), runner.model.layout.extents
         products = [op for op in graph.ops if isinstance(op, Linear)]
@@ -88,7 +94,7 @@ class Demand(NamedTuple):
         )
 
     def shares(self, limits: Limits, seconds: float) -> tuple[float, float]:
-        """Of the read bandwidth, and of the arithmetic limit."""
+        """Returns the shares of the read bandwidth and of the arithmetic limit that were used."""
         return (
             self.bytes / seconds / limits.bytes_per_second,
             self.multiply_adds / seconds / limits.multiply_adds_per_second,

@@ -1,4 +1,4 @@
-"""llama.cpp, through its C interface, as a peer to measure and test against."""
+"""Runs llama.cpp through its C interface, as a peer to measure and test against."""
 
 import ctypes
 import sys
@@ -33,7 +33,7 @@ def library() -> Any:
 
 
 def exported(llm: LLM, path: Path) -> Path:
-    """A GGUF file of the weights that `llm` runs."""
+    """Writes the weights that `llm` runs to a GGUF file, and returns its path."""
     from forerun.export.gguf_file import write_gguf
     from forerun.export.vocabulary import tokenizer_metadata
 
@@ -45,7 +45,7 @@ def exported(llm: LLM, path: Path) -> Path:
 
 
 def quantize(source: Path, target: Path, kind: str) -> Path:
-    """With llama.cpp's quantizer. `kind` is a name such as Q4_K_M."""
+    """Quantizes a GGUF file with llama.cpp's quantizer. `kind` is a name such as Q4_K_M."""
     api = library()
     params = api.llama_model_quantize_default_params()
     params.ftype = getattr(api, f"LLAMA_FTYPE_MOSTLY_{kind}")
@@ -63,7 +63,7 @@ class Handle:
 
 
 class LlamaCpp:
-    """This is a context with the library's default settings, as its own benchmark has them."""
+    """Holds a llama.cpp context with the library's default settings, as its own benchmark does."""
 
     @staticmethod
     def load(path: Path) -> Handle:
@@ -81,7 +81,7 @@ class LlamaCpp:
         sequences: int = 1,
         flash_attention: bool = True,
     ) -> None:
-        """`context` is the room for each sequence."""
+        """Makes a context that has room for `context` tokens in each sequence."""
         self._api = api = library()
         params = api.llama_context_default_params()
         params.n_ctx, params.n_seq_max = (context + -context % 256) * sequences, sequences
@@ -109,7 +109,10 @@ class LlamaCpp:
         self._api.llama_memory_seq_rm(memory, -1, from_position, -1)
 
     def run(self, rows: Sequence[tuple[int, int, int, bool]]) -> NDArray[np.float32]:
-        """A row is (token, position, sequence, whether its logits are wanted). Returns those."""
+        """Runs a batch, and returns the logits that are wanted.
+
+        A row is (token, position, sequence, whether its logits are wanted).
+        """
         batch = self._batch
         batch.n_tokens = len(rows)
         for index, (token, position, sequence, is_wanted) in enumerate(rows):
@@ -123,7 +126,7 @@ class LlamaCpp:
         return np.ctypeslib.as_array(self._api.llama_get_logits(self._context), shape)
 
     def logits(self, tokens: list[int], first: int) -> Iterator[NDArray[np.float32]]:
-        """Of one new sequence's positions from `first` on, in pieces."""
+        """Yields, in pieces, the logits of one new sequence's positions from `first` on."""
         self.forget()
         rows = [(token, position, 0, position >= first) for position, token in enumerate(tokens)]
         for begin in range(0, len(rows), BATCH_ROWS):

@@ -1,4 +1,4 @@
-"""The prompts that measurements and training run on."""
+"""Reads the prompts that measurements and training run on."""
 
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -8,6 +8,8 @@ from forerun.rows import read_rows
 
 
 class Sample(NamedTuple):
+    """Holds one prompt of a file, and the category under which it is reported."""
+
     prompt: str | list[dict[str, Any]]  # plain text, or a conversation
     category: str = "all"
 

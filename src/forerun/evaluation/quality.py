@@ -1,4 +1,4 @@
-"""What quantization costs on a text: perplexity, KL divergence and top-token agreement."""
+"""Measures what quantization costs on a text: perplexity, KL divergence, top-token agreement."""
 
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -16,11 +16,13 @@ from forerun.text.tokenizer import Tokenizer
 WINDOW = 512
 ROWS_AT_ONCE = 64  # of logits, which are large
 
-# Gives, in pieces, the logits of a window's positions from the one that it is told.
+# A scorer yields, in pieces, the logits of a window's positions from a given one on.
 Scorer = Callable[[list[int], int], Iterator[NDArray[np.float32]]]
 
 
 class Quality(NamedTuple):
+    """Holds how closely a model follows its reference on a text."""
+
     positions: int
     perplexity: float
     reference_perplexity: float
@@ -30,7 +32,7 @@ class Quality(NamedTuple):
 
 
 def text_windows(tokenizer: Tokenizer, text: str, limit: int, size: int) -> list[list[int]]:
-    """As llama-perplexity cuts them: whole windows, each with any BOS for its first token."""
+    """Cuts a text as llama-perplexity does: into whole windows, each beginning with any BOS."""
     tokens, bare = tokenizer.encode(text[: 32 * limit])[:limit], tokenizer.encode("a", False)
     lead = [token for token in tokenizer.encode("a")[:1] if token != bare[0]]
     size = min(size, len(tokens))

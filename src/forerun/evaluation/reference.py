@@ -14,6 +14,8 @@ from forerun.runner.runner import Runner
 
 
 class Divergence(NamedTuple):
+    """Describes the first token at which an output differs from the reference's."""
+
     position: int  # in the output
     expected: int
     found: int
@@ -29,7 +31,7 @@ def import_transformers() -> Any:
 
 
 def _config_of(model: Model, transformers: Any) -> Any:
-    """For a model that transformers cannot load from its files."""
+    """Builds transformers' config for a model that it cannot load from its files."""
     values = {key: value for key, value in model.config.values.items() if value is not None}
     kind = {"gemma3": "gemma3_text"}.get(model.family.model_type, model.family.model_type)
     unwanted = ("model_type", "text_config", "vision_config", "architectures", "eos_token_id")
@@ -42,8 +44,8 @@ def _config_of(model: Model, transformers: Any) -> Any:
 
 class Reference:
     def __init__(self, runner: Runner, dtype: str = "float32", device: str = "cpu") -> None:
-        """Where Forerun has rounded a weight, the reference gets the rounded one. What is left of
-        a difference is then the engine's doing, and not the cost of quantization.
+        """Loads the model into transformers, with each weight rounded as Forerun has rounded it.
+        What is left of a difference is then the engine's doing, and not the cost of quantization.
         """
         transformers = import_transformers()
         import torch
@@ -92,7 +94,10 @@ class Reference:
         return rows
 
     def first_divergence(self, prompt: list[int], ours: list[int]) -> Divergence | None:
-        """Up to the first difference, one pass over our tokens is the reference's greedy run."""
+        """Returns where our tokens first differ from the reference's greedy ones, if they do.
+
+        Up to the first difference, one pass over our tokens is the reference's greedy run.
+        """
         rows = self.logits(prompt + ours[:-1])[len(prompt) - 1 :]
         for index, (logits, found) in enumerate(zip(rows, ours, strict=True)):
             expected = int(logits.argmax())

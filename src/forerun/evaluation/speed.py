@@ -20,6 +20,8 @@ REST_SECONDS = 0.05  # for the last engine's threads to stop spinning
 
 
 class Spread(NamedTuple):
+    """Holds the median and the range of a measurement over its rounds."""
+
     median: float
     least: float
     most: float
@@ -30,6 +32,8 @@ class Spread(NamedTuple):
 
 
 class Work(NamedTuple):
+    """Describes one workload of the benchmark."""
+
     sequences: int
     prompt_tokens: int
     steps: int  # of decoding; with none, the prompt is what is timed
@@ -64,7 +68,9 @@ def measure(
     rounds: int,
     with_start: bool,
 ) -> Figures:
-    """The first contender is what the others' `ratio` is taken against, round by round."""
+    """Times each contender on each workload. The others' `ratio` is taken against the first
+    contender, round by round.
+    """
     for work in works.values():
         if (needed := work.prompt_tokens + work.steps + 2) > runner.max_model_len:
             raise ValueError(f"{work.label} needs a max_model_len of {needed}")
@@ -100,7 +106,7 @@ def measure(
 
     for key, work in works.items():
         prompts = prompts_for(work)
-        for name in names:  # Not counted: this builds plans, maps pages and reads the prompts.
+        for name in names:  # This untimed run builds plans, maps pages and reads the prompts.
             _time(contenders[name], work, prompts)
         for number in tqdm(range(rounds), work.label, unit="round", delay=1, leave=False):
             race(key, work, names[:: (-1) ** number], prompts if work.steps else prompts_for(work))
@@ -131,7 +137,7 @@ def fastest_settings(figures: Figures, settings: Collection[str]) -> dict[str, s
 
 
 def _time(contender: Contender, work: Work, prompts: list[list[int]]) -> float:
-    """The seconds of one step, or of the whole prompt."""
+    """Returns the seconds of one decoding step, or of the whole prompt."""
     if work.steps:
         return contender.decode(prompts, work.steps) / work.steps
     return contender.prefill(prompts[0])

@@ -1,4 +1,4 @@
-"""Time to the first token, and peak memory, of a new process."""
+"""Measures a new process's time to the first token, and its peak memory."""
 
 import subprocess
 import sys
@@ -18,7 +18,9 @@ os._exit(0)
 
 
 def start(script: str, environment: Mapping[str, str] | None = None) -> tuple[float, int]:
-    """Seconds until `script` has run, and bytes. It gets a `PROMPT` of five tokens."""
+    """Runs `script` in a new process, and returns the seconds that it took and its peak bytes. The
+    script gets a `PROMPT` of five tokens.
+    """
     program, began = f"PROMPT = [11, 22, 33, 44, 55]\n{script}\n{REPORT}", time.time()
     run = subprocess.run([sys.executable, "-c", program], capture_output=True, env=environment)
     if run.returncode:

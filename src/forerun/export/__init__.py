@@ -1,1 +1,1 @@
-"""Writing models as GGUF files."""
+"""Writes models as GGUF files."""

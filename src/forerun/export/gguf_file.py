@@ -47,7 +47,7 @@ class _Tensor:
 def write_gguf(
     model: Model, format_name: str, extra: Mapping[str, Any], path: Path, threads: int
 ) -> None:
-    """`extra` is further metadata, such as the tokenizer's."""
+    """Writes a model to `path`. `extra` is further metadata, such as the tokenizer's."""
     description = describe(model)
     architecture = naming.ARCHITECTURES[description.architecture]
     tensors = _tensors(model, format_name)

@@ -1,4 +1,4 @@
-"""A model's config as GGUF's metadata."""
+"""Translates a model's config into GGUF's metadata."""
 
 import math
 from typing import Any, NamedTuple
@@ -23,13 +23,15 @@ PART_NAMES = {RopeCosSin: "RoPE", Attend: "Attention", StoreKv: "Attention"}
 
 
 class Description(NamedTuple):
+    """Holds all that a GGUF file says of a model, beside its weights and tokenizer."""
+
     architecture: str
     metadata: dict[str, Any]
     divisors: dict[str, list[float]]  # of the rotary frequencies, by tensor
 
 
 def describe(model: Model) -> Description:
-    """Raises if a reader of the result would run another model."""
+    """Returns a model's GGUF description, and raises if a reader of it would run another model."""
     config, caches = model.config, model.graph.caches
     layers, (_, kv_heads, head_dim, _) = len(caches), caches[0]
     name, architecture = next(

@@ -1,4 +1,4 @@
-"""A tokenizer as GGUF's metadata."""
+"""Translates a tokenizer into GGUF's metadata."""
 
 import json
 import logging
@@ -45,7 +45,9 @@ def tokenizer_metadata(tokenizer: Tokenizer, source: Path, model: Model) -> dict
 
 
 def _name(name: str, tokenizer: Tokenizer, tokens: list[str]) -> str:
-    """Readers drop the whitespace after special tokens if, and only if, a model has Phi-3's name.
+    """Returns the model's name for the file, with Phi-3 in it only if the tokenizer needs that.
+
+    Readers drop the whitespace after special tokens if, and only if, a model has Phi-3's name.
     llama.cpp then also looks for some of its tokens, and fails if one is missing.
     """
     added = tokenizer.backend.get_added_tokens_decoder().values()
@@ -154,7 +156,9 @@ def _splitting_of(backend: tokenizers.Tokenizer, prefers_whole_words: bool) -> s
 
 
 def _describe_pieces(vocabulary: Vocabulary, unknown: str | None, source: Path) -> None:
-    """Scores are SentencePiece's own where the folder has them, and else follow the merges."""
+    """Fills in the scores and kinds of SentencePiece's tokens. The scores are its own where the
+    folder has them, and else follow the merges.
+    """
     if (source / MODEL_FILE).is_file():
         pieces, _ = read_model(source / MODEL_FILE)
         scores = dict(zip(pieces.tokens, pieces.scores, strict=True))

@@ -1,1 +1,1 @@
-"""From a graph of plain ops to a verified plan of tasks and events."""
+"""Turns a graph of plain ops into a verified plan of tasks and events."""

@@ -1,10 +1,10 @@
-"""The caches that a graph keeps from step to step."""
+"""Describes the caches that a graph keeps from step to step."""
 
 from typing import NamedTuple
 
 
 class KvCache(NamedTuple):
-    """One layer's keys and values, which are kept in pages as float16."""
+    """A KvCache describes one layer's keys and values, which are kept in pages as float16."""
 
     layer: int
     heads: int
@@ -13,12 +13,12 @@ class KvCache(NamedTuple):
 
     @property
     def position_bytes(self) -> int:
-        """The memory that one token takes. A head is padded to whole vectors."""
+        """Returns the bytes that one token takes. A head is padded to whole vectors."""
         return self.heads * 2 * (self.head_dim + -self.head_dim % 16) * 2
 
 
 class CacheGroup(NamedTuple):
-    """Caches that need a position for equally long, and so share one pool and one page table."""
+    """Groups caches that need a position equally long, and so share a pool and a page table."""
 
     window: int
     caches: tuple[KvCache, ...]

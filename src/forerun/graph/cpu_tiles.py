@@ -1,4 +1,4 @@
-"""How a plan for the CPU's threads is cut into tasks."""
+"""Cuts a plan's instructions into tasks for the CPU's threads."""
 
 from collections.abc import Mapping
 from itertools import pairwise
@@ -21,6 +21,8 @@ def _share_out(total: int, parts: int, unit: int = 1) -> list[Range]:
 
 
 class CpuTiler:
+    """Chooses tiles that keep all workers busy, and each stream of weights long."""
+
     def __init__(
         self,
         lowered: LoweredGraph,

@@ -1,4 +1,4 @@
-"""The passes that turn plain ops into the larger ones that a plan runs. None changes a bit."""
+"""Defines the passes that merge plain ops into the larger ones of a plan. None changes a bit."""
 
 from collections import Counter
 from collections.abc import Mapping

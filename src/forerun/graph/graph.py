@@ -1,4 +1,4 @@
-"""A model as a graph of ops, with named inputs and outputs."""
+"""Represents a model as a graph of ops, with named inputs and outputs."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ class Graph:
 
     @cached_property
     def ops(self) -> list[Op]:
-        """Every op, after its inputs. The walk is a loop, as models outgrow Python's stack."""
+        """Returns every op, after its inputs. It loops, as models outgrow Python's stack."""
         ordered: dict[Op, None] = {}
         stack = list(self.outputs.values())
         while stack:
@@ -40,7 +40,7 @@ class Graph:
 
     @cached_property
     def weights(self) -> list[Weight]:
-        """The weights in the order of their last use, in which a step streams them."""
+        """Returns the weights in the order of their last use, in which a step streams them."""
         backwards = (weight for op in reversed(self.ops) for weight in reversed(op.weights()))
         return list(dict.fromkeys(backwards))[::-1]
 
@@ -50,7 +50,7 @@ class Graph:
 
     @cached_property
     def cache_groups(self) -> list[CacheGroup]:
-        """The caches by rising window, after any that have none."""
+        """Returns the caches by rising window, after any that have none."""
         return [
             CacheGroup(window, tuple(cache for cache in self.caches if cache.window == window))
             for window in sorted({cache.window for cache in self.caches})
@@ -61,7 +61,7 @@ class Graph:
 
     @cached_property
     def short_rope_limit(self) -> int | None:
-        """The most tokens that LongRoPE's short factors serve, or None if there is one set."""
+        """Returns the most tokens that LongRoPE's short factors serve, or None with one set."""
         angles = (op for op in self.ops if isinstance(op, RopeCosSin))
         switching = (op for op in angles if op.long_frequencies not in ((), op.frequencies))
         return next((op.short_limit for op in switching), None)

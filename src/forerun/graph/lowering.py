@@ -22,7 +22,7 @@ CACHE_LINE = 64
 
 
 class LoweredGraph(NamedTuple):
-    """A model's instructions in order, for any number of rows, and the tables that they index."""
+    """Holds a model's instructions in order, for any number of rows, and the tables they index."""
 
     buffers: list[Buffer]  # Offsets are in bytes a row: a plan multiplies them by its rows.
     instructions: list[Instruction]

@@ -1,4 +1,4 @@
-"""What an op declares about itself, so that no pass or backend has to guess it."""
+"""Defines what an op declares about itself, so that no pass or backend has to guess it."""
 
 from __future__ import annotations
 
@@ -25,14 +25,14 @@ class UnsupportedOpError(NotImplementedError):
 
 
 class RowUse(Enum):
-    """Which rows of its inputs an op needs."""
+    """Says which rows of its inputs an op needs."""
 
     OWN = auto()  # A result row comes from the same input row alone, so any rows will do.
     EVERY_TOKEN = auto()  # It uses positions, caches or other rows, so it needs them all.
 
 
 class ReferenceContext(Protocol):
-    """What an op's reference computes with."""
+    """Provides what an op's reference computes with."""
 
     xp: Any  # NumPy or PyTorch. Use only calls that mean the same in both.
 
@@ -52,7 +52,7 @@ class ReferenceContext(Protocol):
 
 
 class Call:
-    """An instruction whose fields still hold ops, weights and caches in place of their indices."""
+    """A Call is an instruction whose fields still hold ops, weights and caches, not indices."""
 
     def __init__(self, opcode: Opcode, **fields: Op | Operand | KvCache | float | None) -> None:
         self.opcode, self.fields = opcode, fields

@@ -1,4 +1,4 @@
-"""A plan: the tasks and events of one step, as plain data."""
+"""Defines a plan, which holds the tasks and events of one step as plain data."""
 
 import struct
 from collections.abc import Sequence

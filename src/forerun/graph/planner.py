@@ -99,7 +99,10 @@ def _regions(
 
 
 class _Order:
-    """A read follows the region's last write. A write follows that and every read since."""
+    """Derives the order of events from the regions that they read and write.
+
+    A read follows the region's last write. A write follows that and every read since.
+    """
 
     def __init__(self) -> None:
         self._writer: dict[Region, int] = {}

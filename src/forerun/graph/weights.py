@@ -1,4 +1,4 @@
-"""How a graph names the tensors of a checkpoint."""
+"""Defines how a graph names the tensors of a checkpoint."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ Range = tuple[int, int]  # from the first, up to and without the second
 
 
 class Shard(NamedTuple):
-    """Where one rank's slice lies in a weight."""
+    """A Shard says where one rank's slice lies in a weight."""
 
     whole_shape: tuple[int, ...]
     first_row: int
@@ -16,7 +16,7 @@ class Shard(NamedTuple):
 
 
 class Weight(NamedTuple):
-    """A tensor of the checkpoint: a matrix [channels, inputs] or a vector."""
+    """A Weight names a tensor of the checkpoint: a matrix [channels, inputs] or a vector."""
 
     name: str
     shape: tuple[int, ...]

@@ -1,4 +1,4 @@
-"""Model families. Each builds a graph from a config and the names of the checkpoint's tensors."""
+"""Lists the model families. Each builds a graph from a config and a checkpoint's tensor names."""
 
 from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple, Protocol
@@ -9,22 +9,24 @@ from forerun.settings import ModelConfig
 
 
 class Definition(Protocol):
-    """A family's module."""
+    """A Definition is what a family's module provides."""
 
     @property
     def DEFAULTS(self) -> Mapping[str, Any]:
-        """What transformers takes for keys that a config leaves out, where it is not the usual."""
+        """Returns transformers' defaults for keys that a config omits, where they are unusual."""
 
     def build(self, config: ModelConfig, tensors: Collection[str]) -> Graph: ...
 
 
 class Family(NamedTuple):
+    """A Family ties an architecture's names in a config to the module that builds its graph."""
+
     architecture: str
     model_type: str
     definition: Definition
 
     def settings(self, config: ModelConfig) -> ModelConfig:
-        """Those of the text model, with the defaults filled in."""
+        """Returns the text model's settings, with the defaults filled in."""
         text = config.section("text_config").values
         values = {**self.definition.DEFAULTS, **config.values, **text}
         if config.get("eos_token_id") is not None:

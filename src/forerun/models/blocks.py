@@ -1,4 +1,4 @@
-"""The parts that decoder models share, under Hugging Face's tensor names."""
+"""Defines the parts that decoder models share, under Hugging Face's tensor names."""
 
 import math
 from collections.abc import Collection, Sequence
@@ -25,7 +25,7 @@ ACTIVATIONS = {
     "gelu_new": Activation.GELU_TANH,
 }
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
-# Keys with which relatives of these families ask for what none of them has here.
+# With these keys, relatives of these families ask for features that are not supported.
 UNSUPPORTED = (
     "attn_logit_softcapping",
     "final_logit_softcapping",
@@ -77,7 +77,7 @@ def layer_windows(config: ModelConfig, slides: Sequence[bool]) -> list[int]:
 
 @dataclass(frozen=True)
 class Decoder:
-    """A decoder's sizes and options, and its blocks."""
+    """Holds a decoder's sizes and options, and builds its blocks."""
 
     vocabulary: int
     width: int

@@ -1,4 +1,4 @@
-"""Gemma 3's text model: norms after the blocks too, and local layers between global ones."""
+"""Builds Gemma 3's text model, with norms after blocks too, and local layers among global ones."""
 
 import math
 from collections.abc import Collection
@@ -30,7 +30,7 @@ DEFAULTS = {
 
 
 def rope_settings(config: ModelConfig, kind: str) -> ModelConfig:
-    """The config as the layers of one kind see it."""
+    """Returns the config as the layers of one kind see it."""
     values = {**config.values, "rope_parameters": config.section("rope_parameters").get(kind)}
     if kind == SLIDING:
         values |= {"rope_scaling": None, "rope_theta": config.number("rope_local_base_freq", 1e4)}

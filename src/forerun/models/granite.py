@@ -1,4 +1,4 @@
-"""Granite: Llama with multipliers on the embedding, attention, the residuals and the logits."""
+"""Builds Granite: Llama with multipliers on the embedding, attention, residuals and logits."""
 
 from collections.abc import Collection
 from dataclasses import replace

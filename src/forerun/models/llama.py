@@ -1,4 +1,4 @@
-"""Llama 1 to 3, and the models that share its architecture, such as SmolLM2 and TinyLlama."""
+"""Builds Llama 1 to 3, and the models of that architecture, such as SmolLM2 and TinyLlama."""
 
 from collections.abc import Collection
 from dataclasses import replace

@@ -1,4 +1,4 @@
-"""Mistral: Llama with a sliding window."""
+"""Builds Mistral, which is Llama with a sliding window."""
 
 from collections.abc import Collection
 

@@ -1,4 +1,4 @@
-"""Phi-3 and Phi-4: stacked projections, partial rotary embeddings, and a window."""
+"""Builds Phi-3 and Phi-4, with stacked projections, partial rotary embeddings and a window."""
 
 from collections.abc import Collection
 from dataclasses import replace

@@ -1,4 +1,4 @@
-"""Qwen2 and 2.5: biases on Q, K and V, and an optional window in the later layers."""
+"""Builds Qwen2 and 2.5, with biases on Q, K and V, and an optional window in the later layers."""
 
 from collections.abc import Collection
 from dataclasses import replace

@@ -1,4 +1,4 @@
-"""Qwen3: Qwen2 with a norm on each head's query and key, and without its biases."""
+"""Builds Qwen3, which is Qwen2 with a norm on each head's query and key, and without its biases."""
 
 from collections.abc import Collection
 from dataclasses import replace

@@ -1,4 +1,4 @@
-"""The frequencies of rotary position embeddings, under each scaling."""
+"""Computes the frequencies of rotary position embeddings, under each scaling."""
 
 import math
 from collections.abc import Callable
@@ -18,9 +18,7 @@ def _log(value: float) -> float:
 
 @dataclass(frozen=True)
 class Rotary:
-    """A config's RoPE settings, from either layout: `rope_theta` with `rope_scaling`, or
-    `rope_parameters`.
-    """
+    """Holds a config's RoPE settings: `rope_theta` with `rope_scaling`, or `rope_parameters`."""
 
     kind: str
     base: float
@@ -48,7 +46,7 @@ class Rotary:
         )
 
     def frequencies(self, head_dim: int) -> list[float]:
-        """Before any scaling."""
+        """Returns the frequency of each pair of features, before any scaling."""
         width = int(head_dim * self.share + 1e-6)
         if width % 2 or not 0 < width <= head_dim or self.base <= 1:
             raise self.scaling.error(
@@ -68,7 +66,7 @@ def _linear(rope: Rotary, frequencies: list[float]) -> RopeCosSin:
 
 
 def _llama3(rope: Rotary, frequencies: list[float]) -> RopeCosSin:
-    """Slow frequencies are divided by the factor, fast ones kept, and those between blended."""
+    """Divides slow frequencies by the factor, keeps fast ones, and blends those between."""
     slow, fast = rope.scaling.number("low_freq_factor"), rope.scaling.number("high_freq_factor")
     if fast < slow:
         raise rope.scaling.error("high_freq_factor is below low_freq_factor")
@@ -79,7 +77,7 @@ def _llama3(rope: Rotary, frequencies: list[float]) -> RopeCosSin:
 
 
 def _yarn(rope: Rotary, frequencies: list[float]) -> RopeCosSin:
-    """Blends likewise, but by a pair's index, and makes the angles' cos and sin larger."""
+    """Blends as `_llama3` does, but by a pair's index, and makes the cos and sin larger."""
     settings, pairs = rope.scaling, len(frequencies)
 
     def pair_with(turns: float) -> float:
@@ -107,7 +105,7 @@ def _yarn(rope: Rotary, frequencies: list[float]) -> RopeCosSin:
 
 
 def _longrope(rope: Rotary, frequencies: list[float]) -> RopeCosSin:
-    """A divisor for each frequency, from one list within the trained context, or one past it."""
+    """Divides each frequency by a factor: one list's in the trained context, another's past it."""
     rope.scaling.refuse(["short_mscale", "long_mscale"])
     short, long = (
         tuple(map(float.__truediv__, frequencies, rope.scaling.numbers(key, len(frequencies))))
@@ -135,7 +133,7 @@ def rotary_angles(config: ModelConfig, head_dim: int, may_be_partial: bool = Fal
 
 
 def context_length(config: ModelConfig) -> int:
-    """As vLLM has it: linear scaling and YaRN stretch the context that the config states."""
+    """Returns the context length. As in vLLM, linear scaling and YaRN stretch the stated one."""
     context = config.size("max_position_embeddings")
     if config.get("context_includes_scaling"):
         return context

@@ -1,4 +1,4 @@
-"""IBM's and Snowflake's speculators: heads that guess tokens from the target's last hidden state.
+"""Builds IBM's and Snowflake's speculators, which guess tokens from the target's hidden state.
 
 Each draft token is one run of a graph. It reads the newest token and the states, and gives logits
 and the next states. The first states are the target's hidden state and, for an LSTM, zeros.
@@ -35,13 +35,13 @@ def is_speculator(config: ModelConfig) -> bool:
 
 
 def embedding_weight(steps: int, width: int) -> float:
-    """What a token's embedding is multiplied by, beside a projected state of weight 1."""
+    """Returns the weight of a token's embedding, beside a projected state of weight 1."""
     kept = math.pow(0.5, 0.5 / steps)
     return math.sqrt((1 - kept**2) * width / 2) / kept
 
 
 def _widths(config: ModelConfig, key: str) -> list[int]:
-    """From a number, a list, or text such as "4096.4096"."""
+    """Reads widths from a number, a list, or text such as "4096.4096"."""
     value = config.get(key)
     if isinstance(value, str):
         value = [int(part) if part.isdecimal() else part for part in value.split(".")]
@@ -60,6 +60,8 @@ def _gelu(x: Op) -> Op:
 
 @dataclass(frozen=True)
 class Speculator:
+    """Holds a speculator's sizes and options, and builds the graphs of its steps."""
+
     kind: str  # mlp, sum_rnn or sum_lstm
     steps: int
     vocabulary: int
@@ -103,7 +105,7 @@ class Speculator:
         )
 
     def graphs(self, head_rows: int) -> list[Graph]:
-        """One for each step; tied steps share theirs. The head may have only some tokens' rows."""
+        """Returns each step's graph; tied steps share one. The head may have only some tokens."""
         distinct = [
             self._graph(step, head_rows) for step in range(2 if self.ties_steps else self.steps)
         ]

@@ -1,1 +1,1 @@
-"""One model over several processes or machines, through MPI."""
+"""Runs one model over several processes or machines, through MPI."""

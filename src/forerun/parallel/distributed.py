@@ -1,4 +1,4 @@
-"""The all-reduce of PyTorch's tensors, on its own collectives: NCCL for GPUs, gloo for the CPU."""
+"""All-reduces PyTorch's tensors on its own collectives: NCCL for GPUs, gloo for the CPU."""
 
 import os
 import socket
@@ -11,7 +11,7 @@ import torch.distributed
 
 
 def _start(world: Any, device: Any) -> None:
-    """The ranks find each other at a store whose address goes round by MPI."""
+    """Starts the process group. The ranks meet at a store whose address goes round by MPI."""
     host = socket.gethostname()
     if world.local_size == world.size:
         host = "127.0.0.1"

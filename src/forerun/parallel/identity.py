@@ -1,4 +1,4 @@
-"""What must be equal on ranks that work on one job, whatever the model's path is on each."""
+"""Describes what must be equal on the ranks of one job, whatever the model's path is on each."""
 
 import hashlib
 import json
@@ -11,8 +11,9 @@ from forerun.runner.model import Model
 
 
 def weights_digest(model: Model) -> str:
-    """Of a row of each weight, since a fine-tune may change only some. Of a pre-sharded folder,
-    only the norms, which are in every rank's file.
+    """Hashes a row of each weight, since a fine-tune may change only some.
+
+    Of a pre-sharded folder it hashes only the norms, which are in every rank's file.
     """
     digest = hashlib.sha256()
     for weight in () if model.is_dummy else model.graph.weights:
@@ -24,7 +25,7 @@ def weights_digest(model: Model) -> str:
 
 
 def describe(model: Model, config: EngineConfig) -> dict[str, object]:
-    """The keys complete "it differs in its ..."."""
+    """Returns what the ranks compare. Each key completes the message "it differs in its ..."."""
     settings = {key: value for key, value in model.config.values.items() if key[:1] != "_"}
     return {
         "version of Forerun": forerun.__version__,

@@ -1,8 +1,8 @@
-"""What mpiexec or srun says of this process. Reading it starts no MPI."""
+"""Reads what mpiexec or srun says of this process, without starting MPI."""
 
 import os
 
-# The size and the rank, as MPICH and Intel MPI, Open MPI, and Slurm give them.
+# These variables give the size and the rank under MPICH and Intel MPI, Open MPI, and Slurm.
 VARIABLES = (
     ("PMI_SIZE", "PMI_RANK"),
     ("OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_RANK"),
@@ -11,7 +11,7 @@ VARIABLES = (
 
 
 def launched() -> tuple[int, int]:
-    """The number of ranks, and this one's."""
+    """Returns the number of ranks, and this process's rank."""
     for names in VARIABLES:
         size, rank = (os.environ.get(name, "") for name in names)
         if size.isdecimal() and rank.isdecimal():

@@ -1,4 +1,4 @@
-"""A model over the ranks of the job that this process is part of. The first rank leads."""
+"""Runs a model over the ranks of the job that this process is part of. The first rank leads."""
 
 import weakref
 from collections.abc import Callable
@@ -61,7 +61,7 @@ class LeadingBackend:
         return StepResult(argmax_ids, wanted)
 
     def follow(self) -> NoReturn:
-        """Until the first rank is done. Then this process ends."""
+        """Runs the first rank's orders until it is done, and then ends this process."""
         comm = self._world.comm
         try:
             while True:
@@ -95,7 +95,7 @@ def _send(world: World, order: Step | Callable[[Backend], object] | None) -> Non
 
 
 class Member:
-    """This process, as one of the ranks."""
+    """A Member is this process as one of the ranks."""
 
     def __init__(self, config: EngineConfig) -> None:
         global _is_taken
@@ -113,8 +113,9 @@ class Member:
         self._config = replace(config, num_threads=threads, dump_plan=folder)
 
     def start(self, load: Callable[[], tuple[Model, int]]) -> Runner:
-        """`load` gives the whole model, and the memory that others on this rank have spoken for.
-        It returns on the first rank only.
+        """Loads this rank's shard, and returns the runner. It returns on the first rank only.
+
+        `load` gives the whole model, and the memory that others on this rank have spoken for.
         """
         world = self.world
 

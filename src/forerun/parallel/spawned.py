@@ -1,4 +1,4 @@
-"""Ranks that Forerun starts itself, on this machine.
+"""Runs a model on ranks that Forerun starts itself, on this machine.
 
 The caller's process is none of them. It starts mpiexec, and passes steps to the first rank over a
 private socket. So MPI, which ends every rank when one fails, can never end the caller.
@@ -45,7 +45,7 @@ OPEN_MPI_SETTINGS = {
 
 
 def _mpiexec() -> str:
-    """That of pip's MPI comes first, since mpi4py prefers its library."""
+    """Returns the path of mpiexec. That of pip's MPI comes first, since mpi4py prefers it."""
     folders = os.pathsep.join([sysconfig.get_path("scripts"), os.environ.get("PATH", "")])
     program = shutil.which("mpiexec", path=folders)
     if not program or not find_spec("mpi4py"):
@@ -67,6 +67,8 @@ def _stop(process: subprocess.Popen[bytes], connection: Connection | None, owner
 
 
 class SpawnedBackend:
+    """Starts the ranks with mpiexec, and passes each call on to the first of them."""
+
     runs_multi_step, device_bytes = False, 0
 
     def __init__(self, count: int) -> None:
@@ -122,7 +124,7 @@ class SpawnedBackend:
             raise
 
     def check(self) -> None:
-        """For a caller that may be idle for long."""
+        """Raises if the ranks have died. It is for a caller that may be idle for long."""
         if self.process.poll() is not None:
             raise self._death()
 
@@ -154,7 +156,7 @@ def spawn(model: Model, config: EngineConfig, platform: Platform, other_bytes: i
 
 
 def _exit_when_closed(connection: Connection, is_loaded: threading.Event) -> None:
-    """The caller may die during a long load, when nothing else here is listening."""
+    """Exits if the caller dies during a long load, when nothing else here is listening."""
     while not is_loaded.wait(0.2):
         if connection.poll() and not is_loaded.is_set():
             os._exit(1)

@@ -1,4 +1,4 @@
-"""The ranks of an MPI job, and what they do together."""
+"""Defines the ranks of an MPI job, and what they do together."""
 
 import ctypes
 import os
@@ -28,6 +28,7 @@ def import_mpi() -> Any:
 
 
 def patiently(is_done: Callable[[], object]) -> None:
+    """Waits until `is_done()`, spinning at first and then sleeping."""
     began = time.perf_counter()
     while not is_done():
         waited = time.perf_counter() - began
@@ -38,6 +39,8 @@ def patiently(is_done: Callable[[], object]) -> None:
 
 
 class World:
+    """A World is the ranks of the MPI job, as one of them sees it."""
+
     def __init__(self) -> None:
         self._mpi = mpi = import_mpi()
         self.comm = mpi.COMM_WORLD
@@ -68,13 +71,13 @@ class World:
         return threads or share
 
     def gathered(self, value: Result) -> list[Result]:
-        """Every rank's. Some may be long in coming."""
+        """Returns every rank's value. It sleeps while it waits, as some may be long in coming."""
         patiently(self.comm.Ibarrier().Test)
         values: list[Result] = self.comm.allgather(value)
         return values
 
     def together(self, action: Callable[[], Result]) -> Result:
-        """If it fails on any rank, the first raises, and the others leave."""
+        """Runs `action` on each rank. If it fails on any, the first raises and the others exit."""
         result, failure = None, None
         try:
             result = action()
@@ -96,7 +99,7 @@ class World:
         self.together(compare)
 
     def abort(self) -> NoReturn:
-        """For an error on one rank, which would leave the others waiting."""
+        """Ends all ranks, since an error on one would leave the others waiting."""
         import traceback
 
         traceback.print_exc()
@@ -105,14 +108,14 @@ class World:
 
     @cached_property
     def native_gather(self) -> tuple[int, int, int, int]:
-        """For the core: the address of MPI_Allgather, MPI_BYTE, the communicator, and its size."""
+        """Returns for the core MPI_Allgather's address, MPI_BYTE, the communicator and its size."""
         extension = self._mpi.__spec__.origin
         function = ctypes.cast(ctypes.CDLL(extension).MPI_Allgather, ctypes.c_void_p).value
         assert function
         return function, self._mpi.BYTE.handle, self.comm.handle, self.size
 
     def all_reduce(self, tensor: Any) -> Any:
-        """In rank order, since a library's own order changes with the message's size."""
+        """Sums over the ranks in rank order, since a library's order changes with the size."""
         if not isinstance(tensor, np.ndarray):
             from forerun.parallel import distributed
 

@@ -1,1 +1,1 @@
-"""Weight formats, and their layout in panels."""
+"""Defines the weight formats, and their layout in panels."""

@@ -1,4 +1,4 @@
-"""Block-quantized weights, apart from any layout in memory."""
+"""Represents block-quantized weights, apart from any layout in memory."""
 
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -11,7 +11,7 @@ from forerun.layout import BLOCK_FORMATS, BLOCK_VALUES
 
 @dataclass(frozen=True)
 class Scheme:
-    """weight = scale * (code - zero_point) + minimum.
+    """A Scheme is a block format in which weight = scale * (code - zero_point) + minimum.
 
     A unit of blocks shares a float16 scale and minimum. In a unit of several, each block also has
     two signed bytes: factors for its scale and minimum or, without a minimum, for the scales of
@@ -44,6 +44,8 @@ SCHEMES = {name: Scheme(name, *numbers) for name, numbers in BLOCK_FORMATS.items
 
 
 class Blocks(NamedTuple):
+    """Holds the codes, scales and factors of some channels of a quantized matrix."""
+
     scheme: Scheme
     codes: NDArray[np.uint8]  # [channel, unit, value]
     # [channel, unit, 1 or 2]: the scale, and then any minimum
@@ -51,7 +53,7 @@ class Blocks(NamedTuple):
     factors: NDArray[np.int8]  # [channel, unit, 2 a block], or [channel, unit, 0]
 
     def group_scales(self, xp: Any = np) -> NDArray[np.float32]:
-        """[channel, unit, group, 1 or 2]. With PyTorch for `xp`, the fields are its tensors."""
+        """Returns [channel, unit, group, 1 or 2] scales. With PyTorch, the fields are tensors."""
         scales: NDArray[np.float32] = xp.asarray(
             self.scales, dtype=xp.float32, device=self.scales.device
         )[:, :, None, :]
@@ -60,7 +62,7 @@ class Blocks(NamedTuple):
         return scales
 
     def values(self, xp: Any = np) -> NDArray[np.float32]:
-        """[channel, input]"""
+        """Returns the dequantized weights, as [channel, input]."""
         scales = self.group_scales(xp)
         groups = self.codes.reshape(*scales.shape[:3], -1)
         values = (

@@ -1,4 +1,4 @@
-"""Which format a matrix runs in."""
+"""Chooses which format a matrix runs in."""
 
 from forerun.quantization.formats import FLOAT_FORMATS, FORMATS, Format, bits_per_weight
 
@@ -6,7 +6,7 @@ from forerun.quantization.formats import FLOAT_FORMATS, FORMATS, Format, bits_pe
 def choose_format(
     stored: str, dtype: str, quantization: str | None, columns: int, is_head: bool
 ) -> Format:
-    """Blocks keep their stored values, unless `quantization` asks for fewer bits."""
+    """Returns a matrix's format. Blocks keep theirs, unless `quantization` asks for fewer bits."""
     if stored in FLOAT_FORMATS and dtype != "auto":
         stored = dtype
     lossless = FORMATS.get(stored, FORMATS["q8_0"])

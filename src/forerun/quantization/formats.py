@@ -1,4 +1,4 @@
-"""How each format stores a matrix in the kernels' panels.
+"""Defines how each format stores a matrix in the kernels' panels.
 
 A panel holds PANEL_CHANNELS output channels over all inputs, one unit of inputs after another,
 so a product reads memory in address order. csrc/kernels/*_product.h read these layouts.
@@ -17,6 +17,8 @@ from forerun.quantization.rounding import float_type, narrow, round_to
 
 
 class Format(Protocol):
+    """A Format packs a matrix into the kernels' panels, and unpacks it again."""
+
     @property
     def name(self) -> str: ...
 
@@ -25,25 +27,25 @@ class Format(Protocol):
 
     @property
     def unit_bytes(self) -> int:
-        """Of PANEL_CHANNELS x unit_values weights."""
+        """Returns the size of PANEL_CHANNELS x unit_values weights."""
 
     @property
     def packing(self) -> tuple[Encoding, int]:
-        """The form of the activations that it multiplies, and its zero point."""
+        """Returns the form of the activations that it multiplies, and its zero point."""
 
     def pack(self, rows: Rows) -> NDArray[np.uint8]:
-        """Whole panels and units -> [panels, bytes].
+        """Packs whole panels and units into [panels, bytes].
 
         Raises OverflowError if a value is beyond the format's range.
         """
 
     def unpack(self, panels: Any, xp: Any = np) -> Any:
-        """[panels, bytes] -> float32 [channels, inputs], padding included, in NumPy or PyTorch."""
+        """Unpacks [panels, bytes] to float32 [channels, inputs], padding included, on `xp`."""
 
 
 @dataclass(frozen=True)
 class FloatFormat:
-    """A panel is [inputs / run][channel][run]."""
+    """Stores weights as floats. A panel is [inputs / run][channel][run]."""
 
     name: str
     value_bytes: int
@@ -70,7 +72,7 @@ class FloatFormat:
 
 @dataclass(frozen=True)
 class BlockFormat:
-    """One unit of a panel is
+    """Stores weights as quantized blocks. One unit of a panel is
 
         float16 [scale, any minimum][channel]
         int8    [block][2 factors][channel], if it has them
@@ -151,7 +153,7 @@ class BlockFormat:
 
 
 def _pieces(bits: int) -> Iterator[tuple[int, int, int, int]]:
-    """(quad, line, shift, mask): the quad has the bits `line >> shift & mask`."""
+    """Yields (quad, line, shift, mask), where the quad has the bits `line >> shift & mask`."""
     whole = [8 * line // bits for line in range(bits)]
     for line, quad in enumerate(whole):
         yield quad, line, 0, ((1 << bits) - 1) * 0x01010101

@@ -1,4 +1,4 @@
-"""The bytes of GGUF's tensor types. The `gguf` package is the tests' oracle for them."""
+"""Reads and writes GGUF's tensor types. The `gguf` package is the tests' oracle for them."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -13,7 +13,10 @@ Bytes = NDArray[np.uint8]  # [channel, unit, byte]
 
 
 def _fields(data: Bytes, bits: int, run: int) -> Bytes:
-    """Each `run` bytes hold `run` values in their lowest bits, the next `run` above, and so on."""
+    """Unpacks bit fields.
+
+    Each `run` bytes hold `run` values in their lowest bits, the next `run` above, and so on.
+    """
     runs = data.reshape(*data.shape[:2], -1, 1, run)
     shifts = np.arange(0, 8, bits, dtype=np.uint8)[:, None]
     values: Bytes = runs >> shifts & np.uint8((1 << bits) - 1)
@@ -31,7 +34,7 @@ def _halves(data: Bytes) -> NDArray[np.float16]:
 
 
 def _read_small(name: str, data: Bytes) -> Blocks:
-    """Scale, any minimum, any fifth bits, codes."""
+    """Reads blocks that are stored as a scale, any minimum, any fifth bits, and codes."""
     scheme = SCHEMES[name]
     header = 4 if scheme.has_minimum else 2
     if scheme.bits == 8:
@@ -44,7 +47,7 @@ def _read_small(name: str, data: Bytes) -> Blocks:
 
 
 def _read_with_minimum(name: str, data: Bytes) -> Blocks:
-    """Scale, negated minimum, sixteen 6-bit factors in 12 bytes, any fifth bits, codes."""
+    """Reads a scale, a negated minimum, 16 6-bit factors in 12 bytes, any fifth bits and codes."""
     codes = _fields(data[..., -128:], 4, 32)
     if SCHEMES[name].bits == 5:
         codes |= _fields(data[..., 16:48], 1, 32) << 4
@@ -58,7 +61,7 @@ def _read_with_minimum(name: str, data: Bytes) -> Blocks:
 
 
 def _read_q6_k(name: str, data: Bytes) -> Blocks:
-    """Low four bits, high two bits, factors, scale."""
+    """Reads units that are stored as the low four bits, the high two bits, factors and a scale."""
     codes = _fields(data[..., :128], 4, 64)
     codes |= _fields(data[..., 128:192], 2, 32) << 4
     return Blocks(SCHEMES[name], codes, _halves(data[..., 208:]), data[..., 192:208].view(np.int8))
@@ -94,7 +97,10 @@ NUMBERS = {kind.name: number for number, kind in TYPES.items()}
 
 
 def tensor_type(number: int) -> TensorType | None:
-    """A type without a kernel is read through the `gguf` package, as floats. None if unknown."""
+    """Returns the type of this number, or None if it is unknown.
+
+    A type without a kernel is read through the `gguf` package, as floats.
+    """
     if number in TYPES:
         return TYPES[number]
     import gguf
@@ -111,7 +117,7 @@ def tensor_type(number: int) -> TensorType | None:
 
 
 def write_rows(name: str, rows: Rows) -> NDArray[np.uint8]:
-    """As floats, q8_0, q4_0 or q6_k: [channel, byte]."""
+    """Returns the rows as GGUF's [channel, byte], in floats, q8_0, q4_0 or q6_k."""
     if name not in SCHEMES:
         return np.ascontiguousarray(narrow(floats_of(rows), float_type(name))).view(np.uint8)
     _, codes, scales, factors = round_to(SCHEMES[name], rows)

@@ -1,4 +1,4 @@
-"""Rounds weights to blocks. Only IEEE-exact steps, so every machine gets the same codes."""
+"""Rounds weights to blocks by IEEE-exact steps alone, so every machine gets the same codes."""
 
 from typing import Any
 
@@ -17,7 +17,7 @@ def float_type(name: str) -> np.dtype[Any]:
 
 
 def narrow(values: NDArray[np.float32], dtype: Any) -> NDArray[Any]:
-    """Raises OverflowError if a value is beyond the type's range."""
+    """Casts values to `dtype`. Raises OverflowError if one is beyond the type's range."""
     with np.errstate(over="ignore"):
         extremes = np.array([values.min(), values.max()]).astype(dtype).astype(np.float32)
     if not np.isfinite(extremes).all():
@@ -26,7 +26,7 @@ def narrow(values: NDArray[np.float32], dtype: Any) -> NDArray[Any]:
 
 
 def round_to(scheme: Scheme, rows: Rows) -> Blocks:
-    """For a scheme without a minimum, and whole units. Blocks of that scheme stay as they are."""
+    """Quantizes whole units to a scheme without a minimum. Blocks of that scheme stay unchanged."""
     if isinstance(rows, Blocks) and rows.scheme == scheme:
         return rows
     matrix = floats_of(rows)

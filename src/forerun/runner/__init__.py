@@ -1,1 +1,1 @@
-"""One loaded model: its weights, backend and pages."""
+"""Holds one loaded model: its weights, backend and pages."""

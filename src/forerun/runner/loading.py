@@ -1,4 +1,4 @@
-"""From a model to a runner whose backend holds its weights and cache."""
+"""Turns a model into a runner whose backend holds its weights and cache."""
 
 from dataclasses import replace
 

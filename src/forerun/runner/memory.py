@@ -1,4 +1,4 @@
-"""The one owner of a sequence's pages, in every cache group, and of its use of the prefix cache."""
+"""Defines the one owner of a sequence's pages, in every cache group and in the prefix cache."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -12,7 +12,7 @@ ANCHOR_SLACK_PAGES = 4
 
 
 class Prefix(NamedTuple):
-    """What the prefix cache has of a sequence, counted in pages."""
+    """A Prefix is what the prefix cache has of a sequence, counted in pages."""
 
     length: int  # that every group can restore
     matched: int  # that the groups without a window have, which is where another prompt branched

@@ -1,4 +1,4 @@
-"""A model as its files describe it, before any weight is read."""
+"""Represents a model as its files describe it, before any weight is read."""
 
 import logging
 from collections import Counter
@@ -26,6 +26,8 @@ from forerun.settings import ModelConfig
 
 @dataclass(frozen=True)
 class Model:
+    """A Model is a checkpoint with its graph, and the layout that its weights are packed in."""
+
     name: str
     checkpoint: Checkpoint
     family: Family
@@ -89,7 +91,7 @@ class Model:
 
     @property
     def format_name(self) -> str:
-        """The format of most matrices."""
+        """Returns the format of most matrices."""
         return Counter(format.name for format in self.layout.formats.values()).most_common(1)[0][0]
 
     @property

@@ -1,4 +1,4 @@
-"""Who holds each page of the KV cache, and which pages can be found again by their tokens."""
+"""Tracks who holds each page of the KV cache, and which pages can be found by their tokens."""
 
 import hashlib
 from array import array
@@ -26,7 +26,7 @@ def long_rope_key(root: bytes) -> bytes:
 
 
 class PagePool:
-    """The pages of one cache group. Each is held, idle with a key, blank or untouched.
+    """Manages the pages of one cache group. Each is held, idle with a key, blank or untouched.
 
     An idle page is cold if it slid out of a window at a place where no prompt is likely to branch.
     Few of those are kept, since every page that was ever touched takes memory.
@@ -90,7 +90,10 @@ class PagePool:
         self._page_of[key], self._key_of[page] = page, key
 
     def release(self, pages: Iterable[int], is_cold: bool = False) -> None:
-        """Pass a sequence's last page first: a page is of no use once its parent is evicted."""
+        """Drops one hold on each page.
+
+        Pass a sequence's last page first: a page is of no use once its parent is evicted.
+        """
         for page in pages:
             self._holders[page] -= 1
             if self._holders[page]:

@@ -1,4 +1,4 @@
-"""A model that is ready to run steps."""
+"""Defines the runner, which is a model that is ready to run steps."""
 
 import logging
 from functools import cached_property
@@ -25,6 +25,8 @@ def most_rows(config: EngineConfig, size: CacheSize) -> int:
 
 
 class Runner:
+    """A Runner holds a loaded model's backend, and the page pools of its KV cache."""
+
     def __init__(
         self,
         model: Model,
@@ -35,8 +37,10 @@ class Runner:
         weight_bytes: int,
         packed: NDArray[np.uint8] | None = None,
     ) -> None:
-        """`config` has its page size and threads settled. `weight_bytes` is the most that one rank
-        holds, and `packed` all the weights, if this process has them.
+        """Makes the page pools. `config` has its page size and threads settled.
+
+        `weight_bytes` is the most that one rank holds, and `packed` all the weights, if this
+        process has them.
         """
         self.model, self.backend, self.size, self.config = model, backend, size, config
         self.platform, self.weight_bytes, self._packed = platform, weight_bytes, packed
@@ -57,7 +61,7 @@ class Runner:
 
     @cached_property
     def packed(self) -> NDArray[np.uint8]:
-        """All weights. Where ranks hold slices, only measuring and training ask for them."""
+        """Returns all weights. Where ranks hold slices, only measuring and training ask for it."""
         return self.model.packed_weights(self.num_threads) if self._packed is None else self._packed
 
     @property
@@ -66,7 +70,7 @@ class Runner:
 
     @property
     def cache_usage(self) -> float:
-        """The share of the cache's memory that sequences hold."""
+        """Returns the share of the cache's memory that sequences hold."""
         return 1 - sum(pool.num_free * pool.page_bytes for pool in self.pools) / self.cache_bytes
 
     def new_memory(self, salt: str | None = None, always_shares: bool = False) -> SequenceMemory:

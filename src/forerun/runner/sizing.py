@@ -1,4 +1,4 @@
-"""How much of the available memory goes to the KV cache."""
+"""Decides how much of the available memory goes to the KV cache."""
 
 import logging
 from bisect import bisect_right

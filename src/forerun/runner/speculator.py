@@ -1,4 +1,4 @@
-"""A speculator's checkpoint, checked against its target, and the backends that run its steps."""
+"""Loads a speculator, checks it against its target, and builds the backends that run its steps."""
 
 import logging
 from collections.abc import Sequence
@@ -51,6 +51,8 @@ def _require_fit(config: ModelConfig, target: Model, checks_architecture: bool) 
 
 @dataclass(frozen=True)
 class SpeculatorModel:
+    """Holds a speculator's checkpoint, graphs and layout, before any weight is packed."""
+
     shape: Speculator
     checkpoint: ShortlistedFolder
     graphs: list[Graph]  # by step
@@ -94,6 +96,8 @@ class SpeculatorModel:
 
 
 class SpeculatorRunner:
+    """Runs a speculator's steps, with one backend for each distinct graph."""
+
     def __init__(
         self, model: SpeculatorModel, platform: Platform, max_rows: int, threads: int
     ) -> None:

@@ -1,1 +1,1 @@
-"""From logits to a token and its logprobs."""
+"""Turns logits into a token and its logprobs."""

@@ -32,7 +32,7 @@ class GrammarMatcher:
     """A matcher knows where one sample stands in its grammar."""
 
     def __init__(self, matcher: Any, for_drafts: Any = None) -> None:
-        """Drafts are tried on `for_drafts`, if given, so that they use up no limit of `matcher`."""
+        """Wraps `matcher`. Drafts are tried on any `for_drafts`, to use up none of its limits."""
         self._matcher, self._for_drafts = matcher, for_drafts or matcher
 
     @property
@@ -41,7 +41,7 @@ class GrammarMatcher:
 
     @property
     def fault(self) -> str:
-        """Why it cannot go on, such as a limit on the grammar's complexity. Empty if it can."""
+        """Returns why it cannot go on, such as a limit on the grammar's complexity, or else ""."""
         cause = str(self._matcher.get_error()).partition("\n")[0]
         return cause and f"structured_outputs cannot go on: {cause}"
 
@@ -64,7 +64,7 @@ class GrammarMatcher:
 
 
 class Grammar:
-    """A compiled grammar, which gives each sample a matcher. Any thread may call it."""
+    """A Grammar is compiled, and gives each sample a matcher. Any thread may call it."""
 
     def __init__(self, tokenizers: GrammarTokenizers, text: str, has_regex: bool) -> None:
         self._tokenizers, self._text, self._has_regex = tokenizers, text, has_regex

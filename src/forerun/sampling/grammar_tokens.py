@@ -1,4 +1,4 @@
-"""A model's vocabulary as llguidance sees it."""
+"""Presents a model's vocabulary as llguidance sees it."""
 
 import threading
 from collections.abc import Collection
@@ -34,7 +34,7 @@ class GrammarTokenizers:
 
     @cached_property
     def _unsliced(self) -> Any:
-        """llguidance's own view, without the index that takes most of the time to build."""
+        """Returns llguidance's own view, without the index that takes most of the time to build."""
         library, backend = import_extra("llguidance", "structured"), self._tokenizer
         size = max(self._vocabulary, max(backend.get_vocab().values()) + 1)
         return library.LLTokenizer(backend.to_str(), size, self._eos_tokens or None, slices=[])
@@ -58,7 +58,7 @@ class GrammarTokenizers:
 
 
 class _TagsAsText:
-    """A tokenizer in the form that llguidance wraps. It is `theirs`, but `tags` are plain text."""
+    """Presents the tokenizer `theirs` in the form that llguidance wraps, with `tags` as text."""
 
     bos_token_id = None
 

@@ -1,4 +1,4 @@
-"""What a request asks for."""
+"""Defines the parameters of sampling and beam search that a request carries."""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import KW_ONLY, dataclass, replace
@@ -14,7 +14,7 @@ GREEDY_BELOW = 1e-5
 
 
 class RequestOutputKind(Enum):
-    """What each output of `AsyncLLM.generate` holds."""
+    """Says what each output of `AsyncLLM.generate` holds."""
 
     CUMULATIVE = 0  # everything so far
     DELTA = 1  # only what is new
@@ -57,7 +57,10 @@ def _biases(values: object) -> dict[int, float]:
 @adapted_by(without_vllm_fields)
 @dataclass(kw_only=True)
 class SamplingParams:
-    """docs/api.md describes each field. A bad value raises a ValueError that names it."""
+    """Holds a request's sampling parameters. docs/api.md describes each field.
+
+    A bad value raises a ValueError that names it.
+    """
 
     n: int = 1
     temperature: float = 1.0

@@ -25,7 +25,7 @@ NO_TOKEN = -1  # The logits hold NaN, or every token is ruled out.
 
 
 class Sampler:
-    """Serves all samples of one request."""
+    """Picks the tokens of all samples of one request."""
 
     def __init__(
         self,
@@ -35,7 +35,10 @@ class Sampler:
         ending_tokens: Collection[int] = (),
         banned_runs: Collection[Sequence[int]] = (),
     ) -> None:
-        """`ending_tokens` are held off until min_tokens. No banned run is ever completed."""
+        """Builds the tables that adjust the logits.
+
+        `ending_tokens` are held off until min_tokens. No banned run is ever completed.
+        """
         self._params, self._seed, self._num_prompt = params, seed % (1 << 64), num_prompt
         self._ending_tokens = list(ending_tokens)
         self._banned_runs = [(list(run[:-1]), run[-1]) for run in banned_runs]

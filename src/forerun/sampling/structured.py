@@ -1,4 +1,4 @@
-"""What a request may ask its output to keep to: a JSON schema, a regex, a choice or a grammar."""
+"""Defines what an output can be held to: a JSON schema, a regex, a choice or a grammar."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, fields
@@ -13,7 +13,7 @@ JSON_STYLE = {"whitespace_flexible": False, "item_separator": ", ", "key_separat
 
 @dataclass(kw_only=True)
 class StructuredOutputsParams:
-    """Exactly one of the first five. docs/api.md describes them."""
+    """Constrains an output by exactly one of the first five fields. docs/api.md describes them."""
 
     json: str | Mapping[str, Any] | None = None
     regex: str | None = None

@@ -1,1 +1,1 @@
-"""The HTTP server. Importing any module here needs the extra `serve`."""
+"""Implements the HTTP server. Importing any module here needs the extra `serve`."""

@@ -27,7 +27,7 @@ def finite(entry: Logprob) -> float:
 
 
 class Answer:
-    """What the two routes share. Each writes its own choices."""
+    """Writes the parts of a response that the two routes share. Each writes its own choices."""
 
     prefix: ClassVar[str]
     kinds: ClassVar[tuple[str, str]]  # the `object` of a whole response, and of a chunk

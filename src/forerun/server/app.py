@@ -1,4 +1,4 @@
-"""The routes."""
+"""Defines the server's routes, and builds its FastAPI application."""
 
 import asyncio
 import re
@@ -33,6 +33,8 @@ PREPARING_THREADS = 16  # so many that a few slow grammars hold up no other requ
 
 
 class Options(NamedTuple):
+    """Holds the server's settings."""
+
     names: Sequence[str]  # of the model; responses have the first
     api_keys: Sequence[str] = ()
     origins: Sequence[str] = ()
@@ -43,6 +45,8 @@ class Options(NamedTuple):
 
 
 class Routes:
+    """Holds the handlers of the routes, and the engine's client that they share."""
+
     def __init__(self, engine: Engine, options: Options) -> None:
         self._engine, self._names, self._created = engine, options.names, int(time.time())
         self._metrics = Metrics(engine, options.names[0])
@@ -143,7 +147,9 @@ class Routes:
         return job
 
     async def _cancel_on_leaving(self, job: Job, http: Request) -> None:
-        """The server reports a disconnect when the client leaves, and when a response has ended."""
+        """Closes a job at the disconnect, which comes when the client leaves or the response has
+        ended.
+        """
         while (await http.receive())["type"] != "http.disconnect":
             pass
         job.close()

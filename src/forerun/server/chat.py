@@ -1,4 +1,4 @@
-"""The choices of /v1/chat/completions."""
+"""Writes the choices of /v1/chat/completions."""
 
 import uuid
 from collections import Counter, defaultdict

@@ -1,4 +1,4 @@
-"""The choices of /v1/completions."""
+"""Writes the choices of /v1/completions."""
 
 from typing import Any
 
@@ -59,7 +59,9 @@ class CompletionAnswer(Answer):
         return choice | {"text": echoed + text, "logprobs": logprobs}
 
     def _offsets_in(self, prompt: str, tokens: list[int]) -> list[int]:
-        """The tokenizer may have added to the text: a BOS, or a space."""
+        """Returns each token's offset in a prompt, to which the tokenizer may have added a BOS or a
+        space.
+        """
         reader, offsets, end = Detokenizer(self._tokenizer, [], False), [], 0
         added = self._tokenizer.added_token_ids
         for token in tokens:

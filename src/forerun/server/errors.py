@@ -1,4 +1,4 @@
-"""Refusals, in OpenAI's form."""
+"""Defines the server's errors, in OpenAI's form."""
 
 import json
 from typing import Any
@@ -29,11 +29,13 @@ class ErrorBody(BaseModel):
 
 class Json(JSONResponse):
     def render(self, content: Any) -> bytes:
-        """In ASCII, since a request may hold half of a surrogate pair, which UTF-8 cannot."""
+        """Writes JSON in ASCII: a request may hold half of a surrogate pair, which UTF-8 cannot."""
         return json.dumps(content, separators=(",", ":")).encode()
 
 
 class ApiError(Exception):
+    """An ApiError is a failure that the client gets, with an HTTP status and a JSON body."""
+
     def __init__(self, message: str, status: int = 400, param: str | None = None) -> None:
         self.status = status
         kind = TYPES.get(status, "invalid_request_error")

@@ -1,4 +1,4 @@
-"""What a request must pass before any of it is parsed: its host, origin, key, size and nesting."""
+"""Checks a request's host, origin, key, size and nesting before any of it is parsed."""
 
 import asyncio
 import hashlib
@@ -25,6 +25,7 @@ _DEPTH_CHANGES[list(b"[{")], _DEPTH_CHANGES[list(b"]}")] = 1, -1
 
 
 def nesting(body: bytes) -> int:
+    """Returns how deeply a JSON body is nested, or 0 if it has too few brackets to matter."""
     if body.count(b"[") + body.count(b"{") <= MOST_NESTING:
         return 0
     structure = np.frombuffer(_STRING.sub(b"", body), np.uint8)
@@ -49,6 +50,8 @@ def _host_name(host: str) -> str:
 
 
 class Gate:
+    """A Gate is ASGI middleware that passes on only the requests that meet the checks."""
+
     def __init__(
         self,
         app: ASGIApp,

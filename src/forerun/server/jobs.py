@@ -1,4 +1,4 @@
-"""The work that the server has taken on, and the bounds on how much of it there is."""
+"""Tracks the work that the server has taken on, and bounds how much of it there is."""
 
 import asyncio
 from collections.abc import AsyncIterator
@@ -63,7 +63,7 @@ class PreparationBudget:
 
 
 class Job:
-    """The engine's requests for one HTTP request. It holds their places until it is closed."""
+    """Runs the engine's requests for one HTTP request, and holds their places until it closes."""
 
     def __init__(self, client: AsyncClient, requests: list[Request], places: Places) -> None:
         self.requests, self.is_streamed = requests, requests[0].is_streamed

@@ -1,4 +1,4 @@
-"""Prometheus's metrics, under vLLM's names with our prefix."""
+"""Exports metrics for Prometheus, under vLLM's names with our prefix."""
 
 from collections.abc import Iterator
 

@@ -19,13 +19,18 @@ class Call(NamedTuple):
 
 @dataclass
 class Piece:
+    """Holds the reasoning, content and tool calls that one piece of text completes."""
+
     reasoning: str = ""
     content: str = ""
     calls: list[Call] = field(default_factory=list)
 
 
 class OutputParser:
-    """Each state takes what it can from the text, and returns the next state, or None to wait."""
+    """Parses one sample's text as a state machine.
+
+    Each state takes what it can from the text, and returns the next state, or None to wait.
+    """
 
     def __init__(
         self,
@@ -34,7 +39,9 @@ class OutputParser:
         is_verbatim: bool,
         is_required: bool = False,
     ) -> None:
-        """`is_thinking` if the prompt has opened the tag; `is_verbatim` if nothing is a tag."""
+        """Chooses the first state. `is_thinking` says that the prompt has opened the tag, and
+        `is_verbatim` that nothing is a tag.
+        """
         self._tools, self._text, self._is_last, self._piece = tools, "", False, Piece()
         self._state: Any = self._opening
         if is_verbatim or is_thinking:
@@ -95,7 +102,7 @@ class OutputParser:
         return self._tagged_call if has_call else None
 
     def _tagged_call(self) -> Any:
-        """Hermes' and Qwen's style. The closing tag may also stand inside one of its strings."""
+        """Reads a call in Hermes' and Qwen's style, whose strings may hold the closing tag too."""
         ends = [match.span() for match in re.finditer(END_CALL, self._text)]
         for begin, end in ends + [(len(self._text),) * 2] * self._is_last:
             if self._add_calls(self._text[:begin]):
@@ -107,7 +114,9 @@ class OutputParser:
         return self._content
 
     def _bare_calls(self) -> Any:
-        """Llama 3's style, and that of a required tool: the whole answer is calls, or none is."""
+        """Reads calls in Llama 3's style, or those of a required tool: the whole answer is calls,
+        or none of it is.
+        """
         while self._is_required and (end := self._text.find("\n") + 1):  # A call is a line.
             if not self._add_calls(self._text[:end]):
                 break

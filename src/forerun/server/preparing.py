@@ -1,4 +1,4 @@
-"""From a request's body to the engine's requests. It may take long, so it runs on a thread."""
+"""Turns a request's body into the engine's requests. It may take long, so it runs on a thread."""
 
 import json
 from collections.abc import Sequence
@@ -13,7 +13,7 @@ from forerun.server.errors import ApiError
 from forerun.server.output_parser import TAGS
 from forerun.server.protocol import ChatRequest, CompletionRequest, Function, Generation, Tool
 
-# What `chat_template_kwargs` may not replace. With the first, a request could name a file.
+# `chat_template_kwargs` may not replace these. With the first, a request could name a file.
 RESERVED = ("chat_template", "tools", "messages", "add_generation_prompt", "continue_final_message")
 
 
@@ -66,7 +66,9 @@ def completion_requests(engine: Engine, body: CompletionRequest) -> list[Request
 
 
 def _limit_repeated_scores(params: SamplingParams, prompts: Sequence[Prompt]) -> None:
-    """Each choice repeats its prompt's logprobs, so a small request could ask for a huge answer."""
+    """Refuses a request whose choices would repeat too many of the prompt's logprobs. Otherwise a
+    small request could ask for a huge answer.
+    """
     if params.prompt_logprobs is not None:
         scores = sum(len(each.tokens) for each in prompts) * (params.prompt_logprobs + 1)
         if (params.n - 1) * scores > protocol.MOST_REPEATED_SCORES:

@@ -1,4 +1,4 @@
-"""The bodies of requests, with their limits. Ranges that the engine checks are left to it."""
+"""Defines the bodies of requests, with their limits. The engine checks the other ranges."""
 
 from collections.abc import Callable
 from typing import Annotated, Any, Literal
@@ -17,7 +17,7 @@ MOST_SEQUENCES = 128  # of one request: its prompts times n
 MOST_SCHEMA_BYTES = 64 << 10
 MOST_REPEATED_SCORES = 1 << 18  # logprobs of a prompt, in the choices after its first
 ITEMS_AT_ONCE = 32
-# Fields that would change the answer, so that ignoring them would mislead.
+# These fields would change the answer, so ignoring them would mislead.
 UNSUPPORTED = {
     "chat_template": "a request cannot set it; start the server with --chat-template",
     "functions": "use tools",
@@ -35,7 +35,9 @@ UNSUPPORTED = {
 
 
 def _validate_in_pieces(value: Any, validate: Callable[[Any], Any]) -> Any:
-    """Stops at the first piece that has a fault. Pydantic would describe every wrong item."""
+    """Validates a long list or dict in pieces, and stops at the first that has a fault. Pydantic
+    would describe every wrong item.
+    """
     if isinstance(value, list | dict) and len(value) > ITEMS_AT_ONCE:
         kind, items = type(value), list(value.items()) if isinstance(value, dict) else value
         for end in range(ITEMS_AT_ONCE, len(items), ITEMS_AT_ONCE):
@@ -54,7 +56,7 @@ TokenIds = Annotated[list[StrictInt], InPieces]
 
 
 class Open(BaseModel):
-    """Clients send fields of their own, which are kept and mostly mean nothing here."""
+    """Accepts the fields that clients add of their own, which mostly mean nothing here."""
 
     model_config = ConfigDict(extra="allow")
 
@@ -85,7 +87,7 @@ class ResponseFormat(Open):
 
 
 class Sampling(Open):
-    """Those that are SamplingParams' own. One that is absent takes the model's default."""
+    """Holds the fields of SamplingParams. One that is absent takes the model's default."""
 
     n: Annotated[int, Field(ge=1, le=MOST_SEQUENCES)] | None = None
     temperature: float | None = None

@@ -1,4 +1,4 @@
-"""Speculative decoding. The names in `__all__` are public, for writing a proposer."""
+"""Implements speculative decoding. The names in `__all__` are public, for writing a proposer."""
 
 from forerun.speculation.protocol import Context, Draft, Proposer, Verdict
 

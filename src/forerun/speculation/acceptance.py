@@ -1,4 +1,4 @@
-"""How often one proposer's tokens come true."""
+"""Estimates how often one proposer's tokens come true."""
 
 from collections.abc import Sequence
 
@@ -24,7 +24,7 @@ class AcceptanceEstimator:
         self._form_covariance = self._form_variance = 0.0
 
     def chances(self, context: Context, draft: Draft) -> list[float]:
-        """For each token, the chance that the draft is right up to and including it."""
+        """Returns, for each token, the chance that the draft is right up to and including it."""
         trust = (self._form_covariance + 0.1) / (self._form_variance + 0.1)
         scale = 1 + min(max(trust, 0), 1) * _form(*self._recent.get(context, (0, 0)))
         chances, chance = [], 1.0
@@ -35,7 +35,7 @@ class AcceptanceEstimator:
         return chances
 
     def judge(self, context: Context, draft: Draft, committed: Sequence[int]) -> None:
-        """A draft is judged whether it ran or not, so the rates stay current at no cost."""
+        """Updates the rates by a draft, whether it ran or not, so they stay current at no cost."""
         hits, expected = self._recent.get(context, (0, 0))
         for kind, guess, token in zip(_kinds(draft), draft.tokens, committed, strict=False):
             rate, is_hit = self._rates[kind], guess == token
@@ -54,7 +54,7 @@ class AcceptanceEstimator:
 
 
 def _form(hits: float, expected: float) -> float:
-    """By what share a sequence has lately beaten the rates."""
+    """Returns the share by which a sequence has lately beaten the rates."""
     return (hits - expected) / (expected + RECENT_PRIOR_WEIGHT)
 
 

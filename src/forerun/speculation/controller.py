@@ -19,7 +19,7 @@ MEMORY = 0.9  # What is left of an average after a step.
 
 
 class DraftBudget:
-    """How deep one proposer is asked to draft. One that takes next to no time has no bound."""
+    """Decides how deep one proposer drafts. One that takes next to no time has no bound."""
 
     def __init__(self, longest: int) -> None:
         # By depth, a sequence and step: the tokens gained less their rows' price, and how often
@@ -33,6 +33,7 @@ class DraftBudget:
         self._paying_depth = 0
 
     def limit(self, sequences: int, tokens_per_second: float) -> int:
+        """Returns the depth that pays best, plus as much probing as the credit covers."""
         price = self._seconds_per_token * tokens_per_second
         depth, best, profit = 0, 0.0, 0.0
         for index, worth in enumerate(self._worth):
@@ -55,7 +56,7 @@ class DraftBudget:
     def account(
         self, limit: int, seconds: float, chances: Sequence[Sequence[float]], row_price: float
     ) -> None:
-        """`chances` has those of each sequence's draft."""
+        """Records a proposer's time and expected gain. `chances` has each sequence's draft's."""
         lengths = [len(each) or 1 for each in chances]  # An empty draft took a look too.
         self._timings.append(seconds / sum(lengths))
         self._seconds_per_token = statistics.median_low(self._timings)
@@ -75,6 +76,8 @@ class DraftBudget:
 
 
 class Controller:
+    """Decides how many tokens of each draft are worth running, from the measured step costs."""
+
     def __init__(self, max_rows: int) -> None:
         self.costs = StepCosts(max_rows)
         # Averages of the tokens made a sequence, and of the time taken in plain steps.
@@ -91,7 +94,7 @@ class Controller:
         self.row_price = self.tokens_per_second * (seconds[more] - seconds[0]) / more
 
     def lengths(self, chances: Sequence[Sequence[float]], buys_all: bool) -> list[int]:
-        """How many tokens of each draft to run: the likeliest rows of the batch, while they pay."""
+        """Returns how many tokens of each draft to run: the batch's likeliest, while they pay."""
         rows = sorted([(-chance, index) for index, each in enumerate(chances) for chance in each])
         seconds, price = self._seconds, 0 if buys_all else self.tokens_per_second
         del rows[len(seconds) - 1 :]

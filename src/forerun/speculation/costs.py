@@ -1,11 +1,11 @@
-"""What a step of so many rows costs, learnt from the steps that run anyway."""
+"""Learns what a step of so many rows costs, from the steps that run anyway."""
 
 import math
 
 import numpy as np
 
 KNOTS_PER_DOUBLING = 2
-# Standard deviations, all of the logarithm of a time.
+# These are standard deviations, all of the logarithm of a time.
 NOISE = 0.06  # of one step
 LEVEL_DRIFT = 0.015  # from step to step, for all row counts alike: load, and growing contexts
 SHAPE_DOUBT = 0.2  # of the first guess at what doubling the rows costs
@@ -16,7 +16,7 @@ MOST_POOLED = 8
 
 
 class StepCosts:
-    """A Kalman filter over the curve of log time against log rows.
+    """Estimates the curve of log time against log rows with a Kalman filter.
 
     The machine's speed drifts far more than the curve's shape does, and the filter tells the two
     apart. Where it is in doubt it errs on the cheap side, so that such row counts get tried.
@@ -50,7 +50,7 @@ class StepCosts:
             self._update()
 
     def starting_at(self, rows: int) -> list[float]:
-        """The seconds for `rows` rows, for one more, and so on up to the most."""
+        """Returns the seconds for `rows` rows, for one more, and so on up to the most."""
         if self._table[0] != rows:
             covariance, base = self._covariance, round(self._places[rows - 1])
             doubt = covariance.diagonal() + covariance[base, base] - 2 * covariance[base]

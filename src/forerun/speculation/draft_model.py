@@ -1,4 +1,4 @@
-"""Drafts from a smaller model, which has its own cache and picks with the request's own noise."""
+"""Drafts with a smaller model, which has its own cache and picks with the request's own noise."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -18,7 +18,7 @@ UNSURE_BELOW = 0.3
 
 @dataclass
 class _Follower:
-    """The draft model's view of one sequence."""
+    """Holds the draft model's view of one sequence."""
 
     context: Context
     memory: SequenceMemory
@@ -55,6 +55,8 @@ class _Follower:
 
 
 class DraftModelProposer(Proposer):
+    """Drafts by running a smaller model token by token, for all sequences in one batch."""
+
     def __init__(self, runner: Runner, stops_when_unsure: bool) -> None:
         self.runner = runner
         self._unsure_below = UNSURE_BELOW if stops_when_unsure else 0

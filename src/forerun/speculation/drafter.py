@@ -1,4 +1,4 @@
-"""All that the engine sees of speculation: drafts before a step, and its outcome after."""
+"""Defines all that the engine sees of speculation: drafts before a step, and its outcome after."""
 
 import time
 from collections.abc import Mapping, Sequence
@@ -10,13 +10,15 @@ from forerun.speculation.source import Source
 
 
 class Outcome(NamedTuple):
-    """Of one sequence in one step."""
+    """An Outcome is what one step gave for one sequence."""
 
     committed: Sequence[int]
     verdict: Verdict | None  # if a draft ran
 
 
 class Drafter:
+    """Asks the proposers for drafts, chooses those to run, and learns from each step's outcome."""
+
     def __init__(
         self,
         proposers: Sequence[Proposer],
@@ -38,8 +40,10 @@ class Drafter:
         rows: int,
         forced: Mapping[Context, Sequence[int]] | None = None,
     ) -> dict[Context, Sequence[int]]:
-        """`rooms` has the longest draft that each decoding sequence can take, and `rows` the rows
-        of the step without drafts. What a grammar has `forced` is sure, and no proposer is asked.
+        """Returns the draft that each sequence runs in the next step, if it has one.
+
+        `rooms` has the longest draft that each decoding sequence can take, and `rows` the rows of
+        the step without drafts. What a grammar has `forced` is sure, and no proposer is asked.
         """
         self._offers, self._drafting_seconds = [], None
         # The first step runs plain: until one is timed, nothing has a price.
@@ -88,7 +92,10 @@ class Drafter:
         return offers
 
     def settle(self, outcomes: Mapping[Context, Outcome], rows: int, seconds: float | None) -> None:
-        """`seconds` is what the step's `rows` rows took, or None if some were a prompt's."""
+        """Adds a step's tokens to their contexts, and updates the proposers and the estimates.
+
+        `seconds` is what the step's `rows` rows took, or None if some were a prompt's.
+        """
         draft_rows = tokens = 0
         for context, (committed, verdict) in outcomes.items():
             context.tokens += committed

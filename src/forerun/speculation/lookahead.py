@@ -1,4 +1,4 @@
-"""Lookahead decoding (Fu et al., 2024), in one causal chain.
+"""Implements lookahead decoding (Fu et al., 2024), in one causal chain.
 
 A window of guesses follows the draft, and each step replaces every guess by the target's
 prediction after it: a Jacobi iteration. The tokens that one guess has been, step after step, trace

@@ -1,4 +1,4 @@
-"""The table of proposers, by `method`."""
+"""Defines the table of proposers, by `method`."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import fields, replace
@@ -32,7 +32,7 @@ class Proposers(NamedTuple):
 
 
 class ProposerFactory(NamedTuple):
-    """A method whose files have passed their checks, before any weight is read."""
+    """Builds a method's proposers. Its files have passed their checks, but no weight is read."""
 
     build: Callable[[Runner], Proposers]  # from the target's runner
     longest_draft: int = 15  # With the newest token, the rows of one plan.
@@ -41,6 +41,8 @@ class ProposerFactory(NamedTuple):
 
 
 class Method(NamedTuple):
+    """A Method is one kind of speculation: how to prepare it, and the config keys that it takes."""
+
     prepare: Callable[[SpeculativeConfig, Model, Tokenizer], ProposerFactory]  # with the target's
     keys: tuple[str, ...]
 
@@ -56,7 +58,7 @@ def _ngram(config: SpeculativeConfig) -> list[Proposer]:
 
 
 def _auto(config: SpeculativeConfig) -> list[Proposer]:
-    """Suffix decoding finds all that prompt lookup does, so that joins only if it is asked for."""
+    """Returns suffix decoding, with prompt lookup only if asked for, since it finds no more."""
     lookup = _ngram(config) if config.given.intersection(LOOKUP_KEYS) else []
     return [SuffixProposer(config), *lookup]
 

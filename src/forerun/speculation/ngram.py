@@ -1,4 +1,4 @@
-"""Prompt lookup: what followed the last few tokens where they last occurred."""
+"""Implements prompt lookup, which drafts what followed the last few tokens the last time."""
 
 import sys
 from collections.abc import Sequence
@@ -7,7 +7,7 @@ from forerun.speculation.protocol import Context, Draft, Proposer
 
 
 class NgramProposer(Proposer):
-    """Keeps each sequence as a string with a character a token, so that `rfind` is the search."""
+    """Drafts by prompt lookup. A sequence is a string with a character a token, for `rfind`."""
 
     def __init__(self, shortest: int, longest: int) -> None:
         self._shortest, self._longest = shortest, longest
@@ -32,7 +32,7 @@ class NgramProposer(Proposer):
         return Draft(drafted, [run / (run + 2.5) for run in range(matched, matched + limit)])
 
     def _longest_match(self, text: str) -> tuple[int, int]:
-        """Its length, and the position after its latest occurrence."""
+        """Returns the longest match's length, and the position after its latest occurrence."""
         matched, follows = 0, len(text) - 1
         length = self._shortest
         while length <= min(self._longest, len(text) - 1):

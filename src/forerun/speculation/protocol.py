@@ -1,4 +1,4 @@
-"""What a proposer sees, and what it returns. Nothing that it does can change an answer."""
+"""Defines what a proposer sees and returns. Nothing that it does can change an answer."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -9,7 +9,7 @@ from forerun.sampling.sampler import Logits, Sampler
 
 
 class Context:
-    """One sequence. The same object comes back at every step, so it serves as a dict's key."""
+    """A Context is one sequence. The same object comes at every step, so it can key a dict."""
 
     def __init__(
         self, tokens: list[int], num_prompt: int, vocabulary: int, sampler: Sampler, index: int
@@ -21,8 +21,10 @@ class Context:
         self._hidden_state: Logits | None = None  # that gave the newest token, for a speculator
 
     def pick(self, logits: Logits, drafted: Sequence[int] = ()) -> int:
-        """What the request would choose from `logits` after its tokens and `drafted`, with its own
-        penalties, filters and noise; -1 if nothing. The row is cut or padded to the vocabulary.
+        """Returns the token that the request would choose after its tokens and `drafted`, or -1.
+
+        It uses the request's own penalties, filters and noise. `logits` is cut or padded to the
+        vocabulary.
         """
         row = np.asarray(logits, np.float32)[: self._vocabulary]
         if len(row) < self._vocabulary:
@@ -33,6 +35,8 @@ class Context:
 
 @dataclass(slots=True)
 class Draft:
+    """A Draft is the tokens that a proposer expects next in one sequence."""
+
     tokens: Sequence[int]
     # For each token, a rough chance that it is right if those before it are. The controller learns
     # what each value is really worth, so it is enough that surer tokens get higher ones.
@@ -41,25 +45,27 @@ class Draft:
 
 @dataclass(slots=True)
 class Verdict:
+    """A Verdict is what the target made of a draft that ran."""
+
     draft: Sequence[int]  # the tokens that ran: perhaps fewer than proposed, or another's
     num_accepted: int
     predictions: Sequence[int]  # the target's argmax after each prefix of the draft, empty to whole
 
 
 class Proposer:
-    """Only `propose` is required, and an object need not inherit from this class."""
+    """A Proposer makes drafts. Only `propose` is required, and inheriting from this is optional."""
 
     def propose(
         self, contexts: Sequence[Context], limits: Sequence[int]
     ) -> Sequence[Draft | Sequence[int]]:
-        """For each context, up to its limit of tokens that may come next. A step can be skipped."""
+        """Returns up to its limit of likely next tokens for each context. A step can be skipped."""
         raise NotImplementedError
 
     def observe(self, context: Context, verdict: Verdict) -> None:
-        """After a step that ran a draft. The context has the new tokens already."""
+        """Learns from a step that ran a draft. The context has the new tokens already."""
 
     def release(self, context: Context) -> None:
-        """The sequence has ended. It may be one that `propose` never saw."""
+        """Forgets a sequence that has ended. It may be one that `propose` never saw."""
 
     def reset(self) -> None:
-        """Forget all that ended sequences have taught."""
+        """Forgets all that ended sequences have taught."""

@@ -1,4 +1,4 @@
-"""One proposer, held at arm's length: its drafts are checked, and its failure is survived."""
+"""Wraps one proposer, so that its drafts are checked and its failure is survived."""
 
 import logging
 import numbers
@@ -14,13 +14,15 @@ logger = logging.getLogger("forerun")
 
 
 class Source:
+    """A Source is one guarded proposer, with its acceptance rates and its draft budget."""
+
     def __init__(self, proposer: Proposer, longest: int, vocabulary: int) -> None:
         self.proposer, self._vocabulary = proposer, vocabulary
         self.acceptance, self.budget = AcceptanceEstimator(), DraftBudget(longest)
         self.has_failed = False
 
     def propose(self, contexts: Sequence[Context], limits: Sequence[int]) -> list[Draft]:
-        """A draft for each context, cut at its limit and at anything that is not a token id."""
+        """Returns a draft for each context, cut at its limit and at whatever is not a token id."""
 
         def checked() -> list[Draft]:
             drafts = list(self.proposer.propose(tuple(contexts), tuple(limits)))

@@ -1,4 +1,4 @@
-"""Drafts from a speculator, which picks with the request's own noise."""
+"""Drafts with a speculator, which picks with the request's own noise."""
 
 import math
 from collections.abc import Sequence
@@ -15,7 +15,7 @@ UNSURE_BELOW = 0.4
 
 
 class SpeculatorProposer(Proposer):
-    """It keeps nothing between steps: each draft starts from the context's hidden state."""
+    """Drafts from each context's hidden state, and so keeps nothing between steps."""
 
     def __init__(self, runner: SpeculatorRunner, stops_when_unsure: bool) -> None:
         self.runner, self._kernels = runner, native.kernels()

@@ -1,4 +1,7 @@
-"""Suffix decoding: the usual continuation of the sequence's end, in itself and in past outputs."""
+"""Implements suffix decoding, which drafts what usually followed the sequence's last tokens.
+
+It looks in the sequence itself and in past outputs.
+"""
 
 from __future__ import annotations
 
@@ -19,7 +22,7 @@ END_OF_OUTPUT = -1
 
 
 class _Past(NamedTuple):
-    """The outputs of one salt."""
+    """Holds the outputs of one salt."""
 
     tokens: SuffixIndex
     lengths: deque[int]  # oldest first

@@ -12,13 +12,15 @@ from typing import Any, NoReturn
 from forerun.files import parse_json, read_json_object, read_text
 
 Message = Mapping[str, Any]
-# Marks where the final message ends. Its trailing space shows whether the template trims.
+# This marks where the final message ends. Its trailing space shows whether the template trims.
 _END_MARK = "FORERUN_MESSAGE_END "
 _LOOP_OVER_PARTS = re.compile(r"""for\s+\w+\s+in\s+\w+(\.content|\[["']content["']\])""")
 
 
 def find_templates(folder: Path, tokenizer_config: Mapping[str, Any]) -> dict[str, str]:
-    """By name. Template files come before the tokenizer's config, and that before a processor's."""
+    """Returns a folder's chat templates by name. Template files come before the tokenizer's config,
+    and that before a processor's.
+    """
     files = {path.stem: path for path in (folder / "additional_chat_templates").glob("*.jinja")}
     if (folder / "chat_template.jinja").is_file():
         files["default"] = folder / "chat_template.jinja"
@@ -49,7 +51,7 @@ def template_text(text_or_path: str | Path) -> str:
 
 
 def is_batch(messages: object) -> bool:
-    """Whether this is a list of conversations, and not one."""
+    """Says whether this is a list of conversations, and not one."""
     return isinstance(messages, Sequence) and any(isinstance(m, list | tuple) for m in messages[:1])
 
 
@@ -111,7 +113,7 @@ def _plain_message(message: object) -> dict[str, Any]:
 
 
 def _parsed_call(call: Any) -> Any:
-    """OpenAI's clients give arguments as JSON text, and templates expect the object."""
+    """Parses a call's arguments: OpenAI's clients give JSON text, and templates want objects."""
     function = call.get("function") if isinstance(call, Mapping) else None
     if not isinstance(function, Mapping) or not isinstance(function.get("arguments"), str):
         return call
@@ -140,7 +142,7 @@ def _to_json(
     separators: tuple[str, str] | None = None,
     sort_keys: bool = False,
 ) -> str:
-    """Jinja's own filter escapes HTML, which models were not trained on."""
+    """Replaces Jinja's `tojson`, whose escaping of HTML models were not trained on."""
     return json.dumps(
         value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys
     )
@@ -151,7 +153,7 @@ def _compile(template: str) -> Any:
     from jinja2 import ext, parser, sandbox
 
     class GenerationTag(ext.Extension):
-        """{% generation %} marks text for training masks; here only its body counts."""
+        """Renders just the body of {% generation %}, which marks text for training masks."""
 
         tags = {"generation"}  # noqa: RUF012
 

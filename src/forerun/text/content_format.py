@@ -1,4 +1,4 @@
-"""This applies vLLM's `chat_template_content_format` to a conversation before it is rendered."""
+"""Applies vLLM's `chat_template_content_format` to a conversation before it is rendered."""
 
 from collections.abc import Mapping
 from typing import Any

@@ -6,17 +6,19 @@ from collections.abc import Sequence
 
 from forerun.text.tokenizer import Tokenizer
 
-REPLACEMENT = "\ufffd"  # What the bytes of an unfinished character decode to.
-BYTE_PIECE = re.compile(r"<0x([0-9A-Fa-f]{2})>")  # How SentencePiece spells a lone byte.
+REPLACEMENT = "\ufffd"  # The bytes of an unfinished character decode to this.
+BYTE_PIECE = re.compile(r"<0x([0-9A-Fa-f]{2})>")  # SentencePiece spells a lone byte so.
 MOST_CONTEXT = 16
 LONGEST_WINDOW = 32
 LONGEST_CHARACTER = 4  # in bytes, and so in tokens
 
 
 class Detokenizer:
-    """A token's text depends on its neighbours: a character can span tokens, and SentencePiece
-    drops the first token's leading space. So each token is decoded in a window that begins with
-    text that is already out, and only what that adds is returned.
+    """Turns one sample's tokens into text as they come.
+
+    A token's text depends on its neighbours: a character can span tokens, and SentencePiece drops
+    the first token's leading space. So each token is decoded in a window that begins with text that
+    is already out, and only what that adds is returned.
     """
 
     def __init__(self, tokenizer: Tokenizer, prompt: Sequence[int], skip_special: bool) -> None:

@@ -1,4 +1,4 @@
-"""The tokenizer and chat templates in a GGUF file's metadata."""
+"""Reads the tokenizer and the chat templates from a GGUF file's metadata."""
 
 import re
 from numbers import Real

@@ -1,4 +1,4 @@
-"""The tokenizer of an older checkpoint, which has only SentencePiece's tokenizer.model."""
+"""Builds the tokenizer of an older checkpoint, which has only SentencePiece's tokenizer.model."""
 
 from pathlib import Path
 

@@ -57,7 +57,9 @@ def load_tokenizer(
 
 
 def byte_tokenizer(size: int, chat_template: str | Path | None) -> Tokenizer:
-    """For dummy weights that come without one: a token for each byte, and `<id>` for the rest."""
+    """Returns a tokenizer for dummy weights that come without one. It has a token for each byte,
+    and `<id>` for the rest.
+    """
     tokens = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
     tokens += [f"<{token}>" for token in range(len(tokens), size)]
     backend = Vocabulary(tokens, [Kind.NORMAL] * len(tokens), "gpt-2").backend()

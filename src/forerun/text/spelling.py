@@ -1,4 +1,4 @@
-"""What one token adds to a text, for lists of logprobs."""
+"""Tells what one token adds to a text, for lists of logprobs."""
 
 from functools import cached_property
 
@@ -11,12 +11,16 @@ _TO_LATIN_1 = dict(enumerate(_INVISIBLE, 256))
 
 
 class Speller:
+    """Gives the text or the bytes of a single token."""
+
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer
 
     @cached_property
     def _lead(self) -> tuple[list[int], int]:
-        """SentencePiece drops the first token's space, so something must stand before it."""
+        """Returns tokens to put before the one that is decoded, and the length of their text.
+        SentencePiece drops the first token's space.
+        """
         tokens = self._tokenizer.encode("a", add_special_tokens=False)
         return tokens, len(self._tokenizer.decode(tokens))
 
@@ -25,7 +29,7 @@ class Speller:
         return self._tokenizer.decode([*tokens, token])[length:]
 
     def utf8(self, token: int) -> bytes:
-        """Unlike its text, right for a part of a character too."""
+        """Returns a token's bytes, which unlike its text are right for part of a character too."""
         if REPLACEMENT not in (text := self.text(token)):
             return text.encode()
         piece: str = self._tokenizer.convert_ids_to_tokens(token)

@@ -1,4 +1,4 @@
-"""How byte-level tokenizers cut text into words, by the names that GGUF files give them."""
+"""Lists how byte-level tokenizers cut text into words, by the names that GGUF files use."""
 
 from typing import NamedTuple
 
@@ -6,6 +6,8 @@ from tokenizers import Regex, pre_tokenizers
 
 
 class Splitting(NamedTuple):
+    """Describes one of GGUF's pre-tokenizers."""
+
     patterns: tuple[str, ...]  # each cuts the pieces that the one before it left
     prefers_whole_words: bool = False  # A word that is a token is not built from merges.
     adds_bos: bool = False  # unless the file says

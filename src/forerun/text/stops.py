@@ -6,6 +6,8 @@ from typing import NamedTuple
 
 
 class Stop(NamedTuple):
+    """A Stop is a stop string, with the place where it begins."""
+
     string: str
     begin: int  # in the whole text
 
@@ -24,7 +26,7 @@ class StopMatcher:
 
     @property
     def safe_length(self) -> int:
-        """The length of the text that cannot become part of a stop string."""
+        """Returns the length of the text that cannot become part of a stop string."""
         return min([self._length - len(self._tail), *(stop.begin for stop, _ in self._begun)])
 
     def add(self, piece: str) -> Stop | None:

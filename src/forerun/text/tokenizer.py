@@ -1,4 +1,4 @@
-"""A tokenizer with the commonly used part of transformers' interface."""
+"""Defines a tokenizer with the commonly used part of transformers' interface."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
@@ -13,12 +13,16 @@ LONG_TEXT = 2000  # characters, which take a millisecond or so
 
 
 class Encoded(dict[str, Any]):
+    """Holds `input_ids` as both a key and an attribute, as transformers' result does."""
+
     @property
     def input_ids(self) -> Any:
         return self["input_ids"]
 
 
 class Tokenizer:
+    """Encodes and decodes text with the `tokenizers` library, and renders chat templates."""
+
     def __init__(
         self,
         backend: tokenizers.Tokenizer,
@@ -26,8 +30,8 @@ class Tokenizer:
         templates: Mapping[str, str],
         chat_adds_bos: bool = False,
     ) -> None:
-        """`special_tokens` maps roles such as "eos_token" to their text. With `chat_adds_bos`, a
-        chat prompt begins with BOS even if its template writes none.
+        """Wraps a `tokenizers` backend. `special_tokens` maps roles such as "eos_token" to their
+        text. With `chat_adds_bos`, a chat prompt begins with BOS even if its template writes none.
         """
         backend.no_truncation()
         backend.no_padding()
@@ -65,7 +69,7 @@ class Tokenizer:
 
     @cached_property
     def special_token_ids(self) -> frozenset[int]:
-        """These are the ids that `skip_special_tokens` leaves out."""
+        """Returns the ids that `skip_special_tokens` leaves out."""
         added = self.backend.get_added_tokens_decoder()
         return frozenset(index for index, token in added.items() if token.special)
 
@@ -143,7 +147,7 @@ class Tokenizer:
         continue_final_message: bool = False,
         **options: Any,
     ) -> str:
-        """Further options, such as `tools`, are the template's variables."""
+        """Renders a conversation. Further options, such as `tools`, are template variables."""
         return render(
             self._template(chat_template, has_tools=options.get("tools") is not None),
             conversation,
@@ -162,7 +166,10 @@ class Tokenizer:
 
 
 def require_same_tokenizer(target: Tokenizer, other: Tokenizer, owner: str) -> None:
-    """One may go on where the other ends, and special tokens and padding may have other names."""
+    """Raises unless two tokenizers give their ids the same tokens.
+
+    One may go on where the other ends, and special tokens and padding may have other names.
+    """
     theirs, ours = ({i: t for t, i in each.get_vocab().items()} for each in (other, target))
     renamable = target.added_token_ids & other.added_token_ids
     for token in sorted(ours.keys() & theirs.keys() - renamable):

@@ -26,7 +26,7 @@ DEFAULT_ROLES = {
 
 
 class TokenizerConfig:
-    """This is tokenizer_config.json together with the two older files that it replaced.
+    """Reads tokenizer_config.json together with the two older files that it replaced.
 
     As in transformers, special_tokens_map.json and added_tokens.json decide only if the config has
     no `added_tokens_decoder`.
@@ -42,7 +42,7 @@ class TokenizerConfig:
 
     @cached_property
     def class_name(self) -> str:
-        """This is the class that transformers would use, or empty if the files name none."""
+        """Returns the class that transformers would use, or "" if the files name none."""
         model = read_json_object(self.folder / "config.json", optional=True)
         name = self.settings.get("tokenizer_class", model.get("tokenizer_class"))
         if model.get("model_type") == "qwen2" or (not name and model.get("model_type") == "qwen3"):
@@ -51,7 +51,7 @@ class TokenizerConfig:
 
     @cached_property
     def listed(self) -> dict[int, AddedToken]:
-        """These are the added tokens, in the order of the ids that the files state."""
+        """Returns the added tokens, in the order of the ids that the files state."""
         if self._is_modern:
             stored = self.settings.section("added_tokens_decoder").values
             tokens = {int(index): self._token(entry) for index, entry in stored.items()}

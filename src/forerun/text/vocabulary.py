@@ -13,7 +13,7 @@ SPACE = "\u2581"  # SentencePiece's mark for one
 
 
 class Kind(IntEnum):
-    """Both formats number them so."""
+    """Lists the types of token, which GGUF and SentencePiece number alike."""
 
     NORMAL = 1
     UNKNOWN = 2
@@ -57,6 +57,8 @@ def scores_by_rank(tokens: Sequence[str], ranked: Iterable[str]) -> list[float]:
 
 @dataclass
 class Vocabulary:
+    """Holds the tokens and the rules from which a tokenizer is built."""
+
     tokens: list[str]
     kinds: list[int]
     # Byte-level BPE has a splitting and merges; SentencePiece has scores.
@@ -69,7 +71,9 @@ class Vocabulary:
     strips_after_special: bool = False
 
     def backend(self) -> tokenizers.Tokenizer:
-        """Raises whatever the `tokenizers` library does, if the lists do not fit each other."""
+        """Builds the tokenizer. If the lists do not fit each other, it raises whatever the
+        `tokenizers` library does.
+        """
         ids = dict(zip(self.tokens[::-1], reversed(range(len(self.tokens))), strict=True))
         if self.splitting is None:
             backend = self._sentencepiece(ids)
@@ -110,7 +114,9 @@ class Vocabulary:
         return backend
 
     def _merges_by_score(self, ids: dict[str, int]) -> list[tuple[str, str]]:
-        """SentencePiece joins the neighbours that make the best token, the leftmost among equals.
+        """Returns the BPE merges that the scores imply.
+
+        SentencePiece joins the neighbours that make the best token, the leftmost among equals.
         Ranking longer left parts first comes to the same in a run of spaces, where scores tie.
         """
         ranked = sorted(

@@ -1,1 +1,1 @@
-"""Training speculators."""
+"""Trains speculators."""

@@ -1,4 +1,4 @@
-"""The target's own continuations of prompts, with the hidden state that gave each token."""
+"""Stores the target's own continuations of prompts, with the hidden state that gave each token."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import pairwise
@@ -12,7 +12,7 @@ from forerun.files import replacing
 
 
 class Passages(NamedTuple):
-    """Continuations, one after another."""
+    """Holds several continuations, one after another."""
 
     tokens: NDArray[np.int64]
     remaining: NDArray[np.int64]  # for each token, those that follow it in its continuation
@@ -20,14 +20,14 @@ class Passages(NamedTuple):
 
 
 class Text(NamedTuple):
-    """One continuation."""
+    """Holds one continuation's tokens, and the hidden state that gave each."""
 
     tokens: list[int]
     states: list[NDArray[Any]]
 
 
 class Corpus:
-    """Files of finished jobs. A job's number says what it is, so none is ever run twice."""
+    """Keeps the files of finished jobs. A job's number says what it is, so none is run twice."""
 
     def __init__(self, folder: Path, name: str) -> None:
         self._folder, self._name = folder, name
@@ -38,12 +38,12 @@ class Corpus:
         return sorted(self._folder.glob(f"{self._name}-*.npz"))
 
     def column(self, name: str) -> NDArray[np.int64]:
-        """Of all files. For the small ones: tokens, remaining and jobs."""
+        """Returns one of the small arrays (tokens, remaining or jobs), joined over all files."""
         return np.concatenate([np.empty(0, np.int64), *(_read(file, name) for file in self.files)])
 
     @property
     def seconds(self) -> float:
-        """That making it has taken."""
+        """Returns the time that making the corpus has taken."""
         files = [*self.files, *filter(Path.exists, [self._unfinished])]
         return max((float(_read(file, "seconds")[0]) for file in files), default=0)
 
@@ -53,7 +53,7 @@ class Corpus:
         )
 
     def groups(self, most_bytes: int, order: Sequence[int] | None = None) -> Iterator[list[Path]]:
-        """The files, as many at a time as fit in so much memory."""
+        """Yields the files in groups, each of as many as fit in `most_bytes`."""
         group: list[Path] = []
         files, size = self.files, 0
         for file in files if order is None else [files[index] for index in order]:

@@ -1,4 +1,4 @@
-"""The training loop: distils the target's next-token distributions into a speculator."""
+"""Runs the training loop, which distils the target's next-token distributions into a speculator."""
 
 import math
 from collections.abc import Iterator
@@ -23,7 +23,7 @@ TEMPERATURE = 0.6  # Soft targets teach more than tokens do; sharpened, they sti
 
 
 class Schedule(NamedTuple):
-    """Training ends at whichever comes first."""
+    """Limits training by epochs and by seconds. It ends at whichever comes first."""
 
     epochs: int
     seconds: float
@@ -31,12 +31,14 @@ class Schedule(NamedTuple):
 
 
 def _batches(corpus: Corpus, seed: int, skipped: int) -> Iterator[tuple[Passages, Any]]:
-    """For ever, and the same each time: passages, and the positions [run, token] of a batch."""
+    """Yields batches for ever, and the same ones each time. A batch is its passages, and the
+    position at which each of its runs starts.
+    """
     generator, passages, held = np.random.default_rng(seed), None, None
     while True:
         for files in corpus.groups(MEMORY_BYTES, generator.permutation(len(corpus.files)).tolist()):
             if passages is None or sorted(files) != held:
-                held, passages = sorted(files), None  # Frees the last before reading the next.
+                held, passages = sorted(files), None  # This frees the last before the next is read.
                 passages = corpus.passages(held)
             first = generator.integers(min(RUN_TOKENS, len(passages.tokens)))
             starts = generator.permutation(np.arange(first, len(passages.tokens), RUN_TOKENS))
@@ -46,7 +48,10 @@ def _batches(corpus: Corpus, seed: int, skipped: int) -> Iterator[tuple[Passages
 
 
 def _loss(model: LstmSpeculator, passages: Passages, starts: Any, logit_scale: float) -> Tensor:
-    """Head i at position p gets token p + i, and is taught the distribution of the one after."""
+    """Returns a batch's cross-entropy against the target's distributions.
+
+    Head i at position p gets token p + i, and is taught the distribution of the one after.
+    """
     index = np.minimum(
         starts[:, None] + np.arange(RUN_TOKENS + model.steps), len(passages.tokens) - 1
     )
@@ -68,7 +73,7 @@ def _loss(model: LstmSpeculator, passages: Passages, starts: Any, logit_scale: f
 def fit(
     model: LstmSpeculator, corpus: Corpus, logit_scale: float, schedule: Schedule, path: Path
 ) -> None:
-    """Goes on from the state in `path`, and keeps that up to date."""
+    """Trains a speculator, going on from the state in `path` and keeping that up to date."""
     matrices = [each for each in model.parameters() if each.ndim > 1]
     vectors = [each for each in model.parameters() if each.ndim == 1]
     groups = [

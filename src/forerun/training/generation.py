@@ -13,6 +13,8 @@ from forerun.training.workspace import Stopwatch
 
 
 class Job(NamedTuple):
+    """Holds the prompt and the sampling parameters of one continuation."""
+
     prompt: Prompt
     params: SamplingParams
 
@@ -26,7 +28,7 @@ def _request(engine: Engine, job: Job, earlier: Text) -> Request:
 
 
 def generate(engine: Engine, corpus: Corpus, jobs: Mapping[int, Job], seconds: float) -> None:
-    """Runs the missing jobs in order. Begins none once `seconds` have gone into the corpus."""
+    """Runs the missing jobs in order, and begins none once `seconds` have gone into the corpus."""
     done = set(corpus.column("jobs").tolist())
     begun = {n: text for n, text in corpus.unfinished().items() if n in jobs and n not in done}
     waiting = [n for n in reversed(list(jobs)) if n not in done and n not in begun]

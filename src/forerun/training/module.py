@@ -1,7 +1,7 @@
-"""An LSTM speculator for PyTorch, in a form that learns from little data.
+"""Defines an LSTM speculator for PyTorch, in a form that learns from little data.
 
-Its embedding and head are the target's own, frozen, times a learned matrix. So what it learns
-about one token carries over to similar ones, seen or not. Only the shortlist's tokens get a learned
+Its embedding and head are the target's own, frozen, times a learned matrix. So what it learns about
+one token carries over to similar ones, seen or not. Only the shortlist's tokens get a learned
 correction of their own. `tensors` multiplies all of that out, into Snowflake's layout.
 """
 
@@ -39,7 +39,9 @@ class LstmSpeculator(nn.Module):  # type: ignore[misc]
     def __init__(
         self, embedding: Tensor, head: Tensor, shortlist: Tensor, width: int, steps: int
     ) -> None:
-        """The target's `embedding` and `head`, [vocabulary, hidden size], and sorted ids."""
+        """Takes the target's `embedding` and `head`, [vocabulary, hidden size], and the sorted ids
+        of the `shortlist`.
+        """
         super().__init__()
         self.steps, self.width = steps, width
         (vocabulary, hidden), count = head.shape, len(shortlist)

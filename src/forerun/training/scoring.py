@@ -1,4 +1,4 @@
-"""How often a speculator's tokens are accepted, as the engine runs it, beside a bigram table."""
+"""Measures a speculator's acceptance rate as the engine runs it, beside a bigram table's."""
 
 from typing import NamedTuple
 
@@ -12,12 +12,15 @@ ROWS_AT_ONCE = 64
 
 
 class Acceptance(NamedTuple):
+    """Holds the acceptance rates of a speculator and of a bigram table."""
+
     positions: int
     by_step: list[float]  # of the drafts whose earlier tokens were all accepted
     bigram: float  # of a first token that is the one which most often followed in the training data
 
 
 def bigram_table(corpus: Corpus, vocabulary: int) -> NDArray[np.int64]:
+    """Returns the token that most often follows each one, or else the commonest of all."""
     tokens = corpus.column("tokens")
     firsts = np.flatnonzero(corpus.column("remaining"))
     pairs, counts = np.unique(tokens[firsts] * vocabulary + tokens[firsts + 1], return_counts=True)

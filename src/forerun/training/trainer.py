@@ -1,4 +1,4 @@
-"""From prompts to a speculator's checkpoint: generate, train, write, and score."""
+"""Makes a speculator's checkpoint from prompts: it generates, trains, writes and scores."""
 
 import hashlib
 import json
@@ -37,7 +37,7 @@ from forerun.training.generation import Job, generate
 from forerun.training.module import ROWS_AT_ONCE, LstmSpeculator
 from forerun.training.workspace import open_workspace
 
-# Of the time: for all generating, and at most for the held-out prompts.
+# These are the shares of the time for all generating, and at most for the held-out prompts.
 GENERATING_SHARE, SCORING_SHARE = 0.6, 0.15
 # Drawn text teaches more than greedy text, which repeats itself; the labels are the model's anyway.
 TEMPERATURE = 0.8
@@ -46,6 +46,8 @@ HELD_OUT_SHARE, MOST_HELD_OUT = 0.05, 32
 
 @dataclass(frozen=True)
 class Options:
+    """Holds the settings of `forerun train-speculator`."""
+
     minutes: float
     max_tokens: int
     samples: int
@@ -58,7 +60,7 @@ class Options:
 
 
 def find_device(name: str) -> Any:
-    """Raises unless PyTorch can train there."""
+    """Returns the device that `name` means, and raises unless PyTorch can train there."""
     if name == "auto":
         name = (
             "cuda"
@@ -75,7 +77,9 @@ def _digest(value: object) -> str:
 
 
 def _state_file(folder: Path, corpus: Corpus, options: Options) -> Path:
-    """Named for all that training depends on: its state means nothing beside other data."""
+    """Returns the path of the training state. It is named for all that training depends on, since
+    the state means nothing beside other data.
+    """
     settings = [value for name, value in vars(options).items() if name != "device"]
     return folder / f"state-{_digest([settings, [file.name for file in corpus.files]])}.pt"
 
@@ -100,7 +104,9 @@ def train(
     output: Path,
     options: Options,
 ) -> scoring.Acceptance:
-    """Without `held_out`, a few of the prompts are set aside."""
+    """Trains a speculator, writes it to `output`, and returns its acceptance rates. Without
+    `held_out`, a few of the prompts are set aside.
+    """
     runner = engine.runner
     model, prompts = runner.model, list({tuple(each.tokens): each for each in prompts}.values())
     random.Random(options.seed).shuffle(prompts)
@@ -173,7 +179,7 @@ def _generate(
 
 
 def _matrix(runner: Runner, weight: Weight) -> Any:
-    """As the target runs it, in 16 bits."""
+    """Returns a matrix as the target runs it, in 16 bits."""
     format, (channels, columns) = runner.model.layout.formats[weight], weight.shape
     data = runner.packed[slice(*runner.model.layout.extents[weight])]
     step = ROWS_AT_ONCE // PANEL_CHANNELS * panel_bytes(format, columns)

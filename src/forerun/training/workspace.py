@@ -1,4 +1,4 @@
-"""The folder in which a training run keeps all that it needs to go on after an interruption."""
+"""Keeps the folder that holds all that a training run needs to go on after an interruption."""
 
 import json
 import time
@@ -12,16 +12,18 @@ from filelock import Timeout
 from forerun.files import lock_for, read_json_object, replacing
 
 FORMAT_VERSION = 1
-SAVE_SECONDS = 20  # The most work that a kill can cost. Ctrl-C costs none.
+SAVE_SECONDS = 20  # A kill costs at most this much work. Ctrl-C costs none.
 
 
 @contextmanager
 def open_workspace(output: Path, origin: Mapping[str, Any]) -> Iterator[Path]:
-    """`origin` says what the data is made from. A folder that holds anything else is refused."""
+    """Locks and yields the work folder. `origin` says what the data is made from, and a folder that
+    holds anything else is refused.
+    """
     folder = output / "work"
     record, stamp = folder / "origin.json", {"format_version": FORMAT_VERSION, **origin}
     if output.exists() and not record.exists():
-        # All that a run leaves if it is killed before it has written its record.
+        # These are all that a run leaves if it is killed before it has written its record.
         beginnings = {"work", "work/origin.json.lock", "work/origin.json.partial"}
         contents = (path.relative_to(output).as_posix() for path in output.rglob("*"))
         if not output.is_dir() or not all(name in beginnings for name in contents):

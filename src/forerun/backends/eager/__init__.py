@@ -1,1 +1,1 @@
-"""The graph, op by op: each op runs on the reference, or on a tuned kernel, wherever that is."""
+"""Runs a graph op by op, each on the reference or on a tuned kernel, wherever that is."""

@@ -1,4 +1,4 @@
-"""The definition of attention, for one layer and its pages."""
+"""Defines the reference attention, for one layer and its pages."""
 
 from typing import NamedTuple
 
@@ -14,13 +14,15 @@ LARGEST_HALF = float(np.finfo(np.float16).max)
 
 
 class _View(NamedTuple):
-    """What one span sees of the cache."""
+    """Holds what one span sees of the cache."""
 
     slots: Tensor  # of its sequence's positions, from the first that any of its rows sees
     visible: Tensor  # [row, slot]
 
 
 class PagedAttention:
+    """Holds one layer's KV cache. A call stores the step's keys and values, and attends."""
+
     def __init__(self, arrays: Arrays, config: BackendConfig, op: Attention) -> None:
         self._arrays, self._page_size = arrays, config.page_size
         self.scale, self._window, self._group = op.scale, op.cache.window, op.group

@@ -24,12 +24,14 @@ class _Call(NamedTuple):
 
 
 class EagerBackend:
+    """Runs a step by calling one kernel for each op, in the graph's order."""
+
     runs_multi_step = False
 
     def __init__(
         self, graph: Graph, arrays: Arrays, choices: Mapping[str, Sequence[Kernels]]
     ) -> None:
-        """An op runs on the first of its name's `choices` that has a kernel for it."""
+        """Binds each op to the first of its name's `choices` that has a kernel for it."""
         self._graph, self._arrays = paired(graph), arrays
         last_reader = {x: op for op in self._graph.ops for x in op.inputs().values()}
         self._calls: list[_Call] = []

@@ -23,13 +23,15 @@ from forerun.graph.weights import Weight
 from forerun.layout import Activation
 from forerun.quantization.formats import FORMATS, pack_matrix
 
-# Of the largest difference, over the largest value.
+# These bound the largest difference, divided by the largest value.
 TOLERANCES = {"float32": 2e-3, "float16": 1e-2, "bfloat16": 5e-2}
 SHAPES = KvCache(0, 2, 20), KvCache(0, 3, 64)
 VOCABULARY, GROUP = 101, 3
 
 
 class Finding(NamedTuple):
+    """A Finding is the result of checking one op in one type."""
+
     op: str
     dtype: str
     error: float

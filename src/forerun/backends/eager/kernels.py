@@ -1,4 +1,4 @@
-"""What the eager backend asks of a set of kernels, and what it gives them."""
+"""Defines what the eager backend asks of a set of kernels, and what it gives them."""
 
 from collections.abc import Callable
 from functools import cached_property
@@ -12,7 +12,7 @@ from forerun.graph.op import Kernel, Op, Tensor
 
 
 class Rows:
-    """A step, with what kernels derive from it once for all layers."""
+    """Holds a step, with what kernels derive from it once for all layers."""
 
     def __init__(self, step: Step) -> None:
         self.step = step
@@ -28,7 +28,7 @@ class Rows:
 
     @cached_property
     def rope_sets(self) -> NDArray[np.int64]:
-        """For each row, 1 if it takes LongRoPE's long factors, and otherwise 0."""
+        """Returns, for each row, 1 if it takes LongRoPE's long factors, and otherwise 0."""
         return np.array([s.uses_long_rope for s in self.step.spans for _ in s.tokens], np.int64)
 
     @cached_property
@@ -41,13 +41,14 @@ class Rows:
         return [(source, target) for own, source, target in self.step.page_copies if own == group]
 
     def once(self, key: object, derive: Callable[[], Any]) -> Any:
+        """Returns `derive()`, which runs only once a step for each key."""
         if key not in self._derived:
             self._derived[key] = derive()
         return self._derived[key]
 
 
 class Space(Protocol):
-    """Where tensors live. They pass between spaces through the host."""
+    """A Space is where tensors live. They pass between spaces through the host."""
 
     name: str
     held_bytes: int  # of weights and cache
@@ -58,6 +59,8 @@ class Space(Protocol):
 
 
 class Kernels(Protocol):
+    """A set of kernels runs some ops on the tensors of one space."""
+
     @property
     def label(self) -> str: ...
 

@@ -1,4 +1,4 @@
-"""A persistent backend's own kernels, called once for each op: each op is a graph of its own."""
+"""Calls a persistent backend's kernels op by op, by making each op a graph of its own."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -27,6 +27,8 @@ def _step_of(rows: Rows, is_selected: bool, groups: tuple[int, ...]) -> Step:
 
 
 class OneOpPlans:
+    """Provides kernels by building a persistent backend for each single op."""
+
     def __init__(
         self,
         kind: str,

@@ -1,4 +1,4 @@
-"""The ops that plug-ins and PyTorch have one kernel for, where a model's graph has two ops."""
+"""Defines the ops that plug-ins and PyTorch run as one kernel, where a model's graph has two."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -19,7 +19,7 @@ def gated(xp: Any, gate: Tensor, up: Tensor, activation: Activation) -> Tensor:
 
 @dataclass(eq=False)
 class Gated(Op):
-    """activation(gate) * up"""
+    """Computes activation(gate) * up."""
 
     gate: Op
     up: Op
@@ -49,6 +49,8 @@ class Attention(Op):
 
 
 def paired(graph: Graph) -> Graph:
+    """Returns the graph with each pair of ops that has one kernel merged into one op."""
+
     def rule(_: Op, op: Op) -> Op:
         match op:
             case Multiply(x=Activate() as gate) if gate.activation in GATED_NAMES:

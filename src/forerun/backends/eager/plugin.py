@@ -1,4 +1,4 @@
-"""Devices that other packages register. docs/plugins.md is the contract."""
+"""Loads and calls the devices that other packages register. docs/plugins.md is the contract."""
 
 from collections.abc import Callable, Mapping
 from functools import cache
@@ -25,6 +25,8 @@ from forerun.quantization.formats import FLOAT_FORMATS, unpack_matrix
 
 
 class Device:
+    """A Device is what a plug-in provides: its types, its ops, and copies to and from it."""
+
     dtypes: tuple[str, ...] = ("float32",)  # that it computes in, the preferred one first
     block_size: int = 1  # A page of the cache holds a multiple of so many tokens.
     ops: Mapping[str, Callable[..., Any]] = MappingProxyType({})
@@ -38,7 +40,7 @@ class Device:
 
 
 def load_plugin(name: str) -> Device:
-    """Raises, with the cause, if the plug-in or its device is not there."""
+    """Returns a plug-in's device. Raises, with the cause, if either is not there."""
     plugins = installed_plugins()
     if name not in plugins:
         known = ", ".join(plugins) or "none is installed"
@@ -56,7 +58,7 @@ def load_plugin(name: str) -> Device:
 
 
 class PluginKernels:
-    """Both a set of kernels and their space."""
+    """Wraps a plug-in's device as both a set of kernels and their space."""
 
     def __init__(self, name: str, device: Device, config: BackendConfig, dtype: str) -> None:
         if dtype not in ("auto", *device.dtypes):

@@ -1,4 +1,4 @@
-"""The all-reduce between ranks, op by op."""
+"""Provides the eager backend's kernel for the all-reduce between ranks."""
 
 from typing import NamedTuple
 

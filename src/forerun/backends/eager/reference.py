@@ -1,4 +1,4 @@
-"""The oracle: every op as its definition says, on NumPy or on any PyTorch device.
+"""Runs every op as its definition says, on NumPy or any PyTorch device, as the tests' oracle.
 
 It keeps activations unquantized and uses the library's products, so it agrees with the kernels
 within a tolerance and makes no promise about bits.
@@ -58,7 +58,7 @@ class _Matrix:
 
 
 class Reference:
-    """The set of kernels that is each op's own definition, and the context that those run in."""
+    """Provides each op's own definition as its kernel, and is the context that those run in."""
 
     label = "the reference"
     attention = PagedAttention

@@ -1,4 +1,4 @@
-"""Spaces whose tensors are arrays, on which the reference can compute."""
+"""Defines the spaces whose tensors are arrays, on which the reference can compute."""
 
 import math
 from typing import Any, Protocol

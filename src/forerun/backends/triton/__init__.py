@@ -1,1 +1,1 @@
-"""The plan as one persistent GPU kernel. Importing any module here imports Triton."""
+"""Runs the plan as one persistent GPU kernel. Importing any module here imports Triton."""

@@ -1,4 +1,4 @@
-"""The tasks that use a layer's cache: float16 [key or value][head][slot][feature]."""
+"""Defines the tasks that use a layer's cache: float16 [key or value][head][slot][feature]."""
 
 import triton
 import triton.language as tl

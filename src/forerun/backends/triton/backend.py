@@ -1,4 +1,4 @@
-"""The GPU's backend: a step, or several of greedy decoding, is one launch of one kernel."""
+"""Defines the GPU backend: a step, or several of greedy decoding, is one launch of one kernel."""
 
 import logging
 import math
@@ -37,10 +37,12 @@ class _Installed(NamedTuple):
 
 
 class TritonBackend:
+    """Runs steps on the persistent Triton kernel, with one plan for each row bucket."""
+
     runs_multi_step = True
 
     def __init__(self, config: BackendConfig, device: str, result_type: Any = None) -> None:
-        """With a `result_type`, results stay on the device, in that type."""
+        """Uploads the weights. With a `result_type`, results stay on the device, in that type."""
         self._config, self._device, self._result_type = config, torch.device(device), result_type
         self.program = Program(config, bool(torch.version.hip))
         self._installed: dict[int, _Installed] = {}  # by row bucket

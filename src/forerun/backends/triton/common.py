@@ -1,4 +1,4 @@
-"""What the kernel's tasks share."""
+"""Defines the helpers that the kernel's tasks share."""
 
 import time
 

@@ -24,6 +24,8 @@ TARGETS = {"sm_80": 163 << 10, "sm_90": 227 << 10, "gfx942": 64 << 10}
 
 
 class Compiled(NamedTuple):
+    """Holds what a compiled kernel takes of a GPU, and its listings."""
+
     registers: int  # of a thread
     spilled_bytes: int
     shared_bytes: int

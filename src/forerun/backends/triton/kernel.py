@@ -1,4 +1,4 @@
-"""The persistent kernel: blocks claim a plan's tasks in order, iteration after iteration.
+"""Defines the persistent kernel, whose blocks claim tasks in order, iteration after iteration.
 
 Progress. A block waits only for tasks that come before its own. Blocks that are running hold those,
 since a block claims nothing until it runs. So no grid, however large, can deadlock. Each wait is
@@ -28,7 +28,7 @@ from forerun.backends.triton.common import clock, field
 
 @triton.jit
 def _wait(counter: tl.tensor, target: tl.tensor, most_polls: tl.tensor) -> tl.tensor:
-    """Returns the last value that it saw, which is below `target` only if the wait ran out."""
+    """Polls a counter and returns its last value, which is below `target` only on a timeout."""
     seen, polls = tl.atomic_add(counter, 0, sem="acquire", scope="gpu"), 0
     while (seen < target) & (polls < most_polls):
         seen = tl.atomic_add(counter, 0, sem="acquire", scope="gpu")

@@ -1,4 +1,4 @@
-"""The two stages of the argmax, and how one iteration of greedy decoding leads to the next.
+"""Computes the argmax in two stages, and leads from one greedy iteration to the next.
 
 All threads of a block load a scalar, and one stores it. So a barrier stands between a load and a
 store to the same place, either way round.
@@ -119,8 +119,10 @@ def _lay_out(step: tl.tensor, sequence: tl.tensor, first_row: tl.tensor) -> tl.t
 
 @triton.jit
 def advance(step: tl.tensor, iteration: tl.tensor) -> tl.tensor:
-    """Says whether this was the last iteration, as it is once a sequence ends, so that another can
-    take its place. Each iteration adds a token to each, so their limits bound the iterations.
+    """Accepts each sequence's picks, lays out the next iteration, and says if this was the last.
+
+    It is the last once a sequence ends, so that another can take its place. Each iteration adds a
+    token to each sequence, so their limits bound the iterations.
     """
     count, sequences = tl.load(step + r.NUM_SEQUENCES), step + tl.load(step + r.SEQUENCES)
     has_ended, index = (count == 0).to(tl.int32), 0

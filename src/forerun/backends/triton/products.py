@@ -1,4 +1,4 @@
-"""The tasks that read matrices."""
+"""Defines the tasks that read matrices."""
 
 import triton
 import triton.language as tl
@@ -40,8 +40,9 @@ def linear(
     KIND: tl.constexpr,
     TILE: tl.constexpr,
 ) -> None:
-    """Every tile sums over the inputs in one order. A norm's divisor belongs to a whole row, so it
-    is found on the way, and applied to the sums.
+    """Computes one tile of a product. Every tile sums over the inputs in one order.
+
+    A norm's divisor belongs to a whole row, so it is found on the way, and applied to the sums.
     """
     rows = row_begin + tl.arange(0, TILE.rows)
     # Written so that the compiler sees whole panels, and loads them as vectors.

@@ -1,4 +1,4 @@
-"""From a model's graph to the kernel's tables, and the constants that it is compiled with."""
+"""Turns a model's graph into the kernel's tables and the constants that it is compiled with."""
 
 import struct
 from dataclasses import astuple, replace
@@ -70,6 +70,8 @@ def for_kernel(value: Any) -> Any:
 
 
 class Program:
+    """Holds a graph lowered for the GPU, and makes the plan and tables for any number of rows."""
+
     def __init__(self, config: BackendConfig, is_amd: bool) -> None:
         self._config, self._is_amd = config, is_amd
         packed = pack_activations(select_early(config.graph), config.formats)
@@ -131,7 +133,7 @@ class Program:
         )
 
     def _heads(self, op: Instruction) -> Heads:
-        """A store takes the shape of a reader of its cache, so as to add no branch."""
+        """Returns the heads' shape. A store takes a reader's of its cache, to add no branch."""
         _, count, size, _ = self.lowered.caches[op.cache]
         if op.opcode == Opcode.STORE_KV:
             readers = (each for each in self.lowered.instructions if each.opcode == Opcode.ATTEND)

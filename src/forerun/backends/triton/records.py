@@ -1,4 +1,4 @@
-"""The tables that the kernel reads, and what it is compiled for. Each name is a field's index."""
+"""Defines the kernel's tables and what it is compiled for. Each name is a field's index."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -71,7 +71,7 @@ PARTS = constant(64)  # the most tasks of one row's argmax
 
 @dataclass(frozen=True)
 class Kind:
-    """A matrix's storage and use. The kernel has a loop for each, with a constant length."""
+    """A Kind is a matrix's storage and use. The kernel has a loop of constant length for each."""
 
     storage: int
     columns: int
@@ -85,7 +85,7 @@ class Kind:
 
 @dataclass(frozen=True)
 class RowOp:
-    """One of rowwise.py's functions."""
+    """A RowOp is one of rowwise.py's functions."""
 
     run: Any  # the function, or its name until `for_kernel` looks that up
     source: str = ""  # Triton keys its cache by the text of constants, which must show any change.
@@ -93,7 +93,7 @@ class RowOp:
 
 @dataclass(frozen=True)
 class Table:
-    """Constants that the kernel has a branch for each of. The compiler would take a tuple apart."""
+    """Holds constants that each get a branch in the kernel. The compiler would unpack a tuple."""
 
     items: tuple[Any, ...]
     size: int
@@ -104,6 +104,8 @@ class Table:
 
 @dataclass(frozen=True)
 class Tile:
+    """A Tile is the shape of one task of a product."""
+
     rows: int
     channels: int
     stages: int  # of the pipeline that loads weights
@@ -111,6 +113,8 @@ class Tile:
 
 @dataclass(frozen=True)
 class Heads:
+    """Holds the shape of a layer's attention heads, which the kernel is compiled for."""
+
     number: int
     size: int
     group: int  # query heads for each

@@ -1,4 +1,4 @@
-"""The tasks that work on one row at a time. The opcode NAME runs the function `name`."""
+"""Defines the tasks that work on one row at a time. The opcode NAME runs the function `name`."""
 
 import triton
 import triton.language as tl

@@ -1,4 +1,4 @@
-"""Weights in the GPU's memory: how they are laid out, and how the kernel reads a tile of them.
+"""Lays out weights in the GPU's memory, and reads a tile of them in the kernel.
 
 A matrix is panels of 32 channels, padded with zeros to whole tiles. A panel is [input][channel]
 values or codes. Of every 128 inputs of 4 bits, the first 64 are the low nibbles and the rest the
@@ -92,7 +92,7 @@ def _repacked(format: Format, columns: int, panels: Any) -> Any:
     kind, depth = kind_of(format, columns), columns + -columns % DEPTH
 
     def by_panel(field: Any, length: int) -> Any:
-        """[channel, ...] -> [panel, length, channel]"""
+        """Rearranges [channel, ...] into [panel, length, channel]."""
         flat = field.reshape(len(panels), PANEL_CHANNELS, -1)
         return functional.pad(flat, (0, length - flat.shape[2])).transpose(1, 2).contiguous()
 

@@ -1,1 +1,1 @@
-"""GGUF files as checkpoints."""
+"""Reads GGUF files as checkpoints."""

@@ -1,4 +1,4 @@
-"""A GGUF file or set, read as the checkpoint that it was converted from."""
+"""Reads a GGUF file, or a set of them, as the checkpoint that it was converted from."""
 
 import re
 from collections.abc import Collection, Iterator
@@ -19,7 +19,7 @@ from forerun.quantization.blocks import Rows, floats_of
 
 
 def _stored_bytes(tensor: Tensor) -> NDArray[np.uint8]:
-    """[row, unit, byte], mapped. A vector is one row."""
+    """Maps a tensor's bytes as [row, unit, byte]. A vector is one row."""
     shape = -1, tensor.shape[-1] // tensor.type.unit_values, tensor.type.unit_bytes
     data = np.memmap(tensor.file, np.uint8, "r", tensor.offset, (tensor.size,))
     return np.asarray(data).reshape(shape)
@@ -40,6 +40,8 @@ def _vector(name: str, tensor: Tensor) -> NDArray[np.float32]:
 
 
 class GgufCheckpoint:
+    """Presents a GGUF model's config and tensors under Hugging Face's names."""
+
     def __init__(self, path: Path) -> None:
         self.files, metadata, self._tensors = read_header(path)
         self.path, self.metadata = self.files[0], metadata

@@ -11,7 +11,7 @@ QUANTIZATION = re.compile(r"(?<![a-z\d])(UD-)?([IT]?Q\d\w*|B?FP?16|FP?32)$", re.
 
 
 def gguf_names(names: Iterable[str]) -> list[str]:
-    """Vision projectors and importance matrices are GGUF files too, but no models."""
+    """Returns the GGUF files that are models, and not vision projectors or importance matrices."""
     others = re.compile(r"mmproj[^/]*$|(^|/)imatrix[^/]*$|imatrix\.gguf$", re.IGNORECASE)
     return sorted(n for n in names if n.lower().endswith(".gguf") and not others.search(n))
 
@@ -22,7 +22,9 @@ def names_in(folder: Path) -> list[str]:
 
 
 def choose(source: str, names: list[str], tag: str) -> list[str]:
-    """The parts, in order, of the model whose name ends in `tag`. Raises with the choices."""
+    """Returns the parts, in order, of the model whose name ends in `tag`, or raises an error that
+    lists the choices.
+    """
     models: dict[str, list[str]] = {}
     for name in sorted(names, key=lambda name: (bool(PART.search(name)), name)):
         parts = models.setdefault(PART.sub("", name)[: -len(".gguf")], [])
@@ -44,7 +46,10 @@ def choose(source: str, names: list[str], tag: str) -> list[str]:
 
 
 def _match(stems: Iterable[str], tag: str) -> str | None:
-    """Of `m-Q4_0` and `m-UD-Q4_0`, the tag Q4_0 means the first. Of `a-Q4_0` and `b-Q4_0`, none."""
+    """Returns the one stem that a tag means, or None.
+
+    Of `m-Q4_0` and `m-UD-Q4_0`, the tag Q4_0 means the first. Of `a-Q4_0` and `b-Q4_0`, neither.
+    """
     tag = PART.sub("", tag).lower().removesuffix(".gguf")
     ending = re.compile(rf"(^|[-._/]){re.escape(tag)}$", re.IGNORECASE)
     found = sorted((stem for stem in stems if tag and ending.search(stem)), key=len)

@@ -1,4 +1,4 @@
-"""From GGUF's metadata to the config that the same model has on Hugging Face."""
+"""Translates GGUF's metadata into the config that the same model has on Hugging Face."""
 
 import math
 from collections.abc import Collection, Mapping
@@ -25,7 +25,7 @@ GEMMA_SCALED_CONTEXT = 131072  # Every Gemma 3 with this context has linear scal
 
 
 def _size_of_all_layers(own: ModelConfig, key: str, default: int | None = None) -> int:
-    """A file may give it layer by layer."""
+    """Returns a size that all layers share, which a file may give layer by layer."""
     sizes = own.get(key)
     if isinstance(sizes, list) and sizes and sizes.count(sizes[0]) == len(sizes):
         own = ModelConfig({own.prefix + key: sizes[0]}, own.source, own.prefix)

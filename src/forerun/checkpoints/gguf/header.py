@@ -13,15 +13,17 @@ from forerun.quantization.ggml import TensorType, tensor_type
 from forerun.settings import ModelConfig
 
 MAGIC = b"GGUF"
-# By GGUF's number for a value's type.
+# These are `struct`'s codes, by GGUF's number for a value's type.
 SCALARS = dict(zip((0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12), "BbHhIif?Qqd", strict=True))
 STRING, ARRAY = 8, 9
-# Far above what any model needs, and low enough that a bad file is refused within a second.
+# These are far above what any model needs, and low enough to refuse a bad file within a second.
 MOST_ENTRIES, MOST_ITEMS, MOST_HEADER_BYTES = 1 << 16, 1 << 22, 1 << 28
 LENGTH = struct.Struct("<Q")
 
 
 class Tensor(NamedTuple):
+    """Says where a tensor's bytes lie, and gives its shape and type."""
+
     file: Path
     shape: tuple[int, ...]  # outermost first, unlike in the file
     type: TensorType
@@ -30,6 +32,8 @@ class Tensor(NamedTuple):
 
 
 class Header(NamedTuple):
+    """Holds the metadata and the table of tensors of a GGUF file, or of a set of them."""
+
     files: list[Path]
     metadata: ModelConfig
     tensors: dict[str, Tensor]
@@ -77,7 +81,9 @@ class _Reader:
         return self.number(SCALARS[kind]) if count is None else self.numbers(SCALARS[kind], count)
 
     def _strings(self, count: int) -> list[str]:
-        """As `text` would, but a vocabulary has hundreds of thousands."""
+        """Reads many strings faster than `text` would, since a vocabulary has hundreds of
+        thousands.
+        """
         data, end, length_at, texts = self._data, self._end, LENGTH.unpack_from, []
         position = self.position
         for _ in range(count):
@@ -149,7 +155,7 @@ def _parse(path: Path, reader: _Reader, file_size: int) -> Header:
 
 
 def read_header(path: Path) -> Header:
-    """Of the whole set, if `path` is any part of one."""
+    """Returns a GGUF file's header, or that of the whole set if `path` is any part of one."""
     header = _read_part(path)
     count = header.metadata.size("split.count", 1, most=99999, least=0)
     if count <= 1:

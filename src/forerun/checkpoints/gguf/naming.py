@@ -1,4 +1,4 @@
-"""What GGUF calls the architectures, settings and tensors, for reading and writing alike."""
+"""Lists GGUF's names for architectures, settings and tensors, for reading and writing alike."""
 
 import re
 from collections.abc import Mapping
@@ -9,6 +9,8 @@ from numpy.typing import NDArray
 
 
 class Architecture(NamedTuple):
+    """Says how one of GGUF's architectures maps to Hugging Face's models."""
+
     model_types: tuple[str, ...]  # Hugging Face's. A file that has a window is of the last.
     # Q and K have the two features of each rotary pair side by side.
     interleaves: bool = False
@@ -57,11 +59,11 @@ LAYER_TENSORS = {
     "mlp.gate_up_proj": "ffn_up",
     "mlp.down_proj": "ffn_down",
 }
-# Divisors of the rotary frequencies: one list, or longrope's two.
+# These tensors hold divisors of the rotary frequencies: one list, or longrope's two.
 FREQUENCIES = "rope_freqs.weight"
 SHORT_FREQUENCIES, LONG_FREQUENCIES = "rope_factors_short.weight", "rope_factors_long.weight"
 FREQUENCY_TENSORS = (FREQUENCIES, SHORT_FREQUENCIES, LONG_FREQUENCIES)
-# generation_config.json's keys, by those under general.sampling.
+# This maps the keys under general.sampling to those of generation_config.json.
 SAMPLING_KEYS = {
     "temp": "temperature",
     "top_k": "top_k",
@@ -111,7 +113,7 @@ INFILL_TOKENS = frozenset(
 
 
 def tensor_name(architecture: Architecture, name: str) -> str:
-    """From Hugging Face's name."""
+    """Returns GGUF's name for the tensor that has this name on Hugging Face."""
     module, _, kind = name.rpartition(".")
     if layer := re.fullmatch(r"model\.layers\.(\d+)\.(.+)", module):
         part = architecture.layer_tensors.get(layer[2]) or LAYER_TENSORS[layer[2]]
@@ -122,7 +124,7 @@ def tensor_name(architecture: Architecture, name: str) -> str:
 def stored_rows(
     architecture: Architecture, name: str, rows: int, head_dim: int
 ) -> NDArray[np.intp]:
-    """For each row of the tensor with Hugging Face's `name`, the file's row that holds it."""
+    """Returns the file's row for each row of the tensor that has Hugging Face's `name`."""
     order = np.arange(rows)
     if architecture.interleaves and re.search(r"\.[qk]_proj\.", name):
         return order.reshape(-1, head_dim // 2, 2).swapaxes(1, 2).reshape(-1)

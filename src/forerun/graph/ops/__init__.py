@@ -1,1 +1,1 @@
-"""The ops that models are made of, each with its reference, lowering and sharding rule."""
+"""Defines the ops that models are made of, each with its reference, lowering and sharding rule."""

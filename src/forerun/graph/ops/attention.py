@@ -1,4 +1,4 @@
-"""The ops that write keys and values to a cache, and attend over one.
+"""Defines the ops that write keys and values to a cache, and attend over one.
 
 They are two, so that a layer can attend over another's cache. Plug-ins do both in one call, so the
 eager backend pairs them, and their reference is in backends/eager/attention.py.
@@ -14,7 +14,7 @@ from forerun.layout import Opcode
 
 @dataclass(eq=False)
 class StoreKv(Op):
-    """The cache, once the step's keys and values are in it."""
+    """Stores the step's keys and values, and stands for the cache once they are in it."""
 
     keys: Op
     values: Op
@@ -36,7 +36,7 @@ class StoreKv(Op):
         )
 
     def sharded(self, columns: Range, narrow: Narrow) -> Op:
-        """`columns` are those of its keys."""
+        """Returns the store of one rank's KV heads. `columns` are those of its keys."""
         cache = self.cache._replace(heads=(columns[1] - columns[0]) // self.cache.head_dim)
         keys, values = narrow(self.keys, columns), narrow(self.values, columns)
         return replace(self, keys=keys, values=values, cache=cache)
@@ -44,7 +44,7 @@ class StoreKv(Op):
 
 @dataclass(eq=False)
 class Attend(Op):
-    """Causal attention of the queries over a cache, within its window."""
+    """Computes causal attention of the queries over a cache, within its window."""
 
     queries: Op
     stored: StoreKv

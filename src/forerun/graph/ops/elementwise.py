@@ -1,4 +1,4 @@
-"""The ops in which each value comes from the same place of their inputs."""
+"""Defines the ops in which each value comes from the same place of their inputs."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -20,7 +20,7 @@ def activate(xp: Any, x: Tensor, activation: Activation, erf: Any = None) -> Ten
 
 
 class Elementwise(Op):
-    """An op that a rank computes some columns of from the same columns of its inputs."""
+    """An Elementwise op is sharded by taking the same columns of each of its inputs."""
 
     row_use = RowUse.OWN
 
@@ -78,7 +78,7 @@ class Scale(Elementwise):
 
 @dataclass(eq=False)
 class Pad(Op):
-    """`size` columns of zeros, with `x` in them from column `before` on."""
+    """Places `x` in `size` columns of zeros, from column `before` on."""
 
     x: Op
     before: int

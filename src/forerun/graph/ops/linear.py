@@ -1,4 +1,4 @@
-"""The product with a matrix of the checkpoint, and the two ops that fusion turns it into."""
+"""Defines the product with a checkpoint's matrix, and the two ops that fusion turns it into."""
 
 from dataclasses import dataclass
 
@@ -9,7 +9,7 @@ from forerun.layout import Activation, Encoding, Opcode
 
 @dataclass(eq=False)
 class Linear(Op):
-    """weight @ x + bias"""
+    """Computes weight @ x + bias."""
 
     x: Op
     weight: Weight
@@ -32,7 +32,7 @@ class Linear(Op):
 
 @dataclass(eq=False)
 class PackActivations(Op):
-    """`x`, normed if there is a weight for that, in the form that a FusedLinear reads."""
+    """Puts `x`, normed if there is a weight for that, in the form that a FusedLinear reads."""
 
     x: Op
     encoding: Encoding
@@ -48,7 +48,7 @@ class PackActivations(Op):
 
 @dataclass(eq=False)
 class FusedLinear(Op):
-    """factor * activation(gate @ x) * (weight @ x + bias) + residual"""
+    """Computes factor * activation(gate @ x) * (weight @ x + bias) + residual."""
 
     x: Op
     weight: Weight

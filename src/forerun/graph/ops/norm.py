@@ -1,4 +1,4 @@
-"""The ops that divide values by the root of their mean square."""
+"""Defines the ops that divide values by the root of their mean square."""
 
 from dataclasses import dataclass, replace
 from typing import Any
@@ -33,7 +33,7 @@ def _reference(on: ReferenceContext, weight: Tensor, epsilon: float) -> Kernel:
 
 @dataclass(eq=False)
 class RmsNorm(Op):
-    """RMSNorm, in which each run of len(weight) columns is normed by itself."""
+    """Applies RMSNorm to each run of len(weight) columns by itself."""
 
     x: Op
     weight: Weight
@@ -58,7 +58,7 @@ class RmsNorm(Op):
 
 @dataclass(eq=False)
 class Normalize(Op):
-    """RMSNorm with one constant for its weight."""
+    """Applies RMSNorm with one constant for its weight."""
 
     x: Op
     epsilon: float

@@ -1,4 +1,4 @@
-"""The ops of rotary position embeddings."""
+"""Defines the ops of rotary position embeddings."""
 
 from dataclasses import dataclass, replace
 from typing import Any
@@ -21,7 +21,7 @@ def rotate(xp: Any, x: Tensor, angles: Tensor, head_dim: int) -> Tensor:
 
 @dataclass(eq=False)
 class RopeCosSin(Op):
-    """amplitude * (cos | sin)(position * frequencies)"""
+    """Computes amplitude * (cos | sin)(position * frequencies)."""
 
     frequencies: tuple[float, ...]
     amplitude: float = 1.0
@@ -53,7 +53,7 @@ class RopeCosSin(Op):
 
 @dataclass(eq=False)
 class Rope(Op):
-    """`x`, with the feature pairs (i, i + angles.width / 2) of each head turned."""
+    """Rotates the feature pairs (i, i + angles.width / 2) of each head of `x`."""
 
     x: Op
     angles: Op

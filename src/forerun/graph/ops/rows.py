@@ -1,4 +1,4 @@
-"""The ops that bring rows into a graph, choose among them, or join those of all ranks."""
+"""Defines the ops that bring rows into a graph, choose among them, or join those of all ranks."""
 
 from dataclasses import dataclass
 
@@ -9,7 +9,7 @@ from forerun.layout import Opcode
 
 @dataclass(eq=False)
 class Input(Op):
-    """Rows that come with the step, under this name."""
+    """Stands for the rows that come with the step, under this name."""
 
     name: str
     size: int
@@ -25,7 +25,7 @@ class Input(Op):
 
 @dataclass(eq=False)
 class Embed(Op):
-    """Each token's row of the table."""
+    """Looks up each token's row of the table."""
 
     table: Weight
 
@@ -44,7 +44,7 @@ class Embed(Op):
 
 @dataclass(eq=False)
 class Select(Op):
-    """The rows of `x` that the step wants results for."""
+    """Keeps the rows of `x` that the step wants results for."""
 
     x: Op
 
@@ -63,7 +63,7 @@ class Select(Op):
 
 @dataclass(eq=False)
 class AllReduce(Op):
-    """The sum of every rank's `x`, added in rank order."""
+    """Adds up every rank's `x`, in rank order."""
 
     x: Op
 
