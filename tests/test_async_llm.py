@@ -2,6 +2,8 @@ import asyncio
 import dataclasses
 import gc
 import inspect
+import os
+import sys
 import threading
 
 import pytest
@@ -167,3 +169,25 @@ def test_shutting_down_fails_open_requests_and_ends_the_thread(llama, monkeypatc
     AsyncLLM(EngineArgs(llama))  # It is forgotten, and never shut down.
     gc.collect()
     assert count() == before
+
+
+def test_an_aborted_id_is_free_at_once(engine):
+    async def regenerate():
+        first = engine.generate("otter", greedy(50_000), "a", priority=0, trace_headers=None)
+        await anext(first)
+        await engine.abort("a")
+        again = await outputs(engine, "otter", greedy(3))
+        return again[-1], [each async for each in first][-1]
+
+    ends = [each.outputs[0].finish_reason for each in asyncio.run(regenerate())]
+    assert ends == ["length", "abort"]
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_a_forked_child_is_told_that_it_has_no_engine(engine):
+    if not (child := os.fork()):
+        try:
+            asyncio.run(asyncio.wait_for(outputs(engine, "otter", greedy(1)), 20))
+        finally:
+            os._exit("fork" not in str(sys.exception()))
+    assert os.waitpid(child, 0)[1] == 0

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any, Self
 
 from forerun.config.arguments import EngineArgs
-from forerun.config.vllm_arguments import CALL_ARGUMENTS, check_vllm_arguments
+from forerun.config.vllm_arguments import ASYNC_ARGUMENTS, check_vllm_arguments
 from forerun.engine import AllSamples, AsyncClient, Request, joined, load_engine
 from forerun.errors import EngineError, ParameterError
 from forerun.outputs import RequestOutput
@@ -45,7 +45,7 @@ class AsyncLLM:
         **vllm_arguments: Any,
     ) -> AsyncGenerator[RequestOutput, None]:
         """Yields outputs of the kind that `output_kind` names. Closing it ends the request."""
-        check_vllm_arguments(vllm_arguments, CALL_ARGUMENTS)
+        check_vllm_arguments(vllm_arguments, ASYNC_ARGUMENTS)
         client = self._open_client()
         if not isinstance(request_id, str) or request_id in self._calls:
             raise ParameterError(
@@ -72,17 +72,16 @@ class AsyncLLM:
                 if is_cumulative:
                     output = so_far = joined(so_far, output) if so_far else samples.filled(output)
                 if output.finished:  # Its id is free, even if the caller reads no further.
-                    del self._calls[request_id]
+                    self._forget(request_id, call)
                 yield output
         finally:
             client.abort(call.requests)
-            if self._calls.get(request_id) is call:
-                del self._calls[request_id]
+            self._forget(request_id, call)
 
     async def abort(self, request_id: str | Iterable[str]) -> None:
         """Ends requests, with the finish reason "abort". Unknown ids are ignored."""
         for name in [request_id] if isinstance(request_id, str) else request_id:
-            if (call := self._calls.get(name)) and self._client:
+            if (call := self._calls.pop(name, None)) and self._client:
                 call.is_aborted = True
                 self._client.abort(call.requests)
 
@@ -93,6 +92,10 @@ class AsyncLLM:
         """Stops the thread and frees the model. Unfinished requests raise a RuntimeError."""
         self._close()
         self._client = None
+
+    def _forget(self, request_id: str, call: _Call) -> None:
+        if self._calls.get(request_id) is call:
+            del self._calls[request_id]
 
     def _open_client(self) -> AsyncClient:
         if self._client is None:

@@ -80,3 +80,33 @@ def test_the_samples_of_a_long_prompt_read_it_once(llama):
     llm = LLM(llama, max_num_batched_tokens=32)
     llm.generate(ids(random_tokens(321)), samples(8, 1))
     assert tiny.metrics_of(llm)["steps"] == 11
+
+
+@pytest.mark.parametrize("caches", [True, False])
+def test_a_sequence_that_made_way_is_left_to_get_on(llama, caches):
+    options = {"max_num_batched_tokens": 32, "enable_prefix_caching": caches}
+    clock, shorts = Clock(llama, max_num_seqs=2, **options), []
+    clock.add(3, greedy(1000))
+    newest = clock.add(300, greedy(100))
+    clock.tick(3)
+    for _ in range(300):
+        shorts = [each for each in shorts if each not in clock.results]
+        shorts += [clock.add(2, greedy(1)) for _ in range(3 - len(shorts))]
+        clock.tick()
+    assert newest in clock.results and len(clock.results) > 3
+
+
+def test_a_short_request_passes_one_that_does_not_fit(llama):
+    clock = Clock(llama, max_model_len=1024, num_gpu_blocks_override=64)
+    clock.add(300, greedy(600))
+    clock.tick(3)
+    large = clock.add(900, greedy(40))
+    assert clock.steps_until(clock.add(3, greedy(1))) == 1
+    assert clock.steps_until(large) < 700
+
+
+def test_no_sample_speaks_before_the_prompt_is_scored(llama):
+    llm, prompt = LLM(llama, max_num_batched_tokens=16), ids(random_tokens(60))
+    for _ in range(2):  # The second time, the other samples find the prompt in the prefix cache.
+        pieces = llm.stream(prompt, SamplingParams(n=3, seed=0, max_tokens=2, prompt_logprobs=0))
+        assert {len(piece.prompt_logprobs) for piece in pieces} == {60}

@@ -59,7 +59,7 @@ def test_the_gpus_benchmark_needs_no_native_core(tmp_path, monkeypatch):
     command += ["--measure", "decode,long", "--context-tokens", "9", "--peer", "transformers"]
     script = (
         "import sys; sys.modules['forerun._core'] = None\n"
-        "from forerun.engine import ahead; ahead.MOST_TOKENS = 2\n"
+        "from forerun.engine import multi_step; multi_step.MOST_TOKENS = 2\n"
         f"from forerun.cli.main import main; sys.exit(main({command[1:]}))"
     )
     monkeypatch.setenv("TORCH_COMPILE_DISABLE", "1")

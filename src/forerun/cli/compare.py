@@ -55,8 +55,8 @@ def run(args: argparse.Namespace) -> int:
 
 def _report_cost(args: argparse.Namespace) -> None:
     text = read_text(args.text)
-    settings: dict[str, Any] = {"max_num_seqs": 1} | flags.given(args, flags.MODEL_FLAGS)
-    llm = LLM(args.model, **settings)
+    settings: dict[str, Any] = {"max_num_seqs": 1} | flags.model_arguments(args)
+    llm = LLM(settings.pop("model"), **settings)
     runner, tokenizer = engine_of(llm).runner, llm.get_tokenizer()
     if runner.model.is_dummy:
         raise ValueError("dummy weights are random, so quantization has no cost to measure")

@@ -131,6 +131,13 @@ CALL_ARGUMENTS: Table = {
     "chat_template_content_format": Argument(str, ("auto",)),
 }
 
+# These are the further arguments of `AsyncLLM.generate`.
+ASYNC_ARGUMENTS: Table = {
+    **CALL_ARGUMENTS,
+    **_only(0, "priority data_parallel_rank"),
+    **_any_value(object, "prompt_text trace_headers"),
+}
+
 # These are the fields of `SamplingParams`.
 SAMPLING_ARGUMENTS: Table = {
     **_only_unset(
@@ -175,7 +182,7 @@ def check_vllm_arguments(arguments: Mapping[str, Any], table: Table = ENGINE_ARG
     """
     for name, value in arguments.items():
         if name not in table:
-            raise TypeError(f"LLM does not support the argument {name!r}")
+            raise TypeError(f"Forerun does not support the argument {name!r}")
         _check(name, value, table[name])
 
 

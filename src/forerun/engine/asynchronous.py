@@ -62,6 +62,8 @@ class AsyncClient:
     def submit(self, requests: Sequence[Request]) -> OutputStream:
         """Starts requests. They run to their ends unless they are aborted, read or not."""
         stream = OutputStream(requests, self._mutex)
+        if not self._is_closed and not self._thread.is_alive():
+            raise EngineError("the engine's thread does not survive a fork; load it in the child")
         with self._mutex:
             if self._is_closed:
                 raise EngineError("the engine has been shut down")
@@ -93,7 +95,7 @@ class AsyncClient:
                     self.failure = None
                 except Exception as error:
                     logging.getLogger("forerun").exception("a step failed")
-                    self.failure = f"the engine failed: {error}"
+                    self.failure = f"the engine failed: {str(error) or type(error).__name__}"
                     self._fail_all(self.failure)
         self._fail_all("the engine has been shut down")
 

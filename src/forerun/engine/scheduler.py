@@ -93,6 +93,7 @@ class Scheduler:
         prompts = [each for each in self.running if each.num_pending() > 1]
         reading = {each.request.caller for each in prompts}
         coming = {each.memory.next_key(each.tokens) for each in prompts}
+        scoring = {each.request for each in self.running if each.is_scoring}
         passed: set[Hashable] = set()
         while sequence := self._next(passed if spare_rows > 0 else passed | reading):
             tokens, memory, request = sequence.tokens, sequence.memory, sequence.request
@@ -101,12 +102,14 @@ class Scheduler:
             if sequence.must_switch_rope():
                 memory.switch_to_long_rope()
             prefix = memory.find_prefix(tokens, sequence.first_wanted())
-            if prefix.next_key and prefix.next_key in coming:  # It will share that page.
+            # It waits for a page that it will share, and for the scores that its first output has.
+            if (prefix.next_key and prefix.next_key in coming) or request in scoring:
                 passed.add(request.caller)
                 continue
             while len(self.running) == self._slots or not memory.open(prefix, len(tokens)):
                 if not (victim := self._victim_of(sequence)):
                     return
+                victim.safe_until = len(victim.tokens) + SHORT_ANSWER
                 passed.add(self.preempt(victim).request.caller)
             if request.is_beam:
                 copies += memory.fork_tail(tokens, len(tokens) - 1)
@@ -118,26 +121,30 @@ class Scheduler:
             spare_rows -= sequence.num_pending()
             reading.add(request.caller)
             coming.add(prefix.next_key)
+            if sequence.is_scoring:
+                scoring.add(request)
 
     def _next(self, passed: set[Hashable]) -> Sequence | None:
         """Returns the sequence whose caller has the fewest running, and came first."""
         heads = [each for each in self.waiting.heads() if each.request.caller not in passed]
         if len(heads) > 1 and self._has_express_slot():
-            heads.sort(key=self._is_short, reverse=True)
+            heads.sort(key=lambda each: (each.is_safe, self._is_short(each)), reverse=True)
         return min(heads, key=lambda each: self._shares[each.request.caller], default=None)
 
     def _victim_of(self, newcomer: Sequence) -> Sequence | None:
         """Returns the running sequence that must make way for a waiting one, if any must."""
         own = self._shares[newcomer.request.caller]
         most = max(self._shares.values(), default=0)
-        if most > own + 1 or (not own and self._is_short(newcomer) and self._has_express_slot()):
-            largest = (s for s in reversed(self.running) if self._shares[s.request.caller] == most)
-            return next(largest, None)
+        largest = [s for s in reversed(self.running) if self._shares[s.request.caller] == most]
+        if most > own + 1:
+            return largest[0]
+        if not own and self._is_short(newcomer) and self._has_express_slot():
+            return next((each for each in largest if not each.is_safe and self.running[1:]), None)
         return None
 
     def _has_express_slot(self) -> bool:
         """Says whether a short request may pass the others. One at a time may, so none starves."""
-        return len(self.running) > 1 and not any(map(self._is_short, self.running))
+        return bool(self.running) and not any(map(self._is_short, self.running))
 
     def _is_short(self, sequence: Sequence) -> bool:
         has_short_prompt = len(sequence.request.prompt.tokens) <= self._max_rows

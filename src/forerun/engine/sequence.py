@@ -28,6 +28,7 @@ class Sequence:
         self.hidden_state: NDArray[np.float32] | None = None  # that gave the newest token
         scores_prompt = request.prompt_logprobs is not None and completion.index == 0
         self.num_scored = 1 if scores_prompt else len(self.tokens)  # of the prompt's tokens
+        self.safe_until = 0  # Below this length, it need not make way for a short request again.
         self.outputs: set[str] = set()  # those of the graph that it needs beside the argmax
         has_logprobs = scores_prompt or request.params.logprobs is not None
         if has_logprobs or not request.sampler.is_plain_argmax:
@@ -35,11 +36,17 @@ class Sequence:
         if drafts_from_hidden_state or request.wants_hidden_states:
             self.outputs.add(HIDDEN_STATE)
 
+    @property
+    def is_scoring(self) -> bool:
+        return self.num_scored < len(self.request.prompt.tokens)
+
+    @property
+    def is_safe(self) -> bool:
+        return len(self.tokens) < self.safe_until
+
     def first_wanted(self) -> int:
         """Returns the first position whose logits are still needed."""
-        if self.num_scored < len(self.request.prompt.tokens):
-            return self.num_scored - 1
-        return len(self.tokens) - 1
+        return (self.num_scored if self.is_scoring else len(self.tokens)) - 1
 
     def must_switch_rope(self) -> bool:
         """Says whether the next logits lie past the context of LongRoPE's short factors."""
