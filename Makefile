@@ -6,13 +6,16 @@ PROMPT ?= Explain in three sentences why the sky is blue.
 BUILD_INPUTS := pyproject.toml CMakeLists.txt src/forerun/layout.py $(shell find csrc -type f)
 CPP_FILES := $(shell find csrc tests -name '*.h' -o -name '*.cpp')
 
-.PHONY: run test test-peer test-lowest test-newest gpu lint
+.PHONY: run test test-full test-peer test-lowest test-newest gpu lint
 
 run: .venv/base-installed
 	$(BIN)/forerun generate "$(MODEL)" "$(PROMPT)" --chat -q q8_0 --temperature 0 --max-tokens 256
 
 test: .venv/dev-installed
 	$(BIN)/pytest -q -n 2 --dist loadfile
+
+test-full: .venv/dev-installed
+	$(BIN)/pytest -q -n 2 --dist loadfile --full
 
 # Compiles llama.cpp for this CPU, and checks tokenizers, files and perplexity against it.
 test-peer: .venv/dev-installed
@@ -21,7 +24,7 @@ test-peer: .venv/dev-installed
 
 # Each builds and tests in an environment of its own, at one end of the versions that are allowed.
 test-lowest test-newest: test-%:
-	PYTHON=$(PYTHON) .ci/versions $* -n 2 --dist loadfile
+	PYTHON=$(PYTHON) .ci/versions $* --full -n 2 --dist loadfile
 
 # On a machine with a GPU, PyTorch, Triton, transformers and pytest. It builds and fetches nothing.
 gpu:
@@ -42,5 +45,5 @@ $(BIN)/python:
 	touch $@
 
 .venv/dev-installed: $(BUILD_INPUTS) | $(BIN)/python
-	$(BIN)/pip install --quiet --editable '.[dev]' --editable examples/plugin
+	$(BIN)/pip install --quiet --no-compile --editable '.[dev]' --editable examples/plugin
 	touch $@ .venv/base-installed

@@ -29,7 +29,7 @@ def main(device: str = "cuda", *shapes: str) -> int:
     if obstacle := triton_obstacle(device):
         sys.exit(f"Triton cannot run on the device {device}: {obstacle}")
     environment = os.environ | {"HF_HUB_OFFLINE": "1", "FORERUN_TEST_GPU": device}
-    commands = [["pytest", "-q", str(ROOT / "tests/gpu/test_kernel.py")]]
+    commands = [["pytest", "-q", "--full", str(ROOT / "tests/gpu/test_kernel.py")]]
     commands += [bench_command(shape, device, peer) for shape in shapes or SHAPES for peer in PEERS]
     runs = [subprocess.run([sys.executable, "-m", *each], env=environment) for each in commands]
     return int(any(run.returncode for run in runs))

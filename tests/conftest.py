@@ -1,4 +1,5 @@
 import os
+import re
 
 import hypothesis
 import pytest
@@ -17,6 +18,22 @@ hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, 
 hypothesis.settings.load_profile("seeded")
 transformers.logging.set_verbosity_error()
 transformers.logging.disable_progress_bar()
+
+
+def pytest_addoption(parser):
+    parser.addoption("--full", action="store_true", help="run every case of the slow sweeps")
+
+
+def pytest_collection_modifyitems(config, items):
+    """Without --full, a test that is marked `sweep` runs only the cases that the mark names."""
+
+    def is_quick(item):
+        case, mark = item.name.partition("[")[2], item.get_closest_marker("sweep")
+        return not mark or any(re.search(pattern, case) for pattern in mark.args)
+
+    if not config.getoption("--full"):
+        config.hook.pytest_deselected(items=[item for item in items if not is_quick(item)])
+        items[:] = filter(is_quick, items)
 
 
 @pytest.fixture(scope="session", autouse=True)

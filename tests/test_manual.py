@@ -45,7 +45,8 @@ def test_the_readmes_snippets(smol, tmp_path):
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
-    for target in re.findall(r"\]\((?!http)([^)]+)\)", page.read_text()):
+    prose = re.sub(r"```.*?```", "", page.read_text(), flags=re.DOTALL)
+    for target in re.findall(r"\]\((?!http)([^)]+)\)", prose):
         name, _, anchor = target.partition("#")
         text = (page.parent / name if name else page).read_text()
         headings = re.findall(r"^#+ (.*)", text, re.MULTILINE)

@@ -25,17 +25,13 @@ def their_tokenizer(smol):
 @pytest.fixture(scope="module")
 def their_runs(reference, their_tokenizer):
     """For each prompt: its tokens, 32 greedy tokens, and the logits that they came from."""
-    runs = []
-    for prompt in PROMPTS:
-        tokens = their_tokenizer.encode(prompt)
-        run = reference.generate(
-            torch.tensor([tokens]),
-            do_sample=False,
-            max_new_tokens=32,
-            output_logits=True,
-            return_dict_in_generate=True,
-        )
-        runs.append((tokens, run.sequences[0, len(tokens) :].tolist(), run.logits))
+    batch = their_tokenizer(PROMPTS, padding=True, padding_side="left", return_tensors="pt")
+    options = {"output_logits": True, "return_dict_in_generate": True}
+    run = reference.generate(**batch, do_sample=False, max_new_tokens=32, **options)
+    answers, runs = run.sequences[:, batch.input_ids.shape[1] :].tolist(), []
+    for prompt, answer, logits in zip(PROMPTS, answers, torch.stack(run.logits, 1), strict=True):
+        end = [*answer, their_tokenizer.eos_token_id].index(their_tokenizer.eos_token_id) + 1
+        runs.append((their_tokenizer.encode(prompt), answer[:end], logits))
     return runs
 
 
@@ -61,11 +57,12 @@ def test_greedy_tokens(smol, their_runs, options, lengths):
         at = next(
             i for i, pair in enumerate(zip(found, expected, strict=False)) if len(set(pair)) > 1
         )
-        assert logits[at][0, expected[at]] - logits[at][0, found[at]] < NEAR_TIE
+        assert logits[at, expected[at]] - logits[at, found[at]] < NEAR_TIE
     assert matches >= 8
 
 
-@pytest.mark.parametrize("prompt", PROMPTS[:3])
+@pytest.mark.parametrize("prompt", PROMPTS[:3], ids="012")
+@pytest.mark.sweep("0")
 def test_beam_search(smol, reference, their_tokenizer, prompt):
     expected = reference.generate(
         torch.tensor([their_tokenizer.encode(prompt)]),

@@ -43,6 +43,7 @@ def test_quantized_weights_stay_so_on_the_device(name, tmp_path):
     assert 0.9 < metrics_of(llm)["device_memory_bytes"] / runner_of(llm).model.layout.size < 1.2
 
 
+@pytest.mark.sweep
 def test_compiled_ops_match(llama, caplog):
     found = logits_of(LLM(llama, **ON_PYTORCH), TOKENS)
     assert distance(found, tiny.reference_logits(llama, TOKENS)) < 2e-3
@@ -85,6 +86,7 @@ def test_the_engines_features(llama, llm, place, method, tmp_path):
 
 
 @pytest.mark.parametrize("place", [ON_PYTORCH, {"enforce_eager": True}])
+@pytest.mark.sweep("place1")
 def test_every_setting_gives_the_same_text(smol, place):
     """But for near-ties, judged by the persistent kernel's own logits."""
     options = {"dtype": "float32", "max_model_len": 64}

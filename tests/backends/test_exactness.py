@@ -54,6 +54,7 @@ def test_thread_count(load, expected, threads):
 
 @pytest.mark.parametrize("isa", native.core().supported_isas())
 @pytest.mark.parametrize("chunk", [1, 6, 100])
+@pytest.mark.sweep("-1-avx", "-100-(?!scalar)", "q4_0-6")
 def test_instruction_set(load, expected, isa, chunk, monkeypatch):
     monkeypatch.setenv("FORERUN_ISA", isa)
     assert same_bits(logits_of(load(), TOKENS, chunk), expected)
@@ -105,6 +106,7 @@ def shuffled(plan, rng):
 
 
 @pytest.mark.parametrize("rows", [1, 9, 200])
+@pytest.mark.sweep("-9", "q4_0")
 def test_task_order_with_poisoned_scratch(load, expected, rows):
     plan = runner_of(load(num_threads=5)).backend.plan(row_bucket(rows))
     alone = load(num_threads=1, num_gpu_blocks_override=64)  # One worker keeps to the order.

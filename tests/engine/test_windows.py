@@ -63,7 +63,7 @@ def test_any_mix(windowed):
 
 
 def test_a_draft_model_with_a_window_reads_a_long_prompt(windowed):
-    config = {"model": windowed, "quantization": None, "adaptive": False}
+    config = {"model": windowed, "quantization": "none", "adaptive": False}
     config["num_speculative_tokens"] = 3
     llm = LLM(windowed, speculative_config=config, max_num_batched_tokens=8)
     counts = llm.generate(ids(random_tokens(300)), greedy(41))[0].outputs[0].spec_decode_metrics

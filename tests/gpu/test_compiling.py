@@ -20,6 +20,7 @@ ROOT = Path(__file__).parents[2]
         ("llama-3.2-1b", "q8_0", 256, "gfx942"),
     ],
 )
+@pytest.mark.sweep("sm_80")
 def test_it_compiles_and_fits(shape, quantization, rows, target, capsys):
     compiled = runpy.run_path(ROOT / "benchmarks/registers.py")["compiled"]
     ((_, _, kernel),) = compiled(shape, quantization, [target], [rows])
@@ -41,6 +42,7 @@ def test_it_compiles_and_fits(shape, quantization, rows, target, capsys):
         assert "v_mfma" in kernel.texts["amdgcn"]
 
 
+@pytest.mark.sweep
 def test_it_compiles_at_load_and_once_more_to_profile(llama):
     command = [sys.executable, Path(__file__).with_name("launching.py"), llama]
     environment = os.environ | {"TRITON_INTERPRET": "0"}

@@ -78,6 +78,7 @@ def family(request, tmp_path_factory):
     return tiny.make_checkpoint(tmp_path_factory.mktemp(request.param), **settings)
 
 
+@pytest.mark.sweep("gemma3", "phi3")
 def test_every_family_matches_the_oracle(family):
     llm = load(family)
     backend = runner_of(llm).backend
@@ -87,6 +88,7 @@ def test_every_family_matches_the_oracle(family):
     assert distance(found, logits_of(oracle(family), TOKENS)) < 3e-3
 
 
+@pytest.mark.sweep("mistral")
 def test_every_family_in_a_batch_with_speculation(family):
     llm = load(family, **lookup())
     results = llm.generate([ids(LOOP), ids([3, 4])], [greedy(4), greedy(3)])
@@ -96,6 +98,7 @@ def test_every_family_in_a_batch_with_speculation(family):
 
 
 @pytest.mark.parametrize("name", FORMATS)
+@pytest.mark.sweep("q4_0", "q6_k", "bfloat16")
 def test_every_format(name, tmp_path, monkeypatch):
     monkeypatch.setattr(model, "choose_format", lambda *_: FORMATS[name])
     sizes = {"num_hidden_layers": 1, "intermediate_size": 300, "tie_word_embeddings": True}

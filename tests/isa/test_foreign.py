@@ -9,7 +9,7 @@ import shutil
 import struct
 import subprocess
 import sys
-from concurrent.futures import ThreadPoolExecutor
+from functools import cache
 from pathlib import Path
 
 import ggufs
@@ -52,16 +52,16 @@ def tools():
 
 @pytest.fixture(scope="module")
 def programs(tmp_path_factory):
-    def build(name, folder):
+    @cache
+    def build(name):
+        folder = tmp_path_factory.mktemp(name)
         if name == "arm":
             rows = "ROW(scalar, true) ROW(neon, has_dot_product())"
             (folder / "isas.h").write_text(f"#define FORERUN_ISAS(ROW) {rows}\n")
             return replaying.build(folder, *BUILDS[name], ["-static"])
         return replaying.build(folder, *BUILDS[name], [], only=name)
 
-    folders = [tmp_path_factory.mktemp(name) for name in BUILDS]
-    with ThreadPoolExecutor(2) as executor:
-        return dict(zip(BUILDS, executor.map(build, BUILDS, folders), strict=True))
+    return build
 
 
 @pytest.fixture(scope="module", params=[*FORMATS, "gemma3", "phi3"])
@@ -88,9 +88,10 @@ def case(request, llama, tmp_path_factory):
 
 
 @pytest.mark.parametrize("isa", RUNS)
+@pytest.mark.sweep("neon", "avx512")
 def test_the_same_bits(programs, case, isa):
     (build, emulator), (given, expected) = RUNS[isa], case
-    run = subprocess.run([*emulator, programs[build]], input=given, capture_output=True)
+    run = subprocess.run([*emulator, programs(build)], input=given, capture_output=True)
     assert (run.returncode, run.stderr.decode()) == (0, isa if emulator else "")
     assert run.stdout == expected
 

@@ -36,6 +36,7 @@ def replay(request, tmp_path_factory):
 
 
 @pytest.mark.parametrize("name", [*FORMATS, "gemma3", "phi3"])
+@pytest.mark.sweep("address")
 def test_sound_plans(replay, name, llama, tmp_path):
     if name in tiny.FAMILIES:
         llm = LLM(tiny.make_checkpoint(tmp_path, **tiny.FAMILIES[name]), num_threads=3)
@@ -49,6 +50,7 @@ def test_sound_plans(replay, name, llama, tmp_path):
     assert len(run.stdout) > 4 * cuts[-1] * tiny.SIZES["vocab_size"]
 
 
+@pytest.mark.sweep("address")
 def test_damaged_plans(replay, llama, request):
     if "thread" in request.node.name:
         pytest.skip("a damaged plan may race, within its own memory")

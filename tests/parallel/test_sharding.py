@@ -29,6 +29,7 @@ def test_each_head_has_one_rank(kv_heads, group, data):
 
 
 @pytest.mark.parametrize("ranks", [2, 3, 4])
+@pytest.mark.sweep("gemma3-3", "phi3-2", "llama3-4")
 def test_every_family_matches_one_rank_and_repeats(family, ranks):
     with LLM(family, tensor_parallel_size=ranks) as llm:
         found = logits_of(llm, TOKENS)
@@ -39,6 +40,7 @@ def test_every_family_matches_one_rank_and_repeats(family, ranks):
 
 
 @pytest.mark.parametrize("name", ["q4_0", "q8_0", "q4_k", "q6_k"])
+@pytest.mark.sweep("q4_k")
 def test_blocks_keep_their_values_where_a_cut_falls_inside_one(name, llama, tmp_path):
     """The oracle rounds no activations, so only the order of the sums differs."""
     path = ggufs.with_random_blocks(tmp_path, name) if "k" in name else llama
@@ -115,6 +117,7 @@ def presharded(source, target, world):
 
 
 @pytest.mark.parametrize("name", ["llama3", "qwen3", "phi3"])
+@pytest.mark.sweep("phi3")
 def test_presharded_folders(name, tmp_path):
     whole = tiny.make_checkpoint(tmp_path / "whole", **tiny.FAMILIES[name], intermediate_size=128)
     folder = presharded(whole, tmp_path / "cut", 2)

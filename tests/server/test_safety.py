@@ -253,10 +253,12 @@ def test_a_taken_port_is_refused_before_the_model_loads():
     assert run.returncode == 1 and "cannot listen on 127.0.0.1" in run.stderr
 
 
-def test_schemathesis_finds_no_server_error(llama, tmp_path):
+@pytest.mark.parametrize("examples", ["8", "40"])
+@pytest.mark.sweep("8")
+def test_schemathesis_finds_no_server_error(llama, tmp_path, examples):
     with serving(llama, "--max-model-len", 64) as server:
         command = ["run", f"{server.url}/openapi.json", "--checks", "not_a_server_error"]
-        command += ["--max-examples", "40", "--seed", "1", "--phases", "examples,fuzzing"]
+        command += ["--max-examples", examples, "--seed", "1", "--phases", "examples,fuzzing"]
         command += ["--suppress-health-check", "all"]
         run = subprocess.run(
             [sys.executable, "-m", "schemathesis.cli", *command],

@@ -44,6 +44,7 @@ CONFIGS = {
 
 
 @pytest.mark.parametrize("name", CONFIGS)
+@pytest.mark.sweep("auto", "at times", "nonsense")
 def test_any_mix(llama, llm, name, caplog):
     totals = Counter()
 

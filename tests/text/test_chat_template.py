@@ -6,6 +6,7 @@ import tiny
 import transformers
 
 from forerun import LLM
+from forerun.llm import engine_of
 from forerun.server.preparing import chat_text
 from forerun.server.protocol import ChatRequest
 from forerun.text.loading import load_tokenizer
@@ -131,4 +132,4 @@ def test_a_refusal_is_the_text_of_its_turn(llm, message, text):
     given, plain = ([{"role": "assistant", **each}] for each in (message, {"content": text}))
     expected = llm.get_tokenizer().render_chat(plain, add_generation_prompt=True)
     assert llm.chat(given, tiny.greedy(1))[0].prompt == expected
-    assert chat_text(llm, ChatRequest(messages=given)) == expected
+    assert chat_text(engine_of(llm), ChatRequest(messages=given)) == expected

@@ -98,6 +98,7 @@ def interrupt(monkeypatch, owner, name, after):
     return calls
 
 
+@pytest.mark.sweep
 def test_interrupted_generation_loses_no_token(train, tmp_path, monkeypatch, request):
     made = interrupt(monkeypatch, Completion, "commit", after=None)
     assert train(tmp_path / "whole") == 0
@@ -127,6 +128,7 @@ def test_interrupted_generation_loses_no_token(train, tmp_path, monkeypatch, req
     assert ours == theirs
 
 
+@pytest.mark.sweep
 def test_a_state_is_used_only_with_its_own_data(train, tmp_path, caplog):
     assert (train(tmp_path), train(tmp_path), caplog.text) == (0, 0, "")
     assert train(tmp_path, "--samples", 3) == 0 and "starts anew" in caplog.text
