@@ -1,6 +1,8 @@
 # `make run` and `make test` each set up all that they need, in .venv.
 PYTHON ?= python3
 BIN := .venv/bin
+INSTALL := PATH="$(CURDIR)/$(BIN):$$PATH" $(BIN)/pip install --quiet --no-compile --no-build-isolation --editable
+unexport PYTHONDONTWRITEBYTECODE  # Modules are compiled as they are used, which most never are.
 MODEL ?= HuggingFaceTB/SmolLM2-360M-Instruct
 PROMPT ?= Explain in three sentences why the sky is blue.
 BUILD_INPUTS := pyproject.toml CMakeLists.txt src/forerun/layout.py $(shell find csrc -type f)
@@ -19,7 +21,7 @@ test-full: .venv/dev-installed
 
 # Compiles llama.cpp for this CPU, and checks tokenizers, files and perplexity against it.
 test-peer: .venv/dev-installed
-	CMAKE_ARGS=-DLLAVA_BUILD=OFF $(BIN)/pip install --quiet --editable '.[peer]'
+	CMAKE_ARGS=-DLLAVA_BUILD=OFF $(BIN)/pip install --quiet 'llama-cpp-python>=0.3.38'
 	$(BIN)/pytest -q -s tests/test_llama_cpp.py
 
 # Each builds and tests in an environment of its own, at one end of the versions that are allowed.
@@ -37,13 +39,16 @@ lint: .venv/dev-installed
 	$(BIN)/lint-imports
 	$(BIN)/clang-format --dry-run --Werror $(CPP_FILES)
 
-$(BIN)/python:
+# With the build tools in .venv, a later install compiles only what has changed.
+$(BIN)/ninja:
 	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet scikit-build-core nanobind cmake ninja
 
-.venv/base-installed: $(BUILD_INPUTS) | $(BIN)/python
-	$(BIN)/pip install --quiet --editable .
+.venv/base-installed: $(BUILD_INPUTS) | $(BIN)/ninja
+	$(INSTALL) .
 	touch $@
 
-.venv/dev-installed: $(BUILD_INPUTS) | $(BIN)/python
-	$(BIN)/pip install --quiet --no-compile --editable '.[dev]' --editable examples/plugin
+.venv/dev-installed: $(BUILD_INPUTS) | $(BIN)/ninja
+	$(INSTALL) '.[dev]'
+	$(BIN)/pip install --quiet --no-deps --editable examples/plugin
 	touch $@ .venv/base-installed

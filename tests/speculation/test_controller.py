@@ -64,7 +64,7 @@ def speed_up(folder, plain, costs, drafting, is_right, span=(1, LENGTH)):
 
 @pytest.mark.parametrize("costs", COSTS)
 @pytest.mark.parametrize("drafting", DRAFTING)
-@pytest.mark.sweep("^1-.*0\\.05-1\\.7B q4_0", "^16-0\\.0002-360M")
+@pytest.mark.sweep("^1-.*0\\.05-1\\.7B q4_0", "^16-.*0\\.0002-360M")
 class TestNeverSlower:
     def test_always_wrong(self, llama, plain, costs, drafting):
         assert speed_up(llama, plain, costs, drafting, lambda _: False) >= 0.97
