@@ -64,13 +64,14 @@ void bind_program(BoundProgram* self, const Isa& isa, int64_t rows, int64_t scra
                   nb::bytes buffers, nb::bytes instructions, nb::bytes tasks,
                   std::vector<int64_t> waits, std::vector<int64_t> event_sizes,
                   std::vector<WeightEntry> weights, Array<uint16_t> cache, nb::bytes caches,
-                  int64_t page_size, std::optional<RanksEntry> ranks) {
+                  int64_t page_size, std::optional<RanksEntry> ranks, bool pages_experts) {
   Plan plan;
   if (ranks) {
     const auto [gather, byte_type, communicator, count] = *ranks;
     plan.ranks = {reinterpret_cast<decltype(Ranks::gather)>(gather), byte_type, communicator,
                   count};
   }
+  plan.pages_experts = pages_experts;
   plan.rows = rows;
   plan.scratch_bytes = scratch_bytes;
   plan.buffers = records_of<Buffer>(buffers);
@@ -172,7 +173,8 @@ NB_MODULE(_core, module) {
   nb::class_<BoundProgram>(module, "Program")
       .def("__init__", bind_program, "isa"_a, "rows"_a, "scratch_bytes"_a, "buffers"_a,
            "instructions"_a, "tasks"_a, "waits"_a, "event_sizes"_a, "weights"_a,
-           "cache"_a.noconvert(), "caches"_a, "page_size"_a, "ranks"_a.none() = nb::none())
+           "cache"_a.noconvert(), "caches"_a, "page_size"_a, "ranks"_a.none() = nb::none(),
+           "pages_experts"_a = false)
       .def("run", run_program, "pool"_a, "spans"_a, "scratch"_a.noconvert(),
            "timings"_a.noconvert().none() = nb::none());
 }

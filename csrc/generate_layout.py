@@ -26,6 +26,9 @@ def declarations(definitions: dict[str, Any]) -> Iterator[str]:
             rows = (f"{{{', '.join(str(int(field)) for field in row)}}}" for row in value)
             kind = type(value[0]).__name__
             yield f"constexpr {kind} k{camel_case(name)}[] = {{{', '.join(rows)}}};"
+        elif name.isupper() and isinstance(value, list):
+            rows = (f"{{{', '.join(map(str, row))}}}" for row in value)
+            yield f"constexpr int k{camel_case(name)}[][{len(value[0])}] = {{{', '.join(rows)}}};"
         elif name.isupper():
             yield f"constexpr int k{camel_case(name)} = {value};"
         elif isinstance(value, type) and issubclass(value, IntEnum) and len(value):

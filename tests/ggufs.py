@@ -7,6 +7,8 @@ import numpy as np
 import tiny
 from gguf import GGMLQuantizationType as Type
 
+ARCHITECTURES = {"mistral": "llama", "mixtral": "llama", "gemma3_text": "gemma3"}
+ARCHITECTURES |= {"granitemoeshared": "granitemoe", "gpt_oss": "gpt-oss"}
 # Where each block keeps its float16 scales.
 SCALE_BYTES = {"q4_1": (0, 2), "q5_1": (0, 2), "q4_k": (0, 2), "q5_k": (0, 2), "q6_k": (208,)}
 SCALE_BYTES |= {"q2_k": (80, 82), "q3_k": (108,)}
@@ -17,6 +19,9 @@ def random_blocks(name, shape, seed=0):
     kind, rng = Type[name.upper()], np.random.default_rng(seed)
     values, size = gguf.GGML_QUANT_SIZES[kind]
     blocks = rng.integers(0, 256, (shape[0], shape[1] // values, size), np.uint8)
+    if name == "mxfp4":
+        blocks[..., 0] = 126 - np.log2(shape[1]) // 2 - blocks[..., 0] % 3
+        return blocks.reshape(shape[0], -1)
     scales = rng.uniform(-1, 1, (2, *blocks.shape[:2], 1))
 
     def with_scales(gain):
@@ -87,30 +92,68 @@ def add_settings(writer, model):
         writer.add_sliding_window(config.sliding_window)
         if writer.arch.startswith("qwen"):
             writer.add_sliding_window_pattern(["sliding" in kind for kind in config.layer_types])
-    if writer.arch == "granite":
+    if getattr(config, "num_experts_per_tok", None):
+        writer.add_expert_count(getattr(config, "num_local_experts", None) or config.num_experts)
+        writer.add_expert_used_count(config.num_experts_per_tok)
+        width = getattr(config, "moe_intermediate_size", config.intermediate_size)
+        writer.add_expert_feed_forward_length(width)
+    for key in ("shared_intermediate_size", "shared_expert_intermediate_size"):
+        if getattr(config, key, None):
+            writer.add_expert_shared_feed_forward_length(getattr(config, key))
+    if writer.arch.startswith("granite"):
         writer.add_attention_scale(config.attention_multiplier)
         writer.add_embedding_scale(config.embedding_multiplier)
         writer.add_residual_scale(config.residual_multiplier)
         writer.add_logit_scale(config.logits_scaling)
 
 
+def tensors_of(model, arch):
+    """Yields each tensor under GGUF's name, with gate and up apart."""
+    kind = next(kind for kind, name in gguf.MODEL_ARCH_NAMES.items() if name == arch)
+    names = gguf.get_tensor_name_map(kind, model.config.num_hidden_layers)
+    for theirs, parameter in model.named_parameters():
+        values, layer = parameter.detach().numpy(), f"blk.{[*theirs.split('.'), ''][2]}"
+        ending = "bias" if theirs.endswith("bias") else "weight"
+        if ".experts." in theirs or "shared_mlp" in theirs:
+            group = "exps" if ".experts." in theirs else "shexp"
+            if arch == "gpt-oss":
+                values = values.swapaxes(1, 2) if values.ndim == 3 else values
+                halves = values[:, ::2], values[:, 1::2]
+            else:
+                halves = np.array_split(values, 2, axis=-2)
+            is_down = "down" in theirs or "output" in theirs
+            for part, own in (
+                [("down", values)] if is_down else zip(("gate", "up"), halves, strict=True)
+            ):
+                yield f"{layer}.ffn_{part}_{group}.{ending}", np.ascontiguousarray(own)
+        elif ".router." in theirs or "mlp.gate." in theirs:
+            yield f"{layer}.ffn_gate_inp.{ending}", values
+        elif theirs.endswith("sinks"):
+            yield f"{layer}.attn_sinks.weight", values
+        elif arch == "qwen3moe" and ".mlp." in theirs:  # llama.cpp has no dense layers there.
+            yield f"{layer}.ffn_{theirs.split('.')[-2].removesuffix('_proj')}.weight", values
+        else:
+            yield names.get_name(theirs, (".weight", ".bias")), values
+
+
 def convert(folder, path, encode=None, edit=None, **splitting):
     """`encode(name, matrix)` gives (data, type). `edit(writer)` sees it before it is written."""
     model = tiny.reference_model(folder)
     config = model.config
-    arch = {"mistral": "llama", "gemma3_text": "gemma3"}.get(config.model_type, config.model_type)
+    arch = ARCHITECTURES.get(config.model_type, config.model_type.replace("_", ""))
     writer = gguf.GGUFWriter(path, arch, **splitting)
     add_settings(writer, model)
     add_tokenizer(writer, folder)
-    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH[arch.upper()], config.num_hidden_layers)
-    for theirs, parameter in model.named_parameters():
-        name, values = names.get_name(theirs, (".weight", ".bias")), parameter.detach().numpy()
-        if arch in ("llama", "granite") and ("attn_q" in name or "attn_k" in name):
+    for name, values in tensors_of(model, arch):
+        if arch.startswith(("llama", "granite")) and ("attn_q" in name or "attn_k" in name):
             halves = values.reshape(-1, 2, config.head_dim // 2, *values.shape[1:])
             values = halves.swapaxes(1, 2).reshape(values.shape)
         if arch == "gemma3" and "norm" in name:
             values = values + 1
-        data, kind = encode(name, values) if encode and values.ndim == 2 else (values, None)
+        data, kind = values, None
+        if encode and values.ndim > 1 and name.endswith("weight") and "gate_inp" not in name:
+            data, kind = encode(name, values.reshape(-1, values.shape[-1]))
+            data = data.reshape(*values.shape[:-1], -1)
         writer.add_tensor(name, data, raw_dtype=kind)
     if edit:
         edit(writer)
@@ -121,8 +164,9 @@ def convert(folder, path, encode=None, edit=None, **splitting):
     return path
 
 
-def with_random_blocks(folder, name):
+def with_random_blocks(folder, name, **settings):
     def encode(tensor, matrix):
         return random_blocks(name, matrix.shape, sum(tensor.encode())), Type[name.upper()]
 
-    return convert(tiny.make_checkpoint(folder, **tiny.ROUND_SIZES), folder / "model.gguf", encode)
+    tiny.make_checkpoint(folder, **tiny.ROUND_SIZES | settings)
+    return convert(folder, folder / "model.gguf", encode)

@@ -50,6 +50,18 @@ def test_it_runs_our_files(tmp_path, family, quantization):
     assert np.sqrt(np.mean((ours - theirs) ** 2)) < 0.06 * ours.std()
 
 
+@pytest.mark.parametrize("family", tiny.EXPERT_FAMILIES)
+def test_it_runs_our_files_of_experts(tmp_path, family):
+    settings = tiny.in_round_sizes(family) | {"mlp_only_layers": []}
+    if family == "mixtral":
+        settings["sliding_window"] = None
+    if family == "gpt_oss":  # llama.cpp rounds YaRN's ramp, whatever the model asks for.
+        settings |= tiny.rope("default")
+    path = quantized(tiny.make_checkpoint(tmp_path, **settings), tmp_path / "m.gguf", "q8_0")
+    theirs = next(peer.LlamaCpp(peer.LlamaCpp.load(path), 2, 1024).logits(TOKENS, 0))
+    assert np.median(list(map(tiny.distance, tiny.logits_of(LLM(path), TOKENS), theirs))) < 0.06
+
+
 @pytest.mark.parametrize("splitting", dict.fromkeys(SPLITTINGS.values()))
 def test_pre_tokenizers_agree(tmp_path, llama, splitting):
     """The vocabulary is trained without any cutting, so that a wrong cut changes the tokens."""

@@ -38,7 +38,7 @@ def test_examples(name, smol, tmp_path):
 def test_the_readmes_snippets(smol, tmp_path):
     (script,) = re.findall(r"```python\n(.*?)```", smallest(README), re.DOTALL)
     assert "Paris" in run("-c", script, folder=tmp_path)
-    (command,) = re.findall(r"^forerun chat [^#\n]*", smallest(README), re.MULTILINE)
+    command, _ = re.findall(r"^forerun chat [^#\n]*", smallest(README), re.MULTILINE)
     words = [*shlex.split(command), "--temperature=0", "--max-tokens=30"]
     assert "Paris" in run("-m", *words, folder=tmp_path, stdin="What is the capital of France?\n")
 

@@ -95,6 +95,28 @@ FAMILIES = {
         },
     },
 }
+EXPERTS = {"num_local_experts": 7, "num_experts_per_tok": 3}
+QWEN_EXPERTS = {"num_experts": 11, "num_experts_per_tok": 4, "moe_intermediate_size": 45}
+EXPERT_FAMILIES = {
+    "mixtral": {"kind": "mixtral", "sliding_window": 37, **EXPERTS},
+    "granitemoe": FAMILIES["granite"] | {"kind": "granitemoe", **EXPERTS},
+    "granitemoeshared": {"kind": "granitemoeshared", "shared_intermediate_size": 53, **EXPERTS},
+    "qwen2_moe": {"kind": "qwen2_moe", "shared_expert_intermediate_size": 53, **QWEN_EXPERTS},
+    "qwen3_moe": {
+        "kind": "qwen3_moe",
+        "num_hidden_layers": 3,
+        "mlp_only_layers": [1],
+        "norm_topk_prob": True,
+        **QWEN_EXPERTS,
+    },
+    "gpt_oss": {
+        "kind": "gpt_oss",
+        "sliding_window": 19,
+        **rope("yarn", factor=16.0, original_max_position_embeddings=64, truncate=False),
+        **EXPERTS,
+    },
+}
+ALL_FAMILIES = FAMILIES | EXPERT_FAMILIES
 # Whole blocks of every quantized format.
 ROUND_SIZES = {
     "hidden_size": 256,
@@ -111,6 +133,12 @@ CORPUS = [
     "then there were three of them at the weir, and the water was over the stones",
     "a user and an assistant talk of rivers, rain, mills, meadows, floods and fishing",
 ]
+
+
+def in_round_sizes(name):
+    """A family's settings, with whole blocks in each matrix."""
+    widths = {key: 64 for key in ALL_FAMILIES[name] if key.endswith("intermediate_size")}
+    return ALL_FAMILIES[name] | ROUND_SIZES | widths
 
 
 def public_data(name):
@@ -146,7 +174,11 @@ def randomize(model, seed):
     with torch.no_grad():
         for name, parameter in model.named_parameters():
             noise = torch.randn(parameter.shape, generator=generator)
-            if parameter.ndim > 1:
+            if "gate_up_proj_bias" in name:  # Some values then meet gpt-oss's limit.
+                parameter.copy_(noise * 3)
+            elif parameter.ndim > 2:
+                parameter.copy_(noise / (parameter[0].numel() ** 0.25))
+            elif parameter.ndim > 1:
                 parameter.copy_(noise * 1.5 / parameter.shape[1] ** 0.5)
             else:
                 parameter.copy_(noise * 0.2 + ("norm" in name and "Gemma" not in str(type(model))))
@@ -202,7 +234,8 @@ def greedy(max_tokens, **fields):
 
 
 def reference_model(folder):
-    return transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).eval()
+    options = {"dtype": torch.float32, "experts_implementation": "eager"}  # for any sizes
+    return transformers.AutoModelForCausalLM.from_pretrained(folder, **options).eval()
 
 
 def reference_logits(folder, tokens):
@@ -234,6 +267,13 @@ def logits_of(llm, tokens, chunk=256, pages=None, is_long=None):
 def distance(found, expected):
     """The root of the mean square, over that of `expected`."""
     return float(np.sqrt(np.mean((found - expected) ** 2) / np.mean(expected**2)))
+
+
+def typical_distance(found, expected):
+    """The distance of the row that nine in ten are nearer than. At a near-tie between two experts,
+    any rounding sends a row to the other.
+    """
+    return float(np.quantile(list(map(distance, found, expected)), 0.9))
 
 
 def same_bits(first, second):

@@ -29,6 +29,16 @@ struct PanelGroup {
   int count, blocks;
 };
 
+constexpr int64_t block_bytes(const Buffer& buffer) {
+  return buffer.encoding >= Encoding::kPackedInt8 ? kPackedInt8Bytes : kBlockValues * sizeof(float);
+}
+
+// A Tile holds packed rows of activations, which may lie anywhere.
+struct Tile {
+  const void* rows[kTileRows];
+  int count;
+};
+
 // A Format says how a matrix is stored, and holds the kernels that read it.
 struct Format {
   const char* name;
@@ -37,13 +47,14 @@ struct Format {
   int64_t unit_blocks;  // that share a header
   int64_t unit_bytes;   // for all channels of a panel
   int runs;             // of panels that a product of few rows reads side by side, up to kStreams
-  // Adds panel i times one packed tile of `rows` rows to sums[i][row][channel].
-  void (*multiply)(const PanelGroup&, const void* tile, int rows, PanelSums* sums);
+  // Adds panel i times the tile to sums[i][row][channel].
+  void (*multiply)(const PanelGroup&, const Tile&, PanelSums* sums);
   // Decodes one channel of a panel into blocks * kBlockValues floats.
   void (*decode)(const uint8_t* panel, int channel, int blocks, float* values);
 };
 
 // A Weight is a matrix in panels or, with no format, a plain float32 vector of `columns` values.
+// Experts lie one after another, each matrix padded to whole panels.
 struct Weight {
   const uint8_t* data;
   const Format* format;
@@ -59,15 +70,14 @@ struct Weight {
   const float* vector() const { return reinterpret_cast<const float*>(data); }
 };
 
-// Cuts a LINEAR task's channels into equal runs that are read side by side, a panel at a time.
+// Cuts a product's channels into equal runs that are read side by side, a panel at a time.
 struct PanelRuns {
   int begin, channels;  // of the first run
 
-  PanelRuns(const Task& task, bool is_gated, int row_end, int most)
-      : begin(int(task.column_begin)) {
+  PanelRuns(int64_t first, int64_t end, bool is_gated, int rows, int most) : begin(int(first)) {
     // More rows take longer over each weight, and then further streams only crowd the cache.
-    const int streams = row_end - task.row_begin > most / 2 ? 2 : most;
-    const int64_t panels = divide_up(task.column_end - begin, kPanelChannels);
+    const int streams = rows > most / 2 ? 2 : most;
+    const int64_t panels = divide_up(end - begin, kPanelChannels);
     channels = int(divide_up(panels, is_gated ? streams / 2 : streams)) * kPanelChannels;
   }
   int first_end() const { return begin + channels; }
@@ -104,6 +114,7 @@ struct Frame {
   const int32_t* selected;  // indices into `rows`
   int32_t* argmax_ids;      // one for each selected row
   int num_rows, num_selected;
+  bool pages_experts;  // They may be on disk, since they do not all fit in memory.
 
   float* row_of(int64_t buffer, int64_t row) const {
     return reinterpret_cast<float*>(scratch + buffers[buffer].offset +

@@ -279,8 +279,9 @@ inline void attend(const Frame& frame, const Instruction& op, int row_begin, int
       Query& query = queries[count++];
       read_head(frame, cache, op.input, op.angles, row, head, query.features);
       for (int i = 0; i < cache.padded_dim(); i += kLanes) store(query.sum + i, F32{});
-      query.peak = -kInfinity;
-      query.mass = 0;
+      const bool has_sink = op.weight != kAbsent;
+      query.peak = has_sink ? frame.weights[op.weight].vector()[head] : -kInfinity;
+      query.mass = has_sink;
       query.visible = {cache.window && cache.window < end ? end - int(cache.window) : 0, end};
       query.output = frame.row_of(op.output, row) + head * head_dim;
       if (count == kQueryTile || (ends_run && member + 1 == group)) {

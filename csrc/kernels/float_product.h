@@ -35,13 +35,23 @@ template <class Weights>
 struct FloatProduct {
   static constexpr int kPairs = kBlockValues / 2;
   static constexpr int kBlockBytes = kPairs * Weights::kPairBytes;
+  static constexpr int kSlicePairs =
+      (16 << 10) / Weights::kPairBytes;  // to stay in the first cache
 
-  // Adds the pairs [first, first + Pairs) of a block.
-  template <int Rows, int Pairs>
-  static FORERUN_INLINE void add_pairs(const uint8_t* block, int first, const FloatBlock* inputs,
-                                       float (*sums)[kPanelChannels]) {
-    // Few rows take more channels, to have enough independent sums in flight.
-    constexpr int kVectors = lesser(kPanelChannels / kLanes, 2 * Rows <= kFloatRows ? 4 : 2);
+  // Few rows take more channels, to have enough independent sums in flight.
+  static constexpr int vectors_for(int rows) {
+    return lesser(kPanelChannels / kLanes, 2 * rows <= kFloatRows ? 4 : 2);
+  }
+
+  // Adds the pairs [begin, end) of a panel. It calls between(a pair, a channel) before each.
+  template <int Rows, class Between>
+  static FORERUN_INLINE void add_pairs(const uint8_t* panel, int64_t begin, int64_t end,
+                                       const void* const* rows, float (*sums)[kPanelChannels],
+                                       Between between) {
+    constexpr int kVectors = vectors_for(Rows);
+    const float* inputs[Rows];
+    FORERUN_UNROLL
+    for (int row = 0; row < Rows; ++row) inputs[row] = static_cast<const float*>(rows[row]);
     for (int channel = 0; channel < kPanelChannels; channel += kVectors * kLanes) {
       F32 totals[Rows][kVectors];
       FORERUN_UNROLL
@@ -50,12 +60,9 @@ struct FloatProduct {
             load(sums[i / kVectors] + channel + i % kVectors * kLanes);
       }
       FORERUN_NO_UNROLL
-      for (int index = first; index < first + Pairs; ++index) {
-        const uint8_t* pair = block + index * Weights::kPairBytes;
-        constexpr int kShare = Weights::kPairBytes * kVectors * kLanes / kPanelChannels;
-        const uint8_t* ahead = pair + channel * (Weights::kPairBytes / kPanelChannels) +
-                               prefetch_distance(Pairs == kPairs ? kTileRows : Rows);
-        prefetch_lines(ahead, 0, divide_up(kShare, kCacheLine));
+      for (int64_t index = begin; index < end; ++index) {
+        const uint8_t* pair = panel + index * Weights::kPairBytes;
+        between(pair, channel);
         FORERUN_UNROLL
         for (int half = 0; half < 2; ++half) {
           FORERUN_UNROLL
@@ -63,8 +70,7 @@ struct FloatProduct {
             const F32 weights = Weights::widen(pair, half, channel + v * kLanes);
             FORERUN_UNROLL
             for (int row = 0; row < Rows; ++row) {
-              const F32 input = splat(inputs[row].values[2 * index + half]);
-              totals[row][v] = fma(weights, input, totals[row][v]);
+              totals[row][v] = fma(weights, splat(inputs[row][2 * index + half]), totals[row][v]);
             }
           }
         }
@@ -80,34 +86,41 @@ struct FloatProduct {
   // Multiplies few rows, which is bound by memory. It moves from panel to panel every few cache
   // lines, to keep all streams going.
   template <int Rows>
-  static void stream(const PanelGroup& group, const FloatBlock* inputs, PanelSums* sums) {
-    constexpr int kPairsAtOnce = 4;
-    for (int64_t block = 0; block < group.blocks; ++block, inputs += Rows) {
-      for (int first = 0; first < kPairs; first += kPairsAtOnce) {
-        for (int i = 0; i < group.count; ++i) {
-          add_pairs<Rows, kPairsAtOnce>(group.panels[i] + block * kBlockBytes, first, inputs,
-                                        sums[i]);
-        }
+  static void multiply_few(const PanelGroup& group, const Tile& tile, PanelSums* sums) {
+    constexpr int kPairsAtOnce = 4, kChannelBytes = Weights::kPairBytes / kPanelChannels;
+    const auto prefetch = [](const uint8_t* pair, int channel) FORERUN_ALWAYS {
+      prefetch_lines(pair + channel * kChannelBytes + prefetch_distance(Rows), 0,
+                     divide_up(kChannelBytes * vectors_for(Rows) * kLanes, kCacheLine));
+    };
+    for (int64_t first = 0; first < int64_t(group.blocks) * kPairs; first += kPairsAtOnce) {
+      for (int i = 0; i < group.count; ++i) {
+        add_pairs<Rows>(group.panels[i], first, first + kPairsAtOnce, tile.rows, sums[i], prefetch);
       }
     }
   }
 
-  static void multiply(const PanelGroup& group, const void* tile, int rows, PanelSums* sums) {
-    const FloatBlock* inputs = static_cast<const FloatBlock*>(tile);
-    if (rows <= kFloatRows) {
-      return with_constant<kFloatRows>(rows,
-                                       [&](auto count) { stream<count>(group, inputs, sums); });
-    }
-    for (int64_t block = 0; block < group.blocks; ++block, inputs += rows) {
+  // Multiplies many rows, a slice of the inputs at a time.
+  static void multiply_many(const PanelGroup& group, const Tile& tile, PanelSums* sums) {
+    const int64_t pairs = int64_t(group.blocks) * kPairs;
+    const int64_t passes =
+        divide_up(tile.count, kFloatRows) * (kPanelChannels / kLanes / vectors_for(kFloatRows));
+    for (int64_t begin = 0; begin < pairs; begin += kSlicePairs) {
+      const int64_t end = lesser(begin + kSlicePairs, pairs);
       for (int i = 0; i < group.count; ++i) {
-        const uint8_t* weights = group.panels[i] + block * kBlockBytes;
-        for (int row = 0; row < rows; row += kFloatRows) {
-          with_constant<kFloatRows>(lesser(kFloatRows, rows - row), [&](auto count) {
-            add_pairs<count, kPairs>(weights, 0, inputs + row, sums[i] + row);
-          });
-        }
+        Prefetcher ahead(group.panels[i] + end * Weights::kPairBytes,
+                         kSlicePairs * Weights::kPairBytes, passes * (end - begin));
+        each_group<kFloatRows>(tile.count, [&](int first, auto size) FORERUN_ALWAYS {
+          add_pairs<size>(group.panels[i], begin, end, tile.rows + first, sums[i] + first,
+                          [&](const uint8_t*, int) FORERUN_ALWAYS { ahead.advance(); });
+        });
       }
     }
+  }
+
+  static void multiply(const PanelGroup& group, const Tile& tile, PanelSums* sums) {
+    if (tile.count > kFloatRows) return multiply_many(group, tile, sums);
+    with_constant<kFloatRows>(tile.count,
+                              [&](auto rows) { multiply_few<rows>(group, tile, sums); });
   }
 
   static void decode(const uint8_t* panel, int channel, int blocks, float* values) {

@@ -1,37 +1,44 @@
-// Computes products of block-quantized weights and int8 activations. A lane is a channel. Sums
-// inside a group are exact integers, and groups are added in order.
+// Reads block-quantized weights, and multiplies them with int8 activations.
 #pragma once
 
-#include "kernels/packing.h"
-#include "kernels/prefetch.h"
+#include "kernels/integer_tile.h"
 
 namespace forerun::FORERUN_ISA {
 
+// Holds a codebook, with a zero point added, once for each 16 bytes of a vector.
+struct Codebook {
+  uint8_t entries[64] = {};
+  constexpr Codebook(int index, int zero_point) {
+    for (int i = 0; i < 64 && index != kAbsent; ++i)
+      entries[i] = uint8_t(kCodebooks[index][i % 16] + zero_point);
+  }
+};
+
 // Holds the kernels of one block format. The parameters are those of Scheme in
 // quantization/blocks.py, and formats.py has the layout.
-template <int Bits, int ZeroPoint, int UnitBlocks = 1>
+template <int Bits, int ZeroPoint, int UnitBlocks, bool HasExponent = false, int Book = kAbsent>
 struct IntegerProduct {
   static constexpr bool kHasMinimum = ZeroPoint == 0, kHasFactors = UnitBlocks > 1;
   static constexpr int kGroups = kHasFactors && !kHasMinimum ? 2 : 1;  // of a block, a scale each
-  static constexpr int kQuads = kBlockValues / 4, kGroupQuads = kQuads / kGroups;
   static constexpr int kLineBytes = 4 * kPanelChannels;
-  static constexpr int kScaleBytes = (kHasMinimum ? 4 : 2) * kPanelChannels;
+  static constexpr int kScaleBytes = (HasExponent ? 1 : kHasMinimum ? 4 : 2) * kPanelChannels;
   static constexpr int kHeaderBytes =
       kScaleBytes + (kHasFactors ? 2 * UnitBlocks * kPanelChannels : 0);
   static constexpr int kUnitBytes = kHeaderBytes + UnitBlocks * Bits * kLineBytes;
-  static constexpr int kPanelVectors = kPanelChannels / kLanes;
   static constexpr int kCacheLines = divide_up(kUnitBytes / UnitBlocks, kCacheLine);  // of a block
-  using Codes = typename Dot<Bits>::Codes;
+  static constexpr Codebook kCodebook = {Book, ZeroPoint};
+  static constexpr int kValueBits = Book == kAbsent ? Bits : __builtin_ctz(2 * ZeroPoint);
+  using Arithmetic = IntegerTile<kValueBits, kHasMinimum, kGroups>;
 
   // Reads a block of a panel and unpacks it on the way, for rows that need each weight only once.
   struct Packed {
     const uint8_t *scales, *factors, *lines, *ahead;
 
-    FORERUN_INLINE Packed(const uint8_t* unit, int block, int distance = 0)
-        : scales(unit),
-          factors(unit + kScaleBytes + 2 * block * kPanelChannels),
-          lines(unit + kHeaderBytes + block * Bits * kLineBytes),
-          ahead(unit + block * kCacheLines * kCacheLine + distance) {}
+    FORERUN_INLINE Packed(const uint8_t* panel, unsigned block, int distance = 0)
+        : scales(panel + int64_t(block / UnitBlocks) * kUnitBytes),
+          factors(scales + kScaleBytes + 2 * (block % UnitBlocks) * kPanelChannels),
+          lines(scales + kHeaderBytes + block % UnitBlocks * Bits * kLineBytes),
+          ahead(scales + block % UnitBlocks * kCacheLines * kCacheLine + distance) {}
 
     // Has each quad read its lines anew: the compiler would keep more of them than registers hold.
     FORERUN_INLINE void pace() { asm volatile("" : "+r"(lines), "+r"(ahead)); }
@@ -58,154 +65,74 @@ struct IntegerProduct {
       }
       return codes;
     }
-    FORERUN_INLINE Codes codes(int quad, int vector) const {
-      return Dot<Bits>::prepare(quad_of(quad, vector));
+    // Returns the integers that a quad's codes stand for, plus the zero point.
+    FORERUN_INLINE U32 values(int quad, int vector) const {
+      if constexpr (Book == kAbsent) return quad_of(quad, vector);
+      return look_up(load<U32>(kCodebook.entries), quad_of(quad, vector));
+    }
+    FORERUN_INLINE typename Arithmetic::Codes codes(int quad, int vector) const {
+      return Dot<kValueBits>::prepare(values(quad, vector));
     }
     // Returns the scale if `which` is 0. If it is 1, returns the minimum or second half's scale.
     FORERUN_INLINE F32 scale(int which, int vector) const {
       const int index = which * kPanelChannels + vector * kLanes;
+      if constexpr (HasExponent) return (F32)((U32)load_i8(scales + index) << 24 >> 1) * 0.5f;
       const F32 shared = load_f16(scales + 2 * (kHasMinimum ? index : vector * kLanes));
       if constexpr (kHasFactors) return shared * to_float(load_i8(factors + index));
       return shared;
     }
   };
 
-  // Holds a block of a panel that is unpacked once for many rows.
-  struct Unpacked {
-    Codes all_codes[kQuads][kPanelVectors];
-    F32 scales[2][kPanelVectors];
-
-    FORERUN_INLINE explicit Unpacked(Packed packed) {
-      FORERUN_UNROLL
-      for (int v = 0; v < kPanelVectors; ++v) {
-        scales[0][v] = packed.scale(0, v);
-        if constexpr (kHasMinimum || kHasFactors) scales[1][v] = packed.scale(1, v);
-      }
-      FORERUN_UNROLL
-      for (int quad = 0; quad < kQuads; ++quad) {
-        packed.pace();
-        packed.prefetch(quad);
-        FORERUN_UNROLL
-        for (int v = 0; v < kPanelVectors; ++v) all_codes[quad][v] = packed.codes(quad, v);
-      }
-    }
-    // Keeps the compiler from loading more of it ahead than there are registers for.
-    FORERUN_INLINE void pace() const { asm volatile("" : : "r"(this) : "memory"); }
-    static void prefetch(int /*quad*/) {}
-    FORERUN_INLINE Codes codes(int quad, int vector) const { return all_codes[quad][vector]; }
-    FORERUN_INLINE F32 scale(int which, int vector) const { return scales[which][vector]; }
-  };
-
-  // Adds one tile, whose sums stay in registers: Rows x the vectors [first, first + Vectors).
-  template <int Rows, int Vectors, class Weights>
-  static FORERUN_INLINE void add_tile(Weights& weights, int first, const Int8Block* inputs,
-                                      float* sums) {
-    FORERUN_UNROLL
-    for (int group = 0; group < kGroups; ++group) {
-      Dot<Bits> dots[Rows][Vectors];
-      FORERUN_UNROLL
-      for (int step = 0; step < kGroupQuads; ++step) {
-        const int quad = group * kGroupQuads + step;
-        Codes codes[Vectors];
-        weights.pace();
-        if (first == 0) weights.prefetch(quad);
-        FORERUN_UNROLL
-        for (int v = 0; v < Vectors; ++v) codes[v] = weights.codes(quad, first + v);
-        FORERUN_UNROLL
-        for (int i = 0; i < Rows * Vectors; ++i) {
-          const int row = i / Vectors, v = i % Vectors;
-          if (step == 0) dots[row][v].start();
-          dots[row][v].add(step, codes[v], inputs[row].codes + 4 * quad);
-        }
-      }
-      weights.pace();
-      F32 scales[Vectors], minima[Vectors];
-      FORERUN_UNROLL
-      for (int v = 0; v < Vectors; ++v) {
-        scales[v] = weights.scale(group, first + v);
-        if constexpr (kHasMinimum) minima[v] = weights.scale(1, first + v);
-      }
-      FORERUN_UNROLL
-      for (int row = 0; row < Rows; ++row) {
-        const I32 offset = I32{} + (kHasMinimum ? 0 : inputs[row].offsets[group]);
-        const F32 input_scale = splat(inputs[row].scale), total = splat(inputs[row].total);
-        FORERUN_UNROLL
-        for (int v = 0; v < Vectors; ++v) {
-          float* place = sums + row * kPanelChannels + (first + v) * kLanes;
-          const F32 dot = to_float(dots[row][v].finish(offset)) * input_scale;
-          F32 sum = fma(dot, scales[v], load(place));
-          if constexpr (kHasMinimum) sum = fma(total, minima[v], sum);
-          store(place, sum);
-        }
-      }
-    }
-  }
-
-  template <int Rows, class Weights>
-  static FORERUN_INLINE void add_rows(Weights& weights, const Int8Block* inputs, float* sums) {
-    constexpr int kFitting = Dot<Bits>::kTileSums / Rows;
-    constexpr int kVectors = lesser(kPanelVectors, kFitting >= 4 ? 4 : kFitting >= 2 ? 2 : 1);
-    add_tile<Rows, kVectors>(weights, 0, inputs, sums);
-    FORERUN_NO_UNROLL
-    for (int first = kVectors; first < kPanelVectors; first += kVectors) {
-      add_tile<Rows, kVectors>(weights, first, inputs, sums);
-    }
-  }
-
-  // Calls body(a block of one panel, its inputs, its sums), in the order that streams best.
-  template <class Body>
-  static FORERUN_INLINE void each_block(const PanelGroup& group, const Int8Block* inputs, int rows,
-                                        PanelSums* sums, Body body) {
-    for (unsigned block = 0; block < unsigned(group.blocks); ++block, inputs += rows) {
-      const int64_t offset = int64_t(block / UnitBlocks) * kUnitBytes;
-      for (int i = 0; i < group.count; ++i) {
-        body(Packed(group.panels[i] + offset, block % UnitBlocks, prefetch_distance(rows)), inputs,
-             sums[i][0]);
-      }
-    }
-  }
-
+  // Multiplies few rows, which is bound by memory. It moves from panel to panel at each block, to
+  // keep all streams going.
   template <int Rows>
-  static void multiply_few(const PanelGroup& group, const Int8Block* tile, PanelSums* sums) {
-    each_block(group, tile, Rows, sums,
-               [](Packed packed, const Int8Block* inputs, float* own)
-                   FORERUN_ALWAYS { add_rows<Rows>(packed, inputs, own); });
-  }
-
-  // Multiplies whole groups of kDotRows rows, then `Rest` more.
-  template <int Rest>
-  static void multiply_many(const PanelGroup& group, const Int8Block* tile, int rows,
-                            PanelSums* sums) {
-    each_block(group, tile, rows, sums,
-               [rows](const Packed& packed, const Int8Block* inputs, float* own) FORERUN_ALWAYS {
-                 const Unpacked weights(packed);
-                 int row = 0;
-                 for (; row < rows - Rest; row += kDotRows) {
-                   add_rows<kDotRows>(weights, inputs + row, own + row * kPanelChannels);
-                 }
-                 if constexpr (Rest > 0)
-                   add_rows<Rest>(weights, inputs + row, own + row * kPanelChannels);
-               });
-  }
-
-  static void multiply(const PanelGroup& group, const void* packed, int rows, PanelSums* sums) {
-    const Int8Block* tile = static_cast<const Int8Block*>(packed);
-    if (rows <= kDotRows) {
-      return with_constant<kDotRows>(rows,
-                                     [&](auto count) { multiply_few<count>(group, tile, sums); });
+  static void multiply_few(const PanelGroup& group, const Tile& tile, PanelSums* all_sums) {
+    constexpr int kVectors = Arithmetic::vectors_for(Rows);
+    const void* rows[Rows];
+    FORERUN_UNROLL
+    for (int i = 0; i < Rows; ++i) rows[i] = tile.rows[i];
+    for (int block = 0; block < group.blocks; ++block) {
+      for (int i = 0; i < group.count; ++i) {
+        Packed packed(group.panels[i], block, prefetch_distance(Rows));
+        F32* sums = reinterpret_cast<F32*>(all_sums[i]);
+        const auto add = [&](int first, auto between) FORERUN_ALWAYS {
+          Arithmetic::template add_block<Rows, kVectors, kPanelVectors>(packed, first, rows, block,
+                                                                        sums + first, between);
+        };
+        add(0, [&](int quad) FORERUN_ALWAYS { packed.prefetch(quad); });
+        FORERUN_NO_UNROLL
+        for (int first = kVectors; first < kPanelVectors; first += kVectors) add(first, [](int) {});
+      }
     }
-    with_constant<kDotRows>(rows % kDotRows + 1,
-                            [&](auto rest) { multiply_many<rest - 1>(group, tile, rows, sums); });
+  }
+
+  // Multiplies many rows, and unpacks each weight once for all of them.
+  static void multiply_many(const PanelGroup& group, const Tile& tile, PanelSums* sums) {
+    typename Arithmetic::Slice slice;
+    for (slice.begin = 0; slice.begin < group.blocks; slice.begin += slice.kBlocks) {
+      slice.count = lesser(slice.kBlocks, group.blocks - slice.begin);
+      for (int i = 0; i < group.count; ++i) {
+        for (int block = 0; block < slice.count; ++block) {
+          slice.blocks[block].fill(Packed(group.panels[i], slice.begin + block));
+        }
+        const uint8_t* next = Packed(group.panels[i], slice.begin + slice.count).scales;
+        Arithmetic::add_slice(slice, tile, sums[i], next, slice.kBlocks * kUnitBytes / UnitBlocks);
+      }
+    }
+  }
+
+  static void multiply(const PanelGroup& group, const Tile& tile, PanelSums* sums) {
+    if (tile.count > kDotRows) return multiply_many(group, tile, sums);
+    with_constant<kDotRows>(tile.count, [&](auto rows) { multiply_few<rows>(group, tile, sums); });
   }
 
   static void decode(const uint8_t* panel, int channel, int blocks, float* values) {
     const int vector = channel / kLanes, lane = channel % kLanes;
     for (int block = 0; block < blocks; ++block) {
-      const uint8_t* unit = panel + int64_t(block / UnitBlocks) * kUnitBytes;
-      const Packed packed(unit, block % UnitBlocks);
+      const Packed packed(panel, block);
       for (int quad = 0; quad < kQuads; ++quad) {
-        const float scale = packed.scale(quad / kGroupQuads, vector)[lane];
-        const uint32_t codes = packed.quad_of(quad, vector)[lane];
+        const float scale = packed.scale(quad * kGroups / kQuads, vector)[lane];
+        const uint32_t codes = packed.values(quad, vector)[lane];
         for (int k = 0; k < 4; ++k, ++values) {
           *values = scale * float(int(codes >> 8 * k & 255) - ZeroPoint);
           if constexpr (kHasMinimum) *values += packed.scale(1, vector)[lane];

@@ -21,7 +21,8 @@ struct alignas(16) Int8Block {
 static_assert(sizeof(Int8Block) == kPackedInt8Bytes);
 
 FORERUN_INLINE void encode(const F32 (&values)[kBlockVectors], const Buffer&, FloatBlock& block) {
-  std::memcpy(block.values, values, sizeof block.values);
+  FORERUN_UNROLL
+  for (int i = 0; i < kBlockVectors; ++i) store(block.values + i * kLanes, values[i]);
 }
 
 FORERUN_INLINE void encode(const F32 (&values)[kBlockVectors], const Buffer& packed,
@@ -62,10 +63,8 @@ void pack_row(const Frame& frame, const Instruction& op, int row) {
   const float* weight = op.weight == kAbsent ? nullptr : frame.weights[op.weight].vector();
   const float normaliser = weight ? inverse_rms(input, width, float(op.scalar)) : 1.0f;
 
-  const int tile_begin = row - row % kTileRows;
-  const int tile_rows = lesser(kTileRows, frame.rows_in(op.output) - tile_begin);
-  Block* block = reinterpret_cast<Block*>(frame.row_of(op.output, tile_begin)) + row % kTileRows;
-  for (int column = 0; column < width; column += kBlockValues, block += tile_rows) {
+  Block* block = reinterpret_cast<Block*>(frame.row_of(op.output, row));
+  for (int column = 0; column < width; column += kBlockValues, ++block) {
     F32 values[kBlockVectors];
     for (int i = 0; i < kBlockVectors; ++i) {
       const int index = column + i * kLanes;

@@ -1,4 +1,4 @@
-// Defines software prefetch for weights, which are read once a step and in address order.
+// Defines how products walk over rows and prefetch weights, which are read in address order.
 #pragma once
 
 #include "kernels/api.h"
@@ -17,6 +17,30 @@ FORERUN_INLINE void prefetch_lines(const uint8_t* ahead, int first, int end) {
   FORERUN_UNROLL
   for (int line = first; line < end; ++line)
     __builtin_prefetch(ahead + line * kCacheLine, 0, kPrefetchLocality);
+}
+
+// Prefetches a run of weights evenly over a known number of calls, while others are multiplied.
+struct Prefetcher {
+  const uint8_t* next;
+  int64_t stride;
+
+  Prefetcher(const uint8_t* first, int64_t bytes, int64_t calls)
+      : next(first), stride(divide_up(bytes, calls)) {}
+  FORERUN_INLINE void advance() {
+    __builtin_prefetch(next, 0, 2);
+    next += stride;
+  }
+};
+
+// Cuts `rows` rows into nearly equal groups of at most `Most`, and calls body(first, size) for
+// each. The size is a compile-time constant.
+template <int Most, class Body>
+FORERUN_INLINE void each_group(int rows, Body body) {
+  for (int first = 0, left = int(divide_up(rows, Most)); left > 0; --left) {
+    const int size = int(divide_up(rows - first, left));
+    with_constant<Most>(size, [&](auto constant) { body(first, constant); });
+    first += size;
+  }
 }
 
 }  // namespace forerun::FORERUN_ISA

@@ -13,6 +13,9 @@ struct Attend {
     is.same_shape(is.per_token(op.input), is.plain(op.output));
     is.that(is.plain(op.input).width % (cache.heads * cache.head_dim) == 0,
             "not whole groups of heads");
+    if (op.weight != kAbsent) {
+      is.has_width(is.plain(op.input), is.vector(op.weight).columns * cache.head_dim);
+    }
   }
 
   static void run(const Frame& frame, const Instruction& op, const Task& task, int row_end) {

@@ -32,6 +32,7 @@ struct Plan {
   std::vector<KvCache> caches;
   int64_t page_size;
   Ranks ranks;
+  bool pages_experts = false;
 };
 
 inline void require(bool condition, const char* fault) {

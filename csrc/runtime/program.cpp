@@ -111,7 +111,7 @@ std::vector<int32_t> Program::run(Pool& pool, const std::vector<Span>& spans, ui
   const Frame frame = {
       plan_.buffers.data(), plan_.weights.data(), plan_.caches.data(), scratch,
       rows.data(),          selected.data(),      argmax_ids.data(),   int(rows.size()),
-      int(selected.size())};
+      int(selected.size()), plan_.pages_experts};
 
   const std::lock_guard<std::mutex> one_step(running_);
   for (Counter& event : events_) event.value.store(0, std::memory_order_relaxed);
@@ -200,8 +200,8 @@ void Program::await(const Task& task, const Task& coming, int rows) {
   const uint8_t* starts[kStreams];
   int64_t count = 0, length = 0;
   if (op.opcode == Opcode::kLinear && coming.column_begin < coming.column_end) {
-    const int row_end = lesser(rows, int(coming.row_end));
-    const PanelRuns runs(coming, op.gate != kAbsent, row_end,
+    const PanelRuns runs(coming.column_begin, coming.column_end, op.gate != kAbsent,
+                         lesser(rows, int(coming.row_end)) - int(coming.row_begin),
                          plan_.weights[op.weight].format->runs);
     for (int64_t channel = runs.begin; channel < coming.column_end; channel += runs.channels) {
       starts[count++] = plan_.weights[op.weight].panel_of(channel);

@@ -25,9 +25,7 @@ void validate_buffer(const Plan& plan, const Buffer& buffer) {
   require(within(buffer.width, 1, kMaxExtent) && within(buffer.encoding, 0, Encoding::kCount - 1) &&
               within(buffer.zero_point, 0, 128) && within(buffer.selected, 0, 1),
           "a buffer's description is out of range");
-  const int64_t block_bytes =
-      buffer.encoding >= Encoding::kPackedInt8 ? kPackedInt8Bytes : kBlockValues * sizeof(float);
-  const int64_t row_bytes = divide_up(buffer.width, kBlockValues) * block_bytes;
+  const int64_t row_bytes = divide_up(buffer.width, kBlockValues) * block_bytes(buffer);
   require(within(buffer.stride, row_bytes, 8 * kMaxExtent) && buffer.stride % 16 == 0 &&
               buffer.offset % 16 == 0,
           "a buffer's rows overlap or are not aligned");
@@ -48,13 +46,11 @@ void validate_tile(const Plan& plan, const Task& task) {
   require(within(task.row_end, 1, plan.rows) && within(task.row_begin, 0, task.row_end),
           "a task's rows are out of range");
   int64_t columns = kMaxExtent;
-  if (kAccessOf[op.opcode].columns == Columns::kKvHeads)
-    columns = Operands{plan}.cache(op.cache).heads;
-  if (kAccessOf[op.opcode].columns == Columns::kChannels) {
-    columns = Operands{plan}.buffer(op.output).width;
-    require(task.row_begin % kTileRows == 0 && task.column_begin % kPanelChannels == 0 &&
-                (task.row_end % kTileRows == 0 || task.row_end == plan.rows),
-            "a product's task is not whole tiles and panels");
+  const int64_t kind = kAccessOf[op.opcode].columns;
+  if (kind == Columns::kKvHeads) columns = Operands{plan}.cache(op.cache).heads;
+  if (kind == Columns::kChannels) columns = Operands{plan}.buffer(op.output).width;
+  if (kind == Columns::kChannels || kind == Columns::kExpertChannels) {
+    require(task.column_begin % kPanelChannels == 0, "a product's task is not whole panels");
   }
   require(within(task.column_end, 0, columns) && within(task.column_begin, 0, task.column_end),
           "a task's columns are out of range");

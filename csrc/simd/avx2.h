@@ -26,7 +26,7 @@ struct Dot {
 
   I32 total;
   __m256i pairs;
-  void start() {
+  void start(I32 /*offset*/) {
     total = I32{};
     pairs = _mm256_setzero_si256();
   }
@@ -55,9 +55,9 @@ struct Dot<8> {
   static constexpr int kTileSums = 4;
 
   Dot<4> low, high;
-  void start() {
-    low.start();
-    high.start();
+  void start(I32 offset) {
+    low.start(offset);
+    high.start(offset);
   }
   void add(int quad, const Codes& codes, const int8_t* activations) {
     low.add(quad, codes.low, activations);

@@ -19,7 +19,7 @@ using I32 = int32_t __attribute__((vector_size(64)));
 using U32 = uint32_t __attribute__((vector_size(64)));
 
 constexpr int kFloatRows = 8;
-constexpr int kDotRows = 4;
+constexpr int kDotRows = 6;
 // These were measured on Zen 4, where fetching far ahead into the first level loses a quarter.
 constexpr int kRuns = 2;
 constexpr int kPrefetchDistance = 3072;
@@ -44,6 +44,10 @@ inline void store_i8(int8_t* target, I32 values) {
   _mm_storeu_si128(reinterpret_cast<__m128i*>(target), _mm512_cvtepi32_epi8((__m512i)values));
 }
 
+inline U32 look_up(U32 table, U32 codes) {
+  return (U32)_mm512_shuffle_epi8((__m512i)table, (__m512i)codes);
+}
+
 inline bool any(I32 mask) { return _mm512_movepi32_mask((__m512i)mask) != 0; }
 inline int32_t sum_lanes(I32 values) { return _mm512_reduce_add_epi32((__m512i)values); }
 inline int32_t max_lanes(I32 values) { return _mm512_reduce_max_epi32((__m512i)values); }
@@ -52,10 +56,10 @@ template <int Bits>
 struct Dot {
   using Codes = U32;
   static Codes prepare(U32 codes) { return codes; }
-  static constexpr int kTileSums = 8;
+  static constexpr int kTileSums = 12;
 
   I32 total;
-  void start() { total = I32{}; }
+  void start(I32 offset) { total = offset; }
   void add(int /*quad*/, Codes codes, const int8_t* activations) {
     int32_t quad;
     std::memcpy(&quad, activations, sizeof quad);
@@ -68,7 +72,7 @@ struct Dot {
 #endif
     total = sum;
   }
-  I32 finish(I32 offset) const { return total + offset; }
+  I32 finish(I32 /*offset*/) const { return total; }
 };
 
 }  // namespace forerun::avx512

@@ -18,11 +18,11 @@ struct Dot {
   static constexpr int kTileSums = 8;
 
   I32 total;
-  void start() { total = I32{}; }
+  void start(I32 offset) { total = offset; }
   void add(int /*quad*/, Codes codes, const int8_t* activations) {
     total = (I32)_mm256_dpbusd_avx_epi32((__m256i)total, codes, broadcast_quad(activations));
   }
-  I32 finish(I32 offset) const { return total + offset; }
+  I32 finish(I32 /*offset*/) const { return total; }
 };
 
 }  // namespace forerun::avxvnni

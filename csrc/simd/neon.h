@@ -44,6 +44,10 @@ inline void store_i8(int8_t* target, I32 values) {
   std::memcpy(target, &bytes, kLanes);
 }
 
+inline U32 look_up(U32 table, U32 codes) {
+  return (U32)vqtbl1q_u8((uint8x16_t)table, (uint8x16_t)codes);
+}
+
 inline bool any(I32 mask) { return vmaxvq_u32((uint32x4_t)mask) != 0; }
 inline int32_t sum_lanes(I32 values) { return vaddvq_s32((int32x4_t)values); }
 inline int32_t max_lanes(I32 values) { return vmaxvq_s32((int32x4_t)values); }
@@ -57,7 +61,7 @@ struct Dot {
   static constexpr int kTileSums = 16;
 
   int32x4_t total;
-  void start() { total = vdupq_n_s32(0); }
+  void start(I32 offset) { total = Bits == 8 ? vdupq_n_s32(0) : (int32x4_t)offset; }
   // Adds one quad. One load serves four: the caller's loop is unrolled, so the switch folds away.
   __attribute__((always_inline)) void add(int quad, Codes codes, const int8_t* activations) {
     const int8x16_t quads = vld1q_s8(activations - quad % 4 * 4);
@@ -75,7 +79,7 @@ struct Dot {
         total = vdotq_laneq_s32(total, codes, quads, 3);
     }
   }
-  I32 finish(I32 offset) const { return Bits == 8 ? (I32)total : (I32)total + offset; }
+  I32 finish(I32 /*offset*/) const { return (I32)total; }
 };
 
 }  // namespace forerun::neon

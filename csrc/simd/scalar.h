@@ -58,6 +58,16 @@ inline void store_i8(int8_t* target, I32 values) {
   for (int i = 0; i < kLanes; ++i) target[i] = int8_t(values[i]);
 }
 
+// Replaces each byte of `codes`, which is below 16, by that byte of `table`. A wider table repeats.
+inline U32 look_up(U32 table, U32 codes) {
+  uint8_t entries[16], bytes[16];
+  std::memcpy(entries, &table, sizeof entries);
+  std::memcpy(bytes, &codes, sizeof bytes);
+  for (uint8_t& byte : bytes) byte = entries[byte];
+  std::memcpy(&codes, bytes, sizeof bytes);
+  return codes;
+}
+
 inline bool any(I32 mask) { return (mask[0] | mask[1] | mask[2] | mask[3]) != 0; }
 
 inline int32_t sum_lanes(I32 values) { return values[0] + values[1] + values[2] + values[3]; }
@@ -70,7 +80,8 @@ inline int32_t max_lanes(I32 values) {
 
 // A Dot computes, in each lane, the exact sum of (code - zero point) * activation over one scale
 // group. A lane of `codes` holds a quad: four unsigned codes of `Bits` bits, one in each byte.
-// `offset` is -(zero point) * (the sum of the group's activations).
+// `offset` is -(zero point) * (the sum of the group's activations). Both start() and finish() get
+// it, and a layer adds it in one of them.
 template <int Bits>
 struct Dot {
   using Codes = U32;
@@ -78,7 +89,7 @@ struct Dot {
   static constexpr int kTileSums = 2;  // rows times vectors that fit the registers
 
   I32 total;
-  void start() { total = I32{}; }
+  void start(I32 /*offset*/) { total = I32{}; }
   // Adds one quad. `quad` counts the calls since start(), for layers that widen sums now and then.
   void add(int /*quad*/, Codes codes, const int8_t* activations) {
     for (int k = 0; k < 4; ++k) total += (I32)(codes >> (8 * k) & 0xff) * int32_t(activations[k]);

@@ -36,6 +36,10 @@ inline void store_i8(int8_t* target, I32 values) {
   _mm_storel_epi64(reinterpret_cast<__m128i*>(target), _mm_packs_epi16(words, words));
 }
 
+inline U32 look_up(U32 table, U32 codes) {
+  return (U32)_mm256_shuffle_epi8((__m256i)table, (__m256i)codes);
+}
+
 inline bool any(I32 mask) { return _mm256_movemask_ps((__m256)mask) != 0; }
 
 inline int32_t sum_lanes(I32 values) {

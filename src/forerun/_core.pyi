@@ -79,6 +79,7 @@ class Program:
         caches: bytes,
         page_size: int,
         ranks: tuple[int, int, int, int] | None = None,
+        pages_experts: bool = False,
     ) -> None:
         """Checks and binds a plan.
 

@@ -11,11 +11,14 @@ ABSENT = -1  # An operand that an instruction does not use, or a page that has b
 PANEL_CHANNELS = 32  # Output channels that are stored side by side.
 BLOCK_VALUES = 32  # Inputs that share one activation scale.
 STREAMS = 8  # The most panels that a product reads side by side.
-TILE_ROWS = 32  # Rows that are interleaved in a packed buffer.
+TILE_ROWS = 64  # The most rows that a product takes in one pass over its weights.
 SLAB_POSITIONS = 16  # Positions whose keys are transposed together. A page holds whole slabs.
 PACKED_INT8_BYTES = 48  # One packed block: its codes, scale, sum and zero-point offsets.
 MAX_HEAD_DIM = 256
-# The block formats that have kernels: bits, zero point and blocks in a unit, as in `Scheme`.
+MAX_EXPERTS = 1024
+# The integers that 4-bit codes stand for, in formats that look them up.
+CODEBOOKS = [(0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12)]
+# The block formats that have kernels. The numbers are the fields of `Scheme`, in their order.
 BLOCK_FORMATS = {
     "q8_0": (8, 128, 1),
     "q4_0": (4, 8, 1),
@@ -25,6 +28,7 @@ BLOCK_FORMATS = {
     "q4_k": (4, 0, 8),
     "q5_k": (5, 0, 8),
     "q6_k": (6, 32, 8),
+    "mxfp4": (4, 16, 1, 1, 0),
 }
 
 
@@ -35,6 +39,9 @@ class Columns(IntEnum):
     CHANNELS = 1  # of its output
     KV_HEADS = 2  # of its cache
     TOKENS = 3  # of its input, where a backend cuts a row at all
+    # The channels of the lowest expert that any row has chosen, then of the next, and so on. Such a
+    # task takes all of the step's rows, and has nothing to do if so many experts were not chosen.
+    EXPERT_CHANNELS = 4
 
 
 class Access(NamedTuple):
@@ -74,7 +81,8 @@ class Opcode(IntEnum):
     ROPE = Access()
     # cache = keys from input (rotated by angles), values from second
     STORE_KV = Access(Columns.KV_HEADS, writes_cache=True)
-    # output = softmax(scalar * input . keys) . values, with input rotated by angles
+    # output = softmax(scalar * input . keys) . values, with input rotated by angles. A head's value
+    # in any weight is one more score, which has no value.
     ATTEND = Access(Columns.KV_HEADS, reads_cache=True)
     # output = activation(input)
     ACTIVATE = Access()
@@ -92,6 +100,16 @@ class Opcode(IntEnum):
     PAD = Access()
     # output = the sum of every rank's input, in rank order
     ALL_REDUCE = Access(is_collective=True)
+    # output = the ids of input's top scores, rising | their softmax, among themselves if `size`
+    ROUTE = Access()
+    # output = LINEAR for each id in routes, side by side. The weights begin at expert `size`.
+    EXPERTS = Access(Columns.EXPERT_CHANNELS)
+    # output = scalar * (the sum of input's parts, weighted by routes) + second
+    COMBINE = Access()
+    # output = swish(min(input, scalar)) * (second, kept within +-scalar, + 1)
+    CLAMPED_SWIGLU = Access()
+    # output = input * second, which has one column
+    SCALE_ROWS = Access()
 
 
 ACCESS_OF = tuple(opcode.access for opcode in Opcode)  # by an instruction's opcode
@@ -108,7 +126,7 @@ class Encoding(IntEnum):
     """Says how a buffer's values are laid out."""
 
     ROWS = 0  # float32 [row][column]
-    PACKED_FLOAT = 1  # [tile][block][row of the tile] of BLOCK_VALUES float32
+    PACKED_FLOAT = 1  # [row][block] of BLOCK_VALUES float32, padded with zeros
     PACKED_INT8 = 2  # the same order, of int8 blocks
     PACKED_HALVES = 3  # the same, for weights with a scale for each half of a block
 
@@ -138,7 +156,7 @@ class Cache(NamedTuple):
 class Instruction(NamedTuple):
     """An Instruction is one op as a kernel reads it.
 
-    `output` to `angles` index buffers; `weight`, `gate` and `bias` index weights.
+    `output` to `routes` index buffers; `weight`, `gate` and `bias` index weights.
     """
 
     opcode: int
@@ -146,6 +164,7 @@ class Instruction(NamedTuple):
     input: int = ABSENT
     second: int = ABSENT
     angles: int = ABSENT
+    routes: int = ABSENT
     weight: int = ABSENT
     gate: int = ABSENT
     bias: int = ABSENT

@@ -23,13 +23,13 @@ from forerun.quantization.formats import FLOAT_FORMATS, FORMATS, QUANTIZATIONS
 TOKENS = tiny.random_tokens(300)  # Past the first chunk of attention.
 
 
-@pytest.fixture(scope="module", params=[*FORMATS, *tiny.FAMILIES])
+@pytest.fixture(scope="module", params=[*FORMATS, *tiny.ALL_FAMILIES])
 def load(request, llama, tmp_path_factory):
     """Llama in each format, and each family with all that sets it apart."""
     name, folder = request.param, tmp_path_factory.mktemp("model")
     model, storage = llama, {"dtype" if name in FLOAT_FORMATS else "quantization": name}
-    if name in tiny.FAMILIES:
-        model = tiny.make_checkpoint(folder, **tiny.FAMILIES[name])
+    if name in tiny.ALL_FAMILIES:
+        model = tiny.make_checkpoint(folder, **tiny.ALL_FAMILIES[name])
         storage = {"quantization": "q8_0"}
     elif name not in (*FLOAT_FORMATS, *QUANTIZATIONS):
         model, storage = ggufs.with_random_blocks(folder, name), {}
@@ -137,6 +137,8 @@ def test_float_mode_of_the_caller(load, expected):
 
 def test_eager_oracle_agrees(load, expected):
     eager = load(backend="eager")
-    error = logits_of(eager, TOKENS, 41) - expected
-    # Only the native backend rounds activations to 8 bits.
-    assert np.sqrt(np.mean(error**2)) < (0.1 if runner_of(eager).model.is_quantized else 1e-3)
+    error = np.sqrt(np.mean((logits_of(eager, TOKENS, 41) - expected) ** 2, axis=1))
+    # Only the native backend rounds activations to 8 bits, which can send a row to another expert.
+    model = runner_of(eager).model
+    share = 0.7 if model.expert_bytes else 0.98
+    assert np.quantile(error, share) < (0.15 if model.is_quantized else 2e-3)

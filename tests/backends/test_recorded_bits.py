@@ -30,6 +30,7 @@ CASES = {
 }
 CASES |= {f"llama3 {format}": ("llama3", format, 1) for format in FORMATS}
 CASES |= {f"{family} on two ranks": (family, "q4_0", 2) for family in ("llama3", "gemma3")}
+CASES |= {f"{family} q4_0": (family, "q4_0", 1) for family in tiny.EXPERT_FAMILIES}
 
 
 def hashed_bytes(name, count):
@@ -46,6 +47,9 @@ def hashed_blocks(name, shape, format):
     kind = gguf.GGMLQuantizationType[format.upper()]
     values, size = gguf.GGML_QUANT_SIZES[kind]
     blocks = hashed_bytes(name, shape[0] * shape[1] // values * size).reshape(-1, size).copy()
+    if format == "mxfp4":
+        blocks[:, 0] = blocks[:, 0] % 4 + 119
+        return blocks.reshape(shape[0], -1), kind
     exponent = 0x04 if format.endswith("k") else 0x1C
     for first in ggufs.SCALE_BYTES.get(format, (0,)):  # A small scale, with any sign and fraction.
         blocks[:, first + 1] = blocks[:, first + 1] & 0x83 | exponent
@@ -55,7 +59,9 @@ def hashed_blocks(name, shape, format):
 def load(folder, family, format, ranks):
     is_made_at_load = format in (*FLOAT_FORMATS, *QUANTIZATIONS)
     sizes = {} if is_made_at_load else tiny.ROUND_SIZES
-    weights = tiny.make_checkpoint(folder, **tiny.FAMILIES[family] | sizes) / "model.safetensors"
+    weights = (
+        tiny.make_checkpoint(folder, **tiny.ALL_FAMILIES[family] | sizes) / "model.safetensors"
+    )
     shapes = {name: each.shape for name, each in safetensors.numpy.load_file(weights).items()}
     tensors = {name: hashed_values(name, shape, family) for name, shape in shapes.items()}
     safetensors.numpy.save_file(tensors, weights, {"format": "pt"})

@@ -64,14 +64,14 @@ def programs(tmp_path_factory):
     return build
 
 
-@pytest.fixture(scope="module", params=[*FORMATS, "gemma3", "phi3"])
+@pytest.fixture(scope="module", params=[*FORMATS, "gemma3", "phi3", "qwen2_moe", "gpt_oss"])
 def case(request, llama, tmp_path_factory):
     """The input of the program, and what the portable kernels make of it here."""
     name, folder = request.param, tmp_path_factory.mktemp("model")
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("FORERUN_ISA", "scalar")
-        if name in tiny.FAMILIES:
-            llm = LLM(tiny.make_checkpoint(folder, **tiny.FAMILIES[name]), quantization="q4_0")
+        if name in tiny.ALL_FAMILIES:
+            llm = LLM(tiny.make_checkpoint(folder, **tiny.ALL_FAMILIES[name]), quantization="q4_0")
         elif name in FLOAT_FORMATS:
             llm = LLM(llama, dtype=name)
         else:

@@ -35,11 +35,11 @@ def replay(request, tmp_path_factory):
     return lambda given: subprocess.run(command, input=given, capture_output=True, timeout=120)
 
 
-@pytest.mark.parametrize("name", [*FORMATS, "gemma3", "phi3"])
+@pytest.mark.parametrize("name", [*FORMATS, "gemma3", "phi3", "qwen2_moe", "gpt_oss"])
 @pytest.mark.sweep("address")
 def test_sound_plans(replay, name, llama, tmp_path):
-    if name in tiny.FAMILIES:
-        llm = LLM(tiny.make_checkpoint(tmp_path, **tiny.FAMILIES[name]), num_threads=3)
+    if name in tiny.ALL_FAMILIES:
+        llm = LLM(tiny.make_checkpoint(tmp_path, **tiny.ALL_FAMILIES[name]), num_threads=3)
     elif name in FLOAT_FORMATS:
         llm = LLM(llama, dtype=name, num_threads=3)
     else:
@@ -51,10 +51,12 @@ def test_sound_plans(replay, name, llama, tmp_path):
 
 
 @pytest.mark.sweep("address")
-def test_damaged_plans(replay, llama, request):
+@pytest.mark.parametrize("name", ["llama3", "qwen2_moe", "gpt_oss"])
+def test_damaged_plans(replay, name, tmp_path, request):
     if "thread" in request.node.name:
         pytest.skip("a damaged plan may race, within its own memory")
-    llm, rng, statuses = LLM(llama, quantization="q4_0"), random.Random(0), []
+    folder = tiny.make_checkpoint(tmp_path, **tiny.ALL_FAMILIES[name])
+    llm, rng, statuses = LLM(folder, quantization="q4_0"), random.Random(0), []
     plan = tiny.runner_of(llm).backend.plan(64)
     for _ in range(tiny.FUZZ_EXAMPLES):
         table = rng.choice(["buffers", "instructions", "tasks"])

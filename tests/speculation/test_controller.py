@@ -17,6 +17,8 @@ COSTS = {
     "1.7B q4_0": [32.7, 32.3, 38.7, 35.2, 33.2, 37.2, 44.5, 52.7, 60.6, 80, 104, 158, 218, 413, 855],  # noqa: E501
     "360M q4_0 avx2": [7.8, 8.8, 10.3, 12.1, 15.2, 17, 21.4, 30.5, 39.1, 57, 76, 109, 136, 279, 545],  # noqa: E501
 }  # fmt: skip
+# Granite 3.1 1B-A400M at Q4_0, on Zen 4. Its first further rows cost most, as they bring experts.
+EXPERT_COSTS = [8, 12, 15, 17, 19, 21, 25, 33, 41, 55, 70, 100, 130, 250, 480]
 LENGTH = 600
 # A drafted token's cost, as a share of a step: a lookup, a small draft model, and one too large.
 DRAFTING = [0.0002, 0.05, 0.3]
@@ -42,7 +44,7 @@ def speed_up(folder, plain, costs, drafting, is_right, span=(1, LENGTH)):
 
     class Timed(Oracle):
         def propose(self, contexts, limits):
-            charge(drafting * max(limits) * np.interp(len(contexts), ROWS, COSTS[costs]))
+            charge(drafting * max(limits) * np.interp(len(contexts), ROWS, costs))
             return super().propose(contexts, limits)
 
     llm = LLM(folder, num_threads=1, speculative_config={"proposer": Timed(plain, is_right)})
@@ -52,17 +54,17 @@ def speed_up(folder, plain, costs, drafting, is_right, span=(1, LENGTH)):
 
     def timed_run(step):
         position[0] = step.spans[0].start
-        charge(np.interp(sum(len(each.tokens) for each in step.spans), ROWS, COSTS[costs]))
+        charge(np.interp(sum(len(each.tokens) for each in step.spans), ROWS, costs))
         return run(step)
 
     backend.run = timed_run
     results = llm.generate([tiny.ids(each.prompt_token_ids) for each in plain], tiny.greedy(LENGTH))
     assert tiny.answers(results) == tiny.answers(plain)
-    plain_step = np.interp(len(plain), ROWS, COSTS[costs])
+    plain_step = np.interp(len(plain), ROWS, costs)
     return (span[1] - span[0]) * plain_step / spent[span[0] + 1 : span[1] + 1].sum()
 
 
-@pytest.mark.parametrize("costs", COSTS)
+@pytest.mark.parametrize("costs", COSTS.values(), ids=COSTS)
 @pytest.mark.parametrize("drafting", DRAFTING)
 @pytest.mark.sweep("^1-.*0\\.05-1\\.7B q4_0", "^16-.*0\\.0002-360M")
 class TestNeverSlower:
@@ -86,4 +88,15 @@ class TestNeverSlower:
 def test_it_resumes_when_drafts_turn_right(llama, llm, drafting, least):
     plain = llm.generate(tiny.ids([2, 9]), tiny.greedy(LENGTH))
     late = (360, LENGTH)
-    assert speed_up(llama, plain, "1.7B bfloat16", drafting, lambda at: at > 300, late) > least
+    assert (
+        speed_up(llama, plain, COSTS["1.7B bfloat16"], drafting, lambda at: at > 300, late) > least
+    )
+
+
+@pytest.mark.parametrize(("rate", "least"), [(0, 0.97), (0.3, 0.97), (0.9, 1.4)])
+def test_it_learns_what_rows_cost_among_experts(tmp_path, rate, least):
+    """A draft that is right three times in ten pays on a dense model, and not on this one."""
+    settings = tiny.EXPERT_FAMILIES["granitemoe"] | {"num_local_experts": 12}
+    folder, rng = tiny.make_checkpoint(tmp_path, **settings), random.Random(1)
+    plain = LLM(folder).generate(tiny.ids([2, 9]), tiny.greedy(LENGTH))
+    assert speed_up(folder, plain, EXPERT_COSTS, 0.0002, lambda _: rng.random() < rate) >= least

@@ -13,8 +13,9 @@ from forerun.backends.caches import place_caches
 from forerun.backends.profile import Profile
 from forerun.backends.step import BackendConfig, PageCopy, Step, StepResult
 from forerun.graph.cpu_tiles import CpuTiler
-from forerun.graph.fusion import fuse, pack_activations, select_early
+from forerun.graph.fusion import fuse, pack_activations, pack_results, select_early
 from forerun.graph.lowering import lower
+from forerun.graph.ops.experts import padded
 from forerun.graph.plan import Plan, pack_records
 from forerun.graph.planner import build_plan, row_bucket
 from forerun.graph.verifier import dump
@@ -44,7 +45,7 @@ class CpuBackend:
         self._kernels = native.kernels()
         self._pool = native.thread_pool(config.num_threads)
         packed = pack_activations(select_early(config.graph), config.formats)
-        self._lowered = lower(fuse(packed, config.formats))
+        self._lowered = lower(pack_results(fuse(packed, config.formats)))
         self._programs: dict[int, _Installed] = {}  # by row bucket
         self._placement = place_caches(config)
         self.cache = reserve_memory(max(2, 2 * self._placement.size)).view(np.uint16)
@@ -110,6 +111,7 @@ class CpuBackend:
             caches=pack_records([self._placement.records[cache] for cache in plan.caches]),
             page_size=self.config.page_size,
             ranks=self.config.ranks.native_gather if self.config.ranks else None,
+            pages_experts=self.config.pages_experts,
         )
 
         def view(buffer: int) -> NDArray[np.float32]:
@@ -126,5 +128,6 @@ class CpuBackend:
             return np.array(operand, np.float32).view(np.uint8), None, 1, len(operand)
         data, format = self.config.weights[operand], self.config.formats.get(operand)
         if format is None:
-            return data, None, 1, operand.shape[0]
-        return data, format.name, operand.shape[0], operand.shape[1]
+            return data, None, 1, operand.num_values
+        channels, columns = operand.shape
+        return data, format.name, padded(channels) * operand.experts or channels, columns

@@ -4,7 +4,7 @@ import logging
 import math
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from importlib.util import find_spec
 from typing import Any
 
@@ -21,6 +21,8 @@ from forerun.backends.step import Backend, BackendConfig
 from forerun.config.devices import ALL_OPS, OP_NAMES, installed_plugins
 from forerun.config.engine import EngineConfig
 from forerun.errors import check_choice, import_extra
+from forerun.graph.graph import Graph
+from forerun.graph.op import UnsupportedOpError
 from forerun.graph.weights import Weight
 from forerun.layout import SLAB_POSITIONS
 from forerun.quantization.formats import Format, matrix_bytes
@@ -126,6 +128,23 @@ class Platform:
             attention,
             {name: load_plugin(name) for name in named},
         )
+
+    def for_graph(self, graph: Graph, config: EngineConfig) -> "Platform":
+        """Returns a platform that can run the graph, where the settings have left the choice."""
+        if self.backend != "triton" or self.is_op_by_op:
+            return self
+        from forerun.backends.triton.program import lacking
+
+        if not (missing := lacking(graph)):
+            return self
+        cause = f"the triton backend cannot run {missing}"
+        if config.backend == "triton":
+            raise UnsupportedOpError(f"{cause}; choose backend='eager' or device='cpu'")
+        other = replace(self, backend="eager", is_op_by_op=True)
+        if config.device == "auto":  # The CPU's own kernels are faster than a GPU's, op by op.
+            other = replace(self, backend="cpu", device=None)
+        logger.warning("%s, so the model runs on: %s", cause, other.label)
+        return other
 
     @property
     def is_on_host(self) -> bool:

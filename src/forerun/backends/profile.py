@@ -21,10 +21,11 @@ SHORTEST_WAIT = 500  # Nanoseconds. Reading the clock takes a tenth of that.
 
 
 def _label(plan: Plan, op: Instruction) -> str:
-    weight = plan.operands[op.weight] if op.opcode == Opcode.LINEAR else None
+    weight = plan.operands[op.weight] if op.opcode in (Opcode.LINEAR, Opcode.EXPERTS) else None
+    name = list(Opcode)[op.opcode].name
     if not isinstance(weight, Weight):
-        return list(Opcode)[op.opcode].name
-    return f"LINEAR {weight.name.split('.')[-2]}{'' if op.gate == ABSENT else ', gated'}"
+        return name
+    return f"{name} {weight.name.split('.')[-2]}{'' if op.gate == ABSENT else ', gated'}"
 
 
 @dataclass

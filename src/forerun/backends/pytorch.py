@@ -161,7 +161,10 @@ class TorchKernels(Reference):
     attention = _FusedAttention
 
     def bind(self, op: Op) -> Kernel | None:
-        return super().bind(op) if isinstance(op, Attention | RmsNorm | Rope | Gated) else None
+        match op:
+            case Attention(sinks=None) | RmsNorm() | Rope() | Gated():
+                return super().bind(op)
+        return None
 
     def compiled(self, function: Callable[..., Tensor]) -> Callable[..., Tensor]:
         return _fused(function)

@@ -119,6 +119,7 @@ class BackendConfig:
     num_threads: int
     plan_folder: Path | None = None  # where to write each plan as JSON
     ranks: Ranks | None = None
+    pages_experts: bool = False  # They do not all fit in memory, and are read as they are chosen.
 
 
 class Backend(Protocol):

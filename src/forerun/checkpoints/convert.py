@@ -27,6 +27,10 @@ def converted(
     """Yields a weight's encoded pieces in order. `encode` gets whole panels of a matrix, or all of
     a vector.
     """
+    if weight.experts and weight.expert is None:
+        for part in weight.parts():
+            yield from converted(checkpoint, part, format_name, encode, executor)
+        return
     rows = step = weight.shape[0]
     if len(weight.shape) == 2:
         step = max(1, VALUES_AT_ONCE // (weight.shape[1] * PANEL_CHANNELS)) * PANEL_CHANNELS
@@ -40,6 +44,7 @@ def converted(
                     return encode(values)
             except OverflowError:
                 problem = f"has values too large for {format_name}"
+            problem += f" in expert {weight.whole.expert}" * bool(weight.experts)
             raise ModelError(f"{checkpoint.path}: the tensor {weight.name} {problem}")
 
         firsts = range(0, rows, step)

@@ -18,10 +18,11 @@ def _random_blocks(scheme: Scheme, columns: int, generator: np.random.Generator)
     """Draws quantized blocks directly, since rounding floats would take the native core."""
     shape, levels = (PIECE_CHANNELS, -(-columns // scheme.unit_values)), 1 << scheme.bits
     scales = generator.uniform(0.5, 1.5, (*shape, 1)) / (levels * columns**0.5)
+    stored = (scales * [1, -levels / 2][: 1 + scheme.has_minimum]).astype(np.float16)
     return Blocks(
         scheme,
         generator.integers(1, levels, (*shape, scheme.unit_values), np.uint8),
-        (scales * [1, -levels / 2][: 1 + scheme.has_minimum]).astype(np.float16),
+        (128 + np.log2(scales)).astype(np.uint8) if scheme.has_exponent else stored,
         generator.integers(1, 3, (*shape, 2 * scheme.unit_blocks * scheme.has_factors), np.int8),
     )
 
@@ -43,8 +44,12 @@ def random_weights(layout: PackedLayout) -> NDArray[np.uint8]:
     for weight, (begin, end) in layout.extents.items():
         if format := layout.formats.get(weight):
             panels = piece(format.name, weight.shape[1])
+            if weight.is_router:  # Repeated rows would have a token choose the same few experts.
+                panels = pack_matrix(format, generator.random(weight.shape, np.float32) - 0.5)
             for first in range(begin, end, panels.size):
                 memory[first:end][: panels.size] = panels[: end - first]
         else:
-            memory[begin:end].view(np.float32)[:] = 0.5 + generator.random(weight.shape, np.float32)
+            memory[begin:end].view(np.float32)[:] = 0.5 + generator.random(
+                weight.num_values, np.float32
+            )
     return memory

@@ -1,8 +1,10 @@
 """Reads a folder in Hugging Face's layout: a config, and weight files, sharded or not."""
 
 import logging
-from collections.abc import Collection, Iterator
-from contextlib import contextmanager
+import re
+from collections.abc import Callable, Collection, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -11,12 +13,14 @@ from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 
 from forerun.checkpoints.adapter import refuse_lone_adapter
-from forerun.checkpoints.source import RowReader
+from forerun.checkpoints.places import BLOCKS, SCALES, Place, place_of
+from forerun.checkpoints.source import RowReader, expert_count_fault
 from forerun.checkpoints.tensor_names import saved_names
 from forerun.errors import ModelError
 from forerun.files import read_json_object, refuse_lfs_pointer
 from forerun.graph.weights import Weight
 from forerun.quantization.blocks import Rows
+from forerun.quantization.ggml import read_paired_mxfp4
 from forerun.quantization.rounding import float_type
 from forerun.settings import ModelConfig
 
@@ -26,6 +30,7 @@ INDEX_FILES = (f"{SINGLE_FILE}.index.json", f"{PICKLED_FILE}.index.json")
 WEIGHT_FILES = (SINGLE_FILE, INDEX_FILES[0], PICKLED_FILE, INDEX_FILES[1])  # in order of preference
 PICKLED_SUFFIXES = (".bin", ".pt", ".pth")
 STORED_FORMATS = {"F32": "float32", "F16": "float16", "BF16": "bfloat16", "F64": "float32"}
+MOST_COMPARED = 4000  # names, in the search for one that is like a missing one
 
 
 class _Entry(NamedTuple):
@@ -94,41 +99,59 @@ class ConfigOnly:
 
     def stored_format(self, weight: Weight) -> str:
         """Returns the format that the config claims, which the tensors need not bear out."""
+        method = self.config.section("quantization_config").get("quant_method")
+        if method == "mxfp4" and weight.experts and len(weight.shape) == 2:
+            return "mxfp4"
         named = self.config.get("dtype", self.config.get("torch_dtype"))
         return named if named in ("float16", "bfloat16") else "float32"
 
     def check_unused(self, used: Collection[Weight]) -> None:
-        spare = self._entries.keys() - {weight.name for weight in used}
-        if unused := [n for n in spare if n.startswith("model.layers.") and "inv_freq" not in n]:
+        parts = (part for weight in used for part in weight.parts()) if self._entries else ()
+        spare = self._entries.keys() - {self._place(part).name for part in parts}
+        unused = [name for name in spare if name.startswith("model.layers.")]
+        if unused := [name for name in unused if not name.endswith(("inv_freq", SCALES))]:
             logging.getLogger("forerun").warning(
                 "%s: the config has no use for %d tensors, such as %s, so answers may be wrong",
-                *(self.path, len(unused), min(unused)),
+                *(self.path, len(unused), self._entries[min(unused)].name),
             )
 
     @contextmanager
     def reading(self, weight: Weight) -> Iterator[RowReader]:
-        entry = self._entry(weight)
-        float_type(STORED_FORMATS[entry.dtype])  # safetensors looks for the type in NumPy.
-        with _open(entry.file) as archive:
-            part, first = archive.get_slice(entry.name), weight.first_row
+        place = self._place(weight)
+        with ExitStack() as stack:
+
+            def rows_of(name: str) -> Callable[[int, int], Any]:
+                entry = self._entry(name)
+                float_type(STORED_FORMATS.get(entry.dtype, "uint8"))  # safetensors asks NumPy.
+                tensor = stack.enter_context(_open(entry.file)).get_slice(entry.name)
+                return partial(place.rows, tensor)
+
+            stored = rows_of(place.name)
 
             def read(begin: int, end: int) -> Rows:
-                rows: NDArray[np.float32] = part[first + begin : first + end].astype(
-                    np.float32, copy=False
-                )
+                rows: NDArray[np.float32] = stored(begin, end).astype(np.float32, copy=False)
                 return np.add(rows, np.float32(1)) if weight.zero_centered else rows
 
-            yield read
+            if place.name.endswith(BLOCKS):
+                scales = rows_of(place.name.removesuffix(BLOCKS) + SCALES)
+                yield lambda *span: read_paired_mxfp4(stored(*span), scales(*span))
+            else:
+                yield read
 
-    def _entry(self, weight: Weight) -> _Entry:
-        if weight.name not in self._entries:
+    def _place(self, weight: Weight) -> Place:
+        return place_of(weight, self._entries, self.config.get("model_type"))
+
+    def _entry(self, name: str) -> _Entry:
+        if name not in self._entries:
             from difflib import get_close_matches
 
             saved = [entry.name for entry in self._entries.values()]
-            near = get_close_matches(weight.name, saved, n=1, cutoff=0.5)
+            near = get_close_matches(name, saved[:MOST_COMPARED], n=1, cutoff=0.5)
             hint = f"; the nearest name there is {near[0]}" if near else ""
-            raise ModelError(f"the tensor {weight.name} is missing from {self.path}{hint}")
-        return self._entries[weight.name]
+            if expert := re.search(r"layers\.(\d+)\.mlp\.experts\.(\d+)\.", name):
+                hint = f", so layer {expert[1]} lacks expert {expert[2]}"
+            raise ModelError(f"the tensor {name} is missing from {self.path}{hint}")
+        return self._entries[name]
 
 
 class Folder(ConfigOnly):
@@ -146,18 +169,31 @@ class Folder(ConfigOnly):
         self._entries = {plain: found[name] for plain, name in saved_names(found).items()}
 
     def stored_format(self, weight: Weight) -> str:
-        entry = self._entry(weight)
-        if entry.shape != weight.stored_shape:
+        places = (self._place(part) for part in weight.parts())
+        formats = set()
+        for name, shape in {place.name: place.shape for place in places}.items():
+            if name.endswith(BLOCKS):
+                self._check(weight, name.removesuffix(BLOCKS) + SCALES, shape[:-1], ["U8"])
+                self._check(weight, name, shape, ["U8"])
+                return "mxfp4"
+            formats.add(STORED_FORMATS[self._check(weight, name, shape, STORED_FORMATS).dtype])
+        return formats.pop() if len(formats) == 1 else "float32"
+
+    def _check(
+        self, weight: Weight, name: str, shape: tuple[int, ...], dtypes: Collection[str]
+    ) -> _Entry:
+        entry = self._entry(name)
+        if entry.shape != shape:
             raise ModelError(
                 f"{entry.file}: {entry.name} has the shape {list(entry.shape)}, "
-                f"but the config implies {list(weight.stored_shape)}"
+                f"but the config implies {list(shape)}{expert_count_fault(weight, entry.shape)}"
             )
-        if entry.dtype not in STORED_FORMATS:
+        if entry.dtype not in dtypes:
             raise ModelError(f"{entry.file}: {entry.name} is {entry.dtype}, which is not supported")
-        return STORED_FORMATS[entry.dtype]
+        return entry
 
     def stored_shape(self, weight: Weight) -> tuple[int, ...]:
-        return self._entry(weight).shape
+        return self._entry(weight.name).shape
 
     def whole(self, name: str) -> NDArray[Any]:
         """Returns all of a small tensor, in its own type."""

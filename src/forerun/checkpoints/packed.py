@@ -51,9 +51,14 @@ class PackedLayout:
         for weight in weights:
             begin = end + -end % ALIGNMENT
             format = formats.get(weight)
-            end = begin + (matrix_bytes(format, *weight.shape) if format else 4 * weight.shape[0])
+            size = matrix_bytes(format, *weight.shape) if format else 4 * weight.shape[0]
+            end = begin + size * max(1, weight.experts)
             extents[weight] = begin, end
         return cls(formats, extents, end)
+
+    def bytes_of(self, weight: Weight) -> int:
+        begin, end = self.extents[weight]
+        return end - begin
 
 
 def _digest(key: object) -> str:
@@ -85,13 +90,14 @@ class WeightFile:
                 return stamp.is_untouched(self.path) or stamp.is_intact(self.path)
         return False
 
-    def map(self, threads: int) -> NDArray[np.uint8]:
+    def map(self, threads: int, huge_pages: bool = True) -> NDArray[np.uint8]:
         """Maps the file's bytes with no copy, and writes the file first if need be."""
         if not self.is_ready():
             self._create(threads)
         with self.path.open("rb") as file:
             mapping = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-        ask_for_huge_pages(mapping)
+        if huge_pages:
+            ask_for_huge_pages(mapping)
         return np.frombuffer(mapping, np.uint8)
 
     def _create(self, threads: int) -> None:

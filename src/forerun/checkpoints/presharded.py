@@ -84,6 +84,8 @@ class Presharded(ConfigOnly):
         """Returns a weight as one file has it. Of a stacked tensor, a file has its slice of each
         matrix in turn.
         """
+        if weight.experts or weight.is_router:
+            raise ModelError(f"{self.path}: a pre-sharded folder cannot hold a mixture of experts")
         world, (rows, *columns) = self._world, weight.shape
         stored = self._any.stored_shape(weight)
         if stored == weight.stored_shape:

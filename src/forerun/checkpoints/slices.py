@@ -18,7 +18,7 @@ def reading(checkpoint: Checkpoint, weight: Weight) -> Iterator[RowReader]:
         if weight.shard is None:
             yield read_whole
             return
-        whole_shape, first_row, first = weight.shard
+        whole_shape, first_row, first, *_ = weight.shard
 
         def read(begin: int, end: int) -> Rows:
             rows = read_whole(first_row + begin, first_row + end)
@@ -31,6 +31,6 @@ def reading(checkpoint: Checkpoint, weight: Weight) -> Iterator[RowReader]:
             if first % scheme.unit_values or last % scheme.unit_values:  # It is requantized.
                 return rows.values()[:, first:last]
             units = slice(first // scheme.unit_values, last // scheme.unit_values)
-            return Blocks(scheme, *(field[:, units] for field in fields))  # type: ignore[index]
+            return Blocks(scheme, *(field[:, units] for field in fields))
 
         yield read

@@ -33,7 +33,19 @@ class Checkpoint(Protocol):
         """Warns of, or refuses, tensors that the model has no place for."""
 
     def reading(self, weight: Weight) -> AbstractContextManager[RowReader]:
-        """Opens a reader of a weight's rows. What it has read leaves memory once it is closed."""
+        """Opens a reader of the rows of one of a weight's `parts`.
+
+        What it has read leaves memory once it is closed.
+        """
+
+
+def expert_count_fault(weight: Weight, found: tuple[int, ...]) -> str:
+    """Returns the end of a message about a wrong shape, if the number of experts is its cause."""
+    wanted = weight.experts if len(found) > len(weight.shape) else 0
+    wanted = weight.shape[0] if weight.is_router else wanted
+    if not wanted or found[:1] in ((), (wanted,)):
+        return ""
+    return f": it has {found[0]} experts, and not {wanted}"
 
 
 def fingerprint_of(file: Path) -> tuple[str, int, int]:

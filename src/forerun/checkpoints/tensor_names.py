@@ -11,6 +11,23 @@ WRAPPERS = frozenset(
 # These come from PEFT, from a speculator, and from the text model of a multimodal checkpoint.
 PREFIXES = ("base_model.model.", "speculator.", "language_model.")
 BASE_MODEL_PART = re.compile(r"(embed_tokens|layers|norm)\.")
+# Each family has its own names for the parts of a mixture of experts. These lead to Qwen's.
+RENAMINGS = [
+    (re.compile(pattern), replacement)
+    for pattern, replacement in {
+        r"\.block_sparse_moe\.": ".mlp.",
+        r"\.mlp\.router(\.layer)?\.": ".mlp.gate.",
+        r"\.mlp\.input_linear\.weight$": ".mlp.experts.gate_up_proj",
+        r"\.mlp\.output_linear\.weight$": ".mlp.experts.down_proj",
+        r"\.shared_mlp\.input_linear\.": ".mlp.shared_expert.gate_up_proj.",
+        r"\.shared_mlp\.output_linear\.": ".mlp.shared_expert.down_proj.",
+        r"\.w1\.weight$": ".gate_proj.weight",
+        r"\.w3\.weight$": ".up_proj.weight",
+        r"\.w2\.weight$": ".down_proj.weight",
+        r"_blocks_(blocks|scales)$": r"_\1",
+        r"\.sinks$": ".sinks.weight",
+    }.items()
+]
 EMBEDDING = "model.embed_tokens.weight"
 
 
@@ -20,6 +37,8 @@ def text_name(name: str) -> str:
     for prefix in PREFIXES:
         name = name.removeprefix(prefix)
     name = name.replace("model.language_model.", "model.", 1)
+    for pattern, replacement in RENAMINGS:
+        name = pattern.sub(replacement, name)
     return f"model.{name}" if BASE_MODEL_PART.match(name) else name
 
 

@@ -9,10 +9,11 @@ from forerun.checkpoints.packed import SUFFIX
 from forerun.cli import flags
 from forerun.cli.terminal import print_out
 from forerun.config.engine import EngineConfig
+from forerun.graph.ops.experts import Route
 from forerun.machine import format_bytes
 from forerun.quantization.formats import QUANTIZATIONS
 from forerun.runner.model import Model
-from forerun.runner.sizing import sequence_bytes, size_cache
+from forerun.runner.sizing import experts_on_disk, sequence_bytes, size_cache
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
@@ -38,13 +39,16 @@ def run(args: argparse.Namespace) -> int:
         model = Model.load(
             args.model, args.revision, config.dtype, None, is_dummy=True, access=access
         )
-        lines |= {"model": args.model} | _needs(model, config, memory)
+        target = target.for_graph(model.graph, config)
+        memory = target.available_memory(config.gpu_memory_utilization)
+        lines |= {"backend": target.label, "available memory": format_bytes(memory)}
+        lines |= {"model": args.model} | _needs(model, config, memory, target.backend == "cpu")
     for name, value in lines.items():
         print_out(f"{name:<18}{value}")
     return 0
 
 
-def _needs(model: Model, config: EngineConfig, memory: int) -> dict[str, object]:
+def _needs(model: Model, config: EngineConfig, memory: int, can_page: bool) -> dict[str, object]:
     graph = model.graph
     lossless = "stored" if model.is_quantized else model.format_name
     sizes = {lossless: model.layout.size}
@@ -52,18 +56,32 @@ def _needs(model: Model, config: EngineConfig, memory: int) -> dict[str, object]
     chosen = config.quantization or lossless
     groups, per_token = graph.cache_groups, sum(cache.position_bytes for cache in graph.caches)
     length = config.max_model_len or model.context_length
+    own = model.converted(config.dtype, config.quantization)
+    paged = experts_on_disk(own.layout.size, own.expert_bytes, memory) if can_page else 0
     try:
-        cache = size_cache(config, model.context_length, groups, sizes[chosen], memory)
+        cache = size_cache(config, model.context_length, groups, sizes[chosen] - paged, memory)
         tokens = max(cache.num_pages[0] * config.block_size, cache.max_model_len)
         verdict = f"yes, with a cache of up to {tokens} tokens"
     except ValueError as error:
         verdict = f"no: {error}"
     layers = model.config.size("num_hidden_layers")
-    parameters = sum(w.shape[0] * (w.shape[1] if w.shape[1:] else 1) for w in graph.weights)
+    parameters = sum(weight.num_values for weight in graph.weights)
     return {
         "parameters": f"{parameters / 1e6:,.0f} million, in {layers} layers",
         "weights": ", ".join(f"{format_bytes(size)} as {name}" for name, size in sizes.items()),
+        **(_experts(own, paged) if own.expert_bytes else {}),
         "KV cache": f"{format_bytes(per_token)} a token; "
         f"{format_bytes(sequence_bytes(groups, length, config))} for a context of {length}",
         f"fits as {chosen}": verdict,
+    }
+
+
+def _experts(model: Model, paged: int) -> dict[str, str]:
+    route = next(op for op in model.graph.ops if isinstance(op, Route))
+    return {
+        "experts": f"{route.choices} of {route.scores.width} for each token, which reads "
+        f"{format_bytes(model.bytes_read(1))}",
+        "resident": f"{format_bytes(model.layout.size - paged)}, with "
+        f"{format_bytes(model.expert_bytes - paged)} of the experts",
+        "paged from disk": f"{format_bytes(paged)} of the experts" if paged else "nothing",
     }

@@ -69,6 +69,7 @@ def _start(config: EngineConfig, read_files: Callable[[bool], tuple[Model, int]]
         return member.start(lambda: read_files(not member.world.rank))
     platform = Platform.of(config)
     model, other_bytes = read_files(True)
+    platform = platform.for_graph(model.graph, config)
     if config.tensor_parallel_size > 1:
         from forerun.parallel.spawned import spawn
 
@@ -84,7 +85,9 @@ def _speculation(
         config.num_speculative_tokens or factory.longest_draft,
         runner.model.vocabulary,
     )
-    drafter = Drafter(proposers, longest, config.adaptive, vocabulary, runner.max_rows)
+    drafter = Drafter(
+        proposers, longest, config.adaptive, vocabulary, runner.max_rows, runner.model.bytes_read
+    )
     lookup = None
     if config.method == "ngram":
         lookup = Lookup(*lookup_range(config), longest, takes_only_free_rows=config.adaptive)

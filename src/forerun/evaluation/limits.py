@@ -1,12 +1,15 @@
 """Finds what the hardware can do at best, and the least that a step asks of it."""
 
+import math
 import time
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from forerun import native
 from forerun.graph.fusion import select_early
+from forerun.graph.op import Op
 from forerun.graph.ops.attention import Attend
+from forerun.graph.ops.experts import ExpertLinear
 from forerun.graph.ops.linear import Linear
 from forerun.quantization.blocks import SCHEMES
 from forerun.runner.runner import Runner
@@ -82,15 +85,20 @@ class Demand(NamedTuple):
         """Returns the demand of one pass over the matrices, and over `cached` positions for each
         output. Attention's arithmetic is left out, so a share of the arithmetic limit errs low.
         """
-        graph, extents = select_early(runner.model.graph), runner.model.layout.extents
-        products = [op for op in graph.ops if isinstance(op, Linear)]
+        graph = select_early(runner.model.graph)
+        sizes: dict[Op, int] = {
+            op: math.prod(op.weight.shape) for op in graph.ops if isinstance(op, Linear)
+        }
+        for op in graph.ops:
+            if isinstance(op, ExpertLinear):
+                sizes[op] = op.choices * math.prod(op.weight.shape)
         caches = [op.cache for op in graph.ops if isinstance(op, Attend)]
         cache_bytes = outputs * sum(
             min(cached, c.window or cached) * c.position_bytes for c in caches
         )
         return cls(
-            cache_bytes + sum(extents[op.weight][1] - extents[op.weight][0] for op in products),
-            sum(op.width * op.x.width * (outputs if op.selected else rows) for op in products),
+            cache_bytes + runner.model.bytes_read(rows),
+            sum(size * (outputs if op.selected else rows) for op, size in sizes.items()),
         )
 
     def shares(self, limits: Limits, seconds: float) -> tuple[float, float]:

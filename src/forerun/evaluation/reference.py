@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from forerun.checkpoints.places import place_of
 from forerun.checkpoints.tensor_names import text_name
 from forerun.errors import import_extra
 from forerun.quantization.formats import panel_bytes
@@ -34,7 +35,14 @@ def _config_of(model: Model, transformers: Any) -> Any:
     """Builds transformers' config for a model that it cannot load from its files."""
     values = {key: value for key, value in model.config.values.items() if value is not None}
     kind = {"gemma3": "gemma3_text"}.get(model.family.model_type, model.family.model_type)
-    unwanted = ("model_type", "text_config", "vision_config", "architectures", "eos_token_id")
+    unwanted: tuple[str, ...] = (
+        "model_type",
+        "text_config",
+        "vision_config",
+        "architectures",
+        "eos_token_id",
+    )
+    unwanted += ("quantization_config",)
     kept = {key: value for key, value in values.items() if key not in unwanted}
     kept |= {"sliding_window": model.config.get("sliding_window"), "pad_token_id": None}
     if limit := model.graph.short_rope_limit:  # Phi-3's default would replace the scaling's own.
@@ -54,6 +62,7 @@ class Reference:
 
         model, loader = runner.model, transformers.AutoModelForCausalLM
         is_loaded = model.checkpoint.path.is_dir() and not model.is_dummy
+        is_loaded &= not model.config.get("quantization_config")
         folder = model.checkpoint.path
         if is_loaded:
             config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
@@ -71,13 +80,17 @@ class Reference:
             format, data = model.layout.formats.get(weight), runner.packed[begin:end]
             if is_loaded and (not format or format.name in ("float32", model.stored[weight])):
                 continue
-            if format:
-                channels, columns = weight.shape
-                panels = to_device(data.reshape(-1, panel_bytes(format, columns)), device)
-                values = format.unpack(panels, torch)[:channels, :columns]
-            else:
-                values = torch.from_numpy(data.view(np.float32) - np.float32(weight.zero_centered))
-            parameters[weight.name][weight.first_row :][: len(values)] = values
+            for part, own in zip(weight.parts(), np.split(data, len(weight.parts())), strict=True):
+                if format:
+                    channels, columns = weight.shape
+                    panels = to_device(own.reshape(-1, panel_bytes(format, columns)), device)
+                    values = format.unpack(panels, torch)[:channels, :columns]
+                else:
+                    values = torch.from_numpy(
+                        own.view(np.float32) - np.float32(weight.zero_centered)
+                    )
+                place = place_of(part, parameters, config.model_type)
+                place.rows(parameters[place.name], 0, len(values)).copy_(values)
 
     def logits(self, tokens: list[int]) -> NDArray[np.float32]:
         """Returns [tokens, vocabulary], each row as if no token followed it.

@@ -41,7 +41,7 @@ class _Tensor:
     @property
     def size(self) -> int:
         kind = TYPES[NUMBERS[self.format]]
-        return int(np.prod(self.weight.shape)) // kind.unit_values * kind.unit_bytes
+        return self.weight.num_values // kind.unit_values * kind.unit_bytes
 
 
 def write_gguf(
@@ -71,7 +71,9 @@ def write_gguf(
             name = naming.tensor_name(architecture, tensor.weight.name)
             name = "token_embd.weight" if is_tied and name == "output.weight" else name
             kind = gguf.GGMLQuantizationType(NUMBERS[tensor.format])
-            writer.add_tensor_info(name, tensor.weight.shape, np.dtype("<f4"), tensor.size, kind)
+            writer.add_tensor_info(
+                name, tensor.weight.stored_shape, np.dtype("<f4"), tensor.size, kind
+            )
         try:
             writer.write_header_to_file()
             writer.write_kv_data_to_file()
@@ -96,13 +98,17 @@ def write_gguf(
 def _tensors(model: Model, format_name: str) -> list[_Tensor]:
     tensors, unblocked = {}, 0
     for part in model.graph.weights:
-        format = format_name if len(part.shape) == 2 else "float32"
+        format = format_name if len(part.shape) == 2 and not part.is_router else "float32"
+        if model.stored[part] == "mxfp4":  # It is smaller than any format that could be written.
+            format = "mxfp4"
         if format in QUANTIZATIONS:
             columns, is_head = part.shape[1], part == model.graph.head
             format = choose_format("float32", "auto", format, columns, is_head).name
             if columns % TYPES[NUMBERS[format]].unit_values:
                 format, unblocked = "float16", unblocked + 1
-        whole = Weight(part.name, part.stored_shape, zero_centered=part.zero_centered)
+        whole = part._replace(
+            shape=part.stored_shape[-len(part.shape) :], first_row=0, stacked_rows=0
+        )
         tensors[whole] = _Tensor(whole, format)
     if unblocked:
         logging.getLogger("forerun").warning(

@@ -11,6 +11,7 @@ from forerun.errors import ModelError
 from forerun.graph.graph import Graph
 from forerun.graph.op import Op
 from forerun.graph.ops.attention import Attend, StoreKv
+from forerun.graph.ops.experts import Route
 from forerun.graph.ops.norm import RmsNorm
 from forerun.graph.ops.rope import RopeCosSin
 from forerun.models import family_of, gemma3
@@ -37,7 +38,7 @@ def describe(model: Model) -> Description:
     name, architecture = next(
         entry
         for entry in naming.ARCHITECTURES.items()
-        if model.family.model_type in entry[1].model_types
+        if model.family.model_type in (*entry[1].model_types, entry[1].expert_type)
     )
     own: dict[str, Any] = {
         "vocab_size": model.vocabulary,
@@ -54,8 +55,12 @@ def describe(model: Model) -> Description:
         ),
     }
     own |= {key: config.number(theirs, 1) for key, theirs in architecture.numbers.items()}
-    windows = [cache.window for cache in caches]
-    usual = [(layer + 1) % 6 > 0 or name != "gemma3" for layer in range(layers)]
+    if route := next((op for op in model.graph.ops if isinstance(op, Route)), None):
+        own |= {"expert_count": route.scores.width, "expert_used_count": route.choices}
+        sizes = architecture.expert_sizes.items()
+        own |= {key: config.size(theirs) for key, theirs in sizes if config.get(theirs)}
+    windows, period = [cache.window for cache in caches], architecture.window_period
+    usual = [not period or (layer + 1) % period > 0 for layer in range(layers)]
     if any(windows):
         own["attention.sliding_window"] = max(windows)
         if (pattern := [window > 0 for window in windows]) != usual:

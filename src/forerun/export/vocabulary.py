@@ -8,7 +8,7 @@ from typing import Any
 import tokenizers
 
 from forerun.checkpoints.gguf.header import read_header
-from forerun.checkpoints.gguf.naming import ENDING_KEYS, ENDING_TOKENS
+from forerun.checkpoints.gguf.naming import ENDING_KEYS, ending_texts
 from forerun.checkpoints.gguf.origin import (
     EXACT_TOKENIZER_KEY,
     has_exact_tokenizer,
@@ -98,10 +98,9 @@ def _translated(tokenizer: Tokenizer, source: Path, model: Model) -> dict[str, A
 
     endings = model.eos_tokens(tokenizer.eos_token_id)
     # After the EOS, the keys go first to tokens that a reader would not know by their text.
-    endings[1:] = sorted(endings[1:], key=lambda token: vocabulary.tokens[token] in ENDING_TOKENS)
-    if lost := [
-        t for t in endings[len(ENDING_KEYS) :] if vocabulary.tokens[t] not in ENDING_TOKENS
-    ]:
+    known = ending_texts(vocabulary.tokens)
+    endings[1:] = sorted(endings[1:], key=lambda token: vocabulary.tokens[token] in known)
+    if lost := [t for t in endings[len(ENDING_KEYS) :] if vocabulary.tokens[t] not in known]:
         logging.getLogger("forerun").warning(
             "GGUF has keys for %d ending tokens, so the file does not stop at the ids %s",
             len(ENDING_KEYS),

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from itertools import pairwise
+from math import gcd
 
 from forerun.graph.lowering import LoweredGraph
 from forerun.graph.planner import BAND_ROWS
@@ -32,6 +33,7 @@ class CpuTiler:
     ) -> None:
         self._operands, self._caches, self._formats = lowered.operands, lowered.caches, formats
         self._bands, self._workers = -(-rows // BAND_ROWS), workers
+        self._buffers, self._rows = lowered.buffers, rows
         self._is_streaming = rows <= 4  # bound by memory, not by arithmetic
 
     def columns(self, op: Instruction) -> list[Range]:
@@ -49,10 +51,25 @@ class CpuTiler:
             if rounds < 4:  # Too few to even out: whole groups would leave a worker idle.
                 return _share_out(channels, max(rounds, 1) * self._workers, PANEL_CHANNELS)
             return _share_out(channels, rounds * self._workers, side_by_side * PANEL_CHANNELS)
+        if op.opcode == Opcode.EXPERTS:
+            return self._expert_columns(op)
         if (access := ACCESS_OF[op.opcode]).columns == Columns.KV_HEADS:
             parts = (4 if access.reads_cache else 1) * self._workers  # Reading is the uneven part.
             return _share_out(self._caches[op.cache].heads, parts)
         return [(0, 0)]
+
+    def _expert_columns(self, op: Instruction) -> list[Range]:
+        """Cuts each expert that the rows could choose. How many they do is not known ahead."""
+        weight, choices = self._operands[op.weight], self._buffers[op.routes].width // 2
+        assert isinstance(weight, Weight)
+        channels = self._buffers[op.output].width // choices
+        chosen = min(weight.experts, self._rows * choices)
+        parts = self._workers // gcd(choices, self._workers)  # One row's then share out evenly.
+        if self._rows > 1:  # Experts differ in their rows, so small tasks must even that out.
+            parts = max(parts, -(-16 * self._workers // chosen))
+        tiles = _share_out(channels, parts, PANEL_CHANNELS)
+        firsts = range(0, chosen * channels, channels)
+        return [(first + begin, first + end) for first in firsts for begin, end in tiles]
 
     def rows(self, op: Instruction, band_rows: int, column_tiles: int) -> int:
         if op.opcode in (Opcode.LINEAR, Opcode.STORE_KV):
@@ -62,4 +79,4 @@ class CpuTiler:
             # Rows of one sequence share a pass over its cache; those of different ones are uneven.
             row_tiles = -(-4 * self._workers // (column_tiles * self._bands))
             return max(1, min(24, band_rows // row_tiles))
-        return max(4, band_rows // row_tiles)  # Four packed rows fill whole cache lines.
+        return max(4, band_rows // row_tiles)

@@ -8,6 +8,7 @@ from forerun.graph.graph import Graph
 from forerun.graph.op import Op
 from forerun.graph.ops.attention import Attend, StoreKv
 from forerun.graph.ops.elementwise import Activate, Add, Multiply, Scale
+from forerun.graph.ops.experts import Combine, ExpertLinear
 from forerun.graph.ops.linear import FusedLinear, Linear, PackActivations
 from forerun.graph.ops.norm import RmsNorm
 from forerun.graph.ops.rope import Rope
@@ -38,15 +39,15 @@ def select_early(graph: Graph) -> Graph:
 
 def pack_activations(graph: Graph, formats: Mapping[Weight, Format]) -> Graph:
     """Splits each Linear into PackActivations and FusedLinear. Q, K and V share the first."""
-    packs: dict[tuple[Op, Encoding, int], PackActivations] = {}
+    packs: dict[tuple[Op, tuple[Encoding, int]], PackActivations] = {}
 
     def rule(_: Op, op: Op) -> Op:
-        if not isinstance(op, Linear):
+        if not isinstance(op, Linear | ExpertLinear):
             return op
-        key = (op.x, *formats[op.weight].packing)
+        key = op.x, formats[op.weight].packing
         if key not in packs:
             packs[key] = PackActivations(*key)
-        return FusedLinear(packs[key], op.weight, op.bias)
+        return FusedLinear(packs[key], op.weight, op.bias, routes=op.inputs().get("routes"))
 
     return graph.rewritten(rule)
 
@@ -56,15 +57,13 @@ def fuse(graph: Graph, formats: Mapping[Weight, Format]) -> Graph:
 
     A product is merged only into its sole reader, so that none runs twice.
     """
-    readers = Counter(source for op in graph.ops for source in op.inputs().values())
-    readers.update(graph.outputs.values())
-    shared: set[Op] = set()
+    readers, shared = _readers(graph), set[Op]()
 
-    def is_open(product: FusedLinear) -> bool:
+    def is_open(product: FusedLinear | Combine) -> bool:
         return product.residual is None and product not in shared
 
     def are_twins(gate: FusedLinear, up: FusedLinear) -> bool:
-        alike = gate.x is up.x and formats[gate.weight] == formats[up.weight]
+        alike = gate.inputs() == up.inputs() and formats[gate.weight] == formats[up.weight]
         return alike and is_open(gate) and is_open(up)
 
     def fused(op: Op) -> Op:
@@ -76,9 +75,9 @@ def fuse(graph: Graph, formats: Mapping[Weight, Format]) -> Graph:
                 y=FusedLinear(gate=None, factor=1) as up,
             ) if activated not in shared and are_twins(gate, up):
                 return replace(up, gate=gate.weight, activation=activated.activation)
-            case Scale(x=FusedLinear(factor=1) as product) if is_open(product):
+            case Scale(x=FusedLinear(factor=1) | Combine(factor=1) as product) if is_open(product):
                 return replace(product, factor=op.factor)
-            case Add(y=FusedLinear() as product) if is_open(product):
+            case Add(y=FusedLinear(routes=None) | Combine() as product) if is_open(product):
                 return replace(product, residual=op.x)
             case StoreKv(keys=Rope() as rope, angles=None) if rope.head_dim == op.cache.head_dim:
                 return replace(op, keys=rope.x, angles=rope.angles)
@@ -93,6 +92,25 @@ def fuse(graph: Graph, formats: Mapping[Weight, Format]) -> Graph:
         return result
 
     return graph.rewritten(rule)
+
+
+def pack_results(graph: Graph) -> Graph:
+    """Has a product pack its own result, if that is all that is done with it. It saves an event."""
+    readers = _readers(graph)
+
+    def rule(original: Op, op: Op) -> Op:
+        match op:
+            case PackActivations(x=FusedLinear(residual=None) as product, norm_weight=None):
+                if readers[original.inputs()["x"]] == 1:
+                    return replace(product, packing=op.packing)
+        return op
+
+    return graph.rewritten(rule)
+
+
+def _readers(graph: Graph) -> Counter[Op]:
+    sources = (source for op in graph.ops for source in op.inputs().values())
+    return Counter([*sources, *graph.outputs.values()])
 
 
 def inline_packing(graph: Graph) -> Graph:

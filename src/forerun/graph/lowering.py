@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from forerun.graph.caches import KvCache
 from forerun.graph.graph import LOGITS, Graph
 from forerun.graph.op import Op
-from forerun.graph.ops.linear import PackActivations
+from forerun.graph.ops.linear import FusedLinear, PackActivations
 from forerun.graph.weights import Operand
 from forerun.layout import (
     ABSENT,
@@ -82,9 +82,9 @@ def _place_buffers(graph: Graph) -> tuple[dict[Op, Buffer], int]:
     end = 0
     for op in graph.ops:
         if op.width:
-            form = Encoding.ROWS, 0
-            if isinstance(op, PackActivations):
-                form = op.encoding, op.zero_point
+            form = (
+                op.packing if isinstance(op, PackActivations | FusedLinear) else (Encoding.ROWS, 0)
+            )
             stride = _stride(op.width, form[0])
             if not vacant[stride] or op in graph.inputs.values():  # An input is there at the start.
                 vacant[stride].append(end)

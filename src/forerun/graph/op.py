@@ -11,6 +11,7 @@ from typing import Any, ClassVar, Protocol, Self
 import numpy as np
 from numpy.typing import NDArray
 
+from forerun.errors import ModelError
 from forerun.graph.caches import KvCache
 from forerun.graph.weights import Operand, Range, Weight
 from forerun.layout import Opcode
@@ -20,7 +21,7 @@ Kernel = Callable[..., Tensor]  # Takes the step's rows, then the op's inputs.
 Narrow = Callable[["Op", Range], "Op"]  # Gives the op that computes some columns of another.
 
 
-class UnsupportedOpError(NotImplementedError):
+class UnsupportedOpError(ModelError):
     """An op lacks something that a pass or a backend needs. The message names both."""
 
 

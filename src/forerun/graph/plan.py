@@ -61,6 +61,11 @@ class Plan:
         }
 
 
+def sources_of(op: Instruction) -> list[int]:
+    """Returns the buffers that an instruction reads."""
+    return [each for each in (op.input, op.second, op.angles, op.routes) if each != ABSENT]
+
+
 def pack_records(records: Sequence[NamedTuple]) -> bytes:
     """Returns the bytes of an array of the C++ struct that layout.py gives these records."""
     if not records:

@@ -5,15 +5,16 @@ from collections.abc import Iterator
 from typing import Protocol
 
 from forerun.graph.lowering import LoweredGraph
-from forerun.graph.plan import Plan
+from forerun.graph.plan import Plan, sources_of
 from forerun.graph.weights import Range
-from forerun.layout import ABSENT, ACCESS_OF, Instruction, Task
+from forerun.layout import ABSENT, ACCESS_OF, Columns, Instruction, Task
 
 # The tasks of one instruction on one band of rows share an event. Bands meet only in attention,
 # so a worker can go on to the next instruction while others finish a later band.
 BAND_ROWS = 64
 
-Region = tuple[str, int, int]  # ("scratch", a buffer's offset, band) or ("cache", its index, band)
+# It is ("scratch", a buffer's offset, band), ("cache", its index, band) or ("ranks", 0, 0).
+Region = tuple[str, int, int]
 
 
 def row_bucket(rows: int) -> int:
@@ -34,18 +35,20 @@ class Tiler(Protocol):
 
 def build_plan(lowered: LoweredGraph, rows: int, tiler: Tiler) -> Plan:
     bands = cut(0, rows, BAND_ROWS)
-    order = _Order()
+    order, every_band = _Order(), list(range(len(bands)))
     tasks: list[Task] = []
     waits: list[int] = []
     event_sizes: list[int] = []
     for index, op in enumerate(lowered.instructions):
         columns = tiler.columns(op)
-        row_tiles = []  # (rows, event, its waits)
-        for band, (begin, end) in enumerate(bands):
+        access, row_tiles = ACCESS_OF[op.opcode], []  # (rows, event, its waits)
+        is_grouped = access.columns == Columns.EXPERT_CHANNELS  # An expert's rows are in any band.
+        for own in [every_band] if is_grouped else [[band] for band in every_band]:
             event, wait_begin = len(event_sizes), len(waits)
-            waits += order.add(event, *_regions(lowered, op, band, len(bands)))
-            is_whole = ACCESS_OF[op.opcode].is_collective  # Ranks may differ in their workers.
-            size = BAND_ROWS if is_whole else tiler.rows(op, end - begin, len(columns))
+            waits += order.add(event, *_regions(lowered, op, own, every_band))
+            begin, end = bands[own[0]][0], bands[own[-1]][1]
+            is_whole = is_grouped or access.is_collective  # Ranks may differ in their workers.
+            size = end - begin if is_whole else tiler.rows(op, end - begin, len(columns))
             tiles = cut(begin, end, size)
             row_tiles += [(tile, event, (wait_begin, len(waits))) for tile in tiles]
             event_sizes.append(len(tiles) * len(columns))
@@ -75,24 +78,23 @@ def cut(begin: int, end: int, size: int) -> list[Range]:
 
 
 def _regions(
-    lowered: LoweredGraph, op: Instruction, band: int, bands: int
+    lowered: LoweredGraph, op: Instruction, own: list[int], every_band: list[int]
 ) -> tuple[list[Region], list[Region]]:
-    """Returns what one band of an instruction reads and writes. A region is a place, which several
+    """Returns what some bands of an instruction read and write. A region is a place, which several
     buffers may share.
     """
 
-    def scratch(buffer: int, band: int) -> Region:
-        return "scratch", lowered.buffers[buffer].offset, band
+    def scratch(buffer: int, bands: list[int]) -> list[Region]:
+        return [("scratch", lowered.buffers[buffer].offset, band) for band in bands]
 
-    sources = [buffer for buffer in (op.input, op.second, op.angles) if buffer != ABSENT]
-    access = ACCESS_OF[op.opcode]
-    read_bands = range(bands) if access.reads_all_rows else [band]
-    reads = [scratch(buffer, each) for buffer in sources for each in read_bands]
-    writes = [] if op.output == ABSENT else [scratch(op.output, band)]
+    access, reads = ACCESS_OF[op.opcode], []
+    for buffer in sources_of(op):
+        reads += scratch(buffer, every_band if access.reads_all_rows else own)
+    writes = [] if op.output == ABSENT else scratch(op.output, own)
     if access.reads_cache:
-        reads += [("cache", op.cache, each) for each in range(bands)]
+        reads += [("cache", op.cache, band) for band in every_band]
     if access.writes_cache:
-        writes.append(("cache", op.cache, band))
+        writes += [("cache", op.cache, band) for band in own]
     if access.is_collective:
         writes.append(("ranks", 0, 0))
     return reads, writes

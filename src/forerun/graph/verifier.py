@@ -12,13 +12,12 @@ from typing import NamedTuple
 import numpy as np
 
 from forerun.files import replacing
-from forerun.graph.plan import Plan
+from forerun.graph.plan import Plan, sources_of
+from forerun.graph.weights import Weight
 from forerun.layout import (
     ABSENT,
     ACCESS_OF,
-    TILE_ROWS,
     Columns,
-    Encoding,
     Instruction,
     Opcode,
     Task,
@@ -58,10 +57,6 @@ def dump(plan: Plan, folder: Path) -> None:
         file.write(json.dumps(plan.as_json()).encode())
 
 
-def _sources(op: Instruction) -> list[int]:
-    return [buffer for buffer in (op.input, op.second, op.angles) if buffer != ABSENT]
-
-
 def _check_declarations(plan: Plan) -> None:
     """Checks that an instruction names a cache if, and only if, its opcode declares the use."""
     for op in plan.instructions:
@@ -83,7 +78,7 @@ def _check_values(plan: Plan) -> None:
             intact = {
                 each for each in intact if extents[each][1] <= begin or extents[each][0] >= end
             }
-        for buffer in _sources(op):
+        for buffer in sources_of(op):
             if buffer not in intact:
                 raise PlanError(f"instruction {index} reads buffer {buffer}, which is not intact")
         if op.output != ABSENT:
@@ -96,6 +91,10 @@ def _columns(plan: Plan, op: Instruction) -> int:
     kind = ACCESS_OF[op.opcode].columns
     if kind == Columns.CHANNELS:
         return plan.buffers[op.output].width
+    if kind == Columns.EXPERT_CHANNELS:
+        choices, weight = plan.buffers[op.routes].width // 2, plan.operands[op.weight]
+        assert isinstance(weight, Weight)
+        return min(weight.experts, plan.rows * choices) * plan.buffers[op.output].width // choices
     return plan.caches[op.cache].heads if kind == Columns.KV_HEADS else 0
 
 
@@ -109,6 +108,9 @@ def _check_tiling(plan: Plan) -> None:
         is_cut = any(task.column_end for task in tiles[index])
         if ACCESS_OF[op.opcode].columns == Columns.TOKENS and is_cut:
             columns = plan.buffers[op.input].width
+        is_grouped = ACCESS_OF[op.opcode].columns == Columns.EXPERT_CHANNELS
+        if is_grouped and any(task[1:3] != (0, plan.rows) for task in tiles[index]):
+            raise PlanError(f"a task of instruction {index} does not take all rows")
         # Rectangles tile another exactly if their corners, signed in turn, add up to its corners.
         corners: Counter[tuple[int, int]] = Counter()
         whole = Task(index, 0, plan.rows, 0, columns, 0, 0, 0)
@@ -149,12 +151,10 @@ def _accesses(plan: Plan, index: int) -> Iterator[_Access]:
 
     def scratch(value: int, writes: bool, rows: tuple[int, int], left: int, right: int) -> _Access:
         buffer = plan.buffers[value]
-        unit = 1 if buffer.encoding == Encoding.ROWS else TILE_ROWS  # A tile's rows interleave.
-        first, last = rows[0] // unit * unit, min(-(-rows[1] // unit) * unit, plan.rows)
-        extent = buffer.offset + first * buffer.stride, buffer.offset + last * buffer.stride
+        extent = (buffer.offset + row * buffer.stride for row in rows)
         return _Access(index, writes, value, *rows, left, right, *extent)
 
-    for buffer in _sources(op):
+    for buffer in sources_of(op):
         read_rows = (0, plan.rows) if access.reads_all_rows else rows
         yield scratch(buffer, False, read_rows, 0, ALL_COLUMNS)
     if op.output != ABSENT:

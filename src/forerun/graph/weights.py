@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from math import prod
 from typing import NamedTuple
 
 Range = tuple[int, int]  # from the first, up to and without the second
@@ -13,6 +14,8 @@ class Shard(NamedTuple):
     whole_shape: tuple[int, ...]
     first_row: int
     first_column: int
+    whole_experts: int = 0
+    first_expert: int = 0
 
 
 class Weight(NamedTuple):
@@ -25,20 +28,41 @@ class Weight(NamedTuple):
     stacked_rows: int = 0
     zero_centered: bool = False  # Hugging Face's checkpoints store it with 1 taken off.
     shard: Shard | None = None
+    experts: int = 0  # It is so many tensors of this shape, one for each expert.
+    expert: int | None = None  # It is only this one of them.
+    is_router: bool = False  # It is never quantized, since a small error would change a choice.
 
     @property
     def whole(self) -> Weight:
-        return self._replace(shape=self.shard.whole_shape, shard=None) if self.shard else self
+        if self.shard is None:
+            return self
+        shape, _, _, experts, first = self.shard
+        expert = None if self.expert is None else first + self.expert
+        return self._replace(shape=shape, shard=None, experts=experts, expert=expert)
 
     @property
     def stored_shape(self) -> tuple[int, ...]:
-        return self.stacked_rows or self.shape[0], *self.shape[1:]
+        shape = self.stacked_rows or self.shape[0], *self.shape[1:]
+        return (self.experts, *shape) if self.experts else shape
+
+    @property
+    def num_values(self) -> int:
+        return prod(self.shape) * max(1, self.experts)
+
+    def parts(self) -> list[Weight]:
+        """Returns each expert's tensor, or else the weight itself."""
+        return [self._replace(expert=index) for index in range(self.experts)] or [self]
 
     def sliced(self, rows: Range, columns: Range | None = None) -> Weight:
-        """Returns one rank's slice of it."""
+        """Returns one rank's slice of it, or of each of its experts."""
         sizes = [end - begin for begin, end in filter(None, (rows, columns))]
-        shard = Shard(self.shape, rows[0], columns[0] if columns else 0)
+        shard = Shard(self.shape, rows[0], columns[0] if columns else 0, self.experts)
         return self._replace(shape=(*sizes, *self.shape[len(sizes) :]), shard=shard)
+
+    def of_experts(self, experts: Range) -> Weight:
+        """Returns one rank's experts, whole."""
+        shard = Shard(self.shape, 0, 0, self.experts, experts[0])
+        return self._replace(experts=experts[1] - experts[0], shard=shard)
 
 
 # What an instruction reads besides buffers: a weight, or constants that the graph carries.

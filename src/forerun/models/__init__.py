@@ -4,7 +4,21 @@ from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple, Protocol
 
 from forerun.graph.graph import Graph
-from forerun.models import gemma3, granite, llama, mistral, phi3, qwen2, qwen3
+from forerun.models import (
+    gemma3,
+    gpt_oss,
+    granite,
+    granite_moe,
+    llama,
+    mistral,
+    mixtral,
+    phi3,
+    qwen2,
+    qwen2_moe,
+    qwen3,
+    qwen3_moe,
+)
+from forerun.models.experts import COUNT_KEYS
 from forerun.settings import ModelConfig
 
 
@@ -31,7 +45,10 @@ class Family(NamedTuple):
         values = {**self.definition.DEFAULTS, **config.values, **text}
         if config.get("eos_token_id") is not None:
             values["eos_token_id"] = config.get("eos_token_id")
-        return ModelConfig(values, config.source)
+        settings = ModelConfig(values, config.source)
+        if "num_experts_per_tok" not in self.definition.DEFAULTS:  # It is a dense family.
+            settings.refuse(COUNT_KEYS)
+        return settings
 
 
 FAMILIES = [
@@ -43,12 +60,19 @@ FAMILIES = [
     Family("Phi3ForCausalLM", "phi3", phi3),
     Family("Gemma3ForCausalLM", "gemma3_text", gemma3),
     Family("Gemma3ForConditionalGeneration", "gemma3", gemma3),
+    Family("MixtralForCausalLM", "mixtral", mixtral),
+    Family("GraniteMoeForCausalLM", "granitemoe", granite_moe),
+    Family("GraniteMoeSharedForCausalLM", "granitemoeshared", granite_moe),
+    Family("Qwen2MoeForCausalLM", "qwen2_moe", qwen2_moe),
+    Family("Qwen3MoeForCausalLM", "qwen3_moe", qwen3_moe),
+    Family("GptOssForCausalLM", "gpt_oss", gpt_oss),
 ]
 
 
 def family_of(config: ModelConfig) -> Family:
-    if config.get("quantization_config"):
-        method = config.section("quantization_config").get("quant_method", "an unnamed method")
+    method = config.section("quantization_config").get("quant_method", "an unnamed method")
+    is_native = method == "mxfp4" and config.get("model_type") == "gpt_oss"
+    if config.get("quantization_config") and not is_native:
         raise config.error(
             f"the weights are quantized with {method}, which is not supported. "
             "Use a GGUF file, or the unquantized model with quantization q8_0 or q4_0."

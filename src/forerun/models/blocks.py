@@ -1,7 +1,7 @@
 """Defines the parts that decoder models share, under Hugging Face's tensor names."""
 
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 
@@ -30,8 +30,6 @@ UNSUPPORTED = (
     "attn_logit_softcapping",
     "final_logit_softcapping",
     "use_bidirectional_attention",
-    "num_local_experts",
-    "num_experts",
     "clip_qkv",
     "alibi",
     "rope_interleaved",
@@ -41,6 +39,7 @@ UNSUPPORTED = (
     "dual_chunk_attention_config",
 )
 SLIDING, FULL = "sliding_attention", "full_attention"
+Mlp = Callable[["Decoder", Op, int], Op]  # It builds a layer's MLP on its normed input.
 
 
 def linear(
@@ -97,6 +96,7 @@ class Decoder:
     norms_heads: bool = False  # each head's query and key, before they are rotated
     is_stacked: bool = False  # Q, K and V are one tensor, and gate and up another
     zero_centered_norms: bool = False
+    has_sinks: bool = False
 
     @classmethod
     def read(
@@ -150,11 +150,12 @@ class Decoder:
             keys = self.norm(keys, f"{name}.k_norm", head_dim)
         queries, keys = Rope(queries, angles, head_dim), Rope(keys, angles, head_dim)
         stored = StoreKv(keys, values, KvCache(layer, kv_heads, head_dim, window))
-        mixed = Attend(queries, stored, self.attention_scale)
+        sinks = Weight(f"{name}.sinks.weight", (self.heads,)) if self.has_sinks else None
+        mixed = Attend(queries, stored, self.attention_scale, sinks=sinks)
         return linear(mixed, f"{name}.o_proj", self.width, self.output_bias, row_parallel=True)
 
-    def gated_mlp(self, x: Op, layer: int) -> Op:
-        name = f"model.layers.{layer}.mlp"
+    def gated_mlp(self, x: Op, layer: int, module: str = "mlp") -> Op:
+        name = f"model.layers.{layer}.{module}"
         if self.is_stacked:
             gate, up = stacked_linears(x, f"{name}.gate_up_proj", [self.mlp_width] * 2)
         else:
@@ -164,7 +165,12 @@ class Decoder:
         return linear(gated, f"{name}.down_proj", self.width, self.mlp_bias, row_parallel=True)
 
     def layers(
-        self, x: Op, angles: Op, windows: Sequence[int] = (), residual_scale: float = 1
+        self,
+        x: Op,
+        angles: Op,
+        windows: Sequence[int] = (),
+        residual_scale: float = 1,
+        mlp: Mlp | None = None,
     ) -> Op:
         """Applies the usual layers, which have a norm before attention and one before the MLP."""
         for layer in range(self.num_layers):
@@ -173,7 +179,7 @@ class Decoder:
             attended = self.attention(normed, layer, angles, windows[layer] if windows else 0)
             x = Add(x, scaled(attended, residual_scale))
             normed = self.norm(x, f"{name}.post_attention_layernorm")
-            x = Add(x, scaled(self.gated_mlp(normed, layer), residual_scale))
+            x = Add(x, scaled((mlp or Decoder.gated_mlp)(self, normed, layer), residual_scale))
         return x
 
     def head(self, x: Op, logit_scale: float = 1) -> Graph:

@@ -5,17 +5,17 @@ from dataclasses import replace
 
 from forerun.graph.graph import Graph
 from forerun.models import llama
-from forerun.models.blocks import scaled
+from forerun.models.blocks import Mlp, scaled
 from forerun.models.rope import rotary_angles
 from forerun.settings import ModelConfig
 
 DEFAULTS = llama.DEFAULTS
 
 
-def build(config: ModelConfig, tensors: Collection[str]) -> Graph:
+def build(config: ModelConfig, tensors: Collection[str], mlp: Mlp | None = None) -> Graph:
     attention_scale = config.number("attention_multiplier", 1)
     model = replace(llama.decoder(config, tensors), attention_scale=attention_scale)
     x = scaled(model.embed(), config.number("embedding_multiplier", 1))
     angles = rotary_angles(config, model.head_dim)
-    x = model.layers(x, angles, residual_scale=config.number("residual_multiplier", 1))
+    x = model.layers(x, angles, residual_scale=config.number("residual_multiplier", 1), mlp=mlp)
     return model.head(x, 1 / config.number("logits_scaling", 1))

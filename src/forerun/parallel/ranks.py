@@ -14,7 +14,7 @@ from forerun.config.engine import EngineConfig
 from forerun.graph.graph import LOGITS
 from forerun.parallel.identity import describe
 from forerun.parallel.world import World, patiently
-from forerun.runner.loading import backend_config, cache_size
+from forerun.runner.loading import backend_config, cache_size, paged_bytes
 from forerun.runner.model import Model
 from forerun.runner.runner import Runner
 from forerun.runner.sizing import CacheSize
@@ -119,16 +119,18 @@ class Member:
         """
         world = self.world
 
-        def plan() -> tuple[Model, Model, Platform, EngineConfig, CacheSize]:
+        def plan() -> tuple[Model, Model, Platform, EngineConfig, int]:
             platform = Platform.of(self._config, world.local_rank)
             config = replace(self._config, block_size=platform.page_size(self._config.block_size))
             whole, other_bytes = load()
+            platform = platform.for_graph(whole.graph, config)
             own = whole.sharded(world.rank, world.size)
             memory = platform.available_memory(config.gpu_memory_utilization) - other_bytes
             memory //= world.local_size if platform.is_on_host else 1
-            return whole, own, platform, config, cache_size(own, config, platform, memory)
+            return whole, own, platform, config, memory
 
-        whole, own, platform, config, size = world.together(plan)
+        whole, own, platform, config, memory = world.together(plan)
+        size = world.together(lambda: cache_size(own, config, platform, memory))
         settings = {"backend": platform.backend, "block_size": config.block_size}
         settings |= {"max_num_batched_tokens": config.max_num_batched_tokens}
         settings |= {"way to run ops": platform.is_op_by_op and (platform.device is None,)}
@@ -137,8 +139,10 @@ class Member:
         size = CacheSize(tuple(map(min, zip(*pages, strict=True))), min(lengths))
 
         def build() -> Backend:
-            packed = own.packed_weights(config.num_threads or 1)
-            return platform.build(replace(backend_config(own, config, size, packed), ranks=world))
+            is_paged = paged_bytes(own, platform, memory) > 0
+            packed = own.packed_weights(config.num_threads or 1, is_paged)
+            parts = backend_config(own, config, size, packed, is_paged)
+            return platform.build(replace(parts, ranks=world))
 
         head = own.graph.head and own.graph.head.shard
         assert head

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from forerun.layout import BLOCK_FORMATS, BLOCK_VALUES
+from forerun.layout import ABSENT, BLOCK_FORMATS, BLOCK_VALUES, CODEBOOKS
 
 
 @dataclass(frozen=True)
@@ -16,12 +16,16 @@ class Scheme:
     A unit of blocks shares a float16 scale and minimum. In a unit of several, each block also has
     two signed bytes: factors for its scale and minimum or, without a minimum, for the scales of
     its two halves.
+
+    With a codebook, a code is the index of an integer there, which stands for code - zero_point.
     """
 
     name: str
     bits: int
     zero_point: int = 0
     unit_blocks: int = 1
+    has_exponent: int = False  # The scale is 2 ** (one byte - 128), and no float16.
+    codebook: int = ABSENT  # an index into CODEBOOKS
 
     @property
     def has_minimum(self) -> bool:
@@ -48,23 +52,31 @@ class Blocks(NamedTuple):
 
     scheme: Scheme
     codes: NDArray[np.uint8]  # [channel, unit, value]
-    # [channel, unit, 1 or 2]: the scale, and then any minimum
-    scales: NDArray[np.float16]
+    scales: NDArray[Any]  # [channel, unit, 1 or 2]: the scale or its exponent, then any minimum
     factors: NDArray[np.int8]  # [channel, unit, 2 a block], or [channel, unit, 0]
 
     def group_scales(self, xp: Any = np) -> NDArray[np.float32]:
         """Returns [channel, unit, group, 1 or 2] scales. With PyTorch, the fields are tensors."""
-        scales: NDArray[np.float32] = xp.asarray(
-            self.scales, dtype=xp.float32, device=self.scales.device
-        )[:, :, None, :]
+        stored, device = self.scales[:, :, None, :], self.scales.device
+        scales: NDArray[np.float32] = xp.asarray(stored, dtype=xp.float32, device=device)
+        if self.scheme.has_exponent:
+            scales = (xp.asarray(stored, dtype=xp.int32, device=device) << 23).view(xp.float32) / 2
         if self.scheme.has_factors:
             return scales * self.factors.reshape(*scales.shape[:2], -1, scales.shape[3])
         return scales
 
+    def plain_codes(self, xp: Any = np) -> Any:
+        """Returns the codes as they would be without a codebook."""
+        if self.scheme.codebook == ABSENT:
+            return self.codes
+        entries = [each + self.scheme.zero_point for each in CODEBOOKS[self.scheme.codebook]]
+        table = xp.asarray(entries, dtype=xp.uint8, device=self.codes.device)
+        return table[xp.asarray(self.codes, dtype=xp.int32, device=self.codes.device)]
+
     def values(self, xp: Any = np) -> NDArray[np.float32]:
         """Returns the dequantized weights, as [channel, input]."""
         scales = self.group_scales(xp)
-        groups = self.codes.reshape(*scales.shape[:3], -1)
+        groups = self.plain_codes(xp).reshape(*scales.shape[:3], -1)
         values = (
             xp.asarray(groups, dtype=xp.float32, device=groups.device) - self.scheme.zero_point
         ) * scales[..., :1]
@@ -78,6 +90,8 @@ Rows = NDArray[np.float32] | Blocks  # Consecutive channels of a matrix, or a pa
 
 
 def is_finite(rows: Rows) -> bool:
+    if isinstance(rows, Blocks) and rows.scheme.has_exponent:
+        return bool((rows.scales < 255).all())
     return bool(np.isfinite(rows.scales if isinstance(rows, Blocks) else rows).all())
 
 

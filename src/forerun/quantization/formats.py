@@ -74,7 +74,7 @@ class FloatFormat:
 class BlockFormat:
     """Stores weights as quantized blocks. One unit of a panel is
 
-        float16 [scale, any minimum][channel]
+        float16 [scale, any minimum][channel], or uint8 [channel] for an exponent
         int8    [block][2 factors][channel], if it has them
         uint8   [block][line][channel][4 consecutive inputs]
 
@@ -106,7 +106,8 @@ class BlockFormat:
     def _field_bytes(self) -> list[int]:
         scheme = self.scheme
         factors = 2 * scheme.unit_blocks * scheme.has_factors
-        return [2 + 2 * scheme.has_minimum, factors, scheme.unit_values * scheme.bits // 8]
+        scales = 1 if scheme.has_exponent else 2 + 2 * scheme.has_minimum
+        return [scales, factors, scheme.unit_values * scheme.bits // 8]
 
     def pack(self, rows: Rows) -> NDArray[np.uint8]:
         _, codes, scales, factors = round_to(self.scheme, rows)
@@ -147,7 +148,9 @@ class BlockFormat:
         return Blocks(
             self.scheme,
             by_channel(xp.stack(quads, axis=3).reshape(*shape, -1), run=4),
-            by_channel(units[..., :scales_end].view(xp.float16)),
+            by_channel(
+                units[..., :scales_end].view(xp.uint8 if self.scheme.has_exponent else xp.float16)
+            ),
             by_channel(units[..., scales_end:factors_end].view(xp.int8)),
         )
 

@@ -67,6 +67,18 @@ def _read_q6_k(name: str, data: Bytes) -> Blocks:
     return Blocks(SCHEMES[name], codes, _halves(data[..., 208:]), data[..., 192:208].view(np.int8))
 
 
+def _read_mxfp4(name: str, data: Bytes) -> Blocks:
+    """Reads blocks that are stored as an exponent and codes."""
+    codes = _fields(data[..., 1:], 4, 16)
+    return Blocks(SCHEMES[name], codes, data[..., :1], data[..., :0].view(np.int8))
+
+
+def read_paired_mxfp4(pairs: Bytes, exponents: Bytes) -> Blocks:
+    """Reads MXFP4 as safetensors files have it, with two neighbours in each byte."""
+    no_factors = pairs[..., :0].view(np.int8)
+    return Blocks(SCHEMES["mxfp4"], _fields(pairs, 4, 1), exponents[..., None], no_factors)
+
+
 class TensorType(NamedTuple):
     name: str  # of the format that runs it
     unit_values: int
@@ -92,6 +104,7 @@ TYPES = {
     12: TensorType("q4_k", 256, 144, _read_with_minimum),
     13: TensorType("q5_k", 256, 176, _read_with_minimum),
     14: TensorType("q6_k", 256, 210, _read_q6_k),
+    39: TensorType("mxfp4", 32, 17, _read_mxfp4),
 }
 NUMBERS = {kind.name: number for number, kind in TYPES.items()}
 
@@ -117,11 +130,11 @@ def tensor_type(number: int) -> TensorType | None:
 
 
 def write_rows(name: str, rows: Rows) -> NDArray[np.uint8]:
-    """Returns the rows as GGUF's [channel, byte], in floats, q8_0, q4_0 or q6_k."""
+    """Returns the rows as GGUF's [channel, byte], in floats, q8_0, q4_0, q6_k or mxfp4."""
     if name not in SCHEMES:
         return np.ascontiguousarray(narrow(floats_of(rows), float_type(name))).view(np.uint8)
     _, codes, scales, factors = round_to(SCHEMES[name], rows)
-    scale_bytes = scales.view(np.uint8)
+    scale_bytes = np.ascontiguousarray(scales).view(np.uint8)
     if name == "q6_k":
         low, high = _join_fields(codes, 4, 64), _join_fields(codes >> np.uint8(4), 2, 32)
         fields = [low, high, factors.view(np.uint8), scale_bytes]

@@ -3,6 +3,7 @@
 import logging
 from collections import Counter
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 
 import numpy as np
@@ -15,12 +16,14 @@ from forerun.checkpoints.locate import locate, open_checkpoint
 from forerun.checkpoints.packed import PackedLayout, WeightFile
 from forerun.checkpoints.source import Checkpoint
 from forerun.graph.graph import HIDDEN_STATE, LOGITS, Graph
+from forerun.graph.ops.experts import ExpertLinear
+from forerun.graph.ops.linear import Linear
 from forerun.graph.sharding import shard
 from forerun.graph.weights import Weight
 from forerun.machine import format_bytes
 from forerun.models import Family, family_of, rope
 from forerun.quantization.choice import choose_format
-from forerun.quantization.formats import FLOAT_FORMATS, FORMATS, matrix_bytes
+from forerun.quantization.formats import FLOAT_FORMATS, FORMATS
 from forerun.settings import ModelConfig
 
 
@@ -92,11 +95,28 @@ class Model:
     @property
     def format_name(self) -> str:
         """Returns the format of most matrices."""
-        return Counter(format.name for format in self.layout.formats.values()).most_common(1)[0][0]
+        names = (each.name for weight, each in self.layout.formats.items() if not weight.is_router)
+        return Counter(names).most_common(1)[0][0]
 
     @property
     def is_quantized(self) -> bool:
         return any(format.name not in FLOAT_FORMATS for format in self.layout.formats.values())
+
+    @property
+    def expert_bytes(self) -> int:
+        return sum(self.layout.bytes_of(weight) for weight in self.layout.formats if weight.experts)
+
+    def bytes_read(self, rows: float) -> float:
+        """Returns the bytes of matrices that a step reads, if its rows choose experts at random."""
+        return sum(
+            self.layout.bytes_of(op.weight)
+            * (op.expected_share(rows) if isinstance(op, ExpertLinear) else 1)
+            for op in self._products
+        )
+
+    @cached_property
+    def _products(self) -> list[Linear | ExpertLinear]:
+        return [op for op in self.graph.ops if isinstance(op, Linear | ExpertLinear)]
 
     def eos_tokens(self, of_tokenizer: int | None) -> list[int]:
         generation = self.checkpoint.generation_config
@@ -113,7 +133,7 @@ class Model:
         label = f"{Path(self.name).resolve().name}-{self.format_name}"
         return WeightFile(label, self.checkpoint, self.layout)
 
-    def packed_weights(self, threads: int) -> NDArray[np.uint8]:
+    def packed_weights(self, threads: int, is_paged: bool = False) -> NDArray[np.uint8]:
         formats = self.layout.formats
         if foreign := [weight for weight in formats if self.stored[weight] not in FORMATS]:
             logging.getLogger("forerun").warning(
@@ -121,10 +141,12 @@ class Model:
                 ", ".join(sorted({self.stored[weight] for weight in foreign})),
                 len(foreign),
                 formats[foreign[0]].name,
-                format_bytes(sum(matrix_bytes(formats[each], *each.shape) for each in foreign)),
+                format_bytes(sum(map(self.layout.bytes_of, foreign))),
                 format_bytes(self.layout.size),
             )
-        return random_weights(self.layout) if self.is_dummy else self.weight_file().map(threads)
+        if self.is_dummy:
+            return random_weights(self.layout)
+        return self.weight_file().map(threads, huge_pages=not is_paged)
 
 
 def _layout(
@@ -133,8 +155,10 @@ def _layout(
     """Chooses a format for each matrix. Vectors stay float32."""
     head = graph.head
     formats = {
-        weight: choose_format(stored[weight], dtype, quantization, weight.shape[1], weight == head)
-        for weight in graph.weights
-        if len(weight.shape) == 2
+        w: choose_format(
+            stored[w], dtype, None if w.is_router else quantization, w.shape[1], w == head
+        )
+        for w in graph.weights
+        if len(w.shape) == 2
     }
     return PackedLayout.of(graph.weights, formats)

@@ -17,11 +17,19 @@ USUAL_CACHE_BYTES = 4 << 30
 SHARE_OF_FREE_MEMORY = 0.8
 # By default a windowed group has room for this share of a context, for concurrent requests.
 WINDOWED_SHARE = 1 / 16
+# Experts that do not fit get this share of what the other weights leave. The cache has the rest.
+EXPERTS_SHARE = 7 / 8
 
 
 class CacheSize(NamedTuple):
     num_pages: tuple[int, ...]  # for each cache group
     max_model_len: int
+
+
+def experts_on_disk(weight_bytes: int, expert_bytes: int, memory: int) -> int:
+    """Returns the bytes of experts that memory has no room for. All other weights must fit."""
+    room = max(0, memory - (weight_bytes - expert_bytes))
+    return max(0, expert_bytes - int(room * EXPERTS_SHARE))
 
 
 def most_held(group: CacheGroup, length: int, config: EngineConfig) -> int:

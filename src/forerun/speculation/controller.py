@@ -78,8 +78,8 @@ class DraftBudget:
 class Controller:
     """Decides how many tokens of each draft are worth running, from the measured step costs."""
 
-    def __init__(self, max_rows: int) -> None:
-        self.costs = StepCosts(max_rows)
+    def __init__(self, costs: StepCosts) -> None:
+        self.costs = costs
         # Averages of the tokens made a sequence, and of the time taken in plain steps.
         self._tokens = self._time = 1.0
         self._seconds: list[float] = []

@@ -1,6 +1,7 @@
 """Learns what a step of so many rows costs, from the steps that run anyway."""
 
 import math
+from collections.abc import Callable
 
 import numpy as np
 
@@ -22,13 +23,15 @@ class StepCosts:
     apart. Where it is in doubt it errs on the cheap side, so that such row counts get tried.
     """
 
-    def __init__(self, max_rows: int) -> None:
+    def __init__(self, max_rows: int, bytes_read: Callable[[float], float]) -> None:
+        """Starts from a guess, in which further rows read further experts, if there are any."""
         doublings = (
             np.arange(int(math.log2(max_rows) * KNOTS_PER_DOUBLING) + 2) / KNOTS_PER_DOUBLING
         )
         self._knots = np.arange(len(doublings))
         self._places = np.log2(np.arange(1, max_rows + 1)) * KNOTS_PER_DOUBLING
-        self._mean = np.log1p(GUESSED_ROW_COST * (2**doublings - 1))
+        reads = np.array([bytes_read(rows) for rows in 2**doublings])
+        self._mean = np.log(np.maximum(1 + GUESSED_ROW_COST * (2**doublings - 1), reads / reads[0]))
         walk = np.minimum.outer(doublings, doublings)
         self._covariance = 100 + SHAPE_DOUBT**2 * walk
         self._drift = LEVEL_DRIFT**2 + SHAPE_DRIFT**2 * walk

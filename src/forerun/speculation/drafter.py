@@ -1,10 +1,11 @@
 """Defines all that the engine sees of speculation: drafts before a step, and its outcome after."""
 
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 from forerun.speculation.controller import Controller
+from forerun.speculation.costs import StepCosts
 from forerun.speculation.protocol import Context, Draft, Proposer, Verdict
 from forerun.speculation.source import Source
 
@@ -26,10 +27,11 @@ class Drafter:
         adaptive: bool,
         vocabulary: int,
         max_rows: int,
+        bytes_read: Callable[[float], float],
     ) -> None:
         self.sources = [Source(proposer, longest, vocabulary) for proposer in proposers]
         self.longest, self._adaptive, self._max_rows = longest, adaptive, max_rows
-        self.controller = Controller(max_rows)
+        self.controller = Controller(StepCosts(max_rows, bytes_read))
         self.clock = time.perf_counter
         self._offers: list[tuple[Source, Context, Draft]] = []
         self._drafting_seconds: float | None = None  # None if the step was not priced

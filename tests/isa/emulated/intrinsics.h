@@ -56,6 +56,7 @@ struct Lanes {
 #define _mm512_fmadd_ps simde_mm512_fmadd_ps
 #define _mm512_dpbusd_epi32 simde_mm512_dpbusd_epi32
 #define _mm256_dpbusd_avx_epi32 simde_mm256_dpbusd_epi32
+#define _mm512_shuffle_epi8 simde_mm512_shuffle_epi8
 #define _mm512_movepi32_mask simde_mm512_movepi32_mask
 #define _mm512_cvtepi8_epi32 emulated::cvtepi8_epi32
 #define _mm512_cvtph_ps emulated::cvtph_ps

@@ -26,6 +26,7 @@ class PagedAttention:
     def __init__(self, arrays: Arrays, config: BackendConfig, op: Attention) -> None:
         self._arrays, self._page_size = arrays, config.page_size
         self.scale, self._window, self._group = op.scale, op.cache.window, op.group
+        self._sinks = op.sinks and arrays.put(config.weights[op.sinks].view(np.float32))
         slots = config.num_pages[op.group] * config.page_size
         # [slot, key or value, head, feature]
         self.cache = arrays.empty_cache((slots, 2, op.cache.heads, op.cache.head_dim))
@@ -58,8 +59,12 @@ class PagedAttention:
         xp = self._arrays.xp
         queries, keys, values = (cast(x, xp.float32) for x in (queries, keys, values))
         scores = xp.where(visible, queries @ keys[:, None].swapaxes(2, 3) * self.scale, -np.inf)
-        weights = xp.exp(scores - xp.amax(scores, axis=3, keepdims=True))
-        return weights @ values[:, None] / weights.sum(axis=3, keepdims=True)
+        peaks = xp.amax(scores, axis=3, keepdims=True)
+        weights = xp.exp(scores - peaks)
+        mass = weights.sum(axis=3, keepdims=True)
+        if self._sinks is not None:
+            mass = mass + xp.exp(self._sinks.reshape(len(keys), -1, 1, 1) - peaks)
+        return weights @ values[:, None] / mass
 
     def _view(self, span: Span) -> _View:
         end = span.start + len(span.tokens)

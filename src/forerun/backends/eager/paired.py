@@ -8,6 +8,7 @@ from forerun.graph.graph import Graph
 from forerun.graph.op import Kernel, Op, ReferenceContext, Tensor
 from forerun.graph.ops.attention import Attend, StoreKv
 from forerun.graph.ops.elementwise import Activate, Multiply, activate
+from forerun.graph.weights import Weight
 from forerun.layout import Activation
 
 GATED_NAMES = {Activation.SILU: "SiluAndMul", Activation.GELU_TANH: "GeluAndMul"}
@@ -44,6 +45,7 @@ class Attention(Op):
     cache: KvCache
     group: int  # of the cache, in the model's graph
     scale: float
+    sinks: Weight | None = None
 
     custom_op = "Attention"
 
@@ -56,7 +58,8 @@ def paired(graph: Graph) -> Graph:
             case Multiply(x=Activate() as gate) if gate.activation in GATED_NAMES:
                 return Gated(gate.x, op.y, gate.activation)
             case Attend(stored=StoreKv(keys=keys, values=values, cache=cache)):
-                return Attention(op.queries, keys, values, cache, graph.group_of(cache), op.scale)
+                group = graph.group_of(cache)
+                return Attention(op.queries, keys, values, cache, group, op.scale, op.sinks)
         return op
 
     return graph.rewritten(rule)
@@ -68,5 +71,7 @@ def unpaired(op: Op) -> Op:
         case Gated():
             return Multiply(Activate(op.gate, op.activation), op.up)
         case Attention():
-            return Attend(op.queries, StoreKv(op.keys, op.values, op.cache), op.scale)
+            return Attend(
+                op.queries, StoreKv(op.keys, op.values, op.cache), op.scale, sinks=op.sinks
+            )
     return op

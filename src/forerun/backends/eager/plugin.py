@@ -95,7 +95,7 @@ class PluginKernels:
                 return lambda _, gate, up: function(gate, up)
             case Add() | Multiply():
                 return lambda _, x, y: function(type(op).__name__.lower(), x, y)
-            case Attention():
+            case Attention(sinks=None):
                 return self._attention(function, op)
         return None
 

@@ -87,6 +87,9 @@ class Reference:
 
     def matrix(self, weight: Weight) -> _Matrix:
         if weight not in self._matrices:
-            format, data = self._config.formats[weight], self._config.weights[weight]
+            every = weight._replace(expert=None)
+            format, data = self._config.formats[every], self._config.weights[every]
+            if weight.expert is not None:
+                data = data.reshape(weight.experts, -1)[weight.expert]
             self._matrices[weight] = _Matrix(self.space, format, data, weight.shape)
         return self._matrices[weight]

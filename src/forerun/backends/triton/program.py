@@ -15,9 +15,11 @@ from forerun.backends.triton import records as r
 from forerun.backends.triton import rowwise, weights
 from forerun.backends.triton.records import Heads, Kind, RowOp, Table, Tile
 from forerun.graph.fusion import fuse, inline_packing, pack_activations, select_early
-from forerun.graph.graph import LOGITS
+from forerun.graph.graph import LOGITS, Graph
 from forerun.graph.lowering import lower
 from forerun.graph.op import UnsupportedOpError
+from forerun.graph.ops.attention import Attend
+from forerun.graph.ops.experts import Route
 from forerun.graph.plan import Plan
 from forerun.graph.planner import build_plan, cut
 from forerun.graph.weights import Range, Weight
@@ -69,11 +71,23 @@ def for_kernel(value: Any) -> Any:
     return value
 
 
+def lacking(graph: Graph) -> str:
+    """Returns the part of a model that the kernel cannot run, or "" if there is none."""
+    for op in graph.ops:
+        if isinstance(op, Route):
+            return "a mixture of experts"
+        if isinstance(op, Attend) and op.sinks:
+            return "attention with sinks"
+    return ""
+
+
 class Program:
     """Holds a graph lowered for the GPU, and makes the plan and tables for any number of rows."""
 
     def __init__(self, config: BackendConfig, is_amd: bool) -> None:
         self._config, self._is_amd = config, is_amd
+        if missing := lacking(config.graph):
+            raise UnsupportedOpError(f"the Triton kernel cannot run {missing}")
         packed = pack_activations(select_early(config.graph), config.formats)
         self.lowered = lower(inline_packing(fuse(packed, config.formats)))
         self.placement = place_caches(config)

@@ -3,7 +3,8 @@
 A matrix is panels of 32 channels, padded with zeros to whole tiles. A panel is [input][channel]
 values or codes. Of every 128 inputs of 4 bits, the first 64 are the low nibbles and the rest the
 high ones. A quantized panel goes on with [group][channel] scales, and then any minima. Codes of 5
-and 6 bits take a byte, and a scale's factors are multiplied out, so no value changes.
+and 6 bits and those from a codebook take a byte, and a scale's factors are multiplied out, so no
+value changes.
 """
 
 from collections.abc import Iterable
@@ -20,7 +21,7 @@ from forerun.backends.step import BackendConfig
 from forerun.backends.triton import records as r
 from forerun.backends.triton.records import Kind
 from forerun.graph.weights import Operand, Weight
-from forerun.layout import BLOCK_VALUES, PANEL_CHANNELS
+from forerun.layout import ABSENT, BLOCK_VALUES, PANEL_CHANNELS
 from forerun.quantization.formats import BlockFormat, Format, panel_bytes
 
 WIDEST_TILE, DEPTH = 64, int(r.DEPTH)
@@ -33,11 +34,9 @@ def kind_of(format: Format, columns: int) -> Kind:
     if not isinstance(format, BlockFormat):
         return Kind(int(getattr(r, format.name.upper())), columns)
     scheme = format.scheme
-    storage, group = (
-        int(r.NIBBLES if scheme.bits == 4 else r.BYTES),
-        BLOCK_VALUES >> scheme.has_halves,
-    )
-    return Kind(storage, columns, group, scheme.zero_point, scheme.has_factors)
+    storage = r.NIBBLES if scheme.bits == 4 and scheme.codebook == ABSENT else r.BYTES
+    group, is_wide = BLOCK_VALUES >> scheme.has_halves, scheme.has_factors or scheme.has_exponent
+    return Kind(int(storage), columns, group, scheme.zero_point, bool(is_wide))
 
 
 def _panel_size(kind: Kind) -> int:
@@ -100,8 +99,8 @@ def _repacked(format: Format, columns: int, panels: Any) -> Any:
         fields = [by_panel(format.unpack(panels, torch).to(getattr(torch, format.name)), depth)]
     else:
         blocks = format.blocks(panels, torch)
-        codes = by_panel(blocks.codes, depth)
-        if format.scheme.bits == 4:
+        codes = by_panel(blocks.plain_codes(torch), depth)
+        if kind.storage == int(r.NIBBLES):
             low, high = codes.reshape(len(panels), -1, 2, DEPTH // 2, PANEL_CHANNELS).unbind(2)
             codes = low | high << 4
         scales: Any = blocks.group_scales(torch)

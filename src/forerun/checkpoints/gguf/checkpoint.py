@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from forerun.checkpoints.gguf import naming
 from forerun.checkpoints.gguf.config import config_of, generation_config_of
 from forerun.checkpoints.gguf.header import Tensor, read_header
-from forerun.checkpoints.source import RowReader
+from forerun.checkpoints.source import RowReader, expert_count_fault
 from forerun.errors import ModelError
 from forerun.graph.weights import Weight
 from forerun.layout import MAX_HEAD_DIM
@@ -35,8 +35,8 @@ def _decoded(name: str, tensor: Tensor, data: NDArray[np.uint8]) -> Rows:
         ) from None
 
 
-def _vector(name: str, tensor: Tensor) -> NDArray[np.float32]:
-    return floats_of(_decoded(name, tensor, _stored_bytes(tensor))).reshape(-1)
+def _vector(name: str, tensor: Tensor, data: NDArray[np.uint8]) -> NDArray[np.float32]:
+    return floats_of(_decoded(name, tensor, data)).reshape(-1)
 
 
 class GgufCheckpoint:
@@ -60,17 +60,17 @@ class GgufCheckpoint:
         ]
 
     def stored_format(self, weight: Weight) -> str:
-        name = naming.tensor_name(self._architecture, weight.name)
-        tensor = self._tensor(name)
-        if tensor.shape != weight.stored_shape:
+        name, weight = self._place(weight)
+        tensor, shape = self._tensor(name), weight.stored_shape
+        if shape not in (tensor.shape, (1, *tensor.shape)):  # One row may be stored as a vector.
             raise ModelError(
                 f"{tensor.file}: the tensor {name} has the shape {list(tensor.shape)}, "
-                f"but the metadata implies {list(weight.stored_shape)}"
+                f"but the metadata implies {list(shape)}{expert_count_fault(weight, tensor.shape)}"
             )
         return tensor.type.name
 
     def check_unused(self, used: Collection[Weight]) -> None:
-        names = {naming.tensor_name(self._architecture, weight.name) for weight in used}
+        names = {self._place(weight)[0] for weight in used}
         for name, tensor in self._tensors.items():
             is_vision = re.match(r"(v|mm)\.", name)
             if name not in names and name not in naming.FREQUENCY_TENSORS and not is_vision:
@@ -78,14 +78,26 @@ class GgufCheckpoint:
 
     @contextmanager
     def reading(self, weight: Weight) -> Iterator[RowReader]:
-        name = naming.tensor_name(self._architecture, weight.name)
+        name, weight = self._place(weight)
         tensor, head_dim = self._tensor(name), self.config.size("head_dim")
-        order = naming.stored_rows(self._architecture, weight.name, tensor.shape[0], head_dim)
+        count = weight.stacked_rows or weight.shape[0]
+        order = naming.stored_rows(self._architecture, weight.name, count, head_dim)
         rows, data = order[weight.first_row :], _stored_bytes(tensor)
-        if len(tensor.shape) == 1:
-            yield lambda begin, end: _vector(name, tensor)[rows[begin:end]]
+        if weight.expert is not None:
+            data = data.reshape(weight.experts, -1, *data.shape[1:])[weight.expert]
+        if len(weight.shape) == 1:
+            yield lambda begin, end: _vector(name, tensor, data)[rows[begin:end]]
         else:
             yield lambda begin, end: _decoded(name, tensor, data[rows[begin:end]])
+
+    def _place(self, weight: Weight) -> tuple[str, Weight]:
+        """Returns the name of a weight's tensor, and the weight as a part of that."""
+        name = naming.tensor_name(self._architecture, weight.name)
+        fused = re.sub(r"ffn_(gate|up)_exps", "ffn_gate_up_exps", name)
+        if name in self._tensors or fused not in self._tensors:
+            return name, weight
+        rows = weight.shape[0]
+        return fused, weight._replace(first_row=rows * ("ffn_up" in name), stacked_rows=2 * rows)
 
     def _tensor(self, name: str) -> Tensor:
         if name not in self._tensors:
@@ -96,4 +108,4 @@ class GgufCheckpoint:
         tensor = self._tensors[name]
         if len(tensor.shape) != 1 or not 0 < tensor.shape[0] <= MAX_HEAD_DIM:
             raise ModelError(f"{tensor.file}: the tensor {name} has the shape {list(tensor.shape)}")
-        return [float(value) for value in _vector(name, tensor)]
+        return [float(value) for value in _vector(name, tensor, _stored_bytes(tensor))]

@@ -10,7 +10,6 @@ from forerun.checkpoints.gguf.origin import has_exact_tokenizer, is_ollama_gemma
 from forerun.settings import ModelConfig
 
 UNSUPPORTED = (
-    "expert_count",
     "attn_logit_softcapping",
     "final_logit_softcapping",
     "use_parallel_residual",
@@ -68,7 +67,7 @@ def config_of(
     head_dim = own.size("attention.key_length", width // heads)
     own.choice("attention.value_length", [head_dim], head_dim)
     layers, window = own.size("block_count"), own.size("attention.sliding_window", 0, least=0)
-    config = {
+    config: dict[str, Any] = {
         "model_type": architecture.model_types[-1 if window else 0],
         "vocab_size": vocabulary,
         "hidden_size": width,
@@ -80,6 +79,7 @@ def config_of(
         "rms_norm_eps": own.number("attention.layer_norm_rms_epsilon"),
         "tie_word_embeddings": "output.weight" not in tensors,
         "attention_bias": "blk.0.attn_q.bias" in tensors,
+        "qkv_bias": "blk.0.attn_q.bias" in tensors,
         "mlp_bias": "blk.0.ffn_down.bias" in tensors,
         "sliding_window": window or None,
         "use_sliding_window": bool(window),
@@ -97,7 +97,9 @@ def config_of(
         config["layer_types"] = ["sliding_attention" if s else "full_attention" for s in pattern]
     elif pattern is not None:
         config["sliding_window_pattern"] = own.size("attention.sliding_window_pattern")
-    if name == "granite":
+    if own.get("expert_count") or architecture.expert_sizes:
+        config |= _experts(own, architecture, tensors)
+    if name.startswith("granite"):
         own.choice("rope.scaling.finetuned", [True], True)  # Here, False means no RoPE at all.
         config["attention_multiplier"] = 1 / math.sqrt(head_dim)
     if name == "gemma3":
@@ -110,7 +112,25 @@ def config_of(
         config["query_pre_attn_scalar"] = width // heads if layers == GEMMA_27B_LAYERS else head_dim
         config["rope_local_base_freq"] = own.number("rope.freq_base_swa", 1e4)
     config |= {to: own.number(key) for key, to in architecture.numbers.items() if own.get(key)}
-    return ModelConfig(config, metadata.source)
+    if name == "gpt-oss":  # Its older files do not say that YaRN's ramp is not rounded.
+        config["rope_scaling"] = {"truncate": False, **(config["rope_scaling"] or {})}
+    return ModelConfig(config | dict(architecture.settings), metadata.source)
+
+
+def _experts(
+    own: ModelConfig, architecture: naming.Architecture, tensors: Collection[str]
+) -> dict[str, Any]:
+    """Returns the config's values for a mixture of experts."""
+    if not architecture.expert_type:
+        own.refuse(["expert_count"])
+    layers, sizes = range(own.size("block_count")), architecture.expert_sizes
+    return {
+        "model_type": architecture.expert_type,
+        **dict.fromkeys(("num_experts", "num_local_experts"), own.size("expert_count")),
+        "num_experts_per_tok": own.size("expert_used_count"),
+        "mlp_only_layers": [layer for layer in layers if f"blk.{layer}.ffn_up.weight" in tensors],
+        **{to: _size_of_all_layers(own, key) for key, to in sizes.items() if own.get(key)},
+    }
 
 
 def _rope_scaling(own: ModelConfig, divisors: Mapping[str, list[float]]) -> dict[str, Any] | None:
@@ -132,6 +152,8 @@ def _rope_scaling(own: ModelConfig, divisors: Mapping[str, list[float]]) -> dict
         return {"rope_type": "longrope", "attention_factor": amplitude, **lists, **trained}
     if kind == "yarn":
         extras = {key: rope.get(f"yarn_{key}", rope.get(key)) for key in ("beta_fast", "beta_slow")}
+        if rope.get("yarn_truncate") is not None:
+            extras["truncate"] = rope.flag("yarn_truncate", True)
         extras["attention_factor"] = _yarn_amplitude(rope, factor)
         return {"rope_type": kind, "factor": factor, "attn_factor": amplitude, **extras, **trained}
     rope.choice("attn_factor", [1], 1)
@@ -157,7 +179,8 @@ def ending_tokens(metadata: ModelConfig) -> list[int]:
         items if isinstance(items := own.get(key), list) else [] for key in ("tokens", "token_type")
     )
     found = [own.get(key) for key in naming.ENDING_KEYS]
-    found += [token for token, text in enumerate(tokens) if text in naming.ENDING_TOKENS]
+    texts = naming.ending_texts(tokens)
+    found += [token for token, text in enumerate(tokens) if text in texts]
     if not has_exact_tokenizer(metadata):
         found += [own.get(key) for key in naming.INFILL_ENDING_KEYS]
         found += [token for token, text in enumerate(tokens) if text in naming.OTHER_ENDING_TOKENS]

@@ -1,8 +1,8 @@
 """Lists GGUF's names for architectures, settings and tensors, for reading and writing alike."""
 
 import re
-from collections.abc import Mapping
-from typing import NamedTuple
+from collections.abc import Collection, Mapping
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,6 +17,10 @@ class Architecture(NamedTuple):
     has_frequency_tensors: bool = False  # llama.cpp reads them only for these.
     numbers: Mapping[str, str] = {}  # further keys, and the config's for them
     layer_tensors: Mapping[str, str] = {}  # where they differ from LAYER_TENSORS
+    settings: Mapping[str, Any] = {}  # the config's values that llama.cpp takes for granted
+    window_period: int = 0  # One layer in so many has no window, unless the file has a pattern.
+    expert_type: str | None = None  # Hugging Face's model type, for a file that has experts
+    expert_sizes: Mapping[str, str] = {}  # further keys of such a file, and the config's for them
 
 
 GRANITE_NUMBERS = {
@@ -30,13 +34,39 @@ GEMMA_TENSORS = {
     "pre_feedforward_layernorm": "ffn_norm",
     "post_feedforward_layernorm": "post_ffw_norm",
 }
+EXPERT_WIDTH, SHARED_WIDTH = "expert_feed_forward_length", "expert_shared_feed_forward_length"
+QWEN_SIZES = {
+    EXPERT_WIDTH: "moe_intermediate_size",
+    SHARED_WIDTH: "shared_expert_intermediate_size",
+}
+_LLAMA = Architecture(("llama", "mistral"), interleaves=True, has_frequency_tensors=True)
+_GRANITE = _LLAMA._replace(model_types=("granite",), numbers=GRANITE_NUMBERS)
 ARCHITECTURES = {
-    "llama": Architecture(("llama", "mistral"), interleaves=True, has_frequency_tensors=True),
+    "llama": _LLAMA._replace(expert_type="mixtral"),
     "qwen2": Architecture(("qwen2",)),
     "qwen3": Architecture(("qwen3",)),
-    "granite": Architecture(("granite",), True, True, GRANITE_NUMBERS),
+    "granite": _GRANITE,
     "phi3": Architecture(("phi3",), has_frequency_tensors=True),
-    "gemma3": Architecture(("gemma3", "gemma3_text"), layer_tensors=GEMMA_TENSORS),
+    "gemma3": Architecture(("gemma3", "gemma3_text"), layer_tensors=GEMMA_TENSORS, window_period=6),
+    "granitemoe": _GRANITE._replace(
+        model_types=("granitemoe",),
+        expert_type="granitemoeshared",
+        expert_sizes={SHARED_WIDTH: "shared_intermediate_size"},
+    ),
+    "qwen2moe": Architecture(("qwen2_moe",), expert_type="qwen2_moe", expert_sizes=QWEN_SIZES),
+    "qwen3moe": Architecture(
+        ("qwen3_moe",),
+        settings={"norm_topk_prob": True},
+        expert_type="qwen3_moe",
+        expert_sizes=QWEN_SIZES,
+    ),
+    "gpt-oss": Architecture(
+        ("gpt_oss",),
+        layer_tensors={"post_attention_layernorm": "post_attention_norm"},
+        window_period=2,
+        expert_type="gpt_oss",
+        expert_sizes={EXPERT_WIDTH: "intermediate_size"},
+    ),
 }
 
 MODEL_TENSORS = {
@@ -58,6 +88,11 @@ LAYER_TENSORS = {
     "mlp.up_proj": "ffn_up",
     "mlp.gate_up_proj": "ffn_up",
     "mlp.down_proj": "ffn_down",
+    "self_attn.sinks": "attn_sinks",
+    "mlp.gate": "ffn_gate_inp",
+    "mlp.shared_expert_gate": "ffn_gate_inp_shexp",
+    **{f"mlp.experts.{part}_proj": f"ffn_{part}_exps" for part in ("gate", "up", "down")},
+    **{f"mlp.shared_expert.{part}_proj": f"ffn_{part}_shexp" for part in ("gate", "up", "down")},
 }
 # These tensors hold divisors of the rotary frequencies: one list, or longrope's two.
 FREQUENCIES = "rope_freqs.weight"
@@ -84,6 +119,8 @@ ENDING_TOKENS = frozenset(
         "<|end_of_text|>",
     }
 )
+# In a vocabulary that has these two, gpt-oss's, they end the output, and <|end|> only a message.
+HARMONY_ENDINGS = frozenset({"<|return|>", "<|call|>"})
 # It also stops where an infill's file ends, and at these rarer texts.
 INFILL_ENDING_KEYS = [f"fim_{role}_token_id" for role in ("pad", "rep", "sep")]
 OTHER_ENDING_TOKENS = frozenset(
@@ -110,6 +147,13 @@ INFILL_TOKENS = frozenset(
     for form in ("<|fim_{}|>", "<fim_{}>", "<fim-{}>")
     for part in ("prefix", "middle", "suffix")
 )
+
+
+def ending_texts(tokens: Collection[str]) -> frozenset[str]:
+    """Returns the texts of the tokens that end the output in this vocabulary, with no key."""
+    if all(text in tokens for text in HARMONY_ENDINGS):
+        return ENDING_TOKENS - {"<|end|>"} | HARMONY_ENDINGS
+    return ENDING_TOKENS
 
 
 def tensor_name(architecture: Architecture, name: str) -> str:

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 
 from forerun.graph.caches import KvCache
 from forerun.graph.op import Call, Narrow, Op, RowUse, shares
-from forerun.graph.weights import Range
+from forerun.graph.weights import Range, Weight
 from forerun.layout import Opcode
 
 
@@ -50,6 +50,7 @@ class Attend(Op):
     stored: StoreKv
     scale: float
     angles: Op | None = None  # Fusion has it rotate the queries as it reads them.
+    sinks: Weight | None = None  # for each head, one more score, which has no value
 
     row_use = RowUse.EVERY_TOKEN
 
@@ -67,6 +68,7 @@ class Attend(Op):
             input=self.queries,
             angles=self.angles,
             cache=self.cache,
+            weight=self.sinks,
             scalar=self.scale,
         )
 
@@ -81,7 +83,9 @@ class Attend(Op):
     def sharded(self, columns: Range, narrow: Narrow) -> Op:
         size, group_width = self.cache.head_dim, self.width // self.cache.heads
         keys = columns[0] // group_width * size, -(-columns[1] // group_width) * size
-        return self.with_inputs(lambda x: narrow(x, keys if x is self.stored else columns))
+        own = self.with_inputs(lambda x: narrow(x, keys if x is self.stored else columns))
+        heads = columns[0] // size, columns[1] // size
+        return replace(own, sinks=self.sinks and self.sinks.sliced(heads))
 
 
 def query_heads(heads: int, kv_heads: int, ranks: int) -> list[Range]:

@@ -77,6 +77,41 @@ class Scale(Elementwise):
 
 
 @dataclass(eq=False)
+class ClampedSwiglu(Elementwise):
+    """Computes gpt-oss's gate, whose two inputs are kept within a limit."""
+
+    gate: Op
+    up: Op
+    limit: float
+
+    def reference(self, on: ReferenceContext) -> Kernel:
+        def gated(_: object, gate: Tensor, up: Tensor) -> Tensor:
+            gate, up = gate.clip(max=self.limit), up.clip(-self.limit, self.limit)
+            return gate * activate(on.xp, gate * 1.702, Activation.SIGMOID) * (up + 1)
+
+        return gated
+
+    def lower(self) -> Call:
+        return Call(Opcode.CLAMPED_SWIGLU, input=self.gate, second=self.up, scalar=self.limit)
+
+
+@dataclass(eq=False)
+class ScaleRows(Op):
+    """Multiplies each row of `x` by that row's one value in `factors`."""
+
+    x: Op
+    factors: Op
+
+    row_use = RowUse.OWN
+
+    def reference(self, on: ReferenceContext) -> Kernel:
+        return lambda _, x, factors: x * factors
+
+    def lower(self) -> Call:
+        return Call(Opcode.SCALE_ROWS, input=self.x, second=self.factors)
+
+
+@dataclass(eq=False)
 class Pad(Op):
     """Places `x` in `size` columns of zeros, from column `before` on."""
 

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from forerun.graph.op import Call, Kernel, Narrow, Op, ReferenceContext, RowUse, with_bias
+from forerun.graph.ops.experts import first_expert, padded
 from forerun.graph.weights import Range, Weight
 from forerun.layout import Activation, Encoding, Opcode
 
@@ -35,8 +36,7 @@ class PackActivations(Op):
     """Puts `x`, normed if there is a weight for that, in the form that a FusedLinear reads."""
 
     x: Op
-    encoding: Encoding
-    zero_point: int
+    packing: tuple[Encoding, int]  # an encoding, and the zero point of the weights that it meets
     norm_weight: Weight | None = None
     epsilon: float = 0.0
 
@@ -59,15 +59,20 @@ class FusedLinear(Op):
     residual: Op | None = None
     norm_weight: Weight | None = None  # It norms `x` itself, where that is not packed.
     epsilon: float = 0.0
+    routes: Op | None = None  # With these, it stands for an ExpertLinear.
+    packing: tuple[Encoding, int] = Encoding.ROWS, 0  # of its result, for the next product
 
     row_use = RowUse.OWN
 
     def result_width(self) -> int:
-        return self.weight.shape[0]
+        channels = self.weight.shape[0]
+        return self.routes.width // 2 * padded(channels) if self.routes else channels
 
     def lower(self) -> Call:
         return Call(
-            Opcode.LINEAR,
+            Opcode.EXPERTS if self.routes else Opcode.LINEAR,
+            routes=self.routes,
+            size=first_expert(self.weight),
             input=self.x,
             second=self.residual,
             weight=self.weight,

@@ -1,0 +1,61 @@
+"""Finds where a weight lies among the tensors of a Hugging Face checkpoint.
+
+A graph names the gate, up and down matrices of all of a layer's experts. A checkpoint has a tensor
+for each expert, or one for all of them, in which gate and up are fused.
+"""
+
+import re
+from collections.abc import Collection
+from typing import Any, NamedTuple
+
+from forerun.graph.weights import Weight
+
+PROJECTION = re.compile(r"(.*\.(?:experts|shared_expert))\.(gate|up|down)_proj\.(weight|bias)")
+BLOCKS, SCALES = "_blocks", "_scales"  # These end the names of an MXFP4 matrix's two tensors.
+
+
+class Place(NamedTuple):
+    """A Place is the rows of one tensor that hold a matrix or a vector."""
+
+    name: str
+    shape: tuple[int, ...]  # that the whole tensor must have
+    first_row: int = 0
+    step: int = 1
+    expert: tuple[int, ...] = ()  # its index, if the tensor has all experts
+    is_transposed: bool = False
+
+    def rows(self, tensor: Any, begin: int, end: int) -> Any:
+        """Returns a view of some of those rows, in anything that can be sliced as arrays are."""
+        first = self.first_row + begin * self.step
+        span = slice(first, first + (end - begin - 1) * self.step + 1)
+        if self.is_transposed:
+            return tensor[*self.expert, :, span].T[:: self.step]
+        return tensor[*self.expert, span][:: self.step]
+
+
+def place_of(weight: Weight, names: Collection[str], model_type: str) -> Place:
+    """Returns the place of a weight, or of one expert's part of it, given the tensors' names."""
+    found = PROJECTION.fullmatch(weight.name)
+    if not found or weight.name in names:
+        expert = () if weight.expert is None else (weight.expert,)
+        return Place(weight.name, weight.stored_shape, weight.first_row, expert=expert)
+    module, part, kind = found.groups()
+    rows, *columns = weight.shape
+    fused_name, fused_rows = (f"{module}.gate_up_proj", 2 * rows)
+    if part == "down":
+        fused_name, fused_rows = f"{module}.down_proj", rows
+    if weight.expert is None:
+        if f"{fused_name}.{kind}" not in names:
+            return Place(weight.name, weight.shape)
+        return Place(f"{fused_name}.{kind}", (fused_rows, *columns), rows * (part == "up"))
+
+    name = fused_name if columns else f"{fused_name}_bias"
+    shape, expert = (weight.experts, fused_rows, *columns), (weight.expert,)
+    if model_type == "gpt_oss":  # Gate and up take turns, and floats are stored by input.
+        place = Place(name, shape, int(part == "up"), fused_rows // rows, expert)
+        if name + BLOCKS in names:
+            return place._replace(name=name + BLOCKS, shape=(*shape[:2], -(-shape[2] // 32), 16))
+        return place._replace(shape=(shape[0], *shape[:0:-1]), is_transposed=bool(columns))
+    if name in names:
+        return Place(name, shape, rows * (part == "up"), expert=expert)
+    return Place(f"{module}.{weight.expert}.{part}_proj.{kind}", weight.shape)

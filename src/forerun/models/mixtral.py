@@ -1,0 +1,24 @@
+"""Builds Mixtral, which is Mistral with a mixture of experts in place of each MLP."""
+
+from collections.abc import Collection
+
+from forerun.graph.graph import Graph
+from forerun.models.blocks import Decoder, layer_windows
+from forerun.models.experts import Experts
+from forerun.models.rope import rotary_angles
+from forerun.settings import ModelConfig
+
+DEFAULTS = {
+    "max_position_embeddings": 131072,
+    "num_key_value_heads": 8,
+    "num_experts_per_tok": 2,
+    "rms_norm_eps": 1e-5,
+    "rope_theta": 1e6,
+}
+
+
+def build(config: ModelConfig, tensors: Collection[str]) -> Graph:
+    model, experts = Decoder.read(config, tensors), Experts.read(config, 8, "intermediate_size")
+    angles = rotary_angles(config, model.head_dim)
+    windows = layer_windows(config, [True] * model.num_layers)
+    return model.head(model.layers(model.embed(), angles, windows, mlp=experts))

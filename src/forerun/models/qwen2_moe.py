@@ -1,0 +1,29 @@
+"""Builds Qwen1.5-MoE and Qwen2-MoE, whose experts have a gated shared one beside them."""
+
+from collections.abc import Collection
+from dataclasses import replace
+
+from forerun.graph.graph import Graph
+from forerun.models import qwen2, qwen3_moe
+from forerun.models.blocks import Decoder, layer_windows
+from forerun.models.rope import rotary_angles
+from forerun.settings import ModelConfig
+
+DEFAULTS = qwen2.DEFAULTS | {
+    "num_key_value_heads": 16,
+    "num_experts_per_tok": 4,
+    "moe_intermediate_size": 1408,
+    "shared_expert_intermediate_size": 5632,
+}
+
+
+def build(config: ModelConfig, tensors: Collection[str]) -> Graph:
+    model = replace(Decoder.read(config, tensors), qkv_bias=config.flag("qkv_bias", True))
+    shared_width = config.size("shared_expert_intermediate_size")
+    experts = replace(
+        qwen3_moe.experts_of(config, 60), shared_width=shared_width, gates_shared=True
+    )
+    end = config.size("max_window_layers", least=0) * config.flag("use_sliding_window", False)
+    windows = layer_windows(config, [n % 2 == 0 and n < end for n in range(model.num_layers)])
+    angles = rotary_angles(config, model.head_dim)
+    return model.head(model.layers(model.embed(), angles, windows, mlp=experts))

@@ -1,0 +1,38 @@
+"""Builds Qwen3 with a mixture of experts in place of the MLP of some or all layers."""
+
+from collections.abc import Collection
+from dataclasses import replace
+
+from forerun.graph.graph import Graph
+from forerun.models import llama
+from forerun.models.blocks import layer_windows
+from forerun.models.experts import Experts
+from forerun.models.rope import rotary_angles
+from forerun.settings import ModelConfig
+
+DEFAULTS = {
+    "max_position_embeddings": 32768,
+    "num_key_value_heads": 4,
+    "num_experts_per_tok": 8,
+    "moe_intermediate_size": 768,
+    "sliding_window": 4096,
+}
+
+
+def experts_of(config: ModelConfig, default_count: int) -> Experts:
+    step, listed = config.size("decoder_sparse_step", 1), config.get("mlp_only_layers", [])
+    if not isinstance(listed, list) or not all(isinstance(layer, int) for layer in listed):
+        raise config.error(f"mlp_only_layers must be a list of layers, got {listed!r:.80}")
+    layers = range(config.size("num_hidden_layers", most=4096))
+    return replace(
+        Experts.read(config, default_count, "moe_intermediate_size"),
+        normalizes=config.flag("norm_topk_prob", False),
+        dense_layers=frozenset([*listed, *(layer for layer in layers if (layer + 1) % step)]),
+    )
+
+
+def build(config: ModelConfig, tensors: Collection[str]) -> Graph:
+    model = replace(llama.decoder(config, tensors), norms_heads=True)
+    angles = rotary_angles(config, model.head_dim)
+    windows = layer_windows(config, [config.flag("use_sliding_window", False)] * model.num_layers)
+    return model.head(model.layers(model.embed(), angles, windows, mlp=experts_of(config, 128)))
