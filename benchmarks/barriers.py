@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from forerun import LLM
 from forerun.backends.cpu import CpuBackend
-from forerun.backends.step import Span, Step
+from forerun.backends.step import Span, StateUse, Step
 from forerun.graph.plan import Plan
 from forerun.graph.verifier import verify
 from forerun.llm import engine_of
@@ -36,7 +36,8 @@ def main(model: str, quantization: str = "none", threads: str = "0") -> None:
     assert isinstance(backend, CpuBackend)
     groups = len(backend.config.num_pages)
     for rows, steps in STEPS_BY_ROWS.items():
-        step = Step((Span(tuple(range(rows)), 0, [list(range(16))] * groups, 1),))
+        pages, state = [list(range(16))] * groups, StateUse(0, 0, 0, rows)
+        step = Step((Span(tuple(range(rows)), 0, pages, 1, state=state),))
         plans = [backend.plan(rows), with_barriers(backend.plan(rows))]
         verify(plans[1])
         ratios = []

@@ -6,7 +6,7 @@ import sys
 import time
 
 from forerun import LLM
-from forerun.backends.step import Span, Step
+from forerun.backends.step import Span, StateUse, Step
 from forerun.llm import engine_of
 
 ROWS = [1, 2, 3, 4, 5, 6, 8, 12, 16, 24, 32, 48, 64, 128, 256]
@@ -17,12 +17,17 @@ def main(model: str, quantization: str | None = None) -> None:
     runner = engine_of(LLM(model, quantization=quantization)).runner
     backend = runner.backend
     pages = [list(range((CONTEXT + ROWS[-1]) // 16 + 1))] * len(runner.pools)
-    backend.run(Step((Span(tuple(range(CONTEXT)), 0, pages, 0),)))
+
+    def step(start: int, rows: int, outputs: int) -> Step:
+        state = StateUse(0, 0, start, start + rows)
+        return Step((Span(tuple(range(rows)), start, pages, outputs, state=state),))
+
+    backend.run(step(0, CONTEXT, 0))
 
     def milliseconds(rows: int) -> float:
         backend.prepare(rows)
         began = time.perf_counter()
-        backend.run(Step((Span(tuple(range(rows)), CONTEXT, pages, rows),)))
+        backend.run(step(CONTEXT, rows, rows))
         return 1e3 * (time.perf_counter() - began)
 
     rounds = [[milliseconds(rows) for rows in ROWS] for _ in range(ROUNDS)]

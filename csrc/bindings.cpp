@@ -26,6 +26,7 @@ namespace {
 
 template <class Item>
 using Array = nb::ndarray<Item, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
+using Slots = nb::ndarray<float, nb::ndim<2>, nb::c_contig, nb::device::cpu>;
 using WeightEntry = std::tuple<Array<const uint8_t>, std::optional<std::string>, int64_t, int64_t>;
 using RanksEntry = std::tuple<uintptr_t, uintptr_t, uintptr_t, int64_t>;
 
@@ -57,6 +58,7 @@ struct Isa {
 struct BoundProgram {
   std::vector<WeightEntry> weights;
   Array<uint16_t> cache;
+  std::optional<Slots> states;
   Program program;
 };
 
@@ -64,7 +66,8 @@ void bind_program(BoundProgram* self, const Isa& isa, int64_t rows, int64_t scra
                   nb::bytes buffers, nb::bytes instructions, nb::bytes tasks,
                   std::vector<int64_t> waits, std::vector<int64_t> event_sizes,
                   std::vector<WeightEntry> weights, Array<uint16_t> cache, nb::bytes caches,
-                  int64_t page_size, std::optional<RanksEntry> ranks, bool pages_experts) {
+                  int64_t page_size, std::optional<RanksEntry> ranks, bool pages_experts,
+                  std::optional<Slots> states) {
   Plan plan;
   if (ranks) {
     const auto [gather, byte_type, communicator, count] = *ranks;
@@ -72,6 +75,7 @@ void bind_program(BoundProgram* self, const Isa& isa, int64_t rows, int64_t scra
                   count};
   }
   plan.pages_experts = pages_experts;
+  if (states) plan.states = {states->data(), int64_t(states->shape(0)), int64_t(states->shape(1))};
   plan.rows = rows;
   plan.scratch_bytes = scratch_bytes;
   plan.buffers = records_of<Buffer>(buffers);
@@ -85,7 +89,15 @@ void bind_program(BoundProgram* self, const Isa& isa, int64_t rows, int64_t scra
     plan.weight_bytes.push_back(int64_t(data.size()));
   }
   bind_caches(plan, records_of<Cache>(caches), page_size, cache.data(), int64_t(cache.size()));
-  new (self) BoundProgram{std::move(weights), cache, Program(isa.kernels, std::move(plan))};
+  new (self) BoundProgram{std::move(weights), cache, states, Program(isa.kernels, std::move(plan))};
+}
+
+void read_state(nb::handle given, Span& span) {
+  std::tuple<int64_t, int64_t, int64_t, int64_t, std::vector<std::pair<int64_t, int64_t>>> fields;
+  require(nb::try_cast(given, fields), "a span's state must be a StateUse of integers");
+  const auto& [source, target, from, to, snapshots] = fields;
+  span.state = {source, target, from, to};
+  for (const auto& [position, slot] : snapshots) span.snapshots.push_back({position, slot});
 }
 
 std::vector<int32_t> run_program(BoundProgram& self, Pool& pool, const nb::tuple& step_spans,
@@ -101,6 +113,7 @@ std::vector<int32_t> run_program(BoundProgram& self, Pool& pool, const nb::tuple
                 nb::try_cast(fields[3], span.num_outputs) &&
                 nb::try_cast(fields[4], span.uses_long_rope),
             "a span must be (tokens, start, page_tables, num_outputs) of integers, and a flag");
+    if (nb::len(fields) > 6 && !fields[6].is_none()) read_state(fields[6], span);
   }
   const nb::gil_scoped_release release;
   return self.program.run(pool, spans, scratch.data(), int64_t(scratch.size()),
@@ -174,7 +187,7 @@ NB_MODULE(_core, module) {
       .def("__init__", bind_program, "isa"_a, "rows"_a, "scratch_bytes"_a, "buffers"_a,
            "instructions"_a, "tasks"_a, "waits"_a, "event_sizes"_a, "weights"_a,
            "cache"_a.noconvert(), "caches"_a, "page_size"_a, "ranks"_a.none() = nb::none(),
-           "pages_experts"_a = false)
+           "pages_experts"_a = false, "states"_a.noconvert().none() = nb::none())
       .def("run", run_program, "pool"_a, "spans"_a, "scratch"_a.noconvert(),
            "timings"_a.noconvert().none() = nb::none());
 }

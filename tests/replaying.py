@@ -48,7 +48,16 @@ def recording(llm, tokens, cuts, plan=None):
     num_pages, groups = 20, len(backend.config.num_pages)
     placement = place_caches(dataclasses.replace(backend.config, num_pages=(num_pages,) * groups))
     sizes = plan.rows, plan.scratch_bytes, plan.outputs["logits"], len(plan.operands)
-    fields = [numbers(*sizes, len(cuts) - 1, groups, num_pages, placement.size)]
+    fields = [
+        numbers(
+            *sizes,
+            len(cuts) - 1,
+            groups,
+            num_pages,
+            placement.size,
+            backend.config.graph.state_floats,
+        )
+    ]
     fields += map(
         pack_records, ([*placement.records.values()], plan.buffers, plan.instructions, plan.tasks)
     )

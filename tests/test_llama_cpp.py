@@ -50,8 +50,8 @@ def test_it_runs_our_files(tmp_path, family, quantization):
     assert np.sqrt(np.mean((ours - theirs) ** 2)) < 0.06 * ours.std()
 
 
-@pytest.mark.parametrize("family", tiny.EXPERT_FAMILIES)
-def test_it_runs_our_files_of_experts(tmp_path, family):
+@pytest.mark.parametrize("family", tiny.EXPERT_FAMILIES | tiny.HYBRID_FAMILIES)
+def test_it_runs_our_files_of_experts_and_hybrids(tmp_path, family):
     settings = tiny.in_round_sizes(family) | {"mlp_only_layers": []}
     if family == "mixtral":
         settings["sliding_window"] = None

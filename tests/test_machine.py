@@ -91,7 +91,7 @@ def test_the_cache_is_sized_from_memory(caplog):
         )
 
     assert size(10**9).max_model_len == 4096 and not caplog.text
-    assert size(3_048_000) == ((100,), 1600)
+    assert size(3_048_000) == ((100,), 1600, 0)
     assert "lowered from 4096 to 1600" in caplog.text
     with pytest.raises(ValueError, match=r"weights take 1\.00 MB, but only 900\.0 kB"):
         size(9 * 10**5)

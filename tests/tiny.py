@@ -15,7 +15,7 @@ import torch
 import transformers
 
 from forerun import SamplingParams
-from forerun.backends.step import Span, Step
+from forerun.backends.step import Span, StateUse, Step
 from forerun.llm import engine_of
 from forerun.training.module import LstmSpeculator
 
@@ -116,7 +116,77 @@ EXPERT_FAMILIES = {
         **EXPERTS,
     },
 }
-ALL_FAMILIES = FAMILIES | EXPERT_FAMILIES
+QWEN3_5 = {
+    "kind": "qwen3_5_text",
+    "num_hidden_layers": 3,
+    "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+    "head_dim": 24,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 6,
+    "linear_key_head_dim": 22,
+    "linear_value_head_dim": 38,
+}
+GEMMA4 = {
+    "kind": "gemma4_text",
+    "num_hidden_layers": 4,
+    "layer_types": ["sliding_attention", "full_attention"] * 2,
+    "sliding_window": 19,
+    "global_head_dim": 40,
+    "hidden_size_per_layer_input": 0,
+    "final_logit_softcapping": 3.0,
+}
+LFM2 = {"kind": "lfm2", "num_hidden_layers": 3, "layer_types": ["conv", "full_attention", "conv"]}
+GRANITE4 = FAMILIES["granite"] | {
+    "kind": "granitemoehybrid",
+    "num_hidden_layers": 3,
+    "layer_types": ["mamba", "attention", "mamba"],
+    "head_dim": 12,
+    "mamba_n_heads": 8,
+    "mamba_d_state": 22,
+    "shared_intermediate_size": 53,
+}
+NEMOTRON = {
+    "kind": "nemotron_h",
+    "num_hidden_layers": 4,
+    "hybrid_override_pattern": "M*-M",
+    "mamba_num_heads": 6,
+    "mamba_head_dim": 38,
+    "n_groups": 2,
+    "ssm_state_size": 22,
+}
+HYBRID_FAMILIES = {
+    "qwen3_5": QWEN3_5,
+    "qwen3_5_moe": QWEN3_5
+    | QWEN_EXPERTS
+    | {"kind": "qwen3_5_moe_text", "shared_expert_intermediate_size": 53},
+    "gemma4 small": GEMMA4
+    | {
+        "hidden_size_per_layer_input": 14,
+        "vocab_size_per_layer_input": SIZES["vocab_size"],
+        "num_kv_shared_layers": 2,
+        "use_double_wide_mlp": True,
+    },
+    "gemma4 dense": GEMMA4 | {"attention_k_eq_v": True, "num_global_key_value_heads": 1},
+    "gemma4 moe": GEMMA4
+    | {"enable_moe_block": True, "num_experts": 7, "top_k_experts": 3, "moe_intermediate_size": 45},
+    "lfm2": LFM2 | {"block_multiple_of": 16},
+    "lfm2_moe": LFM2 | QWEN_EXPERTS | {"kind": "lfm2_moe", "num_dense_layers": 1},
+    "granite4": GRANITE4 | EXPERTS,
+    "granite4 dense": GRANITE4
+    | {"num_local_experts": 0, "num_experts_per_tok": 0, "position_embedding_type": "rope"},
+    "nemotron_h": NEMOTRON,
+    "nemotron_h moe": NEMOTRON
+    | {
+        "hybrid_override_pattern": "ME*E",
+        "n_routed_experts": 7,
+        "num_experts_per_tok": 3,
+        "moe_intermediate_size": 45,
+        "moe_shared_expert_intermediate_size": 53,
+        "moe_latent_size": 40,
+        "routed_scaling_factor": 2.5,
+    },
+}
+ALL_FAMILIES = FAMILIES | EXPERT_FAMILIES | HYBRID_FAMILIES
 # Whole blocks of every quantized format.
 ROUND_SIZES = {
     "hidden_size": 256,
@@ -138,6 +208,12 @@ CORPUS = [
 def in_round_sizes(name):
     """A family's settings, with whole blocks in each matrix."""
     widths = {key: 64 for key in ALL_FAMILIES[name] if key.endswith("intermediate_size")}
+    sizes = ("head_dim", "d_state", "state_size", "latent_size", "per_layer_input")
+    widths |= {
+        key: 32 for key, value in ALL_FAMILIES[name].items() if key.endswith(sizes) and value
+    }
+    widths |= {"global_head_dim": 64} if "gemma4" in name else {}
+    widths.pop("vocab_size_per_layer_input", None)
     return ALL_FAMILIES[name] | ROUND_SIZES | widths
 
 
@@ -168,20 +244,32 @@ def byte_tokenizer(size=SIZES["vocab_size"], corpus=CORPUS, cuts=True):
     return tokenizer
 
 
+def is_centered(model, name):
+    """Says whether a norm's weight is stored with 1 taken off."""
+    return type(model).__name__.startswith(("Gemma3", "Qwen3_5")) and "linear_attn" not in name
+
+
 def randomize(model, seed):
     """Norms and biases too, which transformers leaves at values that would hide a fault."""
     generator = torch.Generator().manual_seed(seed)
     with torch.no_grad():
-        for name, parameter in model.named_parameters():
+        buffers = [each for each in model.named_buffers() if each[0].endswith(("bias", "scalar"))]
+        for name, parameter in [*model.named_parameters(), *buffers]:
             noise = torch.randn(parameter.shape, generator=generator)
-            if "gate_up_proj_bias" in name:  # Some values then meet gpt-oss's limit.
+            if name.endswith("A_log"):  # Some heads then remember for long.
+                parameter.copy_(noise * 2 - 2)
+            elif name.endswith(("scalar", "scale")):
+                parameter.copy_(noise * 0.2 + 1)
+            elif name.endswith(("q_norm.weight", "k_norm.weight")) and "Gemma4" in str(type(model)):
+                parameter.copy_(noise * 0.1 + 0.45)  # Nothing else scales its attention.
+            elif "gate_up_proj_bias" in name:  # Some values then meet gpt-oss's limit.
                 parameter.copy_(noise * 3)
             elif parameter.ndim > 2:
                 parameter.copy_(noise / (parameter[0].numel() ** 0.25))
             elif parameter.ndim > 1:
                 parameter.copy_(noise * 1.5 / parameter.shape[1] ** 0.5)
             else:
-                parameter.copy_(noise * 0.2 + ("norm" in name and "Gemma" not in str(type(model))))
+                parameter.copy_(noise * 0.2 + ("norm" in name and not is_centered(model, name)))
     return model
 
 
@@ -247,6 +335,11 @@ def runner_of(llm):
     return engine_of(llm).runner
 
 
+def state_use(start, tokens, slot=0):
+    """It goes on in the same slot, with no draft and no snapshot."""
+    return StateUse(slot if start else -1, slot, start, start + len(tokens))
+
+
 def logits_of(llm, tokens, chunk=256, pages=None, is_long=None):
     """Straight from the backend, past the scheduler: [tokens, vocabulary].
 
@@ -259,7 +352,9 @@ def logits_of(llm, tokens, chunk=256, pages=None, is_long=None):
     rows = []
     for start in range(0, len(tokens), chunk):
         part = tuple(tokens[start : start + chunk])
-        step = Step((Span(part, start, pages, len(part), is_long),), ["logits"])
+        step = Step(
+            (Span(part, start, pages, len(part), is_long, 0, state_use(start, part)),), ["logits"]
+        )
         rows.append(runner.backend.run(step).logits.copy())
     return np.concatenate(rows)
 

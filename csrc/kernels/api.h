@@ -104,6 +104,28 @@ struct Row {
   bool uses_long_rope;
 };
 
+// A Snapshot asks for a copy of the state after the tokens before `position`.
+struct Snapshot {
+  int64_t position, slot;
+};
+
+// Says how a span takes its sequence's recurrent state further. backends/step.py has the rules.
+struct StateUse {
+  int64_t source, target;  // slots
+  int64_t source_position, target_position;
+};
+
+struct StateSpan : StateUse {
+  int64_t first_row, start, end;  // The last two are positions.
+  const Snapshot *snapshots, *snapshots_end;
+};
+
+// Holds the slots of recurrent state. One slot has the states of all layers.
+struct States {
+  float* data = nullptr;
+  int64_t slots = 0, slot_floats = 0;
+};
+
 // A Frame holds all that a task can see.
 struct Frame {
   const Buffer* buffers;
@@ -115,6 +137,8 @@ struct Frame {
   int32_t* argmax_ids;      // one for each selected row
   int num_rows, num_selected;
   bool pages_experts;  // They may be on disk, since they do not all fit in memory.
+  States states;
+  const StateSpan *spans, *spans_end;
 
   float* row_of(int64_t buffer, int64_t row) const {
     return reinterpret_cast<float*>(scratch + buffers[buffer].offset +
@@ -141,6 +165,7 @@ struct Operands {
   void has_width(const Buffer& buffer, int64_t width) const;
   void activation(int64_t activation) const;
   void angles(int64_t index, int64_t head_dim) const;
+  void state(int64_t offset, int64_t floats) const;
 };
 
 // Holds one opcode's functions. ops/op.h describes them.

@@ -44,19 +44,33 @@ FORERUN_INLINE F32 normal_cdf(F32 x) {
 
 FORERUN_INLINE F32 activate(int64_t activation, F32 x) {
   if (activation == Activation::kGelu) return x * normal_cdf(x);
+  if (activation == Activation::kReluSquared) return x < 0.0f ? F32{} : x * x;
+  if (activation == Activation::kTanh) return 1.0f - 2.0f / (exp(x + x) + 1.0f);
   // The rest are sigmoids, since (1 + tanh(u)) / 2 = sigmoid(2u).
   const bool is_tanh = activation == Activation::kGeluTanh;
   const F32 gate = is_tanh ? x * fma(x * x, splat(0.0713548163f), splat(1.59576912f)) : x;
   return (activation == Activation::kSigmoid ? splat(1) : x) / (1.0f + exp(-gate));
 }
 
-// Returns 1 / sqrt(mean(values^2) + epsilon).
-inline float inverse_rms(const float* values, int size, float epsilon) {
-  const float squares = ordered_sum(0, size, [&](int index) {
+// Returns log(1 + e^x), by the series of log(1 + e) = 2 atanh(e / (2 + e)).
+FORERUN_INLINE F32 softplus(F32 x) {
+  const F32 power = exp((F32)((U32)x | 0x80000000)), z = power / (2.0f + power);
+  F32 series = {};
+  FORERUN_UNROLL
+  for (int n = 15; n > 0; n -= 2) series = fma(series, z * z, splat(2.0f / float(n)));
+  return fma(series, z, x > 0.0f ? x : F32{});
+}
+
+inline float sum_of_squares(const float* values, int size) {
+  return ordered_sum(0, size, [&](int index) {
     const F32 value = load_within(values, index, size, 0);
     return value * value;
   });
-  return 1.0f / __builtin_sqrtf(squares / float(size) + epsilon);
+}
+
+// Returns 1 / sqrt(mean(values^2) + epsilon).
+inline float inverse_rms(const float* values, int size, float epsilon) {
+  return 1.0f / __builtin_sqrtf(sum_of_squares(values, size) / float(size) + epsilon);
 }
 
 // Turns the pairs (i, i + half) of a head by `angles`, which is [cos x half][sin x half].

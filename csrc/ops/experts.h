@@ -31,8 +31,8 @@ struct Experts {
                 routes.selected == output.selected,
             "the experts' results do not fit their routes");
     const Shape shape = shape_of(routes, output, weight);
-    is.that(weight.channels % shape.channels == 0 && shape.experts <= kMaxExperts && op.size >= 0 &&
-                op.size <= kMaxExperts,
+    is.that(weight.channels % shape.channels == 0 && shape.experts <= kMaxExperts &&
+                op.first >= 0 && op.first <= kMaxExperts,
             "a weight is not whole experts");
     if (is.buffer(op.input).width != weight.columns) {
       is.has_width(is.buffer(op.input), shape.choices * weight.blocks() * kBlockValues);
@@ -50,7 +50,7 @@ struct Experts {
       for (int row = int(task.row_begin); row < row_end; ++row) {
         const float* ids = frame.row_of(op.routes, row);
         for (int choice = 0; choice < shape.choices; ++choice) {
-          body(row, choice, ids[choice] - float(op.size));
+          body(row, choice, ids[choice] - float(op.first));
         }
       }
     };

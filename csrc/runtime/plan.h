@@ -31,6 +31,7 @@ struct Plan {
   std::vector<int64_t> weight_bytes;
   std::vector<KvCache> caches;
   int64_t page_size;
+  States states;
   Ranks ranks;
   bool pages_experts = false;
 };

@@ -74,6 +74,22 @@ void Program::check(const Span& span) const {
   }
 }
 
+void Program::check_state(const Span& span) const {
+  const auto [source, target, from, to] = span.state;
+  const int64_t slots = plan_.states.slots, end = span.start + int64_t(span.tokens.size());
+  require(source >= kAbsent && source < slots && target >= 0 && target < slots,
+          "a span has no slot of recurrent state");
+  require(from <= span.start && from >= span.start - (source == target ? kMaxLogged : 0) &&
+              (to == from || to >= span.start) && to <= end && to >= end - kMaxLogged,
+          "a span does not go on from its state, or has too long a draft");
+  int64_t position = from;
+  for (const Snapshot& each : span.snapshots) {
+    require(each.position > position && each.position <= to && each.slot >= 0 && each.slot < slots,
+            "a snapshot is out of range");
+    position = each.position;
+  }
+}
+
 // Returns a span's slabs in one group. An absent page's are negative, and no query reaches them.
 std::vector<int64_t> Program::slab_table(const Span& span, size_t group) const {
   const int64_t slabs_per_page = plan_.page_size / kSlabPositions;
@@ -92,12 +108,18 @@ std::vector<int32_t> Program::run(Pool& pool, const std::vector<Span>& spans, ui
   std::vector<const int64_t*> slabs;  // by span, then by group
   std::vector<Row> rows;
   std::vector<int32_t> selected;
+  std::vector<StateSpan> state_spans;
   slab_tables.reserve(spans.size() * groups_.size());
   slabs.reserve(spans.size() * groups_.size());
   for (const Span& span : spans) {
     check(span);
     const int64_t size = int64_t(span.tokens.size());
     require(int64_t(rows.size()) + size <= plan_.rows, "a step has more rows than its plan");
+    if (plan_.states.slots > 0) {
+      check_state(span);
+      state_spans.push_back({span.state, int64_t(rows.size()), span.start, span.start + size,
+                             span.snapshots.data(), span.snapshots.data() + span.snapshots.size()});
+    }
     const int64_t* const* own = slabs.data() + slabs.size();
     for (size_t group = 0; group < groups_.size(); ++group) {
       slabs.push_back(slab_tables.emplace_back(slab_table(span, group)).data());
@@ -108,10 +130,19 @@ std::vector<int32_t> Program::run(Pool& pool, const std::vector<Span>& spans, ui
     }
   }
   std::vector<int32_t> argmax_ids(selected.size(), -1);
-  const Frame frame = {
-      plan_.buffers.data(), plan_.weights.data(), plan_.caches.data(), scratch,
-      rows.data(),          selected.data(),      argmax_ids.data(),   int(rows.size()),
-      int(selected.size()), plan_.pages_experts};
+  const Frame frame = {plan_.buffers.data(),
+                       plan_.weights.data(),
+                       plan_.caches.data(),
+                       scratch,
+                       rows.data(),
+                       selected.data(),
+                       argmax_ids.data(),
+                       int(rows.size()),
+                       int(selected.size()),
+                       plan_.pages_experts,
+                       plan_.states,
+                       state_spans.data(),
+                       state_spans.data() + state_spans.size()};
 
   const std::lock_guard<std::mutex> one_step(running_);
   for (Counter& event : events_) event.value.store(0, std::memory_order_relaxed);

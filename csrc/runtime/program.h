@@ -19,6 +19,8 @@ struct Span {
   std::vector<std::vector<int64_t>> page_tables;
   int64_t num_outputs;  // results are wanted for this many rows, the last ones
   bool uses_long_rope = false;
+  StateUse state = {kAbsent, kAbsent, 0, 0};
+  std::vector<Snapshot> snapshots = {};
 };
 
 // A Program is a validated plan that runs steps on a pool's workers.
@@ -45,6 +47,7 @@ class Program {
   };
 
   void check(const Span& span) const;
+  void check_state(const Span& span) const;
   std::vector<int64_t> slab_table(const Span& span, size_t group) const;
   template <bool IsTimed>
   void work(const Frame& frame, int worker, bool is_crowded, Timing* timings);

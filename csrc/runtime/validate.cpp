@@ -49,6 +49,7 @@ void validate_tile(const Plan& plan, const Task& task) {
   const int64_t kind = kAccessOf[op.opcode].columns;
   if (kind == Columns::kKvHeads) columns = Operands{plan}.cache(op.cache).heads;
   if (kind == Columns::kChannels) columns = Operands{plan}.buffer(op.output).width;
+  if (kind == Columns::kStateHeads) columns = divide_up(plan.buffers[op.output].width, op.size);
   if (kind == Columns::kChannels || kind == Columns::kExpertChannels) {
     require(task.column_begin % kPanelChannels == 0, "a product's task is not whole panels");
   }
@@ -122,6 +123,11 @@ void Operands::activation(int64_t activation) const {
 void Operands::angles(int64_t index, int64_t head_dim) const {
   require(within(head_dim, 1, kMaxHeadDim), "a head's size is out of range");
   require(per_token(index).width <= head_dim, "more angles than a head takes");
+}
+
+void Operands::state(int64_t offset, int64_t floats) const {
+  require(plan.states.slots > 0 && within(offset, 0, plan.states.slot_floats - floats),
+          "a recurrent state lies outside its slot");
 }
 
 void bind_caches(Plan& plan, const std::vector<Cache>& records, int64_t page_size, uint16_t* memory,

@@ -80,6 +80,7 @@ class Program:
         page_size: int,
         ranks: tuple[int, int, int, int] | None = None,
         pages_experts: bool = False,
+        states: NDArray[np.float32] | None = None,
     ) -> None:
         """Checks and binds a plan.
 

@@ -14,7 +14,11 @@ STREAMS = 8  # The most panels that a product reads side by side.
 TILE_ROWS = 64  # The most rows that a product takes in one pass over its weights.
 SLAB_POSITIONS = 16  # Positions whose keys are transposed together. A page holds whole slabs.
 PACKED_INT8_BYTES = 48  # One packed block: its codes, scale, sum and zero-point offsets.
-MAX_HEAD_DIM = 256
+MAX_HEAD_DIM = 512
+MAX_STATE_DIM = 256  # of a recurrent head's keys, and of its values
+MAX_TAPS = 8  # of a convolution
+CONVOLVED_CHANNELS = 128  # A convolution's channels are taken in heads of so many.
+MAX_LOGGED = 16  # The most rows that a recurrent layer runs without committing its state to them.
 MAX_EXPERTS = 1024
 # The integers that 4-bit codes stand for, in formats that look them up.
 CODEBOOKS = [(0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12)]
@@ -42,6 +46,7 @@ class Columns(IntEnum):
     # The channels of the lowest expert that any row has chosen, then of the next, and so on. Such a
     # task takes all of the step's rows, and has nothing to do if so many experts were not chosen.
     EXPERT_CHANNELS = 4
+    STATE_HEADS = 5  # of `size` columns each. A task takes all of the step's rows, in order.
 
 
 class Access(NamedTuple):
@@ -55,6 +60,10 @@ class Access(NamedTuple):
     reads_cache: bool = False  # where any row of the step may have written
     writes_cache: bool = False  # at its own rows
     is_collective: bool = False  # All ranks must come to these in one order.
+
+    @property
+    def takes_all_rows(self) -> bool:
+        return self.columns in (Columns.EXPERT_CHANNELS, Columns.STATE_HEADS)
 
 
 class Opcode(IntEnum):
@@ -71,7 +80,8 @@ class Opcode(IntEnum):
     EMBED = Access()
     # output = scalar * (cos | sin)(position * weight[short | long])
     ROPE_COS_SIN = Access()
-    # output = weight * input / sqrt(mean(input^2) + scalar) + bias, for each len(weight) columns
+    # output = weight * input / sqrt(mean(input^2) + scalar) + bias, for each len(weight) columns,
+    # or for each `size` if the weight has a value for every column
     NORM = Access()
     # output = input, normed if there is a weight, in the form that LINEAR reads
     PACK = Access()
@@ -100,9 +110,9 @@ class Opcode(IntEnum):
     PAD = Access()
     # output = the sum of every rank's input, in rank order
     ALL_REDUCE = Access(is_collective=True)
-    # output = the ids of input's top scores, rising | their softmax, among themselves if `size`
+    # output = the ids of input's top scores, rising | their weights. ops/route.h has the kinds.
     ROUTE = Access()
-    # output = LINEAR for each id in routes, side by side. The weights begin at expert `size`.
+    # output = LINEAR for each id in routes, side by side. The weights begin at expert `first`.
     EXPERTS = Access(Columns.EXPERT_CHANNELS)
     # output = scalar * (the sum of input's parts, weighted by routes) + second
     COMBINE = Access()
@@ -110,6 +120,14 @@ class Opcode(IntEnum):
     CLAMPED_SWIGLU = Access()
     # output = input * second, which has one column
     SCALE_ROWS = Access()
+    # output = input * weight, which has one value
+    SCALE_BY_WEIGHT = Access()
+    # output = runs of `size` columns of input, from column `first` on, which lie `depth` apart
+    SLICE = Access()
+    # output = activation(bias + the last `depth` rows of input, weighted column by column)
+    CONVOLVE = Access(Columns.STATE_HEADS)
+    # output = a recurrence over input's heads: the gated delta rule, or Mamba-2 without strengths
+    SCAN = Access(Columns.STATE_HEADS)
 
 
 ACCESS_OF = tuple(opcode.access for opcode in Opcode)  # by an instruction's opcode
@@ -120,6 +138,8 @@ class Activation(IntEnum):
     GELU_TANH = 1
     GELU = 2
     SIGMOID = 3
+    TANH = 4
+    RELU_SQUARED = 5
 
 
 class Encoding(IntEnum):
@@ -156,7 +176,7 @@ class Cache(NamedTuple):
 class Instruction(NamedTuple):
     """An Instruction is one op as a kernel reads it.
 
-    `output` to `routes` index buffers; `weight`, `gate` and `bias` index weights.
+    `output` to `strengths` index buffers, and `weight` to `table` index weights.
     """
 
     opcode: int
@@ -165,12 +185,20 @@ class Instruction(NamedTuple):
     second: int = ABSENT
     angles: int = ABSENT
     routes: int = ABSENT
+    queries: int = ABSENT
+    keys: int = ABSENT
+    strengths: int = ABSENT
     weight: int = ABSENT
     gate: int = ABSENT
     bias: int = ABSENT
+    table: int = ABSENT
     activation: int = ABSENT
     cache: int = ABSENT
-    size: int = 0  # whatever count or offset its opcode says
+    state: int = ABSENT  # where its part of a slot of recurrent state begins, in floats
+    # These are whatever counts or offsets its opcode says.
+    size: int = 0
+    depth: int = 0
+    first: int = 0
     scalar: float = 0.0
     # On a GPU, LINEAR reads plain rows, and norms them itself if it has these.
     norm_weight: int = ABSENT

@@ -65,6 +65,10 @@ class ModelConfig:
             raise self.error(f"{self.prefix}{key} must be an object, got {values!r}")
         return ModelConfig(values, f"{self.source}: {key}")
 
+    def changed(self, **values: Any) -> "ModelConfig":
+        """Returns a copy with these values, for a family that has its own names for usual keys."""
+        return ModelConfig({**self.values, **values}, self.source, self.prefix)
+
     def prefixed(self, prefix: str) -> "ModelConfig":
         """Returns a view of the keys that begin with `prefix`, which go by the rest of the key."""
         return ModelConfig(self.values, self.source, self.prefix + prefix)

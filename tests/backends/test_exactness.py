@@ -23,7 +23,18 @@ from forerun.quantization.formats import FLOAT_FORMATS, FORMATS, QUANTIZATIONS
 TOKENS = tiny.random_tokens(300)  # Past the first chunk of attention.
 
 
-@pytest.fixture(scope="module", params=[*FORMATS, *tiny.ALL_FAMILIES])
+@pytest.fixture(
+    scope="module",
+    params=[
+        *FORMATS,
+        *tiny.FAMILIES,
+        "qwen2_moe",
+        "gpt_oss",
+        "qwen3_5",
+        "gemma4 small",
+        "nemotron_h moe",
+    ],
+)
 def load(request, llama, tmp_path_factory):
     """Llama in each format, and each family with all that sets it apart."""
     name, folder = request.param, tmp_path_factory.mktemp("model")
@@ -78,7 +89,17 @@ def test_batch_mates(load, expected):
             part = tuple(tokens[done[index] :][: rng.randint(1, 30)])
             outputs = len(part) if tokens is TOKENS else rng.randint(0, len(part))
             pages = [list(range(index, 180, 3))] * len(backend.config.num_pages)
-            spans.append(Span(part, done[index], pages, outputs, uses_long_rope=index > 0))
+            spans.append(
+                Span(
+                    part,
+                    done[index],
+                    pages,
+                    outputs,
+                    index > 0,
+                    0,
+                    tiny.state_use(done[index], part, index),
+                )
+            )
             done[index] += len(part)
         logits = backend.run(Step(tuple(spans), ["logits"])).logits
         rows.append(logits[spans[0].num_outputs :][: spans[1].num_outputs].copy())

@@ -30,7 +30,9 @@ CASES = {
 }
 CASES |= {f"llama3 {format}": ("llama3", format, 1) for format in FORMATS}
 CASES |= {f"{family} on two ranks": (family, "q4_0", 2) for family in ("llama3", "gemma3")}
-CASES |= {f"{family} q4_0": (family, "q4_0", 1) for family in tiny.EXPERT_FAMILIES}
+CASES |= {
+    f"{family} q4_0": (family, "q4_0", 1) for family in tiny.EXPERT_FAMILIES | tiny.HYBRID_FAMILIES
+}
 
 
 def hashed_bytes(name, count):

@@ -130,8 +130,8 @@ def tensor(name, shape):
     [
         (lambda w: w.add_string("general.architecture", "mamba"), "architecture='mamba' is not"),
         (lambda w: w.add_type("adapter"), "general.type='adapter' is not"),
-        (lambda w: w.add_expert_count(8), "llama.expert_count=8 is not"),
-        (lambda w: w.add_head_count([6, 3]), "llama.attention.head_count must be an integer"),
+        (lambda w: w.add_expert_count(8), "llama.expert_used_count is missing"),
+        (lambda w: w.add_head_count([6, 3]), "llama.attention.head_count differs from layer to layer"),
         (lambda w: w.add_block_count(3), r"tensor blk\.2\..* is missing"),
         (lambda w: w.add_block_count(1), r"tensor blk\.1\..* is not supported"),
         (lambda w: w.add_block_count(4_000_000), "must be an integer from 1 to"),

@@ -127,6 +127,6 @@ def test_prompts_hit_where_they_end_and_where_they_branch(tmp_path):
 def test_one_sequence_always_fits_within_the_budget(windows, budget, context):
     groups = [CacheGroup(window, (KvCache(0, 1, 16, window),)) for window in sorted(windows)]
     config = EngineConfig(kv_cache_memory_bytes=budget)
-    pages, length = size_cache(config, context, groups, 0, 1 << 30)
+    pages, length, _ = size_cache(config, context, groups, 0, 1 << 30)
     assert 0 < length <= context and 16 * 64 * sum(pages) <= budget
     assert all(most_held(g, length, config) <= n for g, n in zip(groups, pages, strict=True))

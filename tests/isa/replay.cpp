@@ -1,5 +1,6 @@
 // Runs a recorded plan without Python, so that it can be cross-compiled, emulated or sanitized.
 // Reads what tests/replaying.py writes, and writes each step's logits and all that is made of them.
+#include <cmath>
 #include <cstdio>
 #include <cstdlib>
 #include <cstring>
@@ -70,6 +71,8 @@ void replay() {
   const int64_t logits_index = sizes[2], num_weights = sizes[3], num_steps = sizes[4];
   const int64_t num_groups = sizes[5], num_pages = sizes[6];
   std::vector<uint16_t> cache(sizes[7], 0xffff);
+  std::vector<float> states(2 * sizes[8], std::nanf(""));
+  if (!states.empty()) plan.states = {states.data(), 2, sizes[8]};
   bind_caches(plan, read<Cache>(), kSlabPositions, cache.data(), int64_t(cache.size()));
   plan.buffers = read<Buffer>();
   plan.instructions = read<Instruction>();
@@ -102,6 +105,11 @@ void replay() {
   for (int64_t step = 0; step < num_steps; ++step, span.start += span.num_outputs) {
     span.tokens = read<int64_t>();
     span.num_outputs = int64_t(span.tokens.size());
+    // Up to three rows of each step are replayed from the log in the next, after a snapshot.
+    const int64_t from = span.state.target_position;
+    const int64_t to = greater(span.start, span.start + span.num_outputs - 3);
+    span.state = {step ? 0 : kAbsent, 0, from, to};
+    span.snapshots.assign(to > from, {from + 1, 1});
     const auto picks = program.run(pool, {span}, scratch.data(), int64_t(scratch.size()));
     for (int row = 0; row < span.num_outputs; ++row) {
       const auto* values =

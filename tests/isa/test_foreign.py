@@ -64,7 +64,19 @@ def programs(tmp_path_factory):
     return build
 
 
-@pytest.fixture(scope="module", params=[*FORMATS, "gemma3", "phi3", "qwen2_moe", "gpt_oss"])
+@pytest.fixture(
+    scope="module",
+    params=[
+        *FORMATS,
+        "gemma3",
+        "phi3",
+        "qwen2_moe",
+        "gpt_oss",
+        "qwen3_5",
+        "gemma4 small",
+        "nemotron_h moe",
+    ],
+)
 def case(request, llama, tmp_path_factory):
     """The input of the program, and what the portable kernels make of it here."""
     name, folder = request.param, tmp_path_factory.mktemp("model")

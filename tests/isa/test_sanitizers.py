@@ -35,7 +35,19 @@ def replay(request, tmp_path_factory):
     return lambda given: subprocess.run(command, input=given, capture_output=True, timeout=120)
 
 
-@pytest.mark.parametrize("name", [*FORMATS, "gemma3", "phi3", "qwen2_moe", "gpt_oss"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        *FORMATS,
+        "gemma3",
+        "phi3",
+        "qwen2_moe",
+        "gpt_oss",
+        "qwen3_5",
+        "gemma4 small",
+        "nemotron_h moe",
+    ],
+)
 @pytest.mark.sweep("address")
 def test_sound_plans(replay, name, llama, tmp_path):
     if name in tiny.ALL_FAMILIES:
@@ -51,7 +63,7 @@ def test_sound_plans(replay, name, llama, tmp_path):
 
 
 @pytest.mark.sweep("address")
-@pytest.mark.parametrize("name", ["llama3", "qwen2_moe", "gpt_oss"])
+@pytest.mark.parametrize("name", ["llama3", "qwen2_moe", "gpt_oss", "qwen3_5", "nemotron_h moe"])
 def test_damaged_plans(replay, name, tmp_path, request):
     if "thread" in request.node.name:
         pytest.skip("a damaged plan may race, within its own memory")

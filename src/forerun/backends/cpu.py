@@ -49,6 +49,10 @@ class CpuBackend:
         self._programs: dict[int, _Installed] = {}  # by row bucket
         self._placement = place_caches(config)
         self.cache = reserve_memory(max(2, 2 * self._placement.size)).view(np.uint16)
+        shape = config.num_states, config.graph.state_floats
+        self.states = None
+        if all(shape):
+            self.states = reserve_memory(4 * shape[0] * shape[1]).view(np.float32).reshape(shape)
         self.scratch = reserve_memory(row_bucket(config.max_rows) * self._lowered.row_bytes)
         self.native_seconds = 0.0
         self.profile: Profile | None = None
@@ -111,6 +115,7 @@ class CpuBackend:
             caches=pack_records([self._placement.records[cache] for cache in plan.caches]),
             page_size=self.config.page_size,
             ranks=self.config.ranks.native_gather if self.config.ranks else None,
+            states=self.states,
             pages_experts=self.config.pages_experts,
         )
 

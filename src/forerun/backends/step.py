@@ -16,6 +16,20 @@ NamedRows = Mapping[str, NDArray[np.float32]]  # each [row, feature]
 NO_ROWS: NamedRows = {}
 
 
+class StateUse(NamedTuple):
+    """Says how a span takes its sequence's recurrent state further.
+
+    A slot's state has seen the tokens before some position. Its log has up to MAX_LOGGED later
+    ones, which may have been rejected. The span replays those that come before its own start.
+    """
+
+    source: int  # the slot to begin with, or ABSENT at position 0. Only the target has a log.
+    target: int
+    source_position: int
+    target_position: int  # It is the source's, or else within the span. Later tokens are logged.
+    snapshots: Sequence[tuple[int, int]] = ()  # rising positions up to that, each with its slot
+
+
 class Span(NamedTuple):
     """A Span is consecutive tokens of one sequence, whose earlier ones are in the cache."""
 
@@ -26,6 +40,7 @@ class Span(NamedTuple):
     num_outputs: int  # Results are wanted for this many rows, the last ones.
     uses_long_rope: bool = False  # LongRoPE's long factors, which the pages were filled with too
     num_drafted: int = 0  # This many tokens, the last ones, are a draft.
+    state: StateUse | None = None  # for a model with recurrent layers
 
 
 class PageCopy(NamedTuple):
@@ -88,7 +103,7 @@ class StepResult(NamedTuple):
         if step.multi_step:
             return self.multi_step
         by_span, row = [], 0
-        for tokens, start, _, num_outputs, _, num_drafted in step.spans:
+        for tokens, start, _, num_outputs, _, num_drafted, _ in step.spans:
             ids, size = self.argmax_ids[row : row + num_outputs], len(tokens)
             draft = tokens[size - num_drafted :]
             by_span.append([Iteration(start + size - num_outputs, ids, row, draft, num_drafted)])
@@ -119,6 +134,7 @@ class BackendConfig:
     num_threads: int
     plan_folder: Path | None = None  # where to write each plan as JSON
     ranks: Ranks | None = None
+    num_states: int = 0  # slots of recurrent state
     pages_experts: bool = False  # They do not all fit in memory, and are read as they are chosen.
 
 

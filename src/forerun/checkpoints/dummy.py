@@ -44,12 +44,14 @@ def random_weights(layout: PackedLayout) -> NDArray[np.uint8]:
     for weight, (begin, end) in layout.extents.items():
         if format := layout.formats.get(weight):
             panels = piece(format.name, weight.shape[1])
-            if weight.is_router:  # Repeated rows would have a token choose the same few experts.
-                panels = pack_matrix(format, generator.random(weight.shape, np.float32) - 0.5)
+            if weight.is_sensitive:  # Repeated rows would have a token choose the same few experts.
+                scores = generator.random(weight.shape, np.float32) - np.float32(0.5)
+                panels = pack_matrix(format, scores / np.sqrt(np.float32(weight.shape[1])))
             for first in range(begin, end, panels.size):
                 memory[first:end][: panels.size] = panels[: end - first]
         else:
             memory[begin:end].view(np.float32)[:] = 0.5 + generator.random(
                 weight.num_values, np.float32
             )
+            memory[begin:end].view(np.float32)[:] *= -1 if weight.is_rate else 1
     return memory

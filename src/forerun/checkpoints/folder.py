@@ -4,6 +4,7 @@ import logging
 import re
 from collections.abc import Callable, Collection, Iterator
 from contextlib import ExitStack, contextmanager
+from decimal import Context, Decimal
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -14,8 +15,8 @@ from safetensors import SafetensorError, safe_open
 
 from forerun.checkpoints.adapter import refuse_lone_adapter
 from forerun.checkpoints.places import BLOCKS, SCALES, Place, place_of
-from forerun.checkpoints.source import RowReader, expert_count_fault
-from forerun.checkpoints.tensor_names import saved_names
+from forerun.checkpoints.source import RowReader, expert_count_fault, has_shape
+from forerun.checkpoints.tensor_names import is_spare, saved_names
 from forerun.errors import ModelError
 from forerun.files import read_json_object, refuse_lfs_pointer
 from forerun.graph.weights import Weight
@@ -38,6 +39,11 @@ class _Entry(NamedTuple):
     name: str
     shape: tuple[int, ...]
     dtype: str
+
+
+def _exp(value: float) -> float:
+    """Returns the same on every machine, which the C library's exp() does not."""
+    return float(Context(prec=24, traps=[]).exp(Decimal(value)))
 
 
 def shard_names(index: Path) -> list[str]:
@@ -109,7 +115,9 @@ class ConfigOnly:
         parts = (part for weight in used for part in weight.parts()) if self._entries else ()
         spare = self._entries.keys() - {self._place(part).name for part in parts}
         unused = [name for name in spare if name.startswith("model.layers.")]
-        if unused := [name for name in unused if not name.endswith(("inv_freq", SCALES))]:
+        if unused := [
+            name for name in unused if not name.endswith(SCALES) and not is_spare(name, self.config)
+        ]:
             logging.getLogger("forerun").warning(
                 "%s: the config has no use for %d tensors, such as %s, so answers may be wrong",
                 *(self.path, len(unused), self._entries[min(unused)].name),
@@ -124,12 +132,16 @@ class ConfigOnly:
                 entry = self._entry(name)
                 float_type(STORED_FORMATS.get(entry.dtype, "uint8"))  # safetensors asks NumPy.
                 tensor = stack.enter_context(_open(entry.file)).get_slice(entry.name)
+                if len(entry.shape) > len(place.shape):  # It is a vector, stored as a table.
+                    tensor = tensor[:].reshape(-1)
                 return partial(place.rows, tensor)
 
             stored = rows_of(place.name)
 
             def read(begin: int, end: int) -> Rows:
                 rows: NDArray[np.float32] = stored(begin, end).astype(np.float32, copy=False)
+                if weight.is_rate:
+                    return np.array([-_exp(each) for each in rows.tolist()], np.float32)
                 return np.add(rows, np.float32(1)) if weight.zero_centered else rows
 
             if place.name.endswith(BLOCKS):
@@ -183,7 +195,7 @@ class Folder(ConfigOnly):
         self, weight: Weight, name: str, shape: tuple[int, ...], dtypes: Collection[str]
     ) -> _Entry:
         entry = self._entry(name)
-        if entry.shape != shape:
+        if not has_shape(entry.shape, shape):
             raise ModelError(
                 f"{entry.file}: {entry.name} has the shape {list(entry.shape)}, "
                 f"but the config implies {list(shape)}{expert_count_fault(weight, entry.shape)}"

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from forerun.graph.weights import Weight
 
-PROJECTION = re.compile(r"(.*\.(?:experts|shared_expert))\.(gate|up|down)_proj\.(weight|bias)")
+PROJECTION = re.compile(r"(.*\.(?:experts|shared_expert|mlp))\.(gate|up|down)_proj\.(weight|bias)")
 BLOCKS, SCALES = "_blocks", "_scales"  # These end the names of an MXFP4 matrix's two tensors.
 
 
@@ -40,6 +40,8 @@ def place_of(weight: Weight, names: Collection[str], model_type: str) -> Place:
         expert = () if weight.expert is None else (weight.expert,)
         return Place(weight.name, weight.stored_shape, weight.first_row, expert=expert)
     module, part, kind = found.groups()
+    if f"{module}.shared_expert.down_proj.weight" in names and f"{module}.gate.weight" not in names:
+        module += ".shared_expert"  # In a dense Granite 4, that is the whole MLP.
     rows, *columns = weight.shape
     fused_name, fused_rows = (f"{module}.gate_up_proj", 2 * rows)
     if part == "down":
@@ -58,4 +60,6 @@ def place_of(weight: Weight, names: Collection[str], model_type: str) -> Place:
         return place._replace(shape=(shape[0], *shape[:0:-1]), is_transposed=bool(columns))
     if name in names:
         return Place(name, shape, rows * (part == "up"), expert=expert)
+    if f"{module}.{part}_proj" in names:
+        return Place(f"{module}.{part}_proj", weight.stored_shape, expert=expert)
     return Place(f"{module}.{weight.expert}.{part}_proj.{kind}", weight.shape)

@@ -84,8 +84,10 @@ class Presharded(ConfigOnly):
         """Returns a weight as one file has it. Of a stacked tensor, a file has its slice of each
         matrix in turn.
         """
-        if weight.experts or weight.is_router:
-            raise ModelError(f"{self.path}: a pre-sharded folder cannot hold a mixture of experts")
+        if weight.experts or weight.is_sensitive or weight.run:
+            raise ModelError(
+                f"{self.path}: a pre-sharded folder cannot hold experts or recurrent layers"
+            )
         world, (rows, *columns) = self._world, weight.shape
         stored = self._any.stored_shape(weight)
         if stored == weight.stored_shape:

@@ -1,5 +1,6 @@
 """Defines what the rest of Forerun sees of a model's files, whatever their format."""
 
+import math
 from collections.abc import Callable, Collection
 from contextlib import AbstractContextManager
 from pathlib import Path
@@ -39,10 +40,17 @@ class Checkpoint(Protocol):
         """
 
 
+def has_shape(found: tuple[int, ...], shape: tuple[int, ...]) -> bool:
+    """Says whether a tensor can stand for one of this shape. A vector may be stored as a table, and
+    a matrix of one row as a vector.
+    """
+    return shape in (found, (1, *found), (math.prod(found),))
+
+
 def expert_count_fault(weight: Weight, found: tuple[int, ...]) -> str:
     """Returns the end of a message about a wrong shape, if the number of experts is its cause."""
     wanted = weight.experts if len(found) > len(weight.shape) else 0
-    wanted = weight.shape[0] if weight.is_router else wanted
+    wanted = weight.shape[0] if weight.name.endswith(".mlp.gate.weight") else wanted
     if not wanted or found[:1] in ((), (wanted,)):
         return ""
     return f": it has {found[0]} experts, and not {wanted}"

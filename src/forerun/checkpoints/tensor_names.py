@@ -3,6 +3,8 @@
 import re
 from collections.abc import Iterable
 
+from forerun.settings import ModelConfig
+
 # torch.compile, DistributedDataParallel, FSDP, activation checkpointing and Lightning each hold a
 # module as an attribute, whose name then appears in the name of every tensor below it.
 WRAPPERS = frozenset(
@@ -11,12 +13,29 @@ WRAPPERS = frozenset(
 # These come from PEFT, from a speculator, and from the text model of a multimodal checkpoint.
 PREFIXES = ("base_model.model.", "speculator.", "language_model.")
 BASE_MODEL_PART = re.compile(r"(embed_tokens|layers|norm)\.")
-# Each family has its own names for the parts of a mixture of experts. These lead to Qwen's.
+# Some families have their own names for usual parts. These lead to Llama's, and to Qwen's experts.
 RENAMINGS = [
     (re.compile(pattern), replacement)
     for pattern, replacement in {
-        r"\.block_sparse_moe\.": ".mlp.",
-        r"\.mlp\.router(\.layer)?\.": ".mlp.gate.",
+        # Nemotron-H's
+        r"^backbone\.": "model.",
+        r"^model\.embeddings\.": "model.embed_tokens.",
+        r"(layers\.\d+)\.norm\.": r"\1.input_layernorm.",
+        r"\.mixer\.([qkvo]_proj)": r".self_attn.\1",
+        r"\.mixer\.(in_proj|conv1d|dt_bias|A_log|D|norm|out_proj)": r".mamba.\1",
+        r"\.shared_experts\.": ".shared_expert.",
+        # LFM2's
+        r"^model\.(norm_f|embedding_norm)\.": "model.norm.",
+        r"\.operator_norm\.": ".input_layernorm.",
+        r"\.ffn_norm\.": ".post_attention_layernorm.",
+        r"\.self_attn\.out_proj\.": ".self_attn.o_proj.",
+        r"\.([qk])_layernorm\.": r".\1_norm.",
+        r"\.expert_bias$": ".gate.e_score_correction_bias",
+        # Gemma 4's
+        r"(layers\.\d+)\.(experts|router)\.": r"\1.mlp.\2.",
+        # those of several families, most of them for experts
+        r"\.(block_sparse_moe|mixer|feed_forward)\.": ".mlp.",
+        r"\.mlp\.router(\.layer|\.proj)?\.": ".mlp.gate.",
         r"\.mlp\.input_linear\.weight$": ".mlp.experts.gate_up_proj",
         r"\.mlp\.output_linear\.weight$": ".mlp.experts.down_proj",
         r"\.shared_mlp\.input_linear\.": ".mlp.shared_expert.gate_up_proj.",
@@ -40,6 +59,15 @@ def text_name(name: str) -> str:
     for pattern, replacement in RENAMINGS:
         name = pattern.sub(replacement, name)
     return f"model.{name}" if BASE_MODEL_PART.match(name) else name
+
+
+def is_spare(name: str, config: ModelConfig) -> bool:
+    """Says whether a model may well have no use for this tensor of a layer, in any kind of file."""
+    shares_caches = (config.section("text_config").values or config.values).get(
+        "num_kv_shared_layers"
+    )
+    is_of_shared_cache = shares_caches and re.search(r"[._][kv](_proj|_norm)?\.weight", name)
+    return bool(is_of_shared_cache) or name.endswith("inv_freq")
 
 
 def saved_names(names: Iterable[str]) -> dict[str, str]:

@@ -71,7 +71,7 @@ def _heading(setting: dict[str, Any]) -> str:
 
 
 def _plain_speed(args: argparse.Namespace) -> dict[str, Any]:
-    is_timed = set(bench_speed.chosen_measures(args)) != {speed.START}
+    is_timed = set(bench_speed.chosen_measures(args)) & set(speed.workloads(1, 1, 1))
     if args.plot and not (is_timed and (args.peer or args.thread_sweep or args.rank_sweep)):
         raise ValueError("--plot needs something to compare: --peer, --thread-sweep or --prompts")
     llm = flags.load_llm(args)

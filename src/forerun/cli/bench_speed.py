@@ -1,13 +1,14 @@
 """Runs `bench` without prompts: Forerun's speed beside its peers', or at several thread counts."""
 
 import argparse
+import random
 import tempfile
 from pathlib import Path
 from typing import Any
 
 from forerun.cli import flags
 from forerun.errors import check_choice
-from forerun.evaluation import charts, llama_cpp, speed
+from forerun.evaluation import charts, llama_cpp, resuming, speed
 from forerun.evaluation.contenders import (
     ATTENTION_SETTINGS,
     Contender,
@@ -38,10 +39,11 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     add(
         "--measure",
         metavar="LIST",
-        help=f"some of {','.join(MEASURES)}; by default the first two, or all with a peer",
+        help=f"some of {','.join(MEASURES)}; by default the first two, or all with a peer. "
+        f"{' and '.join(resuming.MEASURES)} run only if they are named",
     )
     add("--prompt-tokens", type=flags.positive, default=256, metavar="N", help="to prefill (256)")
-    add("--context-tokens", type=flags.positive, metavar="N", help="of `long` (4000, if they fit)")
+    add("--context-tokens", type=flags.positive, metavar="N", help="of long and turn (4000)")
     add("--thread-sweep", type=flags.integers, metavar="N,N", help="also run with so many threads")
     add("--rank-sweep", type=flags.integers, metavar="N,N", help="also run on so many ranks")
 
@@ -49,7 +51,8 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 def chosen_measures(args: argparse.Namespace) -> list[str]:
     if args.measure is None:
         return list(MEASURES if args.peer else MEASURES[:2])
-    return [check_choice("--measure", name.strip(), MEASURES) for name in args.measure.split(",")]
+    choices = [*MEASURES, *resuming.MEASURES]
+    return [check_choice("--measure", name.strip(), choices) for name in args.measure.split(",")]
 
 
 def run(args: argparse.Namespace, llm: LLM, heading: str) -> dict[str, Any]:
@@ -70,11 +73,17 @@ def run(args: argparse.Namespace, llm: LLM, heading: str) -> dict[str, Any]:
     _print_table(figures, works, settings)
     if args.plot:
         _draw_chart(args.plot, heading, figures, works, list(descriptions)[1:])
-    report = {
+    report: dict[str, Any] = {
         "engines": descriptions,
         "works": {name: work._asdict() for name, work in works.items()},
         "figures": {key: _as_json(engines) for key, engines in figures.items()},
     }
+    for key, (ratio_of, sentence) in resuming.MEASURES.items():
+        if key in measures:
+            rng = random.Random(1)
+            ratio = Spread.of([ratio_of(llm, context, rng) for _ in range(args.rounds)])
+            print("\n" + sentence.format(_ranged(ratio, ".2f")))
+            report["figures"][key] = _as_json({OURS: {"ratio": ratio}})
     if settings:
         report["llama_cpp_settings"] = {
             key: {

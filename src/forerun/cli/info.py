@@ -11,6 +11,7 @@ from forerun.cli.terminal import print_out
 from forerun.config.engine import EngineConfig
 from forerun.graph.ops.experts import Route
 from forerun.machine import format_bytes
+from forerun.models import refuse_quantized
 from forerun.quantization.formats import QUANTIZATIONS
 from forerun.runner.model import Model
 from forerun.runner.sizing import experts_on_disk, sequence_bytes, size_cache
@@ -39,6 +40,7 @@ def run(args: argparse.Namespace) -> int:
         model = Model.load(
             args.model, args.revision, config.dtype, None, is_dummy=True, access=access
         )
+        refuse_quantized(model.checkpoint.config)
         target = target.for_graph(model.graph, config)
         memory = target.available_memory(config.gpu_memory_utilization)
         lines |= {"backend": target.label, "available memory": format_bytes(memory)}
@@ -56,10 +58,13 @@ def _needs(model: Model, config: EngineConfig, memory: int, can_page: bool) -> d
     chosen = config.quantization or lossless
     groups, per_token = graph.cache_groups, sum(cache.position_bytes for cache in graph.caches)
     length = config.max_model_len or model.context_length
+    state = 4 * graph.state_floats
     own = model.converted(config.dtype, config.quantization)
     paged = experts_on_disk(own.layout.size, own.expert_bytes, memory) if can_page else 0
     try:
-        cache = size_cache(config, model.context_length, groups, sizes[chosen] - paged, memory)
+        cache = size_cache(
+            config, model.context_length, groups, sizes[chosen] - paged, memory, state
+        )
         tokens = max(cache.num_pages[0] * config.block_size, cache.max_model_len)
         verdict = f"yes, with a cache of up to {tokens} tokens"
     except ValueError as error:
@@ -72,6 +77,7 @@ def _needs(model: Model, config: EngineConfig, memory: int, can_page: bool) -> d
         **(_experts(own, paged) if own.expert_bytes else {}),
         "KV cache": f"{format_bytes(per_token)} a token; "
         f"{format_bytes(sequence_bytes(groups, length, config))} for a context of {length}",
+        **({"recurrent state": f"{format_bytes(state)} a sequence or snapshot"} if state else {}),
         f"fits as {chosen}": verdict,
     }
 

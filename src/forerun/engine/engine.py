@@ -5,7 +5,7 @@ from collections import Counter, deque
 from collections.abc import Iterable, Mapping
 from collections.abc import Sequence as Tokens
 
-from forerun.backends.step import Backend, MultiStep, Span, Step
+from forerun.backends.step import Backend, MultiStep, Step
 from forerun.engine import multi_step
 from forerun.engine.completion import Completion
 from forerun.engine.decoding import TokenCommitter
@@ -39,8 +39,7 @@ def _step_for(
         begin = memory.num_cached
         tokens = (*sequence.tokens[begin : begin + rows], *draft)
         wanted = max(0, begin + len(tokens) - max(begin, sequence.first_wanted()))
-        tables = memory.page_tables
-        spans.append(Span(tokens, begin, tables, wanted, memory.uses_long_rope, len(draft)))
+        spans.append(memory.span(tokens, begin, wanted, begin + rows, len(draft)))
         outputs |= sequence.outputs
     return Step(tuple(spans), outputs, batch.page_copies, {}, multi)
 

@@ -48,6 +48,7 @@ class Speculation:
             context = self._contexts.get(sequence) or self._begin(sequence)
             context._hidden_state = sequence.hidden_state
             room = sequence.completion.max_tokens - len(sequence.completion.token_ids) - 1
+            room = min(room, sequence.memory.longest_draft)
             if room := sequence.runnable(length + room) - length:
                 rooms[context] = room
                 if (grammar := sequence.completion.grammar) and (tokens := grammar.forced()):

@@ -130,9 +130,8 @@ class LlamaCppPeer:
     def decode(self, prompts: Sequence[list[int]], steps: int) -> float:
         length = len(prompts[0])
         context = self._context(len(prompts), length, steps)
-        if context not in self._first_tokens:
+        if not context.forget(length) or context not in self._first_tokens:
             self._first_tokens[context] = [self._read(context, p, i) for i, p in enumerate(prompts)]
-        context.forget(length)
         tokens, began = self._first_tokens[context], time.perf_counter()
         for position in range(length, length + steps):
             rows = [(token, position, sequence, True) for sequence, token in enumerate(tokens)]

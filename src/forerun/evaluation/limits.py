@@ -11,6 +11,7 @@ from forerun.graph.op import Op
 from forerun.graph.ops.attention import Attend
 from forerun.graph.ops.experts import ExpertLinear
 from forerun.graph.ops.linear import Linear
+from forerun.graph.ops.recurrent import Scan
 from forerun.quantization.blocks import SCHEMES
 from forerun.runner.runner import Runner
 
@@ -96,6 +97,8 @@ class Demand(NamedTuple):
         cache_bytes = outputs * sum(
             min(cached, c.window or cached) * c.position_bytes for c in caches
         )
+        scans = [op for op in graph.ops if isinstance(op, Scan)]
+        cache_bytes += outputs * sum(4 * op.width * op.key_dim for op in scans)
         return cls(
             cache_bytes + runner.model.bytes_read(rows),
             sum(size * (outputs if op.selected else rows) for op, size in sizes.items()),

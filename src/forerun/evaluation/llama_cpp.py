@@ -104,9 +104,13 @@ class LlamaCpp:
         )
         self.vocabulary: int = api.llama_vocab_n_tokens(api.llama_model_get_vocab(model.pointer))
 
-    def forget(self, from_position: int = 0) -> None:
+    def forget(self, from_position: int = 0) -> bool:
+        """Forgets the later tokens, and says whether it kept the others, as a hybrid cannot."""
         memory = self._api.llama_get_memory(self._context)
-        self._api.llama_memory_seq_rm(memory, -1, from_position, -1)
+        if from_position and self._api.llama_memory_seq_rm(memory, -1, from_position, -1):
+            return True
+        self._api.llama_memory_clear(memory, False)
+        return False
 
     def run(self, rows: Sequence[tuple[int, int, int, bool]]) -> NDArray[np.float32]:
         """Runs a batch, and returns the logits that are wanted.

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 from tqdm import tqdm
 
-from forerun.backends.step import Span, Step
+from forerun.backends.step import Step
 from forerun.graph.graph import LOGITS
 from forerun.runner.runner import Runner
 from forerun.text.tokenizer import Tokenizer
@@ -54,11 +54,12 @@ def scorer_of(runner: Runner) -> Scorer:
         if len(tokens) > limit:
             memory.switch_to_long_rope()
         try:
+            memory.open(memory.find_prefix(tokens, 0), len(tokens))
             for start in range(0, len(tokens), runner.max_rows):
                 part = tuple(tokens[start : start + runner.max_rows])
                 outputs = max(0, min(len(part), start + len(part) - first))
                 memory.reserve(start + len(part))
-                span = Span(part, start, memory.page_tables, outputs, memory.uses_long_rope)
+                span = memory.span(part, start, outputs, start + len(part))
                 yield runner.backend.run(Step((span,), [LOGITS])).logits.copy()
                 memory.commit(tokens, start + len(part))
         finally:

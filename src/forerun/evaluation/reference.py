@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from forerun.checkpoints.places import place_of
 from forerun.checkpoints.tensor_names import text_name
 from forerun.errors import import_extra
+from forerun.export.dialects import head_order
 from forerun.quantization.formats import panel_bytes
 from forerun.runner.model import Model
 from forerun.runner.runner import Runner
@@ -34,7 +35,9 @@ def import_transformers() -> Any:
 def _config_of(model: Model, transformers: Any) -> Any:
     """Builds transformers' config for a model that it cannot load from its files."""
     values = {key: value for key, value in model.config.values.items() if value is not None}
-    kind = {"gemma3": "gemma3_text"}.get(model.family.model_type, model.family.model_type)
+    kind = model.family.model_type
+    if model.family.architecture.endswith("ForConditionalGeneration"):
+        kind += "_text"
     unwanted: tuple[str, ...] = (
         "model_type",
         "text_config",
@@ -48,6 +51,16 @@ def _config_of(model: Model, transformers: Any) -> Any:
     if limit := model.graph.short_rope_limit:  # Phi-3's default would replace the scaling's own.
         kept["original_max_position_embeddings"] = limit
     return transformers.AutoConfig.for_model(kind, **deepcopy(kept))
+
+
+def _group_heads(model: Model, parameters: dict[str, Any]) -> None:
+    """Puts the recurrent heads of a GGUF file's Qwen3.5 in the order that transformers expects."""
+    for weight in {each.name: each for each in model.graph.weights}.values():
+        whole = weight._replace(shape=weight.stored_shape)
+        if (order := head_order(model, whole, to_groups=True)) is not None:
+            values = parameters[weight.name].view(whole.shape)
+            values = values.T if "out_proj" in weight.name else values
+            values.copy_(values[order])
 
 
 class Reference:
@@ -90,7 +103,12 @@ class Reference:
                         own.view(np.float32) - np.float32(weight.zero_centered)
                     )
                 place = place_of(part, parameters, config.model_type)
-                place.rows(parameters[place.name], 0, len(values)).copy_(values)
+                target = parameters[place.name].view(place.shape)
+                place.rows(target, 0, len(values)).copy_(
+                    (-values).log() if weight.is_rate else values
+                )
+        if model.config.get("heads_take_turns"):
+            _group_heads(model, parameters)
 
     def logits(self, tokens: list[int]) -> NDArray[np.float32]:
         """Returns [tokens, vocabulary], each row as if no token followed it.

@@ -15,10 +15,12 @@ from tqdm import tqdm
 
 from forerun.checkpoints.convert import converted
 from forerun.checkpoints.gguf import naming
+from forerun.export.dialects import head_order
 from forerun.export.metadata import describe
 from forerun.files import replacing
 from forerun.graph.weights import Weight
 from forerun.machine import require_disk_space
+from forerun.quantization.blocks import floats_of
 from forerun.quantization.choice import choose_format
 from forerun.quantization.formats import QUANTIZATIONS
 from forerun.quantization.ggml import NUMBERS, TYPES, write_rows
@@ -37,6 +39,11 @@ FILE_TYPES = {
 class _Tensor:
     weight: Weight  # the whole of it, even if the model reads it in parts
     format: str
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        shape, run = self.weight.stored_shape, self.weight.run
+        return (shape[0] // run, run) if run else shape
 
     @property
     def size(self) -> int:
@@ -71,9 +78,7 @@ def write_gguf(
             name = naming.tensor_name(architecture, tensor.weight.name)
             name = "token_embd.weight" if is_tied and name == "output.weight" else name
             kind = gguf.GGMLQuantizationType(NUMBERS[tensor.format])
-            writer.add_tensor_info(
-                name, tensor.weight.stored_shape, np.dtype("<f4"), tensor.size, kind
-            )
+            writer.add_tensor_info(name, tensor.shape, np.dtype("<f4"), tensor.size, kind)
         try:
             writer.write_header_to_file()
             writer.write_kv_data_to_file()
@@ -98,7 +103,7 @@ def write_gguf(
 def _tensors(model: Model, format_name: str) -> list[_Tensor]:
     tensors, unblocked = {}, 0
     for part in model.graph.weights:
-        format = format_name if len(part.shape) == 2 and not part.is_router else "float32"
+        format = format_name if len(part.shape) == 2 and not part.is_sensitive else "float32"
         if model.stored[part] == "mxfp4":  # It is smaller than any format that could be written.
             format = "mxfp4"
         if format in QUANTIZATIONS:
@@ -126,12 +131,20 @@ def _value_type(key: str, value: Any) -> gguf.GGUFValueType:
 def _pieces(
     model: Model, architecture: naming.Architecture, tensor: _Tensor, executor: Executor
 ) -> Iterator[NDArray[np.uint8]]:
-    weight, encode = tensor.weight, partial(write_rows, tensor.format)
+    weight, by_head = tensor.weight, head_order(model, tensor.weight)
+    if by_head is not None and "out_proj" in weight.name:
+        return converted(
+            model.checkpoint,
+            weight,
+            tensor.format,
+            lambda rows: write_rows(tensor.format, floats_of(rows)[:, by_head]),
+            executor,
+        )
+    encode, head_dim = partial(write_rows, tensor.format), model.graph.caches[0].head_dim
     pieces = converted(model.checkpoint, weight, tensor.format, encode, executor)
-    rows = naming.stored_rows(
-        architecture, weight.name, weight.shape[0], model.graph.caches[0].head_dim
-    )
+    rows = by_head
+    if rows is None:
+        rows = np.argsort(naming.stored_rows(architecture, weight.name, weight.shape[0], head_dim))
     if (np.diff(rows) == 1).all():
         return pieces
-    whole = np.concatenate(list(pieces)).reshape(len(rows), -1)
-    return iter([whole[np.argsort(rows)]])
+    return iter([np.concatenate(list(pieces)).reshape(len(rows), -1)[rows]])

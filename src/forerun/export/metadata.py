@@ -8,11 +8,13 @@ import numpy as np
 from forerun.checkpoints.gguf import naming
 from forerun.checkpoints.gguf.config import config_of
 from forerun.errors import ModelError
+from forerun.export.dialects import Layers, dialect_keys
 from forerun.graph.graph import Graph
 from forerun.graph.op import Op
 from forerun.graph.ops.attention import Attend, StoreKv
 from forerun.graph.ops.experts import Route
 from forerun.graph.ops.norm import RmsNorm
+from forerun.graph.ops.recurrent import Scan
 from forerun.graph.ops.rope import RopeCosSin
 from forerun.models import family_of, gemma3
 from forerun.models.blocks import FULL, SLIDING
@@ -33,39 +35,42 @@ class Description(NamedTuple):
 
 def describe(model: Model) -> Description:
     """Returns a model's GGUF description, and raises if a reader of it would run another model."""
-    config, caches = model.config, model.graph.caches
-    layers, (_, kv_heads, head_dim, _) = len(caches), caches[0]
-    name, architecture = next(
-        entry
-        for entry in naming.ARCHITECTURES.items()
-        if model.family.model_type in (*entry[1].model_types, entry[1].expert_type)
-    )
+    config, graph, name = model.config, model.graph, _architecture_of(model)
+    architecture, layers = naming.ARCHITECTURES[name], Layers.of(graph)
+    attention = next(op for op in graph.ops if isinstance(op, Attend))
+    head_dim = layers.head_dims[-1] if name == "gemma4" else attention.cache.head_dim
     own: dict[str, Any] = {
         "vocab_size": model.vocabulary,
         "context_length": model.context_length,
-        "block_count": layers,
-        "embedding_length": config.size("hidden_size"),
-        "feed_forward_length": config.size("intermediate_size"),
-        "attention.head_count": config.size("num_attention_heads"),
-        "attention.head_count_kv": kv_heads,
+        "block_count": len(layers.windows),
+        "embedding_length": model.hidden_size,
+        "feed_forward_length": max(layers.mlp_widths),
+        "attention.head_count": attention.heads,
+        "attention.head_count_kv": attention.cache.heads,
         "attention.key_length": head_dim,
         "attention.value_length": head_dim,
         "attention.layer_norm_rms_epsilon": next(
-            op.epsilon for op in model.graph.ops if isinstance(op, RmsNorm)
+            op.epsilon for op in graph.ops if isinstance(op, RmsNorm)
         ),
     }
     own |= {key: config.number(theirs, 1) for key, theirs in architecture.numbers.items()}
-    if route := next((op for op in model.graph.ops if isinstance(op, Route)), None):
+    own |= {
+        key: config.size(theirs) for key, theirs in architecture.sizes.items() if config.get(theirs)
+    }
+    if route := next((op for op in graph.ops if isinstance(op, Route)), None):
         own |= {"expert_count": route.scores.width, "expert_used_count": route.choices}
         sizes = architecture.expert_sizes.items()
         own |= {key: config.size(theirs) for key, theirs in sizes if config.get(theirs)}
-    windows, period = [cache.window for cache in caches], architecture.window_period
-    usual = [not period or (layer + 1) % period > 0 for layer in range(layers)]
+    if scan := next((op for op in graph.ops if isinstance(op, Scan)), None):
+        own["ssm.inner_size"] = scan.width
+    windows, period = layers.windows, architecture.window_period
+    usual = [not period or (layer + 1) % period > 0 for layer in range(len(windows))]
     if any(windows):
         own["attention.sliding_window"] = max(windows)
         if (pattern := [window > 0 for window in windows]) != usual:
             own["attention.sliding_window_pattern"] = pattern
-    if name == "gemma3":
+    own |= dialect_keys(name, model, layers)
+    if name.startswith("gemma"):
         own["rope.freq_base_swa"] = Rotary.read(gemma3.rope_settings(config, SLIDING)).base
         config = gemma3.rope_settings(config, FULL)
     rope_keys, divisors = _rope(Rotary.read(config), head_dim)
@@ -80,6 +85,16 @@ def describe(model: Model) -> Description:
     description = Description(name, metadata, divisors)
     _require_same_model(model, description)
     return description
+
+
+def _architecture_of(model: Model) -> str:
+    kind, kinds = model.family.model_type, set(map(type, model.graph.ops))
+    if kind == "granitemoehybrid" and Scan not in kinds and RopeCosSin in kinds:
+        return "granitemoe" if Route in kinds else "granite"
+    if kind == "nemotron_h" and Route in kinds:
+        return "nemotron_h_moe"
+    entries = naming.ARCHITECTURES.items()
+    return next(name for name, each in entries if kind in (*each.model_types, each.expert_type))
 
 
 def _rope(rope: Rotary, head_dim: int) -> tuple[dict[str, Any], dict[str, list[float]]]:
@@ -104,6 +119,8 @@ def _rope(rope: Rotary, head_dim: int) -> tuple[dict[str, Any], dict[str, list[f
             naming.LONG_FREQUENCIES: angles.long_frequencies,
         }
     divisors = {name: np.divide(plain, scaled).tolist() for name, scaled in lists.items()}
+    if rope.kind == "proportional":
+        divisors = {naming.FREQUENCIES: [1.0 if each else 1e30 for each in angles.frequencies]}
     return {f"rope.{key}": value for key, value in keys.items()}, divisors
 
 
@@ -126,8 +143,8 @@ def _first_difference(ours: Op, theirs: Op) -> str | None:
     for field, value in vars(ours).items():
         other = getattr(theirs, field, None)
         is_real = isinstance(value, float) or field.endswith("frequencies")
-        if isinstance(value, Op | dict) or value == other:
-            continue
+        if isinstance(value, Op | dict) or value == other or field == "key_heads":
+            continue  # The file's heads are put in its own order.
         if (
             isinstance(ours, RopeCosSin)
             and not ours.long_frequencies

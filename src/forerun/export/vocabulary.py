@@ -15,6 +15,7 @@ from forerun.checkpoints.gguf.origin import (
     is_ollama_gemma,
 )
 from forerun.errors import ModelError
+from forerun.models import gemma4
 from forerun.runner.model import Model
 from forerun.settings import ModelConfig
 from forerun.text.from_gguf import PHI3_NAME, ROLE_KEYS, TEMPLATE_KEY
@@ -75,15 +76,16 @@ def _copied(metadata: ModelConfig, size: int) -> dict[str, Any]:
 
 def _translated(tokenizer: Tokenizer, source: Path, model: Model) -> dict[str, Any]:
     size = model.vocabulary
-    vocabulary = _vocabulary_of(tokenizer.backend, source, size)
+    by_rank = model.family.definition is gemma4
+    vocabulary = _vocabulary_of(tokenizer.backend, source, size, by_rank)
     own: dict[str, Any] = {
-        "model": "gpt2" if vocabulary.splitting else "llama",
+        "model": "gpt2" if vocabulary.splitting else "gemma4" if by_rank else "llama",
         "pre": vocabulary.splitting or "default",
         "tokens": vocabulary.tokens,
         "token_type": [int(kind) for kind in vocabulary.kinds],
         "add_space_prefix": vocabulary.adds_space,
     }
-    if vocabulary.splitting:
+    if vocabulary.splitting or by_rank:
         own["merges"] = [" ".join(pair) for pair in vocabulary.merges]
     else:
         own["scores"] = [float(score) for score in vocabulary.scores]
@@ -118,7 +120,9 @@ def _templates(tokenizer: Tokenizer) -> dict[str, Any]:
     return metadata
 
 
-def _vocabulary_of(backend: tokenizers.Tokenizer, source: Path, size: int) -> Vocabulary:
+def _vocabulary_of(
+    backend: tokenizers.Tokenizer, source: Path, size: int, by_rank: bool
+) -> Vocabulary:
     model = json.loads(backend.to_str())["model"]
     if model["type"] != "BPE":
         raise ModelError(f"{source}: a {model['type']} tokenizer cannot be written to GGUF")
@@ -127,6 +131,7 @@ def _vocabulary_of(backend: tokenizers.Tokenizer, source: Path, size: int) -> Vo
         [texts.get(index, f"[PAD{index}]") for index in range(size)],
         [Kind.NORMAL if index in texts else Kind.UNUSED for index in range(size)],
         merges=[(left, right) for left, right in model["merges"]],
+        merges_by_rank=by_rank,
     )
     for index, token in backend.get_added_tokens_decoder().items():
         if index < size:

@@ -56,6 +56,9 @@ class CpuTiler:
         if (access := ACCESS_OF[op.opcode]).columns == Columns.KV_HEADS:
             parts = (4 if access.reads_cache else 1) * self._workers  # Reading is the uneven part.
             return _share_out(self._caches[op.cache].heads, parts)
+        if access.columns == Columns.STATE_HEADS:
+            parts = self._workers * (4 if op.opcode == Opcode.SCAN else 1)
+            return _share_out(-(-self._buffers[op.output].width // op.size), parts)
         return [(0, 0)]
 
     def _expert_columns(self, op: Instruction) -> list[Range]:

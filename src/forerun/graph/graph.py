@@ -8,6 +8,7 @@ from functools import cached_property
 
 from forerun.graph.caches import CacheGroup, KvCache
 from forerun.graph.op import Op
+from forerun.graph.ops.recurrent import Recurrent
 from forerun.graph.ops.rope import RopeCosSin
 from forerun.graph.ops.rows import Input
 from forerun.graph.weights import Weight
@@ -55,6 +56,11 @@ class Graph:
             CacheGroup(window, tuple(cache for cache in self.caches if cache.window == window))
             for window in sorted({cache.window for cache in self.caches})
         ]
+
+    @cached_property
+    def state_floats(self) -> int:
+        """Returns the size of one slot of recurrent state, which has a part for each such op."""
+        return sum(op.state_floats for op in self.ops if isinstance(op, Recurrent))
 
     def group_of(self, cache: KvCache) -> int:
         return [group.window for group in self.cache_groups].index(cache.window)

@@ -7,6 +7,7 @@ from forerun.graph.caches import KvCache
 from forerun.graph.graph import LOGITS, Graph
 from forerun.graph.op import Op
 from forerun.graph.ops.linear import FusedLinear, PackActivations
+from forerun.graph.ops.recurrent import Recurrent
 from forerun.graph.weights import Operand
 from forerun.layout import (
     ABSENT,
@@ -46,12 +47,14 @@ def lower(graph: Graph) -> LoweredGraph:
             return cache_of[value]
         return operands.setdefault(value, len(operands)) if isinstance(value, tuple) else value
 
-    instructions = []
+    instructions, state_end = [], 0
     for op in graph.ops:
         if call := op.lower():
             fields = {
                 name: resolved(each) for name, each in call.fields.items() if each is not None
             }
+            if isinstance(op, Recurrent):
+                fields["state"], state_end = state_end, state_end + op.state_floats
             instructions.append(Instruction(call.opcode, buffer_of.get(op, ABSENT), **fields))
     inputs = {name: buffer_of[op] for name, op in graph.inputs.items()}
     outputs = {name: buffer_of[op] for name, op in graph.outputs.items()}

@@ -63,7 +63,8 @@ class Plan:
 
 def sources_of(op: Instruction) -> list[int]:
     """Returns the buffers that an instruction reads."""
-    return [each for each in (op.input, op.second, op.angles, op.routes) if each != ABSENT]
+    named = op.input, op.second, op.angles, op.routes, op.queries, op.keys, op.strengths
+    return [each for each in named if each != ABSENT]
 
 
 def pack_records(records: Sequence[NamedTuple]) -> bytes:

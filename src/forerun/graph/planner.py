@@ -7,7 +7,7 @@ from typing import Protocol
 from forerun.graph.lowering import LoweredGraph
 from forerun.graph.plan import Plan, sources_of
 from forerun.graph.weights import Range
-from forerun.layout import ABSENT, ACCESS_OF, Columns, Instruction, Task
+from forerun.layout import ABSENT, ACCESS_OF, Instruction, Task
 
 # The tasks of one instruction on one band of rows share an event. Bands meet only in attention,
 # so a worker can go on to the next instruction while others finish a later band.
@@ -42,12 +42,12 @@ def build_plan(lowered: LoweredGraph, rows: int, tiler: Tiler) -> Plan:
     for index, op in enumerate(lowered.instructions):
         columns = tiler.columns(op)
         access, row_tiles = ACCESS_OF[op.opcode], []  # (rows, event, its waits)
-        is_grouped = access.columns == Columns.EXPERT_CHANNELS  # An expert's rows are in any band.
-        for own in [every_band] if is_grouped else [[band] for band in every_band]:
+        for own in [every_band] if access.takes_all_rows else [[band] for band in every_band]:
             event, wait_begin = len(event_sizes), len(waits)
             waits += order.add(event, *_regions(lowered, op, own, every_band))
             begin, end = bands[own[0]][0], bands[own[-1]][1]
-            is_whole = is_grouped or access.is_collective  # Ranks may differ in their workers.
+            # Ranks may differ in their workers, so those do not decide how a collective is cut.
+            is_whole = access.takes_all_rows or access.is_collective
             size = end - begin if is_whole else tiler.rows(op, end - begin, len(columns))
             tiles = cut(begin, end, size)
             row_tiles += [(tile, event, (wait_begin, len(waits))) for tile in tiles]

@@ -91,6 +91,8 @@ def _columns(plan: Plan, op: Instruction) -> int:
     kind = ACCESS_OF[op.opcode].columns
     if kind == Columns.CHANNELS:
         return plan.buffers[op.output].width
+    if kind == Columns.STATE_HEADS:
+        return -(-plan.buffers[op.output].width // op.size)
     if kind == Columns.EXPERT_CHANNELS:
         choices, weight = plan.buffers[op.routes].width // 2, plan.operands[op.weight]
         assert isinstance(weight, Weight)
@@ -108,8 +110,8 @@ def _check_tiling(plan: Plan) -> None:
         is_cut = any(task.column_end for task in tiles[index])
         if ACCESS_OF[op.opcode].columns == Columns.TOKENS and is_cut:
             columns = plan.buffers[op.input].width
-        is_grouped = ACCESS_OF[op.opcode].columns == Columns.EXPERT_CHANNELS
-        if is_grouped and any(task[1:3] != (0, plan.rows) for task in tiles[index]):
+        takes_all_rows = ACCESS_OF[op.opcode].takes_all_rows
+        if takes_all_rows and any(task[1:3] != (0, plan.rows) for task in tiles[index]):
             raise PlanError(f"a task of instruction {index} does not take all rows")
         # Rectangles tile another exactly if their corners, signed in turn, add up to its corners.
         corners: Counter[tuple[int, int]] = Counter()

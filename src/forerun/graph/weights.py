@@ -30,7 +30,9 @@ class Weight(NamedTuple):
     shard: Shard | None = None
     experts: int = 0  # It is so many tensors of this shape, one for each expert.
     expert: int | None = None  # It is only this one of them.
-    is_router: bool = False  # It is never quantized, since a small error would change a choice.
+    is_sensitive: bool = False  # It is never quantized: it is small, and routes or gates much.
+    is_rate: bool = False  # Hugging Face's checkpoints store the logarithm of its negation.
+    run: int = 0  # GGUF files store this vector as a table, with so many values in a row.
 
     @property
     def whole(self) -> Weight:

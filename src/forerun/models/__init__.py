@@ -6,16 +6,21 @@ from typing import Any, NamedTuple, Protocol
 from forerun.graph.graph import Graph
 from forerun.models import (
     gemma3,
+    gemma4,
     gpt_oss,
     granite,
+    granite_hybrid,
     granite_moe,
+    lfm2,
     llama,
     mistral,
     mixtral,
+    nemotron_h,
     phi3,
     qwen2,
     qwen2_moe,
     qwen3,
+    qwen3_5,
     qwen3_moe,
 )
 from forerun.models.experts import COUNT_KEYS
@@ -66,10 +71,22 @@ FAMILIES = [
     Family("Qwen2MoeForCausalLM", "qwen2_moe", qwen2_moe),
     Family("Qwen3MoeForCausalLM", "qwen3_moe", qwen3_moe),
     Family("GptOssForCausalLM", "gpt_oss", gpt_oss),
+    Family("Qwen3_5ForCausalLM", "qwen3_5_text", qwen3_5),
+    Family("Qwen3_5ForConditionalGeneration", "qwen3_5", qwen3_5),
+    Family("Qwen3_5MoeForCausalLM", "qwen3_5_moe_text", qwen3_5),
+    Family("Qwen3_5MoeForConditionalGeneration", "qwen3_5_moe", qwen3_5),
+    Family("Gemma4ForCausalLM", "gemma4_text", gemma4),
+    Family("Gemma4ForConditionalGeneration", "gemma4", gemma4),
+    Family("Gemma4UnifiedForCausalLM", "gemma4_unified_text", gemma4),
+    Family("Gemma4UnifiedForConditionalGeneration", "gemma4_unified", gemma4),
+    Family("Lfm2ForCausalLM", "lfm2", lfm2),
+    Family("Lfm2MoeForCausalLM", "lfm2_moe", lfm2),
+    Family("GraniteMoeHybridForCausalLM", "granitemoehybrid", granite_hybrid),
+    Family("NemotronHForCausalLM", "nemotron_h", nemotron_h),
 ]
 
 
-def family_of(config: ModelConfig) -> Family:
+def refuse_quantized(config: ModelConfig) -> None:
     method = config.section("quantization_config").get("quant_method", "an unnamed method")
     is_native = method == "mxfp4" and config.get("model_type") == "gpt_oss"
     if config.get("quantization_config") and not is_native:
@@ -77,6 +94,9 @@ def family_of(config: ModelConfig) -> Family:
             f"the weights are quantized with {method}, which is not supported. "
             "Use a GGUF file, or the unquantized model with quantization q8_0 or q4_0."
         )
+
+
+def family_of(config: ModelConfig) -> Family:
     named = config.get("architectures", [])
     architectures = [
         str(name).replace("LLaMA", "Llama")  # as the first conversions of Llama 1 spell it

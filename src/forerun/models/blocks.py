@@ -1,7 +1,7 @@
 """Defines the parts that decoder models share, under Hugging Face's tensor names."""
 
 import math
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 
@@ -9,7 +9,7 @@ from forerun.graph.caches import KvCache
 from forerun.graph.graph import HIDDEN_STATE, LOGITS, Graph
 from forerun.graph.op import Op
 from forerun.graph.ops.attention import Attend, StoreKv
-from forerun.graph.ops.elementwise import Activate, Add, Multiply, Scale
+from forerun.graph.ops.elementwise import Activate, Add, Multiply, Scale, Slice
 from forerun.graph.ops.linear import Linear
 from forerun.graph.ops.norm import RmsNorm
 from forerun.graph.ops.rope import Rope
@@ -23,6 +23,7 @@ ACTIVATIONS = {
     "swish": Activation.SILU,
     "gelu_pytorch_tanh": Activation.GELU_TANH,
     "gelu_new": Activation.GELU_TANH,
+    "relu2": Activation.RELU_SQUARED,
 }
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 # With these keys, relatives of these families ask for features that are not supported.
@@ -39,7 +40,7 @@ UNSUPPORTED = (
     "dual_chunk_attention_config",
 )
 SLIDING, FULL = "sliding_attention", "full_attention"
-Mlp = Callable[["Decoder", Op, int], Op]  # It builds a layer's MLP on its normed input.
+Block = Callable[["Decoder", Op, int], Op]  # It builds a part of a layer, on its normed input.
 
 
 def linear(
@@ -49,29 +50,52 @@ def linear(
     return Linear(x, Weight(f"{name}.weight", (channels, x.width)), offsets, row_parallel)
 
 
-def stacked_linears(x: Op, name: str, channels: Sequence[int]) -> list[Op]:
+def sensitive_linear(x: Op, name: str, channels: int, bias: bool = False) -> Op:
+    """Applies a small matrix that routes or gates, and is never quantized."""
+    weight = Weight(f"{name}.weight", (channels, x.width), is_sensitive=True)
+    return Linear(x, weight, Weight(f"{name}.bias", (channels,)) if bias else None)
+
+
+def stacked_linears(x: Op, name: str, channels: Sequence[int], bias: bool = False) -> list[Op]:
     """Applies several matrices that the checkpoint stores as one, each below the last."""
     return [
-        Linear(x, Weight(f"{name}.weight", (count, x.width), end - count, sum(channels)))
-        for count, end in zip(channels, accumulate(channels), strict=True)
+        Linear(
+            x,
+            weight,
+            weight._replace(name=f"{name}.bias", shape=weight.shape[:1]) if bias else None,
+        )
+        for weight in stacked_weights(f"{name}.weight", channels, x.width)
     ]
+
+
+def stacked_weights(name: str, sizes: Sequence[int], *columns: int) -> list[Weight]:
+    """Returns the parts of one tensor, each below the last."""
+    ends = zip(sizes, accumulate(sizes), strict=True)
+    return [Weight(name, (size, *columns), end - size, sum(sizes)) for size, end in ends]
 
 
 def scaled(x: Op, factor: float) -> Op:
     return x if factor == 1 else Scale(x, factor)
 
 
+def layer_kinds(
+    config: ModelConfig, kinds: Mapping[str, str], default: Sequence[str], key: str = "layer_types"
+) -> list[str]:
+    """Returns each layer's kind. `kinds` has the one that each of the config's names means."""
+    names = config.get(key, list(default))
+    if not isinstance(names, list) or len(names) != len(default):
+        raise config.error(f"{key} must be a list of {len(default)} names")
+    if others := [name for name in names if name not in list(kinds)]:
+        raise config.error(f"{key} has {others[0]!r}, which is not supported")
+    return [kinds[name] for name in names]
+
+
 def layer_windows(config: ModelConfig, slides: Sequence[bool]) -> list[int]:
     """Returns each layer's window, or 0. `slides` says which have one, unless the config does."""
-    kinds = config.get("layer_types")
-    if kinds is not None:
-        if not isinstance(kinds, list) or len(kinds) != len(slides):
-            raise config.error(f"layer_types must be a list of {len(slides)} names")
-        if others := [kind for kind in kinds if kind not in (SLIDING, FULL)]:
-            raise config.error(f"layer_types has {others[0]!r}, which is not supported")
-        slides = [kind == SLIDING for kind in kinds]
+    default = [SLIDING if each else FULL for each in slides]
+    kinds = layer_kinds(config, {SLIDING: SLIDING, FULL: FULL}, default)
     window = config.size("sliding_window") if config.get("sliding_window") else 0
-    return [window if each else 0 for each in slides]
+    return [window if kind == SLIDING else 0 for kind in kinds]
 
 
 @dataclass(frozen=True)
@@ -97,6 +121,8 @@ class Decoder:
     is_stacked: bool = False  # Q, K and V are one tensor, and gate and up another
     zero_centered_norms: bool = False
     has_sinks: bool = False
+    gates_attention: bool = False  # Each head's query is followed by a gate for its output.
+    is_mlp_gated: bool = True
 
     @classmethod
     def read(
@@ -135,9 +161,9 @@ class Decoder:
         )
         return RmsNorm(x, weight, self.epsilon)
 
-    def attention(self, x: Op, layer: int, angles: Op, window: int) -> Op:
+    def attention(self, x: Op, layer: int, angles: Op | None, window: int) -> Op:
         name, kv_heads, head_dim = f"model.layers.{layer}.self_attn", self.kv_heads, self.head_dim
-        widths = [self.heads * head_dim, kv_heads * head_dim, kv_heads * head_dim]
+        widths = [self.heads * head_dim * (1 + self.gates_attention), *[kv_heads * head_dim] * 2]
         if self.is_stacked:
             queries, keys, values = stacked_linears(x, f"{name}.qkv_proj", widths)
         else:
@@ -145,46 +171,65 @@ class Decoder:
                 linear(x, f"{name}.{part}_proj", width, self.qkv_bias)
                 for part, width in zip("qkv", widths, strict=True)
             )
+        if self.gates_attention:
+            queries, gate = (Slice(queries, at, head_dim, 2 * head_dim) for at in (0, head_dim))
         if self.norms_heads:
             queries = self.norm(queries, f"{name}.q_norm", head_dim)
             keys = self.norm(keys, f"{name}.k_norm", head_dim)
-        queries, keys = Rope(queries, angles, head_dim), Rope(keys, angles, head_dim)
+        if angles:
+            queries, keys = Rope(queries, angles, head_dim), Rope(keys, angles, head_dim)
         stored = StoreKv(keys, values, KvCache(layer, kv_heads, head_dim, window))
         sinks = Weight(f"{name}.sinks.weight", (self.heads,)) if self.has_sinks else None
-        mixed = Attend(queries, stored, self.attention_scale, sinks=sinks)
+        mixed: Op = Attend(queries, stored, self.attention_scale, sinks=sinks)
+        if self.gates_attention:
+            mixed = Multiply(mixed, Activate(gate, Activation.SIGMOID))
         return linear(mixed, f"{name}.o_proj", self.width, self.output_bias, row_parallel=True)
 
-    def gated_mlp(self, x: Op, layer: int, module: str = "mlp") -> Op:
+    def mlp(self, x: Op, layer: int, module: str = "mlp") -> Op:
         name = f"model.layers.{layer}.{module}"
         if self.is_stacked:
             gate, up = stacked_linears(x, f"{name}.gate_up_proj", [self.mlp_width] * 2)
         else:
             gate = linear(x, f"{name}.gate_proj", self.mlp_width, self.mlp_bias)
             up = linear(x, f"{name}.up_proj", self.mlp_width, self.mlp_bias)
-        gated = Multiply(Activate(gate, self.activation), up)
-        return linear(gated, f"{name}.down_proj", self.width, self.mlp_bias, row_parallel=True)
+        inner = self.activated(gate, up)
+        return linear(inner, f"{name}.down_proj", self.width, self.mlp_bias, row_parallel=True)
+
+    def activated(self, gate: Op, up: Op) -> Op:
+        if self.is_mlp_gated:
+            return Multiply(Activate(gate, self.activation), up)
+        return Activate(up, self.activation)
 
     def layers(
         self,
         x: Op,
-        angles: Op,
+        angles: Op | None,
         windows: Sequence[int] = (),
         residual_scale: float = 1,
-        mlp: Mlp | None = None,
+        mlp: Block | None = None,
+        mixers: Mapping[int, Block] | None = None,
     ) -> Op:
-        """Applies the usual layers, which have a norm before attention and one before the MLP."""
+        """Applies the usual layers, which have a norm before attention and one before the MLP.
+
+        `mlp` takes the place of each MLP, and `mixers` that of some layers' attention.
+        """
         for layer in range(self.num_layers):
             name = f"model.layers.{layer}"
             normed = self.norm(x, f"{name}.input_layernorm")
-            attended = self.attention(normed, layer, angles, windows[layer] if windows else 0)
-            x = Add(x, scaled(attended, residual_scale))
+            if mixers and layer in mixers:
+                mixed = mixers[layer](self, normed, layer)
+            else:
+                mixed = self.attention(normed, layer, angles, windows[layer] if windows else 0)
+            x = Add(x, scaled(mixed, residual_scale))
             normed = self.norm(x, f"{name}.post_attention_layernorm")
-            x = Add(x, scaled((mlp or Decoder.gated_mlp)(self, normed, layer), residual_scale))
+            x = Add(x, scaled((mlp or Decoder.mlp)(self, normed, layer), residual_scale))
         return x
 
-    def head(self, x: Op, logit_scale: float = 1) -> Graph:
+    def head(self, x: Op, logit_scale: float = 1, cap: float | None = None) -> Graph:
+        """Returns the graph that ends in the logits, which any `cap` softly keeps within itself."""
         hidden = self.norm(Select(x), "model.norm")
         head = Weight(self.head_name, (self.vocabulary, self.width))
-        return Graph(
-            {LOGITS: scaled(Linear(hidden, head), logit_scale), HIDDEN_STATE: hidden}, head
-        )
+        logits = scaled(Linear(hidden, head), logit_scale / (cap or 1))
+        if cap:
+            logits = Scale(Activate(logits, Activation.TANH), cap)
+        return Graph({LOGITS: logits, HIDDEN_STATE: hidden}, head)

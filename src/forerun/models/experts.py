@@ -3,15 +3,14 @@
 from dataclasses import dataclass, replace
 
 from forerun.graph.op import Op
-from forerun.graph.ops.elementwise import Activate, Add, ClampedSwiglu, Multiply, ScaleRows
+from forerun.graph.ops.elementwise import Activate, Add, ClampedSwiglu, ScaleRows
 from forerun.graph.ops.experts import Combine, ExpertLinear, Route
-from forerun.graph.ops.linear import Linear
 from forerun.graph.weights import Weight
 from forerun.layout import MAX_EXPERTS, Activation
-from forerun.models.blocks import Decoder
+from forerun.models.blocks import Decoder, linear, scaled, sensitive_linear
 from forerun.settings import ModelConfig
 
-COUNT_KEYS = ("num_experts", "num_local_experts")
+COUNT_KEYS = ("num_experts", "num_local_experts", "n_routed_experts")
 
 
 @dataclass(frozen=True)
@@ -27,6 +26,13 @@ class Experts:
     shared_width: int = 0  # of the expert that every token takes
     gates_shared: bool = False
     dense_layers: frozenset[int] = frozenset()  # These have a plain MLP.
+    latent_width: int = 0  # The experts work on a projection of this width.
+    # These are Route's fields.
+    is_sigmoid: bool = False
+    has_correction: bool = False
+    epsilon: float = 0.0
+    factor: float = 1.0
+    has_expert_factors: bool = False
 
     @classmethod
     def read(cls, config: ModelConfig, default_count: int, width_key: str) -> "Experts":
@@ -34,35 +40,64 @@ class Experts:
         count = config.size(key, default_count, most=MAX_EXPERTS)
         return cls(count, config.size("num_experts_per_tok", most=count), config.size(width_key))
 
+    def with_sigmoids(self, config: ModelConfig, epsilon: float, has_correction: bool) -> "Experts":
+        """Returns the experts of a model that routes as DeepSeek's do, in one group."""
+        config.choice("n_group", [1], 1)
+        return replace(
+            self,
+            is_sigmoid=True,
+            has_correction=has_correction,
+            epsilon=epsilon,
+            normalizes=config.flag("norm_topk_prob", True),
+            factor=config.number("routed_scaling_factor", 1),
+        )
+
     def __call__(self, model: Decoder, x: Op, layer: int) -> Op:
         if layer in self.dense_layers:
-            return model.gated_mlp(x, layer)
+            return model.mlp(x, layer)
         name = f"model.layers.{layer}.mlp"
-        routes = Route(self._scores(x, f"{name}.gate", self.count), self.choices, self.normalizes)
+        routes = self.routes(x, name)
+        if self.latent_width:
+            latent = linear(x, f"{name}.fc1_latent_proj", self.latent_width)
+            mixed = linear(
+                self.mixed(model, latent, routes, name), f"{name}.fc2_latent_proj", x.width
+            )
+        else:
+            mixed = self.mixed(model, x, routes, name)
+        if not self.shared_width:
+            return mixed
+        shared = replace(model, mlp_width=self.shared_width).mlp(x, layer, "mlp.shared_expert")
+        if self.gates_shared:
+            score = sensitive_linear(x, f"{name}.shared_expert_gate", 1)
+            shared = ScaleRows(shared, Activate(score, Activation.SIGMOID))
+        return Add(mixed, shared)
+
+    def routes(self, x: Op, name: str, score_scale: float = 1) -> Op:
+        def vector(part: str, is_there: bool) -> Weight | None:
+            return Weight(f"{name}.{part}", (self.count,)) if is_there else None
+
+        return Route(
+            scaled(sensitive_linear(x, f"{name}.gate", self.count, self.has_bias), score_scale),
+            self.choices,
+            self.normalizes,
+            self.is_sigmoid,
+            vector("gate.e_score_correction_bias", self.has_correction),
+            self.epsilon,
+            self.factor,
+            vector("gate.per_expert_scale", self.has_expert_factors),
+        )
+
+    def mixed(self, model: Decoder, x: Op, routes: Op, name: str) -> Op:
+        """Returns the weighted sum of the chosen experts' results."""
 
         def product(source: Op, part: str, *shape: int) -> Op:
             module = f"{name}.experts.{part}_proj"
             weight = Weight(f"{module}.weight", shape, experts=self.count)
-            bias = Weight(f"{module}.bias", shape[:1], experts=self.count)
-            return ExpertLinear(
-                source, routes, weight, bias if self.has_bias else None, part == "down"
+            bias = (
+                Weight(f"{module}.bias", shape[:1], experts=self.count) if self.has_bias else None
             )
+            return ExpertLinear(source, routes, weight, bias, has_input_per_choice=part == "down")
 
         gate, up = (product(x, part, self.width, x.width) for part in ("gate", "up"))
-        gated: Op = Multiply(Activate(gate, model.activation), up)
-        if self.limit:
-            gated = ClampedSwiglu(gate, up, self.limit)
-        mixed = Combine(product(gated, "down", x.width, self.width), routes, x.width)
-        if not self.shared_width:
-            return mixed
-        shared = replace(model, mlp_width=self.shared_width).gated_mlp(
-            x, layer, "mlp.shared_expert"
-        )
-        if self.gates_shared:
-            score = self._scores(x, f"{name}.shared_expert_gate", 1)
-            shared = ScaleRows(shared, Activate(score, Activation.SIGMOID))
-        return Add(mixed, shared)
-
-    def _scores(self, x: Op, name: str, count: int) -> Op:
-        bias = Weight(f"{name}.bias", (count,)) if self.has_bias else None
-        return Linear(x, Weight(f"{name}.weight", (count, x.width), is_router=True), bias)
+        inner = ClampedSwiglu(gate, up, self.limit) if self.limit else model.activated(gate, up)
+        return Combine(product(inner, "down", x.width, self.width), routes, x.width)

@@ -59,6 +59,6 @@ def build(config: ModelConfig, tensors: Collection[str]) -> Graph:
         normed = model.norm(x, f"{name}.input_layernorm")
         attended = model.attention(normed, layer, local if window else wide, window)
         x = Add(x, model.norm(attended, f"{name}.post_attention_layernorm"))
-        mixed = model.gated_mlp(model.norm(x, f"{name}.pre_feedforward_layernorm"), layer)
+        mixed = model.mlp(model.norm(x, f"{name}.pre_feedforward_layernorm"), layer)
         x = Add(x, model.norm(mixed, f"{name}.post_feedforward_layernorm"))
     return model.head(x)

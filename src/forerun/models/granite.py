@@ -1,21 +1,27 @@
 """Builds Granite: Llama with multipliers on the embedding, attention, residuals and logits."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 
 from forerun.graph.graph import Graph
 from forerun.models import llama
-from forerun.models.blocks import Mlp, scaled
+from forerun.models.blocks import Block, scaled
 from forerun.models.rope import rotary_angles
 from forerun.settings import ModelConfig
 
 DEFAULTS = llama.DEFAULTS
 
 
-def build(config: ModelConfig, tensors: Collection[str], mlp: Mlp | None = None) -> Graph:
+def build(
+    config: ModelConfig,
+    tensors: Collection[str],
+    mlp: Block | None = None,
+    mixers: Mapping[int, Block] | None = None,
+    has_rope: bool = True,
+) -> Graph:
     attention_scale = config.number("attention_multiplier", 1)
     model = replace(llama.decoder(config, tensors), attention_scale=attention_scale)
     x = scaled(model.embed(), config.number("embedding_multiplier", 1))
-    angles = rotary_angles(config, model.head_dim)
-    x = model.layers(x, angles, residual_scale=config.number("residual_multiplier", 1), mlp=mlp)
+    angles = rotary_angles(config, model.head_dim) if has_rope else None
+    x = model.layers(x, angles, (), config.number("residual_multiplier", 1), mlp, mixers)
     return model.head(x, 1 / config.number("logits_scaling", 1))

@@ -30,7 +30,8 @@ class Rotary:
     @classmethod
     def read(cls, config: ModelConfig) -> "Rotary":
         rope = config.section("rope_scaling" if config.get("rope_scaling") else "rope_parameters")
-        rope.refuse(["mrope_section", "full_attention", "sliding_attention"])
+        rope.refuse([] if config.get("ignores_mrope") else ["mrope_section"])
+        rope.refuse(["full_attention", "sliding_attention"])
         kind = rope.choice("rope_type" if rope.get("rope_type") else "type", SCALINGS, "default")
         if kind == "su" or (kind == "yarn" and rope.get("long_factor")):  # early Phi-3 configs
             kind = "longrope"
@@ -47,7 +48,7 @@ class Rotary:
 
     def frequencies(self, head_dim: int) -> list[float]:
         """Returns the frequency of each pair of features, before any scaling."""
-        width = int(head_dim * self.share + 1e-6)
+        width = head_dim if self.kind == "proportional" else int(head_dim * self.share + 1e-6)
         if width % 2 or not 0 < width <= head_dim or self.base <= 1:
             raise self.scaling.error(
                 f"cannot turn {width} features of {head_dim} in pairs at rope_theta {self.base:g}"
@@ -115,19 +116,28 @@ def _longrope(rope: Rotary, frequencies: list[float]) -> RopeCosSin:
     return RopeCosSin(short, rope.scaling.number("attention_factor", amplitude), long, rope.trained)
 
 
+def _proportional(rope: Rotary, frequencies: list[float]) -> RopeCosSin:
+    """Turns only the first pairs, at the frequencies that they have in the whole head."""
+    count, factor = int(len(frequencies) * rope.share + 1e-6), rope.scaling.number("factor", 1)
+    return RopeCosSin(
+        tuple(each / factor * (pair < count) for pair, each in enumerate(frequencies))
+    )
+
+
 SCALINGS: dict[str, Callable[[Rotary, list[float]], RopeCosSin]] = {
     "default": lambda _, frequencies: RopeCosSin(tuple(frequencies)),
     "linear": _linear,
     "llama3": _llama3,
     "yarn": _yarn,
     "longrope": _longrope,
+    "proportional": _proportional,
     "su": _longrope,
 }
 
 
 def rotary_angles(config: ModelConfig, head_dim: int, may_be_partial: bool = False) -> RopeCosSin:
     rope = Rotary.read(config)
-    if rope.share != 1 and not may_be_partial:
+    if rope.share != 1 and not may_be_partial and rope.kind != "proportional":
         raise config.error(f"partial_rotary_factor={rope.share:g} is not supported in this family")
     return SCALINGS[rope.kind](rope, rope.frequencies(head_dim))
 

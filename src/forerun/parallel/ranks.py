@@ -135,8 +135,8 @@ class Member:
         settings |= {"max_num_batched_tokens": config.max_num_batched_tokens}
         settings |= {"way to run ops": platform.is_op_by_op and (platform.device is None,)}
         world.require_same(world.together(lambda: describe(whole, config)) | settings)
-        pages, lengths = zip(*world.gathered(size), strict=True)
-        size = CacheSize(tuple(map(min, zip(*pages, strict=True))), min(lengths))
+        pages, lengths, states = zip(*world.gathered(size), strict=True)
+        size = CacheSize(tuple(map(min, zip(*pages, strict=True))), min(lengths), min(states))
 
         def build() -> Backend:
             is_paged = paged_bytes(own, platform, memory) > 0

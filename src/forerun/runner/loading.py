@@ -28,7 +28,14 @@ def cache_size(model: Model, config: EngineConfig, platform: Platform, memory: i
     weight_bytes = model.layout.size + platform.extra_bytes(model.layout.formats)
     weight_bytes -= paged_bytes(model, platform, memory)
     try:
-        return size_cache(config, model.context_length, groups, weight_bytes, max(0, memory))
+        return size_cache(
+            config,
+            model.context_length,
+            groups,
+            weight_bytes,
+            max(0, memory),
+            4 * model.graph.state_floats,
+        )
     except ModelError as error:
         if platform.is_on_host:
             raise
@@ -51,6 +58,7 @@ def backend_config(
         max_rows=most_rows(config, size),
         num_threads=config.num_threads or 1,
         plan_folder=config.dump_plan,
+        num_states=size.num_states,
         pages_experts=is_paged,
     )
 

@@ -3,9 +3,11 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from forerun.backends.step import PageCopy
-from forerun.layout import ABSENT
-from forerun.runner.pages import PagePool, long_rope_key, page_key, salt_key
+from forerun.backends.step import PageCopy, Span
+from forerun.layout import ABSENT, MAX_LOGGED
+from forerun.runner.pages import PagePool, Pool, long_rope_key, page_key, salt_key
+from forerun.runner.states import SequenceState
+from forerun.settings import LARGEST_SIZE
 
 # A chat's next turn may differ from this one a little before its prompt's end.
 ANCHOR_SLACK_PAGES = 4
@@ -27,8 +29,15 @@ class SequenceMemory:
     """
 
     def __init__(
-        self, pools: Sequence[PagePool], shares_prefixes: bool, salt: str | None = None
+        self,
+        pools: Sequence[PagePool],
+        state_pool: Pool | None,
+        shares_prefixes: bool,
+        salt: str | None = None,
     ) -> None:
+        self._state_pool = state_pool
+        # A recurrent layer can undo only so many rows, among them a draft model's last token.
+        self.longest_draft = MAX_LOGGED - 1 if state_pool else LARGEST_SIZE
         self._pools, self._page_size, self._shares = pools, pools[0].page_size, shares_prefixes
         self._root = salt_key(salt) if salt else bytes(16)
         self._keys: list[bytes] = []  # of whole pages; kept through a release, as the tokens are
@@ -41,6 +50,7 @@ class SequenceMemory:
         self.capacity = 0  # the tokens that the tables have room for
         self._num_whole = 0  # the pages that those tokens fill
         self._anchors: set[int] = set()  # lengths in pages, at which later prompts may branch
+        self._state: SequenceState | None = None
 
     def switch_to_long_rope(self) -> None:
         """Releases the pages, whose keys were turned by the short factors, and starts anew."""
@@ -56,11 +66,15 @@ class SequenceMemory:
                 matched = next(missing, matched)
         length = index = matched
         windowed = [pool for pool in self._pools if pool.group.window]
-        while needing := [pool for pool in windowed if index > pool.first_needed(length)]:
+        while needing := [
+            *(pool for pool in windowed if index > pool.first_needed(length)),
+            *(pool for pool in [self._state_pool] if pool and index == length > 0),
+        ]:
             index -= 1
             if any(pool.find(self._key(tokens, index)) is None for pool in needing):
                 length = index
-        return Prefix(length, matched, self._key(tokens, length) if length < most else None)
+        lacking = matched if self._state_pool else length
+        return Prefix(length, matched, self._key(tokens, lacking) if lacking < most else None)
 
     def next_key(self, tokens: Sequence[int]) -> bytes | None:
         """Returns the key of the next page that it will publish, if the tokens fill that."""
@@ -77,6 +91,8 @@ class SequenceMemory:
             wanted = min(-(-length // self._page_size) - first, pool.most_held)
             if wanted - sum(map(pool.is_held, hits[-1])) > pool.num_free:
                 return False
+        if self._state_pool and not self._open_state(self._state_pool, prefix, length):
+            return False
         for pool, table, pages in zip(self._pools, self.page_tables, hits, strict=True):
             for page in pages:
                 pool.share(page)
@@ -85,6 +101,29 @@ class SequenceMemory:
         self.num_cached = self.capacity = prefix.length * self._page_size
         self._anchors = {prefix.length, prefix.matched, length // self._page_size}
         return self.reserve(length)
+
+    def _open_state(self, pool: Pool, prefix: Prefix, length: int) -> bool:
+        found = pool.find(self._keys[prefix.length - 1]) if prefix.length else None
+        if pool.num_free < 1 + (found is not None and not pool.is_held(found)):
+            return False
+        size = self._page_size
+        self._state = SequenceState(
+            pool, size, ABSENT if found is None else found, prefix.length * size
+        )
+        if self._shares:
+            self._state.leave_snapshots(length, prefix.matched * size)
+        return True
+
+    def span(
+        self, tokens: tuple[int, ...], start: int, num_outputs: int, sure: int, num_drafted: int = 0
+    ) -> Span:
+        """Returns the sequence's next span, of which those before position `sure` will stand.
+
+        Once it has run, `commit` must come before the next.
+        """
+        state = self._state.use(sure) if self._state else None
+        tables = self.page_tables
+        return Span(tokens, start, tables, num_outputs, self.uses_long_rope, num_drafted, state)
 
     def reserve(self, length: int) -> bool:
         """Makes room for `length` tokens, or else changes nothing.
@@ -110,6 +149,8 @@ class SequenceMemory:
         It publishes the pages that they fill, and frees those that no window reaches any more.
         """
         self.num_cached = num_cached
+        if self._state:
+            self._state.finish_step(lambda end: self._key(tokens, end // self._page_size - 1))
         before, after = self._num_whole, num_cached // self._page_size
         if after <= before:
             return
@@ -131,6 +172,9 @@ class SequenceMemory:
             key = self._tail_key(tokens, self.num_cached)
             for pool, table in zip(self._pools, self.page_tables, strict=True):
                 pool.publish(table[self._num_whole], key)
+            if self._state and self._state.position == self.num_cached:
+                self._state.release(key)
+                self._state = None
 
     def fork_tail(self, tokens: Sequence[int], length: int) -> list[PageCopy]:
         """Returns the copies that cache the rest of `length` tokens, if a published tail has it."""
@@ -141,12 +185,18 @@ class SequenceMemory:
             if (source := pool.find(key)) is None:
                 return []
             copies.append(PageCopy(group, source, table[self._num_whole]))
+        if self._state and self._state_pool:
+            if (slot := self._state_pool.find(key)) is None:
+                return []
+            self._state.move_to(slot, length)
         self.num_cached = length
         return copies
 
     def release(self) -> None:
         for pool, table in zip(self._pools, self.page_tables, strict=True):
             pool.release(reversed(table[pool.first_needed(self._num_whole) :]))
+        if self._state:
+            self._state.release()
         self._clear()
 
     def _key(self, tokens: Sequence[int], index: int) -> bytes:

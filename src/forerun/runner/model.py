@@ -21,7 +21,7 @@ from forerun.graph.ops.linear import Linear
 from forerun.graph.sharding import shard
 from forerun.graph.weights import Weight
 from forerun.machine import format_bytes
-from forerun.models import Family, family_of, rope
+from forerun.models import Family, family_of, refuse_quantized, rope
 from forerun.quantization.choice import choose_format
 from forerun.quantization.formats import FLOAT_FORMATS, FORMATS
 from forerun.settings import ModelConfig
@@ -54,11 +54,15 @@ class Model:
     ) -> "Model":
         """Finds or downloads a model, and checks its config against its tensors' shapes."""
 
-        def describe(path: Path, is_dummy: bool = True) -> Model:
-            checkpoint = open_checkpoint(path, weights=not is_dummy)
+        def describe(path: Path, is_config_only: bool = True) -> Model:
+            checkpoint = open_checkpoint(path, weights=not is_config_only)
+            if not is_dummy:  # Random weights take the formats that the settings give.
+                refuse_quantized(checkpoint.config)
             family = family_of(checkpoint.config)
             config = family.settings(checkpoint.config)
             graph = family.definition.build(config, checkpoint.names)
+            if not graph.caches:
+                raise config.error("a model without any attention layer is not supported")
             stored = {weight: checkpoint.stored_format(weight) for weight in graph.weights}
             checkpoint.check_unused(graph.weights)
             layout = _layout(graph, stored, dtype, quantization)
@@ -95,7 +99,9 @@ class Model:
     @property
     def format_name(self) -> str:
         """Returns the format of most matrices."""
-        names = (each.name for weight, each in self.layout.formats.items() if not weight.is_router)
+        names = (
+            each.name for weight, each in self.layout.formats.items() if not weight.is_sensitive
+        )
         return Counter(names).most_common(1)[0][0]
 
     @property
@@ -156,7 +162,7 @@ def _layout(
     head = graph.head
     formats = {
         w: choose_format(
-            stored[w], dtype, None if w.is_router else quantization, w.shape[1], w == head
+            stored[w], dtype, None if w.is_sensitive else quantization, w.shape[1], w == head
         )
         for w in graph.weights
         if len(w.shape) == 2

@@ -25,18 +25,16 @@ def long_rope_key(root: bytes) -> bytes:
     return hashlib.blake2b(root, digest_size=16, person=b"long rope").digest()
 
 
-class PagePool:
-    """Manages the pages of one cache group. Each is held, idle with a key, blank or untouched.
+class Pool:
+    """A Pool hands out pages, or slots of recurrent state. Each is held, idle with a key, blank or
+    untouched.
 
-    An idle page is cold if it slid out of a window at a place where no prompt is likely to branch.
-    Few of those are kept, since every page that was ever touched takes memory.
+    An idle one is cold if it lies at a place where no prompt is likely to branch. Those are evicted
+    first, and few are kept, since every page that was ever touched takes memory.
     """
 
-    def __init__(
-        self, group: CacheGroup, num_pages: int, page_size: int, most_held: int, most_cold: int
-    ) -> None:
-        self.group, self.num_pages, self.page_size = group, num_pages, page_size
-        self.most_held = most_held  # by one sequence
+    def __init__(self, num_pages: int, page_bytes: int, most_cold: int) -> None:
+        self.num_pages, self.page_bytes = num_pages, page_bytes
         self._most_cold = most_cold
         self._holders: dict[int, int] = {}
         self._reusable: OrderedDict[int, None] = OrderedDict()  # idle the longest first
@@ -49,14 +47,6 @@ class PagePool:
     @property
     def num_free(self) -> int:
         return self.num_pages - len(self._holders)
-
-    @property
-    def page_bytes(self) -> int:
-        return self.page_size * self.group.position_bytes
-
-    def first_needed(self, index: int) -> int:
-        """Returns the first page of a table that a query at the start of page `index` sees."""
-        return self.group.first_seen(index * self.page_size) // self.page_size
 
     def is_held(self, page: int) -> bool:
         return page in self._holders
@@ -104,6 +94,11 @@ class PagePool:
             else:
                 self._blank.append(page)
 
+    def discard(self, key: bytes) -> None:
+        """Makes the page that has this key blank, if there is one and it is idle."""
+        if (page := self._page_of.get(key)) is not None and page not in self._holders:
+            self._evict(page)
+
     def forget_contents(self) -> None:
         for page in [*self._cold, *self._reusable]:
             self._evict(page)
@@ -115,3 +110,18 @@ class PagePool:
         self._cold.pop(page, None)
         del self._page_of[self._key_of.pop(page)]
         self._blank.append(page)
+
+
+class PagePool(Pool):
+    """A PagePool holds the pages of one cache group."""
+
+    def __init__(
+        self, group: CacheGroup, num_pages: int, page_size: int, most_held: int, most_cold: int
+    ) -> None:
+        super().__init__(num_pages, page_size * group.position_bytes, most_cold)
+        self.group, self.page_size = group, page_size
+        self.most_held = most_held  # by one sequence
+
+    def first_needed(self, index: int) -> int:
+        """Returns the first page of a table that a query at the start of page `index` sees."""
+        return self.group.first_seen(index * self.page_size) // self.page_size

@@ -12,7 +12,7 @@ from forerun.config.engine import EngineConfig
 from forerun.machine import format_bytes
 from forerun.runner.memory import SequenceMemory
 from forerun.runner.model import Model
-from forerun.runner.pages import PagePool
+from forerun.runner.pages import PagePool, Pool
 from forerun.runner.sizing import CacheSize, most_held
 from forerun.settings import LARGEST_SIZE
 
@@ -54,6 +54,10 @@ class Runner:
             PagePool(group, pages, page_size, most_held(group, size.max_model_len, config), cold)
             for group, pages in zip(groups, size.num_pages, strict=True)
         ]
+        self.state_pool = None
+        if slots := size.num_states:
+            self.state_pool = Pool(slots, 4 * model.graph.state_floats, slots // 2)
+        self._all_pools = [*self.pools, *filter(None, [self.state_pool])]
         if used := backend.device_bytes:
             logging.getLogger("forerun").info(
                 "%s takes %s of the device's memory", model.name, format_bytes(used)
@@ -66,16 +70,18 @@ class Runner:
 
     @property
     def cache_bytes(self) -> int:
-        return sum(pool.num_pages * pool.page_bytes for pool in self.pools)
+        return sum(pool.num_pages * pool.page_bytes for pool in self._all_pools)
 
     @property
     def cache_usage(self) -> float:
         """Returns the share of the cache's memory that sequences hold."""
-        return 1 - sum(pool.num_free * pool.page_bytes for pool in self.pools) / self.cache_bytes
+        free = sum(pool.num_free * pool.page_bytes for pool in self._all_pools)
+        return 1 - free / self.cache_bytes
 
     def new_memory(self, salt: str | None = None, always_shares: bool = False) -> SequenceMemory:
-        return SequenceMemory(self.pools, self.config.enable_prefix_caching or always_shares, salt)
+        shares = self.config.enable_prefix_caching or always_shares
+        return SequenceMemory(self.pools, self.state_pool, shares, salt)
 
     def forget_prefixes(self) -> None:
-        for pool in self.pools:
+        for pool in self._all_pools:
             pool.forget_contents()

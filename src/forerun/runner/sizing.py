@@ -9,6 +9,7 @@ from forerun.config.engine import EngineConfig
 from forerun.errors import ModelError
 from forerun.graph.caches import CacheGroup
 from forerun.machine import format_bytes
+from forerun.runner.states import SNAPSHOT_TOKENS
 
 logger = logging.getLogger("forerun")
 
@@ -17,6 +18,8 @@ USUAL_CACHE_BYTES = 4 << 30
 SHARE_OF_FREE_MEMORY = 0.8
 # By default a windowed group has room for this share of a context, for concurrent requests.
 WINDOWED_SHARE = 1 / 16
+FEWEST_STATES = 2  # One is the sequence's own, and one the snapshot that it begins with.
+USUAL_STATES = 16  # The default budget grows to hold so many, beside a whole context.
 # Experts that do not fit get this share of what the other weights leave. The cache has the rest.
 EXPERTS_SHARE = 7 / 8
 
@@ -24,6 +27,7 @@ EXPERTS_SHARE = 7 / 8
 class CacheSize(NamedTuple):
     num_pages: tuple[int, ...]  # for each cache group
     max_model_len: int
+    num_states: int = 0  # slots of recurrent state, for running sequences and for snapshots
 
 
 def experts_on_disk(weight_bytes: int, expert_bytes: int, memory: int) -> int:
@@ -58,6 +62,7 @@ def size_cache(
     groups: Sequence[CacheGroup],
     weight_bytes: int,
     memory: int,
+    state_bytes: int = 0,
 ) -> CacheSize:
     """Sizes the pools so that a sequence of max_model_len fits alone, and none waits for ever.
 
@@ -67,7 +72,7 @@ def size_cache(
     if length > context_length:
         raise ValueError(f"max_model_len is {length}, but the model's context is {context_length}")
     page_bytes = _bytes(groups, [1] * len(groups), config)
-    if weight_bytes + page_bytes > memory:
+    if weight_bytes + page_bytes + FEWEST_STATES * state_bytes > memory:
         raise ModelError(
             f"the weights take {format_bytes(weight_bytes)}, but only {format_bytes(memory)} of "
             "memory is available. Choose a smaller model, or a smaller quantization such as q4_0."
@@ -82,23 +87,37 @@ def size_cache(
     def roomy_cost(tokens: int) -> int:
         return cost(tokens, int(tokens * WINDOWED_SHARE) // size)
 
+    def num_states(room: int) -> int:
+        useful = 4 * config.max_num_seqs + 2 * length // SNAPSHOT_TOKENS
+        return state_bytes and max(FEWEST_STATES, min(room // state_bytes, useful))
+
     if count := config.num_gpu_blocks_override:
         fits = max(pages_for(length, 0)) <= count
-        found = CacheSize((count,) * len(groups), length if fits else count * size)
+        slots = num_states(max(count * page_bytes, 2 * FEWEST_STATES * state_bytes))
+        found = CacheSize((count,) * len(groups), length if fits else count * size, slots)
         return _accepted(found, length, cost(length, 0), "num_gpu_blocks_override", config)
     budget, limit = config.kv_cache_memory_bytes or 0, "kv_cache_memory_bytes"
     if not budget:
         useful = -(-length // size) * config.max_num_seqs * page_bytes
+        useful += 2 * num_states(memory) * state_bytes
         affordable = int((memory - weight_bytes) * SHARE_OF_FREE_MEMORY)
-        budget = min(max(roomy_cost(length), USUAL_CACHE_BYTES), useful, affordable)
+        wanted = max(roomy_cost(length) + USUAL_STATES * state_bytes, USUAL_CACHE_BYTES)
+        budget = min(wanted, useful, affordable)
         limit = "the available memory"
-    tokens = length
+    # States get most of what one context leaves. They shorten it only if it was not asked for.
+    spare = (budget - roomy_cost(length)) * 3 // 4
+    slots = num_states(spare if config.max_model_len else max(spare, budget // 4))
+    budget, tokens = max(0, budget - slots * state_bytes), length
     if cost(length, 0) > budget:
         measure = (lambda each: cost(each, 0)) if config.max_model_len else roomy_cost
         tokens = bisect_right(range(1, length), budget, key=measure)
     least = bisect_right(range(1, budget // page_bytes + 1), budget, key=lambda n: cost(tokens, n))
     return _accepted(
-        CacheSize(pages_for(tokens, least), tokens), length, cost(length, 0), limit, config
+        CacheSize(pages_for(tokens, least), tokens, slots),
+        length,
+        cost(length, 0) + FEWEST_STATES * state_bytes,
+        limit,
+        config,
     )
 
 

@@ -51,7 +51,8 @@ class _Follower:
         self.num_run, is_complete = end, end == len(tokens) + len(self.drafted)
         # An id past our vocabulary is the target's padding; any token can stand in for it.
         part = tuple([token % vocabulary for token in pending])
-        return Span(part, start, memory.page_tables, int(is_complete), memory.uses_long_rope)
+        sure = min(end, len(tokens) - 1)  # The last token may be run again.
+        return memory.span(part, start, int(is_complete), sure)
 
 
 class DraftModelProposer(Proposer):
@@ -99,7 +100,7 @@ class DraftModelProposer(Proposer):
             self.release(resting)  # The target has preempted it.
         follower = self._followers[context]
         follower.catch_up()
-        follower.limit = limit
+        follower.limit = min(limit, follower.memory.longest_draft)
         return follower
 
     def _reserve(self, context: Context, length: int) -> bool:

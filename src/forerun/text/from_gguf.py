@@ -36,14 +36,14 @@ def read_vocabulary(metadata: ModelConfig) -> tuple[Vocabulary, dict[str, str]]:
     """Returns the file's vocabulary, and its special tokens by role."""
     own = metadata.prefixed("tokenizer.ggml.")
     try:
-        is_bpe = own.choice("model", ["gpt2", "llama"], None) == "gpt2"
-        splitting = own.choice("pre", SPLITTINGS, None) if is_bpe else None
+        model = own.choice("model", ["gpt2", "llama", "gemma4"], None)
+        splitting = own.choice("pre", SPLITTINGS, None) if model == "gpt2" else None
     except ModelError as error:
         raise ModelError(f"{error}. Name the original model as tokenizer.") from None
     tokens = [text or f"[EMPTY_{token}]" for token, text in enumerate(_items(own, "tokens", str))]
     vocabulary = Vocabulary(tokens, _kinds(own, tokens, has_exact_tokenizer(metadata)), splitting)
-    if is_bpe:
-        vocabulary.merges = _merges(own)
+    if is_bpe := model != "llama":
+        vocabulary.merges, vocabulary.merges_by_rank = _merges(own), model == "gemma4"
     else:
         vocabulary.scores = _scores(own, vocabulary)
         # Gemma adds no space, which Ollama's files do not say.

@@ -47,7 +47,7 @@ SPLITTINGS = {
         "gpt-2 phi-2 mpt olmo mellum gigachat trillion granite-docling": Splitting((_GPT2,)),
         "a.x-4.0 exaone4": Splitting((_GPT2,)),
         "smollm starcoder refact command-r codeshell exaone minerva-7b": _DIGITS_FIRST,
-        "llama-bpe llama3 llama-v3 falcon3 midm-2.0": Splitting((_gpt4(3),), True, True),
+        "llama-bpe llama3 llama-v3 falcon3 midm-2.0 lfm2": Splitting((_gpt4(3),), True, True),
         "dbrx smaug-bpe": Splitting((_gpt4(3),)),
         "qwen2 deepseek-r1-qwen stablelm2 megrez kormo": Splitting((_gpt4(1),)),
         "qwen35": Splitting((_gpt4(1, r"\p{L}\p{M}"),)),

@@ -69,6 +69,7 @@ class Vocabulary:
     prefix: list[int] = field(default_factory=list)  # BOS, if it is added
     suffix: list[int] = field(default_factory=list)
     strips_after_special: bool = False
+    merges_by_rank: bool = False  # It has SentencePiece's pieces but goes by `merges`, as Gemma 4.
 
     def backend(self) -> tokenizers.Tokenizer:
         """Builds the tokenizer. If the lists do not fit each other, it raises whatever the
@@ -103,9 +104,8 @@ class Vocabulary:
         unknown = (
             self.tokens[self.kinds.index(Kind.UNKNOWN)] if Kind.UNKNOWN in self.kinds else None
         )
-        bpe = models.BPE(
-            ids, self._merges_by_score(ids), unk_token=unknown, fuse_unk=True, byte_fallback=True
-        )
+        merges = list(self.merges) if self.merges_by_rank else self._merges_by_score(ids)
+        bpe = models.BPE(ids, merges, unk_token=unknown, fuse_unk=True, byte_fallback=True)
         backend = tokenizers.Tokenizer(bpe)
         backend.normalizer = normalizers.Sequence(
             [normalizers.Prepend(SPACE)] * self.adds_space + [normalizers.Replace(" ", SPACE)]

@@ -19,11 +19,14 @@ from forerun.graph.graph import LOGITS, Graph
 from forerun.graph.lowering import lower
 from forerun.graph.op import UnsupportedOpError
 from forerun.graph.ops.attention import Attend
+from forerun.graph.ops.elementwise import Activate, ScaleByWeight, Slice
 from forerun.graph.ops.experts import Route
+from forerun.graph.ops.norm import GroupRmsNorm
+from forerun.graph.ops.recurrent import Recurrent
 from forerun.graph.plan import Plan
 from forerun.graph.planner import build_plan, cut
 from forerun.graph.weights import Range, Weight
-from forerun.layout import ABSENT, ACCESS_OF, Columns, Instruction, Opcode, Task
+from forerun.layout import ABSENT, ACCESS_OF, Activation, Columns, Instruction, Opcode, Task
 
 WARPS = 4  # for every tile, so that sums across threads are grouped alike
 # With few rows, narrow tiles give every multiprocessor a stream of weights. AMD's blocks have
@@ -78,6 +81,12 @@ def lacking(graph: Graph) -> str:
             return "a mixture of experts"
         if isinstance(op, Attend) and op.sinks:
             return "attention with sinks"
+        if isinstance(op, Recurrent):
+            return "recurrent layers"
+        if isinstance(op, Activate) and op.activation > Activation.SIGMOID:
+            return f"the activation {op.activation.name}"
+        if isinstance(op, Slice | ScaleByWeight | GroupRmsNorm):
+            return f"the op {type(op).__name__}"
     return ""
 
 

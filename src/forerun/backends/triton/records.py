@@ -26,7 +26,7 @@ def _fields(count: int) -> Iterator[Any]:
 EMBED, LINEAR, STORE_KV, ATTEND, ARGMAX = _constants(
     layout.Opcode[name] for name in ("EMBED", "LINEAR", "STORE_KV", "ATTEND", "ARGMAX")
 )
-SILU, GELU_TANH, GELU, SIGMOID = _constants(layout.Activation)
+SILU, GELU_TANH, GELU, SIGMOID, *_ = _constants(layout.Activation)
 
 # int32, as layout.Task
 INSTRUCTION, ROW_BEGIN, ROW_END, COLUMN_BEGIN, COLUMN_END, SIGNAL, WAIT_BEGIN, WAIT_END, TASK = (

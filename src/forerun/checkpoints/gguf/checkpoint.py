@@ -11,7 +11,8 @@ from numpy.typing import NDArray
 from forerun.checkpoints.gguf import naming
 from forerun.checkpoints.gguf.config import config_of, generation_config_of
 from forerun.checkpoints.gguf.header import Tensor, read_header
-from forerun.checkpoints.source import RowReader, expert_count_fault
+from forerun.checkpoints.source import RowReader, expert_count_fault, has_shape
+from forerun.checkpoints.tensor_names import is_spare
 from forerun.errors import ModelError
 from forerun.graph.weights import Weight
 from forerun.layout import MAX_HEAD_DIM
@@ -62,7 +63,7 @@ class GgufCheckpoint:
     def stored_format(self, weight: Weight) -> str:
         name, weight = self._place(weight)
         tensor, shape = self._tensor(name), weight.stored_shape
-        if shape not in (tensor.shape, (1, *tensor.shape)):  # One row may be stored as a vector.
+        if not has_shape(tensor.shape, shape):
             raise ModelError(
                 f"{tensor.file}: the tensor {name} has the shape {list(tensor.shape)}, "
                 f"but the metadata implies {list(shape)}{expert_count_fault(weight, tensor.shape)}"
@@ -71,9 +72,14 @@ class GgufCheckpoint:
 
     def check_unused(self, used: Collection[Weight]) -> None:
         names = {self._place(weight)[0] for weight in used}
+        blocks = self.metadata.size(f"{self.metadata.get('general.architecture')}.block_count")
+        drafting_layers = range(self.config.size("num_hidden_layers"), blocks)
         for name, tensor in self._tensors.items():
             is_vision = re.match(r"(v|mm)\.", name)
-            if name not in names and name not in naming.FREQUENCY_TENSORS and not is_vision:
+            layer = re.match(r"blk\.(\d{1,9})\.", name)
+            is_drafter = layer and int(layer[1]) in drafting_layers
+            is_known = name in names or name in naming.FREQUENCY_TENSORS
+            if not (is_known or is_vision or is_drafter or is_spare(name, self.config)):
                 raise ModelError(f"{tensor.file}: the tensor {name:.80} is not supported")
 
     @contextmanager
@@ -93,11 +99,15 @@ class GgufCheckpoint:
     def _place(self, weight: Weight) -> tuple[str, Weight]:
         """Returns the name of a weight's tensor, and the weight as a part of that."""
         name = naming.tensor_name(self._architecture, weight.name)
-        fused = re.sub(r"ffn_(gate|up)_exps", "ffn_gate_up_exps", name)
-        if name in self._tensors or fused not in self._tensors:
-            return name, weight
-        rows = weight.shape[0]
-        return fused, weight._replace(first_row=rows * ("ffn_up" in name), stacked_rows=2 * rows)
+        for pair, both in naming.FUSED_TENSORS.items():
+            for is_second, part in enumerate(pair):
+                fused = name.replace(f".{part}.", f".{both}.")
+                if name not in self._tensors and fused in self._tensors:
+                    own = weight.stacked_rows or weight.shape[0]
+                    rows = max(own + 1, (0, *self._tensors[fused].shape)[-2])
+                    first = weight.first_row + (rows - own) * is_second
+                    return fused, weight._replace(first_row=first, stacked_rows=rows)
+        return name, weight
 
     def _tensor(self, name: str) -> Tensor:
         if name not in self._tensors:

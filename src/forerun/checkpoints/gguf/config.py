@@ -5,6 +5,7 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 from forerun.checkpoints.gguf import naming
+from forerun.checkpoints.gguf.dialects import DIALECTS, Stored, size_of_layers
 from forerun.checkpoints.gguf.naming import ARCHITECTURES
 from forerun.checkpoints.gguf.origin import has_exact_tokenizer, is_ollama_gemma
 from forerun.settings import ModelConfig
@@ -16,19 +17,9 @@ UNSUPPORTED = (
     "attention.max_alibi_bias",
     "attention.clamp_kqv",
     "attention.temperature_scale",
-    "rope.dimension_sections",
     "rope.scaling.yarn_log_multiplier",
 )
-GEMMA_27B_LAYERS = 62
 GEMMA_SCALED_CONTEXT = 131072  # Every Gemma 3 with this context has linear scaling by 8.
-
-
-def _size_of_all_layers(own: ModelConfig, key: str, default: int | None = None) -> int:
-    """Returns a size that all layers share, which a file may give layer by layer."""
-    sizes = own.get(key)
-    if isinstance(sizes, list) and sizes and sizes.count(sizes[0]) == len(sizes):
-        own = ModelConfig({own.prefix + key: sizes[0]}, own.source, own.prefix)
-    return own.size(key, default)
 
 
 def _repair_ollama_gemma(metadata: ModelConfig) -> ModelConfig:
@@ -61,26 +52,33 @@ def config_of(
         metadata = _repair_ollama_gemma(metadata)
     name = metadata.choice("general.architecture", ARCHITECTURES, None)
     architecture, own = ARCHITECTURES[name], metadata.prefixed(f"{name}.")
-    own.refuse(UNSUPPORTED)
+    own.refuse([key for key in UNSUPPORTED if key not in architecture.numbers])
+    own.refuse([] if name.startswith("qwen35") else ["rope.dimension_sections"])
     own.choice("attention.causal", [True], True)
-    width, heads = own.size("embedding_length"), _size_of_all_layers(own, "attention.head_count")
+    width, heads = own.size("embedding_length"), size_of_layers(own, "attention.head_count")
     head_dim = own.size("attention.key_length", width // heads)
     own.choice("attention.value_length", [head_dim], head_dim)
-    layers, window = own.size("block_count"), own.size("attention.sliding_window", 0, least=0)
+    layers = own.size("block_count") - own.size("nextn_predict_layers", 0, least=0)
+    window = own.size("attention.sliding_window", 0, least=0)
+    epsilon = own.number(
+        "attention.layer_norm_rms_epsilon", own.get("attention.layer_norm_epsilon")
+    )
     config: dict[str, Any] = {
         "model_type": architecture.model_types[-1 if window else 0],
         "vocab_size": vocabulary,
         "hidden_size": width,
-        "intermediate_size": _size_of_all_layers(own, "feed_forward_length"),
+        "intermediate_size": size_of_layers(
+            own, "feed_forward_length", own.get(naming.EXPERT_WIDTH)
+        ),
         "num_hidden_layers": layers,
         "num_attention_heads": heads,
-        "num_key_value_heads": _size_of_all_layers(own, "attention.head_count_kv", heads),
+        "num_key_value_heads": size_of_layers(own, "attention.head_count_kv", heads),
         "head_dim": head_dim,
-        "rms_norm_eps": own.number("attention.layer_norm_rms_epsilon"),
+        "rms_norm_eps": epsilon,
         "tie_word_embeddings": "output.weight" not in tensors,
-        "attention_bias": "blk.0.attn_q.bias" in tensors,
+        "attention_bias": any(each.endswith(".attn_q.bias") for each in tensors),
         "qkv_bias": "blk.0.attn_q.bias" in tensors,
-        "mlp_bias": "blk.0.ffn_down.bias" in tensors,
+        "mlp_bias": any(each.endswith(".ffn_down.bias") for each in tensors),
         "sliding_window": window or None,
         "use_sliding_window": bool(window),
         "max_window_layers": 0,
@@ -97,23 +95,12 @@ def config_of(
         config["layer_types"] = ["sliding_attention" if s else "full_attention" for s in pattern]
     elif pattern is not None:
         config["sliding_window_pattern"] = own.size("attention.sliding_window_pattern")
-    if own.get("expert_count") or architecture.expert_sizes:
+    if own.get("expert_count"):
         config |= _experts(own, architecture, tensors)
-    if name.startswith("granite"):
-        own.choice("rope.scaling.finetuned", [True], True)  # Here, False means no RoPE at all.
-        config["attention_multiplier"] = 1 / math.sqrt(head_dim)
-    if name == "gemma3":
-        if not window:  # Then no layer slides, but the family wants to be told of a window.
-            config |= {
-                "sliding_window": config["max_position_embeddings"],
-                "sliding_window_pattern": 1,
-            }
-        # The file does not hold this, and llama.cpp tells it from the model's depth.
-        config["query_pre_attn_scalar"] = width // heads if layers == GEMMA_27B_LAYERS else head_dim
-        config["rope_local_base_freq"] = own.number("rope.freq_base_swa", 1e4)
     config |= {to: own.number(key) for key, to in architecture.numbers.items() if own.get(key)}
-    if name == "gpt-oss":  # Its older files do not say that YaRN's ramp is not rounded.
-        config["rope_scaling"] = {"truncate": False, **(config["rope_scaling"] or {})}
+    config |= {to: own.size(key) for key, to in architecture.sizes.items() if own.get(key)}
+    if dialect := DIALECTS.get(name):
+        config |= dialect(Stored(own, tensors, divisors, config))
     return ModelConfig(config | dict(architecture.settings), metadata.source)
 
 
@@ -129,7 +116,7 @@ def _experts(
         **dict.fromkeys(("num_experts", "num_local_experts"), own.size("expert_count")),
         "num_experts_per_tok": own.size("expert_used_count"),
         "mlp_only_layers": [layer for layer in layers if f"blk.{layer}.ffn_up.weight" in tensors],
-        **{to: _size_of_all_layers(own, key) for key, to in sizes.items() if own.get(key)},
+        **{to: size_of_layers(own, key) for key, to in sizes.items() if own.get(key)},
     }
 
 

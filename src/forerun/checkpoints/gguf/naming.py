@@ -16,7 +16,8 @@ class Architecture(NamedTuple):
     interleaves: bool = False
     has_frequency_tensors: bool = False  # llama.cpp reads them only for these.
     numbers: Mapping[str, str] = {}  # further keys, and the config's for them
-    layer_tensors: Mapping[str, str] = {}  # where they differ from LAYER_TENSORS
+    sizes: Mapping[str, str] = {}  # likewise, for integers
+    tensors: Mapping[str, str] = {}  # where they differ from MODEL_TENSORS and LAYER_TENSORS
     settings: Mapping[str, Any] = {}  # the config's values that llama.cpp takes for granted
     window_period: int = 0  # One layer in so many has no window, unless the file has a pattern.
     expert_type: str | None = None  # Hugging Face's model type, for a file that has experts
@@ -34,6 +35,7 @@ GEMMA_TENSORS = {
     "pre_feedforward_layernorm": "ffn_norm",
     "post_feedforward_layernorm": "post_ffw_norm",
 }
+SIGMOID_GATING = 2  # as a value of expert_gating_func
 EXPERT_WIDTH, SHARED_WIDTH = "expert_feed_forward_length", "expert_shared_feed_forward_length"
 QWEN_SIZES = {
     EXPERT_WIDTH: "moe_intermediate_size",
@@ -41,13 +43,40 @@ QWEN_SIZES = {
 }
 _LLAMA = Architecture(("llama", "mistral"), interleaves=True, has_frequency_tensors=True)
 _GRANITE = _LLAMA._replace(model_types=("granite",), numbers=GRANITE_NUMBERS)
+LATE_NORM = {"post_attention_layernorm": "post_attention_norm"}
+
+
+def _scan_sizes(keys: str) -> dict[str, str]:
+    names = ("time_step_rank", "group_count", "state_size", "conv_kernel")
+    return dict(zip((f"ssm.{name}" for name in names), keys.split(), strict=True))
+
+
+_QWEN35 = Architecture(
+    ("qwen3_5", "qwen3_5_text"),
+    sizes=_scan_sizes(
+        "linear_num_value_heads linear_num_key_heads linear_key_head_dim linear_conv_kernel_dim"
+    ),
+    tensors=LATE_NORM,
+    settings={"heads_take_turns": True},
+)
+_LFM2 = Architecture(
+    ("lfm2",),
+    sizes={"shortconv.l_cache": "conv_L_cache"},
+    tensors={"model.norm": "token_embd_norm"},
+    settings={"block_auto_adjust_ff_dim": False},
+)
+_NEMOTRON = Architecture(
+    ("nemotron_h",),
+    interleaves=True,
+    sizes=_scan_sizes("mamba_num_heads n_groups ssm_state_size conv_kernel"),
+)
 ARCHITECTURES = {
     "llama": _LLAMA._replace(expert_type="mixtral"),
     "qwen2": Architecture(("qwen2",)),
     "qwen3": Architecture(("qwen3",)),
     "granite": _GRANITE,
     "phi3": Architecture(("phi3",), has_frequency_tensors=True),
-    "gemma3": Architecture(("gemma3", "gemma3_text"), layer_tensors=GEMMA_TENSORS, window_period=6),
+    "gemma3": Architecture(("gemma3", "gemma3_text"), tensors=GEMMA_TENSORS, window_period=6),
     "granitemoe": _GRANITE._replace(
         model_types=("granitemoe",),
         expert_type="granitemoeshared",
@@ -62,10 +91,45 @@ ARCHITECTURES = {
     ),
     "gpt-oss": Architecture(
         ("gpt_oss",),
-        layer_tensors={"post_attention_layernorm": "post_attention_norm"},
+        tensors=LATE_NORM,
         window_period=2,
         expert_type="gpt_oss",
         expert_sizes={EXPERT_WIDTH: "intermediate_size"},
+    ),
+    "qwen35": _QWEN35,
+    "qwen35moe": _QWEN35._replace(
+        model_types=("qwen3_5_moe",), expert_type="qwen3_5_moe_text", expert_sizes=QWEN_SIZES
+    ),
+    "gemma4": Architecture(
+        ("gemma4", "gemma4_unified", "gemma4_unified_text", "gemma4_text"),
+        has_frequency_tensors=True,
+        numbers={"final_logit_softcapping": "final_logit_softcapping"},
+        sizes={"attention.shared_kv_layers": "num_kv_shared_layers"},
+        tensors=GEMMA_TENSORS,
+        expert_type="gemma4_text",
+        expert_sizes={EXPERT_WIDTH: "moe_intermediate_size"},
+    ),
+    "lfm2": _LFM2,
+    "lfm2moe": _LFM2._replace(
+        model_types=("lfm2_moe",),
+        expert_type="lfm2_moe",
+        expert_sizes={EXPERT_WIDTH: "moe_intermediate_size"},
+    ),
+    "granitehybrid": _GRANITE._replace(
+        model_types=("granitemoehybrid",),
+        sizes=_scan_sizes("mamba_n_heads mamba_n_groups mamba_d_state mamba_d_conv"),
+        expert_type="granitemoehybrid",
+        expert_sizes={SHARED_WIDTH: "shared_intermediate_size"},
+    ),
+    "nemotron_h": _NEMOTRON,
+    "nemotron_h_moe": _NEMOTRON._replace(
+        numbers={"expert_weights_scale": "routed_scaling_factor"},
+        expert_type="nemotron_h",
+        expert_sizes={
+            EXPERT_WIDTH: "moe_intermediate_size",
+            SHARED_WIDTH: "moe_shared_expert_intermediate_size",
+            "moe_latent_size": "moe_latent_size",
+        },
     ),
 }
 
@@ -73,6 +137,9 @@ MODEL_TENSORS = {
     "model.embed_tokens": "token_embd",
     "model.norm": "output_norm",
     "lm_head": "output",
+    "model.embed_tokens_per_layer": "per_layer_token_embd",
+    "model.per_layer_model_projection": "per_layer_model_proj",
+    "model.per_layer_projection_norm": "per_layer_proj_norm",
 }
 LAYER_TENSORS = {
     "input_layernorm": "attn_norm",
@@ -93,6 +160,36 @@ LAYER_TENSORS = {
     "mlp.shared_expert_gate": "ffn_gate_inp_shexp",
     **{f"mlp.experts.{part}_proj": f"ffn_{part}_exps" for part in ("gate", "up", "down")},
     **{f"mlp.shared_expert.{part}_proj": f"ffn_{part}_shexp" for part in ("gate", "up", "down")},
+    "mlp.fc1_latent_proj": "ffn_latent_down",
+    "mlp.fc2_latent_proj": "ffn_latent_up",
+    "linear_attn.in_proj_qkv": "attn_qkv",
+    "linear_attn.in_proj_z": "attn_gate",
+    "linear_attn.in_proj_a": "ssm_alpha",
+    "linear_attn.in_proj_b": "ssm_beta",
+    "mamba.in_proj": "ssm_in",
+    **{f"conv.{part}": f"shortconv.{part}" for part in ("in_proj", "conv", "out_proj")},
+    "pre_feedforward_layernorm_2": "pre_ffw_norm_2",
+    "post_feedforward_layernorm_1": "post_ffw_norm_1",
+    "post_feedforward_layernorm_2": "post_ffw_norm_2",
+    "per_layer_input_gate": "inp_gate",
+    "per_layer_projection": "proj",
+    "post_per_layer_input_norm": "post_norm",
+    # These are whole names, and no module's.
+    "layer_scalar": "layer_output_scale.weight",
+    "mlp.gate.per_expert_scale": "ffn_down_exps.scale",
+    "mlp.gate.e_score_correction_bias": "exp_probs_b.bias",
+}
+_SCAN_TENSORS = {"conv1d": "conv1d", "norm": "norm", "out_proj": "out", "A_log": "a", "D": "d"}
+LAYER_TENSORS |= {
+    f"{module}.{theirs}": f"ssm_{own}"
+    for module in ("linear_attn", "mamba")
+    for theirs, own in (_SCAN_TENSORS | {"dt_bias": "dt.bias"}).items()
+}
+# A file may store each of these pairs as one tensor, the first above the second.
+FUSED_TENSORS = {
+    ("ffn_gate_exps", "ffn_up_exps"): "ffn_gate_up_exps",
+    ("attn_qkv", "attn_gate"): "attn_qkv_gate",
+    ("ssm_beta", "ssm_alpha"): "ssm_beta_alpha",
 }
 # These tensors hold divisors of the rotary frequencies: one list, or longrope's two.
 FREQUENCIES = "rope_freqs.weight"
@@ -126,6 +223,8 @@ INFILL_ENDING_KEYS = [f"fim_{role}_token_id" for role in ("pad", "rep", "sep")]
 OTHER_ENDING_TOKENS = frozenset(
     {
         "<eos>",
+        "<turn|>",
+        "<|tool_response>",
         "<EOT>",
         "<|eot|>",
         "<end_of_utterance>",
@@ -158,11 +257,13 @@ def ending_texts(tokens: Collection[str]) -> frozenset[str]:
 
 def tensor_name(architecture: Architecture, name: str) -> str:
     """Returns GGUF's name for the tensor that has this name on Hugging Face."""
+    prefix, table = "", MODEL_TENSORS
+    if layer := re.fullmatch(r"model\.layers\.(\d+)\.(.+)", name):
+        prefix, table, name = f"blk.{layer[1]}.", LAYER_TENSORS, layer[2]
     module, _, kind = name.rpartition(".")
-    if layer := re.fullmatch(r"model\.layers\.(\d+)\.(.+)", module):
-        part = architecture.layer_tensors.get(layer[2]) or LAYER_TENSORS[layer[2]]
-        return f"blk.{layer[1]}.{part}.{kind}"
-    return f"{MODEL_TENSORS[module]}.{kind}"
+    return prefix + (
+        table.get(name) or f"{architecture.tensors.get(module) or table[module]}.{kind}"
+    )
 
 
 def stored_rows(

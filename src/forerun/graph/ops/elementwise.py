@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from forerun.graph.op import Call, Kernel, Narrow, Op, ReferenceContext, RowUse, Tensor, cast
-from forerun.graph.weights import Range
+from forerun.graph.weights import Range, Weight
 from forerun.layout import Activation, Opcode
 
 
@@ -14,6 +14,10 @@ def activate(xp: Any, x: Tensor, activation: Activation, erf: Any = None) -> Ten
         result = wide / 2 * (1 + erf(wide * 0.7071067812))
     elif activation == Activation.GELU_TANH:
         result = wide / 2 * (1 + xp.tanh(0.7978845608 * (wide + 0.044715 * wide**3)))
+    elif activation == Activation.TANH:
+        result = xp.tanh(wide)
+    elif activation == Activation.RELU_SQUARED:
+        result = wide.clip(min=0) ** 2
     else:
         result = (wide if activation == Activation.SILU else 1) / (1 + xp.exp(-wide.clip(min=-88)))
     return cast(result, x.dtype)
@@ -23,6 +27,9 @@ class Elementwise(Op):
     """An Elementwise op is sharded by taking the same columns of each of its inputs."""
 
     row_use = RowUse.OWN
+
+    def split(self, ranks: int, *units: int) -> list[Range]:
+        return next(iter(self.inputs().values())).split(ranks, *units)
 
     def sharded(self, columns: Range, narrow: Narrow) -> Op:
         return self.with_inputs(lambda x: narrow(x, columns))
@@ -74,6 +81,19 @@ class Scale(Elementwise):
 
     def lower(self) -> Call:
         return Call(Opcode.SCALE, input=self.x, scalar=self.factor)
+
+
+@dataclass(eq=False)
+class ScaleByWeight(Elementwise):
+    x: Op
+    factor: Weight  # of one value
+
+    def reference(self, on: ReferenceContext) -> Kernel:
+        factor = on.vector(self.factor)
+        return lambda _, x: cast(x * factor, x.dtype)
+
+    def lower(self) -> Call:
+        return Call(Opcode.SCALE_BY_WEIGHT, input=self.x, weight=self.factor)
 
 
 @dataclass(eq=False)
@@ -134,3 +154,34 @@ class Pad(Op):
 
     def lower(self) -> Call:
         return Call(Opcode.PAD, input=self.x, size=self.before)
+
+
+@dataclass(eq=False)
+class Slice(Op):
+    """Takes the columns [first, first + size) of `x`, or of each `period` of its columns."""
+
+    x: Op
+    first: int
+    size: int
+    period: int = 0
+
+    row_use = RowUse.OWN
+
+    def result_width(self) -> int:
+        return self.size * (self.x.width // self.period if self.period else 1)
+
+    def reference(self, on: ReferenceContext) -> Kernel:
+        def cut(_: object, x: Tensor) -> Tensor:
+            periods = x.reshape(-1, self.period or self.x.width)
+            return periods[:, self.first : self.first + self.size].reshape(len(x), -1)
+
+        return cut
+
+    def lower(self) -> Call:
+        return Call(Opcode.SLICE, input=self.x, first=self.first, size=self.size, depth=self.period)
+
+    def sharded(self, columns: Range, narrow: Narrow) -> Op:
+        if not self.period or any(bound % self.size for bound in columns):
+            raise self.lacks("sharding rule for a cut inside a period")
+        begin, end = (bound // self.size * self.period for bound in columns)
+        return self.with_inputs(lambda x: narrow(x, (begin, end)))

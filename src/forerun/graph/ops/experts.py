@@ -11,7 +11,7 @@ import numpy as np
 
 from forerun.graph.op import Call, Kernel, Narrow, Op, ReferenceContext, RowUse, Tensor, cast
 from forerun.graph.weights import Range, Weight
-from forerun.layout import PANEL_CHANNELS, Opcode
+from forerun.layout import PANEL_CHANNELS, Activation, Opcode
 
 
 def padded(channels: int) -> int:
@@ -24,7 +24,12 @@ class Route(Op):
 
     scores: Op
     choices: int
-    normalizes: bool  # The softmax is over the chosen experts, and not over all.
+    normalizes: bool  # The chosen experts' weights add up to 1. If not, a softmax is over all.
+    is_sigmoid: bool = False  # A weight is its score's sigmoid, and no softmax.
+    correction: Weight | None = None  # It is added to the sigmoids, for the choice alone.
+    epsilon: float = 0.0  # It is added to the sum that normalizes.
+    factor: float = 1.0
+    expert_factors: Weight | None = None
 
     row_use, custom_op = RowUse.OWN, "Linear"
 
@@ -32,18 +37,38 @@ class Route(Op):
         return 2 * self.choices
 
     def reference(self, on: ReferenceContext) -> Kernel:
+        correction, factors = (
+            np.array(on.vector(weight).tolist()) if weight else np.full(self.scores.width, neutral)
+            for weight, neutral in ((self.correction, 0.0), (self.expert_factors, 1.0))
+        )
+
         def route(_: object, tensor: Tensor) -> Tensor:
-            scores = np.array(tensor.tolist(), np.float32)
-            ids = np.sort(np.argsort(-scores, axis=1, kind="stable")[:, : self.choices], axis=1)
+            scores = np.array(tensor.tolist())
             powers = np.exp(scores - scores.max(axis=1, keepdims=True))
-            chosen = np.take_along_axis(powers, ids, axis=1)
-            weights = chosen / (chosen if self.normalizes else powers).sum(axis=1, keepdims=True)
+            powers /= powers.sum(axis=1, keepdims=True)
+            if self.is_sigmoid:
+                powers = scores = 1 / (1 + np.exp(-scores))
+            best = np.argsort(-scores - correction, axis=1, kind="stable")
+            ids = np.sort(best[:, : self.choices], axis=1)
+            weights = np.take_along_axis(powers, ids, axis=1)
+            if self.normalizes:
+                weights /= weights.sum(axis=1, keepdims=True) + self.epsilon
+            weights *= self.factor * factors[ids]
             return on.put(np.concatenate([ids, weights], axis=1, dtype=np.float32))
 
         return route
 
     def lower(self) -> Call:
-        return Call(Opcode.ROUTE, input=self.scores, size=int(self.normalizes))
+        return Call(
+            Opcode.ROUTE,
+            input=self.scores,
+            size=int(self.normalizes),
+            activation=Activation.SIGMOID if self.is_sigmoid else None,
+            bias=self.correction,
+            weight=self.expert_factors,
+            epsilon=self.epsilon,
+            scalar=self.factor,
+        )
 
 
 @dataclass(eq=False)

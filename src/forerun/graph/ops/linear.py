@@ -72,7 +72,7 @@ class FusedLinear(Op):
         return Call(
             Opcode.EXPERTS if self.routes else Opcode.LINEAR,
             routes=self.routes,
-            size=first_expert(self.weight),
+            first=first_expert(self.weight),
             input=self.x,
             second=self.residual,
             weight=self.weight,

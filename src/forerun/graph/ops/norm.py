@@ -16,6 +16,8 @@ from forerun.graph.op import (
     cast,
     with_bias,
 )
+from forerun.graph.ops.elementwise import Pad, Slice
+from forerun.graph.ops.rows import AllReduce
 from forerun.graph.weights import Range, Weight
 from forerun.layout import Opcode
 
@@ -50,6 +52,9 @@ class RmsNorm(Op):
             Opcode.NORM, input=self.x, weight=self.weight, bias=self.bias, scalar=self.epsilon
         )
 
+    def split(self, ranks: int, *units: int) -> list[Range]:
+        return self.x.split(ranks, *units)
+
     def sharded(self, columns: Range, narrow: Narrow) -> Op:
         if any(bound % self.weight.shape[0] for bound in columns):
             raise self.lacks("sharding rule for a cut inside the columns that it norms together")
@@ -63,12 +68,50 @@ class Normalize(Op):
     x: Op
     epsilon: float
     gain: float
+    size: int = 0  # of each run of columns that is normed by itself, if that is not all
 
     row_use, custom_op = RowUse.OWN, "RMSNorm"
 
     def reference(self, on: ReferenceContext) -> Kernel:
-        return _reference(on, on.put(np.full(self.width, self.gain, np.float32)), self.epsilon)
+        return _reference(
+            on, on.put(np.full(self.size or self.width, self.gain, np.float32)), self.epsilon
+        )
 
     def lower(self) -> Call:
-        weight = (self.gain,) * self.width
+        weight = (self.gain,) * (self.size or self.width)
         return Call(Opcode.NORM, input=self.x, weight=weight, scalar=self.epsilon)
+
+    def sharded(self, columns: Range, narrow: Narrow) -> Op:
+        if any(bound % (self.size or self.width) for bound in columns):
+            raise self.lacks("sharding rule for a cut inside the columns that it norms together")
+        return replace(self, x=narrow(self.x, columns))
+
+
+@dataclass(eq=False)
+class GroupRmsNorm(Op):
+    """Applies RMSNorm to each run of `size` columns, with a weight that differs between them."""
+
+    x: Op
+    weight: Weight
+    epsilon: float
+    size: int
+
+    row_use, custom_op = RowUse.OWN, "RMSNorm"
+
+    def reference(self, on: ReferenceContext) -> Kernel:
+        norm = _reference(on, on.put(np.ones(self.size, np.float32)), self.epsilon)
+        weight = on.vector(self.weight)
+        return lambda rows, x: cast(norm(rows, x) * weight, x.dtype)
+
+    def lower(self) -> Call:
+        return Call(
+            Opcode.NORM, input=self.x, weight=self.weight, size=self.size, scalar=self.epsilon
+        )
+
+    def split(self, ranks: int, *units: int) -> list[Range]:
+        return self.x.split(ranks, *units)
+
+    def sharded(self, columns: Range, narrow: Narrow) -> Op:
+        """Gathers the columns of all ranks first, since a group may span several of them."""
+        gathered = AllReduce(Pad(narrow(self.x, columns), columns[0], self.width))
+        return Slice(replace(self, x=gathered), columns[0], columns[1] - columns[0])

@@ -1,0 +1,70 @@
+"""Builds Nemotron-H, in which a layer is just one of Mamba-2, attention, an MLP and experts."""
+
+from collections.abc import Collection
+from dataclasses import replace
+
+from forerun.graph.graph import Graph
+from forerun.graph.ops.elementwise import Add
+from forerun.models.blocks import FULL, Block, Decoder, layer_kinds
+from forerun.models.experts import Experts
+from forerun.models.recurrent import RECURRENT, Mamba2, ScanSizes, step_limits
+from forerun.settings import ModelConfig
+
+DEFAULTS = {
+    "max_position_embeddings": 4096,
+    "num_key_value_heads": 8,
+    "head_dim": 128,
+    "mlp_hidden_act": "relu2",
+    "mamba_num_heads": 128,
+    "n_groups": 8,
+    "mamba_head_dim": 64,
+    "ssm_state_size": 128,
+    "conv_kernel": 4,
+    "num_experts_per_tok": 2,
+}
+KINDS = {"mamba": "M", RECURRENT: "M", "attention": "*", FULL: "*", "mlp": "-", "moe": "E"}
+SCAN_KEYS = "mamba_num_heads n_groups mamba_head_dim ssm_state_size conv_kernel"
+
+
+def pattern_of(config: ModelConfig) -> str:
+    """Returns a letter for each layer, as in hybrid_override_pattern."""
+    if isinstance(names := config.get("layers_block_type"), list):
+        return "".join(layer_kinds(config, KINDS, names, "layers_block_type"))
+    pattern = config.text("hybrid_override_pattern")
+    if others := set(pattern) - set(KINDS.values()):
+        raise config.error(f"hybrid_override_pattern has {min(others)!r}, which is not supported")
+    return pattern
+
+
+def block_of(config: ModelConfig, kind: str) -> Block:
+    if kind == "M":
+        config.choice("mamba_hidden_act", ["silu"], "silu")
+        biases = config.flag("use_bias", False), config.flag("use_conv_bias", True)
+        return Mamba2(ScanSizes.read(config, SCAN_KEYS), *biases, step_limits(config))
+    if kind == "E":
+        config.refuse(["mlp_bias"])
+        return replace(
+            Experts.read(config, 8, "moe_intermediate_size").with_sigmoids(config, 1e-20, True),
+            shared_width=config.size("moe_shared_expert_intermediate_size"),
+            latent_width=config.size("moe_latent_size", 0, least=0),
+        )
+    return (
+        Decoder.mlp if kind == "-" else lambda model, x, layer: model.attention(x, layer, None, 0)
+    )
+
+
+def build(config: ModelConfig, tensors: Collection[str]) -> Graph:
+    config.refuse(["attention_bias", "sliding_window"])
+    pattern = pattern_of(config)
+    usual = config.changed(
+        num_hidden_layers=len(pattern),
+        rms_norm_eps=config.number("layer_norm_epsilon", 1e-5),
+        head_dim=config.get("attention_head_dim", config.get("head_dim")),
+    )
+    model = Decoder.read(usual, tensors, "mlp_hidden_act")
+    model = replace(model, is_mlp_gated=False, mlp_bias=config.flag("mlp_bias", False))
+    x = model.embed()
+    for layer, kind in enumerate(pattern):
+        normed = model.norm(x, f"model.layers.{layer}.input_layernorm")
+        x = Add(x, block_of(config, kind)(model, normed, layer))
+    return model.head(x)

@@ -1,0 +1,156 @@
+"""Builds the recurrent blocks that take the place of attention in a hybrid model."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from forerun.graph.op import Op
+from forerun.graph.ops.elementwise import Activate, Multiply
+from forerun.graph.ops.norm import GroupRmsNorm, RmsNorm
+from forerun.graph.ops.recurrent import Convolve, Scan
+from forerun.graph.weights import Weight
+from forerun.layout import MAX_STATE_DIM, MAX_TAPS, Activation
+from forerun.models.blocks import (
+    Decoder,
+    linear,
+    sensitive_linear,
+    stacked_linears,
+    stacked_weights,
+)
+from forerun.settings import ModelConfig
+
+RECURRENT = "linear_attention"  # as a kind of layer
+
+
+def convolved(
+    parts: Sequence[Op], name: str, taps: int, bias: bool, activation: Activation | None
+) -> list[Op]:
+    """Applies one convolution to several values that lie side by side in the checkpoint."""
+    weights = stacked_weights(f"{name}.weight", [part.width * taps for part in parts])
+    biases = stacked_weights(f"{name}.bias", [part.width for part in parts])
+    return [
+        Convolve(part, weight._replace(run=taps), offsets if bias else None, activation)
+        for part, weight, offsets in zip(parts, weights, biases, strict=True)
+    ]
+
+
+@dataclass(frozen=True)
+class ScanSizes:
+    """Holds the sizes of a recurrent layer whose state is a matrix for each head."""
+
+    heads: int
+    key_heads: int
+    value_dim: int
+    key_dim: int
+    taps: int
+
+    @classmethod
+    def read(cls, config: ModelConfig, keys: str) -> "ScanSizes":
+        """Reads the sizes, in their order, from the config's keys that `keys` lists."""
+        limits = 4096, 4096, MAX_STATE_DIM, MAX_STATE_DIM, MAX_TAPS
+        sizes = cls(*(config.size(k, most=n) for k, n in zip(keys.split(), limits, strict=True)))
+        if sizes.heads % sizes.key_heads:
+            raise config.error(
+                f"{sizes.heads} recurrent heads do not divide into {sizes.key_heads}"
+            )
+        return sizes
+
+    @property
+    def widths(self) -> tuple[int, int]:
+        """Returns the widths of all heads' values, and of their keys."""
+        return self.heads * self.value_dim, self.key_heads * self.key_dim
+
+    def key_head_of(self, takes_turns: bool = False) -> tuple[int, ...]:
+        group = 1 if takes_turns else self.heads // self.key_heads
+        return tuple(head // group % self.key_heads for head in range(self.heads))
+
+
+@dataclass(frozen=True)
+class GatedDeltaNet:
+    """Builds Qwen3.5's linear attention."""
+
+    sizes: ScanSizes
+    heads_take_turns: bool  # in their keys, as GGUF files order them. If not, neighbours share one.
+
+    def __call__(self, model: Decoder, x: Op, layer: int) -> Op:
+        name, sizes = f"model.layers.{layer}.linear_attn", self.sizes
+        value_width, key_width = sizes.widths
+        parts = stacked_linears(x, f"{name}.in_proj_qkv", [key_width, key_width, value_width])
+        queries, keys, values = convolved(
+            parts, f"{name}.conv1d", sizes.taps, False, model.activation
+        )
+        mixed = Scan(
+            values,
+            queries,
+            keys,
+            sensitive_linear(x, f"{name}.in_proj_a", sizes.heads),
+            sizes.key_dim,
+            sizes.key_head_of(self.heads_take_turns),
+            Weight(f"{name}.A_log", (sizes.heads,), is_rate=True),
+            Weight(f"{name}.dt_bias", (sizes.heads,)),
+            strengths=sensitive_linear(x, f"{name}.in_proj_b", sizes.heads),
+        )
+        normed = RmsNorm(mixed, Weight(f"{name}.norm.weight", (sizes.value_dim,)), model.epsilon)
+        gate = Activate(linear(x, f"{name}.in_proj_z", value_width), Activation.SILU)
+        return linear(Multiply(normed, gate), f"{name}.out_proj", x.width, row_parallel=True)
+
+
+@dataclass(frozen=True)
+class Mamba2:
+    """Builds a Mamba-2 mixer. Its B is a key, and its C a query."""
+
+    sizes: ScanSizes
+    has_bias: bool
+    has_convolution_bias: bool
+    step_limits: tuple[float, float]
+
+    def __call__(self, model: Decoder, x: Op, layer: int) -> Op:
+        name, sizes = f"model.layers.{layer}.mamba", self.sizes
+        width, key_width = sizes.widths
+        widths = [width, width, key_width, key_width, sizes.heads]
+        gate, *parts, steps = stacked_linears(x, f"{name}.in_proj", widths, self.has_bias)
+        values, keys, queries = convolved(
+            parts, f"{name}.conv1d", sizes.taps, self.has_convolution_bias, Activation.SILU
+        )
+        mixed = Scan(
+            values,
+            queries,
+            keys,
+            steps,
+            sizes.key_dim,
+            sizes.key_head_of(),
+            Weight(f"{name}.A_log", (sizes.heads,), is_rate=True, run=1),
+            Weight(f"{name}.dt_bias", (sizes.heads,)),
+            Weight(f"{name}.D", (sizes.heads,), run=1),
+            self.step_limits,
+        )
+        size, gated = width // sizes.key_heads, Multiply(mixed, Activate(gate, Activation.SILU))
+        normed = GroupRmsNorm(
+            gated, Weight(f"{name}.norm.weight", (width,), run=size), model.epsilon, size
+        )
+        return linear(normed, f"{name}.out_proj", x.width, self.has_bias, row_parallel=True)
+
+
+def step_limits(config: ModelConfig) -> tuple[float, float]:
+    """Reads time_step_limit, in which transformers writes infinity as {"__float__": "Infinity"}."""
+    limits = config.get("time_step_limit", [0, math.inf])
+    match limits:
+        case [int() | float() as least, {"__float__": "Infinity"}]:
+            return least, math.inf
+        case [int() | float() as least, int() | float() as most] if least <= most:
+            return least, most
+    raise config.error(f"time_step_limit must be two rising numbers, got {limits!r:.80}")
+
+
+@dataclass(frozen=True)
+class ShortConvolution:
+    """Builds LFM2's convolution, which has a gate before it and one after."""
+
+    taps: int
+    has_bias: bool
+
+    def __call__(self, model: Decoder, x: Op, layer: int) -> Op:
+        name, bias = f"model.layers.{layer}.conv", self.has_bias
+        before, after, values = stacked_linears(x, f"{name}.in_proj", [x.width] * 3, bias)
+        (mixed,) = convolved([Multiply(before, values)], f"{name}.conv", self.taps, bias, None)
+        return linear(Multiply(after, mixed), f"{name}.out_proj", x.width, bias, row_parallel=True)
