@@ -91,6 +91,10 @@ if(PROCESSOR MATCHES "^(x86_64|AMD64)$")
     -mavx512f -mavx512bw -mavx512dq -mavx512vl -mavx512vnni -mfma -mf16c)
 elseif(PROCESSOR MATCHES "^(aarch64|arm64)$")
   add_instruction_set(neon "has_dot_product()" -march=armv8.2-a+dotprod)
+  if(NOT APPLE) # Apple's chips have not been shown to gain from it.
+    add_instruction_set(i8mm "has_dot_product() && (getauxval(AT_HWCAP2) & HWCAP2_I8MM)"
+                        -march=armv8.2-a+dotprod+i8mm)
+  endif()
 endif()
 file(CONFIGURE OUTPUT generated/isas.h CONTENT "#define FORERUN_ISAS(ROW)${ISA_ROWS}\n")
 

@@ -26,11 +26,17 @@ using PanelSums = float[kTileRows + 1][kPanelChannels];
 // A PanelGroup holds panels of one format and length, each to multiply with the same packed tile.
 struct PanelGroup {
   const uint8_t* panels[kStreams];
-  int count, blocks;
+  int count, blocks;  // The last unit may go on past these blocks, with zeros.
 };
 
 constexpr int64_t block_bytes(const Buffer& buffer) {
   return buffer.encoding >= Encoding::kPackedInt8 ? kPackedInt8Bytes : kBlockValues * sizeof(float);
+}
+
+// Returns how many blocks a row has room for.
+constexpr int64_t blocks_in(const Buffer& buffer) {
+  const int64_t blocks = divide_up(buffer.width, kBlockValues);
+  return buffer.encoding == Encoding::kPackedUnits ? round_up(blocks, kUnitBlocks) : blocks;
 }
 
 // A Tile holds packed rows of activations, which may lie anywhere.
@@ -83,19 +89,31 @@ struct PanelRuns {
   int first_end() const { return begin + channels; }
 };
 
-// A KvCache is one layer's cache, laid out as float16 [head][slab]{keys [feature][position], values
-// [position][feature]}. A sequence mostly gets consecutive pages, and then one head's keys and
-// values are one run.
+// A KvCache is one layer's cache, laid out as [head][slab]. kv_slabs.h says what a slab holds. A
+// sequence mostly gets consecutive pages, and then one head's keys and values are one run.
 struct KvCache : Cache {
-  uint16_t* data;  // at its own offset
-  int64_t slabs;   // of each head
+  uint8_t* data;  // at its own offset
+  int64_t slabs;  // of each head
 
   int64_t padded_dim() const { return round_up(head_dim, 16); }
-  int64_t key_halves() const { return padded_dim() * kSlabPositions; }
-  // Returns a head's keys in one slab. The values follow them, key_halves() on.
-  uint16_t* keys(int64_t slab, int64_t head) const {
-    return data + (head * slabs + slab) * 2 * key_halves();
+  // Returns the size of a slab's keys, which is that of its values too.
+  int64_t part_bytes() const {
+    const int64_t scale_bytes = divide_up(head_dim, kBlockValues) * sizeof(float);
+    return kSlabPositions * (is_int8 ? padded_dim() + scale_bytes : 2 * padded_dim());
   }
+  uint8_t* slab(int64_t index, int64_t head) const {
+    return data + (head * slabs + index) * 2 * part_bytes();
+  }
+};
+
+constexpr int kChunkPositions = 256;  // that have a softmax of their own
+constexpr int kPartialHeader = 16;    // the floats before a chunk's sum of values
+
+// Holds what the tasks that share the chunks of a query leave for each other.
+struct SharedAttention {
+  float* partials;    // [row][head][chunk][kPartialHeader + padded_dim]
+  int32_t* arrivals;  // [row][head]: how many of those tasks have ended
+  int64_t chunks;
 };
 
 struct Row {
@@ -139,6 +157,7 @@ struct Frame {
   bool pages_experts;  // They may be on disk, since they do not all fit in memory.
   States states;
   const StateSpan *spans, *spans_end;
+  SharedAttention shared_attention;
 
   float* row_of(int64_t buffer, int64_t row) const {
     return reinterpret_cast<float*>(scratch + buffers[buffer].offset +

@@ -16,29 +16,24 @@ struct Codebook {
 
 // Holds the kernels of one block format. The parameters are those of Scheme in
 // quantization/blocks.py, and formats.py has the layout.
-template <int Bits, int ZeroPoint, int UnitBlocks, bool HasExponent = false, int Book = kAbsent>
+template <int Bits, int ZeroPoint, int Groups = 1, int FactorBits = 0, bool HasExponent = false,
+          int Book = kAbsent>
 struct IntegerProduct {
-  static constexpr bool kHasMinimum = ZeroPoint == 0, kHasFactors = UnitBlocks > 1;
-  static constexpr int kGroups = kHasFactors && !kHasMinimum ? 2 : 1;  // of a block, a scale each
+  static constexpr bool kHasMinimum = ZeroPoint == 0;
+  static constexpr int kBlocks = FactorBits ? kUnitBlocks : 1;  // of a unit
   static constexpr int kLineBytes = 4 * kPanelChannels;
   static constexpr int kScaleBytes = (HasExponent ? 1 : kHasMinimum ? 4 : 2) * kPanelChannels;
   static constexpr int kHeaderBytes =
-      kScaleBytes + (kHasFactors ? 2 * UnitBlocks * kPanelChannels : 0);
-  static constexpr int kUnitBytes = kHeaderBytes + UnitBlocks * Bits * kLineBytes;
-  static constexpr int kCacheLines = divide_up(kUnitBytes / UnitBlocks, kCacheLine);  // of a block
+      kScaleBytes + kBlocks * Groups * (1 + kHasMinimum) * FactorBits / 8 * kPanelChannels;
+  static constexpr int kUnitBytes = kHeaderBytes + kBlocks * Bits * kLineBytes;
+  static constexpr int kCacheLines = divide_up(kUnitBytes / kBlocks, kCacheLine);  // of a block
   static constexpr Codebook kCodebook = {Book, ZeroPoint};
   static constexpr int kValueBits = Book == kAbsent ? Bits : __builtin_ctz(2 * ZeroPoint);
-  using Arithmetic = IntegerTile<kValueBits, kHasMinimum, kGroups>;
+  using Arithmetic = IntegerTile<kValueBits, kHasMinimum, Groups, kBlocks>;
 
-  // Reads a block of a panel and unpacks it on the way, for rows that need each weight only once.
-  struct Packed {
-    const uint8_t *scales, *factors, *lines, *ahead;
-
-    FORERUN_INLINE Packed(const uint8_t* panel, unsigned block, int distance = 0)
-        : scales(panel + int64_t(block / UnitBlocks) * kUnitBytes),
-          factors(scales + kScaleBytes + 2 * (block % UnitBlocks) * kPanelChannels),
-          lines(scales + kHeaderBytes + block % UnitBlocks * Bits * kLineBytes),
-          ahead(scales + block % UnitBlocks * kCacheLines * kCacheLine + distance) {}
+  // Reads a block's codes and unpacks them on the way, for rows that need each weight only once.
+  struct Block {
+    const uint8_t *lines, *ahead;
 
     // Has each quad read its lines anew: the compiler would keep more of them than registers hold.
     FORERUN_INLINE void pace() { asm volatile("" : "+r"(lines), "+r"(ahead)); }
@@ -73,17 +68,37 @@ struct IntegerProduct {
     FORERUN_INLINE typename Arithmetic::Codes codes(int quad, int vector) const {
       return Dot<kValueBits>::prepare(values(quad, vector));
     }
-    // Returns the scale if `which` is 0. If it is 1, returns the minimum or second half's scale.
+  };
+
+  // Reads a unit of a panel as it is stored. integer_tile.h says what each function returns.
+  struct Unit {
+    const uint8_t* start;
+    int distance;  // of prefetches
+
+    FORERUN_INLINE Unit(const uint8_t* panel, int64_t index, int distance = 0)
+        : start(panel + index * kUnitBytes), distance(distance) {}
+
+    FORERUN_INLINE Block block(int64_t index) const {
+      return {start + kHeaderBytes + index * Bits * kLineBytes,
+              start + index * (kUnitBytes / kBlocks) + distance};
+    }
     FORERUN_INLINE F32 scale(int which, int vector) const {
       const int index = which * kPanelChannels + vector * kLanes;
-      if constexpr (HasExponent) return (F32)((U32)load_i8(scales + index) << 24 >> 1) * 0.5f;
-      const F32 shared = load_f16(scales + 2 * (kHasMinimum ? index : vector * kLanes));
-      if constexpr (kHasFactors) return shared * to_float(load_i8(factors + index));
-      return shared;
+      if constexpr (HasExponent) return (F32)((U32)load_i8(start + index) << 24 >> 1) * 0.5f;
+      return load_f16(start + 2 * index);
+    }
+    FORERUN_INLINE I32 factor(int64_t group, int vector, bool of_minimum = false) const {
+      const int64_t line = group * (1 + kHasMinimum) + of_minimum;
+      return load_i8(start + kScaleBytes + line * kPanelChannels + vector * kLanes);
+    }
+    FORERUN_INLINE I32 minima(int64_t pair, int vector) const {
+      const U32 low = (U32)factor(2 * pair, vector, true),
+                high = (U32)factor(2 * pair + 1, vector, true);
+      return (I32)((low & 0xffff) | high << 16);
     }
   };
 
-  // Multiplies few rows, which is bound by memory. It moves from panel to panel at each block, to
+  // Multiplies few rows, which is bound by memory. It moves from panel to panel at each unit, to
   // keep all streams going.
   template <int Rows>
   static void multiply_few(const PanelGroup& group, const Tile& tile, PanelSums* all_sums) {
@@ -91,17 +106,19 @@ struct IntegerProduct {
     const void* rows[Rows];
     FORERUN_UNROLL
     for (int i = 0; i < Rows; ++i) rows[i] = tile.rows[i];
-    for (int block = 0; block < group.blocks; ++block) {
+    for (int64_t index = 0, units = divide_up(group.blocks, kBlocks); index < units; ++index) {
       for (int i = 0; i < group.count; ++i) {
-        Packed packed(group.panels[i], block, prefetch_distance(Rows));
+        const Unit unit(group.panels[i], index, prefetch_distance(Rows));
         F32* sums = reinterpret_cast<F32*>(all_sums[i]);
         const auto add = [&](int first, auto between) FORERUN_ALWAYS {
-          Arithmetic::template add_block<Rows, kVectors, kPanelVectors>(packed, first, rows, block,
-                                                                        sums + first, between);
+          Arithmetic::template add_unit<Rows, kVectors, kPanelVectors>(unit, first, rows, index,
+                                                                       sums + first, between);
         };
-        add(0, [&](int quad) FORERUN_ALWAYS { packed.prefetch(quad); });
+        add(0, [&](const Block& block, int quad) FORERUN_ALWAYS { block.prefetch(quad); });
         FORERUN_NO_UNROLL
-        for (int first = kVectors; first < kPanelVectors; first += kVectors) add(first, [](int) {});
+        for (int first = kVectors; first < kPanelVectors; first += kVectors) {
+          add(first, [](const Block&, int) {});
+        }
       }
     }
   }
@@ -109,14 +126,15 @@ struct IntegerProduct {
   // Multiplies many rows, and unpacks each weight once for all of them.
   static void multiply_many(const PanelGroup& group, const Tile& tile, PanelSums* sums) {
     typename Arithmetic::Slice slice;
-    for (slice.begin = 0; slice.begin < group.blocks; slice.begin += slice.kBlocks) {
-      slice.count = lesser(slice.kBlocks, group.blocks - slice.begin);
+    const int units = int(divide_up(group.blocks, kBlocks));
+    for (slice.begin = 0; slice.begin < units; slice.begin += slice.kUnits) {
+      slice.count = lesser(slice.kUnits, units - slice.begin);
       for (int i = 0; i < group.count; ++i) {
-        for (int block = 0; block < slice.count; ++block) {
-          slice.blocks[block].fill(Packed(group.panels[i], slice.begin + block));
+        for (int unit = 0; unit < slice.count; ++unit) {
+          slice.units[unit].fill(Unit(group.panels[i], slice.begin + unit));
         }
-        const uint8_t* next = Packed(group.panels[i], slice.begin + slice.count).scales;
-        Arithmetic::add_slice(slice, tile, sums[i], next, slice.kBlocks * kUnitBytes / UnitBlocks);
+        const uint8_t* next = Unit(group.panels[i], slice.begin + slice.count).start;
+        Arithmetic::add_slice(slice, tile, sums[i], next, slice.kUnits * kUnitBytes);
       }
     }
   }
@@ -129,22 +147,27 @@ struct IntegerProduct {
   static void decode(const uint8_t* panel, int channel, int blocks, float* values) {
     const int vector = channel / kLanes, lane = channel % kLanes;
     for (int block = 0; block < blocks; ++block) {
-      const Packed packed(panel, block);
+      const Unit unit(panel, block / kBlocks);
       for (int quad = 0; quad < kQuads; ++quad) {
-        const float scale = packed.scale(quad * kGroups / kQuads, vector)[lane];
-        const uint32_t codes = packed.values(quad, vector)[lane];
+        const int group = block % kBlocks * Groups + quad * Groups / kQuads;
+        const auto scale = [&](bool is_minimum) {
+          if constexpr (!FactorBits) return unit.scale(group + is_minimum, vector)[lane];
+          return unit.scale(is_minimum, vector)[lane] *
+                 float(unit.factor(group, vector, is_minimum)[lane]);
+        };
+        const uint32_t codes = unit.block(block % kBlocks).values(quad, vector)[lane];
         for (int k = 0; k < 4; ++k, ++values) {
-          *values = scale * float(int(codes >> 8 * k & 255) - ZeroPoint);
-          if constexpr (kHasMinimum) *values += packed.scale(1, vector)[lane];
+          *values = scale(false) * float(int(codes >> 8 * k & 255) - ZeroPoint);
+          if constexpr (kHasMinimum) *values += scale(true);
         }
       }
     }
   }
 
   static constexpr Format format(const char* name) {
-    const int64_t encoding = kGroups == 2 ? Encoding::kPackedHalves : Encoding::kPackedInt8;
+    const int64_t encoding = FactorBits ? Encoding::kPackedUnits : Encoding::kPackedInt8;
     const int runs = Bits == 8 ? greater(2, kRuns / 2) : kRuns;  // A visit reads twice as much.
-    return {name, encoding, ZeroPoint, UnitBlocks, kUnitBytes, runs, multiply, decode};
+    return {name, encoding, ZeroPoint, kBlocks, kUnitBytes, runs, multiply, decode};
   }
 };
 

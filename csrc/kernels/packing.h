@@ -8,39 +8,50 @@ namespace forerun::FORERUN_ISA {
 
 constexpr int kBlockVectors = kBlockValues / kLanes;
 
-struct FloatBlock {
-  float values[kBlockValues];
-};
-
 struct alignas(16) Int8Block {
+  // These are -(the weights' zero point) * sum(codes).
+  struct Offsets {
+    int32_t whole, halves[2];
+  };
+  // These meet a format's minima. A pair is two int16 sums of codes.
+  struct Sums {
+    float total;  // scale * sum(codes)
+    int32_t pair_of_halves;
+    int32_t pair_of_blocks;  // of this one and the next, in a unit
+  };
+
   int8_t codes[kBlockValues];
   float scale;
-  float total;         // scale * sum(codes), which meets a format's minimum
-  int32_t offsets[2];  // -(the weights' zero point) * sum(codes): of the block, or of each half
+  union {
+    Offsets offsets;  // for weights that have a zero point
+    Sums sums;        // for those that have none
+  };
 };
 static_assert(sizeof(Int8Block) == kPackedInt8Bytes);
 
-FORERUN_INLINE void encode(const F32 (&values)[kBlockVectors], const Buffer&, FloatBlock& block) {
-  FORERUN_UNROLL
-  for (int i = 0; i < kBlockVectors; ++i) store(block.values + i * kLanes, values[i]);
-}
-
-FORERUN_INLINE void encode(const F32 (&values)[kBlockVectors], const Buffer& packed,
-                           Int8Block& block) {
-  // Compared as integers, NaN is the largest magnitude, so it reaches the scale and the result.
+// Compared as integers, NaN is the largest magnitude, so it reaches the scale and the result.
+FORERUN_INLINE float largest_magnitude(const F32* values, int count) {
   I32 magnitudes = {};
-  for (const F32& value : values) {
-    const I32 magnitude = (I32)value & 0x7fffffff;
+  for (int i = 0; i < count; ++i) {
+    const I32 magnitude = (I32)values[i] & 0x7fffffff;
     magnitudes = magnitude > magnitudes ? magnitude : magnitudes;
   }
-  const int32_t largest_bits = max_lanes(magnitudes);
-  const float largest = load<float>(&largest_bits);
+  const int32_t bits = max_lanes(magnitudes);
+  return load<float>(&bits);
+}
+
+constexpr int32_t pair_of(int32_t low, int32_t high) {
+  return int32_t(uint32_t(high) << 16 | uint16_t(low));
+}
+
+// Rounds a block of values so that `largest` is 127, and returns the sum of their codes.
+FORERUN_INLINE int32_t encode(const F32* values, float largest, int32_t zero_point,
+                              Int8Block& block) {
   block.scale = largest / 127.0f;
   if (!(largest > 1e-30f && largest < kInfinity)) {
     std::memset(block.codes, 0, sizeof block.codes);
-    block.total = 0;
-    block.offsets[0] = block.offsets[1] = 0;
-    return;
+    block.offsets = {};
+    return 0;
   }
   I32 sums[2] = {};
   for (int i = 0; i < kBlockVectors; ++i) {
@@ -48,14 +59,35 @@ FORERUN_INLINE void encode(const F32 (&values)[kBlockVectors], const Buffer& pac
     store_i8(block.codes + i * kLanes, codes);
     sums[2 * i / kBlockVectors] += codes;
   }
-  const int32_t sum = sum_lanes(sums[0] + sums[1]);
-  const int32_t second = packed.encoding == Encoding::kPackedHalves ? sum_lanes(sums[1]) : 0;
-  block.total = block.scale * float(sum);
-  block.offsets[0] = int32_t(-packed.zero_point) * (sum - second);
-  block.offsets[1] = int32_t(-packed.zero_point) * second;
+  const int32_t both = sum_lanes(sums[0] + sums[1] * 65536);
+  const int32_t first = int16_t(both), second = (both - first) / 65536, sum = first + second;
+  if (zero_point) {
+    block.offsets = {-zero_point * sum, {-zero_point * first, -zero_point * second}};
+  } else {
+    block.sums = {block.scale * float(sum), pair_of(first, second), 0};
+  }
+  return sum;
 }
 
-template <class Block>
+// Writes `Blocks` blocks of a packed row from block `first` on, with one scale.
+template <int Blocks>
+FORERUN_INLINE void pack_blocks(const F32* values, const Buffer& packed, void* row, int first) {
+  if (packed.encoding < Encoding::kPackedInt8) {
+    float* target = static_cast<float*>(row) + first * kBlockValues;
+    FORERUN_UNROLL
+    for (int i = 0; i < Blocks * kBlockVectors; ++i) store(target + i * kLanes, values[i]);
+    return;
+  }
+  Int8Block* blocks = static_cast<Int8Block*>(row) + first;
+  const float largest = largest_magnitude(values, Blocks * kBlockVectors);
+  for (int i = 0, previous = 0; i < Blocks; ++i) {
+    const int sum = encode(values + i * kBlockVectors, largest, int(packed.zero_point), blocks[i]);
+    if (i % 2 && !packed.zero_point) blocks[i - 1].sums.pair_of_blocks = pair_of(previous, sum);
+    previous = sum;
+  }
+}
+
+template <int Blocks>
 void pack_row(const Frame& frame, const Instruction& op, int row) {
   const Buffer& packed = frame.buffers[op.output];
   const int width = int(packed.width);
@@ -63,15 +95,14 @@ void pack_row(const Frame& frame, const Instruction& op, int row) {
   const float* weight = op.weight == kAbsent ? nullptr : frame.weights[op.weight].vector();
   const float normaliser = weight ? inverse_rms(input, width, float(op.scalar)) : 1.0f;
 
-  Block* block = reinterpret_cast<Block*>(frame.row_of(op.output, row));
-  for (int column = 0; column < width; column += kBlockValues, ++block) {
-    F32 values[kBlockVectors];
-    for (int i = 0; i < kBlockVectors; ++i) {
-      const int index = column + i * kLanes;
+  for (int block = 0; block * kBlockValues < width; block += Blocks) {
+    F32 values[Blocks * kBlockVectors];
+    for (int i = 0; i < Blocks * kBlockVectors; ++i) {
+      const int index = block * kBlockValues + i * kLanes;
       values[i] = load_within(input, index, width, 0);
       if (weight) values[i] = values[i] * normaliser * load_within(weight, index, width, 0);
     }
-    encode(values, packed, *block);
+    pack_blocks<Blocks>(values, packed, frame.row_of(op.output, row), block);
   }
 }
 

@@ -19,6 +19,9 @@ FORERUN_INLINE void prefetch_lines(const uint8_t* ahead, int first, int end) {
     __builtin_prefetch(ahead + line * kCacheLine, 0, kPrefetchLocality);
 }
 
+// Prefetches a line that is not needed soon, into the second cache level.
+FORERUN_INLINE void prefetch_far(const void* line) { __builtin_prefetch(line, 0, 2); }
+
 // Prefetches a run of weights evenly over a known number of calls, while others are multiplied.
 struct Prefetcher {
   const uint8_t* next;
@@ -27,7 +30,7 @@ struct Prefetcher {
   Prefetcher(const uint8_t* first, int64_t bytes, int64_t calls)
       : next(first), stride(divide_up(bytes, calls)) {}
   FORERUN_INLINE void advance() {
-    __builtin_prefetch(next, 0, 2);
+    prefetch_far(next);
     next += stride;
   }
 };

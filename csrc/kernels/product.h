@@ -72,11 +72,7 @@ class Product {
         if (residuals_[row]) value += load(residuals_[row] + channel + i);
         values[i / kLanes] = value;
       }
-      if (output_.encoding >= Encoding::kPackedInt8) {
-        encode(values, output_, static_cast<Int8Block*>(outputs_[row])[channel / kBlockValues]);
-      } else {
-        encode(values, output_, static_cast<FloatBlock*>(outputs_[row])[channel / kBlockValues]);
-      }
+      pack_blocks<1>(values, output_, outputs_[row], channel / kBlockValues);
     }
   }
 
@@ -101,6 +97,7 @@ inline void validate_product(const Operands& is, const Instruction& op) {
       input.encoding == weight.format->encoding && input.zero_point == weight.format->zero_point,
       "a product's input is not packed for its weight");
   is.that(input.selected == is.buffer(op.output).selected, "operands differ in shape");
+  is.that(is.buffer(op.output).encoding != Encoding::kPackedUnits, "a product cannot pack units");
   is.that(op.norm_weight == kAbsent, "a product cannot norm its input");
   if (op.gate == kAbsent) return;
   const Weight& gate = is.matrix(op.gate);

@@ -20,7 +20,11 @@ struct Attend {
 
   static void run(const Frame& frame, const Instruction& op, const Task& task, int row_end) {
     for (int head = int(task.column_begin); head < task.column_end; ++head) {
-      attend(frame, op, int(task.row_begin), row_end, head);
+      if (frame.caches[op.cache].is_int8) {
+        Attention<Int8Slab>(frame, op, task, head).run(row_end);
+      } else {
+        Attention<Float16Slab>(frame, op, task, head).run(row_end);
+      }
     }
   }
 };

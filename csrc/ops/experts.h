@@ -36,6 +36,7 @@ struct Experts {
             "a weight is not whole experts");
     if (is.buffer(op.input).width != weight.columns) {
       is.has_width(is.buffer(op.input), shape.choices * weight.blocks() * kBlockValues);
+      is.that(weight.blocks() % weight.format->unit_blocks == 0, "an expert is not whole units");
     }
     is.that(op.bias == kAbsent || is.vector(op.bias).columns % shape.experts == 0,
             "a bias is not whole experts");

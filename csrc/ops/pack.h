@@ -13,11 +13,8 @@ struct Pack : Rowwise<Pack> {
   }
 
   static void run_row(const Frame& frame, const Instruction& op, int row) {
-    if (frame.buffers[op.output].encoding >= Encoding::kPackedInt8) {
-      pack_row<Int8Block>(frame, op, row);
-    } else {
-      pack_row<FloatBlock>(frame, op, row);
-    }
+    const bool has_units = frame.buffers[op.output].encoding == Encoding::kPackedUnits;
+    (has_units ? pack_row<kUnitBlocks> : pack_row<1>)(frame, op, row);
   }
 };
 

@@ -1,7 +1,7 @@
 // STORE_KV writes each row's keys and values to its place in a cache.
 #pragma once
 
-#include "kernels/attention.h"
+#include "kernels/kv_slabs.h"
 #include "ops/op.h"
 
 namespace forerun::FORERUN_ISA::ops {
@@ -16,8 +16,9 @@ struct StoreKv {
   }
 
   static void run(const Frame& frame, const Instruction& op, const Task& task, int row_end) {
+    const auto store = frame.caches[op.cache].is_int8 ? store_kv<Int8Slab> : store_kv<Float16Slab>;
     for (int head = int(task.column_begin); head < task.column_end; ++head) {
-      for (int row = int(task.row_begin); row < row_end; ++row) store_kv(frame, op, row, head);
+      for (int row = int(task.row_begin); row < row_end; ++row) store(frame, op, row, head);
     }
   }
 };

@@ -10,6 +10,9 @@
 #include <sys/sysctl.h>
 #elif defined(__aarch64__)
 #include <sys/auxv.h>
+#ifndef HWCAP2_I8MM  // Older C libraries have no name for it.
+#define HWCAP2_I8MM (1 << 13)
+#endif
 #endif
 
 namespace forerun {

@@ -23,6 +23,12 @@ Program::Program(const Kernels& kernels, Plan plan)
   }
   for (const Task& task : plan_.tasks) {
     const Instruction& op = plan_.instructions[task.instruction];
+    if (task.parts > 1) {
+      const KvCache& cache = plan_.caches[op.cache];
+      const int64_t heads = plan_.buffers[op.input].width / cache.head_dim;
+      shared_heads_ = greater(shared_heads_, heads);
+      partial_floats_ = greater(partial_floats_, heads * (kPartialHeader + cache.padded_dim()));
+    }
     if (op.opcode != Opcode::kAllReduce) continue;
     const int64_t bytes = (task.row_end - task.row_begin) * plan_.buffers[op.input].stride;
     require(bytes < (1 << 30), "an all-reduce is too large");
@@ -100,6 +106,15 @@ std::vector<int64_t> Program::slab_table(const Span& span, size_t group) const {
   return slabs;
 }
 
+// Makes room for the partials of a step's rows, which depends on their positions.
+SharedAttention Program::share_attention(const std::vector<Row>& rows) {
+  int64_t chunks = 0;
+  for (const Row& row : rows) chunks = greater<int64_t>(chunks, row.position / kChunkPositions + 1);
+  partials_.resize(greater(partials_.size(), size_t(rows.size() * chunks * partial_floats_)));
+  arrivals_.assign(rows.size() * shared_heads_, 0);
+  return {partials_.data(), arrivals_.data(), chunks};
+}
+
 std::vector<int32_t> Program::run(Pool& pool, const std::vector<Span>& spans, uint8_t* scratch,
                                   int64_t scratch_bytes, Timing* timings) {
   require(scratch_bytes >= plan_.scratch_bytes && reinterpret_cast<uintptr_t>(scratch) % 16 == 0,
@@ -130,6 +145,7 @@ std::vector<int32_t> Program::run(Pool& pool, const std::vector<Span>& spans, ui
     }
   }
   std::vector<int32_t> argmax_ids(selected.size(), -1);
+  const std::lock_guard<std::mutex> one_step(running_);
   const Frame frame = {plan_.buffers.data(),
                        plan_.weights.data(),
                        plan_.caches.data(),
@@ -142,9 +158,9 @@ std::vector<int32_t> Program::run(Pool& pool, const std::vector<Span>& spans, ui
                        plan_.pages_experts,
                        plan_.states,
                        state_spans.data(),
-                       state_spans.data() + state_spans.size()};
+                       state_spans.data() + state_spans.size(),
+                       share_attention(rows)};
 
-  const std::lock_guard<std::mutex> one_step(running_);
   for (Counter& event : events_) event.value.store(0, std::memory_order_relaxed);
   next_task_.value.store(0, std::memory_order_relaxed);
   pool.run([&](int worker) {

@@ -49,6 +49,7 @@ class Program {
   void check(const Span& span) const;
   void check_state(const Span& span) const;
   std::vector<int64_t> slab_table(const Span& span, size_t group) const;
+  SharedAttention share_attention(const std::vector<Row>& rows);
   template <bool IsTimed>
   void work(const Frame& frame, int worker, bool is_crowded, Timing* timings);
   void all_reduce(const Frame& frame, const Instruction& op, const Task& task);
@@ -61,6 +62,9 @@ class Program {
   const Plan plan_;
   std::vector<Group> groups_;
   int64_t vocabulary_ = kMaxExtent;
+  int64_t shared_heads_ = 0, partial_floats_ = 0;  // the most of one row, and of its one chunk
+  std::vector<float> partials_;
+  std::vector<int32_t> arrivals_;
   std::vector<Counter> events_;
   Counter next_task_;
   std::mutex running_;

@@ -25,7 +25,7 @@ void validate_buffer(const Plan& plan, const Buffer& buffer) {
   require(within(buffer.width, 1, kMaxExtent) && within(buffer.encoding, 0, Encoding::kCount - 1) &&
               within(buffer.zero_point, 0, 128) && within(buffer.selected, 0, 1),
           "a buffer's description is out of range");
-  const int64_t row_bytes = divide_up(buffer.width, kBlockValues) * block_bytes(buffer);
+  const int64_t row_bytes = blocks_in(buffer) * block_bytes(buffer);
   require(within(buffer.stride, row_bytes, 8 * kMaxExtent) && buffer.stride % 16 == 0 &&
               buffer.offset % 16 == 0,
           "a buffer's rows overlap or are not aligned");
@@ -55,6 +55,9 @@ void validate_tile(const Plan& plan, const Task& task) {
   }
   require(within(task.column_end, 0, columns) && within(task.column_begin, 0, task.column_end),
           "a task's columns are out of range");
+  require(within(task.parts, 1, op.opcode == Opcode::kAttend ? kMaxParts : 1) &&
+              within(task.part, 0, task.parts - 1),
+          "a task's part is out of range");
 }
 
 // Checks that each task waits only for earlier ones. Workers claim in order, so none is then stuck.
@@ -140,12 +143,15 @@ void bind_caches(Plan& plan, const std::vector<Cache>& records, int64_t page_siz
                 within(record.window, 0, kMaxExtent) &&
                 within(record.group, 0, int64_t(records.size()) - 1),
             "a cache's shape is out of range");
-    const int64_t page_halves = record.heads * 2 * round_up(record.head_dim, 16) * page_size;
+    KvCache cache = {record, nullptr, 0};
+    const int64_t page_slabs = page_size / kSlabPositions;
+    const int64_t page_halves = record.heads * page_slabs * cache.part_bytes();
     require(within(record.offset, 0, size) &&
                 within(record.pages, 1, (size - record.offset) / page_halves),
             "a cache lies outside its memory");
-    plan.caches.push_back(
-        {record, memory + record.offset, record.pages * (page_size / kSlabPositions)});
+    cache.data = reinterpret_cast<uint8_t*>(memory + record.offset);
+    cache.slabs = record.pages * page_slabs;
+    plan.caches.push_back(cache);
   }
 }
 

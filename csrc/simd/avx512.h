@@ -48,6 +48,8 @@ inline U32 look_up(U32 table, U32 codes) {
   return (U32)_mm512_shuffle_epi8((__m512i)table, (__m512i)codes);
 }
 
+inline I32 dot_pairs(I32 a, I32 b) { return (I32)_mm512_madd_epi16((__m512i)a, (__m512i)b); }
+
 inline bool any(I32 mask) { return _mm512_movepi32_mask((__m512i)mask) != 0; }
 inline int32_t sum_lanes(I32 values) { return _mm512_reduce_add_epi32((__m512i)values); }
 inline int32_t max_lanes(I32 values) { return _mm512_reduce_max_epi32((__m512i)values); }

@@ -7,7 +7,7 @@
 #include <cstdint>
 #include <cstring>
 
-namespace forerun::neon {
+namespace forerun::FORERUN_ISA {
 
 constexpr int kLanes = 4;
 using F32 = float __attribute__((vector_size(16)));
@@ -48,6 +48,11 @@ inline U32 look_up(U32 table, U32 codes) {
   return (U32)vqtbl1q_u8((uint8x16_t)table, (uint8x16_t)codes);
 }
 
+inline I32 dot_pairs(I32 a, I32 b) {
+  const int16x8_t x = (int16x8_t)a, y = (int16x8_t)b;
+  return (I32)vpaddq_s32(vmull_s16(vget_low_s16(x), vget_low_s16(y)), vmull_high_s16(x, y));
+}
+
 inline bool any(I32 mask) { return vmaxvq_u32((uint32x4_t)mask) != 0; }
 inline int32_t sum_lanes(I32 values) { return vaddvq_s32((int32x4_t)values); }
 inline int32_t max_lanes(I32 values) { return vmaxvq_s32((int32x4_t)values); }
@@ -82,4 +87,4 @@ struct Dot {
   I32 finish(I32 /*offset*/) const { return (I32)total; }
 };
 
-}  // namespace forerun::neon
+}  // namespace forerun::FORERUN_ISA

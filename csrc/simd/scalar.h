@@ -68,6 +68,12 @@ inline U32 look_up(U32 table, U32 codes) {
   return codes;
 }
 
+// Takes each lane for two int16, and returns the sum of their two products.
+inline I32 dot_pairs(I32 a, I32 b) {
+  const auto low = [](I32 pair) { return (I32)((U32)pair << 16) >> 16; };
+  return low(a) * low(b) + (a >> 16) * (b >> 16);
+}
+
 inline bool any(I32 mask) { return (mask[0] | mask[1] | mask[2] | mask[3]) != 0; }
 
 inline int32_t sum_lanes(I32 values) { return values[0] + values[1] + values[2] + values[3]; }

@@ -1,14 +1,19 @@
 // Defines what all instruction sets share, on top of the one that this unit is compiled for.
 #pragma once
 
-#include FORERUN_SIMD_HEADER
-
 #include <type_traits>
 
 #define FORERUN_ALWAYS __attribute__((always_inline))
 #define FORERUN_INLINE inline FORERUN_ALWAYS
 #define FORERUN_NO_UNROLL _Pragma("GCC unroll 1")
 #define FORERUN_UNROLL _Pragma("GCC unroll 32")
+
+namespace forerun::FORERUN_ISA {
+template <int Bits, int Rows, int Vectors, class = void>
+struct DotTile;
+}
+
+#include FORERUN_SIMD_HEADER
 
 namespace forerun::FORERUN_ISA {
 
@@ -80,6 +85,27 @@ FORERUN_INLINE float largest_lane(F32 values) {
   largest ^= largest >> 31 & 0x7fffffff;
   return load<float>(&largest);
 }
+
+// Holds a Dot for each of some rows and vectors. A layer with matrix instructions specializes it.
+template <int Bits, int Rows, int Vectors, class>
+struct DotTile {
+  Dot<Bits> dots[Rows][Vectors];
+
+  // Adds one quad of each row, which is at activations(row). `step` counts the calls.
+  template <class Activations, class Offset>
+  FORERUN_INLINE void add(int step, const typename Dot<Bits>::Codes (&codes)[Vectors],
+                          Activations activations, Offset offset) {
+    FORERUN_UNROLL
+    for (int i = 0; i < Rows * Vectors; ++i) {
+      const int row = i / Vectors, v = i % Vectors;
+      if (step == 0) dots[row][v].start(offset(row));
+      dots[row][v].add(step, codes[v], activations(row));
+    }
+  }
+  FORERUN_INLINE I32 finish(int row, int v, I32 offset) const {
+    return dots[row][v].finish(offset);
+  }
+};
 
 // Calls body(n) with `count`, which is within 1..Most, as a compile-time constant.
 template <int Most, class Body>

@@ -40,6 +40,8 @@ inline U32 look_up(U32 table, U32 codes) {
   return (U32)_mm256_shuffle_epi8((__m256i)table, (__m256i)codes);
 }
 
+inline I32 dot_pairs(I32 a, I32 b) { return (I32)_mm256_madd_epi16((__m256i)a, (__m256i)b); }
+
 inline bool any(I32 mask) { return _mm256_movemask_ps((__m256)mask) != 0; }
 
 inline int32_t sum_lanes(I32 values) {

@@ -10,11 +10,13 @@ from typing import Any, NamedTuple
 ABSENT = -1  # An operand that an instruction does not use, or a page that has been freed.
 PANEL_CHANNELS = 32  # Output channels that are stored side by side.
 BLOCK_VALUES = 32  # Inputs that share one activation scale.
+UNIT_BLOCKS = 8  # Blocks that share one scale in the K formats, and in their activations.
 STREAMS = 8  # The most panels that a product reads side by side.
 TILE_ROWS = 64  # The most rows that a product takes in one pass over its weights.
 SLAB_POSITIONS = 16  # Positions whose keys are transposed together. A page holds whole slabs.
 PACKED_INT8_BYTES = 48  # One packed block: its codes, scale, sum and zero-point offsets.
 MAX_HEAD_DIM = 512
+MAX_PARTS = 64  # The most tasks that share the positions of one tile of attention.
 MAX_STATE_DIM = 256  # of a recurrent head's keys, and of its values
 MAX_TAPS = 8  # of a convolution
 CONVOLVED_CHANNELS = 128  # A convolution's channels are taken in heads of so many.
@@ -24,15 +26,15 @@ MAX_EXPERTS = 1024
 CODEBOOKS = [(0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12)]
 # The block formats that have kernels. The numbers are the fields of `Scheme`, in their order.
 BLOCK_FORMATS = {
-    "q8_0": (8, 128, 1),
-    "q4_0": (4, 8, 1),
-    "q4_1": (4, 0, 1),
-    "q5_0": (5, 16, 1),
-    "q5_1": (5, 0, 1),
-    "q4_k": (4, 0, 8),
-    "q5_k": (5, 0, 8),
-    "q6_k": (6, 32, 8),
-    "mxfp4": (4, 16, 1, 1, 0),
+    "q8_0": (8, 128),
+    "q4_0": (4, 8),
+    "q4_1": (4, 0),
+    "q5_0": (5, 16),
+    "q5_1": (5, 0),
+    "q4_k": (4, 0, 1, 8),
+    "q5_k": (5, 0, 1, 8),
+    "q6_k": (6, 32, 2, 8),
+    "mxfp4": (4, 16, 1, 0, 1, 0),
 }
 
 
@@ -148,7 +150,7 @@ class Encoding(IntEnum):
     ROWS = 0  # float32 [row][column]
     PACKED_FLOAT = 1  # [row][block] of BLOCK_VALUES float32, padded with zeros
     PACKED_INT8 = 2  # the same order, of int8 blocks
-    PACKED_HALVES = 3  # the same, for weights with a scale for each half of a block
+    PACKED_UNITS = 3  # the same, in whole units of UNIT_BLOCKS blocks with one scale
 
 
 class Buffer(NamedTuple):
@@ -165,12 +167,13 @@ class Buffer(NamedTuple):
 class Cache(NamedTuple):
     """A Cache is one layer's place in the memory that holds keys and values."""
 
-    offset: int  # in float16 values
+    offset: int  # in words of 16 bits
     group: int  # which of a span's page tables it uses
     pages: int
     heads: int
     head_dim: int
     window: int  # positions that a query sees, itself included; 0 for all
+    is_int8: int = 0  # and not float16
 
 
 class Instruction(NamedTuple):
@@ -216,6 +219,8 @@ class Task(NamedTuple):
     signal: int  # the event that counts this task
     wait_begin: int  # a range of the plan's `waits`: the events that must be complete first
     wait_end: int
+    part: int = 0  # In attention, `parts` tasks may have one tile, and share its positions.
+    parts: int = 1
 
 
 class Timing(NamedTuple):

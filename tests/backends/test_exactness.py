@@ -33,6 +33,7 @@ TOKENS = tiny.random_tokens(300)  # Past the first chunk of attention.
         "qwen3_5",
         "gemma4 small",
         "nemotron_h moe",
+        "int8 cache",
     ],
 )
 def load(request, llama, tmp_path_factory):
@@ -42,6 +43,9 @@ def load(request, llama, tmp_path_factory):
     if name in tiny.ALL_FAMILIES:
         model = tiny.make_checkpoint(folder, **tiny.ALL_FAMILIES[name])
         storage = {"quantization": "q8_0"}
+    elif name == "int8 cache":
+        model = tiny.make_checkpoint(folder, **tiny.FAMILIES["qwen2"] | {"head_dim": 44})
+        storage = {"kv_cache_dtype": "int8"}
     elif name not in (*FLOAT_FORMATS, *QUANTIZATIONS):
         model, storage = ggufs.with_random_blocks(folder, name), {}
     return lambda **options: LLM(model, **storage | options)
@@ -157,9 +161,10 @@ def test_float_mode_of_the_caller(load, expected):
 
 
 def test_eager_oracle_agrees(load, expected):
-    eager = load(backend="eager")
+    eager = load(backend="eager", kv_cache_dtype="auto")
     error = np.sqrt(np.mean((logits_of(eager, TOKENS, 41) - expected) ** 2, axis=1))
     # Only the native backend rounds activations to 8 bits, which can send a row to another expert.
     model = runner_of(eager).model
     share = 0.7 if model.expert_bytes else 0.98
-    assert np.quantile(error, share) < (0.15 if model.is_quantized else 2e-3)
+    is_rounded = model.is_quantized or runner_of(load()).config.kv_cache_dtype == "int8"
+    assert np.quantile(error, share) < (0.15 if is_rounded else 2e-3)

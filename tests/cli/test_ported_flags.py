@@ -77,7 +77,7 @@ def test_other_spellings(served, line, expected):
 @pytest.mark.parametrize(
     ("line", "message"),
     [
-        ("--kv-cache-dtype fp8", "kv_cache_dtype='fp8' is not supported"),
+        ("--logprobs-mode raw_logits", "logprobs_mode='raw_logits' is not supported"),
         ("--enable-lora", "enable_lora=True is not supported"),
         ("-pp 2", "pipeline_parallel_size=2 is not supported"),
         ("--max-model-len 8x", "not a number such as"),

@@ -24,16 +24,18 @@ from forerun.quantization.formats import FLOAT_FORMATS, FORMATS
 
 HERE = Path(__file__).parent
 ARM = "aarch64-linux-gnu-g++"
+NEON = "-march=armv8.2-a+dotprod"
 EMULATION = ["-mavx2", "-mfma", "-mf16c", "-include", HERE / "emulated/intrinsics.h", "-Wno-psabi"]
 # By name: the compiler, and each instruction set with its flags. Clang stands in for macOS's.
 BUILDS = {
-    "arm": (ARM, {"scalar": [], "neon": ["-march=armv8.2-a+dotprod"]}),
+    "arm": (ARM, {"scalar": [], "neon": [NEON], "i8mm": [f"{NEON}+i8mm"]}),
     "avx512": ("clang++", {"avx512": EMULATION}),
     "avxvnni": ("clang++", {"avxvnni": EMULATION}),
 }
 # By instruction set: its build, and how that is run.
 RUNS = {
     "neon": ("arm", ["qemu-aarch64", "-cpu", "neoverse-n1"]),
+    "i8mm": ("arm", ["qemu-aarch64", "-cpu", "max,sve=off"]),
     "scalar": ("arm", ["qemu-aarch64", "-cpu", "cortex-a53"]),
     "avx512": ("avx512", []),
     "avxvnni": ("avxvnni", []),
@@ -57,6 +59,7 @@ def programs(tmp_path_factory):
         folder = tmp_path_factory.mktemp(name)
         if name == "arm":
             rows = "ROW(scalar, true) ROW(neon, has_dot_product())"
+            rows += " ROW(i8mm, getauxval(AT_HWCAP2) & HWCAP2_I8MM)"
             (folder / "isas.h").write_text(f"#define FORERUN_ISAS(ROW) {rows}\n")
             return replaying.build(folder, *BUILDS[name], ["-static"])
         return replaying.build(folder, *BUILDS[name], [], only=name)
@@ -100,7 +103,7 @@ def case(request, llama, tmp_path_factory):
 
 
 @pytest.mark.parametrize("isa", RUNS)
-@pytest.mark.sweep("neon", "avx512")
+@pytest.mark.sweep("neon", "avx512", "q[468]_[0k].*i8mm")
 def test_the_same_bits(programs, case, isa):
     (build, emulator), (given, expected) = RUNS[isa], case
     run = subprocess.run([*emulator, programs(build)], input=given, capture_output=True)

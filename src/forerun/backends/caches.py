@@ -11,7 +11,7 @@ class CachePlacement(NamedTuple):
     """Holds each layer's place in the cache array, and the array's size."""
 
     records: dict[KvCache, Cache]
-    size: int  # of the array, in float16 values
+    size: int  # of the array, in words of 16 bits
 
     def in_group(self, group: int) -> dict[KvCache, Cache]:
         return {cache: record for cache, record in self.records.items() if record.group == group}
@@ -22,6 +22,8 @@ def place_caches(config: BackendConfig) -> CachePlacement:
     for cache in config.graph.caches:
         group = config.graph.group_of(cache)
         pages = config.num_pages[group]
-        records[cache] = Cache(end, group, pages, cache.heads, cache.head_dim, cache.window)
+        records[cache] = Cache(
+            end, group, pages, cache.heads, cache.head_dim, cache.window, cache.is_int8
+        )
         end += pages * config.page_size * cache.position_bytes // 2
     return CachePlacement(records, end)

@@ -20,7 +20,7 @@ MOST_TRACED_TASKS = 200_000  # Later steps count in the summary only.
 SHORTEST_WAIT = 500  # Nanoseconds. Reading the clock takes a tenth of that.
 
 
-def _label(plan: Plan, op: Instruction) -> str:
+def label_of(plan: Plan, op: Instruction) -> str:
     weight = plan.operands[op.weight] if op.opcode in (Opcode.LINEAR, Opcode.EXPERTS) else None
     name = list(Opcode)[op.opcode].name
     if not isinstance(weight, Weight):
@@ -38,7 +38,7 @@ class _Totals:
     labels: list[str] = field(init=False)  # by task
 
     def __post_init__(self) -> None:
-        names = [_label(self.plan, op) for op in self.plan.instructions]
+        names = [label_of(self.plan, op) for op in self.plan.instructions]
         self.labels = [names[task.instruction] for task in self.plan.tasks]
 
 
@@ -68,6 +68,10 @@ class Profile:
         self._num_tasks += len(table)
         if self._num_tasks <= MOST_TRACED_TASKS or not self._traced:
             self._traced.append((totals, rows, table))
+
+    def running_times(self, plan: Plan) -> NDArray[np.int64]:
+        """Returns the nanoseconds that each task has run, in all steps of this plan."""
+        return self._totals[id(plan)].nanoseconds[:, 1]
 
     def summary(self) -> str:
         lines = []

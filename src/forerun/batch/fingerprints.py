@@ -45,7 +45,13 @@ def describe_job(engine: Engine, settings: JobSettings) -> dict[str, object]:
         "chat template": [dict(tokenizer.templates), tokenizer.special_tokens_map],
         "tokenizer": _digest(definition, sort_keys=True),
         "generation config": [inputs.model_defaults, sorted(inputs.eos_tokens)],
-    }
+    } | _later_settings(engine)
+
+
+def _later_settings(engine: Engine) -> dict[str, object]:
+    """Returns the settings that earlier files knew nothing of, unless they have their defaults."""
+    dtype = engine.config.kv_cache_dtype
+    return {} if dtype == "auto" else {"kv_cache_dtype": dtype}
 
 
 class Fingerprints:
@@ -82,4 +88,5 @@ class Fingerprints:
                 "tokenizer": _digest(sorted(tokenizer.get_vocab().items())),
                 "generation config": [inputs.model_defaults, sorted(inputs.eos_tokens)],
             }
+            | _later_settings(engine)
         )

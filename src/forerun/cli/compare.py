@@ -64,7 +64,7 @@ def _report_cost(args: argparse.Namespace) -> None:
         settings = {k: v for k, v in settings.items() if k not in ("revision", "tokenizer")}
     elif any(name not in FLOAT_FORMATS for name in runner.model.stored.values()):
         raise ValueError(f"{args.model} is quantized already: name its original with --reference")
-    settings.update(quantization=None, dtype="auto")
+    settings.update(quantization=None, dtype="auto", kv_cache_dtype="auto")
     original = LLM(args.reference or args.model, **settings)
     require_same_tokenizer(tokenizer, original.get_tokenizer(), f"the reference {args.reference}")
     reference = engine_of(original).runner
@@ -97,7 +97,8 @@ def _check_answers(args: argparse.Namespace) -> int:
     runner = engine_of(llm).runner
     tolerance = args.tolerance
     if tolerance is None:
-        tolerance = QUANTIZED_TOLERANCE if runner.model.is_quantized else FLOAT_TOLERANCE
+        is_rounded = runner.model.is_quantized or runner.config.kv_cache_dtype == "int8"
+        tolerance = QUANTIZED_TOLERANCE if is_rounded else FLOAT_TOLERANCE
     prompts = [tokenized(engine_of(llm), sample) for sample in samples]
     params = [each for each, _ in zip(cycle(lengths), samples, strict=False)]
     results = llm.generate([{"prompt_token_ids": prompt.tokens} for prompt in prompts], params)

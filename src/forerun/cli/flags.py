@@ -82,6 +82,7 @@ MODEL_FLAGS: Flags = {
     "block_size": (int, "tokens in a page of the cache, a multiple of 16"),
     "num_gpu_blocks_override": (int, "pages in the cache"),
     "kv_cache_memory_bytes": (size, "the size of the cache, such as 2G"),
+    "kv_cache_dtype": (str, "auto is float16; int8 takes a little over half the memory"),
     "enable_prefix_caching": (bool, "reuse the pages of earlier prompts (on by default)"),
     "generation_config": (str, "vllm ignores the model's sampling defaults"),
     "tensor_parallel_size": (int, "ranks that share the model; under mpiexec, all of them"),

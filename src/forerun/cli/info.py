@@ -39,7 +39,7 @@ def run(args: argparse.Namespace) -> int:
         access = HubAccess.of(config)
         model = Model.load(
             args.model, args.revision, config.dtype, None, is_dummy=True, access=access
-        )
+        ).with_cache_dtype(config.kv_cache_dtype)
         refuse_quantized(model.checkpoint.config)
         target = target.for_graph(model.graph, config)
         memory = target.available_memory(config.gpu_memory_utilization)

@@ -37,6 +37,7 @@ class EngineArgs:
     block_size: int | None = None
     num_gpu_blocks_override: int | None = None
     kv_cache_memory_bytes: int | None = None
+    kv_cache_dtype: str | None = None
     enable_prefix_caching: bool | None = None
     generation_config: str | None = None
     speculative_config: Mapping[str, Any] | None = None

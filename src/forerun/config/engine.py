@@ -1,5 +1,6 @@
 """Defines the engine's settings, which are checked once."""
 
+import logging
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -33,6 +34,19 @@ def check_quantization(quantization: object) -> str | None:
     return check_choice("quantization", quantization, QUANTIZATIONS)
 
 
+def check_kv_cache_dtype(dtype: object) -> str:
+    """Returns auto, which is float16, or int8."""
+    name = str(dtype).lower().removeprefix("torch.")
+    if name in ("fp8", "fp8_e4m3", "fp8_e5m2"):
+        logging.getLogger("forerun").warning(
+            "kv_cache_dtype=%r gets int8, which is about as small and more precise", name
+        )
+        return "int8"
+    aliases = {"float16": "auto", "q8_0": "int8"}
+    name = DTYPE_ALIASES.get(name, name)
+    return check_choice("kv_cache_dtype", aliases.get(name, name), ["auto", "int8"])
+
+
 @dataclass
 class EngineConfig:
     """Holds the engine's settings, described in docs/api.md. None leaves a choice to the engine."""
@@ -47,6 +61,7 @@ class EngineConfig:
     block_size: int = SLAB_POSITIONS
     num_gpu_blocks_override: int | None = None
     kv_cache_memory_bytes: int | None = None
+    kv_cache_dtype: str = "auto"
     enable_prefix_caching: bool = True
     generation_config: str = "auto"
     tensor_parallel_size: int = 1
@@ -78,6 +93,7 @@ class EngineConfig:
             raise ValueError("hf_token must be a token, True for the saved one, or False for none")
         self.dtype = check_dtype(self.dtype)
         self.quantization = check_quantization(self.quantization)
+        self.kv_cache_dtype = check_kv_cache_dtype(self.kv_cache_dtype)
         self.generation_config = check_choice(
             "generation_config", self.generation_config, ["auto", "vllm"]
         )

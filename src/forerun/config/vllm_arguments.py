@@ -113,7 +113,6 @@ ENGINE_ARGUMENTS: Table = {
     "node_rank": Argument(int, (0,)),
     "config_format": Argument(str, ("auto", "hf")),
     "convert": Argument(str, ("auto", "none")),
-    "kv_cache_dtype": Argument(str, ("auto", "float16")),
     "logits_processors": Argument(list, ([],)),
     "logprobs_mode": Argument(str, ("raw_logprobs",)),
     "model_impl": Argument(str, ("auto", "vllm")),

@@ -43,7 +43,7 @@ def load_engine(args: EngineArgs) -> Engine:
             config.quantization,
             is_dummy=config.is_dummy,
             access=access,
-        )
+        ).with_cache_dtype(config.kv_cache_dtype)
         if not is_leading:
             return model, 0
         tokenizer = tokenizer_of(model, args.tokenizer, args.chat_template)

@@ -25,6 +25,7 @@ class Limits(NamedTuple):
 
     bytes_per_second: float
     multiply_adds_per_second: float  # in the arithmetic that the model's weights use
+    attention_multiply_adds_per_second: float  # in that of attention
 
     @classmethod
     def measure(cls, runner: Runner) -> "Limits":
@@ -46,12 +47,13 @@ class Limits(NamedTuple):
                 kernels.read_memory(pool, data, streams, prefetch)
             return passes * data.size / (time.perf_counter() - began)
 
-        def multiplying() -> float:
+        def multiplying(bits: int) -> float:
             began, pieces = time.perf_counter(), PIECES_PER_THREAD * runner.num_threads
-            count = kernels.multiply_adds(pool, scheme.bits if scheme else 32, pieces)
-            return count / (time.perf_counter() - began)
+            return kernels.multiply_adds(pool, bits, pieces) / (time.perf_counter() - began)
 
-        return cls(max(reading(*p) for p in READ_PATTERNS), max(multiplying() for _ in range(3)))
+        bits = scheme.bits if scheme else 32
+        rates = {each: max(multiplying(each) for _ in range(3)) for each in {bits, 32}}
+        return cls(max(reading(*pattern) for pattern in READ_PATTERNS), rates[bits], rates[32])
 
     @classmethod
     def _of_device(cls, device: str) -> "Limits":
@@ -72,20 +74,23 @@ class Limits(NamedTuple):
             return (time.perf_counter() - began) / repeats
 
         bandwidth = max(size / seconds(source.sum), 2 * size / seconds(lambda: copy.copy_(source)))
-        return cls(bandwidth, side**3 / seconds(lambda: square @ square))
+        rate = side**3 / seconds(lambda: square @ square)
+        return cls(bandwidth, rate, rate)
 
 
 class Demand(NamedTuple):
     """Holds the least bytes and multiply-adds that a step needs."""
 
     bytes: float
-    multiply_adds: float
+    multiply_adds: float  # of the matrices
+    attention_multiply_adds: float
 
     @classmethod
-    def of(cls, runner: Runner, rows: int, outputs: int, cached: float = 0) -> "Demand":
-        """Returns the demand of one pass over the matrices, and over `cached` positions for each
-        output. Attention's arithmetic is left out, so a share of the arithmetic limit errs low.
+    def of(cls, runner: Runner, sequences: int, new_tokens: int, cached: int = 0) -> "Demand":
+        """Returns the demand of one pass over some sequences, which each have `cached` positions,
+        get `new_tokens` more, and want the logits of the last.
         """
+        rows, outputs = sequences * new_tokens, sequences
         graph = select_early(runner.model.graph)
         sizes: dict[Op, int] = {
             op: math.prod(op.weight.shape) for op in graph.ops if isinstance(op, Linear)
@@ -93,20 +98,23 @@ class Demand(NamedTuple):
         for op in graph.ops:
             if isinstance(op, ExpertLinear):
                 sizes[op] = op.choices * math.prod(op.weight.shape)
-        caches = [op.cache for op in graph.ops if isinstance(op, Attend)]
-        cache_bytes = outputs * sum(
-            min(cached, c.window or cached) * c.position_bytes for c in caches
-        )
+        cache_bytes = attention = 0
+        for op in graph.ops:
+            if isinstance(op, Attend):
+                window = op.cache.window or cached + new_tokens
+                seen = sum(min(cached + row + 1, window) for row in range(new_tokens))
+                attention += sequences * seen * 2 * op.width
+                cache_bytes += sequences * min(cached, window) * op.cache.position_bytes
         scans = [op for op in graph.ops if isinstance(op, Scan)]
         cache_bytes += outputs * sum(4 * op.width * op.key_dim for op in scans)
         return cls(
             cache_bytes + runner.model.bytes_read(rows),
             sum(size * (outputs if op.selected else rows) for op, size in sizes.items()),
+            attention,
         )
 
     def shares(self, limits: Limits, seconds: float) -> tuple[float, float]:
         """Returns the shares of the read bandwidth and of the arithmetic limit that were used."""
-        return (
-            self.bytes / seconds / limits.bytes_per_second,
-            self.multiply_adds / seconds / limits.multiply_adds_per_second,
-        )
+        computing = self.multiply_adds / limits.multiply_adds_per_second
+        computing += self.attention_multiply_adds / limits.attention_multiply_adds_per_second
+        return self.bytes / limits.bytes_per_second / seconds, computing / seconds

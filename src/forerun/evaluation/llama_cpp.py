@@ -80,6 +80,7 @@ class LlamaCpp:
         context: int,
         sequences: int = 1,
         flash_attention: bool = True,
+        cache_type: str = "F16",
     ) -> None:
         """Makes a context that has room for `context` tokens in each sequence."""
         self._api = api = library()
@@ -87,6 +88,7 @@ class LlamaCpp:
         params.n_ctx, params.n_seq_max = (context + -context % 256) * sequences, sequences
         params.n_threads = params.n_threads_batch = threads
         params.n_batch = BATCH_ROWS
+        params.type_k = params.type_v = getattr(api, f"GGML_TYPE_{cache_type}")
         params.flash_attn_type = (
             api.LLAMA_FLASH_ATTN_TYPE_ENABLED
             if flash_attention

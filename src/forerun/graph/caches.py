@@ -2,19 +2,23 @@
 
 from typing import NamedTuple
 
+from forerun.layout import BLOCK_VALUES
+
 
 class KvCache(NamedTuple):
-    """A KvCache describes one layer's keys and values, which are kept in pages as float16."""
+    """A KvCache describes one layer's keys and values, which are kept in pages."""
 
     layer: int
     heads: int
     head_dim: int
     window: int = 0  # positions that a query sees, itself included; 0 for all
+    is_int8: bool = False  # with a float32 scale for each block of features, and not float16
 
     @property
     def position_bytes(self) -> int:
         """Returns the bytes that one token takes. A head is padded to whole vectors."""
-        return self.heads * 2 * (self.head_dim + -self.head_dim % 16) * 2
+        padded, blocks = self.head_dim + -self.head_dim % 16, -(-self.head_dim // BLOCK_VALUES)
+        return self.heads * 2 * (padded + 4 * blocks if self.is_int8 else 2 * padded)
 
 
 class CacheGroup(NamedTuple):

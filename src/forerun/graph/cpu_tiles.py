@@ -7,11 +7,21 @@ from math import gcd
 from forerun.graph.lowering import LoweredGraph
 from forerun.graph.planner import BAND_ROWS
 from forerun.graph.weights import Range, Weight
-from forerun.layout import ABSENT, ACCESS_OF, PANEL_CHANNELS, STREAMS, Columns, Instruction, Opcode
+from forerun.layout import (
+    ABSENT,
+    ACCESS_OF,
+    MAX_PARTS,
+    PANEL_CHANNELS,
+    STREAMS,
+    Columns,
+    Instruction,
+    Opcode,
+)
 from forerun.quantization.formats import Format, panel_bytes
 
 # Each run of weights that a task streams is long enough for the hardware's prefetcher.
 STREAM_BYTES = 64 << 10
+FEW_ROWS = 16  # Up to so many, attention is shared out by positions, and not by rows.
 
 
 def _share_out(total: int, parts: int, unit: int = 1) -> list[Range]:
@@ -77,9 +87,16 @@ class CpuTiler:
     def rows(self, op: Instruction, band_rows: int, column_tiles: int) -> int:
         if op.opcode in (Opcode.LINEAR, Opcode.STORE_KV):
             return band_rows
+        if op.opcode == Opcode.ATTEND and self._rows <= FEW_ROWS:
+            return band_rows
         row_tiles = -(-self._workers // (column_tiles * self._bands))
         if op.opcode == Opcode.ATTEND:
             # Rows of one sequence share a pass over its cache; those of different ones are uneven.
             row_tiles = -(-4 * self._workers // (column_tiles * self._bands))
-            return max(1, min(24, band_rows // row_tiles))
+            return max(1, min(32, band_rows // row_tiles))
         return max(4, band_rows // row_tiles)
+
+    def parts(self, op: Instruction, column_tiles: int) -> int:
+        if op.opcode != Opcode.ATTEND or self._rows > FEW_ROWS:
+            return 1
+        return min(MAX_PARTS, self._workers // gcd(column_tiles, self._workers))

@@ -101,7 +101,8 @@ def pack_results(graph: Graph) -> Graph:
     def rule(original: Op, op: Op) -> Op:
         match op:
             case PackActivations(x=FusedLinear(residual=None) as product, norm_weight=None):
-                if readers[original.inputs()["x"]] == 1:
+                # A task has a panel's results at a time, and a unit's scale needs several.
+                if readers[original.inputs()["x"]] == 1 and op.packing[0] != Encoding.PACKED_UNITS:
                     return replace(product, packing=op.packing)
         return op
 

@@ -13,6 +13,7 @@ from forerun.layout import (
     ABSENT,
     BLOCK_VALUES,
     PACKED_INT8_BYTES,
+    UNIT_BLOCKS,
     Buffer,
     Encoding,
     Instruction,
@@ -73,7 +74,9 @@ def lower(graph: Graph) -> LoweredGraph:
 
 def _stride(width: int, encoding: Encoding) -> int:
     block_bytes = PACKED_INT8_BYTES if encoding >= Encoding.PACKED_INT8 else 4 * BLOCK_VALUES
-    lines = -(-(-(-width // BLOCK_VALUES) * block_bytes) // CACHE_LINE)
+    blocks = -(-width // BLOCK_VALUES)
+    blocks += -blocks % UNIT_BLOCKS if encoding == Encoding.PACKED_UNITS else 0
+    lines = -(-blocks * block_bytes // CACHE_LINE)
     return (lines | 1) * CACHE_LINE  # An odd count spreads a column over the cache's sets.
 
 

@@ -53,6 +53,7 @@ class Plan:
                     "waits": self.waits_of(task),
                     "signal": task.signal,
                 }
+                | ({"part": [task.part, task.parts]} if task.parts > 1 else {})
                 for task in self.tasks
             ],
             "event_sizes": self.event_sizes,

@@ -13,7 +13,8 @@ from forerun.layout import ABSENT, ACCESS_OF, Instruction, Task
 # so a worker can go on to the next instruction while others finish a later band.
 BAND_ROWS = 64
 
-# It is ("scratch", a buffer's offset, band), ("cache", its index, band) or ("ranks", 0, 0).
+# It is ("scratch", a buffer's offset, band), ("cache", its index, band), or one of the two things
+# that instructions take turns with: ("ranks", 0, 0) and attention's ("partials", 0, 0).
 Region = tuple[str, int, int]
 
 
@@ -26,11 +27,14 @@ def row_bucket(rows: int) -> int:
 
 
 class Tiler(Protocol):
-    """Chooses the tiles of a backend. They span only rows and output columns, so change no sum."""
+    """Chooses the tiles of a backend. No choice changes the order of a sum."""
 
     def columns(self, op: Instruction) -> list[Range]: ...
 
     def rows(self, op: Instruction, band_rows: int, column_tiles: int) -> int: ...
+
+    def parts(self, op: Instruction, column_tiles: int) -> int:
+        """Returns how many tasks share each tile."""
 
 
 def build_plan(lowered: LoweredGraph, rows: int, tiler: Tiler) -> Plan:
@@ -41,22 +45,25 @@ def build_plan(lowered: LoweredGraph, rows: int, tiler: Tiler) -> Plan:
     event_sizes: list[int] = []
     for index, op in enumerate(lowered.instructions):
         columns = tiler.columns(op)
+        parts = tiler.parts(op, len(columns))
         access, row_tiles = ACCESS_OF[op.opcode], []  # (rows, event, its waits)
         for own in [every_band] if access.takes_all_rows else [[band] for band in every_band]:
             event, wait_begin = len(event_sizes), len(waits)
-            waits += order.add(event, *_regions(lowered, op, own, every_band))
+            reads, writes = _regions(lowered, op, own, every_band)
+            waits += order.add(event, reads, writes + [("partials", 0, 0)] * (parts > 1))
             begin, end = bands[own[0]][0], bands[own[-1]][1]
             # Ranks may differ in their workers, so those do not decide how a collective is cut.
             is_whole = access.takes_all_rows or access.is_collective
             size = end - begin if is_whole else tiler.rows(op, end - begin, len(columns))
             tiles = cut(begin, end, size)
             row_tiles += [(tile, event, (wait_begin, len(waits))) for tile in tiles]
-            event_sizes.append(len(tiles) * len(columns))
+            event_sizes.append(len(tiles) * len(columns) * parts)
         # Columns outermost: neighbouring tasks read the same weights, or the same KV head.
         tasks += [
-            Task(index, *tile, *column_tile, event, *wait_range)
+            Task(index, *tile, *column_tile, event, *wait_range, part, parts)
             for column_tile in columns
             for tile, event, wait_range in row_tiles
+            for part in range(parts)
         ]
     return Plan(
         rows=rows,

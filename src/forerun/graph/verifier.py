@@ -104,7 +104,11 @@ def _check_tiling(plan: Plan) -> None:
     """Checks that each instruction's tasks cover it exactly once."""
     tiles: defaultdict[int, list[Task]] = defaultdict(list)
     for task in plan.tasks:
-        tiles[task.instruction].append(task)
+        if not task.part:
+            tiles[task.instruction].append(task)
+    firsts = (task for own in tiles.values() for task in own)
+    if sorted(plan.tasks) != sorted(t._replace(part=i) for t in firsts for i in range(t.parts)):
+        raise PlanError("the tasks that share a tile do not each have one part of it")
     for index, op in enumerate(plan.instructions):
         columns = _columns(plan, op)
         is_cut = any(task.column_end for task in tiles[index])
@@ -159,7 +163,9 @@ def _accesses(plan: Plan, index: int) -> Iterator[_Access]:
     for buffer in sources_of(op):
         read_rows = (0, plan.rows) if access.reads_all_rows else rows
         yield scratch(buffer, False, read_rows, 0, ALL_COLUMNS)
-    if op.output != ABSENT:
+    if task.parts > 1:  # Those of any two instructions race, for the one place of partials.
+        yield _Access(index, True, -2 - len(plan.caches) - task.instruction, 0, 0, 0, 0, -2, -1)
+    if op.output != ABSENT and not task.part:  # A tile's parts have the same waits and signal.
         yield scratch(op.output, True, rows, *(heads if _columns(plan, op) else (0, ALL_COLUMNS)))
     if access.writes_cache:
         yield _Access(index, True, -1 - op.cache, *rows, *heads, 0, 0)

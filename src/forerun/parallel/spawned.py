@@ -178,6 +178,7 @@ def _serve(address: str) -> None:
 
     def load() -> tuple[Model, int]:
         model = Model.load(path, None, config.dtype, config.quantization, is_dummy=config.is_dummy)
+        model = model.with_cache_dtype(config.kv_cache_dtype)
         return model, other_bytes
 
     try:

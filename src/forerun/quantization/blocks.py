@@ -6,16 +6,15 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from forerun.layout import ABSENT, BLOCK_FORMATS, BLOCK_VALUES, CODEBOOKS
+from forerun.layout import ABSENT, BLOCK_FORMATS, BLOCK_VALUES, CODEBOOKS, UNIT_BLOCKS
 
 
 @dataclass(frozen=True)
 class Scheme:
     """A Scheme is a block format in which weight = scale * (code - zero_point) + minimum.
 
-    A unit of blocks shares a float16 scale and minimum. In a unit of several, each block also has
-    two signed bytes: factors for its scale and minimum or, without a minimum, for the scales of
-    its two halves.
+    A scale belongs to a group, which is a block or half of one. Where a unit has several blocks, it
+    has one scale and minimum, and each group has a signed byte for each, as a factor.
 
     With a codebook, a code is the index of an integer there, which stands for code - zero_point.
     """
@@ -23,7 +22,8 @@ class Scheme:
     name: str
     bits: int
     zero_point: int = 0
-    unit_blocks: int = 1
+    groups: int = 1  # of a block
+    factor_bits: int = 0  # With any, a unit has UNIT_BLOCKS blocks, or else one.
     has_exponent: int = False  # The scale is 2 ** (one byte - 128), and no float16.
     codebook: int = ABSENT  # an index into CODEBOOKS
 
@@ -33,11 +33,15 @@ class Scheme:
 
     @property
     def has_factors(self) -> bool:
-        return self.unit_blocks > 1
+        return self.factor_bits > 0
 
     @property
-    def has_halves(self) -> bool:
-        return self.has_factors and not self.has_minimum
+    def unit_blocks(self) -> int:
+        return UNIT_BLOCKS if self.has_factors else 1
+
+    @property
+    def group_values(self) -> int:
+        return BLOCK_VALUES // self.groups
 
     @property
     def unit_values(self) -> int:
@@ -53,7 +57,9 @@ class Blocks(NamedTuple):
     scheme: Scheme
     codes: NDArray[np.uint8]  # [channel, unit, value]
     scales: NDArray[Any]  # [channel, unit, 1 or 2]: the scale or its exponent, then any minimum
-    factors: NDArray[np.int8]  # [channel, unit, 2 a block], or [channel, unit, 0]
+    factors: NDArray[
+        np.int8
+    ]  # [channel, unit, group and then scale or minimum], or [channel, unit, 0]
 
     def group_scales(self, xp: Any = np) -> NDArray[np.float32]:
         """Returns [channel, unit, group, 1 or 2] scales. With PyTorch, the fields are tensors."""

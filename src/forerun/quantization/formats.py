@@ -75,7 +75,7 @@ class BlockFormat:
     """Stores weights as quantized blocks. One unit of a panel is
 
         float16 [scale, any minimum][channel], or uint8 [channel] for an exponent
-        int8    [block][2 factors][channel], if it has them
+        int8    [group][factor of the scale, and of any minimum][channel], if it has factors
         uint8   [block][line][channel][4 consecutive inputs]
 
     A block has as many lines as a code has bits, for its eight quads of inputs. The low bits of
@@ -99,13 +99,15 @@ class BlockFormat:
 
     @property
     def packing(self) -> tuple[Encoding, int]:
-        encoding = Encoding.PACKED_HALVES if self.scheme.has_halves else Encoding.PACKED_INT8
+        encoding = Encoding.PACKED_UNITS if self.scheme.has_factors else Encoding.PACKED_INT8
         return encoding, self.scheme.zero_point
 
     @property
     def _field_bytes(self) -> list[int]:
         scheme = self.scheme
-        factors = 2 * scheme.unit_blocks * scheme.has_factors
+        factors = (
+            scheme.unit_blocks * scheme.groups * (1 + scheme.has_minimum) * scheme.factor_bits // 8
+        )
         scales = 1 if scheme.has_exponent else 2 + 2 * scheme.has_minimum
         return [scales, factors, scheme.unit_values * scheme.bits // 8]
 

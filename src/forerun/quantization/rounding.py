@@ -6,7 +6,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from forerun import native
-from forerun.layout import BLOCK_VALUES
 from forerun.quantization.blocks import Blocks, Rows, Scheme, floats_of
 
 
@@ -30,7 +29,7 @@ def round_to(scheme: Scheme, rows: Rows) -> Blocks:
     if isinstance(rows, Blocks) and rows.scheme == scheme:
         return rows
     matrix = floats_of(rows)
-    size = BLOCK_VALUES // 2 if scheme.has_halves else BLOCK_VALUES
+    size = scheme.group_values
     groups = np.ascontiguousarray(matrix).reshape(len(matrix), -1, scheme.unit_values // size, size)
     # llama.cpp's 8-bit kernels negate codes, which -128 does not survive.
     least, most = max(-scheme.zero_point, -127), scheme.zero_point - 1

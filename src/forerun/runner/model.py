@@ -16,6 +16,8 @@ from forerun.checkpoints.locate import locate, open_checkpoint
 from forerun.checkpoints.packed import PackedLayout, WeightFile
 from forerun.checkpoints.source import Checkpoint
 from forerun.graph.graph import HIDDEN_STATE, LOGITS, Graph
+from forerun.graph.op import Op
+from forerun.graph.ops.attention import StoreKv
 from forerun.graph.ops.experts import ExpertLinear
 from forerun.graph.ops.linear import Linear
 from forerun.graph.sharding import shard
@@ -76,6 +78,16 @@ class Model:
 
     def converted(self, dtype: str, quantization: str | None) -> "Model":
         return replace(self, layout=_layout(self.graph, self.stored, dtype, quantization))
+
+    def with_cache_dtype(self, dtype: str) -> "Model":
+        """Returns the model whose KV caches are kept in `dtype`, which is auto or int8."""
+
+        def rule(_: Op, op: Op) -> Op:
+            if isinstance(op, StoreKv):
+                return replace(op, cache=op.cache._replace(is_int8=True))
+            return op
+
+        return replace(self, graph=self.graph.rewritten(rule)) if dtype == "int8" else self
 
     def sharded(self, rank: int, ranks: int) -> "Model":
         graph = shard(self.graph, self.layout.formats, rank, ranks)

@@ -8,7 +8,7 @@ from forerun.backends.eager.kernels import Rows
 from forerun.backends.eager.paired import Attention
 from forerun.backends.eager.spaces import Arrays
 from forerun.backends.step import BackendConfig, Span
-from forerun.graph.op import Tensor, cast
+from forerun.graph.op import Tensor, UnsupportedOpError, cast
 
 LARGEST_HALF = float(np.finfo(np.float16).max)
 
@@ -24,6 +24,8 @@ class PagedAttention:
     """Holds one layer's KV cache. A call stores the step's keys and values, and attends."""
 
     def __init__(self, arrays: Arrays, config: BackendConfig, op: Attention) -> None:
+        if op.cache.is_int8:
+            raise UnsupportedOpError("kv_cache_dtype='int8' needs the cpu backend's attention")
         self._arrays, self._page_size = arrays, config.page_size
         self.scale, self._window, self._group = op.scale, op.cache.window, op.group
         self._sinks = op.sinks and arrays.put(config.weights[op.sinks].view(np.float32))

@@ -95,12 +95,12 @@ class PluginKernels:
                 return lambda _, gate, up: function(gate, up)
             case Add() | Multiply():
                 return lambda _, x, y: function(type(op).__name__.lower(), x, y)
-            case Attention(sinks=None):
+            case Attention(sinks=None) if not op.cache.is_int8:
                 return self._attention(function, op)
         return None
 
     def _attention(self, make_layer: Callable[..., Any], op: Attention) -> Kernel:
-        _, heads, head_dim, window = op.cache
+        heads, head_dim, window = op.cache.heads, op.cache.head_dim, op.cache.window
         shape = self._config.num_pages[op.group], self._config.page_size, heads, head_dim
         layer = make_layer(*shape, self.dtype)
         self._count(2 * int(np.prod(shape)))

@@ -45,6 +45,9 @@ class _Tiler(NamedTuple):
     program: "Program"
     tile: Tile
 
+    def parts(self, op: Instruction, column_tiles: int) -> int:
+        return 1
+
     def columns(self, op: Instruction) -> list[Range]:
         lowered, columns = self.program.lowered, ACCESS_OF[op.opcode].columns
         if columns == Columns.CHANNELS:
@@ -81,6 +84,8 @@ def lacking(graph: Graph) -> str:
             return "a mixture of experts"
         if isinstance(op, Attend) and op.sinks:
             return "attention with sinks"
+        if isinstance(op, Attend) and op.cache.is_int8:
+            return "a KV cache in int8"
         if isinstance(op, Recurrent):
             return "recurrent layers"
         if isinstance(op, Activate) and op.activation > Activation.SIGMOID:
@@ -127,7 +132,7 @@ class Program:
         unawaited = sorted(set(range(len(plan.event_sizes))) - set(plan.waits))
         closing = Task(0, 0, 0, 0, 0, 0, len(plan.waits), len(plan.waits) + len(unawaited))
         return Tables(
-            np.array([*plan.tasks, closing], np.int32),
+            np.array([task[: int(r.TASK)] for task in (*plan.tasks, closing)], np.int32),
             np.array([(each, plan.event_sizes[each]) for each in plan.waits + unawaited], np.int32),
             np.array([self._record(plan, index) for index in range(len(self._kinds))], np.int64),
         )

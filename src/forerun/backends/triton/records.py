@@ -28,7 +28,7 @@ EMBED, LINEAR, STORE_KV, ATTEND, ARGMAX = _constants(
 )
 SILU, GELU_TANH, GELU, SIGMOID, *_ = _constants(layout.Activation)
 
-# int32, as layout.Task
+# int32, as layout.Task begins
 INSTRUCTION, ROW_BEGIN, ROW_END, COLUMN_BEGIN, COLUMN_END, SIGNAL, WAIT_BEGIN, WAIT_END, TASK = (
     _fields(8)
 )

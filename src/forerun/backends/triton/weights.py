@@ -21,7 +21,7 @@ from forerun.backends.step import BackendConfig
 from forerun.backends.triton import records as r
 from forerun.backends.triton.records import Kind
 from forerun.graph.weights import Operand, Weight
-from forerun.layout import ABSENT, BLOCK_VALUES, PANEL_CHANNELS
+from forerun.layout import ABSENT, PANEL_CHANNELS
 from forerun.quantization.formats import BlockFormat, Format, panel_bytes
 
 WIDEST_TILE, DEPTH = 64, int(r.DEPTH)
@@ -35,7 +35,7 @@ def kind_of(format: Format, columns: int) -> Kind:
         return Kind(int(getattr(r, format.name.upper())), columns)
     scheme = format.scheme
     storage = r.NIBBLES if scheme.bits == 4 and scheme.codebook == ABSENT else r.BYTES
-    group, is_wide = BLOCK_VALUES >> scheme.has_halves, scheme.has_factors or scheme.has_exponent
+    group, is_wide = scheme.group_values, scheme.has_factors or scheme.has_exponent
     return Kind(int(storage), columns, group, scheme.zero_point, bool(is_wide))
 
 
