@@ -83,12 +83,12 @@ if(CMAKE_OSX_ARCHITECTURES)
 endif()
 add_instruction_set(scalar "true" -O3)
 if(PROCESSOR MATCHES "^(x86_64|AMD64)$")
-  set(AVX2 "HAS(avx2) && HAS(fma)") # Every such CPU has F16C too.
-  add_instruction_set(avx2 "${AVX2}" -mavx2 -mfma -mf16c)
-  add_instruction_set(avxvnni "${AVX2} && cpuid_eax_has(7, 1, 4)" -mavx2 -mfma -mf16c -mavxvnni)
+  set(AVX2 "HAS(avx2) && HAS(fma)") # Every such CPU has F16C, and takes PREFETCHW.
+  add_instruction_set(avx2 "${AVX2}" -mavx2 -mfma -mf16c -mprfchw)
+  add_instruction_set(avxvnni "${AVX2} && cpuid_eax_has(7, 1, 4)" -mavx2 -mfma -mf16c -mprfchw -mavxvnni)
   add_instruction_set(
     avx512 "${AVX2} && HAS(avx512bw) && HAS(avx512dq) && HAS(avx512vl) && HAS(avx512vnni)"
-    -mavx512f -mavx512bw -mavx512dq -mavx512vl -mavx512vnni -mfma -mf16c)
+    -mavx512f -mavx512bw -mavx512dq -mavx512vl -mavx512vnni -mfma -mf16c -mprfchw)
 elseif(PROCESSOR MATCHES "^(aarch64|arm64)$")
   add_instruction_set(neon "has_dot_product()" -march=armv8.2-a+dotprod)
   if(NOT APPLE) # Apple's chips have not been shown to gain from it.

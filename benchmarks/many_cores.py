@@ -36,7 +36,7 @@ LINE_MOVE, EVENT_LATENCY = 50, 200
 def simulate(plan: Plan, durations: Sequence[float], cores: int) -> tuple[float, Counter[str]]:
     """Returns the step's time and, by op, the time that workers spend waiting for it."""
     free, last_claim = [0.0] * cores, 0.0
-    signalled, labels, waited = [0.0] * len(plan.event_sizes), {}, Counter[str]()
+    signalled, labels, waited = [0.0] * len(plan.event_sizes), dict[int, str](), Counter[str]()
     for task, duration in zip(plan.tasks, durations, strict=True):
         now = last_claim = max(heapq.heappop(free), last_claim) + LINE_MOVE
         for event in sorted(plan.waits_of(task), key=signalled.__getitem__, reverse=True):

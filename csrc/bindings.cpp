@@ -27,7 +27,9 @@ namespace {
 template <class Item>
 using Array = nb::ndarray<Item, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
 using Slots = nb::ndarray<float, nb::ndim<2>, nb::c_contig, nb::device::cpu>;
-using WeightEntry = std::tuple<Array<const uint8_t>, std::optional<std::string>, int64_t, int64_t>;
+using WeightEntry = std::tuple<Array<const uint8_t>, std::optional<std::string>, int64_t, int64_t,
+                               Array<const uint16_t>>;
+using FactorsEntry = std::tuple<Array<const uint8_t>, Array<const uint8_t>, int64_t, bool, float>;
 using RanksEntry = std::tuple<uintptr_t, uintptr_t, uintptr_t, int64_t>;
 
 template <class Record>
@@ -83,14 +85,28 @@ void bind_program(BoundProgram* self, const Isa& isa, int64_t rows, int64_t scra
   plan.tasks = records_of<Task>(tasks);
   plan.waits = std::move(waits);
   plan.event_sizes = std::move(event_sizes);
-  for (const auto& [data, format, channels, columns] : weights) {
+  for (const auto& [data, format, channels, columns, grid] : weights) {
     const Format* kernel = format ? format_named(isa.kernels, *format) : nullptr;
-    plan.weights.push_back({data.data(), kernel, channels, columns});
+    require(!kernel || int64_t(grid.size()) == kernel->grid_size, "a grid does not fit its format");
+    plan.weights.push_back({data.data(), kernel, channels, columns, grid.data()});
     plan.weight_bytes.push_back(int64_t(data.size()));
   }
   bind_caches(plan, records_of<Cache>(caches), page_size, cache.data(), int64_t(cache.size()));
   new (self) BoundProgram{std::move(weights), cache, states, Program(isa.kernels, std::move(plan))};
 }
+
+// A BoundAdapter is an adapter's factors with the arrays that they point into.
+struct BoundAdapter {
+  std::vector<FactorsEntry> entries;
+  std::vector<LoraFactors> factors;
+
+  explicit BoundAdapter(std::vector<FactorsEntry> given) : entries(std::move(given)) {
+    for (const auto& [a, b, rank, is_half, scale] : entries) {
+      factors.push_back(
+          {a.data(), b.data(), int64_t(a.size()), int64_t(b.size()), rank, is_half, scale});
+    }
+  }
+};
 
 void read_state(nb::handle given, Span& span) {
   std::tuple<int64_t, int64_t, int64_t, int64_t, std::vector<std::pair<int64_t, int64_t>>> fields;
@@ -101,7 +117,8 @@ void read_state(nb::handle given, Span& span) {
 }
 
 std::vector<int32_t> run_program(BoundProgram& self, Pool& pool, const nb::tuple& step_spans,
-                                 Array<uint8_t> scratch, std::optional<Array<int64_t>> timings) {
+                                 Array<uint8_t> scratch, std::optional<Array<int64_t>> timings,
+                                 const nb::tuple& adapters) {
   require(!timings || timings->nbytes() == self.program.num_tasks() * sizeof(Timing),
           "the timings are not one for each task");
   std::vector<Span> spans(step_spans.size());
@@ -114,6 +131,10 @@ std::vector<int32_t> run_program(BoundProgram& self, Pool& pool, const nb::tuple
                 nb::try_cast(fields[4], span.uses_long_rope),
             "a span must be (tokens, start, page_tables, num_outputs) of integers, and a flag");
     if (nb::len(fields) > 6 && !fields[6].is_none()) read_state(fields[6], span);
+    if (i < adapters.size() && !adapters[i].is_none()) {
+      require(nb::isinstance<BoundAdapter>(adapters[i]), "an adapter must be an Adapter or None");
+      span.adapter = &nb::cast<const BoundAdapter&>(adapters[i]).factors;
+    }
   }
   const nb::gil_scoped_release release;
   return self.program.run(pool, spans, scratch.data(), int64_t(scratch.size()),
@@ -183,11 +204,13 @@ NB_MODULE(_core, module) {
         return self.continuation(other, {depth, length, factor, min_chance});
       });
 
+  nb::class_<BoundAdapter>(module, "Adapter").def(nb::init<std::vector<FactorsEntry>>());
+
   nb::class_<BoundProgram>(module, "Program")
       .def("__init__", bind_program, "isa"_a, "rows"_a, "scratch_bytes"_a, "buffers"_a,
            "instructions"_a, "tasks"_a, "waits"_a, "event_sizes"_a, "weights"_a,
            "cache"_a.noconvert(), "caches"_a, "page_size"_a, "ranks"_a.none() = nb::none(),
            "pages_experts"_a = false, "states"_a.noconvert().none() = nb::none())
       .def("run", run_program, "pool"_a, "spans"_a, "scratch"_a.noconvert(),
-           "timings"_a.noconvert().none() = nb::none());
+           "timings"_a.noconvert().none() = nb::none(), "adapters"_a = nb::tuple());
 }

@@ -4,6 +4,7 @@ import json
 
 import gguf
 import numpy as np
+import quantized
 import tiny
 from gguf import GGMLQuantizationType as Type
 
@@ -21,6 +22,9 @@ def random_blocks(name, shape, seed=0):
     blocks = rng.integers(0, 256, (shape[0], shape[1] // values, size), np.uint8)
     if name == "mxfp4":
         blocks[..., 0] = 126 - np.log2(shape[1]) // 2 - blocks[..., 0] % 3
+        return blocks.reshape(shape[0], -1)
+    if name == "nvfp4":
+        blocks[..., :4] %= 16
         return blocks.reshape(shape[0], -1)
     scales = rng.uniform(-1, 1, (2, *blocks.shape[:2], 1))
 
@@ -168,5 +172,8 @@ def with_random_blocks(folder, name, **settings):
     def encode(tensor, matrix):
         return random_blocks(name, matrix.shape, sum(tensor.encode())), Type[name.upper()]
 
+    if name == "uint4":  # GGUF has no such type.
+        quantized.awq(tiny.make_checkpoint(folder / "awq", **tiny.ROUND_SIZES | settings))
+        return folder / "awq"
     tiny.make_checkpoint(folder, **tiny.ROUND_SIZES | settings)
     return convert(folder, folder / "model.gguf", encode)

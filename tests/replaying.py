@@ -62,7 +62,7 @@ def recording(llm, tokens, cuts, plan=None):
         pack_records, ([*placement.records.values()], plan.buffers, plan.instructions, plan.tasks)
     )
     fields += numbers(*plan.waits), numbers(*plan.event_sizes)
-    for data, format, *shape in map(backend._native_weight, plan.operands):
-        fields += data.tobytes(), (format or "").encode(), numbers(*shape)
+    for data, format, *shape, grid in map(backend._native_weight, plan.operands):
+        fields += data.tobytes(), (format or "").encode(), numbers(*shape), grid.tobytes()
     fields += [numbers(*tokens[begin:end]) for begin, end in pairwise(cuts)]
     return b"".join(numbers(len(field)) + field for field in fields)

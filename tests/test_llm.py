@@ -62,13 +62,14 @@ def test_seeds(llama, llm):
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        ({"quantization": "awq"}, "quantization must be one of"),
+        ({"quantization": "bitsandbytes"}, "quantization must be one of"),
+        ({"quantization": "awq"}, "is for a checkpoint that is quantized so"),
         ({"dtype": "int8"}, "dtype must be one of"),
         ({"block_size": 24}, "multiple of 16"),
         ({"max_num_seqs": 0}, "max_num_seqs must be"),
         ({"max_model_len": 2000}, "the model's context is 1024"),
         ({"backend": "tpu"}, "backend must be one of cpu"),
-        ({"enable_lora": True}, "enable_lora=True is not supported"),
+        ({"enable_lora": "yes"}, "enable_lora must be"),
         ({"enable_sleep_mode": True}, "enable_sleep_mode=True is not supported"),
         ({"logprobs_mode": "processed_logits"}, "it must be 'raw_logprobs'"),
         ({"scheduling_policy": "priority"}, "it must be 'fcfs'"),
@@ -120,7 +121,7 @@ def test_vllm_arguments_of_calls(llm):
     assert llm.beam_search("a", BeamSearchParams(2, 2, temperature=0.0), use_tqdm=False)[
         0
     ].sequences
-    with pytest.raises(ValueError, match="lora_request='mine' is not supported"):
+    with pytest.raises(ValueError, match="lora_request must be a LoRARequest"):
         llm.chat([{"role": "user", "content": "a"}], lora_request="mine")
 
 

@@ -27,6 +27,7 @@ using PanelSums = float[kTileRows + 1][kPanelChannels];
 struct PanelGroup {
   const uint8_t* panels[kStreams];
   int count, blocks;  // The last unit may go on past these blocks, with zeros.
+  const uint16_t* grid;
 };
 
 constexpr int64_t block_bytes(const Buffer& buffer) {
@@ -45,6 +46,8 @@ struct Tile {
   int count;
 };
 
+struct Weight;
+
 // A Format says how a matrix is stored, and holds the kernels that read it.
 struct Format {
   const char* name;
@@ -52,11 +55,12 @@ struct Format {
   int64_t zero_point;
   int64_t unit_blocks;  // that share a header
   int64_t unit_bytes;   // for all channels of a panel
+  int64_t grid_size;    // in entries, if it has a grid
   int runs;             // of panels that a product of few rows reads side by side, up to kStreams
   // Adds panel i times the tile to sums[i][row][channel].
   void (*multiply)(const PanelGroup&, const Tile&, PanelSums* sums);
-  // Decodes one channel of a panel into blocks * kBlockValues floats.
-  void (*decode)(const uint8_t* panel, int channel, int blocks, float* values);
+  // Decodes one channel into whole blocks of floats.
+  void (*decode)(const Weight&, int channel, float* values);
 };
 
 // A Weight is a matrix in panels or, with no format, a plain float32 vector of `columns` values.
@@ -65,6 +69,7 @@ struct Weight {
   const uint8_t* data;
   const Format* format;
   int64_t channels, columns;
+  const uint16_t* grid;  // that its format's indices point into
 
   int blocks() const { return int(divide_up(columns, kBlockValues)); }
   int64_t panel_bytes() const {
@@ -116,10 +121,20 @@ struct SharedAttention {
   int64_t chunks;
 };
 
+// Holds a LoRA adapter's two matrices for one weight, in float32 or float16, or none at rank 0.
+struct LoraFactors {
+  const uint8_t* a;  // [rank][inputs, in whole blocks]
+  const uint8_t* b;  // [panel][rank][channel]
+  int64_t a_bytes, b_bytes, rank;
+  bool is_half;
+  float scale;
+};
+
 struct Row {
   int32_t token, position;
   const int64_t* const* slabs;  // of its sequence: [cache group][position / kSlabPositions]
   bool uses_long_rope;
+  const LoraFactors* adapter;  // by weight, or null
 };
 
 // A Snapshot asks for a copy of the state after the tokens before `position`.
@@ -162,6 +177,11 @@ struct Frame {
   float* row_of(int64_t buffer, int64_t row) const {
     return reinterpret_cast<float*>(scratch + buffers[buffer].offset +
                                     row * buffers[buffer].stride);
+  }
+  // Returns the factors that the adapter of a buffer's row has for a weight, if any.
+  const LoraFactors* factors_of(int64_t buffer, int row, int64_t weight) const {
+    const LoraFactors* adapter = rows[buffers[buffer].selected ? selected[row] : row].adapter;
+    return adapter && adapter[weight].rank ? adapter + weight : nullptr;
   }
   int rows_in(int64_t buffer) const { return buffers[buffer].selected ? num_selected : num_rows; }
 };

@@ -32,6 +32,7 @@ class Attention {
       for (int member = 0; member < group; ++member) {
         const Range visible = {window && window < end ? end - window : 0, end};
         queries_[count_++] = {row, kv_head_ * group + member, visible, 0, 0};
+        prefetch_head(frame_, cache_, op_.input, row, kv_head_ * group + member);
         if (count_ == capacity || (ends_sequence && member + 1 == group)) flush();
       }
     }
@@ -70,6 +71,7 @@ class Attention {
       Query& query = queries_[q];
       float features[kMaxHeadDim];
       read_head(frame_, cache_, op_.input, op_.angles, query.row, query.head, features);
+      prefetch_bytes<true>(output_of(query), cache_.head_dim * sizeof(float));
       float* column = features_ + q / kQueryTile * kQueryTile * dim_ + q % kQueryTile;
       for (int i = 0; i < dim_; ++i) column[i * kQueryTile] = features[i];
       for (int i = 0; i < dim_; i += kLanes) store(sums_ + q * dim_ + i, F32{});
@@ -156,10 +158,14 @@ class Attention {
     query.peak = peak;
   }
 
+  float* output_of(const Query& query) const {
+    return frame_.row_of(op_.output, query.row) + query.head * cache_.head_dim;
+  }
+
   void finish() const {
     const int head_dim = int(cache_.head_dim);
     for (int q = 0; q < count_; ++q) {
-      float* output = frame_.row_of(op_.output, queries_[q].row) + queries_[q].head * head_dim;
+      float* output = output_of(queries_[q]);
       for (int i = 0; i < head_dim; i += kLanes) {
         store_within(output, i, head_dim, load(sums_ + q * dim_ + i) / queries_[q].mass);
       }

@@ -123,16 +123,17 @@ struct FloatProduct {
                               [&](auto rows) { multiply_few<rows>(group, tile, sums); });
   }
 
-  static void decode(const uint8_t* panel, int channel, int blocks, float* values) {
+  static void decode(const Weight& weight, int channel, float* values) {
+    const uint8_t* panel = weight.panel_of(channel);
     const int lane = channel % kLanes;
-    for (int input = 0; input < blocks * kBlockValues; ++input) {
+    for (int input = 0; input < weight.blocks() * kBlockValues; ++input) {
       const uint8_t* pair = panel + int64_t(input / 2) * Weights::kPairBytes;
-      values[input] = Weights::widen(pair, input % 2, channel - lane)[lane];
+      values[input] = Weights::widen(pair, input % 2, channel % kPanelChannels - lane)[lane];
     }
   }
 
   static constexpr Format format(const char* name) {
-    return {name, Encoding::kPackedFloat, 0, 1, kBlockBytes, kRuns, multiply, decode};
+    return {name, Encoding::kPackedFloat, 0, 1, kBlockBytes, 0, kRuns, multiply, decode};
   }
 };
 

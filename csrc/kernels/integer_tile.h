@@ -12,12 +12,12 @@ constexpr int kQuads = kBlockValues / 4, kPanelVectors = kPanelChannels / kLanes
 // Holds the arithmetic that formats share if their values have as many bits, their blocks as many
 // groups, and their units as many blocks.
 //
-// It reads weights through a unit, which is packed as in a panel, or Unpacked:
+// It reads weights through a unit, which is packed as in a panel, or Unpacked. That has:
 //
 //   block(index).codes(quad, vector)
-//   scale(which, vector)       a group's scale or, past those, the minimum. Several blocks have
-//   one. factor(group, vector)      what a group of several blocks multiplies that scale with
-//   minima(pair, vector)       the same for the minimum, as the int16 pair of two groups
+//   scale(which, vector)     a group's scale or, past those, the minimum; with factors, the unit's
+//   factor(group, vector)    what a group multiplies the unit's scale with
+//   minima(pair, vector)     the same for the minimum, as the int16 pair of two groups
 template <int Bits, bool HasMinimum, int Groups, int UnitBlocks>
 struct IntegerTile {
   using Codes = typename Dot<Bits>::Codes;
@@ -59,10 +59,14 @@ struct IntegerTile {
   // Adds one unit of Rows rows, times the vectors [first, first + Vectors) of a panel, to
   // sums[row * Stride + vector]. It calls between(block, quad) before each quad.
   template <int Rows, int Vectors, int Stride, class Unit, class Between>
-  static FORERUN_INLINE void add_unit(const Unit& unit, int first, const void* const* rows,
+  static FORERUN_INLINE void add_unit(const Unit& unit, int first, const Int8Block* const* rows,
                                       int64_t index, F32* sums, Between between) {
     const auto input = [&](int row, int64_t block) FORERUN_ALWAYS -> const Int8Block& {
-      return static_cast<const Int8Block*>(rows[row])[index * UnitBlocks + block];
+      return rows[row][index * UnitBlocks + block];
+    };
+    const auto each_sum = [](auto body) FORERUN_ALWAYS {
+      FORERUN_UNROLL
+      for (int i = 0; i < Rows * Vectors; ++i) body(i / Vectors, i % Vectors);
     };
     const auto dot = [&](int64_t block, int group, auto take) FORERUN_ALWAYS {
       auto&& weights = unit.block(block);
@@ -70,52 +74,84 @@ struct IntegerTile {
           weights, first, group, [&](int row) FORERUN_ALWAYS -> auto& { return input(row, block); },
           [&](int quad) FORERUN_ALWAYS { between(weights, quad); }, take);
     };
-    const auto add = [&](int row, int v, I32 total, int which) FORERUN_ALWAYS {
-      F32& sum = sums[row * Stride + v];
-      sum = fma(to_float(total) * input(row, 0).scale, unit.scale(which, first + v), sum);
+    // Adds value(row, vector) times one of the weights' scales.
+    const auto add = [&](int which, auto value) FORERUN_ALWAYS {
+      F32 scales[Vectors];
+      FORERUN_UNROLL
+      for (int v = 0; v < Vectors; ++v) scales[v] = unit.scale(which, first + v);
+      each_sum([&](int row, int v) FORERUN_ALWAYS {
+        sums[row * Stride + v] = fma(value(row, v), scales[v], sums[row * Stride + v]);
+      });
+    };
+    I32 totals[Rows][Vectors] = {};
+    const auto scaled_total = [&](int row, int v) FORERUN_ALWAYS {
+      return to_float(totals[row][v]) * input(row, 0).scale;
     };
 
     if constexpr (UnitBlocks == 1) {
       FORERUN_UNROLL
       for (int group = 0; group < Groups; ++group) {
-        dot(0, group, [&](int row, int v, I32 total) FORERUN_ALWAYS {
-          add(row, v, total, group);
-          if constexpr (!HasMinimum) return;
-          F32& sum = sums[row * Stride + v];
-          sum = fma(splat(input(row, 0).sums.total), unit.scale(kScales, first + v), sum);
-        });
+        dot(0, group, [&](int row, int v, I32 total) FORERUN_ALWAYS { totals[row][v] = total; });
+        add(group, scaled_total);
       }
+      if constexpr (!HasMinimum) return;
+      add(kScales, [&](int row, int) FORERUN_ALWAYS { return splat(input(row, 0).sums.total); });
     } else {
-      I32 totals[Rows][Vectors] = {};
-      const auto settle = [&](int which) FORERUN_ALWAYS {
-        FORERUN_UNROLL
-        for (int i = 0; i < Rows * Vectors; ++i) {
-          add(i / Vectors, i % Vectors, totals[i / Vectors][i % Vectors], which);
-          totals[i / Vectors][i % Vectors] = I32{};
-        }
-      };
       FORERUN_NO_UNROLL
       for (int64_t block = 0; block < UnitBlocks; ++block) {
         FORERUN_UNROLL
         for (int group = 0; group < Groups; ++group) {
+          I32 factors[Vectors];
           dot(block, group, [&](int row, int v, I32 total) FORERUN_ALWAYS {
-            totals[row][v] += total * unit.factor(block * Groups + group, first + v);
+            if (row == 0) factors[v] = unit.factor(block * Groups + group, first + v);
+            totals[row][v] = add_product(totals[row][v], total, factors[v]);
           });
         }
       }
-      settle(0);
+      asm volatile("" ::: "memory");  // Sums that were loaded sooner would push out the totals.
+      add(0, scaled_total);
       if constexpr (!HasMinimum) return;
-      FORERUN_NO_UNROLL
-      for (int64_t pair = 0; pair < kUnitGroups / 2; ++pair) {
-        FORERUN_UNROLL
-        for (int i = 0; i < Rows * Vectors; ++i) {
-          const Int8Block::Sums& own = input(i / Vectors, 2 * pair / Groups).sums;
-          totals[i / Vectors][i % Vectors] +=
-              dot_pairs(unit.minima(pair, first + i % Vectors),
-                        I32{} + (Groups == 1 ? own.pair_of_blocks : own.pair_of_halves));
-        }
+      each_sum([&](int row, int v) FORERUN_ALWAYS { totals[row][v] = I32{}; });
+      FORERUN_UNROLL
+      for (int pair = 0; pair < kUnitGroups / 2; ++pair) {
+        asm volatile("" ::: "memory");
+        each_sum([&](int row, int v) FORERUN_ALWAYS {
+          const Int8Block::Sums& own = input(row, 2 * pair / Groups).sums;
+          const I32 pairs = I32{} + (Groups == 1 ? own.pair_of_blocks : own.pair_of_halves);
+          totals[row][v] = dot_pairs(totals[row][v], unit.minima(pair, first + v), pairs);
+        });
       }
-      settle(1);
+      add(1, scaled_total);
+    }
+  }
+
+  // Adds the units [begin, end) of a panel, times Rows rows. Their sums stay in registers all the
+  // way, unless a unit's integer sums need those.
+  template <int Rows, class UnitAt, class Between>
+  static FORERUN_INLINE void add_units(UnitAt unit_at, int64_t begin, int64_t end,
+                                       const Int8Block* const* rows, F32* sums, Between between) {
+    constexpr int kVectors = vectors_for(Rows);
+    FORERUN_NO_UNROLL
+    for (int first = 0; first < kPanelVectors; first += kVectors) {
+      const auto add_to = [&](F32* target, auto stride) FORERUN_ALWAYS {
+        FORERUN_NO_UNROLL
+        for (int64_t index = begin; index < end; ++index) {
+          add_unit<Rows, kVectors, stride>(unit_at(index), first, rows, index, target, between);
+        }
+      };
+      if constexpr (UnitBlocks > 1) {
+        add_to(sums + first, std::integral_constant<int, kPanelVectors>{});
+      } else {
+        F32 totals[Rows * kVectors];
+        const auto place = [&](int i) {
+          return sums + i / kVectors * kPanelVectors + first + i % kVectors;
+        };
+        FORERUN_UNROLL
+        for (int i = 0; i < Rows * kVectors; ++i) totals[i] = *place(i);
+        add_to(totals, std::integral_constant<int, kVectors>{});
+        FORERUN_UNROLL
+        for (int i = 0; i < Rows * kVectors; ++i) *place(i) = totals[i];
+      }
     }
   }
 
@@ -169,44 +205,6 @@ struct IntegerTile {
     int begin, count;
   };
 
-  // Adds a slice times Rows rows. Their sums stay in registers all the way through it, unless a
-  // unit's integer sums need those.
-  template <int Rows>
-  static FORERUN_INLINE void add_rows(const Slice& slice, const void* const* all_rows, F32* sums,
-                                      Prefetcher& shared) {
-    Prefetcher ahead = shared;  // A copy can stay in registers.
-    constexpr int kVectors = vectors_for(Rows);
-    const void* rows[Rows];
-    FORERUN_UNROLL
-    for (int i = 0; i < Rows; ++i) {
-      rows[i] = static_cast<const Int8Block*>(all_rows[i]) + slice.begin * UnitBlocks;
-    }
-    FORERUN_NO_UNROLL
-    for (int first = 0; first < kPanelVectors; first += kVectors) {
-      const auto add_to = [&](F32* target, auto stride) FORERUN_ALWAYS {
-        FORERUN_NO_UNROLL
-        for (int64_t unit = 0, count = slice.count; unit < count; ++unit) {
-          add_unit<Rows, kVectors, stride>(slice.units[unit], first, rows, unit, target,
-                                           [&](auto&, int) FORERUN_ALWAYS { ahead.advance(); });
-        }
-      };
-      if constexpr (UnitBlocks > 1) {
-        add_to(sums + first, std::integral_constant<int, kPanelVectors>{});
-      } else {
-        F32 totals[Rows * kVectors];
-        const auto place = [&](int i) {
-          return sums + i / kVectors * kPanelVectors + first + i % kVectors;
-        };
-        FORERUN_UNROLL
-        for (int i = 0; i < Rows * kVectors; ++i) totals[i] = *place(i);
-        add_to(totals, std::integral_constant<int, kVectors>{});
-        FORERUN_UNROLL
-        for (int i = 0; i < Rows * kVectors; ++i) *place(i) = totals[i];
-      }
-    }
-    shared = ahead;
-  }
-
   // Adds a slice times a tile, and meanwhile prefetches the `bytes` bytes that come `next`.
   __attribute__((noinline)) static void add_slice(const Slice& slice, const Tile& tile,
                                                   PanelSums& sums, const uint8_t* next,
@@ -215,7 +213,16 @@ struct IntegerTile {
         divide_up(tile.count, kDotRows) * (kPanelVectors / vectors_for(kDotRows));
     Prefetcher ahead(next, bytes, passes * slice.count * UnitBlocks * kQuads);
     each_group<kDotRows>(tile.count, [&](int first, auto size) FORERUN_ALWAYS {
-      add_rows<size>(slice, tile.rows + first, reinterpret_cast<F32*>(sums[first]), ahead);
+      Prefetcher own = ahead;  // A copy can stay in registers.
+      const Int8Block* rows[size];
+      FORERUN_UNROLL
+      for (int i = 0; i < size.value; ++i) {
+        rows[i] = static_cast<const Int8Block*>(tile.rows[first + i]) + slice.begin * UnitBlocks;
+      }
+      add_units<size>([&](int64_t i) FORERUN_ALWAYS -> auto& { return slice.units[i]; }, 0,
+                      slice.count, rows, reinterpret_cast<F32*>(sums[first]),
+                      [&](auto&, int) FORERUN_ALWAYS { own.advance(); });
+      ahead = own;
     });
   }
 };

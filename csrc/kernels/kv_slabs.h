@@ -74,13 +74,22 @@ struct Int8Slab {
   }
 };
 
+inline void prefetch_head(const Frame& frame, const KvCache& cache, int64_t buffer, int row,
+                          int head) {
+  prefetch_bytes(frame.row_of(buffer, row) + head * cache.head_dim, cache.head_dim * sizeof(float));
+}
+
+inline uint8_t* slab_of(const KvCache& cache, const Row& row, int head) {
+  return cache.slab(row.slabs[cache.group][row.position / kSlabPositions], head);
+}
+
 template <class Slab>
 void store_kv(const Frame& frame, const Instruction& op, int row, int head) {
   using Item = typename Slab::Item;
   const KvCache& cache = frame.caches[op.cache];
-  const int position = frame.rows[row].position, slot = position % kSlabPositions;
+  const int slot = frame.rows[row].position % kSlabPositions;
   const int dim = int(cache.padded_dim());
-  uint8_t* slab = cache.slab(frame.rows[row].slabs[cache.group][position / kSlabPositions], head);
+  uint8_t* slab = slab_of(cache, frame.rows[row], head);
   Item* keys = reinterpret_cast<Item*>(slab);
   Item* values = reinterpret_cast<Item*>(slab + cache.part_bytes());
   float features[kMaxHeadDim];

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "kernels/api.h"
+#include "kernels/prefetch.h"
 #include "kernels/vector_math.h"
 
 namespace forerun::FORERUN_ISA {
@@ -93,6 +94,8 @@ void pack_row(const Frame& frame, const Instruction& op, int row) {
   const int width = int(packed.width);
   const float* input = frame.row_of(op.input, row);
   const float* weight = op.weight == kAbsent ? nullptr : frame.weights[op.weight].vector();
+  prefetch_bytes(input, width * sizeof(float));
+  prefetch_bytes<true>(frame.row_of(op.output, row), blocks_in(packed) * block_bytes(packed));
   const float normaliser = weight ? inverse_rms(input, width, float(op.scalar)) : 1.0f;
 
   for (int block = 0; block * kBlockValues < width; block += Blocks) {

@@ -22,6 +22,15 @@ FORERUN_INLINE void prefetch_lines(const uint8_t* ahead, int first, int end) {
 // Prefetches a line that is not needed soon, into the second cache level.
 FORERUN_INLINE void prefetch_far(const void* line) { __builtin_prefetch(line, 0, 2); }
 
+// Asks for all lines of some bytes at once. Stores would wait in turn for each line that another
+// core has read.
+template <bool ToWrite = false>
+FORERUN_INLINE void prefetch_bytes(const void* first, int64_t bytes) {
+  for (int64_t at = 0; at < bytes; at += kCacheLine) {
+    __builtin_prefetch(static_cast<const uint8_t*>(first) + at, ToWrite);
+  }
+}
+
 // Prefetches a run of weights evenly over a known number of calls, while others are multiplied.
 struct Prefetcher {
   const uint8_t* next;

@@ -1,6 +1,7 @@
 // Multiplies a tile of rows with some channels of a matrix, and does all that is fused after that.
 #pragma once
 
+#include "kernels/lora.h"
 #include "kernels/packing.h"
 
 namespace forerun::FORERUN_ISA {
@@ -25,7 +26,10 @@ class Product {
     bias_size_ = size;
   }
 
-  void add_row(const void* input, void* output, const float* residual) {
+  void add_row(const void* input, void* output, const float* residual, Expansion of_weight = {},
+               Expansion of_gate = {}) {
+    expansions_[0][tile_.count] = of_weight;
+    expansions_[1][tile_.count] = of_gate;
     tile_.rows[tile_.count] = input;
     outputs_[tile_.count] = output;
     residuals_[tile_.count] = residual;
@@ -38,10 +42,11 @@ class Product {
     const PanelRuns runs(begin_, end_, gate_ != nullptr, tile_.count, weight_.format->runs);
     alignas(kCacheLine) PanelSums sums[kRuns];
     for (int channel = begin_; channel < runs.first_end(); channel += kPanelChannels) {
-      PanelGroup group = {{}, 0, weight_.blocks()};
+      PanelGroup group = {{}, 0, weight_.blocks(), weight_.grid};
       for (int each = channel; each < end_; each += runs.channels) {
         group.panels[group.count++] = weight_.panel_of(origin_ + each);
         if (gate_) group.panels[group.count++] = gate_->panel_of(origin_ + each);
+        if (tile_.count <= kDotRows) prefetch_ends(each);
       }
       for (int i = 0; i < group.count; ++i) {
         for (int row = 0; row < tile_.count; ++row) {
@@ -49,6 +54,9 @@ class Product {
         }
       }
       weight_.format->multiply(group, tile_, sums);
+      for (int each = channel; each < end_ && tile_.count > kDotRows; each += runs.channels) {
+        prefetch_ends(each);
+      }
       for (int i = 0, each = channel; i < group.count; i += gate_ ? 2 : 1, each += runs.channels) {
         finish_panel(each, sums[i], gate_ ? &sums[i + 1] : nullptr);
       }
@@ -57,12 +65,24 @@ class Product {
   }
 
  private:
+  // Prefetches what finish_panel() reads and writes.
+  void prefetch_ends(int channel) const {
+    const int64_t bytes = block_bytes(output_), offset = channel / kBlockValues * bytes;
+    for (const auto& expansions : expansions_) expansions[0].prefetch(channel);
+    for (int row = 0; row < tile_.count; ++row) {
+      prefetch_bytes<true>(static_cast<const uint8_t*>(outputs_[row]) + offset, bytes);
+      if (residuals_[row])
+        prefetch_bytes(residuals_[row] + channel, kPanelChannels * sizeof(float));
+    }
+  }
+
   // A panel of results is a block of the next product's inputs, so it can be packed at once.
   static_assert(kPanelChannels == kBlockValues);
-  void finish_panel(int channel, const PanelSums& sums, const PanelSums* gates) const {
+  void finish_panel(int channel, PanelSums& sums, PanelSums* gates) const {
     const float factor = float(op_.scalar);
     for (int row = 0; row < tile_.count; ++row) {
-      F32 values[kBlockVectors];
+      expansions_[0][row].add_to(sums[row], channel);
+      if (gates) expansions_[1][row].add_to((*gates)[row], channel);
       FORERUN_UNROLL
       for (int i = 0; i < kPanelChannels; i += kLanes) {
         F32 value = load(sums[row] + i);
@@ -70,9 +90,13 @@ class Product {
         if (gates) value *= activate(op_.activation, load((*gates)[row] + i));
         value *= factor;
         if (residuals_[row]) value += load(residuals_[row] + channel + i);
-        values[i / kLanes] = value;
+        store(sums[row] + i, value);
       }
-      pack_blocks<1>(values, output_, outputs_[row], channel / kBlockValues);
+    }
+    // In a loop of its own, one row's long chain of steps overlaps with the next's.
+    for (int row = 0; row < tile_.count; ++row) {
+      pack_blocks<1>(reinterpret_cast<const F32*>(sums[row]), output_, outputs_[row],
+                     channel / kBlockValues);
     }
   }
 
@@ -87,6 +111,7 @@ class Product {
   Tile tile_;
   void* outputs_[kTileRows];
   const float* residuals_[kTileRows];
+  Expansion expansions_[2][kTileRows];  // of the weight, and of the gate
 };
 
 // Checks what LINEAR and EXPERTS have in common.

@@ -12,9 +12,7 @@ struct Embed : Rowwise<Embed> {
 
   static void run_row(const Frame& frame, const Instruction& op, int row) {
     const Weight& table = frame.weights[op.weight];
-    const int token = frame.rows[row].token;
-    table.format->decode(table.panel_of(token), token % kPanelChannels, table.blocks(),
-                         frame.row_of(op.output, row));
+    table.format->decode(table, frame.rows[row].token, frame.row_of(op.output, row));
   }
 };
 

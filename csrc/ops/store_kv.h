@@ -17,9 +17,32 @@ struct StoreKv {
 
   static void run(const Frame& frame, const Instruction& op, const Task& task, int row_end) {
     const auto store = frame.caches[op.cache].is_int8 ? store_kv<Int8Slab> : store_kv<Float16Slab>;
-    for (int head = int(task.column_begin); head < task.column_end; ++head) {
-      for (int row = int(task.row_begin); row < row_end; ++row) store(frame, op, row, head);
+    const int first = int(task.row_begin), rows = row_end - first;
+    if (rows <= 0) return;
+    const int count = int(task.column_end - task.column_begin) * rows;
+    for (int i = -kAhead; i < count; ++i) {
+      if (const int next = i + kAhead; next < count) {
+        prefetch(frame, op, first + next % rows, int(task.column_begin) + next / rows,
+                 next % rows == 0);
+      }
+      if (i >= 0) store(frame, op, first + i % rows, int(task.column_begin) + i / rows);
     }
+  }
+
+ private:
+  static constexpr int kAhead = 2;
+
+  static void prefetch(const Frame& frame, const Instruction& op, int row, int head,
+                       bool is_first) {
+    const KvCache& cache = frame.caches[op.cache];
+    for (int64_t buffer : {op.input, op.second}) prefetch_head(frame, cache, buffer, row, head);
+    uint8_t* slab = slab_of(cache, frame.rows[row], head);
+    if (is_first || slab != slab_of(cache, frame.rows[row - 1], head)) {
+      prefetch_bytes<true>(slab, cache.part_bytes());
+    }
+    const int64_t bytes = cache.padded_dim() * (cache.is_int8 ? 1 : 2);
+    prefetch_bytes<true>(
+        slab + cache.part_bytes() + frame.rows[row].position % kSlabPositions * bytes, bytes);
   }
 };
 

@@ -96,6 +96,18 @@ void Program::check_state(const Span& span) const {
   }
 }
 
+void Program::check_adapter(const std::vector<LoraFactors>& adapter) const {
+  require(adapter.size() == plan_.weights.size(), "an adapter needs an entry for each weight");
+  for (size_t i = 0; i < adapter.size(); ++i) {
+    const LoraFactors& factors = adapter[i];
+    require(factors.rank >= 0 && factors.rank <= kMaxLoraRank, "an adapter's rank is out of range");
+    const int64_t bytes = factors.rank * (factors.is_half ? 2 : 4);
+    require(factors.a_bytes == bytes * round_up(plan_.weights[i].columns, kBlockValues) &&
+                factors.b_bytes == bytes * round_up(plan_.weights[i].channels, kPanelChannels),
+            "an adapter does not fit its weight");
+  }
+}
+
 // Returns a span's slabs in one group. An absent page's are negative, and no query reaches them.
 std::vector<int64_t> Program::slab_table(const Span& span, size_t group) const {
   const int64_t slabs_per_page = plan_.page_size / kSlabPositions;
@@ -128,6 +140,7 @@ std::vector<int32_t> Program::run(Pool& pool, const std::vector<Span>& spans, ui
   slabs.reserve(spans.size() * groups_.size());
   for (const Span& span : spans) {
     check(span);
+    if (span.adapter) check_adapter(*span.adapter);
     const int64_t size = int64_t(span.tokens.size());
     require(int64_t(rows.size()) + size <= plan_.rows, "a step has more rows than its plan");
     if (plan_.states.slots > 0) {
@@ -141,7 +154,8 @@ std::vector<int32_t> Program::run(Pool& pool, const std::vector<Span>& spans, ui
     }
     for (int64_t i = 0; i < size; ++i) {
       if (i >= size - span.num_outputs) selected.push_back(int32_t(rows.size()));
-      rows.push_back({int32_t(span.tokens[i]), int32_t(span.start + i), own, span.uses_long_rope});
+      rows.push_back({int32_t(span.tokens[i]), int32_t(span.start + i), own, span.uses_long_rope,
+                      span.adapter ? span.adapter->data() : nullptr});
     }
   }
   std::vector<int32_t> argmax_ids(selected.size(), -1);

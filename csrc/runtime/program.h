@@ -21,6 +21,7 @@ struct Span {
   bool uses_long_rope = false;
   StateUse state = {kAbsent, kAbsent, 0, 0};
   std::vector<Snapshot> snapshots = {};
+  const std::vector<LoraFactors>* adapter = nullptr;  // with an entry for each weight
 };
 
 // A Program is a validated plan that runs steps on a pool's workers.
@@ -48,6 +49,7 @@ class Program {
 
   void check(const Span& span) const;
   void check_state(const Span& span) const;
+  void check_adapter(const std::vector<LoraFactors>& adapter) const;
   std::vector<int64_t> slab_table(const Span& span, size_t group) const;
   SharedAttention share_attention(const std::vector<Row>& rows);
   template <bool IsTimed>

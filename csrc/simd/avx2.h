@@ -15,12 +15,15 @@ inline I32 widen_pairs(__m256i pairs) {
   return (I32)_mm256_madd_epi16(pairs, _mm256_set1_epi16(1));
 }
 
+constexpr int dot_bits(int bits) { return bits < 4 ? 4 : bits; }
+
 template <int Bits>
 struct Dot {
   using Codes = __m256i;
   static Codes prepare(U32 codes) { return (__m256i)codes; }
 
   static constexpr int kTileSums = 8;
+  static constexpr bool kUnpacksFreely = true;
   // Each quad adds two products of up to (2^Bits - 1) * 127 to an int16.
   static constexpr int kQuadsPerWidening = 128 >> Bits;
 
@@ -53,6 +56,7 @@ struct Dot<8> {
     return {(__m256i)(codes & 0x0f0f0f0f), (__m256i)(codes >> 4 & 0x0f0f0f0f)};
   }
   static constexpr int kTileSums = 4;
+  static constexpr bool kUnpacksFreely = false;
 
   Dot<4> low, high;
   void start(I32 offset) {

@@ -48,31 +48,64 @@ inline U32 look_up(U32 table, U32 codes) {
   return (U32)_mm512_shuffle_epi8((__m512i)table, (__m512i)codes);
 }
 
-inline I32 dot_pairs(I32 a, I32 b) { return (I32)_mm512_madd_epi16((__m512i)a, (__m512i)b); }
+// One permutation covers 64 entries, and the higher bits of an index choose among those.
+template <int Size>
+FORERUN_INLINE U32 look_up_pairs(const uint16_t* table, U32 indices) {
+  const __m512i words = (__m512i)indices;
+  if constexpr (Size == 64) {
+    return (U32)_mm512_permutex2var_epi16(_mm512_loadu_si512(table), words,
+                                          _mm512_loadu_si512(table + 32));
+  } else {
+    return (U32)_mm512_mask_blend_epi16(
+        _mm512_test_epi16_mask(words, _mm512_set1_epi16(Size / 2)),
+        (__m512i)look_up_pairs<Size / 2>(table, indices),
+        (__m512i)look_up_pairs<Size / 2>(table + Size / 2, indices));
+  }
+}
+
+// Around intrinsics, GCC regroups these sums, and copies each to another register and back.
+#if defined(__AVX512VNNI__) && !defined(__clang__)
+inline I32 dot_quads(I32 sum, U32 a, I32 b) {
+  asm("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+  return sum;
+}
+inline I32 dot_pairs(I32 sum, I32 a, I32 b) {
+  asm("vpdpwssd %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+  return sum;
+}
+inline I32 add_product(I32 sum, I32 a, I32 b) {
+  asm("vpmulld %2, %1, %1; vpaddd %1, %0, %0" : "+v"(sum), "+v"(a) : "v"(b));
+  return sum;
+}
+#else
+inline I32 dot_quads(I32 sum, U32 a, I32 b) {
+  return (I32)_mm512_dpbusd_epi32((__m512i)sum, (__m512i)a, (__m512i)b);
+}
+inline I32 dot_pairs(I32 sum, I32 a, I32 b) {
+  return sum + (I32)_mm512_madd_epi16((__m512i)a, (__m512i)b);
+}
+inline I32 add_product(I32 sum, I32 a, I32 b) { return sum + a * b; }
+#endif
 
 inline bool any(I32 mask) { return _mm512_movepi32_mask((__m512i)mask) != 0; }
 inline int32_t sum_lanes(I32 values) { return _mm512_reduce_add_epi32((__m512i)values); }
 inline int32_t max_lanes(I32 values) { return _mm512_reduce_max_epi32((__m512i)values); }
+
+constexpr int dot_bits(int /*bits*/) { return 8; }
 
 template <int Bits>
 struct Dot {
   using Codes = U32;
   static Codes prepare(U32 codes) { return codes; }
   static constexpr int kTileSums = 12;
+  static constexpr bool kUnpacksFreely = true;
 
   I32 total;
   void start(I32 offset) { total = offset; }
   void add(int /*quad*/, Codes codes, const int8_t* activations) {
     int32_t quad;
     std::memcpy(&quad, activations, sizeof quad);
-    I32 sum = total;
-#if defined(__AVX512VNNI__) && !defined(__clang__)
-    // Around the intrinsic, GCC copies the accumulator to another register and back.
-    asm("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(codes), "v"(I32{} + quad));
-#else
-    sum = (I32)_mm512_dpbusd_epi32((__m512i)sum, (__m512i)codes, (__m512i)(I32{} + quad));
-#endif
-    total = sum;
+    total = dot_quads(total, codes, I32{} + quad);
   }
   I32 finish(I32 /*offset*/) const { return total; }
 };

@@ -11,11 +11,14 @@ constexpr int kRuns = 4;
 constexpr int kPrefetchDistance = 512;
 constexpr int kPrefetchLocality = 3;
 
+constexpr int dot_bits(int /*bits*/) { return 8; }
+
 template <int Bits>
 struct Dot {
   using Codes = __m256i;
   static Codes prepare(U32 codes) { return (__m256i)codes; }
   static constexpr int kTileSums = 8;
+  static constexpr bool kUnpacksFreely = false;
 
   I32 total;
   void start(I32 offset) { total = offset; }

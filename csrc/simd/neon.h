@@ -48,14 +48,26 @@ inline U32 look_up(U32 table, U32 codes) {
   return (U32)vqtbl1q_u8((uint8x16_t)table, (uint8x16_t)codes);
 }
 
-inline I32 dot_pairs(I32 a, I32 b) {
-  const int16x8_t x = (int16x8_t)a, y = (int16x8_t)b;
-  return (I32)vpaddq_s32(vmull_s16(vget_low_s16(x), vget_low_s16(y)), vmull_high_s16(x, y));
+template <int Size>
+U32 look_up_pairs(const uint16_t* table, U32 indices) {
+  const auto lane = [&](int i) {
+    return table[indices[i] & 0xffff] | uint32_t(table[indices[i] >> 16]) << 16;
+  };
+  return U32{lane(0), lane(1), lane(2), lane(3)};
 }
+
+inline I32 dot_pairs(I32 sum, I32 a, I32 b) {
+  const int16x8_t x = (int16x8_t)a, y = (int16x8_t)b;
+  return sum + (I32)vpaddq_s32(vmull_s16(vget_low_s16(x), vget_low_s16(y)), vmull_high_s16(x, y));
+}
+
+inline I32 add_product(I32 sum, I32 a, I32 b) { return sum + a * b; }
 
 inline bool any(I32 mask) { return vmaxvq_u32((uint32x4_t)mask) != 0; }
 inline int32_t sum_lanes(I32 values) { return vaddvq_s32((int32x4_t)values); }
 inline int32_t max_lanes(I32 values) { return vmaxvq_s32((int32x4_t)values); }
+
+constexpr int dot_bits(int bits) { return bits == 8 ? 8 : 7; }
 
 // Sums with the signed dot-product instruction. Both operands are signed. Codes of 8 bits lose
 // their zero point (128) to fit, and need no offset.
@@ -64,6 +76,7 @@ struct Dot {
   using Codes = int8x16_t;
   static Codes prepare(U32 codes) { return (int8x16_t)(Bits == 8 ? codes ^ 0x80808080 : codes); }
   static constexpr int kTileSums = 16;
+  static constexpr bool kUnpacksFreely = false;
 
   int32x4_t total;
   void start(I32 offset) { total = Bits == 8 ? vdupq_n_s32(0) : (int32x4_t)offset; }

@@ -68,11 +68,23 @@ inline U32 look_up(U32 table, U32 codes) {
   return codes;
 }
 
-// Takes each lane for two int16, and returns the sum of their two products.
-inline I32 dot_pairs(I32 a, I32 b) {
-  const auto low = [](I32 pair) { return (I32)((U32)pair << 16) >> 16; };
-  return low(a) * low(b) + (a >> 16) * (b >> 16);
+// Takes each lane for two uint16 below `Size`, and replaces each by that entry of `table`.
+template <int Size>
+U32 look_up_pairs(const uint16_t* table, U32 indices) {
+  const auto lane = [&](int i) {
+    return table[indices[i] & 0xffff] | uint32_t(table[indices[i] >> 16]) << 16;
+  };
+  return U32{lane(0), lane(1), lane(2), lane(3)};
 }
+
+// Takes each lane for two int16, and adds their two products to the sum.
+inline I32 dot_pairs(I32 sum, I32 a, I32 b) {
+  const auto low = [](I32 pair) { return (I32)((U32)pair << 16) >> 16; };
+  return sum + low(a) * low(b) + (a >> 16) * (b >> 16);
+}
+
+// Returns sum + a * b.
+inline I32 add_product(I32 sum, I32 a, I32 b) { return sum + a * b; }
 
 inline bool any(I32 mask) { return (mask[0] | mask[1] | mask[2] | mask[3]) != 0; }
 
@@ -84,6 +96,9 @@ inline int32_t max_lanes(I32 values) {
   return largest;
 }
 
+// Returns which Dot serves codes of so many bits. Formats that share one share their kernels.
+constexpr int dot_bits(int /*bits*/) { return 8; }
+
 // A Dot computes, in each lane, the exact sum of (code - zero point) * activation over one scale
 // group. A lane of `codes` holds a quad: four unsigned codes of `Bits` bits, one in each byte.
 // `offset` is -(zero point) * (the sum of the group's activations). Both start() and finish() get
@@ -93,6 +108,8 @@ struct Dot {
   using Codes = U32;
   static Codes prepare(U32 codes) { return codes; }
   static constexpr int kTileSums = 2;  // rows times vectors that fit the registers
+  // Says whether bit fields can be unpacked on units that the multiplications leave idle.
+  static constexpr bool kUnpacksFreely = true;
 
   I32 total;
   void start(I32 /*offset*/) { total = I32{}; }

@@ -40,7 +40,21 @@ inline U32 look_up(U32 table, U32 codes) {
   return (U32)_mm256_shuffle_epi8((__m256i)table, (__m256i)codes);
 }
 
-inline I32 dot_pairs(I32 a, I32 b) { return (I32)_mm256_madd_epi16((__m256i)a, (__m256i)b); }
+// Reads aligned pairs of entries, so that no read goes past the table.
+template <int Size>
+FORERUN_INLINE U32 look_up_pairs(const uint16_t* table, U32 indices) {
+  const auto entries = [&](U32 own) FORERUN_ALWAYS {
+    const int* pairs = reinterpret_cast<const int*>(table);
+    return (U32)_mm256_i32gather_epi32(pairs, (__m256i)(own >> 1), 4) >> (own & 1) * 16;
+  };
+  return (entries(indices & 0xffff) & 0xffff) | entries(indices >> 16) << 16;
+}
+
+inline I32 dot_pairs(I32 sum, I32 a, I32 b) {
+  return sum + (I32)_mm256_madd_epi16((__m256i)a, (__m256i)b);
+}
+
+inline I32 add_product(I32 sum, I32 a, I32 b) { return sum + a * b; }
 
 inline bool any(I32 mask) { return _mm256_movemask_ps((__m256)mask) != 0; }
 

@@ -4,7 +4,7 @@ from forerun.async_llm import AsyncLLM, AsyncLLMEngine
 from forerun.config.arguments import AsyncEngineArgs, EngineArgs
 from forerun.llm import LLM
 from forerun.outputs import CompletionOutput, Logprob, RequestOutput
-from forerun.prompts import TextPrompt, TokensPrompt
+from forerun.prompts import LoRARequest, TextPrompt, TokensPrompt
 from forerun.sampling.params import BeamSearchParams, RequestOutputKind, SamplingParams
 from forerun.sampling.structured import StructuredOutputsParams
 
@@ -17,6 +17,7 @@ __all__ = [
     "BeamSearchParams",
     "CompletionOutput",
     "EngineArgs",
+    "LoRARequest",
     "Logprob",
     "RequestOutput",
     "RequestOutputKind",

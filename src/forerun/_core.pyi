@@ -61,6 +61,13 @@ class SuffixIndex:
         self, other: SuffixIndex, depth: int, length: int, factor: float, min_chance: float, /
     ) -> tuple[list[int], list[float]]: ...
 
+class Adapter:
+    """An Adapter has (A, B, rank, whether they are float16, scale) for each weight of a program."""
+
+    def __init__(
+        self, factors: Sequence[tuple[NDArray[np.uint8], NDArray[np.uint8], int, bool, float]], /
+    ) -> None: ...
+
 class Program:
     """A Program is a validated plan, bound to its weights and cache."""
 
@@ -74,7 +81,7 @@ class Program:
         tasks: bytes,
         waits: Sequence[int],
         event_sizes: Sequence[int],
-        weights: Sequence[tuple[NDArray[np.uint8], str | None, int, int]],
+        weights: Sequence[tuple[NDArray[np.uint8], str | None, int, int, NDArray[np.uint16]]],
         cache: NDArray[np.uint16],
         caches: bytes,
         page_size: int,
@@ -84,7 +91,7 @@ class Program:
     ) -> None:
         """Checks and binds a plan.
 
-        A weight is (bytes, format or None for a vector, channels, columns). `caches` has a
+        A weight is (bytes, format or None for a vector, channels, columns, grid). `caches` has a
         layout.Cache for each layer's part of `cache`. `ranks` is as in csrc/runtime/plan.h; its
         address alone cannot be checked.
         """
@@ -94,6 +101,7 @@ class Program:
         spans: tuple[Sequence[object], ...],
         scratch: NDArray[np.uint8],
         timings: NDArray[np.int64] | None = None,
+        adapters: tuple[Adapter | None, ...] = (),
     ) -> list[int]:
         """Runs one step without the GIL, and returns each output row's argmax.
-        `timings` gets a layout.Timing for each task."""
+        `timings` gets a layout.Timing for each task. `adapters` are by span."""

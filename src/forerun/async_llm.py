@@ -11,6 +11,7 @@ from forerun.config.vllm_arguments import ASYNC_ARGUMENTS, check_vllm_arguments
 from forerun.engine import AllSamples, AsyncClient, Request, joined, load_engine
 from forerun.errors import EngineError, ParameterError
 from forerun.outputs import RequestOutput
+from forerun.prompts import LoRARequest
 from forerun.sampling.params import RequestOutputKind, SamplingParams
 from forerun.text.tokenizer import Tokenizer
 
@@ -42,6 +43,8 @@ class AsyncLLM:
         prompt: str | Mapping[str, Any],
         sampling_params: SamplingParams,
         request_id: str,
+        *,
+        lora_request: LoRARequest | None = None,
         **vllm_arguments: Any,
     ) -> AsyncGenerator[RequestOutput, None]:
         """Yields outputs of the kind that `output_kind` names. Closing it ends the request."""
@@ -57,7 +60,7 @@ class AsyncLLM:
             inputs = client.engine.inputs
             checked = inputs.check(sampling_params)
             streams = checked.params.output_kind is not RequestOutputKind.FINAL_ONLY
-            read = inputs.prompt(prompt)
+            read = inputs.adapted(inputs.prompt(prompt), lora_request)
             return inputs.request(read, checked, object(), request_id, is_streamed=streams)
 
         call = self._calls[request_id] = _Call()

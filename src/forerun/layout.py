@@ -22,19 +22,53 @@ MAX_TAPS = 8  # of a convolution
 CONVOLVED_CHANNELS = 128  # A convolution's channels are taken in heads of so many.
 MAX_LOGGED = 16  # The most rows that a recurrent layer runs without committing its state to them.
 MAX_EXPERTS = 1024
+MAX_LORA_RANK = 512
+
+
+class Header(IntEnum):
+    """Says what stands before a unit's codes, and gives each group of them its scale."""
+
+    HALVES = 0  # a float16 scale, and any minimum
+    EXPONENT = 1  # a byte, for the scale 2 ** (byte - 127)
+    ZERO = 2  # a float16 scale and a byte, for the minimum -scale * byte
+    FP8 = 3  # the whole tensor's float32 scale, and an E4M3 factor for each group
+    # With these, a unit has UNIT_BLOCKS blocks. It has HALVES, and each group a factor for each.
+    BYTE_FACTORS = 4  # signed
+    NIBBLE_FACTORS = 5
+    ODD_FACTORS = 6  # 2 * nibble + 1
+
+
 # The integers that 4-bit codes stand for, in formats that look them up.
-CODEBOOKS = [(0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12)]
-# The block formats that have kernels. The numbers are the fields of `Scheme`, in their order.
+CODEBOOKS = [
+    (0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12),  # FP4, doubled
+    (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113),  # IQ4
+    (1, 3, 5, 7, 9, 11, 13, 15, -1, -3, -5, -7, -9, -11, -13, -15),  # IQ3_S
+    (4, 12, 20, 28, 36, 44, 52, 62, -4, -12, -20, -28, -36, -44, -52, -62),  # IQ3_XXS
+    (8, 25, 43, 0, 0, 0, 0, 0, -8, -25, -43, 0, 0, 0, 0, 0),  # IQ2
+]
+# The block formats that have kernels. The numbers are the fields of `Scheme`, in their order:
+# bits, zero point, groups, header, codebook, shift and index bits.
 BLOCK_FORMATS = {
     "q8_0": (8, 128),
     "q4_0": (4, 8),
     "q4_1": (4, 0),
     "q5_0": (5, 16),
     "q5_1": (5, 0),
-    "q4_k": (4, 0, 1, 8),
-    "q5_k": (5, 0, 1, 8),
-    "q6_k": (6, 32, 2, 8),
-    "mxfp4": (4, 16, 1, 0, 1, 0),
+    "uint4": (4, 0, 1, Header.ZERO),
+    "q2_k": (2, 0, 2, Header.NIBBLE_FACTORS),
+    "q3_k": (3, 4, 2, Header.BYTE_FACTORS),
+    "q4_k": (4, 0, 1, Header.BYTE_FACTORS),
+    "q5_k": (5, 0, 1, Header.BYTE_FACTORS),
+    "q6_k": (6, 32, 2, Header.BYTE_FACTORS),
+    "mxfp4": (4, 16, 1, Header.EXPONENT, 0, 1),
+    "nvfp4": (4, 16, 2, Header.FP8, 0, 1),
+    "iq4_nl": (4, 128, 1, Header.HALVES, 1),
+    "iq4_xs": (4, 128, 1, Header.BYTE_FACTORS, 1),
+    "iq3_s": (4, 16, 1, Header.ODD_FACTORS, 2),
+    "iq3_xxs": (4, 64, 1, Header.ODD_FACTORS, 3, 2, 8),
+    "iq2_xxs": (2, 64, 1, Header.ODD_FACTORS, 4, 3, 8),
+    "iq2_xs": (2, 64, 2, Header.ODD_FACTORS, 4, 3, 9),
+    "iq2_s": (2, 64, 2, Header.ODD_FACTORS, 4, 3, 10),
 }
 
 
@@ -87,8 +121,11 @@ class Opcode(IntEnum):
     NORM = Access()
     # output = input, normed if there is a weight, in the form that LINEAR reads
     PACK = Access()
-    # output = scalar * activation(gate @ input) * (weight @ input + bias) + second
+    # output = scalar * activation(gate @ input) * (weight @ input + bias) + second. An adapter
+    # adds B @ shrunk to the weight's product, and likewise to the gate's.
     LINEAR = Access(Columns.CHANNELS)
+    # output = scale * A @ input, where a row's adapter has the factors A and B for this weight
+    SHRINK = Access()
     # output = input, with each head of `size` features rotated by angles
     ROPE = Access()
     # cache = keys from input (rotated by angles), values from second
@@ -126,6 +163,8 @@ class Opcode(IntEnum):
     SCALE_BY_WEIGHT = Access()
     # output = runs of `size` columns of input, from column `first` on, which lie `depth` apart
     SLICE = Access()
+    # output = the columns of input that weight lists
+    GATHER = Access()
     # output = activation(bias + the last `depth` rows of input, weighted column by column)
     CONVOLVE = Access(Columns.STATE_HEADS)
     # output = a recurrence over input's heads: the gated delta rule, or Mamba-2 without strengths
@@ -179,7 +218,7 @@ class Cache(NamedTuple):
 class Instruction(NamedTuple):
     """An Instruction is one op as a kernel reads it.
 
-    `output` to `strengths` index buffers, and `weight` to `table` index weights.
+    `output` to `shrunk_gate` index buffers, and `weight` to `table` index weights.
     """
 
     opcode: int
@@ -191,6 +230,8 @@ class Instruction(NamedTuple):
     queries: int = ABSENT
     keys: int = ABSENT
     strengths: int = ABSENT
+    shrunk: int = ABSENT
+    shrunk_gate: int = ABSENT
     weight: int = ABSENT
     gate: int = ABSENT
     bias: int = ABSENT

@@ -20,12 +20,14 @@ from forerun.engine import (
     search_beams,
 )
 from forerun.outputs import BeamSearchOutput, Metric, RequestOutput
+from forerun.prompts import LoRARequest
 from forerun.sampling.params import BeamSearchParams, SamplingParams
 from forerun.text.chat_template import Message, is_batch
 from forerun.text.tokenizer import Tokenizer
 
 PromptInput = str | Mapping[str, Any]
 ParamsInput = SamplingParams | Sequence[SamplingParams] | None
+LoRAInput = LoRARequest | Sequence[LoRARequest | None] | None
 
 
 class LLM:
@@ -54,6 +56,8 @@ class LLM:
         enable_prefix_caching: bool | None = None,
         generation_config: str | None = None,
         speculative_config: Mapping[str, Any] | None = None,
+        enable_lora: bool | None = None,
+        max_lora_rank: int | None = None,
         tensor_parallel_size: int | None = None,
         backend: str | None = None,
         device: Any = None,
@@ -79,11 +83,13 @@ class LLM:
         sampling_params: ParamsInput = None,
         *,
         use_tqdm: bool = True,
+        lora_request: LoRAInput = None,
         **vllm_arguments: Any,
     ) -> list[RequestOutput]:
         """Completes the prompts in one batch. Results are in the prompts' order."""
         check_vllm_arguments(vllm_arguments, CALL_ARGUMENTS)
-        return self._run(engine_of(self).inputs.prompt, _listed(prompts), sampling_params, use_tqdm)
+        read = engine_of(self).inputs.prompt
+        return self._run(read, _listed(prompts), sampling_params, lora_request, use_tqdm)
 
     def chat(
         self,
@@ -91,6 +97,7 @@ class LLM:
         sampling_params: ParamsInput = None,
         use_tqdm: bool = True,
         *,
+        lora_request: LoRAInput = None,
         chat_template: str | None = None,
         add_generation_prompt: bool = True,
         continue_final_message: bool = False,
@@ -111,12 +118,14 @@ class LLM:
             chat_template_content_format=chat_template_content_format,
         )
         conversations = list(messages) if is_batch(messages) else [messages]
-        return self._run(read, conversations, sampling_params, use_tqdm)
+        return self._run(read, conversations, sampling_params, lora_request, use_tqdm)
 
     def stream(
         self,
         prompt: PromptInput | Sequence[Message],
         sampling_params: SamplingParams | None = None,
+        *,
+        lora_request: LoRARequest | None = None,
         **chat_options: Any,
     ) -> Iterator[RequestOutput]:
         """Yields what is new as it comes, for one prompt or one conversation (with `chat`'s
@@ -129,6 +138,7 @@ class LLM:
             raise TypeError(f"{next(iter(chat_options))} needs a conversation, not a plain prompt")
         else:
             prepared = inputs.prompt(prompt)
+        prepared = inputs.adapted(prepared, lora_request)
         params = self.get_default_sampling_params() if sampling_params is None else sampling_params
         return _pieces(
             client_of(self), inputs.request(prepared, params, object(), is_streamed=True)
@@ -140,12 +150,15 @@ class LLM:
         params: BeamSearchParams,
         *,
         use_tqdm: bool = False,
+        lora_request: LoRAInput = None,
         **vllm_arguments: Any,
     ) -> list[BeamSearchOutput]:
         check_vllm_arguments(vllm_arguments, CALL_ARGUMENTS)
         if not isinstance(params, BeamSearchParams):
             raise ValueError(f"params must be a BeamSearchParams, got {params!r:.80}")
-        prepared = list(map(engine_of(self).inputs.prompt, _listed(prompts)))
+        inputs, given = engine_of(self).inputs, _listed(prompts)
+        adapters = _for_each(given, lora_request, "lora_request")
+        prepared = list(map(inputs.adapted, map(inputs.prompt, given), adapters))
         return search_beams(client_of(self), prepared, params, bool(use_tqdm))
 
     def get_tokenizer(self) -> Tokenizer:
@@ -174,19 +187,28 @@ class LLM:
         self.close()
 
     def _run(
-        self, read: Callable[[Any], Prompt], prompts: list[Any], given: ParamsInput, progress: bool
+        self,
+        read: Callable[[Any], Prompt],
+        prompts: list[Any],
+        given: ParamsInput,
+        lora_request: LoRAInput,
+        progress: bool,
     ) -> list[RequestOutput]:
         inputs, caller = engine_of(self).inputs, object()
-        if not isinstance(given, Sequence):
-            given = [self.get_default_sampling_params() if given is None else given] * len(prompts)
-        if len(given) != len(prompts):
-            raise ValueError(f"there are {len(prompts)} prompts but {len(given)} sampling_params")
-        requests, checked = [], {}
-        for index, (prompt, params) in enumerate(zip(prompts, given, strict=True)):
+        given = self.get_default_sampling_params() if given is None else given
+        all_params = _for_each(prompts, given, "sampling_params")
+        loras = _for_each(prompts, lora_request, "lora_request")
+        requests, checked, adapters = [], {}, {}
+        for index, (prompt, params, lora) in enumerate(
+            zip(prompts, all_params, loras, strict=True)
+        ):
             try:
                 if id(params) not in checked:
                     checked[id(params)] = inputs.check(params)
-                requests.append(inputs.request(read(prompt), checked[id(params)], caller))
+                if id(lora) not in adapters:
+                    adapters[id(lora)] = inputs.adapters.of(lora)
+                prepared = read(prompt)._replace(adapter=adapters[id(lora)])
+                requests.append(inputs.request(prepared, checked[id(params)], caller))
             except ValueError as error:
                 if len(prompts) > 1:
                     error.args = (f"prompt {index}: {error}",)
@@ -208,6 +230,15 @@ def engine_of(llm: LLM) -> Engine:
 def _listed(given: PromptInput | Iterable[PromptInput]) -> list[Any]:
     is_one = isinstance(given, str | bytes | Mapping) or not isinstance(given, Iterable)
     return [given] if is_one else list(given)
+
+
+def _for_each(prompts: list[Any], given: Any, name: str) -> Sequence[Any]:
+    """Returns a value for each prompt, from a list of those or from one for all."""
+    if isinstance(given, str) or not isinstance(given, Sequence):
+        return [given] * len(prompts)
+    if len(given) != len(prompts):
+        raise ValueError(f"there are {len(prompts)} prompts but {len(given)} {name}")
+    return given
 
 
 def _pieces(client: BlockingClient, request: Request) -> Iterator[RequestOutput]:

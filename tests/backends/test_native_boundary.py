@@ -77,3 +77,17 @@ def test_unknown_instruction_set(llama, monkeypatch):
     monkeypatch.setenv("FORERUN_ISA", "mmx")
     with pytest.raises(ValueError, match=r"FORERUN_ISA=mmx .* scalar"):
         LLM(llama)
+
+
+@pytest.mark.parametrize(
+    ("a_bytes", "b_bytes", "rank", "cause"),
+    [(0, 0, 1, "does not fit"), (4, 0, 0, "does not fit"), (0, 0, -1, "rank"), (0, 0, 513, "rank")],
+)
+def test_bad_adapters(llama, a_bytes, b_bytes, rank, cause):
+    backend = tiny.runner_of(LLM(llama, enable_lora=True)).backend
+    program, plan, *_ = backend._installed(1, True)
+    entry = np.zeros(a_bytes, np.uint8), np.zeros(b_bytes, np.uint8), rank, False, 1.0
+    for count, fault in (len(plan.operands), cause), (1, "for each weight"):
+        adapters = (native.core().Adapter([entry] * count),)
+        with pytest.raises(ValueError, match=fault):
+            program.run(backend._pool, (Span((5,), 0, [(0,)], 1),), backend.scratch, None, adapters)

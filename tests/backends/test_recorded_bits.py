@@ -13,6 +13,7 @@ import gguf
 import ggufs
 import numpy as np
 import pytest
+import quantized
 import safetensors.numpy
 import tiny
 
@@ -52,7 +53,11 @@ def hashed_blocks(name, shape, format):
     if format == "mxfp4":
         blocks[:, 0] = blocks[:, 0] % 4 + 119
         return blocks.reshape(shape[0], -1), kind
-    exponent = 0x04 if format.endswith("k") else 0x1C
+    if format == "nvfp4":
+        blocks[:, :4] %= 16
+        return blocks.reshape(shape[0], -1), kind
+    exponents = {"q2_k": 0x1C, "q3_k": 0x18, "iq4_nl": 0x14, "iq4_xs": 0x04}
+    exponent = exponents.get(format, 0x04 if "k" in format else 0x14 if "iq" in format else 0x1C)
     for first in ggufs.SCALE_BYTES.get(format, (0,)):  # A small scale, with any sign and fraction.
         blocks[:, first + 1] = blocks[:, first + 1] & 0x83 | exponent
     return blocks.reshape(shape[0], -1), kind
@@ -70,6 +75,9 @@ def load(folder, family, format, ranks):
     if is_made_at_load:
         storage = {"dtype" if format in FLOAT_FORMATS else "quantization": format}
         return LLM(folder, tensor_parallel_size=ranks, **storage)
+    if format == "uint4":
+        quantized.awq(folder)
+        return LLM(folder)
 
     def encode(name, matrix):
         return hashed_blocks(name, matrix.shape, format)

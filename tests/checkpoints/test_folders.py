@@ -8,6 +8,7 @@ import torch
 from safetensors.numpy import load_file, save_file
 
 from forerun import LLM
+from forerun.runner.model import Model
 
 LFS_POINTER = b"version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 1\n"
 
@@ -135,4 +136,4 @@ def test_an_adapter_is_not_passed_over_in_silence(folder, caplog):
     for name in ("model.safetensors", "config.json"):
         (folder / name).unlink()
         with pytest.raises(ValueError, match=r"only an adapter for a/base.*merge_and_unload"):
-            LLM(folder)
+            Model.load(str(folder), None, "auto", None)

@@ -56,7 +56,7 @@ def test_a_file_is_known_by_its_bytes_and_brings_its_tokenizer(file, llm, tmp_pa
 
 
 def test_a_file_mixes_types_and_others_become_q8_0(tmp_path, caplog):
-    names = ["q4_k", "q6_k", "q5_0", "q8_0", "q4_1", "q5_k", "iq4_nl", "q5_1", "q2_k", "q4_0"]
+    names = ["q4_k", "q6_k", "q5_0", "q8_0", "q4_1", "q5_k", "iq1_s", "iq2_xs", "q2_k", "q4_0"]
     folder, types = tiny.make_checkpoint(tmp_path, **tiny.ROUND_SIZES), iter(names * 2)
     stored = {}
 
@@ -70,9 +70,9 @@ def test_a_file_mixes_types_and_others_become_q8_0(tmp_path, caplog):
         folder, tmp_path / "f.gguf", lambda n, _: (gguf.dequantize(*stored[n]), None)
     )
     llm = LLM(mixed, dtype="float16")
-    assert "IQ4_NL, Q2_K has no kernel, so 2 tensors run as q8_0 and take 208.9 kB" in caplog.text
+    assert "no kernel for IQ1_S, so 1 tensors run as q8_0 and take" in caplog.text
     used = {format.name for format in runner_of(llm).model.layout.formats.values()}
-    assert used == set(names) - {"iq4_nl", "q2_k"}
+    assert used == set(names) - {"iq1_s"}
     error = logits_of(llm, TOKENS) - logits_of(LLM(floats), TOKENS)
     assert np.sqrt(np.mean(error**2)) < 0.05
 
@@ -131,7 +131,10 @@ def tensor(name, shape):
         (lambda w: w.add_string("general.architecture", "mamba"), "architecture='mamba' is not"),
         (lambda w: w.add_type("adapter"), "general.type='adapter' is not"),
         (lambda w: w.add_expert_count(8), "llama.expert_used_count is missing"),
-        (lambda w: w.add_head_count([6, 3]), "llama.attention.head_count differs from layer to layer"),
+        (
+            lambda w: w.add_head_count([6, 3]),
+            "llama.attention.head_count differs from layer to layer",
+        ),
         (lambda w: w.add_block_count(3), r"tensor blk\.2\..* is missing"),
         (lambda w: w.add_block_count(1), r"tensor blk\.1\..* is not supported"),
         (lambda w: w.add_block_count(4_000_000), "must be an integer from 1 to"),

@@ -78,7 +78,7 @@ def test_other_spellings(served, line, expected):
     ("line", "message"),
     [
         ("--logprobs-mode raw_logits", "logprobs_mode='raw_logits' is not supported"),
-        ("--enable-lora", "enable_lora=True is not supported"),
+        ("--enable-sleep-mode", "enable_sleep_mode=True is not supported"),
         ("-pp 2", "pipeline_parallel_size=2 is not supported"),
         ("--max-model-len 8x", "not a number such as"),
         ("-t 0.7", "--num-threads"),

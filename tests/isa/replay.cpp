@@ -80,6 +80,7 @@ void replay() {
   plan.waits = read<int64_t>();
   plan.event_sizes = read<int64_t>();
   std::vector<std::vector<uint8_t>> weights(num_weights);
+  std::vector<std::vector<uint16_t>> grids;
   for (auto& data : weights) {
     data = read<uint8_t>();
     const auto name = read<char>();
@@ -89,7 +90,8 @@ void replay() {
       if (std::string(name.begin(), name.end()) == kernels.formats[i].name)
         format = kernels.formats + i;
     }
-    plan.weights.push_back({data.data(), format, shape[0], shape[1]});
+    const uint16_t* grid = grids.emplace_back(read<uint16_t>()).data();
+    plan.weights.push_back({data.data(), format, shape[0], shape[1], grid});
     plan.weight_bytes.push_back(int64_t(data.size()));
   }
 

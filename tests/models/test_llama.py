@@ -49,7 +49,7 @@ def test_tied_weights_stored_under_the_name_of_the_head(tmp_path):
         ({"rope_parameters": {"rope_type": "spiral"}}, "rope_type='spiral' is not supported"),
         ({"rope_scaling": {"type": "dynamic", "factor": 2}}, "type='dynamic' is not supported"),
         ({"hidden_act": "relu6"}, "hidden_act='relu6' is not supported"),
-        ({"quantization_config": {"quant_method": "awq"}}, "quantized with awq"),
+        ({"quantization_config": {"quant_method": "hqq"}}, "quantized with hqq"),
         ({"hidden_size": None}, "hidden_size is missing"),
         ({"hidden_size": "72"}, "hidden_size must be an integer"),
         ({"num_key_value_heads": 4}, "do not divide"),

@@ -10,7 +10,7 @@ from forerun.backends.step import BackendConfig, Span, Step
 from forerun.graph.graph import Graph
 from forerun.graph.ops.rows import Embed, Select
 from forerun.graph.weights import Weight
-from forerun.quantization.blocks import SCHEMES, floats_of
+from forerun.quantization.blocks import SCHEMES, floats_of, is_finite
 from forerun.quantization.formats import FORMATS, matrix_bytes, pack_matrix, unpack_matrix
 from forerun.quantization.ggml import NUMBERS, TYPES, write_rows
 
@@ -39,7 +39,7 @@ def weights(shape):
 
 
 @pytest.mark.parametrize("isa", native.core().supported_isas())
-@pytest.mark.parametrize("name", SCHEMES)
+@pytest.mark.parametrize("name", [name for name in SCHEMES if name in NUMBERS])
 def test_blocks_decode_exactly_as_in_the_gguf_package(name, isa, monkeypatch):
     monkeypatch.setenv("FORERUN_ISA", isa)
     data, kind = ggufs.random_blocks(name, (45, 768)), TYPES[NUMBERS[name]]
@@ -47,7 +47,10 @@ def test_blocks_decode_exactly_as_in_the_gguf_package(name, isa, monkeypatch):
     blocks = kind.read(name, data.reshape(45, -1, kind.unit_bytes))
     assert np.array_equal(round_trip(name, blocks), expected)
     assert np.array_equal(decoded_by_the_kernels(name, blocks), expected)
-    assert matrix_bytes(FORMATS[name], 64, 768) <= 1.03 * 64 * data.shape[1]
+    assert (
+        matrix_bytes(FORMATS[name], 64, 768)
+        <= (1.22 if name[:3] in ("iq2", "iq3") else 1.04) * 64 * data.shape[1]
+    )
 
 
 @pytest.mark.parametrize("name", WRITTEN)
@@ -85,3 +88,18 @@ def test_floats(name, dtype):
 def test_values_beyond_the_range(name):
     with pytest.raises(OverflowError):
         round_trip(name, np.full((32, 32), 1e20, np.float32))
+
+
+@pytest.mark.parametrize("name", [name for name in SCHEMES if name in NUMBERS])
+def test_any_bytes_are_refused_or_decode_as_in_the_gguf_package(name):
+    kind, rng, number = TYPES[NUMBERS[name]], np.random.default_rng(1), NUMBERS[name]
+    for fill in [0, 127, 128, 255, *[None] * 40]:
+        data = rng.integers(0, 256, (1, 256 // kind.unit_values, kind.unit_bytes), np.uint8)
+        data[:] = data if fill is None else fill
+        with np.errstate(all="ignore"):
+            blocks = kind.read(name, data)
+            expected = gguf.dequantize(data.reshape(1, -1), gguf.GGMLQuantizationType(number))
+        if not is_finite(blocks):
+            assert name in ("mxfp4", "nvfp4") or not np.isfinite(expected).all()
+        elif name not in ("mxfp4", "nvfp4"):  # At the ends of their scales, the package differs.
+            assert np.array_equal(decoded_by_the_kernels(name, blocks), expected)

@@ -10,10 +10,12 @@ from numpy.typing import NDArray
 
 from forerun import native
 from forerun.backends.caches import place_caches
+from forerun.backends.lora import bind
 from forerun.backends.profile import Profile
 from forerun.backends.step import BackendConfig, PageCopy, Step, StepResult
 from forerun.graph.cpu_tiles import CpuTiler
 from forerun.graph.fusion import fuse, pack_activations, pack_results, select_early
+from forerun.graph.lora import with_adapters
 from forerun.graph.lowering import lower
 from forerun.graph.ops.experts import padded
 from forerun.graph.plan import Plan, pack_records
@@ -21,9 +23,18 @@ from forerun.graph.planner import build_plan, row_bucket
 from forerun.graph.verifier import dump
 from forerun.graph.weights import Operand, Weight
 from forerun.machine import reserve_memory
+from forerun.quantization.grids import NO_GRID
 
 if TYPE_CHECKING:
-    from forerun._core import Program
+    from forerun._core import Adapter, Program
+
+
+class _NativeWeight(NamedTuple):
+    data: NDArray[np.uint8]
+    format: str | None  # A vector has none.
+    channels: int
+    columns: int
+    grid: NDArray[np.uint16] = NO_GRID
 
 
 class _Installed(NamedTuple):
@@ -45,37 +56,46 @@ class CpuBackend:
         self._kernels = native.kernels()
         self._pool = native.thread_pool(config.num_threads)
         packed = pack_activations(select_early(config.graph), config.formats)
-        self._lowered = lower(pack_results(fuse(packed, config.formats)))
-        self._programs: dict[int, _Installed] = {}  # by row bucket
+        fused = pack_results(fuse(packed, config.formats))
+        # These two go by whether a step has an adapter, so that one without pays nothing for them.
+        self._lowered = [
+            lower(fused),
+            *([lower(with_adapters(fused))] if config.takes_adapters else ()),
+        ]
+        self._programs: list[dict[int, _Installed]] = [{}, {}]  # and then by row bucket
+        self._adapters: dict[bytes | None, Adapter] = {}
         self._placement = place_caches(config)
         self.cache = reserve_memory(max(2, 2 * self._placement.size)).view(np.uint16)
         shape = config.num_states, config.graph.state_floats
         self.states = None
         if all(shape):
             self.states = reserve_memory(4 * shape[0] * shape[1]).view(np.float32).reshape(shape)
-        self.scratch = reserve_memory(row_bucket(config.max_rows) * self._lowered.row_bytes)
+        row_bytes = max(each.row_bytes for each in self._lowered)
+        self.scratch = reserve_memory(row_bucket(config.max_rows) * row_bytes)
         self.native_seconds = 0.0
         self.profile: Profile | None = None
 
     def prepare(self, rows: int) -> None:
-        if (bucket := row_bucket(rows)) not in self._programs:
-            self.install(self.plan(bucket))
+        self._installed(row_bucket(rows), bool(self._adapters))
+
+    def _installed(self, bucket: int, is_adapted: bool) -> _Installed:
+        if bucket not in self._programs[is_adapted]:
+            self.install(self.plan(bucket, is_adapted), is_adapted)
+        return self._programs[is_adapted][bucket]
 
     def run(self, step: Step) -> StepResult:
         rows = 0
         for span in step.spans:
             rows += len(span.tokens)
-        bucket = row_bucket(rows)
-        if bucket not in self._programs:
-            self.prepare(rows)
-        program, plan, inputs, outputs = self._programs[bucket]
+        adapters = self._adapters_of(step) if step.adapters else ()
+        program, plan, inputs, outputs = self._installed(row_bucket(rows), bool(adapters))
         for name, place in inputs.items():
             place[:rows] = step.inputs[name][:rows]
         for copy in step.page_copies:
             self._copy_page(copy)
         timings = self.profile.blank_timings(plan) if self.profile else None
         began = time.perf_counter()
-        argmax_ids = program.run(self._pool, step.spans, self.scratch, timings)
+        argmax_ids = program.run(self._pool, step.spans, self.scratch, timings, adapters)
         self.native_seconds += time.perf_counter() - began
         if self.profile and timings is not None:
             self.profile.add(plan, rows, timings)
@@ -85,21 +105,30 @@ class CpuBackend:
             wanted[name] = outputs[name][: len(argmax_ids) if is_selected else rows]
         return StepResult(argmax_ids, wanted)
 
+    def _adapters_of(self, step: Step) -> tuple[Adapter | None, ...]:
+        graph, operands = self.config.graph, self._lowered[True].operands
+        self._adapters = {
+            digest: bind(new, graph, operands) if new else self._adapters[digest]
+            for digest, new in step.adapters.items()
+        }
+        return tuple(self._adapters[s.adapter] if s.adapter else None for s in step.spans)
+
     def _copy_page(self, copy: PageCopy) -> None:
         for cache, record in self._placement.in_group(copy.group).items():
             size = record.pages * self.config.page_size * cache.position_bytes // 2
             pages = self.cache[record.offset :][:size].reshape(cache.heads, record.pages, -1)
             pages[:, copy.target] = pages[:, copy.source]
 
-    def plan(self, rows: int) -> Plan:
-        config = self.config
-        tiler = CpuTiler(self._lowered, config.formats, rows, config.num_threads)
-        plan = build_plan(self._lowered, rows, tiler)
+    def plan(self, rows: int, is_adapted: bool = False) -> Plan:
+        config, lowered = self.config, self._lowered[is_adapted]
+        plan = build_plan(
+            lowered, rows, CpuTiler(lowered, config.formats, rows, config.num_threads)
+        )
         if config.plan_folder:
             dump(plan, config.plan_folder)
         return plan
 
-    def install(self, plan: Plan) -> None:
+    def install(self, plan: Plan, is_adapted: bool = False) -> None:
         """Makes `plan` the one that runs the steps of its row bucket."""
         program = native.core().Program(
             isa=self._kernels,
@@ -126,13 +155,16 @@ class CpuBackend:
 
         inputs = {name: view(buffer) for name, buffer in plan.inputs.items()}
         outputs = {name: view(buffer) for name, buffer in plan.outputs.items()}
-        self._programs[plan.rows] = _Installed(program, plan, inputs, outputs)
+        self._programs[is_adapted][plan.rows] = _Installed(program, plan, inputs, outputs)
 
-    def _native_weight(self, operand: Operand) -> tuple[NDArray[np.uint8], str | None, int, int]:
+    def _native_weight(self, operand: Operand) -> _NativeWeight:
         if not isinstance(operand, Weight):
-            return np.array(operand, np.float32).view(np.uint8), None, 1, len(operand)
+            return _NativeWeight(
+                np.array(operand, np.float32).view(np.uint8), None, 1, len(operand)
+            )
         data, format = self.config.weights[operand], self.config.formats.get(operand)
         if format is None:
-            return data, None, 1, operand.num_values
+            return _NativeWeight(data, None, 1, operand.num_values)
         channels, columns = operand.shape
-        return data, format.name, padded(channels) * operand.experts or channels, columns
+        channels = padded(channels) * operand.experts or channels
+        return _NativeWeight(data, format.name, channels, columns, format.grid)

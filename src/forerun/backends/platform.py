@@ -131,6 +131,13 @@ class Platform:
 
     def for_graph(self, graph: Graph, config: EngineConfig) -> "Platform":
         """Returns a platform that can run the graph, where the settings have left the choice."""
+        if config.enable_lora and (self.backend != "cpu" or self.is_op_by_op):
+            if (config.backend, config.device, self.is_op_by_op) != (None, "auto", False):
+                raise UnsupportedOpError(
+                    f"LoRA adapters need the cpu backend's persistent kernel, and not: {self.label}"
+                )
+            logger.warning("LoRA adapters need the cpu backend, so the model runs on the CPU")
+            return replace(self, backend="cpu", device=None)
         if self.backend != "triton" or self.is_op_by_op:
             return self
         from forerun.backends.triton.program import lacking

@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from forerun.graph.graph import LOGITS, Graph
+from forerun.graph.lora import Adapter
 from forerun.graph.weights import Weight
 from forerun.quantization.formats import Format
 
@@ -41,6 +42,7 @@ class Span(NamedTuple):
     uses_long_rope: bool = False  # LongRoPE's long factors, which the pages were filled with too
     num_drafted: int = 0  # This many tokens, the last ones, are a draft.
     state: StateUse | None = None  # for a model with recurrent layers
+    adapter: bytes | None = None  # the digest of one of the step's adapters
 
 
 class PageCopy(NamedTuple):
@@ -75,6 +77,8 @@ class Step(NamedTuple):
     page_copies: Sequence[PageCopy] = ()  # These are made in order, before all else.
     inputs: NamedRows = NO_ROWS
     multi_step: MultiStep | None = None  # only for a backend that `runs_multi_step`
+    # If a span has one, these are all that the backend is to hold. None stands for one that it has.
+    adapters: Mapping[bytes, Adapter | None] = {}
 
 
 class Iteration(NamedTuple):
@@ -103,7 +107,7 @@ class StepResult(NamedTuple):
         if step.multi_step:
             return self.multi_step
         by_span, row = [], 0
-        for tokens, start, _, num_outputs, _, num_drafted, _ in step.spans:
+        for tokens, start, _, num_outputs, _, num_drafted, _, _ in step.spans:
             ids, size = self.argmax_ids[row : row + num_outputs], len(tokens)
             draft = tokens[size - num_drafted :]
             by_span.append([Iteration(start + size - num_outputs, ids, row, draft, num_drafted)])
@@ -136,6 +140,7 @@ class BackendConfig:
     ranks: Ranks | None = None
     num_states: int = 0  # slots of recurrent state
     pages_experts: bool = False  # They do not all fit in memory, and are read as they are chosen.
+    takes_adapters: bool = False
 
 
 class Backend(Protocol):

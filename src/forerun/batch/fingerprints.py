@@ -50,8 +50,12 @@ def describe_job(engine: Engine, settings: JobSettings) -> dict[str, object]:
 
 def _later_settings(engine: Engine) -> dict[str, object]:
     """Returns the settings that earlier files knew nothing of, unless they have their defaults."""
-    dtype = engine.config.kv_cache_dtype
-    return {} if dtype == "auto" else {"kv_cache_dtype": dtype}
+    dtype, adapter = engine.config.kv_cache_dtype, engine.inputs.adapters.default
+    settings = {
+        "kv_cache_dtype": dtype != "auto" and dtype,
+        "adapter": adapter and adapter.digest.hex(),
+    }
+    return {name: value for name, value in settings.items() if value}
 
 
 class Fingerprints:

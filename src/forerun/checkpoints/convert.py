@@ -37,10 +37,9 @@ def converted(
     with reading(checkpoint, weight) as read_rows:
 
         def piece(first: int) -> NDArray[np.uint8]:
-            values = read_rows(first, min(first + step, rows))
             problem = "holds NaN or infinite values"
             try:
-                if is_finite(values):
+                if is_finite(values := read_rows(first, min(first + step, rows))):
                     return encode(values)
             except OverflowError:
                 problem = f"has values too large for {format_name}"

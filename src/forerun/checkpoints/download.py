@@ -8,7 +8,7 @@ from fnmatch import fnmatch
 from pathlib import Path
 from typing import NamedTuple
 
-from forerun.checkpoints.adapter import ADAPTER_FILE, refuse_lone_adapter
+from forerun.checkpoints.adapter import ADAPTER_FILE, ADAPTER_WEIGHTS
 from forerun.checkpoints.folder import CONFIG_FILE, INDEX_FILES, WEIGHT_FILES, shard_names
 from forerun.checkpoints.gguf.choices import choose, gguf_names
 from forerun.checkpoints.listing import list_files
@@ -30,7 +30,9 @@ SMALL_FILES = (
     "chat_template.json",
     "additional_chat_templates/*.jinja",
 )
-USUAL_FILES = tuple(name for name in (*SMALL_FILES, *WEIGHT_FILES) if "*" not in name)
+USUAL_FILES = tuple(
+    name for name in (*SMALL_FILES, *WEIGHT_FILES, *ADAPTER_WEIGHTS) if "*" not in name
+)
 # The HTTP client's errors are told by their module, whose name differs between hub versions.
 NETWORK_MODULES = ("httpx", "httpcore", "socksio")
 Vet = Callable[[Path], object]
@@ -97,11 +99,13 @@ def _download_folder(
     names = repository.sizes.keys()
     files = [name for name in names if any(fnmatch(name, pattern) for pattern in SMALL_FILES)]
     weights = [name for name in WEIGHT_FILES if name in names][:1]
+    if ADAPTER_FILE in names and wanted.weights:
+        files = [name for name in ADAPTER_WEIGHTS if name in names][:1] + files
+        if not weights:  # It is an adapter alone.
+            return repository.download(files), files
     if not files or (wanted.weights and not weights):
         if choices := gguf_names(names):
             choose(wanted.repo, choices, "")  # This raises, and lists them.
-        if ADAPTER_FILE in names:
-            refuse_lone_adapter(repository.download([ADAPTER_FILE]), wanted.repo)
         lacks = f"weights ({', '.join(WEIGHT_FILES)})" if files else "config.json or tokenizer.json"
         raise ModelError(f"{wanted.repo} has no {lacks}")
     # The defining files come last, so that a download that broke off does not pass for a copy.

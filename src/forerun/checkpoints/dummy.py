@@ -6,8 +6,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from forerun.checkpoints.packed import PackedLayout
-from forerun.layout import PANEL_CHANNELS
+from forerun.layout import PANEL_CHANNELS, Header
 from forerun.machine import reserve_memory
+from forerun.quantization import grids
 from forerun.quantization.blocks import SCHEMES, Blocks, Scheme
 from forerun.quantization.formats import FORMATS, pack_matrix
 
@@ -18,12 +19,19 @@ def _random_blocks(scheme: Scheme, columns: int, generator: np.random.Generator)
     """Draws quantized blocks directly, since rounding floats would take the native core."""
     shape, levels = (PIECE_CHANNELS, -(-columns // scheme.unit_values)), 1 << scheme.bits
     scales = generator.uniform(0.5, 1.5, (*shape, 1)) / (levels * columns**0.5)
-    stored = (scales * [1, -levels / 2][: 1 + scheme.has_minimum]).astype(np.float16)
+    if scheme.header == Header.EXPONENT:
+        scales = 128 + np.log2(scales)
+    lowest: dict[int, int] = {Header.ZERO: 7, Header.FP8: 56}  # The last is 1 in E4M3.
+    codes = generator.integers(1, levels, (*shape, scheme.unit_values), np.uint8)
+    if scheme.index_bits:
+        indices = generator.integers(0, 256, (*shape, scheme.unit_values * scheme.bits // 16))
+        codes = grids.join(indices, codes & 1, scheme.index_bits)
     return Blocks(
         scheme,
-        generator.integers(1, levels, (*shape, scheme.unit_values), np.uint8),
-        (128 + np.log2(scales)).astype(np.uint8) if scheme.has_exponent else stored,
-        generator.integers(1, 3, (*shape, 2 * scheme.unit_blocks * scheme.has_factors), np.int8),
+        codes,
+        (scales * [1, -levels / 2][: scheme.num_scales]).astype(scheme.scale_type),
+        generator.integers(0, 2, (*shape, scheme.num_factors), np.int8)
+        + np.int8(lowest.get(scheme.header, 1)),
     )
 
 

@@ -9,6 +9,7 @@ from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
+from forerun.checkpoints.adapter import adapter_weights
 from forerun.checkpoints.download import (
     DEFINING_FILES,
     HubAccess,
@@ -91,6 +92,8 @@ def _cached_copy(wanted: Wanted, access: HubAccess) -> Path | None:
     with suppress(ModelError):
         if wanted.tag is not None:
             return folder / choose(wanted.repo, names_in(folder), wanted.tag)[0]
+        if adapter_weights(folder):
+            return folder
         if wanted.weights:
             weight_files(folder)  # This raises if one is missing.
         if any((folder / name).is_file() for name in DEFINING_FILES):

@@ -4,6 +4,7 @@ import os
 from pathlib import Path
 
 from forerun.checkpoints import hub
+from forerun.checkpoints.adapter import ADAPTER_WEIGHTS
 from forerun.checkpoints.download import DEFINING_FILES, HubAccess, Vet, Wanted
 from forerun.checkpoints.folder import WEIGHT_FILES, ConfigOnly, Folder
 from forerun.checkpoints.gguf.checkpoint import GgufCheckpoint
@@ -35,7 +36,7 @@ def locate(
     if path.is_file() and tag is None:
         return path
     if path.is_dir():
-        own_files = WEIGHT_FILES if weights else DEFINING_FILES
+        own_files = (*(WEIGHT_FILES if weights else DEFINING_FILES), *ADAPTER_WEIGHTS)
         if tag is None and any((path / each).is_file() for each in own_files):
             return path
         choices = names_in(path)

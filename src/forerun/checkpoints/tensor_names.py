@@ -40,9 +40,9 @@ RENAMINGS = [
         r"\.mlp\.output_linear\.weight$": ".mlp.experts.down_proj",
         r"\.shared_mlp\.input_linear\.": ".mlp.shared_expert.gate_up_proj.",
         r"\.shared_mlp\.output_linear\.": ".mlp.shared_expert.down_proj.",
-        r"\.w1\.weight$": ".gate_proj.weight",
-        r"\.w3\.weight$": ".up_proj.weight",
-        r"\.w2\.weight$": ".down_proj.weight",
+        r"\.w1\.": ".gate_proj.",
+        r"\.w3\.": ".up_proj.",
+        r"\.w2\.": ".down_proj.",
         r"_blocks_(blocks|scales)$": r"_\1",
         r"\.sinks$": ".sinks.weight",
     }.items()

@@ -119,6 +119,8 @@ def _as_json(engines: dict[str, dict[str, Spread]]) -> dict[str, Any]:
 
 def _contenders(args: argparse.Namespace, llm: LLM, folder: Path) -> dict[str, Contender]:
     runner = engine_of(llm).runner
+    if args.peer:
+        flags.refuse_adapter(llm, "--peer")
     arguments = flags.model_arguments(args)
     contenders: dict[str, Contender] = {OURS: Forerun(llm, arguments)}
     for count in args.thread_sweep or ():

@@ -57,6 +57,7 @@ def _report_cost(args: argparse.Namespace) -> None:
     text = read_text(args.text)
     settings: dict[str, Any] = {"max_num_seqs": 1} | flags.model_arguments(args)
     llm = LLM(settings.pop("model"), **settings)
+    flags.refuse_adapter(llm, "compare")
     runner, tokenizer = engine_of(llm).runner, llm.get_tokenizer()
     if runner.model.is_dummy:
         raise ValueError("dummy weights are random, so quantization has no cost to measure")
@@ -94,6 +95,7 @@ def _check_answers(args: argparse.Namespace) -> int:
     transformers = import_transformers()
 
     llm = flags.load_llm(args)
+    flags.refuse_adapter(llm, "compare")
     runner = engine_of(llm).runner
     tolerance = args.tolerance
     if tolerance is None:

@@ -85,6 +85,8 @@ MODEL_FLAGS: Flags = {
     "kv_cache_dtype": (str, "auto is float16; int8 takes a little over half the memory"),
     "enable_prefix_caching": (bool, "reuse the pages of earlier prompts (on by default)"),
     "generation_config": (str, "vllm ignores the model's sampling defaults"),
+    "enable_lora": (bool, "let requests name LoRA adapters"),
+    "max_lora_rank": (int, "refuse adapters of a higher rank"),
     "tensor_parallel_size": (int, "ranks that share the model; under mpiexec, all of them"),
     "backend": (str, "cpu, triton, eager or a plug-in's name; by default the device's fastest"),
     "device": (str, "auto, or PyTorch's name for one, such as cpu, cuda:1, xpu or mps"),
@@ -212,6 +214,12 @@ def load_engine(
 ) -> Engine:
     """Loads an engine for a command that steps it by itself."""
     return engine_of(load_llm(args, speculation, seed))
+
+
+def refuse_adapter(llm: LLM, what: str) -> None:
+    """Raises if the model comes with an adapter, which what it is compared with would lack."""
+    if engine_of(llm).inputs.adapters.default:
+        raise ValueError(f"{what} needs a model without an adapter; merge the adapter first")
 
 
 def sampling_params(args: argparse.Namespace, llm: LLM | None = None) -> SamplingParams:

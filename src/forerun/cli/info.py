@@ -6,12 +6,12 @@ from forerun import __version__, machine, native
 from forerun.backends.platform import Platform
 from forerun.checkpoints.download import HubAccess
 from forerun.checkpoints.packed import SUFFIX
+from forerun.checkpoints.quantization_config import refuse_unknown_quantization
 from forerun.cli import flags
 from forerun.cli.terminal import print_out
 from forerun.config.engine import EngineConfig
 from forerun.graph.ops.experts import Route
 from forerun.machine import format_bytes
-from forerun.models import refuse_quantized
 from forerun.quantization.formats import QUANTIZATIONS
 from forerun.runner.model import Model
 from forerun.runner.sizing import experts_on_disk, sequence_bytes, size_cache
@@ -40,7 +40,7 @@ def run(args: argparse.Namespace) -> int:
         model = Model.load(
             args.model, args.revision, config.dtype, None, is_dummy=True, access=access
         ).with_cache_dtype(config.kv_cache_dtype)
-        refuse_quantized(model.checkpoint.config)
+        refuse_unknown_quantization(model.checkpoint.config)
         target = target.for_graph(model.graph, config)
         memory = target.available_memory(config.gpu_memory_utilization)
         lines |= {"backend": target.label, "available memory": format_bytes(memory)}
@@ -55,7 +55,7 @@ def _needs(model: Model, config: EngineConfig, memory: int, can_page: bool) -> d
     lossless = "stored" if model.is_quantized else model.format_name
     sizes = {lossless: model.layout.size}
     sizes |= {name: model.converted(config.dtype, name).layout.size for name in QUANTIZATIONS}
-    chosen = config.quantization or lossless
+    chosen = config.quantization if config.quantization in QUANTIZATIONS else lossless
     groups, per_token = graph.cache_groups, sum(cache.position_bytes for cache in graph.caches)
     length = config.max_model_len or model.context_length
     state = 4 * graph.state_floats

@@ -6,6 +6,7 @@ import os
 from forerun.cli import flags
 from forerun.errors import check_int, import_extra
 from forerun.files import parse_json
+from forerun.prompts import LoRARequest
 
 API_KEY_VARIABLE = "FORERUN_API_KEY"
 LOG_LEVELS = ("critical", "error", "warning", "info", "debug", "trace")
@@ -17,6 +18,13 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     add("--host", default="127.0.0.1", help="the address to listen on (127.0.0.1)")
     add("--port", type=int, default=8000, metavar="N", help="0 takes any free one (8000)")
     add("--served-model-name", nargs="+", metavar="NAME", help="by default, MODEL as it is typed")
+    add(
+        "--lora-modules",
+        nargs="+",
+        action="extend",
+        metavar="NAME=PATH",
+        help="adapters to serve too",
+    )
     add("--api-key", action="append", metavar="KEY", help=f"or set {API_KEY_VARIABLE}")
     add("--allowed-origins", nargs="+", metavar="URL", help="whose web pages may call it, or *")
     add("--allowed-hosts", nargs="+", metavar="NAME", help="a proxy's names for it, or *")
@@ -51,6 +59,26 @@ def run(args: argparse.Namespace) -> int:
     logs = args.uvicorn_log_level, not args.disable_uvicorn_access_log
     names, hosts = args.served_model_name or [args.model], [args.host, *(args.allowed_hosts or ())]
     options = Options(names, keys, origins, args.max_queue, *logs, hosts)
+    requests = _lora_requests(args.lora_modules or [], names)
+    args.enable_lora = True if requests else args.enable_lora
     with running.bound_socket(args.host, args.port) as listener:  # A taken port shows at once.
-        running.serve(flags.load_engine(args, "auto", args.seed), listener, options)
+        engine = flags.load_engine(args, "auto", args.seed)
+        adapters = {each.lora_name: engine.inputs.adapters.read(each) for each in requests}
+        running.serve(engine, listener, options._replace(adapters=adapters))
     return 0
+
+
+def _lora_requests(modules: list[str], taken: list[str]) -> list[LoRARequest]:
+    """Reads each NAME=PATH, or vLLM's JSON object that has a name and a path."""
+    requests: list[LoRARequest] = []
+    for text in modules:
+        name, _, path = text.partition("=")
+        if text.startswith("{"):
+            given = parse_json(text, "--lora-modules")
+            name, path = (str(given.get(key) or "") for key in ("name", "path"))
+        if not name or not path:
+            raise ValueError(f"--lora-modules takes NAME=PATH, got {text!r:.80}")
+        if name in (*taken, *(each.lora_name for each in requests)):
+            raise ValueError(f"--lora-modules has the name {name!r:.80}, which is taken")
+        requests.append(LoRARequest(name, len(requests) + 1, path))
+    return requests

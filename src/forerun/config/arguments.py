@@ -41,6 +41,8 @@ class EngineArgs:
     enable_prefix_caching: bool | None = None
     generation_config: str | None = None
     speculative_config: Mapping[str, Any] | None = None
+    enable_lora: bool | None = None
+    max_lora_rank: int | None = None
     tensor_parallel_size: int | None = None
     backend: str | None = None
     device: Any = None

@@ -21,6 +21,9 @@ DTYPE_ALIASES = {
 }
 # All but dummy mean the same, since the files themselves tell how they are read.
 LOAD_FORMATS = ("auto", "safetensors", "gguf", "dummy", "hf", "pt", "fastsafetensors")
+# With these names, vLLM's users say how a checkpoint is stored. Its own tensors tell that here.
+STORED_QUANTIZATIONS = {"awq", "awq_marlin", "gptq", "gptq_marlin", "moe_wna16", "fp8", "mxfp4"}
+STORED_QUANTIZATIONS |= {"compressed-tensors", "fbgemm_fp8", "modelopt", "modelopt_fp4"}
 
 
 def check_dtype(dtype: object) -> str:
@@ -31,6 +34,8 @@ def check_dtype(dtype: object) -> str:
 def check_quantization(quantization: object) -> str | None:
     if quantization is None or str(quantization).lower() in ("none", "gguf"):
         return None
+    if str(quantization).lower() in STORED_QUANTIZATIONS:
+        return str(quantization).lower()
     return check_choice("quantization", quantization, QUANTIZATIONS)
 
 
@@ -64,6 +69,8 @@ class EngineConfig:
     kv_cache_dtype: str = "auto"
     enable_prefix_caching: bool = True
     generation_config: str = "auto"
+    enable_lora: bool = False
+    max_lora_rank: int | None = None
     tensor_parallel_size: int = 1
     backend: str | None = None
     device: str = "auto"
@@ -101,6 +108,7 @@ class EngineConfig:
         self.backend = None if self.backend is None else str(self.backend).lower()
         self.device = str(self.device).strip().lower()
         self.enforce_eager = check_flag("enforce_eager", self.enforce_eager)
+        self.enable_lora = check_flag("enable_lora", self.enable_lora)
         self.gpu_memory_utilization = check_float(
             "gpu_memory_utilization", self.gpu_memory_utilization, 0, 1, above=True
         )
@@ -115,6 +123,7 @@ class EngineConfig:
             "block_size": (SLAB_POSITIONS, 65536),
             "num_gpu_blocks_override": (1, None),
             "kv_cache_memory_bytes": (1, None),
+            "max_lora_rank": (0, None),
             "num_threads": (1, 1024),
             "tensor_parallel_size": (1, 1024),
         }

@@ -78,8 +78,8 @@ ENGINE_ARGUMENTS: Table = {
     "cudagraph_capture_sizes": Argument(list),
     "swap_space": Argument(float),
     "structured_outputs_config": Argument(dict, keys=STRUCTURED_OUTPUTS_KEYS),
-    # They bound adapters and images, which are refused when they come.
-    **_any_value(int, "max_cpu_loras max_lora_rank max_loras"),
+    **_any_value(int, "max_cpu_loras max_loras"),  # Any number of adapters share a step.
+    # They bound images, which are refused when they come.
     **_any_value(bool, "disable_mm_preprocessor_cache language_model_only skip_mm_profiling"),
     **_any_value(str, "allowed_local_media_path lora_dtype"),
     **_any_value(str, "mm_encoder_tp_mode mm_processor_cache_type"),
@@ -104,7 +104,7 @@ ENGINE_ARGUMENTS: Table = {
     ),
     **_only(
         False,
-        """calculate_kv_scales disable_sliding_window enable_lora enable_prompt_embeds
+        """calculate_kv_scales disable_sliding_window enable_prompt_embeds
         enable_return_routed_experts enable_sleep_mode skip_tokenizer_init""",
     ),
     **_only({}, "additional_config hf_overrides override_generation_config rope_scaling"),
@@ -125,7 +125,8 @@ ENGINE_ARGUMENTS: Table = {
 # These are the arguments of `LLM`'s methods, which pass over the harmless ones of `LLM` too.
 CALL_ARGUMENTS: Table = {
     **{name: each for name, each in ENGINE_ARGUMENTS.items() if not each.neutral or each.notice},
-    **_only_unset(object, "concurrency_limit lora_request priority"),
+    **_only_unset(object, "concurrency_limit priority"),
+    "max_lora_rank": Argument(int),
     **_only({}, "mm_processor_kwargs tokenization_kwargs"),
     "chat_template_content_format": Argument(str, ("auto",)),
 }
@@ -169,7 +170,7 @@ SERVER_ARGUMENTS: Table = {
         exclude_tools_when_tool_choice_none return_tokens_as_token_ids""",
     ),
     **_only_unset(str, "root_path ssl_ca_certs ssl_certfile ssl_keyfile uds"),
-    **_only_unset(list, "lora_modules middleware"),
+    **_only_unset(list, "middleware"),
     "default_chat_template_kwargs": Argument(dict, ({},)),
     "response_role": Argument(str, ("assistant",)),
 }

@@ -20,7 +20,7 @@ class _Beam:
 
 class _Search:
     def __init__(self, prompt: Prompt, params: BeamSearchParams, inputs: InputProcessor) -> None:
-        self._params, self.salt = params, prompt.salt
+        self._params, self.prompt = params, prompt
         self._eos_tokens = frozenset() if params.ignore_eos else inputs.eos_tokens
         self.steps_left = min(params.max_tokens, inputs.room_after(prompt))
         self.beams = [_Beam(prompt.tokens, 0.0)]
@@ -95,7 +95,7 @@ def search_beams(
         ]:
             requests = [
                 inputs.request(
-                    Prompt(None, beam.tokens, search.salt),
+                    search.prompt._replace(text=None, tokens=beam.tokens),
                     search.next_tokens(),
                     caller,
                     is_beam=True,

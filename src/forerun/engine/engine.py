@@ -7,6 +7,7 @@ from collections.abc import Sequence as Tokens
 
 from forerun.backends.step import Backend, MultiStep, Step
 from forerun.engine import multi_step
+from forerun.engine.adapters import Adapters
 from forerun.engine.completion import Completion
 from forerun.engine.decoding import TokenCommitter
 from forerun.engine.inputs import InputProcessor
@@ -52,12 +53,17 @@ class Engine:
     """
 
     def __init__(
-        self, runner: Runner, tokenizer: Tokenizer, speculation: Speculation | None = None
+        self,
+        runner: Runner,
+        tokenizer: Tokenizer,
+        speculation: Speculation | None = None,
+        adapters: Adapters | None = None,
     ) -> None:
         self.runner, self.model, self.config = runner, runner.model, runner.config
         self.tokenizer, self.speller = tokenizer, Speller(tokenizer)
         self.max_model_len, self.speculates = runner.max_model_len, speculation is not None
-        self.inputs = InputProcessor(runner, tokenizer, counts_drafts=self.speculates)
+        adapters = adapters or Adapters(runner.model, runner.config)
+        self.inputs = InputProcessor(runner, tokenizer, adapters, counts_drafts=self.speculates)
         self._speculation = speculation
         self._scheduler = Scheduler(runner.config.max_num_seqs, runner.max_rows)
         self._counts: Counter[str] = Counter()
@@ -115,7 +121,7 @@ class Engine:
 
     def without_speculation(self) -> "Engine":
         """Returns an engine on the same weights and cache, for use while this one is idle."""
-        return Engine(self.runner, self.tokenizer)
+        return Engine(self.runner, self.tokenizer, adapters=self.inputs.adapters)
 
     def metrics(self) -> dict[str, float]:
         arrived = sum(map(len, list(self._arrived)))
@@ -146,7 +152,8 @@ class Engine:
     def _sequences(self, request: Request) -> Iterable[Sequence]:
         needs_state = bool(self._speculation and self._speculation.needs_hidden_states)
         for completion in request.completions:
-            memory = self.runner.new_memory(request.prompt.salt, always_shares=request.is_beam)
+            prompt = request.prompt
+            memory = self.runner.new_memory(prompt.salt, request.is_beam, prompt.adapter)
             yield Sequence(request, completion, memory, self.runner.short_rope_limit, needs_state)
 
     def _run(self, batch: Batch) -> None:
@@ -158,7 +165,8 @@ class Engine:
             backend.prepare(sum([len(span.tokens) for span in step.spans]))
         clock = speculation.drafter.clock if speculation else time.perf_counter
         began = clock()
-        result = backend.run(step)
+        adapters = [each for row in batch.rows if (each := row.request.prompt.adapter)]
+        result = self.runner.run_adapted(step, adapters) if adapters else backend.run(step)
         seconds, verdicts = clock() - began, {}
         for sequence, iterations in zip(batch.rows, result.iterations(step), strict=True):
             completion, length = sequence.completion, len(sequence.tokens)

@@ -8,6 +8,7 @@ from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence, Siz
 from functools import partial
 from typing import Any, NamedTuple
 
+from forerun.engine.adapters import Adapters
 from forerun.engine.completion import Completion
 from forerun.engine.request import Prompt, Request
 from forerun.errors import ParameterError, PromptTooLongError, check_int
@@ -52,8 +53,10 @@ class CheckedParams(NamedTuple):
 class InputProcessor:
     """Turns prompts and parameters into requests, on any thread and without holding up a step."""
 
-    def __init__(self, runner: Runner, tokenizer: Tokenizer, counts_drafts: bool) -> None:
-        model, config = runner.model, runner.config
+    def __init__(
+        self, runner: Runner, tokenizer: Tokenizer, adapters: Adapters, counts_drafts: bool
+    ) -> None:
+        model, config, self.adapters = runner.model, runner.config, adapters
         self._tokenizer, self._vocabulary = tokenizer, model.vocabulary
         self._max_model_len, self._counts_drafts = runner.max_model_len, counts_drafts
         self._seeds, self._seeded_process = random.Random(config.seed), os.getpid()
@@ -111,6 +114,9 @@ class InputProcessor:
         }
         return self.rendered_chat_prompt(self._tokenizer.render_chat(conversation, **options))
 
+    def adapted(self, prompt: Prompt, lora_request: object) -> Prompt:
+        return prompt._replace(adapter=self.adapters.of(lora_request))
+
     def check(self, given: SamplingParams) -> CheckedParams:
         if not isinstance(given, SamplingParams):
             raise ParameterError(f"sampling_params must be a SamplingParams, got {given!r:.80}")
@@ -142,6 +148,7 @@ class InputProcessor:
         """Makes a request. The `options` are the switches of `Request`."""
         params, sampler = given if isinstance(given, CheckedParams) else self.check(given)
         room = self.room_after(prompt)
+        prompt = prompt._replace(adapter=prompt.adapter or self.adapters.default)
         self.token_ids("the token ids of the prompt", [max(prompt.tokens)])
         seed = self._new_seed() if params.seed is None or params.seed == -1 else params.seed
         structure = params.structured_outputs

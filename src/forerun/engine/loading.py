@@ -7,14 +7,17 @@ from typing import Any
 
 from forerun.backends.platform import Platform
 from forerun.backends.step import Lookup
+from forerun.checkpoints.adapter import LoneAdapterError, adapter_weights
 from forerun.checkpoints.download import HubAccess
 from forerun.checkpoints.gguf.checkpoint import GgufCheckpoint
 from forerun.checkpoints.locate import locate
 from forerun.config.arguments import EngineArgs, engine_config
 from forerun.config.engine import EngineConfig
 from forerun.config.speculative import SpeculativeConfig
+from forerun.engine.adapters import Adapters
 from forerun.engine.engine import Engine
 from forerun.engine.speculating import Speculation
+from forerun.errors import ModelError
 from forerun.parallel.launcher import launched
 from forerun.runner.loading import start
 from forerun.runner.model import Model
@@ -34,27 +37,37 @@ def load_engine(args: EngineArgs) -> Engine:
     access = HubAccess.of(config)
     leader_files: list[Any] = []
 
+    def read_model(name: str, revision: str | None) -> Model:
+        storage = config.dtype, config.quantization
+        return Model.load(
+            name, revision, *storage, is_dummy=config.is_dummy, access=access, applies_adapter=True
+        ).with_cache_dtype(config.kv_cache_dtype)
+
     def read_files(is_leading: bool) -> tuple[Model, int]:
         method = is_leading and speculative and method_of(speculative, access)
-        model = Model.load(
-            os.fspath(args.model),
-            args.revision,
-            config.dtype,
-            config.quantization,
-            is_dummy=config.is_dummy,
-            access=access,
-        ).with_cache_dtype(config.kv_cache_dtype)
+        try:
+            model = read_model(os.fspath(args.model), args.revision)
+            adapter = model.checkpoint.path if adapter_weights(model.checkpoint.path) else None
+        except LoneAdapterError as lone:
+            revision = lone.config.get("revision")
+            base, adapter = lone.config.text("base_model_name_or_path"), lone.folder
+            try:
+                model = read_model(base, revision and str(revision))
+            except ModelError as error:
+                raise ModelError(f"the base model of the adapter {args.model}: {error}") from None
+        config.enable_lora |= adapter is not None
         if not is_leading:
             return model, 0
-        tokenizer = tokenizer_of(model, args.tokenizer, args.chat_template)
+        own = adapter if adapter and has_tokenizer(adapter) else None  # It may have a new template.
+        tokenizer = tokenizer_of(model, args.tokenizer or own, args.chat_template)
         factory = method.prepare(speculative, model, tokenizer) if speculative and method else None
-        leader_files.extend([tokenizer, factory])
+        leader_files.extend([tokenizer, factory, Adapters(model, config, adapter)])
         return model, factory.weight_bytes if factory else 0
 
     runner = _start(config, read_files)
-    tokenizer, factory = leader_files
+    tokenizer, factory, adapters = leader_files
     speculation = _speculation(speculative, factory, runner) if speculative else None
-    return Engine(runner, tokenizer, speculation)
+    return Engine(runner, tokenizer, speculation, adapters)
 
 
 def _start(config: EngineConfig, read_files: Callable[[bool], tuple[Model, int]]) -> Runner:

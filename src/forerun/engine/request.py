@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from forerun.engine.completion import Completion
+from forerun.graph.lora import Adapter
 from forerun.outputs import Logprob, RequestMetrics, RequestOutput
 from forerun.sampling.params import SamplingParams
 from forerun.sampling.sampler import Sampler
@@ -17,6 +18,7 @@ class Prompt(NamedTuple):
     text: str | None
     tokens: list[int]
     salt: str | None = None  # Only prompts with the same one share caches.
+    adapter: Adapter | None = None
 
 
 @dataclass(eq=False)

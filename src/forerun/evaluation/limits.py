@@ -51,7 +51,7 @@ class Limits(NamedTuple):
             began, pieces = time.perf_counter(), PIECES_PER_THREAD * runner.num_threads
             return kernels.multiply_adds(pool, bits, pieces) / (time.perf_counter() - began)
 
-        bits = scheme.bits if scheme else 32
+        bits = scheme.value_bits if scheme else 32
         rates = {each: max(multiplying(each) for _ in range(3)) for each in {bits, 32}}
         return cls(max(reading(*pattern) for pattern in READ_PATTERNS), rates[bits], rates[32])
 

@@ -6,11 +6,12 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from forerun.checkpoints.folder import Folder
 from forerun.checkpoints.places import place_of
 from forerun.checkpoints.tensor_names import text_name
 from forerun.errors import import_extra
 from forerun.export.dialects import head_order
-from forerun.quantization.formats import panel_bytes
+from forerun.quantization.formats import FLOAT_FORMATS, panel_bytes
 from forerun.runner.model import Model
 from forerun.runner.runner import Runner
 
@@ -75,7 +76,7 @@ class Reference:
 
         model, loader = runner.model, transformers.AutoModelForCausalLM
         is_loaded = model.checkpoint.path.is_dir() and not model.is_dummy
-        is_loaded &= not model.config.get("quantization_config")
+        is_loaded &= {*model.stored.values()} <= {*FLOAT_FORMATS}
         folder = model.checkpoint.path
         if is_loaded:
             config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
@@ -98,6 +99,9 @@ class Reference:
                     channels, columns = weight.shape
                     panels = to_device(own.reshape(-1, panel_bytes(format, columns)), device)
                     values = format.unpack(panels, torch)[:channels, :columns]
+                    if weight.is_sorted and isinstance(model.checkpoint, Folder):
+                        order = model.checkpoint.column_order(weight._replace(is_sorted=False))
+                        values = values[:, np.argsort(np.asarray(order))]
                 else:
                     values = torch.from_numpy(
                         own.view(np.float32) - np.float32(weight.zero_centered)

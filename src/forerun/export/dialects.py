@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 from forerun.checkpoints.gguf import naming
 from forerun.checkpoints.gguf.dialects import KV_HEADS, MLP_WIDTH
+from forerun.graph.caches import KvCache
 from forerun.graph.graph import Graph
 from forerun.graph.ops.attention import Attend
 from forerun.graph.ops.experts import Route
@@ -42,7 +43,8 @@ class Layers(NamedTuple):
             op = attention.get(parts.get((layer, "self_attn.o_proj.weight"), Weight("", ())))
             downs = (parts.get((layer, f"mlp.{n}down_proj.weight")) for n in ("", "experts."))
             width = next((each.shape[1] for each in downs if each), 0)
-            rows.append((*(op.cache[1:] if isinstance(op, Attend) else (0, 0, 0)), width))
+            cache = op.cache if isinstance(op, Attend) else KvCache(0, 0, 0)
+            rows.append((cache.heads, cache.head_dim, cache.window, width))
         return cls(*map(list, zip(*rows, strict=True)))
 
 

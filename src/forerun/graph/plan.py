@@ -65,7 +65,7 @@ class Plan:
 def sources_of(op: Instruction) -> list[int]:
     """Returns the buffers that an instruction reads."""
     named = op.input, op.second, op.angles, op.routes, op.queries, op.keys, op.strengths
-    return [each for each in named if each != ABSENT]
+    return [each for each in (*named, op.shrunk, op.shrunk_gate) if each != ABSENT]
 
 
 def pack_records(records: Sequence[NamedTuple]) -> bytes:

@@ -33,6 +33,7 @@ class Weight(NamedTuple):
     is_sensitive: bool = False  # It is never quantized: it is small, and routes or gates much.
     is_rate: bool = False  # Hugging Face's checkpoints store the logarithm of its negation.
     run: int = 0  # GGUF files store this vector as a table, with so many values in a row.
+    is_sorted: bool = False  # Its columns are in the order of their groups, which act-order mixes.
 
     @property
     def whole(self) -> Weight:

@@ -86,16 +86,6 @@ FAMILIES = [
 ]
 
 
-def refuse_quantized(config: ModelConfig) -> None:
-    method = config.section("quantization_config").get("quant_method", "an unnamed method")
-    is_native = method == "mxfp4" and config.get("model_type") == "gpt_oss"
-    if config.get("quantization_config") and not is_native:
-        raise config.error(
-            f"the weights are quantized with {method}, which is not supported. "
-            "Use a GGUF file, or the unquantized model with quantization q8_0 or q4_0."
-        )
-
-
 def family_of(config: ModelConfig) -> Family:
     named = config.get("architectures", [])
     architectures = [

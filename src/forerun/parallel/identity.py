@@ -33,5 +33,6 @@ def describe(model: Model, config: EngineConfig) -> dict[str, object]:
         "model's weights": weights_digest(model),
         "dtype or quantization": [format.name for format in model.layout.formats.values()],
         "max_model_len": config.max_model_len,
+        "enable_lora": config.enable_lora,
         "kv_cache_dtype": config.kv_cache_dtype,
     }

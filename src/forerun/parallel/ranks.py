@@ -110,7 +110,8 @@ class Member:
             )
         folder = config.dump_plan and config.dump_plan / f"rank-{world.rank}"
         threads = world.take_cores(config.num_threads)
-        self._config = replace(config, num_threads=threads, dump_plan=folder)
+        self._given = config
+        self._own: dict[str, Any] = {"num_threads": threads, "dump_plan": folder}
 
     def start(self, load: Callable[[], tuple[Model, int]]) -> Runner:
         """Loads this rank's shard, and returns the runner. It returns on the first rank only.
@@ -120,9 +121,10 @@ class Member:
         world = self.world
 
         def plan() -> tuple[Model, Model, Platform, EngineConfig, int]:
-            platform = Platform.of(self._config, world.local_rank)
-            config = replace(self._config, block_size=platform.page_size(self._config.block_size))
-            whole, other_bytes = load()
+            platform = Platform.of(self._given, world.local_rank)
+            page_size = platform.page_size(self._given.block_size)
+            whole, other_bytes = load()  # It enables LoRA for a model that comes with an adapter.
+            config = replace(self._given, block_size=page_size, **self._own)
             platform = platform.for_graph(whole.graph, config)
             own = whole.sharded(world.rank, world.size)
             memory = platform.available_memory(config.gpu_memory_utilization) - other_bytes

@@ -177,7 +177,14 @@ def _serve(address: str) -> None:
         ).start()
 
     def load() -> tuple[Model, int]:
-        model = Model.load(path, None, config.dtype, config.quantization, is_dummy=config.is_dummy)
+        model = Model.load(
+            path,
+            None,
+            config.dtype,
+            config.quantization,
+            is_dummy=config.is_dummy,
+            applies_adapter=True,
+        )
         model = model.with_cache_dtype(config.kv_cache_dtype)
         return model, other_bytes
 

@@ -6,26 +6,32 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from forerun.layout import ABSENT, BLOCK_FORMATS, BLOCK_VALUES, CODEBOOKS, UNIT_BLOCKS
+from forerun.layout import ABSENT, BLOCK_FORMATS, BLOCK_VALUES, CODEBOOKS, UNIT_BLOCKS, Header
+from forerun.quantization import grids
+
+# The magnitude that each E4M3 byte stands for, whatever its sign. The last is NaN.
+E4M3 = [(i & 7 | 8 * (i > 7)) * 2.0 ** (max(i >> 3, 1) - 10) for i in range(127)] + [np.nan]
 
 
 @dataclass(frozen=True)
 class Scheme:
     """A Scheme is a block format in which weight = scale * (code - zero_point) + minimum.
 
-    A scale belongs to a group, which is a block or half of one. Where a unit has several blocks, it
-    has one scale and minimum, and each group has a signed byte for each, as a factor.
+    A scale belongs to a group, which is a block or half of one. The header gives the scales of a
+    unit, which is one block or several.
 
     With a codebook, a code is the index of an integer there, which stands for code - zero_point.
+    With index bits, the codes themselves come from a grid, as grids.py describes.
     """
 
     name: str
-    bits: int
+    bits: int  # of a code, or of a magnitude in a grid
     zero_point: int = 0
     groups: int = 1  # of a block
-    factor_bits: int = 0  # With any, a unit has UNIT_BLOCKS blocks, or else one.
-    has_exponent: int = False  # The scale is 2 ** (one byte - 128), and no float16.
+    header: int = Header.HALVES
     codebook: int = ABSENT  # an index into CODEBOOKS
+    shift: int = 0  # The scale is divided by 2 ** shift.
+    index_bits: int = 0
 
     @property
     def has_minimum(self) -> bool:
@@ -33,7 +39,25 @@ class Scheme:
 
     @property
     def has_factors(self) -> bool:
-        return self.factor_bits > 0
+        """Says whether its groups have integer factors of one scale."""
+        return self.header >= Header.BYTE_FACTORS
+
+    @property
+    def value_bits(self) -> int:
+        return self.bits if self.codebook == ABSENT else self.zero_point.bit_length()
+
+    @property
+    def scale_type(self) -> str:
+        types: dict[int, str] = {Header.EXPONENT: "uint8", Header.FP8: "float32"}
+        return types.get(self.header, "float16")
+
+    @property
+    def num_scales(self) -> int:
+        return 1 + (self.has_minimum and self.header != Header.ZERO)
+
+    @property
+    def num_factors(self) -> int:
+        return self.unit_blocks * self.groups * self.num_scales * (self.header >= Header.ZERO)
 
     @property
     def unit_blocks(self) -> int:
@@ -51,33 +75,46 @@ class Scheme:
 SCHEMES = {name: Scheme(name, *numbers) for name, numbers in BLOCK_FORMATS.items()}
 
 
+def _look_up(entries: Any, dtype: Any, indices: Any, xp: Any) -> Any:
+    table = xp.asarray(entries, dtype=dtype, device=indices.device)
+    return table[xp.asarray(indices, dtype=xp.int32, device=indices.device)]
+
+
 class Blocks(NamedTuple):
     """Holds the codes, scales and factors of some channels of a quantized matrix."""
 
     scheme: Scheme
-    codes: NDArray[np.uint8]  # [channel, unit, value]
-    scales: NDArray[Any]  # [channel, unit, 1 or 2]: the scale or its exponent, then any minimum
-    factors: NDArray[
-        np.int8
-    ]  # [channel, unit, group and then scale or minimum], or [channel, unit, 0]
+    codes: NDArray[np.uint8]  # [channel, unit, value], or the bytes of a grid's indices and signs
+    scales: NDArray[Any]  # [channel, unit, the scale and then any minimum]
+    factors: NDArray[np.int8]  # [channel, unit, each group's for each of those, or the zero]
 
     def group_scales(self, xp: Any = np) -> NDArray[np.float32]:
         """Returns [channel, unit, group, 1 or 2] scales. With PyTorch, the fields are tensors."""
         stored, device = self.scales[:, :, None, :], self.scales.device
-        scales: NDArray[np.float32] = xp.asarray(stored, dtype=xp.float32, device=device)
-        if self.scheme.has_exponent:
-            scales = (xp.asarray(stored, dtype=xp.int32, device=device) << 23).view(xp.float32) / 2
-        if self.scheme.has_factors:
-            return scales * self.factors.reshape(*scales.shape[:2], -1, scales.shape[3])
-        return scales
+        scales = xp.asarray(stored, dtype=xp.float32, device=device)
+        factors = self.factors.reshape(*scales.shape[:2], -1, scales.shape[3])
+        if self.scheme.header == Header.EXPONENT:
+            scales = (xp.asarray(stored, dtype=xp.int32, device=device) << 23).view(xp.float32)
+        elif self.scheme.header == Header.ZERO:
+            scales = xp.concat([scales, scales * -factors], axis=3)
+        elif self.scheme.header == Header.FP8:
+            scales = scales * _look_up(E4M3, xp.float32, factors, xp)
+        elif self.scheme.has_factors:
+            scales = scales * factors
+        shifted: NDArray[np.float32] = scales / (1 << self.scheme.shift)
+        return shifted
 
     def plain_codes(self, xp: Any = np) -> Any:
-        """Returns the codes as they would be without a codebook."""
-        if self.scheme.codebook == ABSENT:
-            return self.codes
-        entries = [each + self.scheme.zero_point for each in CODEBOOKS[self.scheme.codebook]]
-        table = xp.asarray(entries, dtype=xp.uint8, device=self.codes.device)
-        return table[xp.asarray(self.codes, dtype=xp.int32, device=self.codes.device)]
+        """Returns the codes as they would be without a codebook or a grid."""
+        scheme, codes = self.scheme, self.codes
+        if scheme.codebook == ABSENT:
+            return codes
+        if scheme.index_bits:
+            indices, signs = grids.split(codes, scheme.bits, scheme.index_bits, xp)
+            magnitudes = _look_up(grids.magnitudes(scheme.name), xp.uint8, indices, xp)
+            codes = magnitudes.reshape(signs.shape) | signs << 3
+        entries = [each + scheme.zero_point for each in CODEBOOKS[scheme.codebook]]
+        return _look_up(entries, xp.uint8, codes, xp)
 
     def values(self, xp: Any = np) -> NDArray[np.float32]:
         """Returns the dequantized weights, as [channel, input]."""
@@ -96,10 +133,22 @@ Rows = NDArray[np.float32] | Blocks  # Consecutive channels of a matrix, or a pa
 
 
 def is_finite(rows: Rows) -> bool:
-    if isinstance(rows, Blocks) and rows.scheme.has_exponent:
+    if isinstance(rows, Blocks) and rows.scheme.header == Header.EXPONENT:
         return bool((rows.scales < 255).all())
+    if isinstance(rows, Blocks) and rows.scheme.header == Header.FP8:
+        return bool((rows.factors.view(np.uint8) < 127).all() and np.isfinite(rows.scales).all())
     return bool(np.isfinite(rows.scales if isinstance(rows, Blocks) else rows).all())
 
 
 def floats_of(rows: Rows) -> NDArray[np.float32]:
     return rows.values() if isinstance(rows, Blocks) else rows
+
+
+def scaled(rows: Rows, factor: float) -> Rows:
+    """Multiplies floats, or blocks whose scale is a float32."""
+    if factor == 1:
+        return rows
+    with np.errstate(all="ignore"):  # Values that are not finite are refused later, by name.
+        if isinstance(rows, Blocks):
+            return rows._replace(scales=rows.scales * np.float32(factor))
+        return rows * np.float32(factor)

@@ -2,12 +2,14 @@
 
 from forerun.quantization.formats import FLOAT_FORMATS, FORMATS, Format, bits_per_weight
 
+FP8 = "fp8"  # This stored format has no kernel. It runs as q8_0, or exactly in float32.
+
 
 def choose_format(
     stored: str, dtype: str, quantization: str | None, columns: int, is_head: bool
 ) -> Format:
     """Returns a matrix's format. Blocks keep theirs, unless `quantization` asks for fewer bits."""
-    if stored in FLOAT_FORMATS and dtype != "auto":
+    if (stored in FLOAT_FORMATS and dtype != "auto") or (stored, dtype) == (FP8, "float32"):
         stored = dtype
     lossless = FORMATS.get(stored, FORMATS["q8_0"])
     if quantization is None:

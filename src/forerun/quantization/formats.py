@@ -6,12 +6,15 @@ so a product reads memory in address order. csrc/kernels/*_product.h read these 
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
+from itertools import accumulate
 from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
-from forerun.layout import BLOCK_VALUES, PANEL_CHANNELS, Encoding
+from forerun.layout import BLOCK_VALUES, PANEL_CHANNELS, Encoding, Header
+from forerun.quantization import grids
 from forerun.quantization.blocks import SCHEMES, Blocks, Rows, Scheme, floats_of
 from forerun.quantization.rounding import float_type, narrow, round_to
 
@@ -33,6 +36,10 @@ class Format(Protocol):
     def packing(self) -> tuple[Encoding, int]:
         """Returns the form of the activations that it multiplies, and its zero point."""
 
+    @property
+    def grid(self) -> NDArray[np.uint16]:
+        """Returns the table that its kernels look magnitudes up in, which is mostly empty."""
+
     def pack(self, rows: Rows) -> NDArray[np.uint8]:
         """Packs whole panels and units into [panels, bytes].
 
@@ -51,7 +58,7 @@ class FloatFormat:
     value_bytes: int
     run: int = 1
     unit_values = BLOCK_VALUES
-    packing = Encoding.PACKED_FLOAT, 0
+    packing, grid = (Encoding.PACKED_FLOAT, 0), grids.NO_GRID
 
     @property
     def unit_bytes(self) -> int:
@@ -74,9 +81,9 @@ class FloatFormat:
 class BlockFormat:
     """Stores weights as quantized blocks. One unit of a panel is
 
-        float16 [scale, any minimum][channel], or uint8 [channel] for an exponent
-        int8    [group][factor of the scale, and of any minimum][channel], if it has factors
-        uint8   [block][line][channel][4 consecutive inputs]
+        [scale, any minimum][channel], or the tensor's one scale under an FP8 header
+        int8  [factor][channel], where a byte holds two factors of four bits, the first low
+        uint8 [block][line][channel][4 consecutive inputs], or the lines that grids.py describes
 
     A block has as many lines as a code has bits, for its eight quads of inputs. The low bits of
     line i are quad 8i // bits, which takes one mask to unpack. The top bits of all lines, one after
@@ -95,7 +102,7 @@ class BlockFormat:
 
     @property
     def unit_bytes(self) -> int:
-        return PANEL_CHANNELS * sum(self._field_bytes)
+        return sum(self._field_bytes)
 
     @property
     def packing(self) -> tuple[Encoding, int]:
@@ -103,28 +110,42 @@ class BlockFormat:
         return encoding, self.scheme.zero_point
 
     @property
+    def grid(self) -> NDArray[np.uint16]:
+        return grids.entries(self.name) if self.scheme.index_bits else grids.NO_GRID
+
+    @property
+    def _scale_channels(self) -> int:
+        return 1 if self.scheme.header == Header.FP8 else PANEL_CHANNELS
+
+    @cached_property
     def _field_bytes(self) -> list[int]:
         scheme = self.scheme
-        factors = (
-            scheme.unit_blocks * scheme.groups * (1 + scheme.has_minimum) * scheme.factor_bits // 8
-        )
-        scales = 1 if scheme.has_exponent else 2 + 2 * scheme.has_minimum
-        return [scales, factors, scheme.unit_values * scheme.bits // 8]
+        scales = scheme.num_scales * np.dtype(scheme.scale_type).itemsize
+        factors = scheme.num_factors >> (scheme.header >= Header.NIBBLE_FACTORS)
+        codes = scheme.unit_values * scheme.bits // 8
+        if scheme.index_bits:
+            codes = grids.unit_bytes(scheme.bits, scheme.index_bits)
+        return [self._scale_channels * scales, PANEL_CHANNELS * factors, PANEL_CHANNELS * codes]
 
     def pack(self, rows: Rows) -> NDArray[np.uint8]:
-        _, codes, scales, factors = round_to(self.scheme, rows)
+        scheme, codes, scales, factors = round_to(self.scheme, rows)
         channels, units, _ = codes.shape
-        lines = quads = np.ascontiguousarray(codes).view(np.uint32).reshape(channels, units, -1, 8)
-        if self.scheme.bits < 8:
-            lines = np.zeros((*quads.shape[:3], self.scheme.bits), np.uint32)
-            for quad, line, shift, mask in _pieces(self.scheme.bits):
+        lines = np.ascontiguousarray(codes).view(np.uint32)
+        if scheme.bits < 8 and not scheme.index_bits:
+            quads = lines.reshape(channels, units, -1, 8)
+            lines = np.zeros((*quads.shape[:3], scheme.bits), np.uint32)
+            for quad, line, shift, mask in _pieces(scheme.bits):
                 lines[..., line] |= (quads[..., quad] & mask) << shift
+        if scheme.header >= Header.NIBBLE_FACTORS:
+            nibbles = factors >> int(scheme.header == Header.ODD_FACTORS)
+            factors = nibbles[..., ::2] | nibbles[..., 1::2] << 4
         fields: list[NDArray[Any]] = [scales, factors, lines]
         by_panel = [
             field.reshape(-1, PANEL_CHANNELS, units, field[0, 0].size).transpose(0, 2, 3, 1)
             for field in fields
             if field.size
         ]
+        by_panel[0] = by_panel[0][..., : self._scale_channels]
         parts = [
             np.ascontiguousarray(f).reshape(len(f), units, -1).view(np.uint8) for f in by_panel
         ]
@@ -134,7 +155,7 @@ class BlockFormat:
         return self.blocks(panels, xp).values(xp)
 
     def blocks(self, panels: Any, xp: Any = np) -> Blocks:
-        units = panels.reshape(len(panels), -1, self.unit_bytes)
+        scheme, units = self.scheme, panels.reshape(len(panels), -1, self.unit_bytes)
         shape = units.shape[:2]
 
         def by_channel(field: Any, run: int = 1) -> Any:
@@ -142,19 +163,22 @@ class BlockFormat:
             items = xp.moveaxis(field.reshape(*shape, count, PANEL_CHANNELS, run), 3, 1)
             return items.reshape(shape[0] * PANEL_CHANNELS, shape[1], count * run)
 
-        scales_end, factors_end = (PANEL_CHANNELS * sum(self._field_bytes[:n]) for n in (1, 2))
-        lines = units[..., factors_end:].reshape(*shape, -1, self.scheme.bits, 4 * PANEL_CHANNELS)
-        quads: list[Any] = [0] * 8
-        for quad, line, shift, mask in _pieces(self.scheme.bits):
-            quads[quad] = lines[:, :, :, line] >> shift & (mask & 0xFF) | quads[quad]
-        return Blocks(
-            self.scheme,
-            by_channel(xp.stack(quads, axis=3).reshape(*shape, -1), run=4),
-            by_channel(
-                units[..., :scales_end].view(xp.uint8 if self.scheme.has_exponent else xp.float16)
-            ),
-            by_channel(units[..., scales_end:factors_end].view(xp.int8)),
-        )
+        scales_end, factors_end, _ = accumulate(self._field_bytes)
+        scales = units[..., :scales_end].view(getattr(xp, scheme.scale_type))
+        scales = xp.tile(scales, (1, 1, PANEL_CHANNELS // self._scale_channels))
+        factors = by_channel(units[..., scales_end:factors_end].view(xp.int8))
+        if scheme.header >= Header.NIBBLE_FACTORS:
+            factors = xp.stack([factors & 15, factors >> 4 & 15], axis=3)
+            factors = factors.reshape(*factors.shape[:2], -1)
+            factors = 2 * factors + 1 if scheme.header == Header.ODD_FACTORS else factors
+        codes = units[..., factors_end:]
+        if not scheme.index_bits:
+            lines = codes.reshape(*shape, -1, scheme.bits, 4 * PANEL_CHANNELS)
+            quads: list[Any] = [0] * 8
+            for quad, line, shift, mask in _pieces(scheme.bits):
+                quads[quad] = lines[:, :, :, line] >> shift & (mask & 0xFF) | quads[quad]
+            codes = xp.stack(quads, axis=3).reshape(*shape, -1)
+        return Blocks(scheme, by_channel(codes, run=4), by_channel(scales), factors)
 
 
 def _pieces(bits: int) -> Iterator[tuple[int, int, int, int]]:
@@ -175,7 +199,7 @@ FLOAT_FORMATS: dict[str, Format] = {
     "bfloat16": FloatFormat("bfloat16", 2, run=2),
 }
 FORMATS = FLOAT_FORMATS | {name: BlockFormat(scheme) for name, scheme in SCHEMES.items()}
-QUANTIZATIONS = ("q8_0", "q4_0")  # What a model can be quantized to; the rest come from GGUF files.
+QUANTIZATIONS = ("q8_0", "q4_0")  # What a model can be quantized to; the rest come from its files.
 
 
 def bits_per_weight(format: Format) -> float:

@@ -10,7 +10,7 @@ from forerun.quantization.blocks import Blocks, Rows, Scheme, floats_of
 
 
 def float_type(name: str) -> np.dtype[Any]:
-    if name == "bfloat16":
+    if name.startswith(("bfloat", "float8")):
         import ml_dtypes  # noqa: F401  It gives NumPy the type, and can take a second to import.
     return np.dtype(name)
 

@@ -60,11 +60,14 @@ def backend_config(
         plan_folder=config.dump_plan,
         num_states=size.num_states,
         pages_experts=is_paged,
+        takes_adapters=config.enable_lora,
     )
 
 
 def start(model: Model, config: EngineConfig, platform: Platform, other_bytes: int = 0) -> Runner:
     """Runs a model in this process. Another model has spoken for `other_bytes` of the memory."""
+    if platform.backend == "cpu":
+        model = model.with_sorted_columns()
     threads = config.num_threads or machine.usable_cores()
     config = replace(config, block_size=platform.page_size(config.block_size), num_threads=threads)
     memory = platform.available_memory(config.gpu_memory_utilization) - other_bytes
@@ -95,6 +98,7 @@ def start_beside(main: Runner, draft: Model) -> Runner:
     pages = max(1, min(wanted, (spare - draft.layout.size) // page_bytes))
     own = replace(
         config,
+        enable_lora=False,
         num_gpu_blocks_override=pages,
         max_model_len=min(main.max_model_len, draft.context_length, pages * config.block_size),
         dump_plan=config.dump_plan and config.dump_plan / "draft",

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from forerun.backends.step import PageCopy, Span
 from forerun.layout import ABSENT, MAX_LOGGED
-from forerun.runner.pages import PagePool, Pool, long_rope_key, page_key, salt_key
+from forerun.runner.pages import PagePool, Pool, adapter_key, long_rope_key, page_key, salt_key
 from forerun.runner.states import SequenceState
 from forerun.settings import LARGEST_SIZE
 
@@ -34,12 +34,15 @@ class SequenceMemory:
         state_pool: Pool | None,
         shares_prefixes: bool,
         salt: str | None = None,
+        adapter: bytes | None = None,
     ) -> None:
         self._state_pool = state_pool
         # A recurrent layer can undo only so many rows, among them a draft model's last token.
         self.longest_draft = MAX_LOGGED - 1 if state_pool else LARGEST_SIZE
         self._pools, self._page_size, self._shares = pools, pools[0].page_size, shares_prefixes
         self._root = salt_key(salt) if salt else bytes(16)
+        self._root = adapter_key(self._root, adapter) if adapter else self._root
+        self._adapter = adapter
         self._keys: list[bytes] = []  # of whole pages; kept through a release, as the tokens are
         self.uses_long_rope = False
         self._clear()
@@ -122,8 +125,8 @@ class SequenceMemory:
         Once it has run, `commit` must come before the next.
         """
         state = self._state.use(sure) if self._state else None
-        tables = self.page_tables
-        return Span(tokens, start, tables, num_outputs, self.uses_long_rope, num_drafted, state)
+        tables, is_long = self.page_tables, self.uses_long_rope
+        return Span(tokens, start, tables, num_outputs, is_long, num_drafted, state, self._adapter)
 
     def reserve(self, length: int) -> bool:
         """Makes room for `length` tokens, or else changes nothing.

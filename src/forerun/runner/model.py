@@ -9,23 +9,27 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from forerun.checkpoints.adapter import warn_of_adapter
+from forerun.checkpoints.adapter import adapter_weights, warn_of_adapter
 from forerun.checkpoints.download import HubAccess
 from forerun.checkpoints.dummy import random_weights
+from forerun.checkpoints.folder import Folder
 from forerun.checkpoints.locate import locate, open_checkpoint
 from forerun.checkpoints.packed import PackedLayout, WeightFile
+from forerun.checkpoints.quantization_config import refuse_unknown_quantization
+from forerun.checkpoints.quantized import IRREGULAR
 from forerun.checkpoints.source import Checkpoint
 from forerun.graph.graph import HIDDEN_STATE, LOGITS, Graph
 from forerun.graph.op import Op
 from forerun.graph.ops.attention import StoreKv
+from forerun.graph.ops.elementwise import Gather
 from forerun.graph.ops.experts import ExpertLinear
 from forerun.graph.ops.linear import Linear
 from forerun.graph.sharding import shard
 from forerun.graph.weights import Weight
 from forerun.machine import format_bytes
-from forerun.models import Family, family_of, refuse_quantized, rope
+from forerun.models import Family, family_of, rope
 from forerun.quantization.choice import choose_format
-from forerun.quantization.formats import FLOAT_FORMATS, FORMATS
+from forerun.quantization.formats import FLOAT_FORMATS, FORMATS, QUANTIZATIONS, bits_per_weight
 from forerun.settings import ModelConfig
 
 
@@ -53,13 +57,17 @@ class Model:
         *,
         is_dummy: bool = False,
         access: HubAccess | None = None,
+        applies_adapter: bool = False,
     ) -> "Model":
-        """Finds or downloads a model, and checks its config against its tensors' shapes."""
+        """Finds or downloads a model, and checks its config against its tensors' shapes.
+
+        An adapter beside it gets a warning, unless the caller `applies_adapter`.
+        """
 
         def describe(path: Path, is_config_only: bool = True) -> Model:
             checkpoint = open_checkpoint(path, weights=not is_config_only)
             if not is_dummy:  # Random weights take the formats that the settings give.
-                refuse_quantized(checkpoint.config)
+                refuse_unknown_quantization(checkpoint.config)
             family = family_of(checkpoint.config)
             config = family.settings(checkpoint.config)
             graph = family.definition.build(config, checkpoint.names)
@@ -67,12 +75,19 @@ class Model:
                 raise config.error("a model without any attention layer is not supported")
             stored = {weight: checkpoint.stored_format(weight) for weight in graph.weights}
             checkpoint.check_unused(graph.weights)
+            if quantization not in (None, *QUANTIZATIONS) and {*stored.values()} <= {
+                *FLOAT_FORMATS
+            }:
+                raise config.error(
+                    f"quantization={quantization!r} is for a checkpoint that is quantized so, and "
+                    f"this one is not. To quantize it, use {' or '.join(QUANTIZATIONS)}."
+                )
             layout = _layout(graph, stored, dtype, quantization)
             return cls(name, checkpoint, family, config, graph, stored, layout, is_dummy, access)
 
         path = locate(name, revision, weights=not is_dummy, vet=describe, access=access)
         model = describe(path, is_dummy)
-        if not is_dummy:
+        if not is_dummy and not (applies_adapter and adapter_weights(path)):
             warn_of_adapter(path, name)
         return model
 
@@ -88,6 +103,35 @@ class Model:
             return op
 
         return replace(self, graph=self.graph.rewritten(rule)) if dtype == "int8" else self
+
+    def with_sorted_columns(self) -> "Model":
+        """Returns the model in which act-order matrices run in their own bytes.
+
+        Their columns are sorted by group, and the products' inputs with them.
+        """
+        checkpoint, gathers = self.checkpoint, dict[tuple[Op, bytes], Op]()
+        if not isinstance(checkpoint, Folder) or IRREGULAR not in self.stored.values():
+            return self
+        stored, formats = dict(self.stored), dict(self.layout.formats)
+
+        def rule(_: Op, op: Op) -> Op:
+            if not isinstance(op, Linear) or op.weight == self.graph.head:
+                return op
+            if (order := checkpoint.column_order(op.weight)) is None:
+                return op
+            weight = op.weight._replace(is_sorted=True)
+            stored[weight] = checkpoint.stored_format(weight)
+            formats[weight] = min(FORMATS[stored[weight]], formats[op.weight], key=bits_per_weight)
+            x = gathers.setdefault((op.x, order.tobytes()), Gather(op.x, tuple(order.tolist())))
+            return replace(op, x=x, weight=weight)
+
+        graph = self.graph.rewritten(rule)
+        layout = PackedLayout.of(
+            graph.weights, {w: formats[w] for w in graph.weights if w in formats}
+        )
+        return replace(
+            self, graph=graph, stored={w: stored[w] for w in graph.weights}, layout=layout
+        )
 
     def sharded(self, rank: int, ranks: int) -> "Model":
         graph = shard(self.graph, self.layout.formats, rank, ranks)
@@ -155,7 +199,8 @@ class Model:
         formats = self.layout.formats
         if foreign := [weight for weight in formats if self.stored[weight] not in FORMATS]:
             logging.getLogger("forerun").warning(
-                "%s has no kernel, so %d tensors run as %s and take %s; all weights take %s",
+                "there is no kernel for %s, so %d tensors run as %s and take %s; "
+                "all weights take %s",
                 ", ".join(sorted({self.stored[weight] for weight in foreign})),
                 len(foreign),
                 formats[foreign[0]].name,
@@ -172,6 +217,7 @@ def _layout(
 ) -> PackedLayout:
     """Chooses a format for each matrix. Vectors stay float32."""
     head = graph.head
+    quantization = quantization if quantization in QUANTIZATIONS else None
     formats = {
         w: choose_format(
             stored[w], dtype, None if w.is_sensitive else quantization, w.shape[1], w == head

@@ -20,6 +20,11 @@ def salt_key(salt: str) -> bytes:
     ).digest()
 
 
+def adapter_key(root: bytes, digest: bytes) -> bytes:
+    """Returns the root for pages that are filled under the adapter that has this digest."""
+    return hashlib.blake2b(root + digest, digest_size=16, person=b"adapter").digest()
+
+
 def long_rope_key(root: bytes) -> bytes:
     """Returns the root for pages that are filled with LongRoPE's long factors."""
     return hashlib.blake2b(root, digest_size=16, person=b"long rope").digest()

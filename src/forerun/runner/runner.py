@@ -1,14 +1,16 @@
 """Defines the runner, which is a model that is ready to run steps."""
 
 import logging
+from collections.abc import Iterable
 from functools import cached_property
 
 import numpy as np
 from numpy.typing import NDArray
 
 from forerun.backends.platform import Platform
-from forerun.backends.step import Backend
+from forerun.backends.step import Backend, Step, StepResult
 from forerun.config.engine import EngineConfig
+from forerun.graph.lora import Adapter
 from forerun.machine import format_bytes
 from forerun.runner.memory import SequenceMemory
 from forerun.runner.model import Model
@@ -18,6 +20,7 @@ from forerun.settings import LARGEST_SIZE
 
 # So many tokens behind a window stay in the prefix cache, where other groups take most memory.
 COLD_TOKENS = 1024
+IDLE_ADAPTERS = 8  # So many stay loaded beside those that are in use.
 
 
 def most_rows(config: EngineConfig, size: CacheSize) -> int:
@@ -58,6 +61,7 @@ class Runner:
         if slots := size.num_states:
             self.state_pool = Pool(slots, 4 * model.graph.state_floats, slots // 2)
         self._all_pools = [*self.pools, *filter(None, [self.state_pool])]
+        self._held_adapters: list[bytes] = []  # by the backend, the last used first
         if used := backend.device_bytes:
             logging.getLogger("forerun").info(
                 "%s takes %s of the device's memory", model.name, format_bytes(used)
@@ -78,9 +82,22 @@ class Runner:
         free = sum(pool.num_free * pool.page_bytes for pool in self._all_pools)
         return 1 - free / self.cache_bytes
 
-    def new_memory(self, salt: str | None = None, always_shares: bool = False) -> SequenceMemory:
+    def new_memory(
+        self, salt: str | None = None, always_shares: bool = False, adapter: Adapter | None = None
+    ) -> SequenceMemory:
         shares = self.config.enable_prefix_caching or always_shares
-        return SequenceMemory(self.pools, self.state_pool, shares, salt)
+        return SequenceMemory(
+            self.pools, self.state_pool, shares, salt, adapter.digest if adapter else None
+        )
+
+    def run_adapted(self, step: Step, adapters: Iterable[Adapter]) -> StepResult:
+        """Runs a step whose spans use these adapters. Only those that are new go to the backend."""
+        held, self._held_adapters = self._held_adapters, []  # After a failed step, all are new.
+        used = {each.digest: None if each.digest in held else each for each in adapters}
+        idle = [digest for digest in held if digest not in used][:IDLE_ADAPTERS]
+        result = self.backend.run(step._replace(adapters=used | dict.fromkeys(idle)))
+        self._held_adapters = [*used, *idle]
+        return result
 
     def forget_prefixes(self) -> None:
         for pool in self._all_pools:

@@ -3,7 +3,7 @@
 import asyncio
 import re
 import time
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager, closing
 from typing import Any, NamedTuple, TypeVar
@@ -19,6 +19,7 @@ from forerun import __version__
 from forerun.engine import AsyncClient, Engine
 from forerun.engine import Request as EngineRequest
 from forerun.errors import ParameterError
+from forerun.graph.lora import Adapter
 from forerun.server import preparing, protocol
 from forerun.server.answers import Answer
 from forerun.server.chat import ChatAnswer
@@ -42,6 +43,7 @@ class Options(NamedTuple):
     log_level: str = "warning"  # uvicorn's
     logs_access: bool = True  # at the level info
     hosts: Sequence[str] = ("*",)  # the names that it answers to, beside addresses and localhost
+    adapters: Mapping[str, Adapter] = {}  # by the model's name that asks for each
 
 
 class Routes:
@@ -49,6 +51,7 @@ class Routes:
 
     def __init__(self, engine: Engine, options: Options) -> None:
         self._engine, self._names, self._created = engine, options.names, int(time.time())
+        self._adapters = options.adapters
         self._metrics = Metrics(engine, options.names[0])
         self.client = AsyncClient(engine, self._metrics.observe)
         self._places, self._budget = Places(options.max_queue), PreparationBudget()
@@ -62,22 +65,27 @@ class Routes:
         return Response(generate_latest(self._metrics.registry), media_type=CONTENT_TYPE_LATEST)
 
     async def models(self) -> Response:
-        return Json({"object": "list", "data": list(map(self._card, self._names))})
+        return Json(
+            {"object": "list", "data": list(map(self._card, [*self._names, *self._adapters]))}
+        )
 
     async def model(self, name: str) -> Response:
         self._require_model(name)
         return Json(self._card(name))
 
     async def chat_completions(self, body: protocol.ChatRequest, http: Request) -> Response:
-        job = await self._start(body, 1, lambda: [preparing.chat_request(self._engine, body)], http)
-        return await _respond(ChatAnswer(body, job, self._names[0], self._engine), job)
+        name, adapter = self._chosen(body)
+        job = await self._start(
+            body, 1, lambda: [preparing.chat_request(self._engine, body, adapter)], http
+        )
+        return await _respond(ChatAnswer(body, job, name, self._engine), job)
 
     async def completions(self, body: protocol.CompletionRequest, http: Request) -> Response:
-        count = len(preparing.prompts_of(body))
+        count, (name, adapter) = len(preparing.prompts_of(body)), self._chosen(body)
         job = await self._start(
-            body, count, lambda: preparing.completion_requests(self._engine, body), http
+            body, count, lambda: preparing.completion_requests(self._engine, body, adapter), http
         )
-        answer = CompletionAnswer(body, job, self._names[0], self._engine)
+        answer = CompletionAnswer(body, job, name, self._engine)
         return await _respond(answer, job)
 
     async def tokenize(self, body: protocol.TokenizeRequest, http: Request) -> Response:
@@ -107,10 +115,17 @@ class Routes:
 
     def _card(self, name: str) -> dict[str, Any]:
         card = {"id": name, "object": "model", "created": self._created, "owned_by": "forerun"}
+        card |= {"parent": self._names[0]} if name in self._adapters else {}
         return card | {"max_model_len": self._engine.max_model_len}
 
+    def _chosen(self, body: protocol.Body) -> tuple[str, Adapter | None]:
+        """Returns the name that the answer has, and any adapter that the request asks for."""
+        if body.model and body.model in self._adapters:
+            return body.model, self._adapters[body.model]
+        return self._names[0], None
+
     def _require_model(self, name: str | None) -> None:
-        if name and name not in self._names:
+        if name and name not in (*self._names, *self._adapters):
             raise ApiError(
                 f"the model {name!r:.80} is not served here; see /v1/models", 404, "model"
             )

@@ -6,6 +6,7 @@ from typing import Any
 
 from forerun.engine import Engine, Prompt, Request
 from forerun.errors import ParameterError
+from forerun.graph.lora import Adapter
 from forerun.sampling.params import SamplingParams
 from forerun.sampling.structured import JSON_STYLE
 from forerun.server import protocol
@@ -46,7 +47,9 @@ def chat_text(engine: Engine, body: ChatRequest | protocol.TokenizeRequest) -> s
     )
 
 
-def completion_requests(engine: Engine, body: CompletionRequest) -> list[Request]:
+def completion_requests(
+    engine: Engine, body: CompletionRequest, adapter: Adapter | None = None
+) -> list[Request]:
     own: dict[str, Any] = {"logprobs": body.logprobs}
     if body.echo and body.logprobs is not None:
         own["prompt_logprobs"] = body.logprobs
@@ -62,7 +65,10 @@ def completion_requests(engine: Engine, body: CompletionRequest) -> list[Request
     ]
     _limit_repeated_scores(checked.params, prompts)
     caller, is_streamed = object(), bool(body.stream)
-    return [inputs.request(each, checked, caller, is_streamed=is_streamed) for each in prompts]
+    return [
+        inputs.request(each._replace(adapter=adapter), checked, caller, is_streamed=is_streamed)
+        for each in prompts
+    ]
 
 
 def _limit_repeated_scores(params: SamplingParams, prompts: Sequence[Prompt]) -> None:
@@ -79,7 +85,7 @@ def _limit_repeated_scores(params: SamplingParams, prompts: Sequence[Prompt]) ->
             )
 
 
-def chat_request(engine: Engine, body: ChatRequest) -> Request:
+def chat_request(engine: Engine, body: ChatRequest, adapter: Adapter | None = None) -> Request:
     if body.top_logprobs and not body.logprobs:
         raise ParameterError("top_logprobs needs logprobs to be true", "top_logprobs")
     own: dict[str, Any] = {"logprobs": (body.top_logprobs or 0) if body.logprobs else None}
@@ -95,6 +101,7 @@ def chat_request(engine: Engine, body: ChatRequest) -> Request:
     params = _params(engine, body, own, max_tokens=None)
     prompt = engine.inputs.rendered_chat_prompt(chat_text(engine, body), body.cache_salt)
     _limit_repeated_scores(params, [prompt])
+    prompt = prompt._replace(adapter=adapter)
     return engine.inputs.request(prompt, params, object(), is_streamed=bool(body.stream))
 
 

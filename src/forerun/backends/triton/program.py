@@ -162,7 +162,7 @@ class Program:
 
     def _heads(self, op: Instruction) -> Heads:
         """Returns the heads' shape. A store takes a reader's of its cache, to add no branch."""
-        _, count, size, _ = self.lowered.caches[op.cache]
+        count, size = self.lowered.caches[op.cache].heads, self.lowered.caches[op.cache].head_dim
         if op.opcode == Opcode.STORE_KV:
             readers = (each for each in self.lowered.instructions if each.opcode == Opcode.ATTEND)
             op = next(each for each in readers if each.cache == op.cache)

@@ -2,9 +2,9 @@
 
 A matrix is panels of 32 channels, padded with zeros to whole tiles. A panel is [input][channel]
 values or codes. Of every 128 inputs of 4 bits, the first 64 are the low nibbles and the rest the
-high ones. A quantized panel goes on with [group][channel] scales, and then any minima. Codes of 5
-and 6 bits and those from a codebook take a byte, and a scale's factors are multiplied out, so no
-value changes.
+high ones. A quantized panel goes on with [group][channel] scales, and then any minima. Other codes,
+and those from a codebook, take a byte, and a scale's factors are multiplied out, so no value
+changes.
 """
 
 from collections.abc import Iterable
@@ -21,7 +21,7 @@ from forerun.backends.step import BackendConfig
 from forerun.backends.triton import records as r
 from forerun.backends.triton.records import Kind
 from forerun.graph.weights import Operand, Weight
-from forerun.layout import ABSENT, PANEL_CHANNELS
+from forerun.layout import ABSENT, PANEL_CHANNELS, Header
 from forerun.quantization.formats import BlockFormat, Format, panel_bytes
 
 WIDEST_TILE, DEPTH = 64, int(r.DEPTH)
@@ -35,8 +35,8 @@ def kind_of(format: Format, columns: int) -> Kind:
         return Kind(int(getattr(r, format.name.upper())), columns)
     scheme = format.scheme
     storage = r.NIBBLES if scheme.bits == 4 and scheme.codebook == ABSENT else r.BYTES
-    group, is_wide = scheme.group_values, scheme.has_factors or scheme.has_exponent
-    return Kind(int(storage), columns, group, scheme.zero_point, bool(is_wide))
+    is_wide = scheme.header != Header.HALVES
+    return Kind(int(storage), columns, scheme.group_values, scheme.zero_point, is_wide)
 
 
 def _panel_size(kind: Kind) -> int:

@@ -16,7 +16,12 @@ from forerun.checkpoints.tensor_names import is_spare
 from forerun.errors import ModelError
 from forerun.graph.weights import Weight
 from forerun.layout import MAX_HEAD_DIM
-from forerun.quantization.blocks import Rows, floats_of
+from forerun.quantization.blocks import Rows, floats_of, scaled
+from forerun.quantization.choice import FP8
+
+SCALED_TYPES = ("nvfp4", FP8)
+# Of these tensors beside such a matrix, all but the first serve to round activations and caches.
+SCALE_ENDINGS = ("scale", "input_scale", "k_scale", "v_scale")
 
 
 def _stored_bytes(tensor: Tensor) -> NDArray[np.uint8]:
@@ -34,6 +39,11 @@ def _decoded(name: str, tensor: Tensor, data: NDArray[np.uint8]) -> Rows:
         raise ModelError(
             f"{tensor.file}: the tensor {name} has the unsupported type {tensor.type.name}"
         ) from None
+
+
+def floats_in(name: str, tensor: Tensor) -> NDArray[np.float32]:
+    """Returns all of a small tensor."""
+    return _vector(name, tensor, _stored_bytes(tensor)).reshape(tensor.shape)
 
 
 def _vector(name: str, tensor: Tensor, data: NDArray[np.uint8]) -> NDArray[np.float32]:
@@ -72,6 +82,8 @@ class GgufCheckpoint:
 
     def check_unused(self, used: Collection[Weight]) -> None:
         names = {self._place(weight)[0] for weight in used}
+        for name in [each for each in names if self._tensor(each).type.name in SCALED_TYPES]:
+            names |= {name.removesuffix("weight") + ending for ending in SCALE_ENDINGS}
         blocks = self.metadata.size(f"{self.metadata.get('general.architecture')}.block_count")
         drafting_layers = range(self.config.size("num_hidden_layers"), blocks)
         for name, tensor in self._tensors.items():
@@ -94,7 +106,20 @@ class GgufCheckpoint:
         if len(weight.shape) == 1:
             yield lambda begin, end: _vector(name, tensor, data)[rows[begin:end]]
         else:
-            yield lambda begin, end: _decoded(name, tensor, data[rows[begin:end]])
+            scale = self._scale(name, weight)
+            yield lambda begin, end: scaled(_decoded(name, tensor, data[rows[begin:end]]), scale)
+
+    def _scale(self, name: str, weight: Weight) -> float:
+        """Returns the factor of a whole matrix, which a tensor beside it may hold."""
+        own = name.removesuffix("weight") + "scale"
+        if self._tensors[name].type.name not in SCALED_TYPES or own not in self._tensors:
+            return 1
+        if own.endswith(".ffn_down_exps.scale") and self.config.get("enable_moe_block"):
+            return 1  # Gemma 4 has a weight of this name, which its router applies.
+        tensor = self._tensors[own]
+        if tensor.shape != (weight.experts or 1,):
+            raise ModelError(f"{tensor.file}: the tensor {own} has the shape {list(tensor.shape)}")
+        return float(floats_in(own, tensor)[weight.expert or 0])
 
     def _place(self, weight: Weight) -> tuple[str, Weight]:
         """Returns the name of a weight's tensor, and the weight as a part of that."""
@@ -118,4 +143,4 @@ class GgufCheckpoint:
         tensor = self._tensors[name]
         if len(tensor.shape) != 1 or not 0 < tensor.shape[0] <= MAX_HEAD_DIM:
             raise ModelError(f"{tensor.file}: the tensor {name} has the shape {list(tensor.shape)}")
-        return [float(value) for value in _vector(name, tensor, _stored_bytes(tensor))]
+        return [float(value) for value in floats_in(name, tensor)]

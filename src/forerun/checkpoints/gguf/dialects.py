@@ -10,7 +10,11 @@ from forerun.settings import ModelConfig
 Values = dict[str, Any]  # of a config
 GEMMA_27B_LAYERS = 62
 FULL, SLIDING, RECURRENT = "full_attention", "sliding_attention", "linear_attention"
-HEADS, KV_HEADS, MLP_WIDTH = "attention.head_count", "attention.head_count_kv", "feed_forward_length"
+HEADS, KV_HEADS, MLP_WIDTH = (
+    "attention.head_count",
+    "attention.head_count_kv",
+    "feed_forward_length",
+)
 
 
 def size_of_layers(own: ModelConfig, key: str, default: int | None = None) -> int:
@@ -18,7 +22,9 @@ def size_of_layers(own: ModelConfig, key: str, default: int | None = None) -> in
     sizes = own.get(key)
     if isinstance(sizes, list):
         if key == HEADS and len({str(each) for each in sizes if each}) > 1:
-            raise own.error(f"{own.prefix}{key} differs from layer to layer, which is not supported")
+            raise own.error(
+                f"{own.prefix}{key} differs from layer to layer, which is not supported"
+            )
         own = own.changed(**{own.prefix + key: next(filter(None, sizes), None)})
     return own.size(key, default)
 

@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from forerun.graph.op import Call, Kernel, Narrow, Op, ReferenceContext, RowUse, Tensor, cast
 from forerun.graph.weights import Range, Weight
 from forerun.layout import Activation, Opcode
@@ -154,6 +156,23 @@ class Pad(Op):
 
     def lower(self) -> Call:
         return Call(Opcode.PAD, input=self.x, size=self.before)
+
+
+@dataclass(eq=False)
+class Gather(Op):
+    """Puts the columns of `x` in this order."""
+
+    x: Op
+    order: tuple[int, ...]
+
+    row_use = RowUse.OWN
+
+    def reference(self, on: ReferenceContext) -> Kernel:
+        order = on.put(np.array(self.order))
+        return lambda _, x: x[:, order]
+
+    def lower(self) -> Call:
+        return Call(Opcode.GATHER, input=self.x, weight=self.order)
 
 
 @dataclass(eq=False)

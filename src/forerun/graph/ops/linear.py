@@ -1,11 +1,11 @@
-"""Defines the product with a checkpoint's matrix, and the two ops that fusion turns it into."""
+"""Defines the product with a checkpoint's matrix, and the ops that passes turn it into."""
 
 from dataclasses import dataclass
 
 from forerun.graph.op import Call, Kernel, Narrow, Op, ReferenceContext, RowUse, with_bias
 from forerun.graph.ops.experts import first_expert, padded
 from forerun.graph.weights import Range, Weight
-from forerun.layout import Activation, Encoding, Opcode
+from forerun.layout import MAX_LORA_RANK, Activation, Encoding, Opcode
 
 
 @dataclass(eq=False)
@@ -47,6 +47,22 @@ class PackActivations(Op):
 
 
 @dataclass(eq=False)
+class Shrink(Op):
+    """Computes scale * A @ x, for each row whose adapter has factors for the weight."""
+
+    x: Op
+    weight: Weight
+
+    row_use = RowUse.OWN
+
+    def result_width(self) -> int:
+        return MAX_LORA_RANK
+
+    def lower(self) -> Call:
+        return Call(Opcode.SHRINK, input=self.x, weight=self.weight)
+
+
+@dataclass(eq=False)
 class FusedLinear(Op):
     """Computes factor * activation(gate @ x) * (weight @ x + bias) + residual."""
 
@@ -61,6 +77,8 @@ class FusedLinear(Op):
     epsilon: float = 0.0
     routes: Op | None = None  # With these, it stands for an ExpertLinear.
     packing: tuple[Encoding, int] = Encoding.ROWS, 0  # of its result, for the next product
+    shrunk: Op | None = None  # An adapter adds B @ shrunk to the weight's product.
+    shrunk_gate: Op | None = None
 
     row_use = RowUse.OWN
 
@@ -77,6 +95,8 @@ class FusedLinear(Op):
             second=self.residual,
             weight=self.weight,
             gate=self.gate,
+            shrunk=self.shrunk,
+            shrunk_gate=self.shrunk_gate,
             bias=self.bias,
             activation=self.activation,
             scalar=self.factor,

@@ -1,0 +1,59 @@
+// Reads the scales of one unit of a panel. `Header` in layout.py lists the kinds.
+#pragma once
+
+#include "kernels/integer_tile.h"
+
+namespace forerun::FORERUN_ISA {
+
+// integer_tile.h says what each function returns. All scales are divided by 2 ** Shift.
+template <int Kind, bool HasMinimum, int Groups, int Shift>
+struct UnitHeader {
+  static constexpr int kBlocks = Kind >= Header::kByteFactors ? kUnitBlocks : 1;
+  static constexpr int kFactors = kBlocks * Groups * (1 + HasMinimum);
+  static constexpr int kScaleBytes = Kind == Header::kFp8        ? sizeof(float)
+                                     : Kind == Header::kExponent ? kPanelChannels
+                                     : Kind == Header::kZero ? 2 * kPanelChannels
+                                                             : (2 << HasMinimum) * kPanelChannels;
+  static constexpr int kFactorRows = Kind < Header::kZero           ? 0
+                                     : Kind == Header::kZero        ? 1
+                                     : Kind <= Header::kByteFactors ? kFactors
+                                                                    : kFactors / 2;
+  static constexpr int kBytes = kScaleBytes + kFactorRows * kPanelChannels;
+  const uint8_t* start;
+
+  FORERUN_INLINE F32 scale(int which, int vector) const {
+    if constexpr (Shift > 0) return stored_scale(which, vector) * (1.0f / (1 << Shift));
+    return stored_scale(which, vector);
+  }
+  FORERUN_INLINE I32 factor(int64_t group, int vector, bool of_minimum = false) const {
+    const int64_t index = group * (1 + HasMinimum) + of_minimum;
+    if constexpr (Kind == Header::kByteFactors) return bytes(index, vector);
+    const I32 nibbles = bytes(index >> 1, vector) >> int(index & 1) * 4 & 15;
+    return Kind == Header::kOddFactors ? nibbles + nibbles + 1 : nibbles;
+  }
+  FORERUN_INLINE I32 minima(int64_t pair, int vector) const {
+    const U32 low = (U32)factor(2 * pair, vector, true);
+    return (I32)((low & 0xffff) | (U32)factor(2 * pair + 1, vector, true) << 16);
+  }
+
+ private:
+  FORERUN_INLINE I32 bytes(int64_t row, int vector) const {
+    return load_i8(start + kScaleBytes + row * kPanelChannels + vector * kLanes);
+  }
+  FORERUN_INLINE F32 stored_scale(int which, int vector) const {
+    if constexpr (Kind == Header::kExponent) {
+      return (F32)((U32)load_i8(start + vector * kLanes) << 24 >> 1);
+    } else if constexpr (Kind == Header::kFp8) {
+      const I32 bits = bytes(which, vector) & 127;
+      const F32 factor = bits < 8 ? to_float(bits) * 0x1p-9f : (F32)((bits << 20) + (120 << 23));
+      return factor * load<float>(start);
+    } else if constexpr (Kind == Header::kZero) {
+      const F32 scale = load_f16(start + 2 * vector * kLanes);
+      return which ? scale * to_float(-bytes(0, vector)) : scale;
+    } else {
+      return load_f16(start + 2 * (which * kPanelChannels + vector * kLanes));
+    }
+  }
+};
+
+}  // namespace forerun::FORERUN_ISA

@@ -1,0 +1,212 @@
+"""Reads a LoRA adapter from PEFT's folder or from a GGUF file, for one model."""
+
+import hashlib
+import math
+import re
+from collections.abc import Callable, Collection, Iterator, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from forerun.checkpoints.adapter import (
+    ADAPTER_FILE,
+    ADAPTER_WEIGHTS,
+    HOW_TO_MERGE,
+    adapter_config,
+    adapter_weights,
+)
+from forerun.checkpoints.folder import STORED_FORMATS, open_archive
+from forerun.checkpoints.gguf import naming
+from forerun.checkpoints.gguf.checkpoint import floats_in
+from forerun.checkpoints.gguf.header import read_header
+from forerun.checkpoints.places import place_of
+from forerun.checkpoints.tensor_names import is_spare, text_name
+from forerun.errors import ModelError, check_float
+from forerun.graph.graph import Graph
+from forerun.graph.lora import Adapter, Factors
+from forerun.graph.ops.linear import Linear
+from forerun.graph.weights import Weight
+from forerun.quantization.rounding import float_type
+from forerun.settings import ModelConfig
+
+# With any of these, PEFT computes more than W x + scale * B (A x), or changes W itself.
+OTHER_KINDS = ["use_dora", "use_qalora", "use_bdlora", "lora_bias", "alora_invocation_tokens"]
+OTHER_KINDS += ["arrow_config", "kasa_config", "layer_replication", "target_parameters"]
+OTHER_KINDS += ["trainable_token_indices", "loftq_config"]
+PLAIN_INITS = (True, False, "gaussian", "eva", "orthogonal")  # Others take a part out of W.
+PEFT_FACTOR = re.compile(r"(.*)\.lora_([AB])(?:\.\w+)?\.weight")
+NOT_OF_TEXT = re.compile(r"vision|visual|audio|multi_modal|^mtp\.")
+
+
+class Base(NamedTuple):
+    """Describes the model that an adapter must fit."""
+
+    graph: Graph
+    config: ModelConfig
+    names: Collection[str]  # of its tensors
+    dtype: str  # that the factors run in
+    most_rank: int
+
+    def matrices(self) -> Iterator[tuple[Weight, Weight]]:
+        """Yields each weight that can be adapted, and the same under its module's name."""
+        for op in self.graph.ops:
+            if isinstance(op, Linear):
+                weight = op.weight._replace(is_sorted=False)
+                is_head = weight == self.graph.head
+                yield weight, weight._replace(name="lm_head.weight") if is_head else weight
+
+
+class _Pair(NamedTuple):
+    """Holds the factors of one tensor of the model, which may be the matrices of several."""
+
+    a: NDArray[Any]
+    b: NDArray[Any]
+    scale_at: Callable[[int], float]  # It takes the rank.
+
+
+class _Use(NamedTuple):
+    """Says which rows of a tensor one matrix is."""
+
+    tensor: str
+    total_rows: int
+    rows: NDArray[np.intp]
+
+
+def adapter_files(path: Path) -> list[Path]:
+    """Returns the files that an adapter is read from, and raises if there is none at `path`."""
+    if path.is_file():
+        return [path]
+    if weights := adapter_weights(path):
+        return [path / ADAPTER_FILE, weights]
+    raise ModelError(f"{path} is no adapter: it needs {ADAPTER_FILE} and {ADAPTER_WEIGHTS[0]}")
+
+
+def read_adapter(path: Path, base: Base) -> Adapter:
+    pairs, uses, heads_take_turns = (_read_gguf if path.is_file() else _read_peft)(path, base)
+    known = {use.tensor for use in uses.values()}
+    for name in sorted(pairs.keys() - known):
+        if not NOT_OF_TEXT.search(name) and not is_spare(name, base.config):
+            cause = "experts cannot be adapted" if "exp" in name else "the model has no such matrix"
+            raise ModelError(f"{path} adapts {name:.200}, but {cause}")
+    factors, digest = {}, hashlib.sha256()
+    for weight, use in uses.items():
+        if use.tensor not in pairs:
+            continue
+        label = f"{path}: the adapter of {use.tensor}"
+        if ".linear_attn." in weight.name and heads_take_turns != base.config.get(
+            "heads_take_turns", False
+        ):
+            raise ModelError(
+                f"{label} orders its heads otherwise; use GGUF for both, or for neither"
+            )
+        a, b, scale = factors[weight] = _factors(label, pairs[use.tensor], use, weight, base)
+        digest.update(repr((weight.name, weight.first_row, a.shape, np.float32(scale))).encode())
+        digest.update(a.tobytes() + b.tobytes())
+    if not factors:
+        raise ModelError(f"{path} adapts none of the model's matrices")
+    return Adapter(factors, digest.digest())
+
+
+def _factors(label: str, pair: _Pair, use: _Use, weight: Weight, base: Base) -> Factors:
+    rank, inputs = len(np.atleast_1d(pair.a)), weight.shape[1]
+    if not rank or (pair.a.shape, pair.b.shape) != ((rank, inputs), (use.total_rows, rank)):
+        raise ModelError(
+            f"{label} has the shapes {list(pair.b.shape)} and {list(pair.a.shape)}, "
+            f"which do not fit the model's {[use.total_rows, inputs]}"
+        )
+    if rank > base.most_rank:
+        raise ModelError(f"{label} has rank {rank}, which is over max_lora_rank ({base.most_rank})")
+    with np.errstate(over="ignore"):
+        a, b = pair.a.astype(base.dtype), pair.b[use.rows].astype(base.dtype)
+    if not (np.isfinite(a).all() and np.isfinite(b).all()):
+        raise ModelError(f"{label} holds NaN, or values too large for {base.dtype}")
+    return Factors(a, b, pair.scale_at(rank))
+
+
+def _paired(
+    path: Path, halves: Mapping[tuple[str, str], NDArray[Any]], scale_of: Callable[[str], Any]
+) -> dict[str, _Pair]:
+    """Joins the tensors that are given by (the model's tensor, "a" or "b")."""
+    for name, half in halves:
+        if (name, other := "ab"[half == "a"]) not in halves:
+            raise ModelError(f"{path}: the adapter of {name:.200} lacks its {other.upper()} matrix")
+    return {name: _Pair(halves[name, "a"], halves[name, "b"], scale_of(name)) for name, _ in halves}
+
+
+def _read_peft(folder: Path, base: Base) -> tuple[dict[str, _Pair], dict[Weight, _Use], bool]:
+    file, config = adapter_files(folder)[1], adapter_config(folder)
+    try:
+        config.choice("peft_type", ["LORA"], "LORA")
+        config.choice("bias", ["none"], "none")
+        config.choice("init_lora_weights", PLAIN_INITS, True)
+        config.refuse(OTHER_KINDS)
+    except ModelError as error:
+        raise ModelError(f"{error}. {HOW_TO_MERGE}") from None
+    halves, modules = {}, {}
+    with open_archive(file) as archive:
+        for saved in archive.keys():  # noqa: SIM118  It is not iterable.
+            tensor, found = archive.get_slice(saved), PEFT_FACTOR.fullmatch(saved)
+            if not found or tensor.get_dtype() not in STORED_FORMATS:
+                raise ModelError(
+                    f"{file} has {saved:.200}, but only the float matrices lora_A and lora_B are "
+                    f"supported, and no modules_to_save or embeddings. {HOW_TO_MERGE}"
+                )
+            float_type(STORED_FORMATS[tensor.get_dtype()])  # safetensors asks NumPy.
+            name, shape = text_name(f"{found[1]}.weight"), tensor.get_shape()
+            modules[name] = found[1].removeprefix("base_model.model.")
+            halves[name, found[2].lower()] = tensor[:] if shape and all(shape) else np.zeros(shape)
+
+    def scale_of(name: str) -> Callable[[int], float]:
+        alpha, is_stabilized = _alpha(config, modules[name]), config.flag("use_rslora", False)
+        return lambda rank: alpha / (math.sqrt(rank) if is_stabilized else rank)
+
+    uses, names = {}, {*base.names, *modules}
+    for weight, named in base.matrices():
+        place = place_of(named, names, base.config.get("model_type"))
+        rows = place.first_row + np.arange(weight.shape[0])
+        uses[weight] = _Use(place.name, place.shape[0], rows)
+    return _paired(file, halves, scale_of), uses, False
+
+
+def _alpha(config: ModelConfig, module: str) -> float:
+    """Returns the alpha of the first pattern that the module's name ends with, or the usual one."""
+    alpha = config.get("lora_alpha", 8)
+    for pattern, own in config.section("alpha_pattern").values.items():
+        try:
+            if re.fullmatch(rf"(.*\.)?({pattern})", module):
+                alpha = own
+                break
+        except re.error as error:
+            raise config.error(f"alpha_pattern has {pattern!r:.80}: {error}") from None
+    return check_float(f"{config.source}: lora_alpha", alpha, -1e9, 1e9)
+
+
+def _read_gguf(file: Path, base: Base) -> tuple[dict[str, _Pair], dict[Weight, _Use], bool]:
+    _, metadata, tensors = read_header(file)
+    metadata.choice("general.type", ["adapter"], "model")
+    metadata.choice("adapter.type", ["lora"], None)
+    metadata.refuse(["adapter.alora.invocation_tokens"])
+    kind = metadata.choice("general.architecture", naming.ARCHITECTURES, None)
+    architecture, model_type = naming.ARCHITECTURES[kind], base.config.get("model_type", "")
+    if not any(
+        model_type.removesuffix("_text") == each.removesuffix("_text")
+        for each in (*architecture.model_types, architecture.expert_type or "")
+    ):
+        raise ModelError(f"{file} is an adapter for {kind}, but the model is {model_type}")
+    alpha = check_float(f"{file}: alpha", metadata.get("adapter.lora.alpha", 0), -1e9, 1e9)
+    halves = {}
+    for saved, tensor in tensors.items():
+        name, _, half = saved.rpartition(".lora_")
+        if half not in ("a", "b"):
+            raise ModelError(f"{file} has {saved:.200}, but only lora_a and lora_b are supported")
+        halves[name, half] = floats_in(saved, tensor)
+    uses = {}
+    for weight, named in base.matrices():
+        total = weight.stacked_rows or weight.shape[0]
+        order = naming.stored_rows(architecture, named.name, total, base.graph.caches[0].head_dim)
+        rows = order[weight.first_row :][: weight.shape[0]]
+        uses[weight] = _Use(naming.tensor_name(architecture, named.name), total, rows)
+    pairs = _paired(file, halves, lambda _: lambda rank: alpha / rank if alpha else 1)
+    return pairs, uses, architecture.settings.get("heads_take_turns", False)
