@@ -156,3 +156,12 @@ def test_bench_and_perplexity_run(hybrid, tmp_path, capsys):
     llm, tokens = poisoned(LLM(hybrid, max_num_batched_tokens=32)), random_tokens(100)
     scored = np.concatenate(list(quality.scorer_of(runner_of(llm))(tokens, 40)))
     assert tiny.same_bits(scored, tiny.logits_of(LLM(hybrid), tokens)[40:])
+
+
+def test_an_edit_is_cheap_in_a_pool_that_old_chats_have_filled(hybrid):
+    llm, prompt = LLM(hybrid, max_model_len=2048, max_num_seqs=2), random_tokens(2000)
+    for seed in range(runner_of(llm).state_pool.num_pages):
+        llm.generate(ids(random_tokens(40, seed + 1)), greedy(20))
+    llm.generate(ids(prompt), greedy(1))
+    edited = llm.generate(ids([*prompt[:1500], 7, 8, 9, *prompt[1500:]]), greedy(1))[0]
+    assert edited.num_cached_tokens > 1500 - 256

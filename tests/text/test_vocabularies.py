@@ -16,12 +16,14 @@ from forerun.text.loading import load_tokenizer
 TEXTS = ["the otter", "a  weir\n\n and 12 mills ", "héron 🙂", "<s>the</s> water", "x<extra> y"]
 
 
-@pytest.mark.parametrize("name", ["gpt-2", "llama-spm", "phi-3", "qwen35", "starcoder"])
+@pytest.mark.parametrize("name", ["gemma-4", "gpt-2", "llama-spm", "phi-3", "qwen35", "starcoder"])
 def test_the_cases_of_llama_cpp(name):
     path = tiny.public_data(f"vocab/ggml-vocab-{name}.gguf")
-    texts = (
-        path.with_suffix(".gguf.inp").read_bytes().decode().split("\n__ggml_vocab_test__\n")[:-1]
+    separator, cases = (
+        "\n__ggml_vocab_test__\n",
+        path.with_suffix(".gguf.inp").read_bytes().decode(),
     )
+    texts = cases.removesuffix(separator).split(separator)
     lines = path.with_suffix(".gguf.out").read_text().split("\n")[:-1]
     tokenizer = load_tokenizer(path)
     tokenizer.backend.encode_special_tokens = True

@@ -50,6 +50,8 @@ class Family(NamedTuple):
         values = {**self.definition.DEFAULTS, **config.values, **text}
         if config.get("eos_token_id") is not None:
             values["eos_token_id"] = config.get("eos_token_id")
+        if config.get("tie_word_embeddings") is True:  # A head that is stored counts even so.
+            values["tie_word_embeddings"] = True
         settings = ModelConfig(values, config.source)
         if "num_experts_per_tok" not in self.definition.DEFAULTS:  # It is a dense family.
             settings.refuse(COUNT_KEYS)

@@ -77,7 +77,9 @@ def feed_forward(model: Decoder, config: ModelConfig, x: Op, layer: int) -> Op:
     dense = model.mlp(model.norm(x, f"{name}.pre_feedforward_layernorm"), layer)
     if not config.flag("enable_moe_block", False):
         return dense
-    config = config.changed(num_experts_per_tok=config.size("top_k_experts"))
+    if (chosen := config.size("top_k_experts")) > config.size("num_experts", 128):
+        raise config.error(f"top_k_experts is {chosen}, which is more than num_experts")
+    config = config.changed(num_experts_per_tok=chosen)
     experts = replace(Experts.read(config, 128, "moe_intermediate_size"), has_expert_factors=True)
     routed = RmsNorm(x, Weight(f"{name}.mlp.gate.scale", (x.width,)), model.epsilon)
     routes = experts.routes(routed, f"{name}.mlp", 1 / math.sqrt(x.width))

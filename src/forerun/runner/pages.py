@@ -1,6 +1,7 @@
 """Tracks who holds each page of the KV cache, and which pages can be found by their tokens."""
 
 import hashlib
+import itertools
 from array import array
 from collections import OrderedDict
 from collections.abc import Iterable, Sequence
@@ -40,10 +41,10 @@ class Pool:
 
     def __init__(self, num_pages: int, page_bytes: int, most_cold: int) -> None:
         self.num_pages, self.page_bytes = num_pages, page_bytes
-        self._most_cold = most_cold
+        self._most_cold, self._clock = most_cold, itertools.count()
         self._holders: dict[int, int] = {}
-        self._reusable: OrderedDict[int, None] = OrderedDict()  # idle the longest first
-        self._cold: OrderedDict[int, None] = OrderedDict()
+        self._reusable: OrderedDict[int, int] = OrderedDict()  # with when each became idle
+        self._cold: OrderedDict[int, int] = OrderedDict()
         self._blank: list[int] = []
         self.num_touched = 0
         self._page_of: dict[bytes, int] = {}
@@ -62,7 +63,7 @@ class Pool:
                 self._blank.append(self.num_touched)
                 self.num_touched += 1
             else:
-                self._evict(next(iter(self._cold or self._reusable)))
+                self._evict(self._victim())
         page = self._blank.pop()
         self._holders[page] = 1
         return page
@@ -95,7 +96,7 @@ class Pool:
                 continue
             del self._holders[page]
             if page in self._key_of:
-                (self._cold if is_cold else self._reusable)[page] = None
+                (self._cold if is_cold else self._reusable)[page] = next(self._clock)
             else:
                 self._blank.append(page)
 
@@ -110,11 +111,28 @@ class Pool:
         self._page_of.clear()
         self._key_of.clear()
 
+    def _victim(self) -> int:
+        return next(iter(self._cold or self._reusable))
+
     def _evict(self, page: int) -> None:
         self._reusable.pop(page, None)
         self._cold.pop(page, None)
         del self._page_of[self._key_of.pop(page)]
         self._blank.append(page)
+
+
+class StatePool(Pool):
+    """A StatePool holds slots of recurrent state.
+
+    A cold one goes first only while there are too many. Otherwise the snapshots of old chats would
+    fill the pool, and those within a new prompt would only displace each other.
+    """
+
+    def _victim(self) -> int:
+        if len(self._cold) > self._most_cold:
+            return next(iter(self._cold))
+        oldest = [next(iter(idle.items())) for idle in (self._cold, self._reusable) if idle]
+        return min(oldest, key=lambda item: item[1])[0]
 
 
 class PagePool(Pool):

@@ -14,7 +14,7 @@ from forerun.graph.lora import Adapter
 from forerun.machine import format_bytes
 from forerun.runner.memory import SequenceMemory
 from forerun.runner.model import Model
-from forerun.runner.pages import PagePool, Pool
+from forerun.runner.pages import PagePool, StatePool
 from forerun.runner.sizing import CacheSize, most_held
 from forerun.settings import LARGEST_SIZE
 
@@ -59,7 +59,7 @@ class Runner:
         ]
         self.state_pool = None
         if slots := size.num_states:
-            self.state_pool = Pool(slots, 4 * model.graph.state_floats, slots // 2)
+            self.state_pool = StatePool(slots, 4 * model.graph.state_floats, slots // 2)
         self._all_pools = [*self.pools, *filter(None, [self.state_pool])]
         self._held_adapters: list[bytes] = []  # by the backend, the last used first
         if used := backend.device_bytes:

@@ -20,6 +20,8 @@ SHARE_OF_FREE_MEMORY = 0.8
 WINDOWED_SHARE = 1 / 16
 FEWEST_STATES = 2  # One is the sequence's own, and one the snapshot that it begins with.
 USUAL_STATES = 16  # The default budget grows to hold so many, beside a whole context.
+# It grows further, within this share of the free memory, until each sequence has a snapshot too.
+STATES_SHARE = 1 / 4
 # Experts that do not fit get this share of what the other weights leave. The cache has the rest.
 EXPERTS_SHARE = 7 / 8
 
@@ -101,12 +103,15 @@ def size_cache(
         useful = -(-length // size) * config.max_num_seqs * page_bytes
         useful += 2 * num_states(memory) * state_bytes
         affordable = int((memory - weight_bytes) * SHARE_OF_FREE_MEMORY)
-        wanted = max(roomy_cost(length) + USUAL_STATES * state_bytes, USUAL_CACHE_BYTES)
+        for_states = min(3 * config.max_num_seqs * state_bytes, int(affordable * STATES_SHARE))
+        for_states = max(for_states, USUAL_STATES * state_bytes)
+        wanted = max(roomy_cost(length) + for_states, USUAL_CACHE_BYTES)
         budget = min(wanted, useful, affordable)
         limit = "the available memory"
     # States get most of what one context leaves. They shorten it only if it was not asked for.
     spare = (budget - roomy_cost(length)) * 3 // 4
-    slots = num_states(spare if config.max_model_len else max(spare, budget // 4))
+    least = 0 if config.max_model_len else min(budget // 4, USUAL_STATES * state_bytes)
+    slots = num_states(max(spare, least))
     budget, tokens = max(0, budget - slots * state_bytes), length
     if cost(length, 0) > budget:
         measure = (lambda each: cost(each, 0)) if config.max_model_len else roomy_cost

@@ -56,7 +56,9 @@ def read_vocabulary(metadata: ModelConfig) -> tuple[Vocabulary, dict[str, str]]:
             if isinstance(token, int) and 0 <= token < len(tokens):
                 ids[role] = token
     adds_bos = splitting is None or SPLITTINGS[splitting].adds_bos
-    if own.flag("add_bos_token", adds_bos) and "bos_token" in ids:
+    # Early files of Gemma 4 deny it, and llama.cpp overrules them.
+    must_add_bos = model == "gemma4" and not has_exact_tokenizer(metadata)
+    if (must_add_bos or own.flag("add_bos_token", adds_bos)) and "bos_token" in ids:
         vocabulary.prefix = [ids["bos_token"]]
     if own.flag("add_eos_token", False) and "eos_token" in ids:
         vocabulary.suffix = [ids["eos_token"]]
