@@ -40,6 +40,8 @@ def rounded(matrix, groups, bits, is_symmetric):
     scales = (2 * peaks / top).astype(np.float16)
     shifts = 0 if is_symmetric else np.arange(scales.size).reshape(scales.shape) % 3 - 1
     zeros = np.full(scales.shape, 1 << bits - 1) + shifts
+    if not is_symmetric:
+        zeros[1::9, 0] = 0  # This is the value that GPTQ's first version cannot lower.
     steps = scales.astype(np.float32)[:, groups]
     codes = (np.rint(matrix / steps) + zeros[:, groups]).clip(0, top).astype(np.int64)
     return codes, scales, zeros, (codes - zeros[:, groups]).astype(np.float32) * steps
@@ -70,7 +72,9 @@ def gptq(folder, bits=4, size=64, sym=True, desc_act=False, version="gptq"):
             groups = np.random.default_rng(name.endswith(("o_proj", "w2")) + 0).permutation(groups)
         codes, scales, zeros, values = rounded(matrix, groups, bits, sym)
         parts = {"qweight": words(codes, bits).T, "scales": scales.T, "g_idx": np.int32(groups)}
-        parts["qzeros"] = words(zeros.T - (version == "gptq"), bits)
+        parts["qzeros"] = words(zeros.T - (version == "gptq" and bits == 3), bits)
+        if version == "gptq" and bits != 3:  # GPTQModel lowers whole words.
+            parts["qzeros"] -= words(np.ones_like(zeros.T), bits)
         return parts | ({"bias": np.zeros(outputs, np.float16)} if "down" in name else {}), values
 
     settings = {"bits": bits, "group_size": size, "sym": sym, "checkpoint_format": version}

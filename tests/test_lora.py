@@ -31,7 +31,7 @@ def make_adapter(base, folder, seed=0, **settings):
     torch.manual_seed(seed)
     config = peft.LoraConfig(init_lora_weights=False, **settings)
     model = peft.get_peft_model(tiny.reference_model(base), config).eval()
-    model.save_pretrained(folder, save_embedding_layers=False)
+    model.save_pretrained(folder)
     with torch.inference_mode():
         expected = model(torch.tensor([TOKENS])).logits[0, :-1].log_softmax(1).numpy()
     return LoRARequest(folder.name, seed + 1, str(folder)), expected
@@ -210,6 +210,7 @@ def test_an_adapter_as_the_model(llama, adapters, tmp_path):
     for llm in LLM(request.lora_path), LLM(beside), LLM(request.lora_path, tensor_parallel_size=2):
         with llm:
             assert distance(logprobs(llm), expected) < 1e-3
+    assert np.array_equal(logprobs(LLM(beside, enable_lora=False)), logprobs(LLM(llama)))
     assert main(["compare", request.lora_path]) != 0
     hub, text = (
         MockHub(tmp_path, {"a/lora": beside.parent / "alone"}),

@@ -25,6 +25,7 @@ class LoRARequest:
     lora_name: str
     lora_int_id: int
     lora_path: str | Path  # PEFT's folder, a GGUF file or a hub id
+    base_model_name: str | None = None  # vLLM has it, as a further label.
 
     def __post_init__(self) -> None:
         if not isinstance(self.lora_path, str | Path) or not str(self.lora_path).strip():

@@ -1,5 +1,6 @@
 """AWQ, GPTQ, compressed-tensors and FP8 checkpoints, against float copies of what they hold."""
 
+import json
 import random
 import subprocess
 import sys
@@ -163,6 +164,7 @@ UP = "model.layers.1.mlp.up_proj"
             lambda t: t.update({f"{UP}.scales": t[f"{UP}.scales"] / 0}),
             "up_proj.weight has values too",
         ),
+        (lambda t: t.update({f"{UP}.pre_quant_scale": torch.ones(256)}), "scales the inputs"),
         (lambda t: t.update({f"{UP}.qweight": t[f"{UP}.qweight"].short()}), "I16, which is not"),
     ],
 )
@@ -224,3 +226,42 @@ def test_info_estimates_from_the_config(tmp_path):
     real = Model.load(str(folder), None, "auto", None).layout.size
     assert Model.load(str(folder), None, "auto", None, is_dummy=True).layout.size == real
     assert main(["info", str(folder), "-q", "awq"]) == 0
+
+
+@pytest.mark.parametrize(
+    ("kind", "lost"),
+    [("gptq act-order", "g_idx"), ("W4A16_ASYM", "weight_zero_point"), ("fp8", "weight_scale")],
+)
+def test_a_lost_companion_is_not_guessed(tmp_path, kind, lost):
+    folder, _ = made(tmp_path, kind)
+    if kind == "fp8":
+        folder = tiny.copy_checkpoint(folder, tmp_path / "bare", drop=["quantization_config"])
+    edit_tensors(folder, lambda t: {k: v for k, v in t.items() if k != f"{UP}.{lost}"})
+    with pytest.raises(ValueError, match=f"{lost} is missing"):
+        LLM(folder)
+
+
+def test_settings_in_a_side_file_count_and_renew_the_weight_cache(tmp_path):
+    folder, _ = made(tmp_path, "gptq v2")
+    expected = logits_of(LLM(folder), TOKENS)
+    config = json.loads((folder / "config.json").read_text())
+    side = {"bits": 4, "checkpoint_format": config["quantization_config"].pop("checkpoint_format")}
+    (folder / "config.json").write_text(json.dumps(config))
+    assert not same_bits(logits_of(LLM(folder), TOKENS), expected)
+    (folder / "quantize_config.json").write_text(json.dumps(side))
+    assert same_bits(logits_of(LLM(folder), TOKENS), expected)
+
+
+def test_granites_stacked_experts_in_fp8(tmp_path):
+    folder = tiny.make_checkpoint(tmp_path, **tiny.in_round_sizes("granitemoe"))
+    expected = tiny.reference_logits(folder, TOKENS)
+
+    def scaled(tensors):
+        for name in [name for name in tensors if name.endswith("put_linear.weight")]:
+            tensors[name] = (64 * tensors[name]).to(torch.float8_e4m3fn)
+            tensors[f"{name}_scale"] = torch.full((*tensors[name].shape[:2], 1), 1 / 64)
+
+    edit_tensors(folder, scaled)
+    llm = LLM(folder)
+    assert runner_of(llm).model.is_quantized
+    assert np.median(list(map(distance, logits_of(llm, TOKENS), expected))) < 0.05

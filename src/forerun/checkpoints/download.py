@@ -12,6 +12,7 @@ from forerun.checkpoints.adapter import ADAPTER_FILE, ADAPTER_WEIGHTS
 from forerun.checkpoints.folder import CONFIG_FILE, INDEX_FILES, WEIGHT_FILES, shard_names
 from forerun.checkpoints.gguf.choices import choose, gguf_names
 from forerun.checkpoints.listing import list_files
+from forerun.checkpoints.quantization_config import GPTQ_FILE, MODELOPT_FILE
 from forerun.config.engine import EngineConfig
 from forerun.errors import ModelError
 from forerun.machine import require_disk_space
@@ -21,6 +22,8 @@ DEFINING_FILES = (CONFIG_FILE, "tokenizer.json", "tokenizer.model", "vocab.json"
 SMALL_FILES = (
     *DEFINING_FILES,
     ADAPTER_FILE,
+    GPTQ_FILE,
+    MODELOPT_FILE,
     "generation_config.json",
     "merges.txt",
     "added_tokens.json",

@@ -7,7 +7,7 @@ import re
 from collections.abc import Callable, Collection, Iterator
 from contextlib import ExitStack, contextmanager
 from decimal import Context, Decimal
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -17,7 +17,7 @@ from safetensors import SafetensorError, safe_open
 
 from forerun.checkpoints.adapter import refuse_lone_adapter
 from forerun.checkpoints.places import BLOCKS, SCALES, Place, place_of
-from forerun.checkpoints.quantization_config import claimed_format
+from forerun.checkpoints.quantization_config import claimed_format, with_side_files
 from forerun.checkpoints.quantized import (
     COMPANIONS,
     PACKED_ENDINGS,
@@ -116,7 +116,8 @@ class ConfigOnly:
             refuse_lone_adapter(folder)
             raise ModelError(f"{folder} has no {CONFIG_FILE}")
         self.path = folder
-        self.config = ModelConfig(read_json_object(folder / CONFIG_FILE), str(folder / CONFIG_FILE))
+        values = with_side_files(read_json_object(folder / CONFIG_FILE), folder)
+        self.config = ModelConfig(values, str(folder / CONFIG_FILE))
         self.generation_config = read_json_object(folder / "generation_config.json", optional=True)
         self.files: list[Path] = []
         self._entries: dict[str, _Entry] = {}
@@ -199,8 +200,15 @@ class ConfigOnly:
         if place.is_transposed or place.step > 1:
             raise ModelError(f"{label} is {entry.dtype}, but gpt-oss's experts must be MXFP4")
         settings = self.config.section("quantization_config")
-        matrix = quantized(Module(label, (place.shape[-2], place.shape[-1]), find, settings))
+        shape = place.shape[-2], place.shape[-1]
+        matrix = quantized(Module(label, shape, find, settings, self._has_scales))
         return matrix.sorted if matrix and weight.is_sorted else matrix
+
+    @cached_property
+    def _has_scales(self) -> bool:
+        return any(
+            name.endswith(("weight_scale", "_proj_scale", "_scale_inv")) for name in self.names
+        )
 
     def _mapped(self, entry: _Entry) -> NDArray[Any]:
         """Maps a tensor's bytes, since safetensors gives NumPy no 8-bit floats."""

@@ -37,6 +37,7 @@ OTHER_KINDS += ["arrow_config", "kasa_config", "layer_replication", "target_para
 OTHER_KINDS += ["trainable_token_indices", "loftq_config"]
 PLAIN_INITS = (True, False, "gaussian", "eva", "orthogonal")  # Others take a part out of W.
 PEFT_FACTOR = re.compile(r"(.*)\.lora_([AB])(?:\.\w+)?\.weight")
+EMBEDDING_COPY = re.compile(r"\.(lm_head\.base_layer|embed_tokens|embeddings)\.weight$")
 NOT_OF_TEXT = re.compile(r"vision|visual|audio|multi_modal|^mtp\.")
 
 
@@ -148,6 +149,8 @@ def _read_peft(folder: Path, base: Base) -> tuple[dict[str, _Pair], dict[Weight,
     with open_archive(file) as archive:
         for saved in archive.keys():  # noqa: SIM118  It is not iterable.
             tensor, found = archive.get_slice(saved), PEFT_FACTOR.fullmatch(saved)
+            if _is_copy(saved, tensor.get_shape(), config, base):
+                continue
             if not found or tensor.get_dtype() not in STORED_FORMATS:
                 raise ModelError(
                     f"{file} has {saved:.200}, but only the float matrices lora_A and lora_B are "
@@ -168,6 +171,15 @@ def _read_peft(folder: Path, base: Base) -> tuple[dict[str, _Pair], dict[Weight,
         rows = place.first_row + np.arange(weight.shape[0])
         uses[weight] = _Use(place.name, place.shape[0], rows)
     return _paired(file, halves, scale_of), uses, False
+
+
+def _is_copy(saved: str, shape: list[int], config: ModelConfig, base: Base) -> bool:
+    """Says whether a tensor is the untrained embedding, which PEFT saves if the head is adapted."""
+    head = base.graph.head
+    is_whole = (
+        bool(EMBEDDING_COPY.search(saved)) and head is not None and tuple(shape) == head.shape
+    )
+    return is_whole and not config.get("modules_to_save")
 
 
 def _alpha(config: ModelConfig, module: str) -> float:
@@ -201,6 +213,8 @@ def _read_gguf(file: Path, base: Base) -> tuple[dict[str, _Pair], dict[Weight, _
         name, _, half = saved.rpartition(".lora_")
         if half not in ("a", "b"):
             raise ModelError(f"{file} has {saved:.200}, but only lora_a and lora_b are supported")
+        if not all(tensor.shape):
+            raise ModelError(f"{file}: {saved:.200} is empty")
         halves[name, half] = floats_in(saved, tensor)
     uses = {}
     for weight, named in base.matrices():

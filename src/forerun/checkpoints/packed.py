@@ -72,7 +72,8 @@ class WeightFile:
         self._checkpoint, self._layout = checkpoint, layout
         formats = [format.name for format in layout.formats.values()]
         files = list(map(fingerprint_of, checkpoint.files))
-        version = _digest([LAYOUT_VERSION, files, list(layout.extents), formats])
+        settings = repr(checkpoint.config.get("quantization_config"))
+        version = _digest([LAYOUT_VERSION, files, list(layout.extents), formats, settings])
         self._stamp = WeightFileHeader(version, LAYOUT_VERSION, list(files[0]), layout.size)
         # The name leaves out all that can go stale, so that a newer file replaces the older.
         parts = [(weight.shape, weight.shard) for weight in layout.extents if weight.shard]

@@ -1,10 +1,51 @@
 """Reads what a checkpoint's config says of its quantization, before any tensor is there."""
 
+import re
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from forerun.files import read_json_object
 from forerun.graph.weights import Weight
 from forerun.quantization.choice import FP8
 from forerun.settings import ModelConfig
 
 METHODS = ("awq", "gptq", "compressed-tensors", "fp8", "fbgemm_fp8", "modelopt", "mxfp4")
+GPTQ_FILE, MODELOPT_FILE = "quantize_config.json", "hf_quant_config.json"
+
+
+def with_side_files(config: dict[str, Any], folder: Path) -> dict[str, Any]:
+    """Returns a config with the settings that some quantizers keep in a file of their own."""
+    side = read_json_object(folder / MODELOPT_FILE, optional=True).get("quantization")
+    if not isinstance(side, dict) or not side.get("quant_algo"):
+        side = read_json_object(folder / GPTQ_FILE, optional=True)
+        side = {"quant_method": "gptq"} | side if "bits" in side else {}
+    own = config.get("quantization_config") or {}
+    return (
+        config | {"quantization_config": side | own} if side and isinstance(own, dict) else config
+    )
+
+
+def weight_schemes(settings: ModelConfig, name: str | None = None) -> list[ModelConfig]:
+    """Returns how each group's weights are stored. With a module's name, those that list it come
+    first.
+    """
+    groups = settings.section("config_groups")
+    own = [groups.section(key) for key, each in groups.values.items() if isinstance(each, dict)]
+
+    def lists_it(group: ModelConfig) -> bool:
+        targets = group.get("targets")
+        return any(_is_target(str(t), name) for t in (targets if isinstance(targets, list) else ()))
+
+    return [group.section("weights") for group in sorted(own, key=lists_it, reverse=True)]
+
+
+def _is_target(target: str, name: str | None) -> bool:
+    with suppress(re.error):
+        if name and target.startswith("re:"):
+            return bool(re.match(target[3:], name))
+    own, listed = (each.partition("layers.")[2] for each in (name or "", target))
+    return bool(own and listed) and (own.startswith(listed) or listed.startswith(own))
 
 
 def refuse_unknown_quantization(config: ModelConfig) -> None:
@@ -20,10 +61,8 @@ def refuse_unknown_quantization(config: ModelConfig) -> None:
         raise settings.error(f"AWQ's version {settings.get('version')!r:.40} is not supported")
     if method == "gptq":
         settings.choice("checkpoint_format", ["gptq", "gptq_v2"], "gptq")
-    groups = settings.section("config_groups")
-    for name in groups.values if method == "compressed-tensors" else ():
-        if isinstance(groups.get(name), dict):
-            groups.section(name).section("weights").choice("num_bits", [2, 4, 8], 8)
+    for scheme in weight_schemes(settings) if method == "compressed-tensors" else ():
+        scheme.choice("num_bits", [2, 4, 8], 8)
     # These rotate or thin out the weights, which would have to be undone at each product.
     settings.refuse(["transform_config", "is_marlin_format", "adapter"])
     if settings.section("sparsity_config").get("format", "dense") != "dense":
@@ -39,8 +78,7 @@ def claimed_format(config: ModelConfig, weight: Weight) -> str | None:
         return "mxfp4" if weight.experts else None
     if not weight.name.startswith("model.layers."):
         return None
-    groups = settings.section("config_groups")
-    own = groups.section(min(groups.values)).section("weights") if groups.values else settings
+    own = [*weight_schemes(settings, weight.name.removesuffix(".weight")), settings][0]
     if "FP4" in str(settings.get("quant_algo")) or own.get("type") == "float":
         return FP8 if own.get("num_bits") == 8 else "nvfp4"
     if (bits := own.get("bits", own.get("num_bits"))) is None:

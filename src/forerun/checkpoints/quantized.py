@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from forerun.checkpoints.quantization_config import weight_schemes
 from forerun.errors import ModelError
 from forerun.layout import BLOCK_VALUES
 from forerun.quantization.bit_fields import fields
@@ -23,6 +24,7 @@ from forerun.settings import ModelConfig
 PACKED_ENDINGS = ("qweight", "weight_packed")
 COMPANIONS = [".qzeros", ".scales", ".g_idx", "_g_idx", "_shape", "_zero_point"]
 COMPANIONS += ["_scale", "_scale_inv", "_scale_2", *PACKED_ENDINGS]
+INPUT_FACTORS = ("pre_quant_scale", "smooth_scale")  # These would be a part of each product.
 AWQ_ORDER = [0, 4, 1, 5, 2, 6, 3, 7]  # the nibble of each of eight outputs
 IRREGULAR = "integers in scattered or small groups"  # No kernel reads these.
 Array = NDArray[Any]
@@ -45,6 +47,7 @@ class Module(NamedTuple):
     shape: tuple[int, int]  # [outputs, inputs]
     find: Callable[[str], Array | None]
     settings: ModelConfig  # the checkpoint's quantization_config
+    has_scaled_peers: bool  # Some matrix of the checkpoint has a weight_scale.
 
     def tensor(self, ending: str, kind: str, *shapes: tuple[int, ...]) -> Array:
         """Returns a tensor whose type's name has `kind` in it. A size of 0 in a shape is any."""
@@ -68,6 +71,8 @@ class Module(NamedTuple):
 
 def quantized(module: Module) -> Quantized | None:
     """Returns the matrix of a module, or None if that is plain floats."""
+    if ending := next((each for each in INPUT_FACTORS if module.find(each) is not None), None):
+        raise ModelError(f"{module.name}.{ending} scales the inputs, which is not supported")
     if (words := module.find("qweight")) is not None:
         return (_awq if words.shape[:1] == module.shape[1:] else _gptq)(module)
     if (words := module.find("weight_packed")) is not None:
@@ -150,8 +155,17 @@ def _integers(
     return Quantized(IRREGULAR, floats)
 
 
-def _groups_of(module: Module, ending: str) -> Array | None:
-    return None if module.find(ending) is None else module.tensor(ending, "int", module.shape[1:])
+def _groups_of(module: Module, ending: str, is_needed: bool = False) -> Array | None:
+    is_there = is_needed or module.find(ending) is not None
+    return module.tensor(ending, "int", module.shape[1:]) if is_there else None
+
+
+def _has_zeros(module: Module) -> bool:
+    """Says whether a matrix has zero points, or must have them as no scheme is symmetric."""
+    is_symmetric = [each.get("symmetric", True) for each in weight_schemes(module.settings)]
+    return module.find("weight_zero_point") is not None or (
+        bool(is_symmetric) and not any(is_symmetric)
+    )
 
 
 def _awq(module: Module) -> Quantized:
@@ -178,8 +192,13 @@ def _gptq(module: Module) -> Quantized:
     bits, scales = shapes[len(words), outputs], module.tensor("scales", "float", (0, outputs))
     zeros = module.tensor("qzeros", "int32", (len(scales), -(-outputs * bits // 32)))
     version = module.settings.get("checkpoint_format", module.settings.get("format"))
-    zeros = _unpacked(zeros, bits).T[:outputs].astype(np.int16) + (version != "gptq_v2")
-    groups = _groups_of(module, "g_idx")
+    if version != "gptq_v2" and bits != 3:  # Whole words were lowered, so a zero of 0 borrowed.
+        zeros = zeros.view(np.uint32) + np.uint32(0xFFFFFFFF // ((1 << bits) - 1))
+    zeros = _unpacked(zeros, bits).T[:outputs].astype(np.int16)
+    if version != "gptq_v2" and bits == 3:
+        zeros = (zeros + 1) % 8
+    is_scattered = module.settings.get("desc_act") and not module.settings.get("static_groups")
+    groups = _groups_of(module, "g_idx", bool(is_scattered) and len(scales) > 1)
     return _integers(
         module, bits, lambda rows: _unpacked(words[:, rows].T, bits), scales.T, zeros, groups
     )
@@ -202,7 +221,7 @@ def _packed(module: Module) -> Quantized:
     zeros: Array | int = 1 << bits - 1
     if (stored := module.find("weight_zero_point")) is not None and stored.dtype == np.int8:
         zeros = module.tensor("weight_zero_point", "int8", scales.shape).astype(np.int16) + zeros
-    elif stored is not None:
+    elif _has_zeros(module):
         shape = -(-outputs * bits // 32), scales.shape[1]
         zeros = _unpacked(module.tensor("weight_zero_point", "int32", shape).T, bits).T[:outputs]
     groups = _groups_of(module, "weight_g_idx")
@@ -213,7 +232,7 @@ def _int8(module: Module) -> Quantized:
     """Reads compressed-tensors' signed bytes."""
     codes = module.tensor("weight", "int8", module.shape).view(np.uint8)
     scales, zeros = _channel_scales(module), np.array(128, np.int16)
-    if module.find("weight_zero_point") is not None:
+    if _has_zeros(module):
         zeros = zeros + module.tensor("weight_zero_point", "int", scales.shape, (1,), ())
     groups = _groups_of(module, "weight_g_idx")
     return _integers(module, 8, lambda rows: codes[rows] ^ 128, scales, zeros, groups)
@@ -256,7 +275,9 @@ def _fp8(module: Module) -> Quantized:
     weight = module.tensor("weight", "float8", module.shape)
     ending = "weight_scale" if module.find("weight_scale_inv") is None else "weight_scale_inv"
     scales: Array = np.ones(1, np.float32)
-    if module.settings.values or module.find(ending) is not None:  # Or else it was simply cast.
+    if (found := module.find(ending)) is not None and found.dtype == np.uint8:
+        raise ModelError(f"{module.name} is MXFP8, which is not supported")
+    if module.settings.values or module.has_scaled_peers:  # Or else it was simply cast.
         scales = module.tensor(ending, "float", (), (0,), (0, 0), (0, 1, 0, 1)).astype(np.float32)
     scales = scales.reshape(len(np.atleast_1d(scales)), -1)
     stated = _tile_sizes(module.settings.values)

@@ -36,8 +36,8 @@ RENAMINGS = [
         # those of several families, most of them for experts
         r"\.(block_sparse_moe|mixer|feed_forward)\.": ".mlp.",
         r"\.mlp\.router(\.layer|\.proj)?\.": ".mlp.gate.",
-        r"\.mlp\.input_linear\.weight$": ".mlp.experts.gate_up_proj",
-        r"\.mlp\.output_linear\.weight$": ".mlp.experts.down_proj",
+        r"\.mlp\.input_linear\.weight(?=$|_)": ".mlp.experts.gate_up_proj",
+        r"\.mlp\.output_linear\.weight(?=$|_)": ".mlp.experts.down_proj",
         r"\.shared_mlp\.input_linear\.": ".mlp.shared_expert.gate_up_proj.",
         r"\.shared_mlp\.output_linear\.": ".mlp.shared_expert.down_proj.",
         r"\.w1\.": ".gate_proj.",

@@ -5,6 +5,7 @@ import threading
 from functools import lru_cache
 from pathlib import Path
 
+from forerun.checkpoints.adapter import ADAPTER_FILE, ADAPTER_WEIGHTS
 from forerun.checkpoints.locate import locate
 from forerun.checkpoints.lora import Base, adapter_files, read_adapter
 from forerun.checkpoints.source import fingerprint_of
@@ -41,7 +42,8 @@ class Adapters:
         if not self._is_enabled:
             raise ParameterError("lora_request needs enable_lora=True", "lora_request")
         name = os.fspath(request.lora_path)
-        return self._at(locate(name, None, weights=True, access=self._access))
+        path = locate(name, None, weights=True, access=self._access)
+        return self._at(path.parent if path.name in (ADAPTER_FILE, *ADAPTER_WEIGHTS) else path)
 
     def _at(self, path: Path) -> Adapter:
         with self._lock:

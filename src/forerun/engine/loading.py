@@ -1,5 +1,6 @@
 """Puts an engine together."""
 
+import logging
 import os
 from collections.abc import Callable
 from pathlib import Path
@@ -18,6 +19,7 @@ from forerun.engine.adapters import Adapters
 from forerun.engine.engine import Engine
 from forerun.engine.speculating import Speculation
 from forerun.errors import ModelError
+from forerun.files import read_json_object
 from forerun.parallel.launcher import launched
 from forerun.runner.loading import start
 from forerun.runner.model import Model
@@ -36,18 +38,24 @@ def load_engine(args: EngineArgs) -> Engine:
     config, speculative = engine_config(args), SpeculativeConfig.of(args.speculative_config)
     access = HubAccess.of(config)
     leader_files: list[Any] = []
+    adapts = args.enable_lora is not False  # whether an adapter beside the weights is applied
 
     def read_model(name: str, revision: str | None) -> Model:
         storage = config.dtype, config.quantization
         return Model.load(
-            name, revision, *storage, is_dummy=config.is_dummy, access=access, applies_adapter=True
+            name,
+            revision,
+            *storage,
+            is_dummy=config.is_dummy,
+            access=access,
+            applies_adapter=adapts,
         ).with_cache_dtype(config.kv_cache_dtype)
 
     def read_files(is_leading: bool) -> tuple[Model, int]:
         method = is_leading and speculative and method_of(speculative, access)
         try:
             model = read_model(os.fspath(args.model), args.revision)
-            adapter = model.checkpoint.path if adapter_weights(model.checkpoint.path) else None
+            adapter = _adapter_beside(model) if adapts else None
         except LoneAdapterError as lone:
             revision = lone.config.get("revision")
             base, adapter = lone.config.text("base_model_name_or_path"), lone.folder
@@ -55,11 +63,13 @@ def load_engine(args: EngineArgs) -> Engine:
                 model = read_model(base, revision and str(revision))
             except ModelError as error:
                 raise ModelError(f"the base model of the adapter {args.model}: {error}") from None
+            own = read_json_object(adapter / "generation_config.json", optional=True)
+            model.checkpoint.generation_config |= own
         config.enable_lora |= adapter is not None
         if not is_leading:
             return model, 0
-        own = adapter if adapter and has_tokenizer(adapter) else None  # It may have a new template.
-        tokenizer = tokenizer_of(model, args.tokenizer or own, args.chat_template)
+        beside = adapter if adapter and has_tokenizer(adapter) else None  # with a new template
+        tokenizer = tokenizer_of(model, args.tokenizer or beside, args.chat_template)
         factory = method.prepare(speculative, model, tokenizer) if speculative and method else None
         leader_files.extend([tokenizer, factory, Adapters(model, config, adapter)])
         return model, factory.weight_bytes if factory else 0
@@ -68,6 +78,25 @@ def load_engine(args: EngineArgs) -> Engine:
     tokenizer, factory, adapters = leader_files
     speculation = _speculation(speculative, factory, runner) if speculative else None
     return Engine(runner, tokenizer, speculation, adapters)
+
+
+def _adapter_beside(model: Model) -> Path | None:
+    """Returns the model's folder if that holds an adapter too.
+
+    As in transformers, one from the hub goes on the base model that it names, since the weights
+    beside it may have it merged in already.
+    """
+    folder = model.checkpoint.path
+    if not adapter_weights(folder):
+        return None
+    if not os.path.isdir(os.path.expanduser(model.name)):
+        raise LoneAdapterError(folder)
+    logging.getLogger("forerun").warning(
+        "%s has an adapter, which is applied. If the weights have it merged in already, "
+        "set enable_lora to false",
+        model.name,
+    )
+    return folder
 
 
 def _start(config: EngineConfig, read_files: Callable[[bool], tuple[Model, int]]) -> Runner:
