@@ -111,7 +111,8 @@ FORERUN_INLINE void softmax(float* weights, Range range, float scale, Partial& p
     F32 scores = load(weights + i) * scale;
     if (!is_whole) {
       const I32 positions = lane_indices(i);
-      scores = (positions >= range.begin) & (positions < range.end) ? scores : splat(-kInfinity);
+      const auto is_seen = (positions >= range.begin) & (positions < range.end);
+      scores = is_seen ? scores : splat(-kInfinity);
     }
     store(weights + i, scores);
     peaks = scores > peaks ? scores : peaks;

@@ -120,6 +120,7 @@ def test_the_package_runs_on_a_cpu_without_avx(llama, llm):
     )
     command = [sys.executable, "-c", script, llama]
     cache = os.environ | {"FORERUN_CACHE": str(llama.parent / "cache-of-an-old-cpu")}
+    cache.pop("OPENBLAS_CORETYPE", None)  # It would hold NumPy to this CPU's instructions.
     old = subprocess.check_output(
         ["qemu-x86_64", "-cpu", "Nehalem", *command], text=True, env=cache
     )
