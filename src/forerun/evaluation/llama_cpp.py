@@ -84,6 +84,7 @@ class LlamaCpp:
     ) -> None:
         """Makes a context that has room for `context` tokens in each sequence."""
         self._api = api = library()
+        self._sequences = range(sequences)
         params = api.llama_context_default_params()
         params.n_ctx, params.n_seq_max = (context + -context % 256) * sequences, sequences
         params.n_threads = params.n_threads_batch = threads
@@ -109,7 +110,8 @@ class LlamaCpp:
     def forget(self, from_position: int = 0) -> bool:
         """Forgets the later tokens, and says whether it kept the others, as a hybrid cannot."""
         memory = self._api.llama_get_memory(self._context)
-        if from_position and self._api.llama_memory_seq_rm(memory, -1, from_position, -1):
+        cut = (self._api.llama_memory_seq_rm(memory, s, from_position, -1) for s in self._sequences)
+        if from_position and all(cut):
             return True
         self._api.llama_memory_clear(memory, False)
         return False
