@@ -178,9 +178,13 @@ struct Frame {
     return reinterpret_cast<float*>(scratch + buffers[buffer].offset +
                                     row * buffers[buffer].stride);
   }
+  // Returns the token that a buffer's row belongs to.
+  const Row& place_of(int64_t buffer, int row) const {
+    return rows[buffers[buffer].selected ? selected[row] : row];
+  }
   // Returns the factors that the adapter of a buffer's row has for a weight, if any.
   const LoraFactors* factors_of(int64_t buffer, int row, int64_t weight) const {
-    const LoraFactors* adapter = rows[buffers[buffer].selected ? selected[row] : row].adapter;
+    const LoraFactors* adapter = place_of(buffer, row).adapter;
     return adapter && adapter[weight].rank ? adapter + weight : nullptr;
   }
   int rows_in(int64_t buffer) const { return buffers[buffer].selected ? num_selected : num_rows; }
@@ -203,7 +207,7 @@ struct Operands {
   void same_shape(const Buffer& a, const Buffer& b) const;
   void has_width(const Buffer& buffer, int64_t width) const;
   void activation(int64_t activation) const;
-  void angles(int64_t index, int64_t head_dim) const;
+  void angles(const Instruction& op, int64_t head_dim) const;
   void state(int64_t offset, int64_t floats) const;
 };
 

@@ -26,8 +26,8 @@ class Attention {
     const int group = heads_ / int(cache_.heads);
     const int capacity = lesser(kMostQueries, kMostFloats / dim_) / kQueryTile * kQueryTile;
     for (int row = int(task_.row_begin); row < row_end; ++row) {
-      const Row& place = frame_.rows[row];
-      const bool ends_sequence = row + 1 == row_end || frame_.rows[row + 1].slabs != place.slabs;
+      const Row& place = token_at(row);
+      const bool ends_sequence = row + 1 == row_end || token_at(row + 1).slabs != place.slabs;
       const int end = place.position + 1, window = int(cache_.window);
       for (int member = 0; member < group; ++member) {
         const Range visible = {window && window < end ? end - window : 0, end};
@@ -49,6 +49,8 @@ class Attention {
     int first_chunk() const { return visible.begin / kChunkPositions; }
     int end_chunk() const { return int(divide_up(visible.end, kChunkPositions)); }
   };
+
+  const Row& token_at(int row) const { return frame_.place_of(op_.input, row); }
 
   // Computes this task's share of the collected queries' chunks. Where tasks share them, they leave
   // partials in the frame, and whichever ends last merges those.
@@ -82,7 +84,7 @@ class Attention {
   }
 
   Chunk locate(int index) const {
-    const int64_t* table = frame_.rows[queries_[0].row].slabs[cache_.group];
+    const int64_t* table = token_at(queries_[0].row).slabs[cache_.group];
     const int first = queries_[0].visible.begin / kSlabPositions;
     const int last = (queries_[count_ - 1].visible.end - 1) / kSlabPositions;
     const auto slab = [&](int i) {

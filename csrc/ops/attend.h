@@ -9,8 +9,8 @@ namespace forerun::FORERUN_ISA::ops {
 struct Attend {
   static void validate(const Operands& is, const Instruction& op) {
     const KvCache& cache = is.cache(op.cache);
-    if (op.angles != kAbsent) is.angles(op.angles, cache.head_dim);
-    is.same_shape(is.per_token(op.input), is.plain(op.output));
+    if (op.angles != kAbsent) is.angles(op, cache.head_dim);
+    is.same_shape(is.plain(op.input), is.plain(op.output));
     is.that(is.plain(op.input).width % (cache.heads * cache.head_dim) == 0,
             "not whole groups of heads");
     if (op.weight != kAbsent) {

@@ -7,8 +7,8 @@ namespace forerun::FORERUN_ISA::ops {
 
 struct Rope : Rowwise<Rope> {
   static void validate(const Operands& is, const Instruction& op) {
-    is.angles(op.angles, op.size);
-    is.same_shape(is.per_token(op.input), is.plain(op.output));
+    is.angles(op, op.size);
+    is.same_shape(is.plain(op.input), is.plain(op.output));
     is.that(is.plain(op.input).width % op.size == 0, "not whole heads");
   }
 

@@ -9,7 +9,7 @@ namespace forerun::FORERUN_ISA::ops {
 struct StoreKv {
   static void validate(const Operands& is, const Instruction& op) {
     const KvCache& cache = is.cache(op.cache);
-    if (op.angles != kAbsent) is.angles(op.angles, cache.head_dim);
+    if (op.angles != kAbsent) is.angles(op, cache.head_dim);
     is.has_width(is.per_token(op.input), cache.heads * cache.head_dim);
     is.has_width(is.per_token(op.second), cache.heads * cache.head_dim);
     is.that(op.output == kAbsent, "STORE_KV has no output");

@@ -123,9 +123,10 @@ void Operands::activation(int64_t activation) const {
   require(within(activation, 0, Activation::kCount - 1), "unknown activation");
 }
 
-void Operands::angles(int64_t index, int64_t head_dim) const {
+void Operands::angles(const Instruction& op, int64_t head_dim) const {
   require(within(head_dim, 1, kMaxHeadDim), "a head's size is out of range");
-  require(per_token(index).width <= head_dim, "more angles than a head takes");
+  require(plain(op.angles).width <= head_dim, "more angles than a head takes");
+  require(plain(op.angles).selected == plain(op.input).selected, "operands differ in shape");
 }
 
 void Operands::state(int64_t offset, int64_t floats) const {

@@ -13,6 +13,8 @@ from forerun import LLM
 from forerun.cli.main import main
 from forerun.evaluation.reference import Reference
 from forerun.export.gguf_file import write_gguf
+from forerun.graph.fusion import select_early
+from forerun.graph.ops.attention import Attend
 from forerun.runner.model import Model
 
 TOKENS = tiny.random_tokens(90)
@@ -110,3 +112,10 @@ def test_triton_says_what_it_cannot_run(tmp_path):
     folder = tiny.make_checkpoint(tmp_path, **HYBRID_FAMILIES["lfm2"])
     with pytest.raises(ValueError, match="triton backend cannot run recurrent layers"):
         LLM(folder, backend="triton", device="cpu")
+
+
+def test_a_prompts_rows_skip_the_layers_that_store_no_keys(tmp_path):
+    settings = tiny.ALL_FAMILIES["gemma4 small"]
+    graph = tiny.runner_of(LLM(tiny.make_checkpoint(tmp_path, **settings))).model.graph
+    spared = [op for op in select_early(graph, True).ops if isinstance(op, Attend) and op.selected]
+    assert len(spared) == 1 + settings["num_kv_shared_layers"]

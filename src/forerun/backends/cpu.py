@@ -55,7 +55,7 @@ class CpuBackend:
         self.config = config
         self._kernels = native.kernels()
         self._pool = native.thread_pool(config.num_threads)
-        packed = pack_activations(select_early(config.graph), config.formats)
+        packed = pack_activations(select_early(config.graph, knows_places=True), config.formats)
         fused = pack_results(fuse(packed, config.formats))
         # These two go by whether a step has an adapter, so that one without pays nothing for them.
         self._lowered = [

@@ -91,7 +91,7 @@ class Demand(NamedTuple):
         get `new_tokens` more, and want the logits of the last.
         """
         rows, outputs = sequences * new_tokens, sequences
-        graph = select_early(runner.model.graph)
+        graph = select_early(runner.model.graph, knows_places=True)
         sizes: dict[Op, int] = {
             op: math.prod(op.weight.shape) for op in graph.ops if isinstance(op, Linear)
         }
@@ -102,7 +102,8 @@ class Demand(NamedTuple):
         for op in graph.ops:
             if isinstance(op, Attend):
                 window = op.cache.window or cached + new_tokens
-                seen = sum(min(cached + row + 1, window) for row in range(new_tokens))
+                queries = range(new_tokens)[-1 if op.selected else 0 :]
+                seen = sum(min(cached + row + 1, window) for row in queries)
                 attention += sequences * seen * 2 * op.width
                 cache_bytes += sequences * min(cached, window) * op.cache.position_bytes
         scans = [op for op in graph.ops if isinstance(op, Scan)]

@@ -18,16 +18,20 @@ from forerun.layout import Encoding
 from forerun.quantization.formats import Format
 
 
-def select_early(graph: Graph) -> Graph:
-    """Moves each Select up past the ops whose other rows nothing reads, to spare those rows."""
+def select_early(graph: Graph, knows_places: bool = False) -> Graph:
+    """Moves each Select up past the ops whose other rows nothing reads, to spare those rows.
+
+    For a backend that `knows_places`, it passes attention too. So a prompt's rows skip all the last
+    layers that store no keys of their own, which are most of a small Gemma 4.
+    """
     whole = {op for op in graph.outputs.values() if not op.selected}  # They need every token's row.
     for op in reversed(graph.ops):
-        if not isinstance(op, Select) and (op.needs_every_token() or op in whole):
+        if not isinstance(op, Select) and (op.needs_every_token(knows_places) or op in whole):
             whole.update([op, *op.inputs().values()])
     selections: dict[Op, Op] = {}
 
     def selected(op: Op) -> Op:
-        return op if op.selected else selections.setdefault(op, Select(op))
+        return op if op.selected or not op.width else selections.setdefault(op, Select(op))
 
     def rule(original: Op, op: Op) -> Op:
         if original in whole:

@@ -29,7 +29,8 @@ class RowUse(Enum):
     """Says which rows of its inputs an op needs."""
 
     OWN = auto()  # A result row comes from the same input row alone, so any rows will do.
-    EVERY_TOKEN = auto()  # It uses positions, caches or other rows, so it needs them all.
+    OWN_PLACE = auto()  # The same, but it may use that row's position and its sequence's cache.
+    EVERY_TOKEN = auto()  # It uses other rows, or writes a cache, so it needs them all.
 
 
 class ReferenceContext(Protocol):
@@ -95,10 +96,13 @@ class Op:
         inputs: dict[str, Any] = {name: change(x) for name, x in self._inputs.items()}
         return self if inputs == self._inputs else replace(self, **inputs)
 
-    def needs_every_token(self) -> bool:
+    def needs_every_token(self, knows_places: bool = False) -> bool:
+        """`knows_places` says that the backend can tell the position of a selected row."""
         if not hasattr(self, "row_use"):
             raise self.lacks("row_use")
-        return self.row_use is RowUse.EVERY_TOKEN
+        return self.row_use is not RowUse.OWN and not (
+            knows_places and self.row_use is RowUse.OWN_PLACE
+        )
 
     def reference(self, on: ReferenceContext) -> Kernel:
         """Returns its definition, which the eager backend runs and the kernels are tested by."""

@@ -52,7 +52,7 @@ class Attend(Op):
     angles: Op | None = None  # Fusion has it rotate the queries as it reads them.
     sinks: Weight | None = None  # for each head, one more score, which has no value
 
-    row_use = RowUse.EVERY_TOKEN
+    row_use = RowUse.OWN_PLACE
 
     @property
     def cache(self) -> KvCache:

@@ -59,7 +59,7 @@ class Rope(Op):
     angles: Op
     head_dim: int
 
-    row_use, custom_op = RowUse.EVERY_TOKEN, "RotaryEmbedding"
+    row_use, custom_op = RowUse.OWN_PLACE, "RotaryEmbedding"
 
     def reference(self, on: ReferenceContext) -> Kernel:
         turn = on.compiled(rotate)
