@@ -8,7 +8,7 @@ PROMPT ?= Explain in three sentences why the sky is blue.
 BUILD_INPUTS := pyproject.toml CMakeLists.txt src/forerun/layout.py $(shell find csrc -type f)
 CPP_FILES := $(shell find csrc tests -name '*.h' -o -name '*.cpp')
 
-.PHONY: run test test-full test-peer test-lowest test-newest gpu lint
+.PHONY: run test test-full test-peer test-agents test-lowest test-newest gpu lint
 
 run: .venv/base-installed
 	$(BIN)/forerun generate "$(MODEL)" "$(PROMPT)" --chat -q q8_0 --temperature 0 --max-tokens 256
@@ -23,6 +23,11 @@ test-full: .venv/dev-installed
 test-peer: .venv/dev-installed
 	CMAKE_ARGS=-DLLAVA_BUILD=OFF $(BIN)/pip install --quiet 'llama-cpp-python>=0.3.38'
 	$(BIN)/pytest -q -s tests/test_llama_cpp.py
+
+# Installs three agent frameworks, and has each finish a tool loop against the server.
+test-agents: .venv/dev-installed
+	$(BIN)/pip install --quiet openai-agents 'pydantic-ai-slim[openai,anthropic]' langchain langchain-openai langchain-anthropic
+	$(BIN)/pytest -q tests/test_agent_frameworks.py
 
 # Each builds and tests in an environment of its own, at one end of the versions that are allowed.
 test-lowest test-newest: test-%:

@@ -52,6 +52,13 @@ def llama(tmp_path_factory):
     return tiny.make_checkpoint(tmp_path_factory.mktemp("llama"))
 
 
+@pytest.fixture(scope="session")
+def roomy(tmp_path_factory):
+    """A model with room for real chat templates, at a token a byte."""
+    folder = tmp_path_factory.mktemp("roomy")
+    return tiny.make_checkpoint(folder, max_position_embeddings=16384, num_hidden_layers=1)
+
+
 @pytest.fixture(scope="session", params=tiny.FAMILIES)
 def family(request, tmp_path_factory):
     folder = tmp_path_factory.mktemp(request.param)

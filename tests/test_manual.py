@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 import tiny
+from chatting import scripted, tool_loop
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -27,7 +28,14 @@ def run(*words, folder, stdin=""):
     return done.stdout
 
 
-@pytest.mark.parametrize("name", EXAMPLES)
+def test_the_tool_loop(roomy, tmp_path, monkeypatch):
+    with scripted(roomy, tmp_path, monkeypatch) as server:
+        server.script = lambda prompt: tool_loop(prompt).replace('"tide"', '"high_tide"')
+        shown = run("-c", EXAMPLES["tool_loop.py"], f"{server.url}/v1", folder=tmp_path)
+    assert shown == '[high_tide({"port": "Oban"})]\nAt 12:04.\n'
+
+
+@pytest.mark.parametrize("name", sorted(EXAMPLES.keys() - {"tool_loop.py"}))
 def test_examples(name, smol, tmp_path):
     (tmp_path / "prompts.txt").write_text("".join(f"Two and {n} are\n" for n in range(3)))
     script = smallest(EXAMPLES[name])

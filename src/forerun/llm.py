@@ -54,6 +54,9 @@ class LLM:
         kv_cache_memory_bytes: int | None = None,
         kv_cache_dtype: str | None = None,
         enable_prefix_caching: bool | None = None,
+        prefix_cache_dir: str | Path | None = None,
+        prefix_cache_dir_bytes: int | None = None,
+        split_special_tokens: bool | None = None,
         generation_config: str | None = None,
         speculative_config: Mapping[str, Any] | None = None,
         enable_lora: bool | None = None,
@@ -140,9 +143,7 @@ class LLM:
             prepared = inputs.prompt(prompt)
         prepared = inputs.adapted(prepared, lora_request)
         params = self.get_default_sampling_params() if sampling_params is None else sampling_params
-        return _pieces(
-            client_of(self), inputs.request(prepared, params, object(), is_streamed=True)
-        )
+        return pieces_of(self, inputs.request(prepared, params, object(), is_streamed=True))
 
     def beam_search(
         self,
@@ -178,7 +179,9 @@ class LLM:
 
     def close(self) -> None:
         """Frees the weights, cache and threads, once any open stream has ended."""
-        self._client = None
+        client, self._client = self._client, None
+        if client and client.engine.config.prefix_cache_dir:
+            client.lock.run(client.engine.save_prefixes)
 
     def __enter__(self) -> Self:
         return self
@@ -239,6 +242,11 @@ def _for_each(prompts: list[Any], given: Any, name: str) -> Sequence[Any]:
     if len(given) != len(prompts):
         raise ValueError(f"there are {len(prompts)} prompts but {len(given)} {name}")
     return given
+
+
+def pieces_of(llm: LLM, request: Request) -> Iterator[RequestOutput]:
+    """Streams a request of one of Forerun's own commands. It is not public."""
+    return _pieces(client_of(llm), request)
 
 
 def _pieces(client: BlockingClient, request: Request) -> Iterator[RequestOutput]:

@@ -14,8 +14,8 @@ from forerun.checkpoints.gguf.header import read_header
 from forerun.checkpoints.gguf.origin import EXACT_TOKENIZER_KEY
 from forerun.cli.main import main
 from forerun.llm import engine_of
+from forerun.server.chat.request import ChatRequest
 from forerun.server.preparing import chat_request
-from forerun.server.protocol import ChatRequest
 from forerun.settings import ModelConfig
 from forerun.text.loading import load_tokenizer
 
@@ -45,7 +45,8 @@ def test_chat_begins_with_one_bos_if_the_file_adds_it(llama, tmp_path, template,
     assert llm.chat(MESSAGES, tiny.greedy(1))[0].prompt_token_ids == expected
     assert llm.get_tokenizer().apply_chat_template(MESSAGES, add_generation_prompt=True) == expected
     assert (
-        list(chat_request(engine_of(llm), ChatRequest(messages=MESSAGES)).prompt.tokens) == expected
+        list(chat_request(engine_of(llm), ChatRequest(messages=MESSAGES))[0].prompt.tokens)
+        == expected
     )
 
 

@@ -209,3 +209,25 @@ def test_every_part_takes_the_token_and_the_folder(llama, llm, tmp_path, flags):
     assert result.stdout == llm.generate("otter", tiny.greedy(5))[0].outputs[0].text + "\n"
     assert len(list(tmp_path.glob("own/models--*"))) == 3
     assert not list(tmp_path.glob("hub/**/models--*")) and hub.token not in result.stderr
+
+
+def test_pull_list_and_rm(llama, tmp_path):
+    (tmp_path / "files").mkdir()
+    for tag in "F32", "Q8_0":
+        ggufs.convert(llama, tmp_path / f"files/m-{tag}.gguf")
+    other = tiny.copy_checkpoint(llama, tmp_path / "other", architectures=["MambaForCausalLM"])
+    hub = MockHub(tmp_path, {"a/tiny": llama, "a/other": other, "a/files": tmp_path / "files"})
+    for name in "a/tiny", "a/files:F32", "a/files:Q8_0":
+        assert Path(hub.forerun("pull", name).stdout.strip()).exists()
+    assert "MambaForCausalLM" in hub.forerun("pull", "a/other").stderr
+    hub.stop()
+
+    def listed():
+        return [line.split()[-1] for line in hub.forerun("list").stdout.splitlines()]
+
+    assert listed() == ["a/files:F32", "a/files:Q8_0", "a/tiny"]
+    assert hub.forerun("generate", "a/tiny", *GENERATE).returncode == 0
+    assert "tiny" in hub.forerun("cache").stdout
+    assert "no downloaded model" in hub.forerun("rm", str(llama)).stderr and llama.exists()
+    assert hub.forerun("rm", "a/tiny", "a/files:F32").returncode == 0
+    assert listed() == ["a/files:Q8_0"] and "tiny" not in hub.forerun("cache").stdout

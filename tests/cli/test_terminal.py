@@ -8,8 +8,12 @@ import sys
 
 import pytest
 
+from forerun import CompletionOutput, RequestOutput, SamplingParams
+from forerun.chat.families import HERMES
+from forerun.chat.parser import AnswerParser
 from forerun.cli import generate
 from forerun.cli.main import main
+from forerun.cli.reply import ChatReply
 
 GREEDY = ("--temperature", "0", "--max-tokens", "6")
 NOTICE = "standard input is not read"
@@ -65,21 +69,30 @@ def read_until(terminal, mark):
     return seen
 
 
-def test_pasted_lines_are_one_turn(llama, llm):
-    if "libedit" in pytest.importorskip("readline").__doc__:
-        pytest.skip("only GNU readline has bracketed paste")
+def test_pasted_lines_are_one_turn_and_are_remembered(llama, llm, empty_cache):
     ours, theirs = pty.openpty()
     chat = subprocess.Popen(
         [sys.executable, "-m", "forerun", "chat", llama, *GREEDY],
         stdin=theirs,
         stdout=theirs,
         stderr=theirs,
-        env=os.environ | {"TERM": "xterm", "INPUTRC": os.devnull},
+        env=os.environ | {"TERM": "xterm", "PROMPT_TOOLKIT_NO_CPR": "1"},
     )
     os.close(theirs)
     with chat, open(ours, "r+b", buffering=0) as terminal:  # Closing it ends the chat.
-        assert b"\x1b[?2004h" in read_until(terminal, b">>> ")
-        terminal.write(b"\x1b[200~otter\rheron\x1b[201~\r")
+        assert b"\x1b[?2004h" in read_until(terminal, b">>>")
+        terminal.write(b"\x1b[200~otter\rheron\x1b[201~\x1b\rweir\r")
         shown = read_until(terminal, b"tokens/s")
-    prompt = llm.chat([{"role": "user", "content": "otter\nheron"}])[0].prompt_token_ids
+    prompt = llm.chat([{"role": "user", "content": "otter\nheron\nweir"}])[0].prompt_token_ids
     assert f"[prompt {len(prompt)} tokens".encode() in shown
+    history = empty_cache / "chat-history"
+    assert "weir" in history.read_text() and history.stat().st_mode & 0o077 == 0
+
+
+def test_a_chats_reasoning_is_dim_on_a_terminal(capsys, monkeypatch):
+    monkeypatch.setattr(sys.stdout, "isatty", lambda: True)
+    reply = ChatReply(SamplingParams(), False, AnswerParser(HERMES, {}))
+    output = CompletionOutput(0, "<think>Hm.</think>\nNoon.", [], None, None, "stop", None)
+    reply.show(each for each in [RequestOutput("0", "", [], None, [output], True, 0, None)])
+    assert capsys.readouterr().out == "\x1b[2mHm.\x1b[0m\n\nNoon.\n"
+    assert reply.message() == {"role": "assistant", "content": "Noon.", "reasoning": "Hm."}

@@ -1,5 +1,6 @@
 import openai
 import pytest
+from chatting import scripted
 from loopback import serving
 
 
@@ -15,3 +16,9 @@ def server(llama):
 def client(server):
     with openai.OpenAI(base_url=f"{server.url}/v1", api_key="none", max_retries=0) as connected:
         yield connected
+
+
+@pytest.fixture
+def model(roomy, tmp_path, monkeypatch):
+    with scripted(roomy, tmp_path, monkeypatch) as running:
+        yield running

@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import jsonschema
 import openai
 import pytest
+from chatting import CALL
 from openai.types import Completion
 from openai.types.chat import ChatCompletion
 
@@ -189,30 +190,81 @@ def test_only_a_strict_tool_is_refused_for_what_no_grammar_can_check(client):
         ask(strict=True)
 
 
-def test_a_models_own_calls_and_reasoning(llama, monkeypatch):
-    """A random model says nothing of the kind, so its picks are scripted."""
-    from starlette.testclient import TestClient
-
-    from forerun import LLM
-    from forerun.sampling.sampler import Sampler
-    from forerun.server.app import Options, create_app
-
-    template = "{{ tools[0].function.name }}{{ messages[0].content }}"
-    llm = LLM(llama, chat_template=template)
-    text = "<think>\nCold?\n</think>\n\nLooking.\n"
-    text += '<tool_call>\n{"name": "clock", "arguments": {}}\n</tool_call>'
-    start = len(engine_of(llm).inputs.chat_prompt(MESSAGES, tools=TOOLS).tokens)
-    script = [*llm.get_tokenizer().encode(text, False), 1]
-    monkeypatch.setattr(
-        Sampler, "pick", lambda self, logits, tokens, index: script[len(tokens) - start]
+def test_a_models_own_calls_and_reasoning(model):
+    model.script = f"<think>\nCold?\n</think>\n\nLooking.\n{CALL}\n{CALL}"
+    tools = [{"type": "function", "function": {"name": "tide"}}, {"type": "web_search"}]
+    for ask in (chat, lambda client, tools: streamed(client, extra_body={"tools": tools})):
+        choice = ask(model.openai, tools=tools).choices[0]
+        assert (choice.message.reasoning, choice.message.content) == ("Cold?", "Looking.")
+        arguments = [each.function.arguments for each in choice.message.tool_calls]
+        assert (choice.finish_reason, arguments) == ("tool_calls", ['{"port": "Oban"}'] * 2)
+    assert (
+        len(
+            model.chat(model.script, tools=tools, parallel_tool_calls=False)["message"][
+                "tool_calls"
+            ]
+        )
+        == 1
     )
-    with TestClient(create_app(engine_of(llm), Options(["tiny"]))) as http:
-        client = openai.OpenAI(base_url="http://testserver/v1", api_key="none", http_client=http)
-        for ask in (chat, streamed):
-            choice = ask(client, tools=TOOLS).choices[0]
-            assert (choice.message.reasoning, choice.message.content) == ("Cold?", "Looking.")
-            assert choice.message.tool_calls[0].function.name == "clock"
-            assert choice.finish_reason == "tool_calls"
+    assert CALL in model.chat(model.script, tools=tools, tool_choice="none")["message"]["content"]
+
+
+def test_the_fields_of_llama_server(client):
+    extra = {"n_predict": 3, "n_probs": 2, "grammar": 'root ::= "a"+', "typical_p": 1.0}
+    choice = chat(client, extra_body=extra | {"ignore_eos": True}, temperature=0).choices[0]
+    assert set(choice.message.content) == {"a"} and len(choice.logprobs.content) <= 3
+    assert len(choice.logprobs.content[0].top_logprobs) == 2
+    texts = [
+        chat(client, **SEEDED, extra_body=each).choices[0].message.content
+        for each in ({"repeat_penalty": 1.5}, {"repetition_penalty": 1.5}, {})
+    ]
+    assert texts[0] == texts[1] != texts[2]
+    text = chat(client, extra_body={"json_schema": PLACE}).choices[0].message.content
+    jsonschema.validate(json.loads(text), PLACE)
+    for name, value in {"typical_p": 0.5, "mirostat": 2, "dry_multiplier": 0.8}.items():
+        with pytest.raises(openai.BadRequestError, match=name):
+            chat(client, extra_body={name: value})
+
+
+def test_a_top_p_of_zero_keeps_the_likeliest_token(client):
+    texts = [
+        chat(client, max_tokens=9, **each).choices[0].message.content
+        for each in ({"top_p": 0}, {"temperature": 0})
+    ]
+    assert texts[0] == texts[1]
+
+
+@pytest.mark.parametrize(
+    "field",
+    [
+        {"type": "object", "propertyNames": {"type": "string"}},
+        {"anyOf": [{"not": {}}, {"type": "boolean"}]},
+        {"type": "string", "format": "path"},
+        {"type": "string", "pattern": "^(?!-)[a-z-]+$"},
+    ],
+)
+def test_only_a_strict_format_is_refused_for_what_no_grammar_can_check(client, field):
+    schema = {
+        "name": "a",
+        "schema": {"type": "object", "properties": {"pattern": field}, "required": ["pattern"]},
+    }
+    format = {"type": "json_schema", "json_schema": schema}
+    assert (
+        chat(client, response_format=format, max_tokens=14)
+        .choices[0]
+        .message.content.startswith('{"pattern": ')
+    )
+    schema["strict"] = True
+    with pytest.raises(openai.BadRequestError):
+        chat(client, response_format=format)
+
+
+def test_the_home_page_and_the_log(client, server):
+    assert client.get(server.url, cast_to=object)["models"] == ["tiny", "other/name"]
+    usage = chat(client, max_tokens=11, extra_body={"ignore_eos": True, "cache_salt": "log"}).usage
+    line = f"/v1/chat/completions 200: prompt {usage.prompt_tokens} tokens (0 cached), output 11 "
+    server.wait_until_idle()
+    assert line in server.log.read_text() and "heron" not in server.log.read_text()
 
 
 def test_models_tokens_and_metrics(client, server, llm):

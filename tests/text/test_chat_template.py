@@ -7,8 +7,8 @@ import transformers
 
 from forerun import LLM
 from forerun.llm import engine_of
-from forerun.server.preparing import chat_text
-from forerun.server.protocol import ChatRequest
+from forerun.server.chat.request import ChatRequest
+from forerun.server.preparing import chat_request
 from forerun.text.loading import load_tokenizer
 
 MESSAGES = [
@@ -132,4 +132,4 @@ def test_a_refusal_is_the_text_of_its_turn(llm, message, text):
     given, plain = ([{"role": "assistant", **each}] for each in (message, {"content": text}))
     expected = llm.get_tokenizer().render_chat(plain, add_generation_prompt=True)
     assert llm.chat(given, tiny.greedy(1))[0].prompt == expected
-    assert chat_text(engine_of(llm), ChatRequest(messages=given)) == expected
+    assert chat_request(engine_of(llm), ChatRequest(messages=given))[0].prompt.text == expected

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import time
+from functools import cached_property
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
@@ -113,10 +114,22 @@ class CpuBackend:
         }
         return tuple(self._adapters[s.adapter] if s.adapter else None for s in step.spans)
 
-    def _copy_page(self, copy: PageCopy) -> None:
-        for cache, record in self._placement.in_group(copy.group).items():
+    def page_views(self, group: int, page: int) -> list[NDArray[np.uint16]]:
+        """Returns the memory of one page of a cache group, layer by layer."""
+        return [pages[:, page] for pages in self._pages_by_group[group]]
+
+    @cached_property
+    def _pages_by_group(self) -> list[list[NDArray[np.uint16]]]:
+        """Returns each layer's cache as [head, page, word]."""
+        groups: list[list[NDArray[np.uint16]]] = [[] for _ in self.config.num_pages]
+        for cache, record in self._placement.records.items():
             size = record.pages * self.config.page_size * cache.position_bytes // 2
-            pages = self.cache[record.offset :][:size].reshape(cache.heads, record.pages, -1)
+            own = self.cache[record.offset :][:size]
+            groups[record.group].append(own.reshape(cache.heads, record.pages, -1))
+        return groups
+
+    def _copy_page(self, copy: PageCopy) -> None:
+        for pages in self._pages_by_group[copy.group]:
             pages[:, copy.target] = pages[:, copy.source]
 
     def plan(self, rows: int, is_adapted: bool = False) -> Plan:

@@ -1,17 +1,28 @@
-"""Talk with a model. Ctrl-C stops a reply; /clear starts over; /exit or Ctrl-D leaves."""
+"""Talk with a model."""
 
 import argparse
 import sys
+from collections.abc import Callable
 
+from forerun.chat.answering import AnswerPlan, Demands
+from forerun.chat.prompting import Rendered
 from forerun.cli import flags
-from forerun.cli.reply import Reply
+from forerun.cli.reply import ChatReply
 from forerun.cli.terminal import print_err
-from forerun.llm import LLM, engine_of
+from forerun.llm import LLM, engine_of, pieces_of
 from forerun.sampling.params import SamplingParams
+
+KEYS = "Alt-Enter adds a line; Ctrl-C stops a reply; /clear starts over; /exit or Ctrl-D leaves."
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
     flags.add_model(parser)
+    parser.add_argument(
+        "--history",
+        action=argparse.BooleanOptionalAction,
+        default=True,
+        help="keep what you type for the Up key of later chats (on by default)",
+    )
     flags.add_group(parser, "profiling", flags.PROFILE_FLAGS)
     flags.add_group(parser, "chat", flags.CHAT_FLAGS)
     flags.add_group(parser, "sampling", flags.SAMPLING_FLAGS)
@@ -27,23 +38,30 @@ class Conversation:
         self.turns: list[dict[str, str]] = []  # user and assistant in turn
 
     def tokens(self, turns: list[dict[str, str]]) -> list[int]:
-        messages = self._system + turns
-        tokenizer = self._llm.get_tokenizer()
-        options = {"add_generation_prompt": True, **(self._variables or {})}
-        return tokenizer.encode_chat(tokenizer.render_chat(messages, **options))
+        text, encode = self._rendered(turns)
+        return encode(text)
 
     def answer(self, message: str) -> None:
         turns = self._fitted([*self.turns, {"role": "user", "content": message}])
-        stream = self._llm.stream({"prompt_token_ids": self.tokens(turns)}, self._params)
+        engine = engine_of(self._llm)
+        prompt = engine.inputs.rendered_prompt(self._rendered(turns))
+        demands = Demands(structure=self._params.structured_outputs)
+        plan = AnswerPlan(engine.tokenizer, engine.inputs.chat.style(), demands, prompt.text or "")
+        request = engine.inputs.request(prompt, self._params, rules=plan.rules(), is_streamed=True)
         if dropped := (len(self.turns) + 1 - len(turns)) // 2:
             print(f"[the context is full: dropped the oldest {dropped} turn(s)]", file=sys.stderr)
-        reply = Reply(self._params, self._show_drafts)
+        reply = ChatReply(self._params, self._show_drafts, plan.parser(request.may_reason))
         try:
-            reply.show(stream)
+            reply.show(pieces_of(self._llm, request))
             reply.report()
         except KeyboardInterrupt:
             print("\n[stopped]", file=sys.stderr)
-        self.turns = [*turns, {"role": "assistant", "content": reply.text}]
+        self.turns = [*turns, reply.message()]
+
+    def _rendered(self, turns: list[dict[str, str]]) -> Rendered:
+        return engine_of(self._llm).inputs.chat.render(
+            self._system + turns, **self._variables or {}
+        )
 
     def _fitted(self, turns: list[dict[str, str]]) -> list[dict[str, str]]:
         context = engine_of(self._llm).max_model_len
@@ -55,16 +73,6 @@ class Conversation:
         return turns
 
 
-def _enable_line_editing() -> None:
-    """Gives input() editing and history, and makes pasted lines one message."""
-    try:
-        import readline
-    except ImportError:
-        return
-    if "libedit" not in (readline.__doc__ or ""):  # Only GNU's library has the setting.
-        readline.parse_and_bind("set enable-bracketed-paste on")  # Python switches it off.
-
-
 def run(args: argparse.Namespace) -> int:
     if flags.sampling_params(args).n != 1 or args.detokenize is False:
         raise ValueError("a chat has one reply, as text: leave out -n and --no-detokenize")
@@ -74,12 +82,15 @@ def run(args: argparse.Namespace) -> int:
     conversation = Conversation(llm, flags.sampling_params(args, llm), args)
     conversation.tokens([{"role": "user", "content": "Hello"}])  # A bad template fails now.
     interactive = sys.stdin.isatty()
+    read: Callable[[], str] = input
     if interactive:
-        _enable_line_editing()
-        print(__doc__, file=sys.stderr)
+        from forerun.cli.line_editor import message_reader  # It is slow to import.
+
+        read = message_reader(args.history)
+        print(KEYS, file=sys.stderr)
     while True:
         try:
-            message = input(">>> " if interactive else "").strip()
+            message = read().strip()
         except EOFError:
             return 0
         except KeyboardInterrupt:

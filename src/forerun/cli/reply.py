@@ -4,11 +4,13 @@ import sys
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 
+from forerun.chat.calls import Kind
+from forerun.chat.parser import AnswerParser
 from forerun.cli.terminal import escaped
-from forerun.outputs import Logprob, RequestOutput
+from forerun.outputs import CompletionOutput, Logprob, RequestOutput
 from forerun.sampling.params import SamplingParams
 
-GREEN, PLAIN = "\x1b[32m", "\x1b[0m"
+GREEN, DIM, PLAIN = "\x1b[32m", "\x1b[2m", "\x1b[0m"
 
 
 class Reply:
@@ -16,25 +18,16 @@ class Reply:
 
     def __init__(self, params: SamplingParams, show_drafts: bool | None = False) -> None:
         self._params, self._show_drafts = params, show_drafts
-        self._texts: defaultdict[int, str] = defaultdict(str)
         self._shown: defaultdict[int, str] = defaultdict(str)  # as printed: escaped, and coloured
         self._scored: defaultdict[int, list[Mapping[int, Logprob]]] = defaultdict(list)
         self._last: RequestOutput | None = None
-
-    @property
-    def text(self) -> str:
-        return self._texts[0]
 
     def show(self, stream: Iterator[RequestOutput]) -> None:
         try:
             for self._last in stream:
                 for output in self._last.outputs:
-                    ids = "".join(f"{token} " for token in output.token_ids)
-                    piece = output.text if self._params.detokenize else ids
-                    self._texts[output.index] += piece
                     self._scored[output.index] += output.logprobs or ()
-                    is_coloured = self._show_drafts and self._params.detokenize
-                    piece = _printable(piece, output._drafted if is_coloured else [])
+                    piece = self._printed(output)
                     self._shown[output.index] += piece
                     if output.index == 0:
                         print(piece, end="", flush=True)
@@ -43,6 +36,11 @@ class Reply:
         print(flush=True)
         for index in range(1, self._params.n):
             print(f"\n--- sample {index + 1} ---\n{self._shown[index]}", flush=True)
+
+    def _printed(self, output: CompletionOutput) -> str:
+        if not self._params.detokenize:
+            return "".join(f"{token} " for token in output.token_ids)
+        return _printable(output.text, output._drafted if self._show_drafts else [])
 
     def report(self) -> None:
         """Prints any logprobs and the request's figures, or raises if it failed."""
@@ -57,6 +55,33 @@ class Reply:
             for index, positions in self._scored.items():
                 _print_logprobs(f"sample {index + 1}", positions)
         print(_figures(result), file=sys.stderr)
+
+
+class ChatReply(Reply):
+    """Prints one sample of a chat. On a terminal its reasoning is dim, and has no markers."""
+
+    def __init__(
+        self, params: SamplingParams, show_drafts: bool | None, parser: AnswerParser
+    ) -> None:
+        super().__init__(params, show_drafts)
+        self._parser, self._texts = parser, dict.fromkeys((Kind.REASONING, Kind.CONTENT), "")
+
+    def message(self) -> dict[str, str]:
+        """Returns the reply as a turn of the history."""
+        reasoning, content = self._texts.values()
+        return {"role": "assistant", "content": content, "reasoning": reasoning}
+
+    def _printed(self, output: CompletionOutput) -> str:
+        pieces = []
+        for kind, text in self._parser.feed(output.text, output.finish_reason):
+            if kind is Kind.REASONING:
+                pieces.append(DIM + escaped(text, sys.stdout) + PLAIN)
+            else:
+                is_first = self._texts[Kind.REASONING] and not self._texts[kind]
+                pieces.append(("\n\n" if is_first else "") + escaped(text, sys.stdout))
+            self._texts[kind] += text
+        is_raw = self._show_drafts or not sys.stdout.isatty()
+        return super()._printed(output) if is_raw else "".join(pieces)
 
 
 def _printable(text: str, drafted: list[tuple[int, int]]) -> str:

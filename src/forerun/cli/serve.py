@@ -1,4 +1,4 @@
-"""Serve a model over HTTP, as OpenAI's API."""
+"""Serve a model over HTTP, as OpenAI's and Anthropic's APIs."""
 
 import argparse
 import os
@@ -30,7 +30,14 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     add("--allowed-hosts", nargs="+", metavar="NAME", help="a proxy's names for it, or *")
     add("--max-queue", type=flags.positive, default=1024, metavar="N", help="of sequences (1024)")
     add("--seed", type=int, metavar="N", help="for requests that have none")
-    add("--uvicorn-log-level", choices=LOG_LEVELS, default="warning", help="info lists requests")
+    add(
+        "--enable-log-requests",
+        action=argparse.BooleanOptionalAction,
+        default=True,
+        help="log each request's counts and times (on by default)",
+    )
+    add("--disable-log-requests", action=argparse.BooleanOptionalAction, help=argparse.SUPPRESS)
+    add("--uvicorn-log-level", choices=LOG_LEVELS, default="warning", help="info lists clients too")
     add(
         "--disable-uvicorn-access-log",
         action=argparse.BooleanOptionalAction,
@@ -58,7 +65,8 @@ def run(args: argparse.Namespace) -> int:
     origins = [str(origin).rstrip("/") for origin in origins]
     logs = args.uvicorn_log_level, not args.disable_uvicorn_access_log
     names, hosts = args.served_model_name or [args.model], [args.host, *(args.allowed_hosts or ())]
-    options = Options(names, keys, origins, args.max_queue, *logs, hosts)
+    logs_requests = args.enable_log_requests and not args.disable_log_requests
+    options = Options(names, keys, origins, args.max_queue, *logs, hosts, {}, logs_requests)
     requests = _lora_requests(args.lora_modules or [], names)
     args.enable_lora = True if requests else args.enable_lora
     with running.bound_socket(args.host, args.port) as listener:  # A taken port shows at once.

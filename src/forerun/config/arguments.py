@@ -39,6 +39,9 @@ class EngineArgs:
     kv_cache_memory_bytes: int | None = None
     kv_cache_dtype: str | None = None
     enable_prefix_caching: bool | None = None
+    prefix_cache_dir: str | Path | None = None
+    prefix_cache_dir_bytes: int | None = None
+    split_special_tokens: bool | None = None
     generation_config: str | None = None
     speculative_config: Mapping[str, Any] | None = None
     enable_lora: bool | None = None

@@ -68,6 +68,9 @@ class EngineConfig:
     kv_cache_memory_bytes: int | None = None
     kv_cache_dtype: str = "auto"
     enable_prefix_caching: bool = True
+    prefix_cache_dir: Path | None = None
+    prefix_cache_dir_bytes: int = 10 << 30
+    split_special_tokens: bool = True
     generation_config: str = "auto"
     enable_lora: bool = False
     max_lora_rank: int | None = None
@@ -113,6 +116,17 @@ class EngineConfig:
             "gpu_memory_utilization", self.gpu_memory_utilization, 0, 1, above=True
         )
         self.enable_prefix_caching = check_flag("enable_prefix_caching", self.enable_prefix_caching)
+        self.split_special_tokens = check_flag("split_special_tokens", self.split_special_tokens)
+        if self.prefix_cache_dir is not None:
+            if not self.enable_prefix_caching:
+                raise ValueError("prefix_cache_dir needs enable_prefix_caching")
+            if self.tensor_parallel_size != 1:
+                raise ValueError("prefix_cache_dir needs a tensor_parallel_size of 1")
+            if not isinstance(self.prefix_cache_dir, str | Path) or not self.prefix_cache_dir:
+                raise ValueError(
+                    f"prefix_cache_dir must be a path, got {self.prefix_cache_dir!r:.80}"
+                )
+            self.prefix_cache_dir = Path(self.prefix_cache_dir).expanduser().absolute()
         if self.max_model_len == -1:  # vLLM's way to say "whatever fits"
             self.max_model_len = None
         ranges = {
@@ -123,6 +137,7 @@ class EngineConfig:
             "block_size": (SLAB_POSITIONS, 65536),
             "num_gpu_blocks_override": (1, None),
             "kv_cache_memory_bytes": (1, None),
+            "prefix_cache_dir_bytes": (1, None),
             "max_lora_rank": (0, None),
             "num_threads": (1, 1024),
             "tensor_parallel_size": (1, 1024),

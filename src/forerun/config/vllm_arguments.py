@@ -94,7 +94,7 @@ ENGINE_ARGUMENTS: Table = {
     "enable_chunked_prefill": Argument(
         bool, (True,), "a prompt longer than max_num_batched_tokens always runs in chunks"
     ),
-    "enable_log_requests": Argument(bool, (False,), "requests are not logged"),
+    "enable_log_requests": Argument(bool, (False,), "only the server logs requests"),
     "reasoning_parser": _REASONING_PARSER,
     # Their other values would change the answers, or need a feature that is missing.
     **_only(

@@ -98,6 +98,7 @@ class AsyncClient:
                     self.failure = f"the engine failed: {str(error) or type(error).__name__}"
                     self._fail_all(self.failure)
         self._fail_all("the engine has been shut down")
+        self.engine.save_prefixes()
 
     def _deliver(self, updates: list[Update]) -> None:
         streams = set()

@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 from forerun.errors import ParameterError
 from forerun.outputs import CompletionOutput, Logprob, SpecDecodeMetrics
-from forerun.sampling.grammar import GrammarMatcher
+from forerun.sampling.guide import Guide
 from forerun.sampling.params import SamplingParams
 from forerun.text.detokenizer import Detokenizer
 from forerun.text.stops import Stop, StopMatcher
@@ -23,10 +23,10 @@ class Completion:
         max_tokens: int,
         eos_tokens: Collection[int],
         detokenizer: Detokenizer | None,
-        grammar: GrammarMatcher | None = None,
+        guide: Guide | None = None,
         counts_drafts: bool = False,
     ) -> None:
-        self.index, self.max_tokens, self.grammar = index, max_tokens, grammar
+        self.index, self.max_tokens, self.guide = index, max_tokens, guide
         self._params, self._detokenizer = params, detokenizer
         self._eos_tokens = () if params.ignore_eos else eos_tokens
         self._stop_tokens = frozenset(params.stop_token_ids or ())
@@ -61,18 +61,18 @@ class Completion:
             self._cumulative_logprob += logprobs[token].logprob
         is_eos = token in self._eos_tokens
         stops = is_eos or token in self._stop_tokens
+        piece = ""
         if self._detokenizer and (not stops or self._params.include_stop_str_in_output):
-            self._add_text(self._detokenizer.push(token))
-            if self._stop_matcher and (name := self._detokenizer.skipped_name(token)):
-                self._stop_at(self._stop_matcher.skip(name))
+            piece = self._detokenizer.push(token)
+        if self.guide and not stops:
+            self.guide.advance(token, piece)
+        self._add_text(piece, token)
         if drafted:
             self._drafted.append((text_begin, len(self._text)))
-        if self.grammar and not stops:
-            self.grammar.advance(token)
         if stops:
             self.finish("stop", None if is_eos else token)
-        elif self.grammar and self.grammar.is_finished:
-            if fault := self.grammar.fault:
+        elif self.guide and self.guide.is_finished:
+            if fault := self.guide.fault:
                 self.fail(ParameterError(fault, "structured_outputs"))
             self.finish("stop")
         elif len(self.token_ids) >= self.max_tokens:
@@ -89,6 +89,8 @@ class Completion:
     def finish(self, reason: str, stop_reason: int | str | None = None) -> None:
         """Ends the sample, unless it has ended already."""
         if self.finish_reason is None and self._detokenizer:
+            if self.guide:
+                self.guide.settle()
             self._add_text(self._detokenizer.flush())
         if self.finish_reason is None:
             self.finish_reason, self._stop_reason = reason, stop_reason
@@ -98,22 +100,33 @@ class Completion:
         if self.finish_reason == "error":
             self._error = error
 
-    def _add_text(self, piece: str) -> None:
-        self._text += piece
-        if self._stop_matcher:
-            self._stop_at(self._stop_matcher.add(piece))
+    @property
+    def _answer_begin(self) -> int | None:
+        """Returns where in the text stop strings begin to apply, which is after any reasoning."""
+        return self.guide.answer_begin if self.guide else 0
 
-    def _stop_at(self, stop: Stop | None) -> None:
+    def _add_text(self, piece: str, token: int | None = None) -> None:
+        self._text += piece
+        if (matcher := self._stop_matcher) and (begin := self._answer_begin) is not None:
+            self._stop_at(matcher.add(self._text[begin + matcher.length :]), begin)
+            reader = self._detokenizer
+            if reader and token is not None and (name := reader.skipped_name(token)):
+                self._stop_at(matcher.skip(name), begin)
+
+    def _stop_at(self, stop: Stop | None, answer_begin: int) -> None:
         if stop and len(self.token_ids) > self._params.min_tokens:
             kept = stop.string if self._params.include_stop_str_in_output else ""
-            self._text = self._text[: stop.begin] + kept
+            self._text = self._text[: answer_begin + stop.begin] + kept
             self.finish_reason, self._stop_reason = "stop", stop.string
 
     def take(self) -> CompletionOutput:
         """Returns what is new since the last call, less text that may yet become a stop string."""
         end = len(self._text)
         if self._stop_matcher and self.finish_reason is None:
-            end = self._stop_matcher.safe_length
+            if (begin := self._answer_begin) is not None:
+                end = begin + self._stop_matcher.safe_length
+            elif self.guide:
+                end = self.guide.settled_length
         has_logprobs = self._params.logprobs is not None
         output = CompletionOutput(
             index=self.index,

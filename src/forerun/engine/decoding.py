@@ -72,13 +72,13 @@ class TokenCommitter:
         `token` is the argmax, which stands if the request asks for no more than that.
         """
         request, completion = sequence.request, sequence.completion
-        if logits is not None and not request.sampler.is_plain_argmax:
-            grammar, masked = completion.grammar, logits
-            if grammar:
-                masked = np.where(grammar.allowed()[: len(logits)], logits, -np.inf)
+        guide = completion.guide
+        allowed = guide.allowed(token) if guide else None
+        if logits is not None and (allowed is not None or not request.sampler.is_plain_argmax):
+            masked = logits if allowed is None else np.where(allowed, logits, -np.inf)
             token = request.sampler.pick(masked, sequence.tokens, completion.index)
-            if grammar and grammar.fault:
-                _fail(sequence, ParameterError(grammar.fault, "structured_outputs"))
+            if guide and guide.fault:
+                _fail(sequence, ParameterError(guide.fault, "structured_outputs"))
                 return False
             if token == NO_TOKEN:
                 _fail(sequence, ParameterError("the sampling parameters rule out every token"))

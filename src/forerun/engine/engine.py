@@ -114,6 +114,11 @@ class Engine:
         self.runner.forget_prefixes()
         self.reset_proposers()
 
+    def save_prefixes(self) -> None:
+        """Waits until the prefixes that are on their way to prefix_cache_dir are there."""
+        if self.runner.prefix_store:
+            self.runner.prefix_store.flush()
+
     def reset_proposers(self) -> None:
         """Has the proposers forget all that ended sequences have taught them."""
         if self._speculation:

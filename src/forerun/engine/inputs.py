@@ -4,20 +4,21 @@ import itertools
 import logging
 import os
 import random
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence, Sized
-from functools import partial
+from collections.abc import Hashable, Iterable, Mapping, Sequence, Sized
 from typing import Any, NamedTuple
 
+from forerun.chat.prompting import ChatRenderer, Rendered
 from forerun.engine.adapters import Adapters
 from forerun.engine.completion import Completion
 from forerun.engine.request import Prompt, Request
 from forerun.errors import ParameterError, PromptTooLongError, check_int
 from forerun.runner.runner import Runner
 from forerun.sampling.grammar import GrammarCompiler
+from forerun.sampling.guide import Guide, Opening, Rules
 from forerun.sampling.params import SamplingParams
 from forerun.sampling.sampler import Sampler
-from forerun.text.content_format import in_content_format
 from forerun.text.detokenizer import Detokenizer
+from forerun.text.shield import unmarked
 from forerun.text.tokenizer import Tokenizer
 
 TOKEN_LISTS = ("stop_token_ids", "allowed_token_ids", "logit_bias")
@@ -65,6 +66,7 @@ class InputProcessor:
         self.model_defaults = _defaults(generation) if config.generation_config == "auto" else {}
         self.eos_tokens = frozenset(model.eos_tokens(tokenizer.eos_token_id))
         self._grammars = GrammarCompiler(tokenizer.backend, model.vocabulary, self.eos_tokens)
+        self.chat = ChatRenderer(tokenizer, config.split_special_tokens)
 
     def prompt(self, given: object) -> Prompt:
         """Reads a string, {"prompt": string} or {"prompt_token_ids": ids}."""
@@ -87,11 +89,8 @@ class InputProcessor:
     def text_prompt(
         self, text: str, add_special_tokens: bool = True, salt: str | None = None
     ) -> Prompt:
-        encode = partial(self._tokenizer.encode, add_special_tokens=add_special_tokens)
-        return Prompt(text, self._encoded(text, encode), salt)
-
-    def rendered_chat_prompt(self, text: str, salt: str | None = None) -> Prompt:
-        return Prompt(text, self._encoded(text, self._tokenizer.encode_chat), salt)
+        self._refuse_long_text(text)
+        return Prompt(text, self._tokenizer.encode(text, add_special_tokens) if text else [], salt)
 
     def chat_prompt(
         self,
@@ -104,15 +103,19 @@ class InputProcessor:
         chat_template_kwargs: Mapping[str, Any] | None = None,
         chat_template_content_format: str = "auto",
     ) -> Prompt:
-        conversation = in_content_format(conversation, chat_template_content_format)
         options = {
             "chat_template": chat_template,
             "add_generation_prompt": add_generation_prompt,
             "continue_final_message": continue_final_message,
+            "chat_template_content_format": chat_template_content_format,
             "tools": tools,
             **(chat_template_kwargs or {}),
         }
-        return self.rendered_chat_prompt(self._tokenizer.render_chat(conversation, **options))
+        return self.rendered_prompt(self.chat.render(conversation, **options))
+
+    def rendered_prompt(self, rendered: Rendered) -> Prompt:
+        self._refuse_long_text(text := unmarked(rendered.text))
+        return Prompt(text, rendered.encode(rendered.text))
 
     def adapted(self, prompt: Prompt, lora_request: object) -> Prompt:
         return prompt._replace(adapter=self.adapters.of(lora_request))
@@ -143,24 +146,28 @@ class InputProcessor:
         given: SamplingParams | CheckedParams,
         caller: Hashable = None,
         request_id: str | None = None,
+        rules: Rules | None = None,
         **options: bool,
     ) -> Request:
-        """Makes a request. The `options` are the switches of `Request`."""
+        """Makes a request. Any `rules` take the place of the parameters' structured_outputs, and
+        the `options` are the switches of `Request`.
+        """
         params, sampler = given if isinstance(given, CheckedParams) else self.check(given)
         room = self.room_after(prompt)
         prompt = prompt._replace(adapter=prompt.adapter or self.adapters.default)
         self.token_ids("the token ids of the prompt", [max(prompt.tokens)])
         seed = self._new_seed() if params.seed is None or params.seed == -1 else params.seed
-        structure = params.structured_outputs
-        grammars = self._grammars.matchers(structure, params.n) if structure else None
+        if rules is None and params.structured_outputs:
+            rules = Rules([Opening((), params.structured_outputs)])
+        eos_tokens = self.eos_tokens | (rules.endings if rules else frozenset())
         completions = [
             Completion(
                 index,
                 params,
                 min(params.max_tokens or room, room),
-                self.eos_tokens,
-                self._detokenizer(prompt, params),
-                grammars[index] if grammars else None,
+                eos_tokens,
+                self._detokenizer(prompt, params, rules),
+                rules and Guide(rules, self._grammars, self.eos_tokens, self._vocabulary),
                 self._counts_drafts,
             )
             for index in range(params.n)
@@ -177,19 +184,20 @@ class InputProcessor:
             raise self._too_long(str(len(prompt.tokens)))
         return self._max_model_len - len(prompt.tokens)
 
-    def _encoded(self, text: str, encode: Callable[[str], list[int]]) -> list[int]:
-        """Encodes a text. Megabytes take seconds, so one whose beginning is too long ends there."""
+    def _refuse_long_text(self, text: str) -> None:
+        """Refuses a text whose beginning is too long already. Encoding megabytes takes seconds."""
         size = 8 * self._max_model_len
         while 2 * size < len(text):
             if (count := len(self._tokenizer.encode(text[:size], False))) > 2 * self._max_model_len:
                 raise self._too_long(f"over {count}")
             size *= 2
-        return encode(text) if text else []
 
     def _too_long(self, count: str) -> PromptTooLongError:
         return PromptTooLongError(
-            f"the prompt has {count} tokens, which leaves no room for output within "
-            f"max_model_len ({self._max_model_len})",
+            # Agents know this error by its first words, and then shorten their history.
+            f"This model's maximum context length is {self._max_model_len} tokens, but the prompt "
+            f"has {count} tokens, which leaves no room for output within max_model_len "
+            f"({self._max_model_len})",
             "prompt",
         )
 
@@ -202,10 +210,13 @@ class InputProcessor:
             self._seeds, self._seeded_process = random.Random(), os.getpid()
         return self._seeds.getrandbits(64)
 
-    def _detokenizer(self, prompt: Prompt, params: SamplingParams) -> Detokenizer | None:
+    def _detokenizer(
+        self, prompt: Prompt, params: SamplingParams, rules: Rules | None
+    ) -> Detokenizer | None:
         if not params.detokenize:
             return None
-        return Detokenizer(self._tokenizer, prompt.tokens, params.skip_special_tokens)
+        shown = rules.shown if rules else frozenset()
+        return Detokenizer(self._tokenizer, prompt.tokens, params.skip_special_tokens, shown)
 
     def _banned_runs(self, words: Iterable[str]) -> set[tuple[int, ...]]:
         """Returns each word's tokens at the start of a line, and those after a space."""

@@ -75,6 +75,8 @@ def load_engine(args: EngineArgs) -> Engine:
         return model, factory.weight_bytes if factory else 0
 
     runner = _start(config, read_files)
+    if config.prefix_cache_dir:
+        runner.keep_prefixes_in(config.prefix_cache_dir)
     tokenizer, factory, adapters = leader_files
     speculation = _speculation(speculative, factory, runner) if speculative else None
     return Engine(runner, tokenizer, speculation, adapters)
@@ -112,6 +114,8 @@ def _start(config: EngineConfig, read_files: Callable[[bool], tuple[Model, int]]
     platform = Platform.of(config)
     model, other_bytes = read_files(True)
     platform = platform.for_graph(model.graph, config)
+    if config.prefix_cache_dir and platform.backend != "cpu":
+        raise ValueError(f"prefix_cache_dir needs the cpu backend, and not {platform.backend}")
     if config.tensor_parallel_size > 1:
         from forerun.parallel.spawned import spawn
 

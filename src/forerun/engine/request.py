@@ -46,6 +46,12 @@ class Request:
             None if self.params.prompt_logprobs is None else [None]
         )
 
+    @property
+    def may_reason(self) -> bool:
+        """Says whether a marker at the start of its samples opens reasoning."""
+        guide = self.completions[0].guide
+        return guide is not None and guide.may_reason
+
     def take(self, completions: Iterable[Completion]) -> RequestOutput:
         """Returns what is new in these of its completions since they were last taken."""
         return RequestOutput(

@@ -101,6 +101,7 @@ class Scheduler:
                 return
             if sequence.must_switch_rope():
                 memory.switch_to_long_rope()
+            memory.restore(tokens, sequence.first_wanted())
             prefix = memory.find_prefix(tokens, sequence.first_wanted())
             # It waits for a page that it will share, and for the scores that its first output has.
             if (prefix.next_key and prefix.next_key in coming) or request in scoring:

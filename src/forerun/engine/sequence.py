@@ -31,7 +31,8 @@ class Sequence:
         self.safe_until = 0  # Below this length, it need not make way for a short request again.
         self.outputs: set[str] = set()  # those of the graph that it needs beside the argmax
         has_logprobs = scores_prompt or request.params.logprobs is not None
-        if has_logprobs or not request.sampler.is_plain_argmax:
+        may_mask = completion.guide is not None and completion.guide.may_mask
+        if has_logprobs or may_mask or not request.sampler.is_plain_argmax:
             self.outputs.add(LOGITS)
         if drafts_from_hidden_state or request.wants_hidden_states:
             self.outputs.add(HIDDEN_STATE)

@@ -51,14 +51,14 @@ class Speculation:
             room = min(room, sequence.memory.longest_draft)
             if room := sequence.runnable(length + room) - length:
                 rooms[context] = room
-                if (grammar := sequence.completion.grammar) and (tokens := grammar.forced()):
+                if (guide := sequence.completion.guide) and (tokens := guide.forced()):
                     forced[context] = tokens[:room]
         proposed = self.drafter.draft(rooms, self._rows, forced)
         drafts = {}
         for sequence, length in self._decoding.items() if proposed else ():
             draft = proposed.get(self._contexts[sequence], ())
-            if draft and (grammar := sequence.completion.grammar):
-                draft = grammar.allowed_part(draft)
+            if draft and (guide := sequence.completion.guide):
+                draft = guide.allowed_part(draft)
             sequence.memory.reserve(length + len(draft))
             drafts[sequence] = draft = draft[: sequence.memory.capacity - length]
             self._rows += len(draft)

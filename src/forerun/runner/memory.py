@@ -1,11 +1,13 @@
 """Defines the one owner of a sequence's pages, in every cache group and in the prefix cache."""
 
-from collections.abc import Sequence
+import time
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from forerun.backends.step import PageCopy, Span
 from forerun.layout import ABSENT, MAX_LOGGED
 from forerun.runner.pages import PagePool, Pool, adapter_key, long_rope_key, page_key, salt_key
+from forerun.runner.prefix_store import PrefixStore
 from forerun.runner.states import SequenceState
 from forerun.settings import LARGEST_SIZE
 
@@ -35,7 +37,9 @@ class SequenceMemory:
         shares_prefixes: bool,
         salt: str | None = None,
         adapter: bytes | None = None,
+        store: PrefixStore | None = None,
     ) -> None:
+        self._store, self._began = store, 0
         self._state_pool = state_pool
         # A recurrent layer can undo only so many rows, among them a draft model's last token.
         self.longest_draft = MAX_LOGGED - 1 if state_pool else LARGEST_SIZE
@@ -60,12 +64,29 @@ class SequenceMemory:
         self.release()
         self._root, self._keys, self.uses_long_rope = long_rope_key(self._root), [], True
 
-    def find_prefix(self, tokens: Sequence[int], limit: int) -> Prefix:
+    def restore(self, tokens: Sequence[int], limit: int) -> None:
+        """Reads into the prefix cache any longer prefix that the store has, if there is room."""
+        if not (store := self._store):
+            return
+        damaged: set[tuple[Pool, bytes]] = set()
+
+        def has(pool: Pool, key: bytes) -> bool:
+            return key in pool or ((pool, key) not in damaged and store.has(pool, key))
+
+        while failed := store.restore(self._entries(self.find_prefix(tokens, limit, has).length)):
+            damaged.add(failed)
+
+    def find_prefix(
+        self,
+        tokens: Sequence[int],
+        limit: int,
+        has: Callable[[Pool, bytes], bool] = Pool.__contains__,
+    ) -> Prefix:
         """Returns the longest hit among the whole pages within the first `limit` tokens."""
         most = matched = limit // self._page_size if self._shares else 0
         for pool in self._pools:
             if not pool.group.window:
-                missing = (i for i in range(matched) if pool.find(self._key(tokens, i)) is None)
+                missing = (i for i in range(matched) if not has(pool, self._key(tokens, i)))
                 matched = next(missing, matched)
         length = index = matched
         windowed = [pool for pool in self._pools if pool.group.window]
@@ -74,7 +95,7 @@ class SequenceMemory:
             *(pool for pool in [self._state_pool] if pool and index == length > 0),
         ]:
             index -= 1
-            if any(pool.find(self._key(tokens, index)) is None for pool in needing):
+            if not all(has(pool, self._key(tokens, index)) for pool in needing):
                 length = index
         lacking = matched if self._state_pool else length
         return Prefix(length, matched, self._key(tokens, lacking) if lacking < most else None)
@@ -103,7 +124,25 @@ class SequenceMemory:
         self._num_whole = prefix.length
         self.num_cached = self.capacity = prefix.length * self._page_size
         self._anchors = {prefix.length, prefix.matched, length // self._page_size}
+        if self._store:
+            self._began = time.time_ns()
+            for owner, keys in self._entries(prefix.length).items():
+                for index, key in enumerate(keys, prefix.length - len(keys)):
+                    self._save(owner, key, index, is_hit=True)
         return self.reserve(length)
+
+    def _entries(self, length: int) -> dict[Pool, list[bytes]]:
+        """Returns the keys that each pool must have for a prefix of so many pages."""
+        entries: dict[Pool, list[bytes]] = {
+            pool: self._keys[pool.first_needed(length) : length] for pool in self._pools
+        }
+        if self._state_pool and length:
+            entries[self._state_pool] = [self._keys[length - 1]]
+        return entries
+
+    def _save(self, pool: Pool | None, key: bytes, index: int, is_hit: bool = False) -> None:
+        if self._store and pool:
+            self._store.save(pool, key, index, self._began, is_hit)
 
     def _open_state(self, pool: Pool, prefix: Prefix, length: int) -> bool:
         found = pool.find(self._keys[prefix.length - 1]) if prefix.length else None
@@ -153,7 +192,9 @@ class SequenceMemory:
         """
         self.num_cached = num_cached
         if self._state:
-            self._state.finish_step(lambda end: self._key(tokens, end // self._page_size - 1))
+            size = self._page_size
+            for end in self._state.finish_step(lambda end: self._key(tokens, end // size - 1)):
+                self._save(self._state_pool, self._keys[end // size - 1], end // size - 1)
         before, after = self._num_whole, num_cached // self._page_size
         if after <= before:
             return
@@ -161,6 +202,7 @@ class SequenceMemory:
         for pool, table in zip(self._pools, self.page_tables, strict=True):
             for index in range(before, after) if self._shares else ():
                 pool.publish(table[index], self._key(tokens, index))
+                self._save(pool, self._keys[index], index)
             for index in range(pool.first_needed(before), pool.first_needed(after)):
                 is_anchored = any(
                     pool.first_needed(anchor - ANCHOR_SLACK_PAGES) <= index < anchor
@@ -199,6 +241,8 @@ class SequenceMemory:
         for pool, table in zip(self._pools, self.page_tables, strict=True):
             pool.release(reversed(table[pool.first_needed(self._num_whole) :]))
         if self._state:
+            if self._state.newest_key:
+                self._save(self._state_pool, self._state.newest_key, self._num_whole - 1)
             self._state.release()
         self._clear()
 

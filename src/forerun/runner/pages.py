@@ -68,6 +68,9 @@ class Pool:
         self._holders[page] = 1
         return page
 
+    def __contains__(self, key: bytes) -> bool:
+        return key in self._page_of
+
     def find(self, key: bytes) -> int | None:
         return self._page_of.get(key)
 

@@ -2,19 +2,23 @@
 
 import logging
 from collections.abc import Iterable
-from functools import cached_property
+from functools import cached_property, partial
+from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
 
+from forerun.backends.cpu import CpuBackend
 from forerun.backends.platform import Platform
 from forerun.backends.step import Backend, Step, StepResult
 from forerun.config.engine import EngineConfig
 from forerun.graph.lora import Adapter
 from forerun.machine import format_bytes
+from forerun.runner.entry_folder import EntryFolder
 from forerun.runner.memory import SequenceMemory
 from forerun.runner.model import Model
-from forerun.runner.pages import PagePool, StatePool
+from forerun.runner.pages import PagePool, Pool, StatePool
+from forerun.runner.prefix_store import PrefixStore, Views, identity_of
 from forerun.runner.sizing import CacheSize, most_held
 from forerun.settings import LARGEST_SIZE
 
@@ -61,6 +65,7 @@ class Runner:
         if slots := size.num_states:
             self.state_pool = StatePool(slots, 4 * model.graph.state_floats, slots // 2)
         self._all_pools = [*self.pools, *filter(None, [self.state_pool])]
+        self.prefix_store: PrefixStore | None = None
         self._held_adapters: list[bytes] = []  # by the backend, the last used first
         if used := backend.device_bytes:
             logging.getLogger("forerun").info(
@@ -86,9 +91,20 @@ class Runner:
         self, salt: str | None = None, always_shares: bool = False, adapter: Adapter | None = None
     ) -> SequenceMemory:
         shares = self.config.enable_prefix_caching or always_shares
-        return SequenceMemory(
-            self.pools, self.state_pool, shares, salt, adapter.digest if adapter else None
-        )
+        digest = adapter.digest if adapter else None
+        return SequenceMemory(self.pools, self.state_pool, shares, salt, digest, self.prefix_store)
+
+    def keep_prefixes_in(self, folder: Path) -> None:
+        """Has the prefix cache write to a folder, and look there for what it lacks."""
+        backend = self.backend
+        assert isinstance(backend, CpuBackend)
+        views: dict[Pool, Views] = {
+            pool: partial(backend.page_views, group) for group, pool in enumerate(self.pools)
+        }
+        if self.state_pool and (states := backend.states) is not None:
+            views[self.state_pool] = lambda slot: [states[slot]]
+        entries = EntryFolder(folder, self.config.prefix_cache_dir_bytes)
+        self.prefix_store = PrefixStore(entries, identity_of(self.model, self.config), views)
 
     def run_adapted(self, step: Step, adapters: Iterable[Adapter]) -> StepResult:
         """Runs a step whose spans use these adapters. Only those that are new go to the backend."""

@@ -28,7 +28,7 @@ class SequenceState:
         self._prompt_length: int | None = None  # None if it leaves no snapshots
         self._anchors: set[int] = set()  # positions at which later prompts are likely to branch
         self._regular: set[int] = set()
-        self._newest_key: bytes | None = None  # of its one snapshot past the prompt
+        self.newest_key: bytes | None = None  # of its one snapshot past the prompt
 
     def leave_snapshots(self, prompt_length: int, branch: int) -> None:
         """Chooses the places for a prompt that parts from an earlier one at `branch`."""
@@ -57,19 +57,23 @@ class SequenceState:
         self._under_way = StateUse(self._source, self._slot, self.position, committed, snapshots)
         return self._under_way
 
-    def finish_step(self, key_at: Callable[[int], bytes]) -> None:
-        """Records that the step has run, and publishes its snapshots."""
+    def finish_step(self, key_at: Callable[[int], bytes]) -> list[int]:
+        """Records that the step has run, and publishes its snapshots.
+
+        It returns the places of those within the prompt. A later one soon gives way to the next.
+        """
         if (use := self._under_way) is None:
-            return
+            return []
         self._drop_source()
         self._source, self.position, self._under_way = self._slot, use.target_position, None
         for place, slot in use.snapshots:
             self._pool.publish(slot, key_at(place))
             self._pool.release([slot], is_cold=place in self._regular - self._anchors)
             if place >= (self._prompt_length or 0):
-                if self._newest_key:
-                    self._pool.discard(self._newest_key)
-                self._newest_key = key_at(place)
+                if self.newest_key:
+                    self._pool.discard(self.newest_key)
+                self.newest_key = key_at(place)
+        return [place for place, _ in use.snapshots if place < (self._prompt_length or 0)]
 
     def release(self, key: bytes | None = None) -> None:
         """Frees its slots. With a key, its own stays as a snapshot."""

@@ -50,6 +50,10 @@ class GrammarMatcher:
         bits = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
         return np.unpackbits(bits, bitorder="little").view(np.bool_)
 
+    def takes(self, tokens: Sequence[int]) -> bool:
+        """Says whether all these tokens may come next."""
+        return bool(self._matcher.validate_tokens(list(tokens)) == len(tokens))
+
     def advance(self, token: int) -> None:
         self._matcher.consume_token(token)
         if self._for_drafts is not self._matcher:
@@ -98,12 +102,19 @@ class GrammarCompiler:
     def __init__(self, tokenizer: Tokenizer, vocabulary: int, eos_tokens: Collection[int]) -> None:
         tokenizers = GrammarTokenizers(tokenizer, vocabulary, eos_tokens)
         self._grammar = lru_cache(CACHED_GRAMMARS)(lambda *source: Grammar(tokenizers, *source))
+        self._latest: tuple[object, tuple[str, bool]] = None, ("", False)
 
-    def matchers(self, params: StructuredOutputsParams, count: int) -> list[GrammarMatcher]:
-        """Returns a matcher for each of `count` samples."""
+    def _source(self, params: StructuredOutputsParams) -> tuple[str, bool]:
+        """Returns `_source_of(params)`, which the samples of a request ask for one by one."""
+        latest = self._latest
+        if latest[0] is not params:
+            latest = self._latest = params, _source_of(params)
+        return latest[1]
+
+    def matcher(self, params: StructuredOutputsParams) -> GrammarMatcher:
+        """Returns a matcher for one sample."""
         try:
-            grammar = self._grammar(*_source(params))
-            return [grammar.matcher() for _ in range(count)]
+            return self._grammar(*self._source(params)).matcher()
         except (ValueError, TypeError, RecursionError) as error:
             cause = " ".join(str(error).split())
             raise ParameterError(
@@ -111,7 +122,7 @@ class GrammarCompiler:
             ) from None
 
 
-def _source(params: StructuredOutputsParams) -> tuple[str, bool]:
+def _source_of(params: StructuredOutputsParams) -> tuple[str, bool]:
     """Returns the grammar in llguidance's form, and whether it may hold a regex of the user's."""
     library = import_extra("llguidance", "structured")
     if params.json is not None or params.json_object:

@@ -56,7 +56,7 @@ class Sampler:
             or self._counts_tokens
         )
         self._is_greedy = params.temperature < GREEDY_BELOW
-        self.is_plain_argmax = self._is_greedy and not (self._adjusts or params.structured_outputs)
+        self.is_plain_argmax = self._is_greedy and not self._adjusts
 
     def for_request(self, seed: int, num_prompt: int) -> Sampler:
         """Returns a sampler with another seed and prompt, which shares this one's tables."""

@@ -1,4 +1,4 @@
-"""Defines the server's errors, in OpenAI's form."""
+"""Defines the server's errors, in OpenAI's form and in Anthropic's."""
 
 import json
 from typing import Any
@@ -20,11 +20,21 @@ class ErrorDetail(BaseModel):
     message: str
     type: str
     param: str | None
-    code: int
+    code: int | str
 
 
 class ErrorBody(BaseModel):
     error: ErrorDetail
+
+
+class AnthropicErrorDetail(BaseModel):
+    type: str
+    message: str
+
+
+class AnthropicErrorBody(BaseModel):
+    type: str
+    error: AnthropicErrorDetail
 
 
 class Json(JSONResponse):
@@ -36,11 +46,27 @@ class Json(JSONResponse):
 class ApiError(Exception):
     """An ApiError is a failure that the client gets, with an HTTP status and a JSON body."""
 
-    def __init__(self, message: str, status: int = 400, param: str | None = None) -> None:
-        self.status = status
-        kind = TYPES.get(status, "invalid_request_error")
-        self.body = {"error": {"message": message, "type": kind, "param": param, "code": status}}
+    def __init__(
+        self, message: str, status: int = 400, param: str | None = None, is_overflow: bool = False
+    ) -> None:
+        """`is_overflow` says that the prompt is too long, which agents must be able to tell."""
+        self.message, self.status, self._is_overflow = message, status, is_overflow
+        self._kind = TYPES.get(status, "invalid_request_error")
+        self.body = {
+            "error": {"message": message, "type": self._kind, "param": param, "code": status}
+        }
 
-    def response(self) -> Json:
+    def anthropic_body(self) -> dict[str, Any]:
+        kind = "request_too_large" if self.status == 413 else self._kind.replace("server", "api")
+        lead = "prompt is too long: " if self._is_overflow else ""
+        return {"type": "error", "error": {"type": kind, "message": lead + self.message}}
+
+    def response(self, path: str) -> Json:
+        """Returns the error in the form that the clients of this route read."""
+        body: dict[str, Any] = self.body
+        if path.startswith("/v1/messages"):
+            body = self.anthropic_body()
+        elif path.startswith("/v1/responses") and self._is_overflow:
+            body = {"error": body["error"] | {"code": "context_length_exceeded"}}
         headers = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
-        return Json(self.body, self.status, headers.get(self.status))
+        return Json(body, self.status, headers.get(self.status))

@@ -90,9 +90,9 @@ class Gate:
                 unread = [await _whole_body(receive)]
         except TimeoutError:
             late = ApiError(f"the body took more than {BODY_SECONDS} seconds to come", 408)
-            return await late.response()(scope, receive, send)
+            return await late.response(scope["path"])(scope, receive, send)
         except ApiError as error:
-            return await error.response()(scope, receive, send)
+            return await error.response(scope["path"])(scope, receive, send)
 
         async def replay() -> Message:
             return unread.pop() if unread else await receive()
@@ -110,9 +110,10 @@ class Gate:
             raise ApiError("web pages may not call this server; see --allowed-origins", 403)
         if self._digests and path not in OPEN_PATHS:
             scheme, _, key = headers.get("authorization", "").partition(" ")
-            given = _digest(key.encode("latin-1"))
-            matches = [hmac.compare_digest(given, each) for each in self._digests]
-            if scheme.lower() != "bearer" or not any(matches):
+            keys = [key if scheme.lower() == "bearer" else "", headers.get("x-api-key", "")]
+            given = [_digest(each.encode("latin-1")) for each in keys]
+            matches = [hmac.compare_digest(a, b) for a in given for b in self._digests]
+            if not any(matches):
                 raise ApiError("the API key is missing or wrong", 401)
         if int(headers.get("content-length", 0)) > MOST_BODY_BYTES:
             raise _too_large()

@@ -8,6 +8,7 @@ from forerun.engine import AsyncClient, Request, Update
 from forerun.errors import EngineError, LogitsError
 from forerun.server.errors import ApiError
 
+QUIET_SECONDS = 10  # A stream that has been silent for so long gets a ping.
 SMALL_BODY_BYTES = 64 << 10
 # Tokenizing takes over a hundred times a text's size in memory.
 MOST_BYTES_IN_PREPARATION = 3 << 20
@@ -72,9 +73,15 @@ class Job:
         places.take(self._num_places)
         self._stream = client.submit(requests)
 
+    @property
+    def reasoning_tokens(self) -> int:
+        guides = (each.guide for request in self.requests for each in request.completions)
+        return sum(guide.num_reasoning_tokens for guide in guides if guide)
+
     async def updates(self) -> AsyncIterator[list[Update]]:
+        """Yields the updates, and an empty list whenever there has been none for a while."""
         try:
-            async for batch in self._stream:
+            while (batch := await self._next_batch()) is not None:
                 for _, result in batch:
                     for output in result.outputs:
                         if error := output._error:
@@ -86,6 +93,13 @@ class Job:
             raise ApiError(str(error), 500) from None
         finally:
             self.close()
+
+    async def _next_batch(self) -> list[Update] | None:
+        try:
+            async with asyncio.timeout(QUIET_SECONDS):
+                return await anext(self._stream, None)
+        except TimeoutError:
+            return []
 
     def close(self) -> None:
         self._client.abort(self.requests)

@@ -9,11 +9,15 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any, NoReturn
 
+from forerun.errors import check_choice
 from forerun.files import parse_json, read_json_object, read_text
 
 Message = Mapping[str, Any]
+CONTENT_FORMATS = ("auto", "string", "openai")
 # This marks where the final message ends. Its trailing space shows whether the template trims.
 _END_MARK = "FORERUN_MESSAGE_END "
+# A message needs one of these.
+_SUBSTANCE = {"content", "tool_calls", "reasoning", "reasoning_content"}
 _LOOP_OVER_PARTS = re.compile(r"""for\s+\w+\s+in\s+\w+(\.content|\[["']content["']\])""")
 
 
@@ -55,33 +59,38 @@ def is_batch(messages: object) -> bool:
     return isinstance(messages, Sequence) and any(isinstance(m, list | tuple) for m in messages[:1])
 
 
+def select_template(templates: Mapping[str, str], chosen: str | None, has_tools: bool) -> str:
+    """Returns the template that is named or given as `chosen`, or else the model's own."""
+    if chosen is not None:
+        return templates.get(chosen) or template_text(chosen)
+    name = "tool_use" if has_tools and "tool_use" in templates else "default"
+    if name not in templates:
+        raise ValueError("this model has no chat template; pass one as chat_template")
+    return templates[name]
+
+
 def render(
     template: str,
     messages: Sequence[Message],
     *,
-    add_generation_prompt: bool,
-    continue_final_message: bool,
+    add_generation_prompt: bool = False,
+    continue_final_message: bool = False,
+    content_format: str = "auto",
     variables: Mapping[str, Any],
 ) -> str:
+    """Renders messages, whose content the template gets as a string, as a list of parts
+    (`openai`), or in the form that it can show (`auto`).
+    """
     if add_generation_prompt and continue_final_message:
         raise ValueError("continue_final_message needs add_generation_prompt=False")
-    if isinstance(messages, str) or not isinstance(messages, Sequence) or not messages:
-        raise ValueError("messages must be a list of at least one {'role': ..., 'content': ...}")
-    turns = [_plain_message(message) for message in messages]
+    chosen = check_choice("chat_template_content_format", content_format, CONTENT_FORMATS)
+    turns = plain_messages(messages)
     if continue_final_message:
         turns[-1]["content"] += _END_MARK
-    if _LOOP_OVER_PARTS.search(template):
-        for turn, message in zip(turns, messages, strict=True):
-            if isinstance(message.get("content"), list):
-                turn["content"] = [{"type": "text", "text": turn["content"]}]
-    try:
-        text: str = _compile(template).render(
-            {"tools": None, "documents": None, **variables},
-            messages=turns,
-            add_generation_prompt=add_generation_prompt,
-        )
-    except Exception as error:  # A template is a program, and can fail in any way.
-        raise ValueError(f"the chat template failed: {error}") from None
+    for turn in turns:
+        if chosen == "openai" or (chosen == "auto" and _needs_parts(template, turn["role"])):
+            turn["content"] = _parts(turn["content"])
+    text = _rendered(template, turns, add_generation_prompt, variables)
     if not text:
         raise ValueError("the chat template gives no text")
     if not continue_final_message:
@@ -92,11 +101,57 @@ def render(
     return before if after.startswith(" ") else before.rstrip()
 
 
+def _rendered(
+    template: str, turns: Sequence[Message], add_generation_prompt: bool, variables: Message
+) -> str:
+    try:
+        text: str = _compile(template).render(
+            {"tools": None, "documents": None, **variables},
+            messages=turns,
+            add_generation_prompt=add_generation_prompt,
+        )
+    except Exception as error:  # A template is a program, and can fail in any way.
+        raise ValueError(f"the chat template failed: {error}") from None
+    return text
+
+
+def _parts(text: str) -> list[dict[str, str]]:
+    return [{"type": "text", "text": text}]
+
+
+@lru_cache(maxsize=64)
+def _needs_parts(template: str, role: str) -> bool:
+    """Says whether a template shows this role's text only if that is a list of parts."""
+    if not _LOOP_OVER_PARTS.search(template):
+        return False
+    others: list[Message] = [] if role == "user" else [{"role": "user", "content": "Hello"}]
+    if others and _needs_parts(template, "user"):
+        others = [{"role": "user", "content": _parts("Hello")}]
+
+    def shows(content: object) -> bool:
+        own: list[Message] = [{"role": role, "content": content}]
+        turns = [*own, *others] if role == "system" else [*others, *own]
+        try:
+            text = _rendered(template, turns, False, dict.fromkeys(("bos_token", "eos_token"), ""))
+        except ValueError:
+            return False
+        return "Sample" in text and "'Sample'" not in text
+
+    return not shows("Sample") and shows(_parts("Sample"))
+
+
+def plain_messages(messages: object) -> list[dict[str, Any]]:
+    """Returns copies of the messages, in which each content is one string."""
+    if isinstance(messages, str) or not isinstance(messages, Sequence) or not messages:
+        raise ValueError("messages must be a list of at least one {'role': ..., 'content': ...}")
+    return list(map(_plain_message, messages))
+
+
 def _plain_message(message: object) -> dict[str, Any]:
     if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
         raise ValueError(f"a message must be a dict with a 'role', got {message!r}")
     content, refusal = message.get("content"), message.get("refusal")
-    if not refusal and "content" not in message and "tool_calls" not in message:
+    if not refusal and not message.keys() & _SUBSTANCE:
         raise ValueError(f"a message must have 'content', got {message!r}")
     if isinstance(content, list):
         content = "\n".join(map(part_text, content))

@@ -21,16 +21,23 @@ class Detokenizer:
     is already out, and only what that adds is returned.
     """
 
-    def __init__(self, tokenizer: Tokenizer, prompt: Sequence[int], skip_special: bool) -> None:
-        self._tokenizer, self._skip_special = tokenizer, skip_special
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        prompt: Sequence[int],
+        skip_special: bool,
+        shown: frozenset[int] = frozenset(),
+    ) -> None:
+        """Begins after a prompt. The special tokens in `shown` are never skipped."""
+        self._tokenizer, self._shown = tokenizer, shown
+        self._special = tokenizer.special_token_ids if skip_special else frozenset()
         self._window: list[int] = []
         text = ""
         for size in range(1, min(len(prompt), MOST_CONTEXT) + 1):
-            self._window = list(prompt[-size:])
+            self._window = [token for token in prompt[-size:] if self._is_shown(token)]
             text = self._decode(self._window)
             if text and not text.startswith(REPLACEMENT):
                 break
-        self._window = [token for token in self._window if self._is_shown(token)]
         self._context = len(self._window)  # tokens whose text was all out when the window began
         self._emitted = len(text)  # characters of the window's text
         self._cut_prompt = text if text.endswith(REPLACEMENT) else ""
@@ -61,8 +68,7 @@ class Detokenizer:
 
     def skipped_name(self, token: int) -> str | None:
         """Returns the name of a special token that `push` leaves out, and None for any other."""
-        is_skipped = self._skip_special and token in self._tokenizer.special_token_ids
-        return self._tokenizer.convert_ids_to_tokens(token) if is_skipped else None
+        return self._tokenizer.convert_ids_to_tokens(token) if self._is_skipped(token) else None
 
     def flush(self) -> str:
         """Returns what is still held back, now that no token will complete it."""
@@ -102,11 +108,13 @@ class Detokenizer:
             run.insert(0, int(match[1], 16))
         return bytes(run)
 
+    def _is_skipped(self, token: int) -> bool:
+        return token in self._special and token not in self._shown
+
     def _is_shown(self, token: int) -> bool:
         """Tells whether decoding sees a token. It drops unknown ids, and special ones if asked."""
-        if self._skip_special and token in self._tokenizer.special_token_ids:
-            return False
-        return self._tokenizer.backend.id_to_token(token) is not None
+        is_known = self._tokenizer.backend.id_to_token(token) is not None
+        return is_known and not self._is_skipped(token)
 
     def _decode(self, tokens: list[int]) -> str:
-        return self._tokenizer.decode(tokens, self._skip_special)
+        return self._tokenizer.decode(tokens)

@@ -42,18 +42,21 @@ def load_tokenizer(
             backend = vocabulary.backend()
         templates = chosen or from_gguf.read_templates(metadata)
         chat_adds_bos = bool(vocabulary.prefix) and not has_exact_tokenizer(metadata)
+        response_template: object = None
     else:
         config = TokenizerConfig(path)
         with _blaming(f"the tokenizer in {path}"):
             backend, special_tokens = _from_folder(config)
         templates = chosen or find_templates(path, config.settings.values)
-        chat_adds_bos = False
+        chat_adds_bos, response_template = False, config.settings.get("response_template")
     # A token with a role is special even where the files list it as an ordinary one.
     added = {token.content for token in backend.get_added_tokens_decoder().values()}
     known = [text for text in special_tokens.values() if backend.token_to_id(text) is not None]
     if unmarked := [text for text in known if text not in added]:
         backend.add_special_tokens(unmarked)
-    return Tokenizer(backend, special_tokens, templates, chat_adds_bos)
+    tokenizer = Tokenizer(backend, special_tokens, templates, chat_adds_bos)
+    tokenizer._response_template = response_template if isinstance(response_template, dict) else {}
+    return tokenizer
 
 
 def byte_tokenizer(size: int, chat_template: str | Path | None) -> Tokenizer:

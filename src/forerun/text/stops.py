@@ -20,18 +20,18 @@ class StopMatcher:
 
     def __init__(self, stops: Sequence[str]) -> None:
         self._stops, self._sorted = tuple(stops), sorted(stops)
-        self._length = 0
+        self.length = 0  # of the text so far
         self._tail = ""  # the longest end of the text that begins a stop string
         self._begun: list[tuple[Stop, str]] = []  # through a skipped token, with what each lacks
 
     @property
     def safe_length(self) -> int:
         """Returns the length of the text that cannot become part of a stop string."""
-        return min([self._length - len(self._tail), *(stop.begin for stop, _ in self._begun)])
+        return min([self.length - len(self._tail), *(stop.begin for stop, _ in self._begun)])
 
     def add(self, piece: str) -> Stop | None:
         """Takes more text, and returns the stop string that ends first in it, if any does."""
-        text, origin = self._tail + piece, self._length - len(self._tail)
+        text, origin = self._tail + piece, self.length - len(self._tail)
         found = self._continue_begun(piece) if self._begun else None
         for end in range(len(self._tail) + 1, len(text) + 1):
             if text.endswith(self._stops, 0, end):
@@ -40,7 +40,7 @@ class StopMatcher:
                 break
         while text and not self._begins_a_stop(text):
             text = text[1:]
-        self._tail, self._length = text, self._length + len(piece)
+        self._tail, self.length = text, self.length + len(piece)
         return found
 
     def skip(self, name: str) -> Stop | None:
@@ -49,7 +49,7 @@ class StopMatcher:
         for string in self._stops:
             before, has_name, rest = string.partition(name)
             if has_name and self._tail.endswith(before):
-                stop = Stop(string, self._length - len(before))
+                stop = Stop(string, self.length - len(before))
                 if rest:
                     self._begun.append((stop, rest))
                 else:
@@ -68,9 +68,3 @@ class StopMatcher:
     def _begins_a_stop(self, text: str) -> bool:
         index = bisect_left(self._sorted, text)
         return index < len(self._sorted) and self._sorted[index].startswith(text)
-
-
-def safe_length(text: str, stop: str) -> int:
-    """Returns how much of a text cannot become part of `stop`, for a text that is seen once."""
-    begins = range(max(0, len(text) - len(stop) + 1), len(text))
-    return next((begin for begin in begins if stop.startswith(text[begin:])), len(text))

@@ -7,7 +7,7 @@ from typing import Any
 import tokenizers
 
 from forerun.errors import ModelError
-from forerun.text.chat_template import Message, is_batch, render, template_text
+from forerun.text.chat_template import Message, is_batch, render, select_template
 
 LONG_TEXT = 2000  # characters, which take a millisecond or so
 
@@ -37,6 +37,7 @@ class Tokenizer:
         backend.no_padding()
         self.backend, self.templates = backend, templates
         self.chat_adds_bos = chat_adds_bos
+        self._response_template: Mapping[str, Any] = {}  # transformers' description of answers
         self.special_tokens_map = dict(special_tokens)
         self.bos_token, self.eos_token, self.pad_token = texts = [
             special_tokens.get(role) for role in ("bos_token", "eos_token", "pad_token")
@@ -149,20 +150,12 @@ class Tokenizer:
     ) -> str:
         """Renders a conversation. Further options, such as `tools`, are template variables."""
         return render(
-            self._template(chat_template, has_tools=options.get("tools") is not None),
+            select_template(self.templates, chat_template, options.get("tools") is not None),
             conversation,
             add_generation_prompt=add_generation_prompt,
             continue_final_message=continue_final_message,
             variables=self.special_tokens_map | options,
         )
-
-    def _template(self, chosen: str | None, has_tools: bool) -> str:
-        if chosen is not None:
-            return self.templates.get(chosen) or template_text(chosen)
-        name = "tool_use" if has_tools and "tool_use" in self.templates else "default"
-        if name not in self.templates:
-            raise ValueError("this model has no chat template; pass one as chat_template")
-        return self.templates[name]
 
 
 def require_same_tokenizer(target: Tokenizer, other: Tokenizer, owner: str) -> None:

@@ -21,24 +21,35 @@ def names_in(folder: Path) -> list[str]:
     return gguf_names(path.relative_to(folder).as_posix() for path in paths)
 
 
-def choose(source: str, names: list[str], tag: str) -> list[str]:
-    """Returns the parts, in order, of the model whose name ends in `tag`, or raises an error that
-    lists the choices.
-    """
+def _models(names: list[str]) -> dict[str, list[str]]:
+    """Returns each model's parts, in order, by the stem of their names."""
     models: dict[str, list[str]] = {}
     for name in sorted(names, key=lambda name: (bool(PART.search(name)), name)):
         parts = models.setdefault(PART.sub("", name)[: -len(".gguf")], [])
         # A model may be there both whole and in parts. The first form is enough.
         if not parts or PART.sub(r"of-\2", name) == PART.sub(r"of-\2", parts[0]):
             parts.append(name)
-    if stem := _match(models, tag):
-        return models[stem]
-    if not models:
-        raise ModelError(f"{source} has no GGUF files")
-    labels = []
+    return models
+
+
+def labels_of(names: list[str]) -> list[str]:
+    """Returns a short tag for each model."""
+    models, labels = _models(names), []
     for stem in sorted(models):
         short = QUANTIZATION.search(stem)
         labels.append(short[0] if short and _match(models, short[0]) == stem else stem)
+    return labels
+
+
+def choose(source: str, names: list[str], tag: str) -> list[str]:
+    """Returns the parts, in order, of the model whose name ends in `tag`, or raises an error that
+    lists the choices.
+    """
+    models = _models(names)
+    if stem := _match(models, tag):
+        return models[stem]
+    if not (labels := labels_of(names)):
+        raise ModelError(f"{source} has no GGUF files")
     problem = f"has no single GGUF file for {tag!r}" if tag else "holds GGUF files"
     raise ModelError(
         f"{source} {problem}. Choose one, as in {source}:{labels[0]}, from: {', '.join(labels)}"

@@ -4,13 +4,14 @@ from typing import Any
 
 from forerun.engine import Engine
 from forerun.outputs import CompletionOutput, RequestOutput
-from forerun.server.answers import Answer, Json, finite
+from forerun.server.answer import Json
+from forerun.server.choices import ChoicesAnswer, finite
+from forerun.server.completions.request import CompletionRequest
 from forerun.server.jobs import Job
-from forerun.server.protocol import CompletionRequest
 from forerun.text.detokenizer import Detokenizer
 
 
-class CompletionAnswer(Answer):
+class CompletionAnswer(ChoicesAnswer):
     prefix, kinds = "cmpl", ("text_completion", "text_completion")
 
     def __init__(self, body: CompletionRequest, job: Job, model: str, engine: Engine) -> None:
@@ -36,7 +37,7 @@ class CompletionAnswer(Answer):
             return choice | {"text": echoed + text, "logprobs": None}
 
         if is_first:
-            skips = self._job.requests[0].params.skip_special_tokens
+            skips = self.job.requests[0].params.skip_special_tokens
             self._readers[index] = Detokenizer(self._tokenizer, result.prompt_token_ids, skips)
             self._ends[index] = len(echoed)
         offsets = []

@@ -1,42 +1,40 @@
-"""Writes a job's outputs as OpenAI's responses: whole, or as a stream of events."""
+"""Defines what the answers of completions and chat completions share: a list of choices."""
 
 import asyncio
 import json
 import time
 import uuid
-from collections.abc import AsyncIterator, Callable, Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, ClassVar
 
 from forerun.engine import Engine, Request, Update
 from forerun.outputs import CompletionOutput, Logprob, RequestOutput, SpecDecodeMetrics
+from forerun.server.answer import Answer, Json, compact
+from forerun.server.completions.request import ChoicesRequest, StreamOptions
 from forerun.server.errors import ApiError
 from forerun.server.jobs import Job
-from forerun.server.protocol import Generation, StreamOptions
 
-Json = dict[str, Any]
 LEAST_LOGPROB = -9999.0  # JSON has no infinity.
 FEW_SCORES = 128  # So many positions take a few milliseconds to write.
-
-
-def _compact(value: Json) -> str:
-    return json.dumps(value, separators=(",", ":"))
 
 
 def finite(entry: Logprob) -> float:
     return max(entry.logprob, LEAST_LOGPROB)
 
 
-class Answer:
+class ChoicesAnswer(Answer):
     """Writes the parts of a response that the two routes share. Each writes its own choices."""
 
     prefix: ClassVar[str]
     kinds: ClassVar[tuple[str, str]]  # the `object` of a whole response, and of a chunk
-    opening: ClassVar[Json] = {}  # the chunk with which a choice's stream begins, if any
+    first_choice: ClassVar[Json] = {}  # the chunk with which a choice's stream begins, if any
 
     _is_only_scoring = False  # The engine makes one token, which is dropped.
 
-    def __init__(self, body: Generation, job: Job, model: str, engine: Engine) -> None:
-        self._body, self._job, self._speller = body, job, engine.speller
+    def __init__(self, body: ChoicesRequest, job: Job, model: str, engine: Engine) -> None:
+        super().__init__(job)
+        self._body, self._speller = body, engine.speller
+        self._options = body.stream_options or StreamOptions()
         name = f"{self.prefix}-{uuid.uuid4().hex}"
         kind = self.kinds[job.is_streamed]
         self._heading: Json = {
@@ -69,6 +67,7 @@ class Answer:
             "total_tokens": prompt + made,
             "prompt_tokens_details": {"cached_tokens": sum(r.num_cached_tokens for r in results)},
             "completion_tokens_details": {
+                "reasoning_tokens": self.job.reasoning_tokens,
                 "accepted_prediction_tokens": accepted,
                 "rejected_prediction_tokens": sum(d.num_draft_tokens for d in drafts) - accepted,
             },
@@ -79,36 +78,32 @@ class Answer:
         choices: dict[int, str] = {}
 
         def write(batch: list[Update]) -> str:
-            choices.update({each["index"]: _compact(each) for each in self._choices(batch)})
+            choices.update({each["index"]: compact(each) for each in self._choices(batch)})
             return ""
 
-        async for batch in self._job.updates():
+        async for batch in self.job.updates():
             await self._written(write, batch)
         listed = ",".join(choices[index] for index in sorted(choices))
-        heading, usage = _compact(self._heading).removesuffix("}"), _compact(self.usage())
+        heading, usage = compact(self._heading).removesuffix("}"), compact(self.usage())
         return f'{heading},"choices":[{listed}],"usage":{usage}}}'
 
-    async def events(self) -> AsyncIterator[str]:
-        options = self._body.stream_options or StreamOptions()
-
-        def event(choices: list[Json], usage: Json | None) -> str:
-            chunk = self._heading | {"choices": choices}
-            chunk |= {"usage": usage} if options.include_usage else {}
-            return f"data: {json.dumps(chunk)}\n\n"
-
+    async def streamed(self, batch: list[Update]) -> str:
         def write(batch: list[Update]) -> str:
             choices = list(self._choices(batch))
-            usage = self.usage() if options.continuous_usage_stats else None
-            return "".join([event([choice], usage) for choice in choices])
+            usage = self.usage() if self._options.continuous_usage_stats else None
+            return "".join([self._event([choice], usage) for choice in choices])
 
-        try:
-            async for batch in self._job.updates():
-                yield await self._written(write, batch)
-            if options.include_usage:
-                yield event([], self.usage())
-        except ApiError as error:
-            yield f"data: {json.dumps(error.body)}\n\n"
-        yield "data: [DONE]\n\n"
+        return await self._written(write, batch)
+
+    def closing(self, error: ApiError | None) -> str:
+        last = self._event([], self.usage()) if self._options.include_usage else ""
+        last = f"data: {json.dumps(error.body)}\n\n" if error else last
+        return f"{last}data: [DONE]\n\n"
+
+    def _event(self, choices: list[Json], usage: Json | None) -> str:
+        chunk = self._heading | {"choices": choices}
+        chunk |= {"usage": usage} if self._options.include_usage else {}
+        return f"data: {json.dumps(chunk)}\n\n"
 
     async def _written(self, write: Callable[[list[Update]], str], batch: list[Update]) -> str:
         """Calls `write`, on another thread if there are so many logprobs that others would wait."""
@@ -134,8 +129,13 @@ class Answer:
                 self._begun.add(index)
                 if output.spec_decode_metrics:
                     self._drafts[index] = output.spec_decode_metrics
-                if is_first and self._job.is_streamed and self.opening:
-                    yield {"index": index, "finish_reason": None, "logprobs": None, **self.opening}
+                if is_first and self.job.is_streamed and self.first_choice:
+                    yield {
+                        "index": index,
+                        "finish_reason": None,
+                        "logprobs": None,
+                        **self.first_choice,
+                    }
                 choice: Json = {"index": index, "finish_reason": output.finish_reason}
                 choice |= {"stop_reason": output.stop_reason}
                 choice |= self.choice(index, result, output, is_first)

@@ -1,0 +1,20 @@
+"""Remove downloaded models, and their files in the weight cache."""
+
+import argparse
+
+from forerun.checkpoints.downloaded import remove
+from forerun.cli import list_models
+from forerun.cli.terminal import print_out
+from forerun.machine import format_bytes
+
+
+def add_flags(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("models", nargs="+", metavar="MODEL", help="a name that `list` shows")
+    list_models.add_flags(parser)
+
+
+def run(args: argparse.Namespace) -> int:
+    for name in args.models:
+        freed = remove(list_models.cache_of(args), name)
+        print_out(f"removed {name}, and freed {format_bytes(freed)}")
+    return 0

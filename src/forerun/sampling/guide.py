@@ -1,0 +1,257 @@
+"""Follows a sample through its reasoning and its answer, and says which tokens may come next.
+
+Reasoning is free, up to its budget. A grammar holds from where the answer begins, or from where
+the model begins a call. All of it follows from the sample's own tokens, so it is exact.
+"""
+
+import re
+from collections.abc import Callable, Collection, Sequence
+from enum import Enum
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from forerun.sampling.grammar import GrammarCompiler, GrammarMatcher
+from forerun.sampling.structured import StructuredOutputsParams
+
+Tokens = tuple[int, ...]
+Mask = NDArray[np.bool_]
+LONGEST_TRIGGER = 256  # characters
+GAPS = ("\n", "\n\n")  # Models write one of these between their reasoning and their answer.
+MOST_GAP_TOKENS = 2
+
+
+class Opening(NamedTuple):
+    """An Opening is one form that the whole answer may take: some tokens, then a grammar."""
+
+    lead: Tokens
+    structure: StructuredOutputsParams
+
+
+class Trigger(NamedTuple):
+    """A Trigger starts a grammar in a free answer, from its match or from the group `call`."""
+
+    pattern: re.Pattern[str]
+    structure: StructuredOutputsParams
+
+
+class ReasoningRules(NamedTuple):
+    """Holds the markers of reasoning, and where a request stands with it."""
+
+    open: str
+    close: str
+    resume: str  # It follows `close`.
+    is_open: bool  # The prompt has opened it.
+    opener: Tokens  # the tokens of `open`, if it may come before an answer that has a grammar
+    skips_space: bool  # Space may come before `open`.
+    budget: int | None
+
+
+class Rules(NamedTuple):
+    """Holds all that guides the samples of one request."""
+
+    openings: Sequence[Opening] = ()  # With none, the answer is free.
+    triggers: Sequence[Trigger] = ()
+    reasoning: ReasoningRules | None = None
+    endings: frozenset[int] = frozenset()  # tokens that end the answer, beside EOS
+    shown: frozenset[int] = frozenset()  # special tokens that stay in the text, as markers
+    encode: Callable[[str], Tokens] = lambda _: ()
+
+
+class _Branch(NamedTuple):
+    """A branch is one way for the text to go on. With no matcher, it is free after its lead."""
+
+    lead: Tokens
+    matcher: GrammarMatcher | None = None
+
+
+class _Phase(Enum):
+    UNDECIDED = 0  # Reasoning may yet begin.
+    REASONING = 1
+    ANSWER = 2
+
+
+class Guide:
+    """A Guide holds one sample's place in the rules."""
+
+    def __init__(
+        self, rules: Rules, compiler: GrammarCompiler, eos_tokens: Collection[int], size: int
+    ) -> None:
+        """Compiles the grammars. `size` is that of the vocabulary."""
+        self._rules, self._size, reasoning = rules, size, rules.reasoning
+        self._eos_tokens, self._endings = list(eos_tokens), [*eos_tokens, *rules.endings]
+        self._openings = [_Branch(lead, compiler.matcher(each)) for lead, each in rules.openings]
+        self._triggers = [(pattern, compiler.matcher(each)) for pattern, each in rules.triggers]
+        self._branches, self._masks = self._openings, list[Mask]()
+        self._has_grammar = bool(rules.openings or rules.triggers)
+        self.may_mask = self._has_grammar or (
+            reasoning is not None and reasoning.budget is not None
+        )
+        self.may_reason = reasoning is not None and not self._openings
+        self.num_reasoning_tokens = self._gap_tokens = self._searched = 0
+        self.answer_begin: int | None = None if reasoning else 0  # in the sample's text
+        self._text, self._offset = "", 0  # the text of this phase, and where that began
+        self._phase = _Phase.UNDECIDED if reasoning else _Phase.ANSWER
+        if reasoning and reasoning.is_open:
+            self._begin_reasoning(reasoning, 0)
+        elif reasoning and reasoning.opener and self._openings:
+            # A grammar that has a use for the marker keeps it.
+            first = reasoning.opener[:1]
+            self.may_reason = not any(
+                m and not lead and m.takes(first) for lead, m in self._openings
+            )
+            self._branches = [*self._openings, *[_Branch(reasoning.opener)] * self.may_reason]
+
+    @property
+    def is_finished(self) -> bool:
+        branches = self._branches
+        return bool(branches) and all(m and not lead and m.is_finished for lead, m in branches)
+
+    @property
+    def fault(self) -> str:
+        return next((m.fault for _, m in self._branches if m and m.fault), "")
+
+    @property
+    def settled_length(self) -> int:
+        """Returns the length of the text that is surely no part of the answer."""
+        return self._offset + (len(self._text) if self._phase is _Phase.REASONING else 0)
+
+    def allowed(self, likeliest: int) -> Mask | None:
+        """Returns which tokens may come next, or None if all may."""
+        if not self._branches:
+            is_bound = self._has_grammar and self._phase is _Phase.REASONING
+            return ~self._mask_of(self._endings) if is_bound else None
+        self._masks = [self._allowed_by(branch, likeliest) for branch in self._branches]
+        if len(self._masks) == 1 and not self._gap_tokens:
+            return self._masks[0]
+        mask: Mask = np.logical_or.reduce([*self._masks, self._mask_of(self._gaps())])
+        return mask
+
+    def advance(self, token: int, piece: str) -> None:
+        """Takes a token that `allowed` let through, and the text that it adds."""
+        if token in self._gaps():
+            self._gap_tokens -= 1
+        elif self._branches:
+            self._gap_tokens, self._branches = 0, self._followed(token)
+        self._text += piece
+        if reasoning := self._rules.reasoning:
+            if self._phase is _Phase.REASONING:
+                self._reason(reasoning, len(piece))
+            if self._phase is _Phase.UNDECIDED:
+                self._decide(reasoning)
+        if self._phase is _Phase.ANSWER and self._triggers and not self._branches:
+            self._look_for_a_call()
+
+    def settle(self) -> None:
+        """Takes note that no more text will come."""
+        if self._phase is _Phase.UNDECIDED and not self._offset:
+            self.answer_begin = 0
+
+    def forced(self) -> list[int]:
+        """Returns the tokens that must come next, which make a certain draft."""
+        if len(self._branches) != 1 or self._gap_tokens:
+            return []
+        lead, matcher = self._branches[0]
+        return list(lead) if lead or not matcher else matcher.forced()
+
+    def allowed_part(self, draft: Sequence[int]) -> Sequence[int]:
+        """Returns a draft less an end that is sure to be rejected."""
+        match self._branches:
+            case [_Branch((), GrammarMatcher() as matcher)] if not self._gap_tokens:
+                return matcher.allowed_part(draft)
+        return draft
+
+    def _gaps(self) -> list[int]:
+        gaps = map(self._rules.encode, GAPS) if self._gap_tokens else ()
+        return [tokens[0] for tokens in gaps if tokens]
+
+    def _mask_of(self, tokens: Sequence[int]) -> Mask:
+        mask = np.zeros(self._size, np.bool_)
+        mask[list(tokens)] = True
+        return mask
+
+    def _allowed_by(self, branch: _Branch, likeliest: int) -> Mask:
+        if branch.lead or not branch.matcher:
+            return self._mask_of(branch.lead[:1])
+        mask = branch.matcher.allowed()[: self._size]
+        # llguidance allows only one spelling of text that it forces. A model that has reasoned its
+        # way to an answer may keep its own.
+        if self._offset and not mask[likeliest]:
+            mask[likeliest] = branch.matcher.takes([likeliest])
+        if self._rules.endings:
+            mask[self._endings] = mask[self._eos_tokens].any()
+        return mask
+
+    def _followed(self, token: int) -> list[_Branch]:
+        branches = []
+        for (lead, matcher), mask in zip(self._branches, self._masks, strict=True):
+            if mask[token]:
+                if matcher and not lead:
+                    matcher.advance(token)
+                elif not matcher and len(lead) == 1:
+                    return []
+                branches.append(_Branch(lead[1:], matcher))
+        return branches
+
+    def _enter(self, phase: _Phase, begin: int) -> None:
+        self._phase, self._text, self._offset = phase, self._text[begin:], self._offset + begin
+
+    def _decide(self, reasoning: ReasoningRules) -> None:
+        """Goes on to reasoning or to the answer, once the text shows which it is."""
+        text = self._text
+        if self._offset:
+            if reasoning.resume.startswith(text):
+                return
+            text = text.removeprefix(reasoning.resume)
+        text = text.lstrip() if reasoning.skips_space or self._offset else text
+        may_reason = self.may_reason and not (self._offset and self._openings)
+        if may_reason and text.startswith(reasoning.open):
+            self._begin_reasoning(reasoning, len(self._text) - len(text) + len(reasoning.open))
+        elif text and not (may_reason and reasoning.open.startswith(text)):
+            self._enter(_Phase.ANSWER, len(self._text) - len(text) if self._offset else 0)
+            self.answer_begin = self._offset
+
+    def _begin_reasoning(self, reasoning: ReasoningRules, begin: int) -> None:
+        self._enter(_Phase.REASONING, begin)
+        self._branches = []
+        self._keep_to_budget(reasoning)
+
+    def _reason(self, reasoning: ReasoningRules, added: int) -> None:
+        close = reasoning.close
+        found = self._text.find(close, max(0, len(self._text) - added - len(close)))
+        if found < 0:
+            self.num_reasoning_tokens += not self._branches
+            self._keep_to_budget(reasoning)
+            return
+        self._enter(_Phase.UNDECIDED, found + len(close))
+        resume = self._rules.encode(reasoning.resume) if self._openings else ()
+        self._branches = [_Branch(resume + lead, matcher) for lead, matcher in self._openings]
+        if self._branches and (begun := self._text.lstrip()):  # It shares the marker's last token.
+            tokens = self._rules.encode(begun)
+            self._branches = [b for b in self._branches if _began(b, tokens)] or self._branches
+        elif self._branches and not resume:
+            self._gap_tokens = MOST_GAP_TOKENS
+
+    def _keep_to_budget(self, reasoning: ReasoningRules) -> None:
+        is_spent = reasoning.budget is not None and self.num_reasoning_tokens >= reasoning.budget
+        if is_spent and not self._branches:
+            self._branches = [_Branch(self._rules.encode(reasoning.close))]
+
+    def _look_for_a_call(self) -> None:
+        for pattern, matcher in self._triggers:
+            for found in pattern.finditer(self._text, self._searched):
+                begin = found.start("call" if "call" in pattern.groupindex else 0)
+                if _began(_Branch((), matcher), self._rules.encode(self._text[begin:])):
+                    self._branches = [_Branch((), matcher)]
+                    return
+        self._searched = max(0, len(self._text) - LONGEST_TRIGGER)
+
+
+def _began(branch: _Branch, tokens: Tokens) -> bool:
+    """Advances a branch over text that is out already, if that fits it."""
+    if branch.lead or not branch.matcher or not branch.matcher.takes(tokens):
+        return False
+    for token in tokens:
+        branch.matcher.advance(token)
+    return True

@@ -1,0 +1,60 @@
+"""Defines what every protocol's answer does: be written whole, or as server-sent events."""
+
+import json
+import time
+from abc import ABC, abstractmethod
+from collections.abc import AsyncIterator, Iterable
+from typing import Any, ClassVar
+
+from forerun.engine import Update
+from forerun.server.errors import ApiError
+from forerun.server.jobs import QUIET_SECONDS, Job
+
+Json = dict[str, Any]
+
+
+def compact(value: Json) -> str:
+    return json.dumps(value, separators=(",", ":"))
+
+
+def named_events(events: Iterable[Json]) -> str:
+    return "".join([f"event: {each['type']}\ndata: {compact(each)}\n\n" for each in events])
+
+
+class Answer(ABC):
+    """An Answer writes a job's outputs in one protocol."""
+
+    ping: ClassVar[str] = ": ping\n\n"  # A proxy closes a connection that stays silent.
+
+    def __init__(self, job: Job) -> None:
+        self.job = job
+
+    @abstractmethod
+    async def whole(self) -> str:
+        """Returns the response as JSON."""
+
+    @abstractmethod
+    async def streamed(self, batch: list[Update]) -> str:
+        """Returns the events that tell of these updates."""
+
+    @abstractmethod
+    def closing(self, error: ApiError | None) -> str:
+        """Returns the last events."""
+
+    def opening(self) -> str:
+        return ""
+
+    async def events(self) -> AsyncIterator[str]:
+        spoke = time.monotonic()
+        try:
+            if text := self.opening():
+                yield text
+            async for batch in self.job.updates():
+                text = await self.streamed(batch) if batch else ""
+                if text or time.monotonic() - spoke >= QUIET_SECONDS:
+                    yield text or self.ping
+                    spoke = time.monotonic()
+        except ApiError as error:
+            yield self.closing(error)
+        else:
+            yield self.closing(None)

@@ -1,0 +1,191 @@
+"""Defines what the protocols' requests share, and the limits. The engine checks other ranges."""
+
+from collections.abc import Callable
+from typing import Annotated, Any, ClassVar, Literal
+
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    StrictInt,
+    ValidationError,
+    WrapValidator,
+    model_validator,
+)
+
+from forerun.chat.answering import Demands
+
+MOST_SEQUENCES = 128  # of one request: its prompts times n
+MOST_SCHEMA_BYTES = 64 << 10
+MOST_TOOL_BYTES = 512 << 10  # of all the schemas that a grammar of calls has
+MOST_MESSAGES, MOST_TOOLS = 4096, 512
+MOST_REPEATED_SCORES = 1 << 18  # logprobs of a prompt, in the choices after its first
+ITEMS_AT_ONCE = 32
+# These fields would change the answer, so ignoring them would mislead.
+UNSUPPORTED = {
+    "chat_template": "a request cannot set it; start the server with --chat-template",
+    "functions": "use tools",
+    **dict.fromkeys(
+        ("guided_json", "guided_regex", "guided_choice", "guided_grammar"), "use structured_outputs"
+    ),
+    **dict.fromkeys(
+        (
+            *("audio", "documents", "logits_processors", "lora_request", "prompt_embeds"),
+            *("suffix", "truncate_prompt_tokens", "use_beam_search", "web_search_options"),
+        ),
+        "Forerun has no such feature",
+    ),
+}
+# These are llama-server's further samplers, with the values at which they do nothing.
+NEUTRAL: dict[str, tuple[float, ...]] = {
+    **dict.fromkeys(("typical_p", "tfs_z"), (1,)),
+    **dict.fromkeys(("mirostat", "dry_multiplier", "xtc_probability", "dynatemp_range"), (0,)),
+    "top_n_sigma": (-1, 0),
+}
+
+
+def _validate_in_pieces(value: Any, validate: Callable[[Any], Any]) -> Any:
+    """Validates a long list or dict in pieces, and stops at the first that has a fault. Pydantic
+    would describe every wrong item.
+    """
+    if isinstance(value, list | dict) and len(value) > ITEMS_AT_ONCE:
+        kind, items = type(value), list(value.items()) if isinstance(value, dict) else value
+        for end in range(ITEMS_AT_ONCE, len(items), ITEMS_AT_ONCE):
+            try:
+                validate(kind(items[end - ITEMS_AT_ONCE : end]))
+            except ValidationError:
+                return validate(kind(items[:end]))  # It raises with the items' own indices.
+    return validate(value)
+
+
+InPieces = WrapValidator(_validate_in_pieces)
+Alternatives = Annotated[int, Field(ge=0, le=20)]
+Phrase = Annotated[str, Field(max_length=256)]
+Phrases = Annotated[list[Phrase], Field(max_length=32)]
+TokenIds = Annotated[list[StrictInt], InPieces]
+ToolName = Annotated[str, Field(pattern=r"^[\w.:/-]{1,128}$")]
+Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
+Budget = Annotated[int, Field(ge=-1)]  # of reasoning tokens; -1 for no limit
+
+
+def only_types(kind: str) -> BeforeValidator:
+    """Passes over tools of other types, which run at their providers and cannot be called here."""
+
+    def is_kept(tool: Any) -> bool:
+        own = tool.get("type") if isinstance(tool, dict) else None
+        return own == kind or not isinstance(own, str)
+
+    return BeforeValidator(
+        lambda tools: [*filter(is_kept, tools)] if isinstance(tools, list) else tools
+    )
+
+
+OnlyFunctions = only_types("function")
+
+
+class Open(BaseModel):
+    """Accepts the fields that clients add of their own, which mostly mean nothing here."""
+
+    model_config = ConfigDict(extra="allow")
+
+
+class Body(Open):
+    unsupported: ClassVar[dict[str, str]] = UNSUPPORTED
+    model: str | None = None
+
+    @model_validator(mode="after")
+    def _refuse_unsupported(self) -> "Body":
+        for name, value in (self.model_extra or {}).items():
+            if name in self.unsupported and value:
+                raise ValueError(f"{name} is not supported: {self.unsupported[name]}")
+            if name in NEUTRAL and value not in (None, *NEUTRAL[name]):
+                raise ValueError(f"{name} is not supported, unless it is {NEUTRAL[name][0]}")
+        return self
+
+
+class Sampling(Open):
+    """Holds the fields of SamplingParams. One that is absent takes the model's default."""
+
+    n: Annotated[int, Field(ge=1, le=MOST_SEQUENCES)] | None = None
+    temperature: float | None = None
+    top_p: float | None = None
+    top_k: int | None = None
+    min_p: float | None = None
+    seed: int | None = None
+    presence_penalty: float | None = None
+    frequency_penalty: float | None = None
+    repetition_penalty: float | None = None
+    max_tokens: int | None = None
+    min_tokens: int | None = None
+    stop: Phrase | Phrases | None = None
+    stop_token_ids: Annotated[list[StrictInt], Field(max_length=1024), InPieces] | None = None
+    ignore_eos: bool | None = None
+    include_stop_str_in_output: bool | None = None
+    skip_special_tokens: bool | None = None
+    prompt_logprobs: Alternatives | None = None
+    logit_bias: Annotated[dict[str, float], InPieces] | None = None
+    allowed_token_ids: TokenIds | None = None
+    bad_words: Annotated[list[Phrase], Field(max_length=256)] | None = None
+    structured_outputs: dict[str, Any] | None = None
+
+
+class Generation(Body, Sampling):
+    stream: bool | None = None
+    cache_salt: Phrase | None = None
+
+
+class ReasoningOptions(Open):
+    """Holds OpenAI's `reasoning`, with OpenRouter's further fields."""
+
+    effort: Effort | None = None
+    enabled: bool | None = None
+    max_tokens: Budget | None = None
+    exclude: bool | None = None
+
+
+class Thinking(Open):
+    """Holds Anthropic's `thinking`, which other providers' clients send too."""
+
+    type: str = "enabled"
+    budget_tokens: Budget | None = None
+    display: str | None = None
+
+
+class Steering(Open):
+    """Holds the fields with which clients steer reasoning. Every chat route takes them all."""
+
+    reasoning_effort: Effort | None = None
+    reasoning: ReasoningOptions | None = None
+    thinking: Thinking | None = None
+    enable_thinking: bool | None = None
+    think: bool | Effort | None = None  # Ollama's
+    thinking_token_budget: Budget | None = None  # vLLM's
+    thinking_budget_tokens: Budget | None = None  # llama-server's
+    reasoning_budget: Budget | None = None  # NVIDIA's
+    thinking_budget: Budget | None = None  # Alibaba's
+    include_reasoning: bool | None = None
+    chat_template_kwargs: dict[str, Any] | None = None
+
+    @property
+    def shows_reasoning(self) -> bool:
+        is_excluded = self.reasoning is not None and self.reasoning.exclude
+        is_omitted = self.thinking is not None and self.thinking.display == "omitted"
+        return self.include_reasoning is not False and not is_excluded and not is_omitted
+
+    def demands(self, effort: Effort | None = None) -> Demands:
+        options, thinking = self.reasoning or ReasoningOptions(), self.thinking
+        think = self.think
+        switches = [
+            thinking and thinking.type != "disabled",
+            *(self.enable_thinking, options.enabled, think if isinstance(think, bool) else None),
+        ]
+        efforts = self.reasoning_effort, options.effort, effort, think
+        budgets = [self.thinking_token_budget, self.thinking_budget_tokens, options.max_tokens]
+        budgets += [self.reasoning_budget, self.thinking_budget]
+        budgets.append(thinking.budget_tokens if thinking else None)
+        return Demands(
+            thinks=next((each for each in switches if isinstance(each, bool)), None),
+            effort=next((each for each in efforts if isinstance(each, str)), None),
+            budget=next((each for each in budgets if each is not None and each >= 0), None),
+        )

@@ -1,0 +1,118 @@
+"""Defines the bodies of /v1/chat/completions and /tokenize, and reads them as conversations."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import Field, StrictInt, model_validator
+
+from forerun.errors import ParameterError
+from forerun.server.bodies import (
+    MOST_MESSAGES,
+    MOST_TOOLS,
+    Alternatives,
+    Body,
+    InPieces,
+    OnlyFunctions,
+    Open,
+    Steering,
+    ToolName,
+)
+from forerun.server.completions.request import ChoicesRequest
+from forerun.server.conversation import Conversation
+
+
+class Function(Open):
+    name: ToolName
+    description: str | None = None
+    parameters: dict[str, Any] | None = None
+    strict: bool | None = None
+
+
+class Tool(Open):
+    type: Literal["function"] = "function"
+    function: Function
+
+
+Tools = Annotated[list[Tool], Field(max_length=MOST_TOOLS), InPieces, OnlyFunctions]
+
+
+class AllowedTools(Open):
+    mode: Literal["auto", "required"]
+    tools: Tools
+
+
+class ToolSubset(Open):
+    type: Literal["allowed_tools"]
+    allowed_tools: AllowedTools
+
+
+class Message(Open):
+    role: str
+    content: str | Annotated[list[dict[str, Any] | str], InPieces] | None = None
+
+
+class _Chat(Steering):
+    """Holds the fields that decide a chat's prompt, beside its messages."""
+
+    tools: Tools | None = None
+    add_generation_prompt: bool = True
+    continue_final_message: bool = False
+
+    def _conversation(self, messages: list[Message]) -> Conversation:
+        tools = [
+            {"type": "function"} | each.model_dump(exclude_none=True) for each in self.tools or ()
+        ]
+        return Conversation(
+            [message.model_dump(exclude_unset=True) for message in messages],
+            tools,
+            self.demands(),
+            add_generation_prompt=self.add_generation_prompt,
+            continue_final_message=self.continue_final_message,
+            variables=self.chat_template_kwargs or {},
+        )
+
+
+class ChatRequest(ChoicesRequest, _Chat):
+    messages: Annotated[list[Message], Field(min_length=1, max_length=MOST_MESSAGES), InPieces]
+    max_completion_tokens: int | None = None
+    logprobs: bool | None = None
+    top_logprobs: Alternatives | None = None
+    tool_choice: Literal["none", "auto", "required"] | Tool | ToolSubset | None = None
+    parallel_tool_calls: bool | None = None
+
+    @model_validator(mode="after")
+    def _take_n_probs(self) -> "ChatRequest":
+        if self.n_probs and not self.logprobs:
+            self.logprobs, self.top_logprobs = True, self.n_probs
+        return self
+
+    def conversation(self) -> Conversation:
+        if self.top_logprobs and not self.logprobs:
+            raise ParameterError("top_logprobs needs logprobs to be true", "top_logprobs")
+        conversation = self._conversation(self.messages)
+        conversation.demands.structure = self.structure()
+        conversation.sampling["logprobs"] = (self.top_logprobs or 0) if self.logprobs else None
+        if self.max_completion_tokens is not None:
+            conversation.sampling["max_tokens"] = self.max_completion_tokens
+        mode, chosen = self.tool_choice, None
+        if isinstance(mode, Tool):
+            chosen, mode = [mode], "required"
+        elif isinstance(mode, ToolSubset):
+            chosen, mode = mode.allowed_tools.tools, mode.allowed_tools.mode
+        names = None if chosen is None else [tool.function.name for tool in chosen]
+        is_many = self.parallel_tool_calls is not False and not isinstance(self.tool_choice, Tool)
+        conversation.allow_calls([] if mode == "none" else names, mode == "required", is_many)
+        return conversation
+
+
+class TokenizeRequest(Body, _Chat):
+    prompt: str | None = None
+    messages: Annotated[list[Message], Field(max_length=MOST_MESSAGES), InPieces] | None = None
+    add_special_tokens: bool = True
+    return_token_strs: bool | None = None
+
+    def conversation(self) -> Conversation:
+        return self._conversation(self.messages or [])
+
+
+class DetokenizeRequest(Body):
+    tokens: Annotated[list[StrictInt], Field(max_length=1 << 18), InPieces]

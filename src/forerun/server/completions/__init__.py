@@ -1,0 +1,1 @@
+"""Speaks OpenAI's completions, which take a raw prompt."""

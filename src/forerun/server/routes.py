@@ -1,0 +1,203 @@
+"""Defines what each of the server's routes does."""
+
+import asyncio
+import time
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from typing import Any, TypeVar
+
+from fastapi import Request, Response
+from fastapi.responses import StreamingResponse
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+
+from forerun import __version__
+from forerun.engine import AsyncClient, Engine
+from forerun.engine import Request as EngineRequest
+from forerun.errors import ParameterError, PromptTooLongError
+from forerun.graph.lora import Adapter
+from forerun.server import preparing
+from forerun.server.answer import Answer
+from forerun.server.bodies import MOST_SEQUENCES, Body, Generation
+from forerun.server.chat.answer import ChatAnswer
+from forerun.server.chat.request import ChatRequest, DetokenizeRequest, TokenizeRequest
+from forerun.server.completions.answer import CompletionAnswer
+from forerun.server.completions.request import CompletionRequest
+from forerun.server.errors import ApiError, Json
+from forerun.server.jobs import Job, Places, PreparationBudget
+from forerun.server.messages.answer import MessagesAnswer
+from forerun.server.messages.request import MessagesRequest
+from forerun.server.metrics import Metrics
+from forerun.server.request_log import REQUESTS
+from forerun.server.responses.answer import ResponsesAnswer
+from forerun.server.responses.request import ResponsesRequest
+from forerun.server.turn import Turn
+
+Result = TypeVar("Result")
+PREPARING_THREADS = 16  # so many that a few slow grammars hold up no other request
+
+
+class Routes:
+    """Holds the handlers of the routes, and the engine's client that they share."""
+
+    def __init__(
+        self, engine: Engine, names: Sequence[str], adapters: Mapping[str, Adapter], max_queue: int
+    ) -> None:
+        self._engine, self._names, self._adapters = engine, names, adapters
+        self._created, self._metrics = int(time.time()), Metrics(engine, names[0])
+        self.client = AsyncClient(engine, self._metrics.observe)
+        self._places, self._budget = Places(max_queue), PreparationBudget()
+        self._threads = ThreadPoolExecutor(PREPARING_THREADS, "forerun-prepare")
+        self._watchers: set[asyncio.Task[None]] = set()
+
+    async def home(self, http: Request) -> Response:
+        model = self._engine.model
+        return Json(
+            {
+                "server": f"Forerun {__version__}",
+                "models": [*self._names, *self._adapters],
+                "weights": model.format_name,
+                "max_model_len": self._engine.max_model_len,
+                "routes": list(dict.fromkeys(route.path for route in http.app.routes)),
+            }
+        )
+
+    async def health(self) -> Response:
+        if self.client.failure:
+            raise ApiError(self.client.failure, 503)
+        return Response()
+
+    async def metrics(self) -> Response:
+        return Response(generate_latest(self._metrics.registry), media_type=CONTENT_TYPE_LATEST)
+
+    async def models(self) -> Response:
+        return Json(
+            {"object": "list", "data": list(map(self._card, [*self._names, *self._adapters]))}
+        )
+
+    async def model(self, name: str) -> Response:
+        self._require_model(name)
+        return Json(self._card(name))
+
+    async def chat_completions(self, body: ChatRequest, http: Request) -> Response:
+        job, name, new_turn = await self._start_chat(body, http)
+        return await _respond(ChatAnswer(body, job, name, self._engine, new_turn))
+
+    async def responses(self, body: ResponsesRequest, http: Request) -> Response:
+        job, name, new_turn = await self._start_chat(body, http)
+        return await _respond(ResponsesAnswer(body, job, name, new_turn()))
+
+    async def messages(self, body: MessagesRequest, http: Request) -> Response:
+        job, name, new_turn = await self._start_chat(body, http)
+        return await _respond(MessagesAnswer(job, name, new_turn()))
+
+    async def count_tokens(self, body: MessagesRequest, http: Request) -> Response:
+        def work() -> Response:
+            tokens = preparing.chat_tokens(self._engine, body.conversation())
+            return Json({"input_tokens": len(tokens)})
+
+        return await self._prepare(body, 1, work, http)
+
+    async def completions(self, body: CompletionRequest, http: Request) -> Response:
+        name, adapter = self._chosen(body)
+        work = partial(preparing.completion_requests, self._engine, body, adapter)
+        requests = await self._prepare(body, _places(body, len(body.prompts)), work, http)
+        return await _respond(
+            CompletionAnswer(body, self._start(requests, http), name, self._engine)
+        )
+
+    async def tokenize(self, body: TokenizeRequest, http: Request) -> Response:
+        tokenizer = self._engine.tokenizer
+
+        def work() -> Response:
+            if (body.prompt is None) == (body.messages is None):
+                raise ParameterError("prompt or messages is needed, and only one of them", "prompt")
+            if body.prompt is None:
+                tokens = preparing.chat_tokens(self._engine, body.conversation())
+            else:
+                tokens = tokenizer.encode(body.prompt, body.add_special_tokens)
+            texts = tokenizer.convert_ids_to_tokens(tokens) if body.return_token_strs else None
+            sizes = {"count": len(tokens), "max_model_len": self._engine.max_model_len}
+            return Json(sizes | {"tokens": tokens, "token_strs": texts})
+
+        return await self._prepare(body, 1, work, http)
+
+    async def detokenize(self, body: DetokenizeRequest, http: Request) -> Response:
+        tokenizer = self._engine.tokenizer
+
+        def work() -> Response:
+            tokens = self._engine.inputs.token_ids("tokens", body.tokens)
+            return Json({"prompt": tokenizer.decode(tokens)})
+
+        return await self._prepare(body, 1, work, http)
+
+    def _card(self, name: str) -> dict[str, Any]:
+        card = {"id": name, "object": "model", "created": self._created, "owned_by": "forerun"}
+        card |= {"parent": self._names[0]} if name in self._adapters else {}
+        return card | {"max_model_len": self._engine.max_model_len}
+
+    def _chosen(self, body: Body) -> tuple[str, Adapter | None]:
+        """Returns the name that the answer has, and any adapter that the request asks for."""
+        if body.model and body.model in self._adapters:
+            return body.model, self._adapters[body.model]
+        return self._names[0], None
+
+    def _require_model(self, name: str | None) -> None:
+        if name and name not in (*self._names, *self._adapters):
+            raise ApiError(
+                f"the model {name!r:.80} is not served here; see /v1/models", 404, "model"
+            )
+
+    async def _prepare(
+        self, body: Body, places: int, work: Callable[[], Result], http: Request
+    ) -> Result:
+        """Does the work on a thread, and holds places in the queue meanwhile."""
+        self._require_model(body.model)
+        self._places.take(places)
+        try:
+            async with self._budget.taken(len(await http.body())):
+                return await asyncio.get_running_loop().run_in_executor(self._threads, work)
+        except ValueError as error:
+            param = error.param if isinstance(error, ParameterError) else None
+            param = param if param in type(body).model_fields else None
+            is_overflow = isinstance(error, PromptTooLongError)
+            raise ApiError(f"{error!s:.1000}", param=param, is_overflow=is_overflow) from None
+        finally:
+            self._places.give_back(places)
+
+    async def _start_chat(
+        self, body: ChatRequest | ResponsesRequest | MessagesRequest, http: Request
+    ) -> tuple[Job, str, Callable[[], Turn]]:
+        """Returns the job, the model's name, and a maker of a turn for each sample."""
+        name, adapter = self._chosen(body)
+        work = partial(preparing.chat_request, self._engine, body, adapter)
+        request, new_turn = await self._prepare(body, _places(body, 1), work, http)
+        return self._start([request], http), name, new_turn
+
+    def _start(self, requests: list[EngineRequest], http: Request) -> Job:
+        job, http.scope[REQUESTS] = Job(self.client, requests, self._places), requests
+        watcher = asyncio.create_task(self._cancel_on_leaving(job, http))
+        self._watchers.add(watcher)
+        watcher.add_done_callback(self._watchers.discard)
+        return job
+
+    async def _cancel_on_leaving(self, job: Job, http: Request) -> None:
+        """Closes a job at the disconnect, which comes when the client leaves or the response has
+        ended.
+        """
+        while (await http.receive())["type"] != "http.disconnect":
+            pass
+        job.close()
+
+
+def _places(body: Generation, prompts: int) -> int:
+    if (count := prompts * (body.n or 1)) > MOST_SEQUENCES:
+        raise ApiError(f"n times the prompts is over {MOST_SEQUENCES}", param="n")
+    return count
+
+
+async def _respond(answer: Answer) -> Response:
+    if answer.job.is_streamed:
+        headers = {"Cache-Control": "no-cache"}
+        return StreamingResponse(answer.events(), headers=headers, media_type="text/event-stream")
+    return Response(await answer.whole(), media_type="application/json")

@@ -1,0 +1,34 @@
+"""Grammars of calls compile for any schema, in time that follows its size."""
+
+import llguidance
+import pytest
+
+from forerun.chat import families
+from forerun.chat.call_grammar import Signature, call_grammar
+
+SYNTAXES = [each.syntaxes[0] for each in (families.GEMMA_4, families.QWEN_XML, families.LFM2)]
+
+
+@pytest.mark.parametrize("syntax", SYNTAXES)
+@pytest.mark.parametrize(
+    "field",
+    [
+        True,
+        {},
+        {"$ref": "#/$defs/node"},
+        {"type": ["string", "integer", "null"]},
+        {"type": "array"},
+        {"type": "string", "pattern": "^(?!-)a/b$", "format": "date"},
+        {"type": "string", "pattern": r"^\d+/\w$", "minLength": 2},
+        {"anyOf": [{"not": {}}, {"const": [1, "a"]}]},
+    ],
+)
+def test_it_compiles(syntax, field):
+    node = {
+        "type": "object",
+        "properties": {f"key{n}": {"$ref": "#/$defs/node"} for n in range(40)},
+    }
+    schema = {"properties": {"a": field, "b c": field}, "required": ["a"], "$defs": {"node": node}}
+    grammar = call_grammar(syntax, [Signature("f", schema, False)], True, {})
+    assert len(grammar) < 200_000
+    assert not llguidance.LLMatcher.validate_grammar(llguidance.grammar_from("lark", grammar))
