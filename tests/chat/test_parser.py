@@ -104,6 +104,10 @@ def test_the_schema_types_unquoted_values(key, written, value):
     [
         ("<|channel|>final<|message|>Noon.", ("hm", "Noon.", [])),
         (
+            "<|channel|>commentary<|message|>a<|end|><|channel|>analysis<|message|>b",
+            ("hmb", "a", []),
+        ),
+        (
             "<|channel|>commentary to=functions.f <|constrain|>json<|message|>{}",
             ("hm", "", [("f", {})]),
         ),

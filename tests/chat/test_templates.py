@@ -104,6 +104,27 @@ def test_an_agents_history_is_rendered_whole_and_in_order(name, tmp_path):
     assert "Orders1" in text and "Orders2" in text and "depth" in text
 
 
+def test_no_text_is_lost_in_an_odd_history(name, tmp_path):
+    system, turn = (
+        {"role": "system", "content": "Word1"},
+        {"role": "assistant", "tool_calls": [call("clock", {})]},
+    )
+    choice = {"type": "integer", "enum": [1, 2], "default": 1}
+    parameters = {"type": "object", "properties": {"days": choice}}
+    tools, renderer = (
+        [{"function": {"name": "clock", "parameters": parameters}}],
+        renderer_of(name, tmp_path),
+    )
+    for messages in (
+        [system, turn, result("Word2")],
+        [system, USER, result("Word2")],
+        [USER, turn, system, result("Word2")],
+        [USER, turn, {"role": "assistant", "content": "Word1"}, result("Word2"), USER],
+    ):
+        text = renderer.render(messages, tools=tools).text
+        assert "Word1" in text and "Word2" in text
+
+
 def test_only_the_template_makes_control_tokens(name, tmp_path):
     renderer = renderer_of(name, tmp_path)
     tokenizer = load_tokenizer(tmp_path)

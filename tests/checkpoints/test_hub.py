@@ -229,5 +229,6 @@ def test_pull_list_and_rm(llama, tmp_path):
     assert hub.forerun("generate", "a/tiny", *GENERATE).returncode == 0
     assert "tiny" in hub.forerun("cache").stdout
     assert "no downloaded model" in hub.forerun("rm", str(llama)).stderr and llama.exists()
+    assert all(hub.forerun("rm", name).returncode for name in ("a/files", "a/files:0"))
     assert hub.forerun("rm", "a/tiny", "a/files:F32").returncode == 0
     assert listed() == ["a/files:Q8_0"] and "tiny" not in hub.forerun("cache").stdout

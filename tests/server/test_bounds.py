@@ -12,8 +12,10 @@ from starlette.testclient import TestClient
 
 from forerun import LLM
 from forerun.llm import engine_of
-from forerun.server import gate, jobs, protocol, running
+from forerun.server import gate, jobs, running
 from forerun.server.app import Options, create_app
+from forerun.server.chat.request import ChatRequest
+from forerun.server.completions.request import CompletionRequest
 
 COMPLETIONS = "/v1/completions"
 MANY = 20_000
@@ -40,7 +42,7 @@ def http(llama):
     ],
 )
 def test_few_of_a_bodys_faults_are_described(fields):
-    body = protocol.ChatRequest if "messages" in fields else protocol.CompletionRequest
+    body = ChatRequest if "messages" in fields else CompletionRequest
     with pytest.raises(ValidationError) as raised:
         body.model_validate(fields)
     assert raised.value.error_count() < 1500

@@ -52,16 +52,31 @@ def test_a_stream_holds_back_only_what_may_be_a_stop_string(model):
         assert (reasoning, "".join(each.content or "" for each in deltas)) == expected
 
 
-def test_only_a_limit_ends_the_reasoning_before_a_grammar(model):
-    choice = model.chat("<think>Hm.", response_format=FORMAT, max_tokens=30)
-    assert choice["finish_reason"] == "length"
+def test_a_turn_does_not_end_in_its_reasoning_before_a_grammar(model):
+    reasoning, content = parts(model.chat("<think>Hm.", response_format=FORMAT))
+    assert reasoning == "Hm." and "hour" in json.loads(content)
+
+
+def test_a_strict_call_counts_in_open_reasoning_if_it_fits(model):
+    tools = [{"function": TOOLS[0]["function"] | {"strict": True}}]
+    assert model.chat(f"<think>Hm.{CALL}", tools=tools)["finish_reason"] == "tool_calls"
+    assert (
+        model.chat(f"<think>{CALL.replace('port', 'pier')}", tools=tools)["finish_reason"] == "stop"
+    )
+    compact = model.chat('{"name":"tide","arguments":{"pier":1}}', tools=tools)
+    assert "port" in json.loads(compact["message"]["tool_calls"][0]["function"]["arguments"])
+
+
+def test_a_formats_json_is_no_call(model):
+    choice = model.chat('{"name": "tide"}', tools=TOOLS, response_format={"type": "json_object"})
+    assert parts(choice) == (None, '{"name": "tide"}')
 
 
 def test_a_grammar_applies_in_harmonys_final_channel(roomy, tmp_path, monkeypatch):
     with scripted(roomy, tmp_path, monkeypatch, real_template("openai-gpt-oss-120b")) as model:
         thought = "<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant"
         final = '<|channel|>final<|message|>{"hour": 12}<|return|>'
-        for body in {}, {"response_format": FORMAT}, {"stop": "assistant"}:
+        for body in {}, {"response_format": FORMAT}, {"stop": ["assistant", "|"]}:
             assert parts(model.chat(thought + final + "More", **body)) == ("Hm.", '{"hour": 12}')
         assert parts(model.chat(final, response_format=FORMAT)) == (None, '{"hour": 12}')
         model.chat(final, reasoning_effort="high")
@@ -79,6 +94,8 @@ def test_a_grammar_applies_in_harmonys_final_channel(roomy, tmp_path, monkeypatc
         ({"reasoning_effort": "none"}, 0),
         ({"thinking": {"type": "disabled"}}, 0),
         ({"think": False}, 0),
+        ({"thinking": False, "reasoning_effort": "default"}, 0),
+        ({"reasoning": "minimal"}, 256),
         ({"reasoning_effort": "high", "thinking_token_budget": -1}, 300),
     ],
 )

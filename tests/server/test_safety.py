@@ -62,15 +62,6 @@ def roomy(llama, tmp_path_factory):
             "response_format",
             "has a schema",
         ),
-        (
-            {
-                "tools": [{"function": {"name": "f"}}],
-                "tool_choice": "required",
-                "response_format": {"type": "json_object"},
-            },
-            "tool_choice",
-            "no other format",
-        ),
         ({"messages": [{"role": "user", "content": "x" * 3_000_000}]}, None, "has over 8"),
         ({"top_logprobs": 21, "logprobs": True}, "top_logprobs", "20"),
         ({"messages": []}, "messages", "at least 1"),

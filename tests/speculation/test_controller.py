@@ -17,8 +17,8 @@ COSTS = {
     "1.7B q4_0": [32.7, 32.3, 38.7, 35.2, 33.2, 37.2, 44.5, 52.7, 60.6, 80, 104, 158, 218, 413, 855],  # noqa: E501
     "360M q4_0 avx2": [7.8, 8.8, 10.3, 12.1, 15.2, 17, 21.4, 30.5, 39.1, 57, 76, 109, 136, 279, 545],  # noqa: E501
 }  # fmt: skip
-# Granite 3.1 1B-A400M at Q4_0, on Zen 4. Its first further rows cost most, as they bring experts.
-EXPERT_COSTS = [8, 12, 15, 17, 19, 21, 25, 33, 41, 55, 70, 100, 130, 250, 480]
+# Granite 3.1 1B-A400M at Q4_0, likewise. Its first further rows cost most, as they bring experts.
+EXPERT_COSTS = [8.7, 10.7, 11.9, 12.4, 13.2, 14, 17.7, 23.3, 27, 36, 47, 63, 81, 145, 292]
 LENGTH = 600
 # A drafted token's cost, as a share of a step: a lookup, a small draft model, and one too large.
 DRAFTING = [0.0002, 0.05, 0.3]

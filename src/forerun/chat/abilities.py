@@ -13,12 +13,20 @@ REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
 SHORT_ID = "a1b2c3d4e"
 _VARIABLES = {"bos_token": "<s>", "eos_token": "</s>"}
 _SCHEMA = {"type": "object", "properties": {"key": {"type": "string", "description": "key"}}}
+_WITH_DEFAULT = {
+    "type": "object",
+    "properties": {"key": {"type": "integer", "enum": [1], "default": 1}},
+}
 
 
 class Abilities(NamedTuple):
     """Says what a template renders. With the defaults, a conversation is left as it is."""
 
     system: bool = True
+    system_before_results: bool = True  # and not only before a user's message
+    no_user: bool = True  # A conversation needs no message of a user's.
+    stray_results: bool = True  # that do not follow their calls at once
+    any_defaults: bool = True  # Those of a tool's choices need not be strings.
     later_system: bool = True  # in its place, and not only as the first message
     developer: bool = True
     any_order: bool = True  # Users and the assistant need not take turns.
@@ -69,6 +77,10 @@ def abilities_of(template: str) -> Abilities:
     has_calls = shows(_loop(["Called"]), "Called", "Value", tools=tools)
     return Abilities(
         system=shows([system, first], "Orders"),
+        system_before_results=shows([system, *_loop(["Called"])], "Orders", tools=tools),
+        no_user=shows([system], tools=tools),
+        stray_results=shows([first, reply, *_loop(["Called"])[2:]], "Result", tools=tools),
+        any_defaults=shows([first], tools=offered(description="Text", parameters=_WITH_DEFAULT)),
         later_system=shows([system, first, reply, later, last], "Orders", "Reply", "Later", "Last"),
         developer=bool(re.search("['\"]developer['\"]", template))
         and shows([system, _say("developer", "Later"), first], "Orders", "Later", "First"),

@@ -111,6 +111,7 @@ class AnswerPlan:
         is_token = opener[0] in (*style.special.values(), *style.tags.values())
         return ReasoningRules(
             *markers,
+            content_lead=style.format.content_lead,
             is_open=self._is_reasoning,
             opener=opener if is_token and not self._has_reasoned else (),
             skips_space=is_token or markers.open in style.template,

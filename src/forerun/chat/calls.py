@@ -101,6 +101,7 @@ class CallReader:
                 return
             else:
                 arguments = yield from self._values.whole()
+        arguments = "{}" if arguments == "null" else arguments
         if arguments.startswith('"'):
             arguments = as_json(json.loads(arguments)) or ""
         if not arguments.startswith("{"):

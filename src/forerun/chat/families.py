@@ -66,8 +66,12 @@ HERMES = AnswerFormat(
     (
         CallSyntax(_trigger("<tool_call>"), (f"<tool_call>\n{JSON_HEAD}",), "}\n</tool_call>"),
         CallSyntax(
-            r'\A(<\|python_tag\|>)?\s*(?P<call>\{"name": "NAME")',
-            ('{"name": "NAME", "parameters": ', JSON_HEAD),
+            r'\A(<\|python_tag\|>)?\s*(?P<call>\{"name": ?"NAME")',
+            tuple(
+                f'{{"name":{space}"NAME",{space}"{key}":{space}'
+                for space in (" ", "")
+                for key in ("parameters", "arguments")
+            ),
             "}",
             "; ",
         ),
@@ -85,13 +89,17 @@ QWEN_XML = AnswerFormat(
             r"</function>(\s*</tool_call>)?",
         ),
     ),
-    (
+    tuple(
         CallSyntax(
-            _trigger("<tool_call>"),
-            ("<tool_call>\n<function=NAME>\n",),
-            "</function>\n</tool_call>",
+            trigger,
+            (f"{before}<function=NAME>\n",),
+            f"</function>{after}",
             pairs=Pairs("<parameter=KEY>\n", "\n</parameter>\n"),
-        ),
+        )
+        for trigger, before, after in (
+            (_trigger("<tool_call>"), "<tool_call>\n", "\n</tool_call>"),
+            ("<function=", "", ""),
+        )
     ),
 )
 GEMMA_QUOTE = '<|"|>'
@@ -158,7 +166,7 @@ LFM2 = AnswerFormat(
         ),
     ),
 )
-GRANITE_3 = replace(_listed("<|tool_call|>"), hidden=("</?response>",))
+GRANITE_3 = _listed("<|tool_call|>")
 _CALLS, _CALL, _SEPARATOR, _CALL_END, _CALLS_END = (
     f"<\uff5ctool {words}\uff5c>".replace(" ", "\u2581")
     for words in ("calls begin", "call begin", "sep", "call end", "calls end")

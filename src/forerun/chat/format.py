@@ -71,6 +71,11 @@ class CallSyntax(NamedTuple):
     pairs: Pairs | None = None  # With None, the arguments are a JSON object.
     lead: str = ""  # It comes before the calls, and before the trigger.
 
+    @property
+    def is_bare(self) -> bool:
+        """Says whether its calls have no marker, and so look like any JSON."""
+        return (self.open + self.heads[0]).startswith("{")
+
 
 @dataclass(frozen=True)
 class AnswerFormat:

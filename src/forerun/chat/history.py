@@ -31,6 +31,8 @@ def fitted(
     syntax = format.syntaxes[0]
     _settle_calls(turns, can)
     _settle_reasoning(turns, can, format)
+    if not can.stray_results:
+        turns = _with_results_in_place(turns)
     if not can.parallel_calls:
         turns = list(_one_call_a_turn(turns))
     for turn in turns:
@@ -39,19 +41,22 @@ def fitted(
             turn["content"] = _joined(turn["content"], written, "\n")
             del turn["tool_calls"]
         if not can.results and turn["role"] == "tool":
-            turn.update(
-                role="user", content=f"<tool_response>\n{turn['content']}\n</tool_response>"
-            )
+            turn.update(_as_user(turn))
     turns = _with_system_in_place(turns, can)
     if tools and not can.tools:
         turns = _with_system_text(turns, _tool_guide(tools, syntax))
-    if not can.system and turns[0]["role"] == "system":
+    if not can.no_user and all(turn["role"] != "user" for turn in turns):
+        turns.insert(turns[0]["role"] == "system", {"role": "user", "content": FILLER})
+    has_system = can.system and (can.system_before_results or turns[-1]["role"] != "tool")
+    if not has_system and turns[0]["role"] == "system":
         turns[0]["role"] = "user"
         if turns[1:] and turns[1]["role"] == "user":
             _append(turns[0], turns.pop(1)["content"])
     if tools and not can.bare_tools:
         blank = {"description": "", "parameters": {"type": "object", "properties": {}}}
         tools = [tool | {"function": blank | tool.get("function", tool)} for tool in tools]
+    if tools and not can.any_defaults:
+        tools = _with_text_defaults(tools)
     return (turns if can.any_order else _alternating(turns)), tools
 
 
@@ -110,6 +115,38 @@ def _settle_reasoning(turns: list[Turn], can: Abilities, format: AnswerFormat) -
             turn["content"] = (
                 format.reasoning.open + text + format.reasoning.close + turn["content"]
             )
+
+
+def _as_user(result: Turn) -> Turn:
+    return {"role": "user", "content": f"<tool_response>\n{result['content']}\n</tool_response>"}
+
+
+def _with_results_in_place(turns: list[Turn]) -> list[Turn]:
+    """Moves each result to its call's turn. One that has no call becomes a user's message."""
+    groups: list[list[Turn]] = []
+    callers: dict[str, list[Turn]] = {}  # by a call's id
+    for turn in turns:
+        group = callers.get(str(turn.get("tool_call_id")))
+        if turn["role"] != "tool":
+            groups.append([turn])
+            callers |= {str(call.get("id")): groups[-1] for call in turn.get("tool_calls", ())}
+        elif group or (groups and "tool_calls" in groups[-1][0]):
+            (group or groups[-1]).append(turn)
+        else:
+            groups.append([_as_user(turn)])
+    return [turn for group in groups for turn in group]
+
+
+def _with_text_defaults(value: Any) -> Any:
+    """Writes the default of each choice in the schemas as JSON text."""
+    if isinstance(value, list | tuple):
+        return list(map(_with_text_defaults, value))
+    if not isinstance(value, dict):
+        return value
+    result = {key: _with_text_defaults(each) for key, each in value.items()}
+    if value.keys() & {"enum", "oneOf"} and not isinstance(value.get("default", ""), str):
+        result["default"] = json.dumps(value["default"])
+    return result
 
 
 def _one_call_a_turn(turns: list[Turn]) -> Iterator[Turn]:

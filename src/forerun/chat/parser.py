@@ -51,12 +51,19 @@ class AnswerParser:
                 is_reasoning = False
             elif not (yield from scanner.match(rf"\s*(?:{hidden})")):
                 break
-        yield from self._calls(self._regions)
+        # A grammar's JSON is taken for a call only where calls have no marker.
+        is_bare = self._format.syntaxes[0].is_bare
+        yield from self._calls(self._marked if self._is_verbatim and not is_bare else self._regions)
         marks = [*(region.open for region in self._marked), *self._format.hidden]
+        if self._format.reasoning.resume:  # Such a model may reason again after some content.
+            marks.append(escape(self._format.reasoning.open))
         mark = _any_of(*([] if self._is_verbatim else marks))
         while (yield from scanner.until(mark, self._content)):
-            if not (yield from self._calls(self._marked)):
+            if not (yield from self._calls(self._marked)) and not (
                 yield from scanner.match(hidden)
+            ):
+                yield from scanner.expect(escape(self._format.reasoning.open))
+                yield from self._reasoning()
         if not self._has_called:
             self._emit(Delta(Kind.CONTENT, self._space))
 

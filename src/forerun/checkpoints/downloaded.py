@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from forerun.checkpoints.adapter import ADAPTER_WEIGHTS
 from forerun.checkpoints.folder import WEIGHT_FILES
-from forerun.checkpoints.gguf.choices import choose, gguf_names, labels_of
+from forerun.checkpoints.gguf.choices import by_label, gguf_names
 from forerun.checkpoints.packed import SUFFIX
 from forerun.checkpoints.weight_file_header import WeightFileHeader
 from forerun.errors import ModelError
@@ -42,44 +42,41 @@ def _size(files: list[Any]) -> int:
     return sum({file.blob_path: file.size_on_disk for file in files}.values())
 
 
-def _gguf_files(repository: Any, tag: str) -> list[Any]:
-    files = _files(repository)
-    parts = choose(repository.repo_id, gguf_names({name for name, _ in files}), tag)
-    return [file for name, file in files if name in parts]
+def _models(repository: Any) -> dict[str, list[Any]]:
+    """Returns the files of each of a repository's models, by the model's name."""
+    files, name = _files(repository), repository.repo_id
+    names = {each for each, _ in files}
+    models = {}
+    for tag, parts in by_label(gguf_names(names)).items():
+        models[f"{name}:{tag}"] = [file for each, file in files if each in parts]
+    if names & {*WEIGHT_FILES, *ADAPTER_WEIGHTS}:
+        models[name] = [file for each, file in files if not gguf_names([each])]
+    return models
 
 
 def downloads(cache: Path) -> list[Download]:
-    found = []
-    for repository in _repositories(cache):
-        files, name = _files(repository), repository.repo_id
-        names = {each for each, _ in files}
-        groups = {
-            f"{name}:{tag}": _gguf_files(repository, tag) for tag in labels_of(gguf_names(names))
-        }
-        if names & {*WEIGHT_FILES, *ADAPTER_WEIGHTS}:
-            groups[name] = [file for each, file in files if not gguf_names([each])]
-        found += [
-            Download(label, _size(own), max(file.blob_last_modified for file in own))
-            for label, own in sorted(groups.items())
-        ]
-    return found
+    return [
+        Download(name, _size(files), max(file.blob_last_modified for file in files))
+        for repository in _repositories(cache)
+        for name, files in sorted(_models(repository).items())
+    ]
 
 
 def remove(cache: Path, name: str) -> int:
-    """Removes a repository, or its GGUF model for `repository:TAG`, and what the weight cache has
-    of that. It returns the bytes that were freed.
+    """Removes a model that `downloads` lists, and what the weight cache has of it. It returns the
+    bytes that were freed.
     """
     from huggingface_hub import scan_cache_dir
 
-    wanted, has_tag, tag = name.partition(":")
-    repository = next((each for each in _repositories(cache) if each.repo_id == wanted), None)
+    repository = next((each for each in _repositories(cache) if name in _models(each)), None)
     if repository is None:
         raise ModelError(f"{name} is no downloaded model; `forerun list` shows those")
-    files = _gguf_files(repository, tag) if has_tag else [file for _, file in _files(repository)]
-    shared = {file.blob_path for _, file in _files(repository) if file not in files}
+    models = _models(repository)
+    files = models.pop(name)
+    shared = {file.blob_path for others in models.values() for file in others}
     own = [file for file in files if file.blob_path not in shared]
     freed = _size(own) + _remove_packed({str(file.file_path.resolve()) for file in own})
-    if has_tag:
+    if models:
         for path in [*(file.file_path for file in files), *(file.blob_path for file in own)]:
             path.unlink(missing_ok=True)
     else:

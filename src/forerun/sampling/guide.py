@@ -42,6 +42,7 @@ class ReasoningRules(NamedTuple):
     open: str
     close: str
     resume: str  # It follows `close`.
+    content_lead: str  # It comes before content, and is no part of it.
     is_open: bool  # The prompt has opened it.
     opener: Tokens  # the tokens of `open`, if it may come before an answer that has a grammar
     skips_space: bool  # Space may come before `open`.
@@ -119,9 +120,20 @@ class Guide:
 
     def allowed(self, likeliest: int) -> Mask | None:
         """Returns which tokens may come next, or None if all may."""
+        reasoning = self._rules.reasoning
+        if (
+            not self._branches
+            and reasoning
+            and self._has_grammar
+            and self._phase is _Phase.REASONING
+        ):
+            if likeliest not in self._endings:
+                return ~self._mask_of(self._endings)
+            if not self._openings and self._ends_soundly():
+                return None
+            self._branches = [_Branch(self._rules.encode(reasoning.close))]
         if not self._branches:
-            is_bound = self._has_grammar and self._phase is _Phase.REASONING
-            return ~self._mask_of(self._endings) if is_bound else None
+            return None
         self._masks = [self._allowed_by(branch, likeliest) for branch in self._branches]
         if len(self._masks) == 1 and not self._gap_tokens:
             return self._masks[0]
@@ -199,7 +211,7 @@ class Guide:
 
     def _decide(self, reasoning: ReasoningRules) -> None:
         """Goes on to reasoning or to the answer, once the text shows which it is."""
-        text = self._text
+        text, lead = self._text, reasoning.content_lead
         if self._offset:
             if reasoning.resume.startswith(text):
                 return
@@ -208,8 +220,9 @@ class Guide:
         may_reason = self.may_reason and not (self._offset and self._openings)
         if may_reason and text.startswith(reasoning.open):
             self._begin_reasoning(reasoning, len(self._text) - len(text) + len(reasoning.open))
-        elif text and not (may_reason and reasoning.open.startswith(text)):
-            self._enter(_Phase.ANSWER, len(self._text) - len(text) if self._offset else 0)
+        elif not any(each.startswith(text) for each in (reasoning.open * may_reason, lead)):
+            text = text.removeprefix(lead) if self._offset or lead else self._text
+            self._enter(_Phase.ANSWER, len(self._text) - len(text))
             self.answer_begin = self._offset
 
     def _begin_reasoning(self, reasoning: ReasoningRules, begin: int) -> None:
@@ -238,14 +251,26 @@ class Guide:
         if is_spent and not self._branches:
             self._branches = [_Branch(self._rules.encode(reasoning.close))]
 
+    def _ends_soundly(self) -> bool:
+        """Says whether a turn may end in its reasoning: any call there must fit its grammar."""
+        verdicts = [
+            matcher.takes(self._rules.encode(self._text[_begin_of(found) :]))
+            for pattern, matcher in self._triggers
+            for found in list(pattern.finditer(self._text))[-1:]
+        ]
+        return not verdicts or any(verdicts)
+
     def _look_for_a_call(self) -> None:
         for pattern, matcher in self._triggers:
             for found in pattern.finditer(self._text, self._searched):
-                begin = found.start("call" if "call" in pattern.groupindex else 0)
-                if _began(_Branch((), matcher), self._rules.encode(self._text[begin:])):
+                if _began(_Branch((), matcher), self._rules.encode(self._text[_begin_of(found) :])):
                     self._branches = [_Branch((), matcher)]
                     return
         self._searched = max(0, len(self._text) - LONGEST_TRIGGER)
+
+
+def _begin_of(call: re.Match[str]) -> int:
+    return call.start("call" if "call" in call.re.groupindex else 0)
 
 
 def _began(branch: _Branch, tokens: Tokens) -> bool:

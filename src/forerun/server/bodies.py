@@ -167,6 +167,21 @@ class Steering(Open):
     include_reasoning: bool | None = None
     chat_template_kwargs: dict[str, Any] | None = None
 
+    @model_validator(mode="before")
+    @classmethod
+    def _from_short_forms(cls, given: Any) -> Any:
+        """Reads a switch or an effort that stands in place of an object."""
+        if not isinstance(given, dict):
+            return given
+        short = [
+            name for name in ("reasoning", "thinking") if isinstance(given.get(name), bool | str)
+        ]
+        given = given | ({"think": given[short[0]]} if short else {}) | dict.fromkeys(short)
+        unset = [
+            n for n in ("reasoning_effort", "think") if given.get(n) in ("default", "auto", "")
+        ]
+        return given | dict.fromkeys(unset)
+
     @property
     def shows_reasoning(self) -> bool:
         is_excluded = self.reasoning is not None and self.reasoning.exclude

@@ -1,4 +1,4 @@
-"""Reads the text of content that the Responses and Messages APIs give as a list of parts."""
+"""Reads the text of content that is given as a list of parts."""
 
 from forerun.errors import ParameterError
 

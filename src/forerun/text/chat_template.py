@@ -18,6 +18,7 @@ CONTENT_FORMATS = ("auto", "string", "openai")
 _END_MARK = "FORERUN_MESSAGE_END "
 # A message needs one of these.
 _SUBSTANCE = {"content", "tool_calls", "reasoning", "reasoning_content"}
+_WAS_LISTED = "_was_listed"  # This key of a plain message says that its content came as parts.
 _LOOP_OVER_PARTS = re.compile(r"""for\s+\w+\s+in\s+\w+(\.content|\[["']content["']\])""")
 
 
@@ -79,7 +80,7 @@ def render(
     variables: Mapping[str, Any],
 ) -> str:
     """Renders messages, whose content the template gets as a string, as a list of parts
-    (`openai`), or in the form that it can show (`auto`).
+    (`openai`), or as it was given if the template can show that (`auto`).
     """
     if add_generation_prompt and continue_final_message:
         raise ValueError("continue_final_message needs add_generation_prompt=False")
@@ -88,7 +89,9 @@ def render(
     if continue_final_message:
         turns[-1]["content"] += _END_MARK
     for turn in turns:
-        if chosen == "openai" or (chosen == "auto" and _needs_parts(template, turn["role"])):
+        was_listed = turn.pop(_WAS_LISTED, False)
+        as_text, as_parts = _shown_forms(template, turn["role"])
+        if chosen == "openai" or (chosen == "auto" and as_parts and (was_listed or not as_text)):
             turn["content"] = _parts(turn["content"])
     text = _rendered(template, turns, add_generation_prompt, variables)
     if not text:
@@ -120,13 +123,14 @@ def _parts(text: str) -> list[dict[str, str]]:
 
 
 @lru_cache(maxsize=64)
-def _needs_parts(template: str, role: str) -> bool:
-    """Says whether a template shows this role's text only if that is a list of parts."""
+def _shown_forms(template: str, role: str) -> tuple[bool, bool]:
+    """Says whether a template shows this role's text as a string, and as a list of parts."""
     if not _LOOP_OVER_PARTS.search(template):
-        return False
-    others: list[Message] = [] if role == "user" else [{"role": "user", "content": "Hello"}]
-    if others and _needs_parts(template, "user"):
-        others = [{"role": "user", "content": _parts("Hello")}]
+        return True, False
+    others: list[Message] = []
+    if role != "user":
+        as_text, _ = _shown_forms(template, "user")
+        others = [{"role": "user", "content": "Hello" if as_text else _parts("Hello")}]
 
     def shows(content: object) -> bool:
         own: list[Message] = [{"role": role, "content": content}]
@@ -137,7 +141,7 @@ def _needs_parts(template: str, role: str) -> bool:
             return False
         return "Sample" in text and "'Sample'" not in text
 
-    return not shows("Sample") and shows(_parts("Sample"))
+    return shows("Sample"), shows(_parts("Sample"))
 
 
 def plain_messages(messages: object) -> list[dict[str, Any]]:
@@ -157,11 +161,14 @@ def _plain_message(message: object) -> dict[str, Any]:
         content = "\n".join(map(part_text, content))
     if not isinstance(content, str | None):
         raise ValueError(f"a message's content must be text, got {content!r}")
-    if refusal and refusal != content:  # OpenAI's API keeps the text of a refusal apart.
+    if refusal:  # OpenAI's API keeps the text of a refusal apart.
         if not isinstance(refusal, str):
             raise ValueError(f"a message's refusal must be text, got {refusal!r:.80}")
-        content = f"{content}\n{refusal}" if content else refusal
+        if not (content or "").endswith(refusal):
+            content = f"{content}\n{refusal}" if content else refusal
     plain = {**message, "content": content or ""}
+    if isinstance(message.get("content"), list):
+        plain[_WAS_LISTED] = True
     if isinstance(message.get("tool_calls"), list):
         plain["tool_calls"] = list(map(_parsed_call, message["tool_calls"]))
     return plain

@@ -117,4 +117,4 @@ class Detokenizer:
         return is_known and not self._is_skipped(token)
 
     def _decode(self, tokens: list[int]) -> str:
-        return self._tokenizer.decode(tokens)
+        return self._tokenizer.decode(tokens, False)

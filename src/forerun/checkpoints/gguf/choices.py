@@ -32,13 +32,13 @@ def _models(names: list[str]) -> dict[str, list[str]]:
     return models
 
 
-def labels_of(names: list[str]) -> list[str]:
-    """Returns a short tag for each model."""
-    models, labels = _models(names), []
+def by_label(names: list[str]) -> dict[str, list[str]]:
+    """Returns each model's parts, by a short tag that picks it."""
+    models, labelled = _models(names), {}
     for stem in sorted(models):
         short = QUANTIZATION.search(stem)
-        labels.append(short[0] if short and _match(models, short[0]) == stem else stem)
-    return labels
+        labelled[short[0] if short and _match(models, short[0]) == stem else stem] = models[stem]
+    return labelled
 
 
 def choose(source: str, names: list[str], tag: str) -> list[str]:
@@ -48,7 +48,7 @@ def choose(source: str, names: list[str], tag: str) -> list[str]:
     models = _models(names)
     if stem := _match(models, tag):
         return models[stem]
-    if not (labels := labels_of(names)):
+    if not (labels := list(by_label(names))):
         raise ModelError(f"{source} has no GGUF files")
     problem = f"has no single GGUF file for {tag!r}" if tag else "holds GGUF files"
     raise ModelError(

@@ -18,6 +18,7 @@ from forerun.server.bodies import (
 )
 from forerun.server.completions.request import ChoicesRequest
 from forerun.server.conversation import Conversation
+from forerun.server.parts import text_of
 
 
 class Function(Open):
@@ -49,6 +50,12 @@ class Message(Open):
     role: str
     content: str | Annotated[list[dict[str, Any] | str], InPieces] | None = None
 
+    def as_turn(self) -> dict[str, Any]:
+        turn = self.model_dump(exclude_unset=True)
+        if self.role == "tool" and isinstance(self.content, list):
+            turn["content"] = text_of(self.content, "messages", is_result=True)
+        return turn
+
 
 class _Chat(Steering):
     """Holds the fields that decide a chat's prompt, beside its messages."""
@@ -62,7 +69,7 @@ class _Chat(Steering):
             {"type": "function"} | each.model_dump(exclude_none=True) for each in self.tools or ()
         ]
         return Conversation(
-            [message.model_dump(exclude_unset=True) for message in messages],
+            [message.as_turn() for message in messages],
             tools,
             self.demands(),
             add_generation_prompt=self.add_generation_prompt,
