@@ -1,6 +1,5 @@
 """Defines `AsyncLLM`, the Python API for asyncio."""
 
-import asyncio
 import weakref
 from collections.abc import AsyncGenerator, Iterable, Mapping
 from dataclasses import dataclass, field
@@ -48,6 +47,8 @@ class AsyncLLM:
         **vllm_arguments: Any,
     ) -> AsyncGenerator[RequestOutput, None]:
         """Yields outputs of the kind that `output_kind` names. Closing it ends the request."""
+        import asyncio  # It is slow to import, and a blocking program needs none of it.
+
         check_vllm_arguments(vllm_arguments, ASYNC_ARGUMENTS)
         client = self._open_client()
         if not isinstance(request_id, str) or request_id in self._calls:

@@ -8,7 +8,6 @@ from forerun.chat.abilities import REASONING_KEYS, abilities_of
 from forerun.chat.families import family_format
 from forerun.chat.format import AnswerFormat
 from forerun.chat.history import fitted
-from forerun.chat.response_template import with_response_template
 from forerun.text.chat_template import plain_messages, render, select_template
 from forerun.text.shield import Shield
 from forerun.text.tokenizer import Tokenizer
@@ -84,6 +83,8 @@ class ChatRenderer:
         }
         format = family_format(template, added)
         if tokenizer._response_template:
+            from forerun.chat.response_template import with_response_template  # It brings `regex`.
+
             format = with_response_template(format, tokenizer._response_template)
         markers = format.markers
         special = {text: index for text, (index, is_special) in added.items() if is_special}

@@ -1,8 +1,8 @@
 """Defines the engine's client for asyncio, whose thread steps it and wakes those who wait."""
 
-import asyncio
 import logging
 import threading
+import time
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
@@ -19,9 +19,12 @@ class OutputStream:
     """Yields the updates of one caller's requests, as an asynchronous iterator."""
 
     def __init__(self, requests: Sequence[Request], mutex: threading.Lock) -> None:
+        import asyncio  # It is slow to import, and a blocking program needs none of it.
+
         self.mailbox, self._mutex = Mailbox(requests), mutex
         self.loop, self.has_news = asyncio.get_running_loop(), asyncio.Event()
         self.failure: str | None = None
+        self.woken_at = 0.0
 
     def __aiter__(self) -> Self:
         return self
@@ -49,10 +52,18 @@ class AsyncClient:
     """Steps the engine on a thread of its own, so that the event loop never waits for a step."""
 
     def __init__(
-        self, engine: Engine, on_finish: Callable[[Request], None] = lambda _: None
+        self,
+        engine: Engine,
+        on_finish: Callable[[Request], None] = lambda _: None,
+        wake_seconds: float = 0,
     ) -> None:
-        """Starts the engine's thread, which calls `on_finish` for each request that has ended."""
-        self.engine, self._on_finish = engine, on_finish
+        """Starts the engine's thread, which calls `on_finish` for each request that has ended.
+
+        It wakes about one stream every `wake_seconds`, and the others' tokens gather meanwhile,
+        since each reader takes time from the steps. A first or a last token never waits.
+        """
+        self.engine, self._on_finish, self._wake_seconds = engine, on_finish, wake_seconds
+        self._unwoken: set[OutputStream] = set()  # that have news
         self.failure: str | None = None  # of the last step
         self._streams: dict[Request, OutputStream] = {}
         self._mutex, self._has_orders, self._is_closed = threading.Lock(), threading.Event(), False
@@ -101,7 +112,6 @@ class AsyncClient:
         self.engine.save_prefixes()
 
     def _deliver(self, updates: list[Update]) -> None:
-        streams = set()
         for update in updates:
             if update.output.finished:
                 self._on_finish(update.request)
@@ -109,10 +119,16 @@ class AsyncClient:
             for update in updates:
                 if stream := self._streams.get(update.request):
                     stream.mailbox.put(update)
-                    streams.add(stream)
+                    self._unwoken.add(stream)
                     if update.output.finished:
+                        stream.woken_at = 0
                         del self._streams[update.request]
-        self._notify(streams)
+        now, pause = time.monotonic(), self._wake_seconds * len(self._unwoken)
+        due = {each for each in self._unwoken if not each.woken_at or each.woken_at + pause <= now}
+        for stream in due:
+            stream.woken_at = now
+        self._unwoken -= due
+        self._notify(due)
 
     def _fail_all(self, failure: str) -> None:
         with self._mutex:

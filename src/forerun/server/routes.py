@@ -34,6 +34,7 @@ from forerun.server.responses.request import ResponsesRequest
 from forerun.server.turn import Turn
 
 Result = TypeVar("Result")
+WAKE_SECONDS = 0.004  # With 16 streams, each then gets its tokens 15 times a second.
 PREPARING_THREADS = 16  # so many that a few slow grammars hold up no other request
 
 
@@ -45,7 +46,7 @@ class Routes:
     ) -> None:
         self._engine, self._names, self._adapters = engine, names, adapters
         self._created, self._metrics = int(time.time()), Metrics(engine, names[0])
-        self.client = AsyncClient(engine, self._metrics.observe)
+        self.client = AsyncClient(engine, self._metrics.observe, WAKE_SECONDS)
         self._places, self._budget = Places(max_queue), PreparationBudget()
         self._threads = ThreadPoolExecutor(PREPARING_THREADS, "forerun-prepare")
         self._watchers: set[asyncio.Task[None]] = set()
