@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import tiny
 import torch
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from scripted import Nonsense, Oracle
 from strategies import engine_options, requests
@@ -18,6 +18,11 @@ from forerun.outputs import SpecDecodeMetrics
 from forerun.speculation import Proposer
 
 PROMPT = ids(tiny.random_tokens(20))
+# In a small cache, these are sure to be preempted and drafted for, which random ones are not.
+CROWD = [
+    (ids(tiny.random_tokens(30, seed, 12)), greedy(70, allowed_token_ids=list(range(2, 12))))
+    for seed in range(5)
+]
 
 
 def pinned(folder, proposer, length=5, **options):
@@ -55,6 +60,7 @@ def test_any_mix(llama, llm, name, caplog):
         st.integers(1, 20),
         st.booleans(),
     )
+    @example(CROWD, {"max_model_len": 112, "num_gpu_blocks_override": 7}, 5, False)
     def check(mix, options, length, adaptive):
         prompts, params = map(list, zip(*mix, strict=True))
         plain = llm.generate(prompts, params)
