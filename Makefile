@@ -56,4 +56,6 @@ $(BIN)/ninja:
 .venv/dev-installed: $(BUILD_INPUTS) | $(BIN)/ninja
 	$(INSTALL) '.[dev]'
 	$(BIN)/pip install --quiet --no-deps --editable examples/plugin
+	@# The tests check drafters against these two's models, which need few of their requirements.
+	$(BIN)/pip install --quiet --no-deps dflash==0.1.0 speculators==0.9.0
 	touch $@ .venv/base-installed

@@ -131,6 +131,8 @@ std::vector<int32_t> run_program(BoundProgram& self, Pool& pool, const nb::tuple
                 nb::try_cast(fields[4], span.uses_long_rope),
             "a span must be (tokens, start, page_tables, num_outputs) of integers, and a flag");
     if (nb::len(fields) > 6 && !fields[6].is_none()) read_state(fields[6], span);
+    require(nb::len(fields) <= 8 || nb::try_cast(fields[8], span.first_seen),
+            "a span's first_seen must be an integer");
     if (i < adapters.size() && !adapters[i].is_none()) {
       require(nb::isinstance<BoundAdapter>(adapters[i]), "an adapter must be an Adapter or None");
       span.adapter = &nb::cast<const BoundAdapter&>(adapters[i]).factors;

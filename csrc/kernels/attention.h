@@ -29,8 +29,9 @@ class Attention {
       const Row& place = token_at(row);
       const bool ends_sequence = row + 1 == row_end || token_at(row + 1).slabs != place.slabs;
       const int end = place.position + 1, window = int(cache_.window);
+      const Range visible = {greater(place.first_seen, window ? end - window : 0),
+                             op_.size ? place.span_end : end};
       for (int member = 0; member < group; ++member) {
-        const Range visible = {window && window < end ? end - window : 0, end};
         queries_[count_++] = {row, kv_head_ * group + member, visible, 0, 0};
         prefetch_head(frame_, cache_, op_.input, row, kv_head_ * group + member);
         if (count_ == capacity || (ends_sequence && member + 1 == group)) flush();

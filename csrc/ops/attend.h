@@ -1,4 +1,5 @@
-// ATTEND is causal attention over a cache. kernels/attention.h has the arithmetic.
+// ATTEND is attention over a cache. It is causal, unless `size` is set: then a row sees all of its
+// span. kernels/attention.h has the arithmetic.
 #pragma once
 
 #include "kernels/attention.h"

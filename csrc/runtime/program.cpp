@@ -62,6 +62,7 @@ void Program::all_reduce(const Frame& frame, const Instruction& op, const Task& 
 void Program::check(const Span& span) const {
   const int64_t size = int64_t(span.tokens.size());
   require(span.start >= 0 && span.start <= kMaxExtent - size, "a position is out of range");
+  require(span.first_seen >= 0 && span.first_seen <= span.start, "a span must see its own rows");
   require(span.num_outputs >= 0 && span.num_outputs <= size, "a span has more outputs than rows");
   require(span.page_tables.size() == groups_.size(), "a span needs a page table for each group");
   for (int64_t token : span.tokens) {
@@ -121,7 +122,7 @@ std::vector<int64_t> Program::slab_table(const Span& span, size_t group) const {
 // Makes room for the partials of a step's rows, which depends on their positions.
 SharedAttention Program::share_attention(const std::vector<Row>& rows) {
   int64_t chunks = 0;
-  for (const Row& row : rows) chunks = greater<int64_t>(chunks, row.position / kChunkPositions + 1);
+  for (const Row& row : rows) chunks = greater<int64_t>(chunks, divide_up(row.span_end, kChunkPositions));
   partials_.resize(greater(partials_.size(), size_t(rows.size() * chunks * partial_floats_)));
   arrivals_.assign(rows.size() * shared_heads_, 0);
   return {partials_.data(), arrivals_.data(), chunks};
@@ -154,7 +155,8 @@ std::vector<int32_t> Program::run(Pool& pool, const std::vector<Span>& spans, ui
     }
     for (int64_t i = 0; i < size; ++i) {
       if (i >= size - span.num_outputs) selected.push_back(int32_t(rows.size()));
-      rows.push_back({int32_t(span.tokens[i]), int32_t(span.start + i), own, span.uses_long_rope,
+      rows.push_back({int32_t(span.tokens[i]), int32_t(span.start + i), int32_t(span.first_seen),
+                      int32_t(span.start + size), own, span.uses_long_rope,
                       span.adapter ? span.adapter->data() : nullptr});
     }
   }

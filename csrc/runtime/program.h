@@ -19,6 +19,7 @@ struct Span {
   std::vector<std::vector<int64_t>> page_tables;
   int64_t num_outputs;  // results are wanted for this many rows, the last ones
   bool uses_long_rope = false;
+  int64_t first_seen = 0;  // Attention sees no earlier position.
   StateUse state = {kAbsent, kAbsent, 0, 0};
   std::vector<Snapshot> snapshots = {};
   const std::vector<LoraFactors>* adapter = nullptr;  // with an entry for each weight

@@ -19,7 +19,7 @@ class CachePlacement(NamedTuple):
 
 def place_caches(config: BackendConfig) -> CachePlacement:
     records, end = {}, 0
-    for cache in config.graph.caches:
+    for cache in sorted(config.graph.caches):
         group = config.graph.group_of(cache)
         pages = config.num_pages[group]
         records[cache] = Cache(

@@ -16,8 +16,9 @@ from forerun.backends.profile import Profile
 from forerun.backends.step import BackendConfig, PageCopy, Step, StepResult
 from forerun.graph.cpu_tiles import CpuTiler
 from forerun.graph.fusion import fuse, pack_activations, pack_results, select_early
+from forerun.graph.graph import LAYER_STATES
 from forerun.graph.lora import with_adapters
-from forerun.graph.lowering import lower
+from forerun.graph.lowering import LoweredGraph, lower
 from forerun.graph.ops.experts import padded
 from forerun.graph.plan import Plan, pack_records
 from forerun.graph.planner import build_plan, row_bucket
@@ -38,6 +39,16 @@ class _NativeWeight(NamedTuple):
     grid: NDArray[np.uint16] = NO_GRID
 
 
+class _Variant(NamedTuple):
+    """Says what a step needs beside the plain graph, so that others pay nothing for that."""
+
+    is_adapted: bool = False
+    layers: tuple[int, ...] = ()
+
+
+PLAIN = _Variant()
+
+
 class _Installed(NamedTuple):
     """Holds a plan that is ready to run, with views of its named buffers in scratch memory."""
 
@@ -52,44 +63,55 @@ class CpuBackend:
 
     runs_multi_step, device_bytes = False, 0
 
-    def __init__(self, config: BackendConfig) -> None:
+    def __init__(self, config: BackendConfig, cache: NDArray[np.uint16] | None = None) -> None:
+        """Makes its own KV cache, unless it is to share the `cache` of a graph with the same."""
         self.config = config
         self._kernels = native.kernels()
         self._pool = native.thread_pool(config.num_threads)
-        packed = pack_activations(select_early(config.graph, knows_places=True), config.formats)
-        fused = pack_results(fuse(packed, config.formats))
-        # These two go by whether a step has an adapter, so that one without pays nothing for them.
-        self._lowered = [
-            lower(fused),
-            *([lower(with_adapters(fused))] if config.takes_adapters else ()),
-        ]
-        self._programs: list[dict[int, _Installed]] = [{}, {}]  # and then by row bucket
+        self._lowered_graphs: dict[_Variant, LoweredGraph] = {}
+        self._programs: dict[tuple[int, _Variant], _Installed] = {}  # by row bucket
+        self._variant = PLAIN  # of the last step
         self._adapters: dict[bytes | None, Adapter] = {}
         self._placement = place_caches(config)
-        self.cache = reserve_memory(max(2, 2 * self._placement.size)).view(np.uint16)
+        if cache is None:
+            cache = reserve_memory(max(2, 2 * self._placement.size)).view(np.uint16)
+        self.cache = cache
         shape = config.num_states, config.graph.state_floats
         self.states = None
         if all(shape):
             self.states = reserve_memory(4 * shape[0] * shape[1]).view(np.float32).reshape(shape)
-        row_bytes = max(each.row_bytes for each in self._lowered)
-        self.scratch = reserve_memory(row_bucket(config.max_rows) * row_bytes)
+        self.scratch: NDArray[np.uint8] = np.empty(0, np.uint8)
+        self._lowered(_Variant(config.takes_adapters))
         self.native_seconds = 0.0
         self.profile: Profile | None = None
 
-    def prepare(self, rows: int) -> None:
-        self._installed(row_bucket(rows), bool(self._adapters))
+    def _lowered(self, variant: _Variant) -> LoweredGraph:
+        if variant not in self._lowered_graphs:
+            config = self.config
+            graph = select_early(config.graph.with_layer_outputs(variant.layers), knows_places=True)
+            graph = pack_results(fuse(pack_activations(graph, config.formats), config.formats))
+            lowered = lower(with_adapters(graph) if variant.is_adapted else graph)
+            self._lowered_graphs[variant] = lowered
+            if (size := row_bucket(config.max_rows) * lowered.row_bytes) > self.scratch.size:
+                self.scratch = reserve_memory(size)
+                self._programs.clear()  # They hold views of the last.
+        return self._lowered_graphs[variant]
 
-    def _installed(self, bucket: int, is_adapted: bool) -> _Installed:
-        if bucket not in self._programs[is_adapted]:
-            self.install(self.plan(bucket, is_adapted), is_adapted)
-        return self._programs[is_adapted][bucket]
+    def prepare(self, rows: int) -> None:
+        self._installed(row_bucket(rows), self._variant)
+
+    def _installed(self, bucket: int, variant: _Variant) -> _Installed:
+        if (bucket, variant) not in self._programs:
+            self.install(self.plan(bucket, variant), variant)
+        return self._programs[bucket, variant]
 
     def run(self, step: Step) -> StepResult:
         rows = 0
         for span in step.spans:
             rows += len(span.tokens)
         adapters = self._adapters_of(step) if step.adapters else ()
-        program, plan, inputs, outputs = self._installed(row_bucket(rows), bool(adapters))
+        self._variant = _Variant(bool(adapters), step.layers) if adapters or step.layers else PLAIN
+        program, plan, inputs, outputs = self._installed(row_bucket(rows), self._variant)
         for name, place in inputs.items():
             place[:rows] = step.inputs[name][:rows]
         for copy in step.page_copies:
@@ -102,12 +124,15 @@ class CpuBackend:
             self.profile.add(plan, rows, timings)
         wanted = {}
         for name in step.outputs:
-            is_selected = plan.buffers[plan.outputs[name]].selected
-            wanted[name] = outputs[name][: len(argmax_ids) if is_selected else rows]
+            if name == LAYER_STATES:
+                wanted[name] = np.concatenate([outputs[str(i)][:rows] for i in step.layers], axis=1)
+            else:
+                is_selected = plan.buffers[plan.outputs[name]].selected
+                wanted[name] = outputs[name][: len(argmax_ids) if is_selected else rows]
         return StepResult(argmax_ids, wanted)
 
     def _adapters_of(self, step: Step) -> tuple[Adapter | None, ...]:
-        graph, operands = self.config.graph, self._lowered[True].operands
+        graph, operands = self.config.graph, self._lowered(_Variant(is_adapted=True)).operands
         self._adapters = {
             digest: bind(new, graph, operands) if new else self._adapters[digest]
             for digest, new in step.adapters.items()
@@ -132,8 +157,8 @@ class CpuBackend:
         for pages in self._pages_by_group[copy.group]:
             pages[:, copy.target] = pages[:, copy.source]
 
-    def plan(self, rows: int, is_adapted: bool = False) -> Plan:
-        config, lowered = self.config, self._lowered[is_adapted]
+    def plan(self, rows: int, variant: _Variant = PLAIN) -> Plan:
+        config, lowered = self.config, self._lowered(variant)
         plan = build_plan(
             lowered, rows, CpuTiler(lowered, config.formats, rows, config.num_threads)
         )
@@ -141,7 +166,7 @@ class CpuBackend:
             dump(plan, config.plan_folder)
         return plan
 
-    def install(self, plan: Plan, is_adapted: bool = False) -> None:
+    def install(self, plan: Plan, variant: _Variant = PLAIN) -> None:
         """Makes `plan` the one that runs the steps of its row bucket."""
         program = native.core().Program(
             isa=self._kernels,
@@ -168,7 +193,7 @@ class CpuBackend:
 
         inputs = {name: view(buffer) for name, buffer in plan.inputs.items()}
         outputs = {name: view(buffer) for name, buffer in plan.outputs.items()}
-        self._programs[is_adapted][plan.rows] = _Installed(program, plan, inputs, outputs)
+        self._programs[plan.rows, variant] = _Installed(program, plan, inputs, outputs)
 
     def _native_weight(self, operand: Operand) -> _NativeWeight:
         if not isinstance(operand, Weight):

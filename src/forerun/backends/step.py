@@ -43,6 +43,7 @@ class Span(NamedTuple):
     num_drafted: int = 0  # This many tokens, the last ones, are a draft.
     state: StateUse | None = None  # for a model with recurrent layers
     adapter: bytes | None = None  # the digest of one of the step's adapters
+    first_seen: int = 0  # On the cpu backend, attention sees no earlier position.
 
 
 class PageCopy(NamedTuple):
@@ -79,6 +80,7 @@ class Step(NamedTuple):
     multi_step: MultiStep | None = None  # only for a backend that `runs_multi_step`
     # If a span has one, these are all that the backend is to hold. None stands for one that it has.
     adapters: Mapping[bytes, Adapter | None] = {}
+    layers: tuple[int, ...] = ()  # whose inputs make up LAYER_STATES, on the cpu backend
 
 
 class Iteration(NamedTuple):
@@ -107,7 +109,7 @@ class StepResult(NamedTuple):
         if step.multi_step:
             return self.multi_step
         by_span, row = [], 0
-        for tokens, start, _, num_outputs, _, num_drafted, _, _ in step.spans:
+        for tokens, start, _, num_outputs, _, num_drafted, _, _, _ in step.spans:
             ids, size = self.argmax_ids[row : row + num_outputs], len(tokens)
             draft = tokens[size - num_drafted :]
             by_span.append([Iteration(start + size - num_outputs, ids, row, draft, num_drafted)])

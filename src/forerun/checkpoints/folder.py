@@ -1,5 +1,6 @@
 """Reads a folder in Hugging Face's layout: a config, and weight files, sharded or not."""
 
+import copy
 import json
 import logging
 import math
@@ -292,6 +293,12 @@ class Folder(ConfigOnly):
         if entry.dtype not in dtypes:
             raise ModelError(f"{entry.file}: {entry.name} is {entry.dtype}, which is not supported")
         return entry
+
+    def renamed(self, new_name: Callable[[str], str | None]) -> "Folder":
+        """Returns a view of the tensors that get a new name, under that."""
+        view, entries = copy.copy(self), self._entries
+        view._entries = {new: entries[name] for name in entries if (new := new_name(name))}
+        return view
 
     def stored_shape(self, weight: Weight) -> tuple[int, ...]:
         return self._entry(weight.name).shape

@@ -16,16 +16,22 @@ from forerun.quantization.blocks import floats_of
 SHORTLIST = "shortlist"
 
 
+def token_ids(folder: Folder, name: str, vocabulary: int) -> NDArray[np.int64] | None:
+    """Returns the tensor that is a list of token ids, if the folder has it."""
+    if name not in folder.names:
+        return None
+    ids = folder.whole(name)
+    is_list = ids.ndim == 1 and ids.size and ids.dtype.kind in "iu"
+    if not is_list or ids.min() < 0 or ids.max() >= vocabulary:
+        raise ModelError(f"{folder.path}: {name} must be a list of ids below {vocabulary}")
+    return ids.astype(np.int64)
+
+
 class ShortlistedFolder(Folder):
     def __init__(self, folder: Path, vocabulary: int) -> None:
         super().__init__(folder)
-        self.shortlist: NDArray[np.int64] | None = None
-        if SHORTLIST in self.names:
-            ids = self.whole(SHORTLIST)
-            is_list = ids.ndim == 1 and ids.size and ids.dtype.kind in "iu"
-            if not is_list or ids.min() < 0 or ids.max() >= vocabulary:
-                raise ModelError(f"{folder}: {SHORTLIST} must be a list of ids below {vocabulary}")
-            self.shortlist = np.unique(ids).astype(np.int64)
+        ids = token_ids(self, SHORTLIST, vocabulary)
+        self.shortlist = None if ids is None else np.unique(ids)
 
     @contextmanager
     def reading(self, weight: Weight) -> Iterator[RowReader]:

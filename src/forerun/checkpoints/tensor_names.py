@@ -33,6 +33,9 @@ RENAMINGS = [
         r"\.expert_bias$": ".gate.e_score_correction_bias",
         # Gemma 4's
         r"(layers\.\d+)\.(experts|router)\.": r"\1.mlp.\2.",
+        # those of drafters
+        r"^(model\.)?midlayer\.": "layers.0.",
+        r"\.attention_sink_bias$": ".sinks",
         # those of several families, most of them for experts
         r"\.(block_sparse_moe|mixer|feed_forward)\.": ".mlp.",
         r"\.mlp\.router(\.layer|\.proj)?\.": ".mlp.gate.",
@@ -47,6 +50,17 @@ RENAMINGS = [
         r"\.sinks$": ".sinks.weight",
     }.items()
 ]
+# These lead from the names of Qwen3.5's and Nemotron's MTP modules to those within one layer.
+MTP_NAMES = {
+    "fc.": "eh_proj.",
+    "pre_fc_norm_embedding.": "enorm.",
+    "pre_fc_norm_hidden.": "hnorm.",
+    "norm.": "shared_head.norm.",
+    "layers.1.input_layernorm.": "post_attention_layernorm.",
+    "layers.1.final_layernorm.": "shared_head.norm.",
+    "layers.1.mlp.": "mlp.",
+    "layers.0.": "",
+}
 EMBEDDING = "model.embed_tokens.weight"
 
 
@@ -59,6 +73,15 @@ def text_name(name: str) -> str:
     for pattern, replacement in RENAMINGS:
         name = pattern.sub(replacement, name)
     return f"model.{name}" if BASE_MODEL_PART.match(name) else name
+
+
+def mtp_name(layer: int, name: str) -> str | None:
+    """Returns the name of an MTP module's tensor as one of this layer, or None for any other."""
+    inner = name.removeprefix("model.").removeprefix("mtp.")
+    for theirs, own in MTP_NAMES.items() if name.endswith(f"mtp.{inner}") else ():
+        if inner.startswith(theirs):
+            return f"model.layers.{layer}.{own}{inner.removeprefix(theirs)}"
+    return None
 
 
 def is_spare(name: str, config: ModelConfig) -> bool:

@@ -133,10 +133,10 @@ CHAT_FLAGS: Flags = {
 }
 SPECULATION_FLAGS: Flags = {
     "speculative_config": (json_object, "all settings, as JSON; the flags below override it"),
-    "spec_decode": (str, "auto, ngram, suffix, lookahead, draft_model, mlp_speculator or none"),
+    "spec_decode": (str, "auto, ngram, suffix, lookahead, mtp or none"),
     "spec_length": (positive, "the most draft tokens in a step"),
     "ngram_size": (positive, "the longest match of ngram, or the n-grams of lookahead"),
-    "draft_model": (str, "a smaller model with the same tokenizer, or a speculator"),
+    "draft_model": (str, "a smaller model with the same tokenizer, or a trained drafter"),
 }
 PROFILE_FLAGS: Flags = {"profile": (path, "write a trace for Perfetto here, and sum it up by op")}
 REPLY_FLAGS: Flags = {"show_drafts": (bool, "colour the text that came from drafts")}

@@ -13,6 +13,10 @@ METHOD_ALIASES = {
     "prompt_lookup": "ngram",
     "[ngram]": "ngram",
     "arctic": "mlp_speculator",
+    "dspark": "dflash",
+    "qwen3_5_mtp": "mtp",
+    "qwen3_next_mtp": "mtp",
+    "nemotron_h_mtp": "mtp",
 }
 # These keys of vLLM's change nothing here.
 IGNORED_KEYS = (

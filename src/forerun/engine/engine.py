@@ -11,10 +11,12 @@ from forerun.engine.adapters import Adapters
 from forerun.engine.completion import Completion
 from forerun.engine.decoding import TokenCommitter
 from forerun.engine.inputs import InputProcessor
+from forerun.engine.reading import Reading
 from forerun.engine.request import Request, Update
 from forerun.engine.scheduler import Batch, Scheduler
 from forerun.engine.sequence import Sequence
 from forerun.engine.speculating import Speculation
+from forerun.runner.layer_states import StateReader
 from forerun.runner.runner import Runner
 from forerun.speculation.protocol import Verdict
 from forerun.text.spelling import Speller
@@ -58,13 +60,14 @@ class Engine:
         tokenizer: Tokenizer,
         speculation: Speculation | None = None,
         adapters: Adapters | None = None,
+        reader: StateReader | None = None,
     ) -> None:
         self.runner, self.model, self.config = runner, runner.model, runner.config
         self.tokenizer, self.speller = tokenizer, Speller(tokenizer)
         self.max_model_len, self.speculates = runner.max_model_len, speculation is not None
         adapters = adapters or Adapters(runner.model, runner.config)
         self.inputs = InputProcessor(runner, tokenizer, adapters, counts_drafts=self.speculates)
-        self._speculation = speculation
+        self._speculation, self._reader = speculation, reader
         self._scheduler = Scheduler(runner.config.max_num_seqs, runner.max_rows)
         self._counts: Counter[str] = Counter()
         self._committer = TokenCommitter(self.speller, self._counts)
@@ -99,6 +102,7 @@ class Engine:
             try:
                 self._run(batch)
             except BaseException:
+                self._scheduler.drop_finished()
                 for sequence in self._scheduler.running[::-1]:  # Pages may be half written.
                     self._scheduler.preempt(sequence)
                 raise
@@ -124,9 +128,9 @@ class Engine:
         if self._speculation:
             self._speculation.drafter.reset()
 
-    def without_speculation(self) -> "Engine":
+    def without_speculation(self, reader: StateReader | None = None) -> "Engine":
         """Returns an engine on the same weights and cache, for use while this one is idle."""
-        return Engine(self.runner, self.tokenizer, adapters=self.inputs.adapters)
+        return Engine(self.runner, self.tokenizer, adapters=self.inputs.adapters, reader=reader)
 
     def metrics(self) -> dict[str, float]:
         arrived = sum(map(len, list(self._arrived)))
@@ -150,7 +154,7 @@ class Engine:
                     completion.finish("abort")
                     self._note(request, completion)
         if aborted:
-            self._scheduler.drop_aborted()
+            self._scheduler.drop_finished()
             if self._speculation:
                 self._speculation.release_finished()
 
@@ -166,13 +170,15 @@ class Engine:
         multi = self._multi_step(batch) if backend.runs_multi_step else None
         drafts = speculation.drafts(batch.rows) if speculation and not multi else {}
         step = _step_for(batch, drafts, multi)
+        if reading := self._reader and Reading.of(self._reader, batch):
+            step = reading.added_to(step)
         if drafts:
             backend.prepare(sum([len(span.tokens) for span in step.spans]))
         clock = speculation.drafter.clock if speculation else time.perf_counter
         began = clock()
         adapters = [each for row in batch.rows if (each := row.request.prompt.adapter)]
         result = self.runner.run_adapted(step, adapters) if adapters else backend.run(step)
-        seconds, verdicts = clock() - began, {}
+        seconds, verdicts, ended = clock() - began, {}, []
         for sequence, iterations in zip(batch.rows, result.iterations(step), strict=True):
             completion, length = sequence.completion, len(sequence.tokens)
             for iteration in iterations:
@@ -180,10 +186,14 @@ class Engine:
                 if draft := drafts.get(sequence):
                     verdicts[sequence] = Verdict(draft, accepted, iteration.argmax_ids)
                 if completion.finish_reason:
-                    self._scheduler.retire(sequence)
+                    ended.append(sequence)
                     break
             if completion.finish_reason or len(sequence.tokens) > length:
                 self._note(sequence.request, completion)
+        if reading:
+            reading.deliver(step, result)
+        for sequence in ended:
+            self._scheduler.retire(sequence)
         if speculation and multi:
             speculation.catch_up()
         elif speculation:

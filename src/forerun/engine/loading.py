@@ -3,6 +3,7 @@
 import logging
 import os
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -20,12 +21,20 @@ from forerun.engine.engine import Engine
 from forerun.engine.speculating import Speculation
 from forerun.errors import ModelError
 from forerun.files import read_json_object
+from forerun.graph.op import UnsupportedOpError
 from forerun.parallel.launcher import launched
 from forerun.runner.loading import start
 from forerun.runner.model import Model
 from forerun.runner.runner import Runner
 from forerun.speculation.drafter import Drafter
-from forerun.speculation.methods import ProposerFactory, lookup_range, method_of
+from forerun.speculation.methods import (
+    ProposerFactory,
+    Proposers,
+    lookup_range,
+    method_of,
+    without_model,
+)
+from forerun.speculation.reading import ReadingBudget
 from forerun.text.loading import byte_tokenizer, has_tokenizer, load_tokenizer
 from forerun.text.tokenizer import Tokenizer
 
@@ -71,6 +80,9 @@ def load_engine(args: EngineArgs) -> Engine:
         beside = adapter if adapter and has_tokenizer(adapter) else None  # with a new template
         tokenizer = tokenizer_of(model, args.tokenizer or beside, args.chat_template)
         factory = method.prepare(speculative, model, tokenizer) if speculative and method else None
+        if speculative and factory and factory.position_bytes:
+            factory = _on_platform(factory, speculative, config)
+            model = replace(model, drafter_bytes=factory.position_bytes)
         leader_files.extend([tokenizer, factory, Adapters(model, config, adapter)])
         return model, factory.weight_bytes if factory else 0
 
@@ -78,8 +90,26 @@ def load_engine(args: EngineArgs) -> Engine:
     if config.prefix_cache_dir:
         runner.keep_prefixes_in(config.prefix_cache_dir)
     tokenizer, factory, adapters = leader_files
-    speculation = _speculation(speculative, factory, runner) if speculative else None
-    return Engine(runner, tokenizer, speculation, adapters)
+    if not speculative:
+        return Engine(runner, tokenizer, adapters=adapters)
+    proposers = factory.build(runner)
+    speculation = _speculation(speculative, factory, proposers, runner)
+    return Engine(runner, tokenizer, speculation, adapters, proposers.state_reader)
+
+
+def _on_platform(
+    factory: ProposerFactory, speculative: SpeculativeConfig, config: EngineConfig
+) -> ProposerFactory:
+    """Returns what drafts in the place of a drafter that reads states, which only the CPU gives."""
+    platform = Platform.of(config)
+    if platform.backend == "cpu" and not platform.is_op_by_op:
+        return factory
+    if speculative.method == "auto":
+        return without_model(speculative)
+    raise UnsupportedOpError(
+        f"this drafter needs the cpu backend's persistent kernel, and not {platform.label}. "
+        "Choose device='cpu'."
+    )
 
 
 def _adapter_beside(model: Model) -> Path | None:
@@ -124,9 +154,9 @@ def _start(config: EngineConfig, read_files: Callable[[bool], tuple[Model, int]]
 
 
 def _speculation(
-    config: SpeculativeConfig, factory: ProposerFactory, runner: Runner
+    config: SpeculativeConfig, factory: ProposerFactory, made: Proposers, runner: Runner
 ) -> Speculation:
-    proposers, backends = factory.build(runner)
+    proposers = [*made.model_free, *filter(None, [made.of_model])]
     longest, vocabulary = (
         config.num_speculative_tokens or factory.longest_draft,
         runner.model.vocabulary,
@@ -134,10 +164,13 @@ def _speculation(
     drafter = Drafter(
         proposers, longest, config.adaptive, vocabulary, runner.max_rows, runner.model.bytes_read
     )
+    drafter.sources[-1].is_a_model = made.of_model is not None
+    if made.prompt_reader and config.adaptive:
+        drafter.sources[-1].reading = ReadingBudget(made.prompt_reader, drafter.clock)
     lookup = None
     if config.method == "ngram":
         lookup = Lookup(*lookup_range(config), longest, takes_only_free_rows=config.adaptive)
-    return Speculation(drafter, vocabulary, factory.needs_hidden_states, lookup, backends)
+    return Speculation(drafter, vocabulary, factory.needs_hidden_states, lookup, made.backends)
 
 
 def tokenizer_of(

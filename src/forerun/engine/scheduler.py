@@ -58,7 +58,7 @@ class Scheduler:
             sequence.memory.publish_tail(sequence.tokens)
         self._stop(sequence)
 
-    def drop_aborted(self) -> None:
+    def drop_finished(self) -> None:
         for sequence in [each for each in self.running if each.completion.finish_reason]:
             self.retire(sequence)
         self.waiting.drop_finished()

@@ -28,6 +28,7 @@ class Sequence:
         self.hidden_state: NDArray[np.float32] | None = None  # that gave the newest token
         scores_prompt = request.prompt_logprobs is not None and completion.index == 0
         self.num_scored = 1 if scores_prompt else len(self.tokens)  # of the prompt's tokens
+        self.seconds = 0.0  # its share of the steps' time, if the engine speculates
         self.safe_until = 0  # Below this length, it need not make way for a short request again.
         self.outputs: set[str] = set()  # those of the graph that it needs beside the argmax
         has_logprobs = scores_prompt or request.params.logprobs is not None

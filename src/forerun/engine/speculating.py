@@ -28,6 +28,7 @@ class Speculation:
         # A proposer gets a copy of the tokens, so that it cannot touch the real ones.
         self._contexts: dict[Sequence, Context] = {}
         self._decoding: dict[Sequence, int] = {}  # in this step, with their lengths before it
+        self._scheduled: Mapping[Sequence, int] = {}
         self._rows = 0
         self._has_prompt_rows = False
 
@@ -41,12 +42,12 @@ class Speculation:
             if sequence.completion.token_ids
             and sequence.memory.num_cached + count == len(sequence.tokens)
         }
-        self._rows = sum(rows.values())
+        self._scheduled, self._rows = rows, sum(rows.values())
         self._has_prompt_rows = self._rows > len(self._decoding)
         rooms, forced = {}, {}
         for sequence, length in self._decoding.items():
             context = self._contexts.get(sequence) or self._begin(sequence)
-            context._hidden_state = sequence.hidden_state
+            context._hidden_state, context._seconds = sequence.hidden_state, sequence.seconds
             room = sequence.completion.max_tokens - len(sequence.completion.token_ids) - 1
             room = min(room, sequence.memory.longest_draft)
             if room := sequence.runnable(length + room) - length:
@@ -65,13 +66,16 @@ class Speculation:
         return drafts
 
     def settle(self, verdicts: Mapping[Sequence, Verdict], seconds: float) -> None:
+        per_row = seconds / sum(self._scheduled.values())
+        for sequence, rows in self._scheduled.items():
+            sequence.seconds += per_row * rows
         outcomes = {
             self._contexts[sequence]: Outcome(sequence.tokens[length:], verdicts.get(sequence))
             for sequence, length in self._decoding.items()
         }
         self.drafter.settle(outcomes, self._rows, None if self._has_prompt_rows else seconds)
         self.release_finished(self._decoding)
-        self._decoding = {}
+        self._decoding, self._scheduled = {}, {}
 
     def catch_up(self) -> None:
         """Copies the tokens of a multi-step into the proposers' contexts."""
@@ -93,5 +97,6 @@ class Speculation:
             request.sampler,
             index,
         )
-        context.cache_salt = request.prompt.salt
+        context.cache_salt, context._memory = request.prompt.salt, sequence.memory
+        context._max_length = len(request.prompt.tokens) + sequence.completion.max_tokens
         return context

@@ -26,10 +26,11 @@ class CacheGroup(NamedTuple):
 
     window: int
     caches: tuple[KvCache, ...]
+    drafter_bytes: int = 0  # of a position, which count when the pools are sized
 
     @property
     def position_bytes(self) -> int:
-        return sum(cache.position_bytes for cache in self.caches)
+        return self.drafter_bytes + sum(cache.position_bytes for cache in self.caches)
 
     def first_seen(self, position: int) -> int:
         """Returns the earliest position that a query at `position` attends to."""

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from functools import cached_property
 
 from forerun.graph.caches import CacheGroup, KvCache
@@ -15,12 +15,14 @@ from forerun.graph.weights import Weight
 
 LOGITS = "logits"  # A step takes the argmax of each row of this output.
 HIDDEN_STATE = "hidden_state"  # A decoder's is what its head reads.
+LAYER_STATES = "layer_states"  # the inputs of some of a decoder's layers, side by side
 
 
 @dataclass(frozen=True, eq=False)
 class Graph:
     outputs: Mapping[str, Op]
     head: Weight | None = None  # the matrix that gives the logits
+    layer_inputs: tuple[Op, ...] = ()  # the residual that enters each layer, and leaves the last
 
     @cached_property
     def ops(self) -> list[Op]:
@@ -77,4 +79,11 @@ class Graph:
         replaced: dict[Op, Op] = {}
         for op in self.ops:
             replaced[op] = rule(op, op.with_inputs(replaced.__getitem__))
-        return replace(self, outputs={name: replaced[op] for name, op in self.outputs.items()})
+        outputs = {name: replaced[op] for name, op in self.outputs.items()}
+        return Graph(outputs, self.head, tuple(replaced[op] for op in self.layer_inputs))
+
+    def with_layer_outputs(self, layers: Sequence[int]) -> Graph:
+        """Returns the graph that also gives these layers' inputs, each under its number."""
+        # `ops` begins with the last output, so the order of the ops stays as it is.
+        added = {str(layer): self.layer_inputs[layer] for layer in layers}
+        return Graph({**added, **self.outputs}, self.head)

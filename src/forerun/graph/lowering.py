@@ -58,7 +58,7 @@ def lower(graph: Graph) -> LoweredGraph:
                 fields["state"], state_end = state_end, state_end + op.state_floats
             instructions.append(Instruction(call.opcode, buffer_of.get(op, ABSENT), **fields))
     inputs = {name: buffer_of[op] for name, op in graph.inputs.items()}
-    outputs = {name: buffer_of[op] for name, op in graph.outputs.items()}
+    outputs = {name: buffer_of[op] for name, op in graph.outputs.items() if op.width}
     if LOGITS in outputs:
         instructions.append(Instruction(Opcode.ARGMAX, input=outputs[LOGITS]))
     return LoweredGraph(

@@ -2,14 +2,15 @@
 
 import math
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import reduce
 from itertools import accumulate
 
 from forerun.graph.caches import KvCache
 from forerun.graph.graph import HIDDEN_STATE, LOGITS, Graph
 from forerun.graph.op import Op
 from forerun.graph.ops.attention import Attend, StoreKv
-from forerun.graph.ops.elementwise import Activate, Add, Multiply, Scale, Slice
+from forerun.graph.ops.elementwise import Activate, Add, Multiply, Pad, Scale, Slice
 from forerun.graph.ops.linear import Linear
 from forerun.graph.ops.norm import RmsNorm
 from forerun.graph.ops.rope import Rope
@@ -76,6 +77,12 @@ def stacked_weights(name: str, sizes: Sequence[int], *columns: int) -> list[Weig
 
 def scaled(x: Op, factor: float) -> Op:
     return x if factor == 1 else Scale(x, factor)
+
+
+def concatenated(*parts: Op) -> Op:
+    ends = list(accumulate(part.width for part in parts))
+    padded: list[Op] = [Pad(x, end - x.width, ends[-1]) for x, end in zip(parts, ends, strict=True)]
+    return reduce(Add, padded)
 
 
 def layer_kinds(
@@ -161,29 +168,40 @@ class Decoder:
         )
         return RmsNorm(x, weight, self.epsilon)
 
-    def attention(self, x: Op, layer: int, angles: Op | None, window: int) -> Op:
+    def attention(
+        self, x: Op, layer: int, angles: Op | None, window: int, is_causal: bool = True
+    ) -> Op:
         name, kv_heads, head_dim = f"model.layers.{layer}.self_attn", self.kv_heads, self.head_dim
         widths = [self.heads * head_dim * (1 + self.gates_attention), *[kv_heads * head_dim] * 2]
         if self.is_stacked:
             queries, keys, values = stacked_linears(x, f"{name}.qkv_proj", widths)
         else:
-            queries, keys, values = (
-                linear(x, f"{name}.{part}_proj", width, self.qkv_bias)
-                for part, width in zip("qkv", widths, strict=True)
-            )
+            queries = linear(x, f"{name}.q_proj", widths[0], self.qkv_bias)
+            keys, values = self.keys_and_values(x, layer)
         if self.gates_attention:
             queries, gate = (Slice(queries, at, head_dim, 2 * head_dim) for at in (0, head_dim))
         if self.norms_heads:
             queries = self.norm(queries, f"{name}.q_norm", head_dim)
-            keys = self.norm(keys, f"{name}.k_norm", head_dim)
         if angles:
-            queries, keys = Rope(queries, angles, head_dim), Rope(keys, angles, head_dim)
-        stored = StoreKv(keys, values, KvCache(layer, kv_heads, head_dim, window))
+            queries = Rope(queries, angles, head_dim)
+        stored = self.stored(keys, values, layer, angles, window)
         sinks = Weight(f"{name}.sinks.weight", (self.heads,)) if self.has_sinks else None
-        mixed: Op = Attend(queries, stored, self.attention_scale, sinks=sinks)
+        mixed: Op = Attend(queries, stored, self.attention_scale, sinks=sinks, is_causal=is_causal)
         if self.gates_attention:
             mixed = Multiply(mixed, Activate(gate, Activation.SIGMOID))
         return linear(mixed, f"{name}.o_proj", self.width, self.output_bias, row_parallel=True)
+
+    def keys_and_values(self, x: Op, layer: int) -> tuple[Op, Op]:
+        name, width = f"model.layers.{layer}.self_attn", self.kv_heads * self.head_dim
+        keys = linear(x, f"{name}.k_proj", width, self.qkv_bias)
+        return keys, linear(x, f"{name}.v_proj", width, self.qkv_bias)
+
+    def stored(self, keys: Op, values: Op, layer: int, angles: Op | None, window: int) -> StoreKv:
+        if self.norms_heads:
+            keys = self.norm(keys, f"model.layers.{layer}.self_attn.k_norm", self.head_dim)
+        if angles:
+            keys = Rope(keys, angles, self.head_dim)
+        return StoreKv(keys, values, KvCache(layer, self.kv_heads, self.head_dim, window))
 
     def mlp(self, x: Op, layer: int, module: str = "mlp") -> Op:
         name = f"model.layers.{layer}.{module}"
@@ -208,12 +226,13 @@ class Decoder:
         residual_scale: float = 1,
         mlp: Block | None = None,
         mixers: Mapping[int, Block] | None = None,
+        first: int = 0,
     ) -> Op:
         """Applies the usual layers, which have a norm before attention and one before the MLP.
 
         `mlp` takes the place of each MLP, and `mixers` that of some layers' attention.
         """
-        for layer in range(self.num_layers):
+        for layer in range(first, self.num_layers):
             name = f"model.layers.{layer}"
             normed = self.norm(x, f"{name}.input_layernorm")
             if mixers and layer in mixers:
@@ -232,4 +251,7 @@ class Decoder:
         logits = scaled(Linear(hidden, head), logit_scale / (cap or 1))
         if cap:
             logits = Scale(Activate(logits, Activation.TANH), cap)
-        return Graph({LOGITS: logits, HIDDEN_STATE: hidden}, head)
+        graph = Graph({LOGITS: logits, HIDDEN_STATE: hidden}, head)
+        normed = {op.weight.name: op.x for op in graph.ops if isinstance(op, RmsNorm)}
+        names = (f"model.layers.{layer}.input_layernorm.weight" for layer in range(self.num_layers))
+        return replace(graph, layer_inputs=(*map(normed.__getitem__, names), x))

@@ -53,18 +53,21 @@ def block_of(config: ModelConfig, kind: str) -> Block:
     )
 
 
-def build(config: ModelConfig, tensors: Collection[str]) -> Graph:
+def decoder(config: ModelConfig, tensors: Collection[str]) -> Decoder:
     config.refuse(["attention_bias", "sliding_window"])
-    pattern = pattern_of(config)
     usual = config.changed(
-        num_hidden_layers=len(pattern),
+        num_hidden_layers=len(pattern_of(config)),
         rms_norm_eps=config.number("layer_norm_epsilon", 1e-5),
         head_dim=config.get("attention_head_dim", config.get("head_dim")),
     )
     model = Decoder.read(usual, tensors, "mlp_hidden_act")
-    model = replace(model, is_mlp_gated=False, mlp_bias=config.flag("mlp_bias", False))
+    return replace(model, is_mlp_gated=False, mlp_bias=config.flag("mlp_bias", False))
+
+
+def build(config: ModelConfig, tensors: Collection[str]) -> Graph:
+    model = decoder(config, tensors)
     x = model.embed()
-    for layer, kind in enumerate(pattern):
+    for layer, kind in enumerate(pattern_of(config)):
         normed = model.norm(x, f"model.layers.{layer}.input_layernorm")
         x = Add(x, block_of(config, kind)(model, normed, layer))
     return model.head(x)

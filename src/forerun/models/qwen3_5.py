@@ -4,8 +4,9 @@ from collections.abc import Collection
 from dataclasses import replace
 
 from forerun.graph.graph import Graph
+from forerun.graph.op import Op
 from forerun.models import llama
-from forerun.models.blocks import FULL, layer_kinds
+from forerun.models.blocks import FULL, Decoder, layer_kinds
 from forerun.models.experts import Experts
 from forerun.models.recurrent import RECURRENT, GatedDeltaNet, ScanSizes
 from forerun.models.rope import rotary_angles
@@ -29,7 +30,8 @@ SCAN_KEYS = """linear_num_value_heads linear_num_key_heads linear_value_head_dim
 linear_conv_kernel_dim"""
 
 
-def build(config: ModelConfig, tensors: Collection[str]) -> Graph:
+def decoder(config: ModelConfig, tensors: Collection[str]) -> tuple[Decoder, Op, Experts | None]:
+    """Returns the decoder, its rotary angles and any experts, which its MTP layer has too."""
     experts = None
     if config.get("num_experts"):
         width = config.size("shared_expert_intermediate_size")
@@ -39,10 +41,14 @@ def build(config: ModelConfig, tensors: Collection[str]) -> Graph:
     config.choice("attn_output_gate", [True], True)
     model = llama.decoder(config, tensors)
     model = replace(model, norms_heads=True, zero_centered_norms=True, gates_attention=True)
+    return model, rotary_angles(config, model.head_dim, may_be_partial=True), experts
+
+
+def build(config: ModelConfig, tensors: Collection[str]) -> Graph:
+    model, angles, experts = decoder(config, tensors)
     period = config.size("full_attention_interval", 4)
     usual = [RECURRENT if (layer + 1) % period else FULL for layer in range(model.num_layers)]
     kinds = layer_kinds(config, {RECURRENT: RECURRENT, FULL: FULL}, usual)
     mixer = GatedDeltaNet(ScanSizes.read(config, SCAN_KEYS), config.flag("heads_take_turns", False))
     mixers = {layer: mixer for layer, kind in enumerate(kinds) if kind == RECURRENT}
-    angles = rotary_angles(config, model.head_dim, may_be_partial=True)
     return model.head(model.layers(model.embed(), angles, mlp=experts, mixers=mixers))

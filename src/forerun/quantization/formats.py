@@ -40,6 +40,10 @@ class Format(Protocol):
     def grid(self) -> NDArray[np.uint16]:
         """Returns the table that its kernels look magnitudes up in, which is mostly empty."""
 
+    @property
+    def byte_channels(self) -> NDArray[np.intp]:
+        """Returns the channel of each byte of a unit, or -1 for one that all of them share."""
+
     def pack(self, rows: Rows) -> NDArray[np.uint8]:
         """Packs whole panels and units into [panels, bytes].
 
@@ -63,6 +67,10 @@ class FloatFormat:
     @property
     def unit_bytes(self) -> int:
         return PANEL_CHANNELS * BLOCK_VALUES * self.value_bytes
+
+    @property
+    def byte_channels(self) -> NDArray[np.intp]:
+        return np.arange(self.unit_bytes) // (self.run * self.value_bytes) % PANEL_CHANNELS
 
     def pack(self, rows: Rows) -> NDArray[np.uint8]:
         values = np.ascontiguousarray(narrow(floats_of(rows), float_type(self.name)))
@@ -112,6 +120,16 @@ class BlockFormat:
     @property
     def grid(self) -> NDArray[np.uint16]:
         return grids.entries(self.name) if self.scheme.index_bits else grids.NO_GRID
+
+    @property
+    def byte_channels(self) -> NDArray[np.intp]:
+        runs = zip(
+            self._field_bytes, (np.dtype(self.scheme.scale_type).itemsize, 1, 4), strict=True
+        )
+        fields = [np.arange(size) // run % PANEL_CHANNELS for size, run in runs]
+        if self._scale_channels == 1:
+            fields[0][:] = -1
+        return np.concatenate(fields)
 
     @property
     def _scale_channels(self) -> int:
@@ -212,6 +230,12 @@ def panel_bytes(format: Format, columns: int) -> int:
 
 def matrix_bytes(format: Format, channels: int, columns: int) -> int:
     return -(-channels // PANEL_CHANNELS) * panel_bytes(format, columns)
+
+
+def channel_offsets(format: Format, columns: int) -> NDArray[np.intp]:
+    """Returns where each channel's bytes lie in a panel, as [channel, byte]."""
+    owners = np.tile(format.byte_channels, -(-columns // format.unit_values))
+    return np.array([np.flatnonzero(np.isin(owners, (-1, i))) for i in range(PANEL_CHANNELS)])
 
 
 def pack_matrix(format: Format, rows: Rows) -> NDArray[np.uint8]:

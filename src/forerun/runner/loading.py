@@ -24,7 +24,8 @@ def paged_bytes(model: Model, platform: Platform, memory: int) -> int:
 
 
 def cache_size(model: Model, config: EngineConfig, platform: Platform, memory: int) -> CacheSize:
-    groups = model.graph.cache_groups
+    first, *others = model.graph.cache_groups
+    groups = [first._replace(drafter_bytes=model.drafter_bytes), *others]
     weight_bytes = model.layout.size + platform.extra_bytes(model.layout.formats)
     weight_bytes -= paged_bytes(model, platform, memory)
     try:

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from forerun.backends.step import PageCopy, Span
 from forerun.layout import ABSENT, MAX_LOGGED
@@ -58,6 +58,7 @@ class SequenceMemory:
         self._num_whole = 0  # the pages that those tokens fill
         self._anchors: set[int] = set()  # lengths in pages, at which later prompts may branch
         self._state: SequenceState | None = None
+        self.trail: Any = None  # what a drafter has read of these pages
 
     def switch_to_long_rope(self) -> None:
         """Releases the pages, whose keys were turned by the short factors, and starts anew."""

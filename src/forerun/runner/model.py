@@ -24,10 +24,12 @@ from forerun.graph.ops.attention import StoreKv
 from forerun.graph.ops.elementwise import Gather
 from forerun.graph.ops.experts import ExpertLinear
 from forerun.graph.ops.linear import Linear
+from forerun.graph.ops.rows import Embed
 from forerun.graph.sharding import shard
 from forerun.graph.weights import Weight
 from forerun.machine import format_bytes
 from forerun.models import Family, family_of, rope
+from forerun.models.blocks import EMBEDDING, HEAD
 from forerun.quantization.choice import choose_format
 from forerun.quantization.formats import FLOAT_FORMATS, FORMATS, QUANTIZATIONS, bits_per_weight
 from forerun.settings import ModelConfig
@@ -46,6 +48,7 @@ class Model:
     layout: PackedLayout
     is_dummy: bool  # Its weights are random, and only its config is read.
     access: HubAccess | None = None  # Its tokenizer and any model that drafts are fetched likewise.
+    drafter_bytes: int = 0  # that a drafter keeps for each position of the first cache group
 
     @classmethod
     def load(
@@ -147,6 +150,11 @@ class Model:
     @property
     def hidden_size(self) -> int:
         return self.graph.outputs[HIDDEN_STATE].width
+
+    @property
+    def embedding(self) -> Weight:
+        tables = (op.table for op in self.graph.ops if isinstance(op, Embed))
+        return next(table for table in tables if table.name in (EMBEDDING, HEAD))
 
     @property
     def context_length(self) -> int:

@@ -6,6 +6,9 @@ from array import array
 from collections import OrderedDict
 from collections.abc import Iterable, Sequence
 
+import numpy as np
+from numpy.typing import NDArray
+
 from forerun.graph.caches import CacheGroup
 
 
@@ -147,6 +150,13 @@ class PagePool(Pool):
         super().__init__(num_pages, page_size * group.position_bytes, most_cold)
         self.group, self.page_size = group, page_size
         self.most_held = most_held  # by one sequence
+        # A page is here if a drafter has read all of it, with the target's state at its end.
+        self.last_states: dict[int, NDArray[np.float32]] = {}
+
+    def allocate(self) -> int:
+        page = super().allocate()
+        self.last_states.pop(page, None)
+        return page
 
     def first_needed(self, index: int) -> int:
         """Returns the first page of a table that a query at the start of page `index` sees."""

@@ -36,17 +36,22 @@ def _require_fit(config: ModelConfig, target: Model, checks_architecture: bool) 
             raise config.error(
                 f"the speculator is for a {name} of {ours}, but {target.name} has {theirs}"
             )
-    named = config.get("base_model_archs") or []
-    bases = [str(name) for name in (named if isinstance(named, list) else [named])]
+    if checks_architecture:
+        require_architecture(config, config.get("base_model_archs"), target)
+    return shape
+
+
+def require_architecture(config: ModelConfig, named: Any, target: Model) -> None:
+    """Raises if a speculator or a drafter has `named` architectures, and none is the target's."""
+    bases = [str(name) for name in (named if isinstance(named, list) else [named]) if name]
     own = [f.architecture for f in FAMILIES if f.definition is target.family.definition]
     if target.checkpoint.path.is_file() and "LlamaForCausalLM" in own:
         own.append("MistralForCausalLM")  # GGUF does not tell the two apart.
-    if checks_architecture and bases and not set(bases) & set(own):
+    if bases and not set(bases) & set(own):
         raise config.error(
             f"the speculator is for {', '.join(bases)}, but {target.name} is a "
             f"{target.family.architecture}. skip_model_check uses it all the same."
         )
-    return shape
 
 
 @dataclass(frozen=True)

@@ -85,6 +85,10 @@ class Controller:
         self._seconds: list[float] = []
         self.tokens_per_second = self.row_price = 0.0
 
+    @property
+    def step_seconds(self) -> float:
+        return self._seconds[0]
+
     def begin(self, rows: int, sequences: int) -> None:
         """Sets the prices for a step of `rows` rows before drafts, of which `sequences` decode."""
         seconds = self._seconds = self.costs.starting_at(rows)

@@ -1,7 +1,7 @@
 """Drafts with a smaller model, which has its own cache and picks with the request's own noise."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 from forerun import native
@@ -14,6 +14,8 @@ from forerun.speculation.protocol import Context, Draft, Proposer
 
 # Once a draft is this unlikely to be right so far, a further token is not worth a pass.
 UNSURE_BELOW = 0.3
+KEPT_START = 4  # These first tokens are never skipped, since attention rests on them.
+TIMED_TOKENS = 64
 
 
 @dataclass
@@ -22,6 +24,8 @@ class _Follower:
 
     context: Context
     memory: SequenceMemory
+    skipped: int
+    tokens: list[int]  # the sequence's, without the skipped
     limit: int = 0
     num_committed: int = 0  # when the draft began
     drafted: list[int] = field(default_factory=list)
@@ -30,7 +34,8 @@ class _Follower:
 
     def catch_up(self) -> None:
         """Keeps what the cache has of the last draft, as far as that came true."""
-        tokens, valid = self.context.tokens, self.num_committed
+        tokens, valid = self.tokens, self.num_committed
+        tokens += self.context.tokens[len(tokens) + self.skipped :]
         for guess, token in zip(self.drafted, tokens[valid:], strict=False):
             if guess != token:
                 break
@@ -41,7 +46,7 @@ class _Follower:
 
     def next_span(self, most_rows: int, vocabulary: int) -> Span | None:
         """Returns the tokens to run next, or None if a window's pages have run out."""
-        tokens, start, memory = self.context.tokens, self.num_run, self.memory
+        tokens, start, memory = self.tokens, self.num_run, self.memory
         pending = tokens[start : start + most_rows]
         pending += self.drafted[max(0, start - self.num_committed) :][: most_rows - len(pending)]
         end = start + len(pending)
@@ -84,16 +89,44 @@ class DraftModelProposer(Proposer):
     def reset(self) -> None:
         self.runner.forget_prefixes()
 
-    def _prepare(self, context: Context, limit: int, batch: Sequence[Context]) -> _Follower | None:
+    def seconds_per_token(self, clock: Callable[[], float]) -> float:
+        """Times the reading of some tokens, twice, since the first step also maps the weights."""
+        runner, timings = self.runner, []
+        tokens = (0,) * min(TIMED_TOKENS, runner.max_rows, runner.max_model_len)
+        for _ in range(2):
+            memory = runner.new_memory()
+            memory.open(memory.find_prefix(tokens, 0), len(tokens))
+            began = clock()
+            runner.backend.run(Step((memory.span(tokens, 0, 0, len(tokens)),)))
+            timings.append(clock() - began)
+            memory.release()
+        return max(min(timings), 1e-9) / len(tokens)
+
+    def backlog(self, context: Context) -> tuple[int, int]:
+        length = len(context.tokens)
+        if follower := self._followers.get(context):
+            return length - follower.skipped - follower.num_run, follower.skipped
+        hit = self.runner.new_memory(context.cache_salt).find_prefix(context.tokens, length - 1)
+        return length - hit.length * self.runner.config.block_size, 0
+
+    def read(self, context: Context, skipped: int) -> None:
+        if follower := self._prepare(context, 1, [context], skipped):
+            list(self._run([follower]))
+
+    def _prepare(
+        self, context: Context, limit: int, batch: Sequence[Context], skipped: int | None = None
+    ) -> _Follower | None:
         """Returns its follower, or None if the draft model's context or cache has no room."""
-        tokens = context.tokens
-        limit = min(limit, self.runner.max_model_len - len(tokens))
-        if len(tokens) <= self.runner.short_rope_limit:
-            limit = min(limit, self.runner.short_rope_limit - len(tokens) + 1)
+        if skipped is None:
+            skipped = self._followers[context].skipped if context in self._followers else 0
+        length = len(context.tokens) - skipped
+        limit = min(limit, self.runner.max_model_len - length)
+        if length <= self.runner.short_rope_limit:
+            limit = min(limit, self.runner.short_rope_limit - length + 1)
         if limit < 1:
             self.release(context)
             return None
-        while not self._reserve(context, len(tokens) + limit - 1):
+        while not self._reserve(context, skipped, length + limit - 1):
             resting = next((each for each in self._followers if each not in batch), None)
             if resting is None:
                 return None
@@ -103,19 +136,22 @@ class DraftModelProposer(Proposer):
         follower.limit = min(limit, follower.memory.longest_draft)
         return follower
 
-    def _reserve(self, context: Context, length: int) -> bool:
-        is_long = len(context.tokens) > self.runner.short_rope_limit
+    def _reserve(self, context: Context, skipped: int, length: int) -> bool:
+        is_long = len(context.tokens) - skipped > self.runner.short_rope_limit
         follower = self._followers.get(context)
-        if follower and follower.memory.uses_long_rope == is_long:
+        if follower and (follower.memory.uses_long_rope, follower.skipped) == (is_long, skipped):
             return follower.memory.reserve(length)
         self.release(context)
-        memory, tokens = self.runner.new_memory(context.cache_salt), context.tokens
+        memory = self.runner.new_memory(context.cache_salt)
+        tokens = context.tokens[:KEPT_START] + context.tokens[KEPT_START + skipped :]
         if is_long:
             memory.switch_to_long_rope()
         if not memory.open(memory.find_prefix(tokens, len(tokens) - 1), length):
             return False
         cached = memory.num_cached
-        self._followers[context] = _Follower(context, memory, num_committed=cached, num_run=cached)
+        self._followers[context] = _Follower(
+            context, memory, skipped, tokens, num_committed=cached, num_run=cached
+        )
         return True
 
     def _run(self, followers: list[_Follower]) -> Iterator[tuple[_Follower, Logits]]:

@@ -9,6 +9,9 @@ from forerun.speculation.costs import StepCosts
 from forerun.speculation.protocol import Context, Draft, Proposer, Verdict
 from forerun.speculation.source import Source
 
+# A model is not asked where a cheaper draft is expected to give so many tokens.
+GOOD_ENOUGH = 2.0
+
 
 class Outcome(NamedTuple):
     """An Outcome is what one step gave for one sequence."""
@@ -61,7 +64,12 @@ class Drafter:
         if forced:
             best = {context: ([1.0] * len(each), Draft(each)) for context, each in forced.items()}
             rooms = {context: room for context, room in rooms.items() if context not in forced}
-        for source in self.sources if rooms else ():
+        for source in self.sources:
+            if source.is_a_model and best:
+                sure = {c for c, (chances, _) in best.items() if sum(chances) >= GOOD_ENOUGH}
+                rooms = {context: room for context, room in rooms.items() if context not in sure}
+            if not rooms:
+                break
             for context, chances, draft in self._ask(source, rooms, self._max_rows - rows):
                 if context not in best or sum(chances) > sum(best[context][0]):
                     best[context] = chances, draft
@@ -82,9 +90,10 @@ class Drafter:
         limit = min(limit, spare_rows, max(rooms.values()))
         if not limit or source.has_failed:
             return []
-        contexts = list(rooms)
+        if not (contexts := source.ready(rooms, self.controller.step_seconds)):
+            return []
         began = self.clock()
-        drafts = source.propose(contexts, [min(limit, room) for room in rooms.values()])
+        drafts = source.propose(contexts, [min(limit, rooms[each]) for each in contexts])
         chances = list(map(source.acceptance.chances, contexts, drafts))
         seconds = self.clock() - began
         self._drafting_seconds = (self._drafting_seconds or 0) + seconds
@@ -107,7 +116,7 @@ class Drafter:
                 for source in self.sources:
                     source.tell("observe", context, verdict)
         for source, context, draft in self._offers:
-            source.acceptance.judge(context, draft, outcomes[context].committed)
+            source.judge(context, draft, outcomes[context].committed)
         self._offers = []
         if self._drafting_seconds is not None:
             self.controller.end(draft_rows, self._drafting_seconds, tokens / len(outcomes))
@@ -120,6 +129,8 @@ class Drafter:
         for source in self.sources:
             source.acceptance.release(context)
             source.tell("release", context)
+            if source.reading:
+                source.reading.release(context)
 
     def reset(self) -> None:
         for source in self.sources:

@@ -1,43 +1,61 @@
 """Defines the table of proposers, by `method`."""
 
+import logging
 from collections.abc import Callable, Sequence
 from dataclasses import fields, replace
+from pathlib import Path
 from typing import NamedTuple
 
 from forerun.backends.step import Backend
 from forerun.checkpoints.download import HubAccess
-from forerun.checkpoints.folder import ConfigOnly
+from forerun.checkpoints.folder import CONFIG_FILE, ConfigOnly
+from forerun.checkpoints.gguf.checkpoint import GgufCheckpoint
 from forerun.checkpoints.locate import locate
 from forerun.config.speculative import SpeculativeConfig
-from forerun.errors import check_choice
+from forerun.errors import ModelError, check_choice
+from forerun.models.drafters import dflash, eagle3
 from forerun.models.speculator import is_speculator
 from forerun.quantization.formats import QUANTIZATIONS
+from forerun.runner.drafter import DrafterRunner
+from forerun.runner.drafter_model import Builder, DrafterModel, DrafterSource, mtp_part, target_of
+from forerun.runner.layer_states import StateReader
 from forerun.runner.loading import start_beside
 from forerun.runner.model import Model
 from forerun.runner.runner import Runner
 from forerun.runner.speculator import SpeculatorModel, SpeculatorRunner
 from forerun.speculation.draft_model import DraftModelProposer
+from forerun.speculation.from_states import BlockProposer, ChainProposer
 from forerun.speculation.lookahead import LookaheadProposer
 from forerun.speculation.ngram import NgramProposer
 from forerun.speculation.protocol import Proposer
+from forerun.speculation.reading import Reader
 from forerun.speculation.speculator import SpeculatorProposer
 from forerun.speculation.suffix import SuffixProposer
 from forerun.text.loading import has_tokenizer, load_tokenizer
 from forerun.text.tokenizer import Tokenizer, require_same_tokenizer
 
+LONGEST_DRAFT = 15  # With the newest token, these are the rows of one plan.
+LONGEST_CHAIN = 7
+
 
 class Proposers(NamedTuple):
-    proposers: list[Proposer]
-    backends: Sequence[Backend] = ()  # that run their models
+    """Holds a method's proposers. Those that run no model are asked first."""
+
+    model_free: list[Proposer]
+    of_model: Proposer | None = None
+    backends: Sequence[Backend] = ()  # that run that model
+    prompt_reader: Reader | None = None
+    state_reader: StateReader | None = None
 
 
 class ProposerFactory(NamedTuple):
     """Builds a method's proposers. Its files have passed their checks, but no weight is read."""
 
     build: Callable[[Runner], Proposers]  # from the target's runner
-    longest_draft: int = 15  # With the newest token, the rows of one plan.
+    longest_draft: int = LONGEST_DRAFT
     weight_bytes: int = 0
     needs_hidden_states: bool = False
+    position_bytes: int = 0  # of a drafter that reads states, for each token of the target's cache
 
 
 class Method(NamedTuple):
@@ -45,6 +63,7 @@ class Method(NamedTuple):
 
     prepare: Callable[[SpeculativeConfig, Model, Tokenizer], ProposerFactory]  # with the target's
     keys: tuple[str, ...]
+    required: tuple[str, ...] = ()
 
 
 def lookup_range(config: SpeculativeConfig) -> tuple[int, int]:
@@ -57,10 +76,14 @@ def _ngram(config: SpeculativeConfig) -> list[Proposer]:
     return [NgramProposer(*lookup_range(config))]
 
 
-def _auto(config: SpeculativeConfig) -> list[Proposer]:
+def _lookups(config: SpeculativeConfig) -> list[Proposer]:
     """Returns suffix decoding, with prompt lookup only if asked for, since it finds no more."""
     lookup = _ngram(config) if config.given.intersection(LOOKUP_KEYS) else []
     return [SuffixProposer(config), *lookup]
+
+
+def _suffix_if_enabled(config: SpeculativeConfig) -> list[Proposer]:
+    return _lookups(config) if config.enable_suffix_decoding else []
 
 
 def _lookahead(config: SpeculativeConfig) -> list[Proposer]:
@@ -68,7 +91,9 @@ def _lookahead(config: SpeculativeConfig) -> list[Proposer]:
 
 
 def _model_free(
-    build: Callable[[SpeculativeConfig], list[Proposer]], keys: tuple[str, ...], longest: int = 15
+    build: Callable[[SpeculativeConfig], list[Proposer]],
+    keys: tuple[str, ...],
+    longest: int = LONGEST_DRAFT,
 ) -> Method:
     return Method(
         lambda config, *_: ProposerFactory(lambda _: Proposers(build(config)), longest), keys
@@ -92,9 +117,10 @@ def _draft_model(config: SpeculativeConfig, target: Model, tokenizer: Tokenizer)
     def build(main: Runner) -> Proposers:
         runner = start_beside(main, draft)
         proposer = DraftModelProposer(runner, stops_when_unsure=config.adaptive)
-        return Proposers([proposer], [runner.backend])
+        return Proposers(_suffix_if_enabled(config), proposer, [runner.backend], proposer)
 
-    return ProposerFactory(build, 7, draft.layout.size)
+    longest = LONGEST_DRAFT if config.enable_suffix_decoding else LONGEST_CHAIN
+    return ProposerFactory(build, longest, draft.layout.size)
 
 
 def _speculator(config: SpeculativeConfig, target: Model, _: Tokenizer) -> ProposerFactory:
@@ -117,40 +143,105 @@ def _speculator(config: SpeculativeConfig, target: Model, _: Tokenizer) -> Propo
     def build(main: Runner) -> Proposers:
         rows = min(main.max_rows, main.config.max_num_seqs)
         runner = SpeculatorRunner(model, main.platform, rows, main.num_threads)
-        suffix = [SuffixProposer(config)] if config.enable_suffix_decoding else []
         proposer = SpeculatorProposer(runner, stops_when_unsure=config.adaptive)
-        return Proposers([proposer, *suffix], list(runner.backends.values()))
+        return Proposers(_suffix_if_enabled(config), proposer, list(runner.backends.values()))
 
-    longest = max(steps, 15 * config.enable_suffix_decoding)
+    longest = max(steps, LONGEST_DRAFT * config.enable_suffix_decoding)
     return ProposerFactory(build, longest, model.layout.size, needs_hidden_states=True)
+
+
+def _source(config: SpeculativeConfig, target: Model) -> DrafterSource:
+    is_small = "quantization" not in config.given and target.format_name == "q4_0"
+    quantization = "q4_0" if is_small else config.quantization
+    return DrafterSource(config.model, config.revision, quantization, not config.skip_model_check)
+
+
+def _from_states(config: SpeculativeConfig, model: DrafterModel) -> ProposerFactory:
+    block = model.graphs.block
+    longest = block.size - block.first_row if block else LONGEST_CHAIN
+
+    def build(main: Runner) -> Proposers:
+        runner = DrafterRunner(model, main)
+        proposer = (BlockProposer if block else ChainProposer)(runner, main, config.adaptive)
+        backends = list(runner.backends.values())
+        return Proposers(_suffix_if_enabled(config), proposer, backends, None, proposer.trails)
+
+    longest = max(longest, LONGEST_DRAFT * config.enable_suffix_decoding)
+    return ProposerFactory(build, longest, model.layout.size, position_bytes=model.position_bytes)
+
+
+def _mtp(config: SpeculativeConfig, target: Model, _: Tokenizer) -> ProposerFactory:
+    return _from_states(config, DrafterModel.of_mtp(_source(config, target), target))
+
+
+def _published(build: Builder) -> Method:
+    def prepare(config: SpeculativeConfig, target: Model, _: Tokenizer) -> ProposerFactory:
+        return _from_states(config, DrafterModel.load(build, _source(config, target), target))
+
+    return Method(prepare, (*MODEL_KEYS, "skip_model_check"), required=("model",))
+
+
+def _auto(config: SpeculativeConfig, target: Model, tokenizer: Tokenizer) -> ProposerFactory:
+    """Returns suffix decoding, together with the model's MTP layer if it has one."""
+    if mtp_part(target.checkpoint, target_of(target).num_layers):
+        try:
+            return _mtp(replace(config, enable_suffix_decoding=True), target, tokenizer)
+        except ModelError as error:
+            logging.getLogger("forerun").warning("the MTP layer is not used: %s", error)
+    return without_model(config)
+
+
+def without_model(config: SpeculativeConfig) -> ProposerFactory:
+    return ProposerFactory(lambda _: Proposers(_lookups(config)))
 
 
 COMMON_KEYS = ("num_speculative_tokens", "adaptive")
 LOOKUP_KEYS = ("prompt_lookup_min", "prompt_lookup_max")
 SUFFIX_KEYS = tuple(f.name for f in fields(SpeculativeConfig) if f.name.startswith("suffix_"))
-MODEL_KEYS = ("model", "revision", "quantization")
+MODEL_KEYS = ("model", "revision", "quantization", "enable_suffix_decoding", *SUFFIX_KEYS)
 METHODS = {
-    "auto": _model_free(_auto, SUFFIX_KEYS + LOOKUP_KEYS),
+    "auto": Method(_auto, SUFFIX_KEYS + LOOKUP_KEYS),
     "ngram": _model_free(_ngram, LOOKUP_KEYS),
     "suffix": _model_free(lambda config: [SuffixProposer(config)], SUFFIX_KEYS),
     "lookahead": _model_free(_lookahead, ("ngram_size", "window_size"), longest=127),
-    "draft_model": Method(_draft_model, MODEL_KEYS),
-    "mlp_speculator": Method(
-        _speculator, (*MODEL_KEYS, "enable_suffix_decoding", "skip_model_check", *SUFFIX_KEYS)
+    "draft_model": Method(_draft_model, MODEL_KEYS, required=("model",)),
+    "mlp_speculator": Method(_speculator, (*MODEL_KEYS, "skip_model_check"), required=("model",)),
+    "mtp": Method(_mtp, MODEL_KEYS),
+    "eagle3": _published(eagle3.build),
+    "dflash": _published(dflash.build),
+    "custom": _model_free(lambda config: [config.proposer], ("proposer",))._replace(
+        required=("proposer",)
     ),
-    "custom": _model_free(lambda config: [config.proposer], ("proposer",)),
 }
+RECOGNIZERS = {
+    "eagle3": eagle3.is_eagle3,
+    "dflash": dflash.is_dflash,
+    "mlp_speculator": is_speculator,
+}
+
+
+def _implied_method(path: Path) -> str | None:
+    """Returns the method that a drafter's own files say it is for, unless it is a plain model."""
+    if path.is_file():
+        return "mtp" if GgufCheckpoint(path).is_only_mtp else None
+    if not (path / CONFIG_FILE).is_file():
+        return None
+    config = ConfigOnly(path).config
+    return next((name for name, fits in RECOGNIZERS.items() if fits(config)), None)
 
 
 def method_of(config: SpeculativeConfig, access: HubAccess | None = None) -> Method:
     """Returns the method that is asked for, and raises if a key is missing or is another's."""
-    if config.model is not None and config.method == "draft_model":
+    name = check_choice("the speculative method", config.method, METHODS)
+    if config.model is not None and name in ("draft_model", "eagle3", "dflash"):
         path = locate(config.model, config.revision, weights=False, access=access)
-        if path.is_dir() and is_speculator(ConfigOnly(path).config):
-            config = replace(config, method="mlp_speculator")
-    method = METHODS[check_choice("the speculative method", config.method, METHODS)]
+        implied = _implied_method(path) or "draft_model"
+        if name not in ("draft_model", implied):
+            raise ValueError(f"{config.model} is for the method {implied}, and not for {name}")
+        name = implied
+    method = METHODS[name]
     if foreign := config.given.difference(method.keys, COMMON_KEYS):
-        raise ValueError(f"the speculative method {config.method} does not take {min(foreign)}")
-    if missing := {"model", "proposer"}.intersection(method.keys) - config.given:
-        raise ValueError(f"the speculative method {config.method} needs a {missing.pop()}")
+        raise ValueError(f"the speculative method {name} does not take {min(foreign)}")
+    if missing := set(method.required) - config.given:
+        raise ValueError(f"the speculative method {name} needs a {missing.pop()}")
     return method

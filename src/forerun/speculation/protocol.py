@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -19,6 +20,9 @@ class Context:
         self._vocabulary, self._sampler, self._index = vocabulary, sampler, index
         self.cache_salt: str | None = None  # What one salt's sequences teach, no other's may learn.
         self._hidden_state: Logits | None = None  # that gave the newest token, for a speculator
+        self._memory: Any = None  # the target's, whose pages a drafter that reads states uses too
+        self._seconds = 0.0  # that the target has spent on the sequence
+        self._max_length = len(tokens)
 
     def pick(self, logits: Logits, drafted: Sequence[int] = ()) -> int:
         """Returns the token that the request would choose after its tokens and `drafted`, or -1.

@@ -2,15 +2,17 @@
 
 import logging
 import numbers
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from itertools import islice, takewhile
 from typing import Any
 
 from forerun.speculation.acceptance import AcceptanceEstimator
 from forerun.speculation.controller import DraftBudget
 from forerun.speculation.protocol import Context, Draft, Proposer
+from forerun.speculation.reading import ReadingBudget
 
 logger = logging.getLogger("forerun")
+MOST_MISSES = 48
 
 
 class Source:
@@ -20,6 +22,17 @@ class Source:
         self.proposer, self._vocabulary = proposer, vocabulary
         self.acceptance, self.budget = AcceptanceEstimator(), DraftBudget(longest)
         self.has_failed = False
+        self.is_a_model = False  # Its drafts take time, and it is a fault if none comes true.
+        self._num_misses = 0
+        self.reading: ReadingBudget | None = None  # if it must read a sequence before it drafts
+
+    def ready(self, contexts: Iterable[Context], step_seconds: float) -> list[Context]:
+        """Returns the contexts that it can draft for now."""
+        if not (budget := self.reading):
+            return list(contexts)
+        return (
+            self._attempt(lambda: [c for c in contexts if budget.is_ready(c, step_seconds)]) or []
+        )
 
     def propose(self, contexts: Sequence[Context], limits: Sequence[int]) -> list[Draft]:
         """Returns a draft for each context, cut at its limit and at whatever is not a token id."""
@@ -31,6 +44,16 @@ class Source:
             return list(map(self._clean, drafts, limits))
 
         return self._attempt(checked) or [Draft(())] * len(contexts)
+
+    def judge(self, context: Context, draft: Draft, committed: Sequence[int]) -> None:
+        self.acceptance.judge(context, draft, committed)
+        if self.is_a_model and committed and self._num_misses < MOST_MISSES:
+            self._num_misses = 0 if draft.tokens[0] == committed[0] else self._num_misses + 1
+            if self._num_misses == MOST_MISSES:
+                logger.warning(
+                    "none of the drafter's last %d drafts was right. Is it made for this model?",
+                    MOST_MISSES,
+                )
 
     def tell(self, event: str, *arguments: object) -> None:
         """Calls one of the protocol's optional methods."""

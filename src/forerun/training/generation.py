@@ -1,12 +1,17 @@
 """Fills a corpus with the target's continuations, in batches, and keeps its files up to date."""
 
-from collections.abc import Mapping
+import uuid
+from collections import defaultdict
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import numpy as np
+from numpy.typing import NDArray
 from tqdm import tqdm
 
 from forerun.engine import Engine, EngineLock, Prompt, Request
+from forerun.runner.layer_states import LayerStates
 from forerun.sampling.params import SamplingParams
 from forerun.training.corpus import Corpus, Text
 from forerun.training.workspace import Stopwatch
@@ -19,16 +24,53 @@ class Job(NamedTuple):
     params: SamplingParams
 
 
-def _request(engine: Engine, job: Job, earlier: Text) -> Request:
+class _Recorder:
+    """Keeps the inputs of some layers, for every token of the requests that run."""
+
+    def __init__(self, layers: tuple[int, ...]) -> None:
+        self.layers = layers
+        self.rows: defaultdict[Hashable, dict[int, NDArray[np.float32]]] = defaultdict(dict)
+
+    def wants(self, *_: object) -> bool:
+        return True
+
+    def read(self, states: Sequence[LayerStates]) -> None:
+        for each in states:
+            self.rows[each.request].update(enumerate(each.rows.copy(), each.start))
+
+    def add_to(self, text: Text, request: Request, hidden: Sequence[NDArray[Any]]) -> None:
+        """Gives a text the states of its new tokens, and first of its prompt, if it lacks that."""
+        rows, blank = self.rows[request], np.zeros_like(hidden[0])
+        if not text.tokens:
+            text.tokens.extend(request.prompt.tokens)
+            before = [np.zeros_like(rows[0]), *map(rows.pop, range(len(text.tokens) - 1))]
+            text.states.extend(np.concatenate([each, blank]) for each in before)
+        for position, state in enumerate(hidden, len(text.tokens) - 1):
+            text.states.append(np.concatenate([rows.pop(position), state]))
+
+
+def _request(engine: Engine, job: Job, earlier: Sequence[int], salt: str | None) -> Request:
     """Returns the request for the rest of a text. Noise goes by position, so nothing changes."""
     assert job.params.max_tokens is not None
-    params = replace(job.params, max_tokens=job.params.max_tokens - len(earlier.tokens))
-    prompt = Prompt(None, job.prompt.tokens + earlier.tokens)
+    params = replace(job.params, max_tokens=job.params.max_tokens - len(earlier))
+    prompt = Prompt(None, [*job.prompt.tokens, *earlier], salt)
     return engine.inputs.request(prompt, params, is_streamed=True, wants_hidden_states=True)
 
 
-def generate(engine: Engine, corpus: Corpus, jobs: Mapping[int, Job], seconds: float) -> None:
-    """Runs the missing jobs in order, and begins none once `seconds` have gone into the corpus."""
+def generate(
+    engine: Engine,
+    corpus: Corpus,
+    jobs: Mapping[int, Job],
+    seconds: float,
+    layers: tuple[int, ...] = (),
+) -> None:
+    """Runs the missing jobs in order, and begins none once `seconds` have gone into the corpus.
+
+    With `layers`, a text includes its prompt, and each state begins with those layers' inputs. The
+    hidden state that ends it is zero in the prompt.
+    """
+    recorder = _Recorder(layers)
+    engine = engine.without_speculation(recorder) if layers else engine
     done = set(corpus.column("jobs").tolist())
     begun = {n: text for n, text in corpus.unfinished().items() if n in jobs and n not in done}
     waiting = [n for n in reversed(list(jobs)) if n not in done and n not in begun]
@@ -39,7 +81,9 @@ def generate(engine: Engine, corpus: Corpus, jobs: Mapping[int, Job], seconds: f
 
     def start(number: int, earlier: Text) -> None:
         unfinished[number] = Text(list(earlier.tokens), list(earlier.states))
-        running[request := _request(engine, jobs[number], earlier)] = number
+        answer = earlier.tokens[len(jobs[number].prompt.tokens) if layers else 0 :]
+        salt = uuid.uuid4().hex if layers else None  # A prefix hit would give no states.
+        running[request := _request(engine, jobs[number], answer, salt)] = number
         engine.add_requests([request])
 
     def step() -> None:
@@ -47,9 +91,13 @@ def generate(engine: Engine, corpus: Corpus, jobs: Mapping[int, Job], seconds: f
             output, text = result.outputs[0], unfinished[running[request]]
             if output._error:
                 raise output._error
+            if layers:
+                recorder.add_to(text, request, output._hidden_states)
+            else:
+                text.states.extend(output._hidden_states)
             text.tokens.extend(output.token_ids)
-            text.states.extend(output._hidden_states)
             if result.finished:
+                recorder.rows.pop(request, None)
                 number = running.pop(request)
                 unsaved[number] = unfinished.pop(number)
 

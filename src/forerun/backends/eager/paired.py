@@ -57,6 +57,8 @@ def paired(graph: Graph) -> Graph:
         match op:
             case Multiply(x=Activate() as gate) if gate.activation in GATED_NAMES:
                 return Gated(gate.x, op.y, gate.activation)
+            case Attend(is_causal=False):
+                raise op.lacks("reference for attention that is not causal")
             case Attend(stored=StoreKv(keys=keys, values=values, cache=cache)):
                 group = graph.group_of(cache)
                 return Attention(op.queries, keys, values, cache, group, op.scale, op.sinks)

@@ -63,12 +63,19 @@ class GgufCheckpoint:
         vocabulary = self._tensor("token_embd.weight").shape[0]
         self.config = config_of(metadata, self._tensors, vocabulary, divisors)
         self.generation_config = generation_config_of(metadata)
-        # Families look only for these two: the config says what else there is.
+        # Only these three are looked for: the config says what else there is.
+        mtp = f"model.layers.{self.config.size('num_hidden_layers')}.eh_proj.weight"
         self.names = [
             each
-            for each in ("model.embed_tokens.weight", "lm_head.weight")
+            for each in ("model.embed_tokens.weight", "lm_head.weight", mtp)
             if naming.tensor_name(self._architecture, each) in self._tensors
         ]
+
+    @property
+    def is_only_mtp(self) -> bool:
+        """Says whether the file has a model's MTP layer, and not its first layer."""
+        has_mtp = any(name.endswith(".eh_proj.weight") for name in self.names)
+        return has_mtp and not any(name.startswith("blk.0.") for name in self._tensors)
 
     def stored_format(self, weight: Weight) -> str:
         name, weight = self._place(weight)

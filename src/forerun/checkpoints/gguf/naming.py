@@ -69,6 +69,7 @@ _NEMOTRON = Architecture(
     ("nemotron_h",),
     interleaves=True,
     sizes=_scan_sizes("mamba_num_heads n_groups ssm_state_size conv_kernel"),
+    tensors=LATE_NORM,
 )
 ARCHITECTURES = {
     "llama": _LLAMA._replace(expert_type="mixtral"),
@@ -174,6 +175,8 @@ LAYER_TENSORS = {
     "per_layer_input_gate": "inp_gate",
     "per_layer_projection": "proj",
     "post_per_layer_input_norm": "post_norm",
+    **{part: f"nextn.{part}" for part in ("eh_proj", "enorm", "hnorm")},
+    "shared_head.norm": "nextn.shared_head_norm",
     # These are whole names, and no module's.
     "layer_scalar": "layer_output_scale.weight",
     "mlp.gate.per_expert_scale": "ffn_down_exps.scale",

@@ -44,13 +44,14 @@ class StoreKv(Op):
 
 @dataclass(eq=False)
 class Attend(Op):
-    """Computes causal attention of the queries over a cache, within its window."""
+    """Computes attention of the queries over a cache, within its window."""
 
     queries: Op
     stored: StoreKv
     scale: float
     angles: Op | None = None  # Fusion has it rotate the queries as it reads them.
     sinks: Weight | None = None  # for each head, one more score, which has no value
+    is_causal: bool = True  # Otherwise a row sees the later rows of its span too.
 
     row_use = RowUse.OWN_PLACE
 
@@ -70,6 +71,7 @@ class Attend(Op):
             cache=self.cache,
             weight=self.sinks,
             scalar=self.scale,
+            size=int(not self.is_causal),
         )
 
     def split(self, ranks: int, *units: int) -> list[Range]:

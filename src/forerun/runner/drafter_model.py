@@ -1,0 +1,164 @@
+"""Finds an MTP layer, an EAGLE-3 or a DFlash drafter, and checks it against its target."""
+
+import logging
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from forerun.checkpoints.dummy import random_weights
+from forerun.checkpoints.folder import ConfigOnly, Folder
+from forerun.checkpoints.locate import locate, open_checkpoint
+from forerun.checkpoints.packed import PackedLayout, WeightFile
+from forerun.checkpoints.shortlisted import SHORTLIST, token_ids
+from forerun.checkpoints.source import Checkpoint
+from forerun.checkpoints.tensor_names import mtp_name
+from forerun.errors import ModelError
+from forerun.graph.graph import LAYER_STATES
+from forerun.graph.weights import Weight
+from forerun.layout import SLAB_POSITIONS
+from forerun.models.blocks import EMBEDDING, HEAD
+from forerun.models.drafters import mtp
+from forerun.models.drafters.parts import SHARED, DrafterGraphs, Target
+from forerun.quantization.choice import choose_format
+from forerun.runner.model import Model
+from forerun.runner.speculator import require_architecture
+from forerun.settings import ModelConfig
+
+Builder = Callable[[ModelConfig, Collection[str], Target], DrafterGraphs]
+DRAFT_TO_TARGET = "d2t"  # For each row of a short head, this tensor has its id less its number.
+
+
+class DrafterSource(NamedTuple):
+    """Says where a drafter is, and how it is to be stored."""
+
+    name: str | None  # An MTP layer without one is in the target's own files.
+    revision: str | None
+    quantization: str | None
+    checks_architecture: bool = True
+
+
+def target_of(model: Model) -> Target:
+    assert model.graph.head
+    return Target(model.name, len(model.graph.layer_inputs) - 1, model.embedding, model.graph.head)
+
+
+def mtp_part(checkpoint: Checkpoint, layer: int) -> Checkpoint | None:
+    """Returns the checkpoint in which the MTP layer has this number, if it has such a layer."""
+    if isinstance(checkpoint, Folder):
+        checkpoint = checkpoint.renamed(partial(mtp_name, layer))
+    return checkpoint if f"model.layers.{layer}.eh_proj.weight" in checkpoint.names else None
+
+
+@dataclass(frozen=True)
+class DrafterModel:
+    """Holds a drafter's checkpoint, graphs and layout, before any weight is packed."""
+
+    checkpoint: Checkpoint
+    graphs: DrafterGraphs
+    layout: PackedLayout  # of its own weights
+    is_dummy: bool
+    head_ids: NDArray[np.int64] | None = None  # the tokens of a head that has only some
+    common: NDArray[np.int64] | None = None  # tokens by their frequency, the commonest first
+
+    @classmethod
+    def of_mtp(cls, source: DrafterSource, target: Model) -> "DrafterModel":
+        facts, checkpoint = target_of(target), target.checkpoint
+        if not mtp.is_supported(target.family.definition):
+            raise ModelError(
+                f"mtp is for Qwen3.5 and Nemotron-H, and {target.name} is a "
+                f"{target.family.architecture}"
+            )
+        graphs = mtp.build(target.family.definition, target.config, facts)
+        if source.name:
+            path = locate(source.name, source.revision, weights=True, access=target.access)
+            checkpoint = open_checkpoint(path, weights=True)
+            own = target.family.settings(checkpoint.config)
+            for what, key in (("hidden size", "hidden_size"), ("depth", "num_hidden_layers")):
+                facts.require_fit(own, what, own.get(key), target.config.get(key, own.get(key)))
+        part = checkpoint if target.is_dummy else mtp_part(checkpoint, facts.num_layers)
+        if not part:
+            raise ModelError(
+                f"{source.name or target.name} has no MTP layer. Some files leave it out; "
+                "if another file has it, give that as the speculative model."
+            )
+        return cls(part, graphs, _layout(part, graphs, source), target.is_dummy)
+
+    @classmethod
+    def load(cls, build: Builder, source: DrafterSource, target: Model) -> "DrafterModel":
+        facts, name = target_of(target), str(source.name)
+
+        def vet(folder: Path) -> None:
+            if not folder.is_dir():
+                raise ModelError(f"{name} is a file, and this drafter is a folder or a hub id")
+            config = ConfigOnly(folder).config
+            build(config, (), facts)
+            if source.checks_architecture:
+                verifier = config.section("speculators_config").section("verifier")
+                require_architecture(config, verifier.get("architectures"), target)
+
+        has_weights = not target.is_dummy
+        folder = locate(name, source.revision, weights=has_weights, vet=vet, access=target.access)
+        vet(folder)
+        if target.is_dummy:
+            only = ConfigOnly(folder)
+            graphs = build(only.config, [HEAD] * bool(only.config.get("draft_vocab_size")), facts)
+            return cls(only, graphs, _layout(only, graphs, source), is_dummy=True)
+        checkpoint = Folder(folder)
+        graphs = build(checkpoint.config, checkpoint.names, facts)
+        layout = _layout(checkpoint, graphs, source)
+        known = {*(w.name for w in layout.extents), DRAFT_TO_TARGET, "t2d", SHORTLIST, EMBEDDING}
+        if unused := [n for n in checkpoint.names if n.endswith(".weight") and n not in known]:
+            logging.getLogger("forerun").warning(
+                "%s: the config has no use for %s, so drafts may be poor", folder, min(unused)
+            )
+        head_ids = _head_ids(checkpoint, graphs, target.vocabulary)
+        common = token_ids(checkpoint, SHORTLIST, target.vocabulary)
+        return cls(checkpoint, graphs, layout, False, head_ids, common)
+
+    @property
+    def position_bytes(self) -> int:
+        """Returns what a token takes in its cache, with its share of its page's last state."""
+        reading = self.graphs.reading
+        state = 0 if self.graphs.block else 4 * reading.inputs[LAYER_STATES].width // SLAB_POSITIONS
+        return state + sum(cache.position_bytes for cache in reading.caches)
+
+    def packed_weights(self, threads: int) -> NDArray[np.uint8]:
+        if self.is_dummy:
+            return random_weights(self.layout)
+        return WeightFile("drafter", self.checkpoint, self.layout).map(threads)
+
+
+def _layout(checkpoint: Checkpoint, graphs: DrafterGraphs, source: DrafterSource) -> PackedLayout:
+    weights: dict[Weight, str] = {
+        weight: checkpoint.stored_format(weight)
+        for graph in graphs.all
+        for weight in graph.weights
+        if not weight.name.startswith(SHARED)
+    }
+    formats = {
+        w: choose_format(
+            stored, "auto", None if w.is_sensitive else source.quantization, w.shape[1], False
+        )
+        for w, stored in weights.items()
+        if len(w.shape) == 2
+    }
+    return PackedLayout.of(list(weights), formats)
+
+
+def _head_ids(folder: Folder, graphs: DrafterGraphs, vocabulary: int) -> NDArray[np.int64] | None:
+    assert graphs.drafting.head
+    if (rows := graphs.drafting.head.shape[0]) == vocabulary:
+        return None
+    found = folder.whole(DRAFT_TO_TARGET) if DRAFT_TO_TARGET in folder.names else np.empty(0)
+    if found.shape == (rows,) and found.dtype.kind in "iu":
+        ids = found.astype(np.int64) + np.arange(rows)
+        if ids.min() >= 0 and ids.max() < vocabulary:
+            return ids
+    raise ModelError(
+        f"{folder.path}: {DRAFT_TO_TARGET} must lead from {rows} rows to ids below {vocabulary}"
+    )

@@ -1,0 +1,122 @@
+"""Drafts from the target's inner states: in a chain (MTP, EAGLE-3), or a block at once (DFlash)."""
+
+from collections.abc import Sequence
+
+from forerun.backends.step import Span
+from forerun.graph.graph import HIDDEN_STATE, LOGITS, Graph
+from forerun.models.drafters.parts import CONFIDENCE
+from forerun.runner.drafter import DrafterRunner, Result, Work
+from forerun.runner.runner import Runner
+from forerun.speculation.picking import GrowingDraft, Picker
+from forerun.speculation.protocol import Context, Draft, Proposer
+from forerun.speculation.trails import Trails
+
+# Once a draft is this unlikely to be right so far, a further token is not worth its cost.
+UNSURE_BELOW = 0.25
+Going = list[tuple[GrowingDraft, Result]]  # the drafts that have not ended, with their blocks
+
+
+class StateProposer(Proposer):
+    """Drafts for the sequences whose states its `trails` have read."""
+
+    def __init__(self, runner: DrafterRunner, target: Runner, is_adaptive: bool) -> None:
+        self.runner, self.trails = runner, Trails(runner, target, is_adaptive)
+        self._picker = Picker(runner.ids, target.model.vocabulary, UNSURE_BELOW * is_adaptive)
+
+    def propose(self, contexts: Sequence[Context], limits: Sequence[int]) -> list[Draft]:
+        drafts = list(map(GrowingDraft, contexts, limits))
+        ready = [d for d in drafts if self.trails.is_current(d.context._memory, d.context.tokens)]
+        for draft in ready:
+            self._list_tokens(draft.context)
+        self._draft(ready)
+        return [each.finished() for each in drafts]
+
+    def reset(self) -> None:
+        if self.runner.shortlist:
+            self.runner.shortlist.reset()
+
+    def _list_tokens(self, context: Context) -> None:
+        """Adds a sequence's new tokens to the shortlist. All share that, so a salt adds none."""
+        if (shortlist := self.runner.shortlist) and not context.cache_salt:
+            trail, length = context._memory.trail, len(context.tokens)
+            shortlist.add(context.tokens[max(trail.num_listed, length - len(shortlist.ids)) :])
+            trail.num_listed = length
+
+    def _draft(self, drafts: list[GrowingDraft]) -> None:
+        raise NotImplementedError
+
+
+class ChainProposer(StateProposer):
+    """Drafts token by token, each from the state that gave the one before."""
+
+    def _draft(self, drafts: list[GrowingDraft]) -> None:
+        graph, active = self.runner.graphs.reading, []
+        for draft in drafts:
+            memory, tokens = draft.context._memory, draft.context.tokens
+            memory.reserve(len(tokens) + draft.limit - 1)
+            draft.limit = min(draft.limit, memory.capacity - len(tokens) + 1)
+            if work := self.trails.unread(memory, tokens, len(tokens), 1):
+                active.append((draft, work))
+        while active:
+            results = self.runner.run(graph, [work for _, work in active])
+            graph, active = (
+                self.runner.graphs.drafting,
+                [
+                    (draft, self._following(draft, result))
+                    for (draft, _), result in zip(active, results, strict=True)
+                    if self._picker.extend(draft, result.outputs[LOGITS][0], result.argmax_ids[0])
+                ],
+            )
+
+    def _following(self, draft: GrowingDraft, result: Result) -> Work:
+        position = len(draft.context.tokens) + len(draft.tokens) - 1
+        span = self.trails.span(draft.context._memory, [draft.newest], position, 1)
+        return Work(span, result.outputs[HIDDEN_STATE])
+
+
+class BlockProposer(StateProposer):
+    """Runs the newest token and a row of masks, and picks the draft from left to right."""
+
+    def _draft(self, drafts: list[GrowingDraft]) -> None:
+        graphs, block = self.runner.graphs, self.runner.graphs.block
+        assert block
+        unread, active, blocks = [], [], []
+        for draft in drafts:
+            memory, tokens = draft.context._memory, draft.context.tokens
+            start = len(tokens) - 1
+            memory.reserve(start + block.size)
+            rows = min(block.size, memory.capacity - start)
+            if wanted := rows - block.first_row:
+                unread.append(self.trails.unread(memory, tokens, start, 0))
+                masked = [tokens[-1], *[block.mask_token] * (rows - 1)]
+                blocks.append(Work(self.trails.span(memory, masked, start, wanted)))
+                draft.limit = min(draft.limit, wanted)
+                active.append(draft)
+        list(self.runner.run(graphs.reading, [work for work in unread if work]))
+        going = list(zip(active, self.runner.run(graphs.drafting, blocks), strict=True))
+        while going:
+            going = (
+                self._extend_by_markov(going, block.markov) if block.markov else self._extend(going)
+            )
+
+    def _extend(self, going: Going) -> Going:
+        return [
+            (draft, Result(ids, outputs))
+            for draft, (ids, outputs) in going
+            if self._picker.extend(
+                draft, outputs[LOGITS][len(draft.tokens)], ids[len(draft.tokens)]
+            )
+        ]
+
+    def _extend_by_markov(self, going: Going, markov: Graph) -> Going:
+        row, kept = len(going[0][0].tokens), []
+        work = [
+            Work(Span((draft.newest,), 0, (), 1), result.outputs[HIDDEN_STATE][row : row + 1])
+            for draft, result in going
+        ]
+        for (draft, result), (_, added) in zip(going, self.runner.run(markov, work), strict=True):
+            logits = result.outputs[LOGITS][row] + added[LOGITS][0]
+            confidence = added[CONFIDENCE].item() if CONFIDENCE in added else None
+            if self._picker.extend(draft, logits, int(logits.argmax()), confidence):
+                kept.append((draft, result))
+        return kept

@@ -1,0 +1,63 @@
+"""Picks a drafter's tokens as the request itself would, from logits that may be a shortlist's."""
+
+import math
+from dataclasses import dataclass, field
+
+import numpy as np
+from numpy.typing import NDArray
+
+from forerun import native
+from forerun.sampling.sampler import NO_TOKEN, Logits
+from forerun.speculation.protocol import Context, Draft
+
+
+@dataclass(eq=False)
+class GrowingDraft:
+    """Holds a draft that is being made, token by token."""
+
+    context: Context
+    limit: int
+    tokens: list[int] = field(default_factory=list)
+    confidences: list[float] = field(default_factory=list)
+
+    @property
+    def newest(self) -> int:
+        return (self.tokens or self.context.tokens)[-1]
+
+    def finished(self) -> Draft:
+        return Draft(self.tokens, self.confidences)
+
+
+class Picker:
+    """Adds tokens to drafts, for as long as a further one is worth a pass."""
+
+    def __init__(self, ids: NDArray[np.int64] | None, vocabulary: int, unsure_below: float) -> None:
+        """Takes the `ids` that the logits are of, if they are not of the whole vocabulary.
+
+        A draft ends once its chance of being right so far is `unsure_below`.
+        """
+        self._ids, self._unsure_below, self._kernels = ids, unsure_below, native.kernels()
+        self._spread = np.full(vocabulary, -np.inf, np.float32)
+
+    def extend(
+        self, draft: GrowingDraft, logits: Logits, top: int, confidence: float | None = None
+    ) -> bool:
+        """Adds a token, and says whether to go on. `top` is the argmax of the logits.
+
+        The token's probability stands for its `confidence`, unless the drafter gives one.
+        """
+        ids, place, context = self._ids, top, draft.context
+        if place != NO_TOKEN and not context._sampler.is_plain_argmax:
+            if ids is None:
+                place = context.pick(logits, draft.tokens)
+            else:
+                self._spread[ids] = logits
+                token = context.pick(self._spread, draft.tokens)
+                self._spread[ids] = -np.inf
+                place = NO_TOKEN if token == NO_TOKEN else int((ids == token).argmax())
+        if place == NO_TOKEN or not (scores := self._kernels.logprobs(logits, place, 0)):
+            return False
+        draft.tokens.append(place if ids is None else int(ids[place]))
+        draft.confidences.append(math.exp(scores[0][1]) if confidence is None else confidence)
+        is_sure = math.prod(draft.confidences) >= self._unsure_below
+        return is_sure and len(draft.tokens) < draft.limit

@@ -1,0 +1,116 @@
+"""Keeps a drafter's cache in step with the target's, from the states that the target's steps give.
+
+The drafter uses the target's page numbers, so prefix hits and preemption cover its cache too.
+A page that it has not read, such as one from the disk, only ends how far back it sees.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from forerun.backends.step import Span
+from forerun.graph.fusion import select_early
+from forerun.graph.graph import Graph
+from forerun.graph.ops.experts import ExpertLinear
+from forerun.graph.ops.linear import Linear
+from forerun.runner.drafter import DrafterRunner, Work
+from forerun.runner.layer_states import LayerStates
+from forerun.runner.memory import SequenceMemory
+from forerun.runner.runner import Runner
+from forerun.speculation.reading import READING_SHARE
+
+
+@dataclass
+class Trail:
+    """A Trail is what a drafter has of one sequence."""
+
+    first: int  # the first position that has an entry
+    written: int  # The entries up to here are made from the target's own states.
+    states: NDArray[np.float32]  # for the entries from there on
+    num_listed: int = 0  # of the sequence's tokens, which the shortlist has been given
+
+
+def _work_per_token(graph: Graph) -> int:
+    """Returns the multiplications that each token of a prompt takes."""
+    return sum(
+        op.weight.shape[1] * op.width
+        for op in select_early(graph, knows_places=True).ops
+        if isinstance(op, Linear | ExpertLinear) and not op.selected
+    )
+
+
+class Trails:
+    """Reads the target's states for a drafter, and makes the spans of its passes."""
+
+    def __init__(self, runner: DrafterRunner, target: Runner, is_adaptive: bool) -> None:
+        self._runner, self._pool, self.layers = runner, target.pools[0], runner.graphs.layers
+        self._lag = 0 if runner.graphs.block else 1  # of an entry's state, behind its token
+        graph = target.model.graph
+        work = _work_per_token(graph.with_layer_outputs(self.layers))
+        cost = (work + _work_per_token(runner.graphs.reading)) / _work_per_token(graph) - 1
+        # The states pass, so reading cannot wait. Where it is dear, it skips a prompt's start.
+        self._share = READING_SHARE / cost if is_adaptive else 1
+
+    def wants(self, memory: SequenceMemory, num_tokens: int, rows: int) -> bool:
+        return (
+            bool(memory.trail) or num_tokens - memory.num_cached - rows < num_tokens * self._share
+        )
+
+    def read(self, states: Sequence[LayerStates]) -> None:
+        """Notes the rows. They are run once they fill a page, or with the next draft."""
+        size, work = self._pool.page_size, []
+        for _, memory, tokens, start, rows in states:
+            trail = self._ending_at(memory, start) or self._begin(memory, start, rows[:0])
+            trail.states = np.concatenate([trail.states, rows])
+            ends = range(start + size - start % size, memory.num_cached + 1, size)
+            if ends and (unread := self.unread(memory, tokens, memory.num_cached, 0)):
+                work.append(unread)
+            for end in ends:
+                if trail.first <= max(self._lag, end - size):
+                    page = memory.page_tables[0][end // size - 1]
+                    self._pool.last_states[page] = rows[end - start - 1 :][: self._lag].copy()
+        list(self._runner.run(self._runner.graphs.reading, work))
+
+    def is_current(self, memory: SequenceMemory, tokens: Sequence[int]) -> bool:
+        """Says whether the target has given the states of all tokens but the newest."""
+        return self._ending_at(memory, len(tokens) - 1) is not None
+
+    def unread(
+        self, memory: SequenceMemory, tokens: Sequence[int], end: int, num_outputs: int
+    ) -> Work | None:
+        """Returns the work that makes the entries before position `end`, which must then be run."""
+        trail, size = memory.trail, self._pool.page_size
+        # The target gives up the pages that lie behind its window.
+        trail.first = max(trail.first, self._pool.first_needed(memory.num_cached // size) * size)
+        start = max(trail.first, trail.written)
+        if start >= end:
+            return None
+        states = trail.states[start - trail.written : end - trail.written]
+        trail.states, trail.written = trail.states[end - trail.written :].copy(), end
+        return Work(self.span(memory, tokens[start:end], start, num_outputs), states)
+
+    def span(
+        self, memory: SequenceMemory, tokens: Sequence[int], start: int, num_outputs: int
+    ) -> Span:
+        pages = memory.page_tables[0]
+        pages = [max(page, 0) for page in pages] if self._pool.group.window else pages
+        return Span(tuple(tokens), start, [pages], num_outputs, first_seen=memory.trail.first)
+
+    def _ending_at(self, memory: SequenceMemory, end: int) -> Trail | None:
+        trail: Trail | None = memory.trail
+        return trail if trail and trail.written - self._lag + len(trail.states) == end else None
+
+    def _begin(self, memory: SequenceMemory, start: int, no_rows: NDArray[np.float32]) -> Trail:
+        """Begins a trail, after as many pages of a prefix hit as the drafter has read."""
+        size, pages, known = self._pool.page_size, memory.page_tables[0], self._pool.last_states
+        first = last = 0 if start % size else start // size
+        while first and pages[first - 1] in known:
+            first -= 1
+        if first < last:
+            trail = Trail(max(self._lag, first * size), start, known[pages[last - 1]])
+        else:
+            trail = Trail(start + self._lag, start + self._lag, no_rows)
+        memory.trail = trail
+        return trail
