@@ -14,7 +14,7 @@ from forerun import LLM, SamplingParams
 from forerun.llm import engine_of
 from forerun.speculation.picking import Picker
 
-pytestmark = pytest.mark.filterwarnings("ignore:::speculators", "ignore:::torch")
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 NEMOTRON = tiny.HYBRID_FAMILIES["nemotron_h moe"]
 # transformers takes an MTP layer's kind of norm from the last layer.
 LAST = {"layer_types": ["linear_attention", "linear_attention", "full_attention"]}

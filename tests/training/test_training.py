@@ -5,6 +5,7 @@ import shutil
 import signal
 from functools import partial
 
+import drafters
 import numpy as np
 import pytest
 import tiny
@@ -16,6 +17,7 @@ from forerun.cli.main import main
 from forerun.engine import Engine
 from forerun.engine.completion import Completion
 from forerun.runner.speculator import SpeculatorModel, SpeculatorRunner
+from forerun.speculation.picking import Picker
 from forerun.training import fitting, trainer
 from forerun.training.corpus import Corpus
 
@@ -185,3 +187,48 @@ def test_folders_that_are_refused(train, target, tmp_path, capsys):
         train(tmp_path, "--max-tokens", 9) == 1 and "another max tokens" in capsys.readouterr().err
     )
     assert train(tmp_path, "-q", "q8_0") == 1 and "another model" in capsys.readouterr().err
+
+
+def test_an_eagle3_drafter_learns_and_the_engine_runs_the_same_function(
+    train, target, tmp_path, capsys, monkeypatch
+):
+    made, fit = [], trainer.fit
+    monkeypatch.setattr(
+        trainer, "fit", lambda model, *rest: (made.append(model), fit(model, *rest))
+    )
+    assert train(tmp_path, "--kind", "eagle3", "--shortlist", 200) == 0
+    report = re.search(r"1 +(\S+)%.*table: (\S+)%", capsys.readouterr().out)
+    assert float(report[1]) > max(25, float(report[2]))
+    assert train(tmp_path) == 1 and "another kind" in capsys.readouterr().err
+
+    found, extend = [], Picker.extend
+    monkeypatch.setattr(Picker, "extend", lambda *call: (found.append(call[1:3]), extend(*call))[1])
+    config = {"model": tmp_path, "adaptive": False, "quantization": "none"}
+    prompt = tiny.random_tokens(40, vocabulary=20)
+    (result,) = LLM(target, speculative_config=config).generate(tiny.ids(prompt), tiny.greedy(5))
+    tokens = [*prompt, result.outputs[0].token_ids[0], *found[0][0].tokens[:2]]
+    with torch.no_grad():
+        states = drafters.states_of(tiny.reference_model(target), tokens[:-1])
+        states = torch.stack([states[layer] for layer in made[0].layers], 1)
+        head = made[0].tensors(1 / 0.3)["lm_head.weight"].float()
+        unrolled = made[0](torch.tensor(tokens[1:]), states, 3, 3)
+        for out, (_, logits) in zip(unrolled, found[:3], strict=True):
+            assert tiny.distance(logits, (head @ out[0]).numpy()) < 0.03
+
+
+def test_an_eagle3_corpus_has_the_models_states_even_if_interrupted(
+    train, target, tmp_path, monkeypatch
+):
+    interrupt(monkeypatch, Engine, "step", after=40)
+    words = "--kind", "eagle3", "--samples", 1, "--epochs", 1, "--num-gpu-blocks-override", 40
+    assert (train(tmp_path, *words), train(tmp_path, *words)) == (130, 0)
+    corpus, model = Corpus(tmp_path / "work", "training"), tiny.reference_model(target)
+    passages = corpus.passages(corpus.files)
+    for start in passages.starts()[::7]:
+        text = slice(start, start + passages.remaining[start] + 1)
+        with torch.no_grad():
+            states = drafters.states_of(model, passages.tokens[text][:-1].tolist())
+        found = passages.states[text][1:].astype(np.float32)
+        is_answer = found[:, -72:].any(1, keepdims=True)
+        expected = np.hstack([states[0], states[1], states[1], states[2].numpy() * is_answer])
+        assert tiny.distance(found, expected) < 0.01 and 0 < is_answer.sum() <= 24

@@ -96,12 +96,16 @@ def _speculation(args: argparse.Namespace) -> dict[str, Any]:
         "speculative_config": flags.speculative_config(args, "auto"),
     }
     print(f"{_heading(setting)}; temperature {args.temperature:g}; all answers are the same")
-    print(f"  {'category':<16}prompts  tokens/step  accepted  plain tok/s  speed-up (range)")
+    columns = (
+        "prompts  tokens/step  accepted  plain tok/s  speed-up (range)         with the prompt"
+    )
+    print(f"  {'category':<16}{columns}")
     for name, gain in results.items():
         print(
             f"  {name:<16}{gain.prompts:>7}{gain.tokens_per_step:>13.2f}{gain.acceptance:>10.0%}"
             f"{gain.plain_tokens_per_second:>13.1f}{gain.speed_up:>10.2f} "
             f"({gain.least:.2f} to {gain.most:.2f})"
+            f"{gain.request_speed_up:>8.2f} ({gain.request_least:.2f} to {gain.request_most:.2f})"
         )
     if args.plot:
         bars = {name: (gain.speed_up, gain.least, gain.most) for name, gain in results.items()}

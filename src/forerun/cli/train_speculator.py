@@ -19,8 +19,8 @@ COUNTS = {
     "samples": (8, "the most continuations of a prompt"),
     "epochs": (8, "the most passes over them"),
     "n_predict": (3, "draft tokens"),
-    "width": (None, "of the speculator; by default the model's hidden size"),
-    "shortlist": (4096, "the most frequent tokens, which alone are drafted"),
+    "width": (None, "of an LSTM, or of EAGLE-3's MLP; by default as suits the model"),
+    "shortlist": (4096, "the most frequent tokens, on which it is trained"),
 }
 
 
@@ -32,6 +32,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     )
     add("-o", "--output", required=True, type=flags.path, metavar="DIR")
     add("--held-out", type=flags.path, metavar="FILE", help="prompts to score on; by default a few")
+    add("--kind", choices=("lstm", "eagle3"), default="lstm", help="eagle3 drafts better (lstm)")
     add("--minutes", type=float, default=30, metavar="X", help="the time budget (30)")
     for name, (default, description) in COUNTS.items():
         text = f"{description} ({default})" if default else description
@@ -68,9 +69,12 @@ def run(args: argparse.Namespace) -> int:
     from forerun.training import trainer
 
     counts = {name: getattr(args, name) for name in COUNTS}
+    device, is_eagle3 = trainer.find_device(args.device or "auto"), args.kind == "eagle3"
     options = trainer.Options(
-        args.minutes, **counts, device=trainer.find_device(args.device or "auto"), seed=args.seed
+        args.minutes, **counts, device=device, seed=args.seed, is_eagle3=is_eagle3
     )
+    if is_eagle3:
+        args.device = "cpu"  # Only there does the model give its layers' states.
     engine = flags.load_engine(args)
     both = [_fitting_prompts(engine, file, each) for file, each in zip(files, samples, strict=True)]
     # Job schedulers stop a process with SIGTERM, which should save as Ctrl-C does.

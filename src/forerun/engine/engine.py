@@ -116,17 +116,13 @@ class Engine:
 
     def reset_prefix_cache(self) -> None:
         self.runner.forget_prefixes()
-        self.reset_proposers()
+        if self._speculation:  # The proposers forget all that ended sequences have taught them.
+            self._speculation.drafter.reset()
 
     def save_prefixes(self) -> None:
         """Waits until the prefixes that are on their way to prefix_cache_dir are there."""
         if self.runner.prefix_store:
             self.runner.prefix_store.flush()
-
-    def reset_proposers(self) -> None:
-        """Has the proposers forget all that ended sequences have taught them."""
-        if self._speculation:
-            self._speculation.drafter.reset()
 
     def without_speculation(self, reader: StateReader | None = None) -> "Engine":
         """Returns an engine on the same weights and cache, for use while this one is idle."""

@@ -18,7 +18,7 @@ TOTAL = "all"
 
 class _Pair(NamedTuple):
     """Holds the figures of one prompt, decoded both ways. The first token is the prefill's, and
-    does not count.
+    counts only in the whole request's time.
     """
 
     tokens: int
@@ -27,6 +27,8 @@ class _Pair(NamedTuple):
     steps: int
     plain_seconds: float
     seconds: float
+    plain_request_seconds: float
+    request_seconds: float
 
 
 class Gain(NamedTuple):
@@ -39,11 +41,15 @@ class Gain(NamedTuple):
     speed_up: float  # of the total time
     least: float  # of any one prompt and round
     most: float
+    request_speed_up: float  # These three are of the time from the request to its last token.
+    request_least: float
+    request_most: float
 
     @classmethod
     def of(cls, pairs: Sequence[_Pair], rounds: int) -> "Gain":
         total = _Pair._make(map(sum, zip(*pairs, strict=True)))
         ratios = [pair.plain_seconds / pair.seconds for pair in pairs]
+        whole = [pair.plain_request_seconds / pair.request_seconds for pair in pairs]
         return cls(
             len(pairs) // rounds,
             total.tokens / total.steps,
@@ -52,6 +58,9 @@ class Gain(NamedTuple):
             total.plain_seconds / total.seconds,
             min(ratios),
             max(ratios),
+            total.plain_request_seconds / total.request_seconds,
+            min(whole),
+            max(whole),
         )
 
 
@@ -60,8 +69,8 @@ def measure(
 ) -> dict[str, Gain]:
     """Returns the gains by category, and then in total.
 
-    Proposers forget everything before each prompt, so none has seen its answer, and a draft model
-    reads the prompt inside the timed part.
+    Caches and proposers forget everything before each request, so none has seen its prompt or its
+    answer.
     """
     if not engine.speculates:
         raise ValueError("--prompts measures speculation, so its method cannot be none")
@@ -70,25 +79,27 @@ def measure(
     for prompt in prompts:
         engine.inputs.room_after(prompt)
 
-    def decode(prompt: Prompt, client: BlockingClient) -> tuple[RequestOutput, float, int]:
-        engine.reset_proposers()
+    def decode(prompt: Prompt, client: BlockingClient) -> tuple[RequestOutput, int]:
+        engine.reset_prefix_cache()
         request = client.engine.inputs.request(prompt, params, is_streamed=True)
         pieces = [update.output for (update,) in client.stream([request])]  # one for each step
-        whole = reduce(joined, pieces)
-        return whole, whole.metrics.last_token_ts - whole.metrics.first_token_ts, len(pieces) - 1
+        return reduce(joined, pieces), len(pieces) - 1
 
     pairs: defaultdict[str, list[_Pair]] = defaultdict(list)
     work = list(product(range(rounds), range(len(samples))))
     for round_number, index in tqdm(work, "Measuring", unit="prompt", delay=1):
         order = (False, True) if (round_number + index) % 2 else (True, False)
         runs = {speculates: decode(prompts[index], clients[speculates]) for speculates in order}
-        (plain, plain_seconds, _), (result, seconds, steps) = runs[False], runs[True]
+        (plain, _), (result, steps) = runs[False], runs[True]
         output = result.outputs[0]
         if output.token_ids != plain.outputs[0].token_ids:
             raise RuntimeError(f"speculation changed the answer to prompt {index + 1}")
         if steps and (counts := output.spec_decode_metrics):
             drafts = counts.num_draft_tokens, counts.num_accepted_tokens
-            pair = _Pair(len(output.token_ids) - 1, *drafts, steps, plain_seconds, seconds)
+            both = plain.metrics, result.metrics
+            decoding = [each.last_token_ts - each.first_token_ts for each in both]
+            whole = [each.last_token_ts - each.queued_ts for each in both]
+            pair = _Pair._make([len(output.token_ids) - 1, *drafts, steps, *decoding, *whole])
             pairs[samples[index].category].append(pair)
     if not pairs:
         raise ValueError("no answer has more than one token, so there is no decoding to measure")

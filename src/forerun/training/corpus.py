@@ -18,6 +18,10 @@ class Passages(NamedTuple):
     remaining: NDArray[np.int64]  # for each token, those that follow it in its continuation
     states: NDArray[np.float16]  # [token, feature]
 
+    def starts(self) -> NDArray[np.intp]:
+        """Returns the place of each one's first token."""
+        return np.flatnonzero(np.roll(self.remaining, 1) == 0)
+
 
 class Text(NamedTuple):
     """Holds one continuation's tokens, and the hidden state that gave each."""

@@ -7,19 +7,18 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch.nn import functional
 from tqdm import tqdm
 
 from forerun.engine import EngineLock
 from forerun.files import replacing
 from forerun.training.corpus import Corpus, Passages
+from forerun.training.eagle3 import Eagle3Drafter
 from forerun.training.module import LstmSpeculator, Tensor
 from forerun.training.workspace import Stopwatch
 
 MEMORY_BYTES = 512 << 20  # of the corpus at a time
-RUN_TOKENS, BATCH_RUNS = 8, 64  # Neighbouring positions share their targets' distributions.
-LEARNING_RATE, WARM_UP, WEIGHT_DECAY = 2e-3, 0.05, 0.1
-TEMPERATURE = 0.6  # Soft targets teach more than tokens do; sharpened, they still favour the top.
+WARM_UP = 0.05
+Trainable = LstmSpeculator | Eagle3Drafter
 
 
 class Schedule(NamedTuple):
@@ -30,59 +29,38 @@ class Schedule(NamedTuple):
     seed: int
 
 
-def _batches(corpus: Corpus, seed: int, skipped: int) -> Iterator[tuple[Passages, Any]]:
-    """Yields batches for ever, and the same ones each time. A batch is its passages, and the
-    position at which each of its runs starts.
-    """
+def _batches(
+    model: Trainable, corpus: Corpus, seed: int, skipped: int
+) -> Iterator[tuple[Passages, Any]]:
+    """Yields batches for ever, each with its passages, and the same ones each time."""
     generator, passages, held = np.random.default_rng(seed), None, None
     while True:
         for files in corpus.groups(MEMORY_BYTES, generator.permutation(len(corpus.files)).tolist()):
             if passages is None or sorted(files) != held:
                 held, passages = sorted(files), None  # This frees the last before the next is read.
                 passages = corpus.passages(held)
-            first = generator.integers(min(RUN_TOKENS, len(passages.tokens)))
-            starts = generator.permutation(np.arange(first, len(passages.tokens), RUN_TOKENS))
-            for batch in np.array_split(starts, max(1, len(starts) // BATCH_RUNS)):
+            for batch in model.batches(passages, generator):
                 if (skipped := skipped - 1) < 0:
                     yield passages, batch
 
 
-def _loss(model: LstmSpeculator, passages: Passages, starts: Any, logit_scale: float) -> Tensor:
-    """Returns a batch's cross-entropy against the target's distributions.
-
-    Head i at position p gets token p + i, and is taught the distribution of the one after.
-    """
-    index = np.minimum(
-        starts[:, None] + np.arange(RUN_TOKENS + model.steps), len(passages.tokens) - 1
-    )
-    device = model.short_head.device
-    tokens, remaining, states = (torch.from_numpy(each[index]).to(device) for each in passages)
-    states = states.float()
-    targets = (states[:, 1:] * (logit_scale / TEMPERATURE) @ model.short_head.T).softmax(-1)
-    # Later heads matter less, and cost as much: each gets half the rows of the one before.
-    counts = [max(1, len(starts) >> step) for step in range(model.steps)]
-    inputs = [tokens[:count, step : step + RUN_TOKENS] for step, count in enumerate(counts)]
-    total = 0
-    for step, logits in enumerate(model(states[:, :RUN_TOKENS], inputs)):
-        wanted = targets[: len(logits), step : step + RUN_TOKENS]
-        losses = -(functional.log_softmax(logits, -1) * wanted).sum(-1)
-        total = total + (losses * (remaining[: len(logits), :RUN_TOKENS] > step)).sum()
-    return total / (RUN_TOKENS * sum(counts))
+def _loss(model: Trainable, passages: Passages, batch: Any, logit_scale: float) -> Tensor:
+    loss = model.loss(passages, batch, logit_scale)
+    if not loss.isfinite():
+        raise ValueError("the loss is not finite")
+    return loss
 
 
 def fit(
-    model: LstmSpeculator, corpus: Corpus, logit_scale: float, schedule: Schedule, path: Path
+    model: Trainable, corpus: Corpus, logit_scale: float, schedule: Schedule, path: Path
 ) -> None:
     """Trains a speculator, going on from the state in `path` and keeping that up to date."""
-    matrices = [each for each in model.parameters() if each.ndim > 1]
-    vectors = [each for each in model.parameters() if each.ndim == 1]
-    groups = [
-        {"params": matrices, "weight_decay": WEIGHT_DECAY},
-        {"params": vectors, "weight_decay": 0},
-    ]
-    optimizer = torch.optim.AdamW(
-        groups, betas=(0.9, 0.98), fused=matrices[0].device.type in ("cpu", "cuda")
+    groups = model.rates()
+    peaks, is_fused = (
+        [each["lr"] for each in groups],
+        next(model.parameters()).device.type in ("cpu", "cuda"),
     )
+    optimizer = torch.optim.AdamW(groups, betas=(0.9, 0.98), fused=is_fused)
     state: dict[str, Any] = {"steps": 0, "seconds": 0.0, "progress": 0.0}
     if path.exists():
         try:
@@ -94,9 +72,7 @@ def fit(
                 f"{path} is damaged ({error!s:.200}). Delete it to train anew."
             ) from None
     clock, lock = Stopwatch(state["seconds"]), EngineLock()
-    total_steps = math.ceil(
-        schedule.epochs * len(corpus.column("tokens")) / RUN_TOKENS / BATCH_RUNS
-    )
+    total_steps = math.ceil(schedule.epochs * model.num_batches(corpus.column("remaining")))
 
     def save() -> None:
         with replacing(path) as file:
@@ -111,7 +87,7 @@ def fit(
             1, max(state["steps"] / total_steps, clock.seconds / schedule.seconds)
         )
 
-    batches = _batches(corpus, schedule.seed, state["steps"])
+    batches = _batches(model, corpus, schedule.seed, state["steps"])
     style = "{l_bar}{bar}| {elapsed}<{remaining}{postfix}"
     with tqdm(
         desc="Training", total=1, initial=state["progress"], bar_format=style, delay=1
@@ -119,12 +95,10 @@ def fit(
         try:
             while (progress := state["progress"]) < 1:
                 ramp = min(1, (progress + 1 / total_steps) / WARM_UP)
-                for group in optimizer.param_groups:
-                    group["lr"] = LEARNING_RATE * ramp * (1 + math.cos(math.pi * progress)) / 2
+                for group, peak in zip(optimizer.param_groups, peaks, strict=True):
+                    group["lr"] = peak * ramp * (1 + math.cos(math.pi * progress)) / 2
                 optimizer.zero_grad()
                 loss = _loss(model, *next(batches), logit_scale)
-                if not loss.isfinite():
-                    raise ValueError("the loss is not finite")
                 loss.backward()
                 lock.run(update)  # Ctrl-C waits, so that what is saved is never half updated.
                 bar.set_postfix(loss=f"{loss.item():.2f}", refresh=False)

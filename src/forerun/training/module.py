@@ -9,17 +9,22 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
 import torch
 from torch import nn
 from torch.nn import functional
 
 from forerun.checkpoints.shortlisted import SHORTLIST
 from forerun.models.speculator import EPSILON, GATES, STACKED_ARCHITECTURES, embedding_weight
+from forerun.training.corpus import Passages
 
 Tensor = Any
 ROWS_AT_ONCE = 4096
 # Adam moves every parameter at one pace. These speed up two that have far to go.
 EMBEDDING_PACE, OUTPUT_GAIN = 4, 4
+RUN_TOKENS, BATCH_RUNS = 8, 64  # Neighbouring positions share their targets' distributions.
+LEARNING_RATE, WEIGHT_DECAY = 2e-3, 0.1
+TEMPERATURE = 0.6  # Soft targets teach more than tokens do; sharpened, they still favour the top.
 
 
 def _normalized(x: Tensor) -> Tensor:
@@ -90,6 +95,46 @@ class LstmSpeculator(nn.Module):  # type: ignore[misc]
             cell = added if cell is None else added + sums["forget"].sigmoid() * cell[: len(newest)]
             state = sums["output"].sigmoid() * functional.gelu(self.state_ln(cell))
             yield OUTPUT_GAIN * self.to_head(state) @ head.T
+
+    def rates(self) -> list[dict[str, Any]]:
+        """Returns the optimizer's groups of parameters."""
+        matrices = [each for each in self.parameters() if each.ndim > 1]
+        vectors = [each for each in self.parameters() if each.ndim == 1]
+        return [
+            {"params": matrices, "lr": LEARNING_RATE, "weight_decay": WEIGHT_DECAY},
+            {"params": vectors, "lr": LEARNING_RATE, "weight_decay": 0},
+        ]
+
+    def num_batches(self, remaining: Any) -> float:
+        return len(remaining) / RUN_TOKENS / BATCH_RUNS
+
+    def batches(self, passages: Passages, generator: np.random.Generator) -> list[Any]:
+        """Returns each batch, as the positions at which its runs start."""
+        first = generator.integers(min(RUN_TOKENS, len(passages.tokens)))
+        starts = generator.permutation(np.arange(first, len(passages.tokens), RUN_TOKENS))
+        return np.array_split(starts, max(1, len(starts) // BATCH_RUNS))
+
+    def loss(self, passages: Passages, starts: Any, logit_scale: float) -> Tensor:
+        """Returns a batch's cross-entropy against the target's distributions.
+
+        Head i at position p gets token p + i, and is taught the distribution of the one after.
+        """
+        index = np.minimum(
+            starts[:, None] + np.arange(RUN_TOKENS + self.steps), len(passages.tokens) - 1
+        )
+        device = self.short_head.device
+        tokens, remaining, states = (torch.from_numpy(each[index]).to(device) for each in passages)
+        states = states.float()
+        targets = (states[:, 1:] * (logit_scale / TEMPERATURE) @ self.short_head.T).softmax(-1)
+        # Later heads matter less, and cost as much: each gets half the rows of the one before.
+        counts = [max(1, len(starts) >> step) for step in range(self.steps)]
+        inputs = [tokens[:count, step : step + RUN_TOKENS] for step, count in enumerate(counts)]
+        total = 0
+        for step, logits in enumerate(self(states[:, :RUN_TOKENS], inputs)):
+            wanted = targets[: len(logits), step : step + RUN_TOKENS]
+            losses = -(functional.log_softmax(logits, -1) * wanted).sum(-1)
+            total = total + (losses * (remaining[: len(logits), :RUN_TOKENS] > step)).sum()
+        return total / (RUN_TOKENS * sum(counts))
 
     def config(self) -> dict[str, Any]:
         vocabulary, hidden = self._head.shape

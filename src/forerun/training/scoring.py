@@ -1,10 +1,14 @@
 """Measures a speculator's acceptance rate as the engine runs it, beside a bigram table's."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from forerun.backends.step import Span
+from forerun.graph.graph import HIDDEN_STATE
+from forerun.runner.drafter import DrafterRunner, Work
+from forerun.runner.runner import Runner
 from forerun.runner.speculator import SpeculatorRunner
 from forerun.training.corpus import Corpus
 
@@ -17,6 +21,11 @@ class Acceptance(NamedTuple):
     positions: int
     by_step: list[float]  # of the drafts whose earlier tokens were all accepted
     bigram: float  # of a first token that is the one which most often followed in the training data
+
+    @classmethod
+    def of(cls, tried: list[int], accepted: list[int], bigram_hits: int) -> "Acceptance":
+        rates = [hits / max(1, count) for hits, count in zip(accepted, tried, strict=True)]
+        return cls(tried[0], rates, bigram_hits / max(1, tried[0]))
 
 
 def bigram_table(corpus: Corpus, vocabulary: int) -> NDArray[np.int64]:
@@ -54,5 +63,44 @@ def score(runner: SpeculatorRunner, held_out: Corpus, training: Corpus) -> Accep
                 places, states = places[going] + 1, runner.next_states(result, going)
                 if not len(places):
                     break
-    rates = [hits / max(1, count) for hits, count in zip(accepted, tried, strict=True)]
-    return Acceptance(tried[0], rates, bigram_hits / max(1, tried[0]))
+    return Acceptance.of(tried, accepted, bigram_hits)
+
+
+def score_chain(
+    runner: DrafterRunner, target: Runner, held_out: Corpus, training: Corpus, steps: int
+) -> Acceptance:
+    """Measures the same for an EAGLE-3 drafter, whose texts begin with their prompts."""
+    table, bigram_hits = bigram_table(training, target.model.vocabulary), 0
+    tried, accepted = [0] * steps, [0] * steps
+    pool, width = target.pools[0], target.model.hidden_size
+
+    def work(token: int, place: int, state: NDArray[Any]) -> list[Work]:
+        """Takes pages in turn, since a target with a window has too few for a long text."""
+        pages = [page % pool.num_pages for page in range(place // pool.page_size + 1)]
+        first = max(1, pool.group.first_seen(place))
+        return [Work(Span((token,), place, [pages], 1, first_seen=first), state)]
+
+    for file in held_out.files:
+        passages = held_out.passages([file])
+        for first in passages.starts():
+            text = slice(first, first + passages.remaining[first] + 1)
+            tokens, states = passages.tokens[text].tolist(), passages.states[text]
+            for at in range(1, len(tokens) - 1):
+                if runner.shortlist:
+                    runner.shortlist.add([tokens[at]])
+                graph, state = (
+                    runner.graphs.reading,
+                    states[at : at + 1, :-width].astype(np.float32),
+                )
+                is_answer = states[at, -width:].any()
+                bigram_hits += bool(is_answer and table[tokens[at]] == tokens[at + 1])
+                for step, place in enumerate(range(at, min(at + steps, len(tokens) - 1))):
+                    (((top,), outputs),) = runner.run(graph, work(tokens[place], place, state))
+                    tried[step] += int(is_answer)
+                    if not is_answer or tokens[place + 1] != (
+                        top if runner.ids is None else runner.ids[top]
+                    ):
+                        break
+                    accepted[step] += 1
+                    graph, state = runner.graphs.drafting, outputs[HIDDEN_STATE]
+    return Acceptance.of(tried, accepted, bigram_hits)

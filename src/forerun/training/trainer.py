@@ -20,19 +20,22 @@ from forerun.engine import Engine, Prompt
 from forerun.files import replacing
 from forerun.graph.graph import LOGITS
 from forerun.graph.ops.elementwise import Scale
-from forerun.graph.ops.rows import Embed
 from forerun.graph.weights import Weight
 from forerun.layout import PANEL_CHANNELS
 from forerun.machine import available_memory, format_bytes
+from forerun.models.drafters.eagle3 import build as build_eagle3
 from forerun.parallel.identity import weights_digest
 from forerun.quantization.formats import panel_bytes, unpack_matrix
+from forerun.runner.drafter import DrafterRunner
+from forerun.runner.drafter_model import DrafterModel, DrafterSource, target_of
 from forerun.runner.model import Model
 from forerun.runner.runner import Runner
 from forerun.runner.speculator import SpeculatorModel, SpeculatorRunner
 from forerun.sampling.params import SamplingParams
-from forerun.training import scoring
+from forerun.training import eagle3, scoring
 from forerun.training.corpus import Corpus
-from forerun.training.fitting import Schedule, fit
+from forerun.training.eagle3 import Eagle3Drafter
+from forerun.training.fitting import MEMORY_BYTES, Schedule, Trainable, fit
 from forerun.training.generation import Job, generate
 from forerun.training.module import ROWS_AT_ONCE, LstmSpeculator
 from forerun.training.workspace import open_workspace
@@ -57,6 +60,7 @@ class Options:
     shortlist: int
     device: Any
     seed: int
+    is_eagle3: bool = False
 
 
 def find_device(name: str) -> Any:
@@ -80,7 +84,8 @@ def _state_file(folder: Path, corpus: Corpus, options: Options) -> Path:
     """Returns the path of the training state. It is named for all that training depends on, since
     the state means nothing beside other data.
     """
-    settings = [value for name, value in vars(options).items() if name != "device"]
+    ignored = "device", "is_eagle3"  # A folder holds only one kind.
+    settings = [value for name, value in vars(options).items() if name not in ignored]
     return folder / f"state-{_digest([settings, [file.name for file in corpus.files]])}.pt"
 
 
@@ -88,6 +93,9 @@ def _require_memory(model: Model, options: Options) -> None:
     hidden, width = model.hidden_size, options.width or model.hidden_size
     rows = min(options.shortlist, model.vocabulary)
     learned = (6 * hidden + 4 * width + rows) * width + rows * hidden
+    if options.is_eagle3:
+        width = eagle3.state_width(hidden)
+        learned = (3 * hidden + 3 * (options.width or 2 * width) + 5 * width + rows) * width
     # Each has a gradient and two moments. The two tables are held as the target's and as written.
     needed = 16 * learned + 4 * model.vocabulary * (hidden + 2 * width)
     if needed > (available := available_memory()):
@@ -115,12 +123,15 @@ def train(
     prompts = [each for each in prompts if tuple(each.tokens) not in reserved]
     if not prompts:
         raise ValueError("no prompt is left to train on, once some are held out")
+    if options.is_eagle3 and (runner.platform.backend != "cpu" or runner.platform.is_op_by_op):
+        raise ValueError(f"--kind eagle3 generates on the cpu backend, not {runner.platform.label}")
     _require_memory(model, options)
     origin = {
         "model": _digest([weights_digest(model), model.format_name]),
         "seed": options.seed,
         "list_of_prompts": _digest([[p.tokens for p in each] for each in (prompts, held_out)]),
         "max_tokens": options.max_tokens,
+        "kind": "eagle3" if options.is_eagle3 else None,
     }
     with open_workspace(output, origin) as folder:
         corpus, test = Corpus(folder, "training"), Corpus(folder, "held-out")
@@ -141,21 +152,39 @@ def train(
         logit_scale = logits.factor if isinstance(logits, Scale) else 1
         fit(speculator, corpus, logit_scale, Schedule(options.epochs, left, options.seed), state)
 
-        about = {
-            "base_model_name_or_path": model.name,
-            "base_model_archs": [model.family.architecture],
-        }
-        with replacing(output / SINGLE_FILE) as file:
-            file.write(safetensors.torch.save(speculator.tensors(), {"format": "pt"}))
-        with replacing(output / CONFIG_FILE) as file:
-            file.write(json.dumps(speculator.config() | about, indent=2).encode() + b"\n")
+        _write(speculator, model, logit_scale, output)
         for each in others:
             each.unlink()
-        written = SpeculatorModel.load(str(output), None, model, "auto", None)
-        scorer = SpeculatorRunner(
-            written, runner.platform, scoring.ROWS_AT_ONCE, runner.num_threads
+        return _score(runner, output, test, corpus, options)
+
+
+def _write(speculator: Trainable, target: Model, logit_scale: float, output: Path) -> None:
+    name, architecture = target.name, target.family.architecture
+    if isinstance(speculator, Eagle3Drafter):
+        tensors, config = speculator.tensors(logit_scale), speculator.config(name, architecture)
+    else:
+        about = {"base_model_name_or_path": name, "base_model_archs": [architecture]}
+        tensors, config = speculator.tensors(), speculator.config() | about
+    with replacing(output / SINGLE_FILE) as file:
+        file.write(safetensors.torch.save(tensors, {"format": "pt"}))
+    with replacing(output / CONFIG_FILE) as file:
+        file.write(json.dumps(config, indent=2).encode() + b"\n")
+
+
+def _score(
+    runner: Runner, output: Path, test: Corpus, corpus: Corpus, options: Options
+) -> scoring.Acceptance:
+    """Loads what was written, and scores it as the engine runs it."""
+    if options.is_eagle3:
+        model = DrafterModel.load(
+            build_eagle3, DrafterSource(str(output), None, "q8_0"), runner.model
         )
-        return scoring.score(scorer, test, corpus)
+        return scoring.score_chain(
+            DrafterRunner(model, runner), runner, test, corpus, options.n_predict
+        )
+    written = SpeculatorModel.load(str(output), None, runner.model, "auto", None)
+    scorer = SpeculatorRunner(written, runner.platform, scoring.ROWS_AT_ONCE, runner.num_threads)
+    return scoring.score(scorer, test, corpus)
 
 
 def _generate(
@@ -175,7 +204,11 @@ def _generate(
             detokenize=False,
         )
         jobs[number] = Job(prompt, params)
-    generate(engine, corpus, jobs, seconds)
+    generate(engine, corpus, jobs, seconds, _layers(engine.model, options))
+
+
+def _layers(model: Model, options: Options) -> tuple[int, ...]:
+    return eagle3.layers_of(target_of(model).num_layers) if options.is_eagle3 else ()
 
 
 def _matrix(runner: Runner, weight: Weight) -> Any:
@@ -190,19 +223,26 @@ def _matrix(runner: Runner, weight: Weight) -> Any:
     return torch.cat([torch.from_numpy(piece).bfloat16() for piece in pieces])[:channels]
 
 
-def _new_speculator(runner: Runner, corpus: Corpus, options: Options) -> LstmSpeculator:
-    graph = runner.model.graph
-    table, head = next(op.table for op in graph.ops if isinstance(op, Embed)), graph.head
-    assert head
+def _new_speculator(runner: Runner, corpus: Corpus, options: Options) -> Trainable:
+    model = runner.model
+    _, _, table, head = target_of(model)
     matrices = {weight: _matrix(runner, weight) for weight in {table, head}}
-    counts = np.bincount(corpus.column("tokens"), minlength=runner.model.vocabulary)
+    tables = matrices[table], matrices[head]
+    counts = np.bincount(corpus.column("tokens"), minlength=model.vocabulary)
     # Among unseen tokens, low ids come first: a tokenizer learns the common ones first.
-    shortlist = np.sort(np.argsort(-counts, kind="stable")[: options.shortlist])
+    ranking = torch.from_numpy(np.argsort(-counts, kind="stable"))
     torch.manual_seed(options.seed)
     torch.set_num_threads(runner.num_threads)
-    width = options.width or runner.model.hidden_size
-    speculator = LstmSpeculator(
-        matrices[table], matrices[head], torch.from_numpy(shortlist), width, options.n_predict
-    )
+    speculator: Trainable
+    if layers := _layers(model, options):
+        sizes = options.shortlist, layers, options.width, options.n_predict
+        speculator = Eagle3Drafter(tables, ranking, *sizes)
+        speculator.start_from(corpus.passages(next(corpus.groups(MEMORY_BYTES))))
+    else:
+        shortlist, width = (
+            ranking[: options.shortlist].sort().values,
+            options.width or model.hidden_size,
+        )
+        speculator = LstmSpeculator(*tables, shortlist, width, options.n_predict)
     speculator.to(options.device)
     return speculator
