@@ -105,7 +105,7 @@ class Eagle3Drafter(nn.Module):  # type: ignore[misc]
         self.register_buffer("state_scales", torch.ones(len(layers), head.shape[1]))
         self.register_buffer("gain", torch.ones(()))
 
-        inner, mlp_width = COPYING_HEADS * HEAD_DIM, mlp_width or 2 * width
+        inner, mlp_width = COPYING_HEADS * HEAD_DIM, mlp_width or width
         self.embedding_change = nn.Embedding.from_pretrained(
             torch.zeros(len(self._shortlist) + 1, width), freeze=False
         )

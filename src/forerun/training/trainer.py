@@ -95,7 +95,7 @@ def _require_memory(model: Model, options: Options) -> None:
     learned = (6 * hidden + 4 * width + rows) * width + rows * hidden
     if options.is_eagle3:
         width = eagle3.state_width(hidden)
-        learned = (3 * hidden + 3 * (options.width or 2 * width) + 5 * width + rows) * width
+        learned = (3 * hidden + 3 * (options.width or width) + 5 * width + rows) * width
     # Each has a gradient and two moments. The two tables are held as the target's and as written.
     needed = 16 * learned + 4 * model.vocabulary * (hidden + 2 * width)
     if needed > (available := available_memory()):
