@@ -11,6 +11,7 @@ prompts, minutes = sys.argv[1], sys.argv[2] if len(sys.argv) > 2 else "20"
 command = [
     "train-speculator",
     MODEL,
+    "--kind=eagle3",
     "--prompts",
     prompts,
     "--output",
