@@ -65,7 +65,7 @@ class ModelConfig:
             raise self.error(f"{self.prefix}{key} must be an object, got {values!r}")
         return ModelConfig(values, f"{self.source}: {key}")
 
-    def changed(self, **values: Any) -> "ModelConfig":
+    def changed(self, /, **values: Any) -> "ModelConfig":
         """Returns a copy with these values, for a family that has its own names for usual keys."""
         return ModelConfig({**self.values, **values}, self.source, self.prefix)
 

@@ -96,10 +96,13 @@ def test_auto_takes_the_layer_with_suffix_drafts_where_it_can(qwen, llama, tmp_p
         return [type(each.proposer).__name__ for each in drafter.sources]
 
     assert kinds(qwen, quantization="q4_0") == ["SuffixProposer", "ChainProposer"]
-    assert kinds(llama) == kinds(qwen, backend="eager") == ["SuffixProposer"] and not caplog.text
+    assert kinds(llama) == ["SuffixProposer"] and not caplog.text
+    assert kinds(qwen, backend="eager") == ["SuffixProposer"] and "layer is not used" in caplog.text
     broken = tiny.copy_checkpoint(qwen, tmp_path / "broken")
     drafters.add_tensors(broken, {"mtp.norm.weight": torch.ones(3)})
     assert kinds(broken) == ["SuffixProposer"] and "mtp.norm.weight has the shape" in caplog.text
+    drafters.add_tensors(broken, {"mtp.norm.weight": torch.full([72], torch.nan)})
+    assert kinds(broken) == ["SuffixProposer"]
     with pytest.raises(ModelError, match="needs the cpu backend"):
         LLM(qwen, speculative_config={"method": "mtp"}, backend="eager")
     with pytest.raises(ModelError, match=r"mtp is for Qwen3\.5 .* LlamaForCausalLM"):
@@ -109,7 +112,7 @@ def test_auto_takes_the_layer_with_suffix_drafts_where_it_can(qwen, llama, tmp_p
 def test_a_drafter_whose_drafts_never_come_true_is_reported(qwen, caplog):
     llm = LLM(qwen, speculative_config=PINNED | {"method": "mtp"})
     llm.generate(PROMPT, greedy(200))
-    assert caplog.text.count("none of the drafter's last 48 drafts was right") == 1
+    assert caplog.text.count("none of the drafter's first 20 drafts was right") == 1
 
 
 def test_a_dear_drafter_skips_the_start_of_a_long_prompt(qwen):
@@ -120,7 +123,9 @@ def test_a_dear_drafter_skips_the_start_of_a_long_prompt(qwen):
     assert answers(llm.generate(prompt, greedy(2))) == answers(
         LLM(qwen).generate(prompt, greedy(2))
     )
-    assert steps == [False] * 9 + [True] * 2
+    assert steps == [False] * 11
+    llm.reset_prefix_cache(), steps.clear(), llm.generate(prompt, greedy(9))
+    assert steps[:11] == [False] * 9 + [True] * 2
 
 
 def test_ranks_and_int8_caches(qwen):
@@ -154,6 +159,7 @@ def test_the_drafters_cache_counts_against_the_budget(llama, made):
             "is for Qwen3ForCausalLM, but .* is a LlamaForCausalLM",
         ),
         ("DFlash", {"hidden_size": 96}, "a hidden size of 96, but .* has 72"),
+        ("DFlash", {"hidden_size": 96, "target_hidden_size": 72}, "a hidden size of 96, but"),
         ("DFlash", {"vocab_size": 400}, "a vocabulary of 400, but .* has 333"),
         ("DFlash", {"num_target_layers": 36}, "a depth of 36, but .* has 2"),
         ("DFlash", {"dflash_config": {"target_layer_ids": [0]}}, "mask_token_id is missing"),
@@ -166,6 +172,28 @@ def test_a_drafter_that_does_not_fit(llama, made, tmp_path, kind, changes, messa
     folder = tiny.copy_checkpoint(made / kind, tmp_path / "changed", **changes)
     with pytest.raises(ValueError, match=message):
         LLM(llama, speculative_config={"model": folder})
+
+
+def test_the_first_published_layout_of_eagle3(tmp_path):
+    """It names a plain Llama, perhaps of the target's depth, and its weights are pickled."""
+    target, own = tiny.make_checkpoint(tmp_path / "target", num_hidden_layers=6), tmp_path / "own"
+    drafters.Eagle3(target, own, (2, 3, 3), own={})
+    changes = {"architectures": ["LlamaForCausalLM"], "num_hidden_layers": 6}
+    first = tiny.copy_checkpoint(own, tmp_path / "first", **changes)
+    torch.save(safetensors.torch.load_file(own / "model.safetensors"), first / "pytorch_model.bin")
+    (first / "model.safetensors").unlink()
+    ours, theirs = (
+        first_logits(LLM(target, speculative_config=PINNED | {"model": at, "quantization": name}))
+        for at, name in ((own, "none"), (first, "fp8"))
+    )
+    assert tiny.same_bits(ours, theirs)
+
+
+def test_a_fault_in_reading_states_only_ends_the_drafts(qwen, caplog, monkeypatch):
+    monkeypatch.setattr("forerun.speculation.trails.Trails.read", lambda *_: 1 / 0)
+    found = LLM(qwen, speculative_config=PINNED).generate(PROMPT, greedy(9))
+    assert answers(found) == answers(LLM(qwen).generate(PROMPT, greedy(9)))
+    assert caplog.text.count("ChainProposer failed") == 1
 
 
 def test_a_wrong_method_or_map_of_ids(llama, made, tmp_path):

@@ -12,12 +12,12 @@ from forerun.graph.weights import Weight
 from forerun.llm import engine_of
 from forerun.quantization.formats import FORMATS, unpack_matrix
 from forerun.runner.shortlist import Shortlist
-from forerun.speculation.reading import ReadingBudget
+from forerun.speculation.reading_budget import ReadingBudget
 
 
-def timed(folder, prompt, answer, share):
+def timed(folder, prompt, answer, share, draft=None):
     """Returns the speed-up over plain decoding, the longest text read, and the tokens accepted."""
-    llm = LLM(folder, speculative_config={"model": folder, "quantization": "none"})
+    llm = LLM(folder, speculative_config={"model": draft or folder, "quantization": "none"})
     engine, now, longest = engine_of(llm), [0.0], [0]
 
     def charge(backend, factor):
@@ -53,6 +53,12 @@ def test_a_long_prompts_end_is_read_first_and_all_of_it_once_that_is_affordable(
     assert 128 < timed(roomy, 800, 60, 0.1)[1] < 400
     speed_up, longest, accepted = timed(roomy, 800, 900, 0.1)
     assert speed_up > 1.3 and longest > 1600 and accepted > 300
+
+
+def test_a_text_that_is_too_long_for_the_draft_model_is_read_from_its_end(roomy, tmp_path):
+    short = tiny.copy_checkpoint(roomy, tmp_path / "short", max_position_embeddings=300)
+    speed_up, longest, _ = timed(roomy, 2000, 400, 0.1, short)
+    assert speed_up > 0.95 and 150 < longest <= 300
 
 
 @pytest.mark.parametrize("name", FORMATS)

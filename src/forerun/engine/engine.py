@@ -11,7 +11,7 @@ from forerun.engine.adapters import Adapters
 from forerun.engine.completion import Completion
 from forerun.engine.decoding import TokenCommitter
 from forerun.engine.inputs import InputProcessor
-from forerun.engine.reading import Reading
+from forerun.engine.layer_states import StateRequest
 from forerun.engine.request import Request, Update
 from forerun.engine.scheduler import Batch, Scheduler
 from forerun.engine.sequence import Sequence
@@ -166,7 +166,7 @@ class Engine:
         multi = self._multi_step(batch) if backend.runs_multi_step else None
         drafts = speculation.drafts(batch.rows) if speculation and not multi else {}
         step = _step_for(batch, drafts, multi)
-        if reading := self._reader and Reading.of(self._reader, batch):
+        if reading := self._reader and StateRequest.of(self._reader, batch):
             step = reading.added_to(step)
         if drafts:
             backend.prepare(sum([len(span.tokens) for span in step.spans]))

@@ -21,7 +21,6 @@ from forerun.engine.engine import Engine
 from forerun.engine.speculating import Speculation
 from forerun.errors import ModelError
 from forerun.files import read_json_object
-from forerun.graph.op import UnsupportedOpError
 from forerun.parallel.launcher import launched
 from forerun.runner.loading import start
 from forerun.runner.model import Model
@@ -30,11 +29,12 @@ from forerun.speculation.drafter import Drafter
 from forerun.speculation.methods import (
     ProposerFactory,
     Proposers,
+    build_proposers,
     lookup_range,
     method_of,
-    without_model,
 )
-from forerun.speculation.reading import ReadingBudget
+from forerun.speculation.reading_budget import ReadingBudget
+from forerun.speculation.source import GuardedReader
 from forerun.text.loading import byte_tokenizer, has_tokenizer, load_tokenizer
 from forerun.text.tokenizer import Tokenizer
 
@@ -80,9 +80,7 @@ def load_engine(args: EngineArgs) -> Engine:
         beside = adapter if adapter and has_tokenizer(adapter) else None  # with a new template
         tokenizer = tokenizer_of(model, args.tokenizer or beside, args.chat_template)
         factory = method.prepare(speculative, model, tokenizer) if speculative and method else None
-        if speculative and factory and factory.position_bytes:
-            factory = _on_platform(factory, speculative, config)
-            model = replace(model, drafter_bytes=factory.position_bytes)
+        model = replace(model, drafter_bytes=factory.position_bytes) if factory else model
         leader_files.extend([tokenizer, factory, Adapters(model, config, adapter)])
         return model, factory.weight_bytes if factory else 0
 
@@ -92,24 +90,11 @@ def load_engine(args: EngineArgs) -> Engine:
     tokenizer, factory, adapters = leader_files
     if not speculative:
         return Engine(runner, tokenizer, adapters=adapters)
-    proposers = factory.build(runner)
+    proposers = build_proposers(speculative, factory, runner)
     speculation = _speculation(speculative, factory, proposers, runner)
-    return Engine(runner, tokenizer, speculation, adapters, proposers.state_reader)
-
-
-def _on_platform(
-    factory: ProposerFactory, speculative: SpeculativeConfig, config: EngineConfig
-) -> ProposerFactory:
-    """Returns what drafts in the place of a drafter that reads states, which only the CPU gives."""
-    platform = Platform.of(config)
-    if platform.backend == "cpu" and not platform.is_op_by_op:
-        return factory
-    if speculative.method == "auto":
-        return without_model(speculative)
-    raise UnsupportedOpError(
-        f"this drafter needs the cpu backend's persistent kernel, and not {platform.label}. "
-        "Choose device='cpu'."
-    )
+    reader = proposers.state_reader
+    guarded = GuardedReader(reader, speculation.drafter.sources[-1]) if reader else None
+    return Engine(runner, tokenizer, speculation, adapters, guarded)
 
 
 def _adapter_beside(model: Model) -> Path | None:

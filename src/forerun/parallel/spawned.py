@@ -139,7 +139,8 @@ def spawn(model: Model, config: EngineConfig, platform: Platform, other_bytes: i
     model.sharded(0, config.tensor_parallel_size)  # Refuses at once what cannot be cut.
     backend = SpawnedBackend(config.tensor_parallel_size)
     shared = replace(config, hf_token=None)  # The ranks read local files, and need no token.
-    answer = backend.ask((str(model.checkpoint.path.absolute()), shared, other_bytes))
+    path = str(model.checkpoint.path.absolute())
+    answer = backend.ask((path, shared, other_bytes, model.drafter_bytes))
     if isinstance(answer, Exception):
         backend.close()
         raise answer
@@ -170,7 +171,7 @@ def _serve(address: str) -> None:
         client = socket.socket(socket.AF_UNIX)
         client.connect(address)
         connection = Connection(client.detach())
-    path, config, other_bytes = comm.bcast(connection and connection.recv())
+    path, config, other_bytes, drafter_bytes = comm.bcast(connection and connection.recv())
     if connection:
         threading.Thread(
             target=_exit_when_closed, args=(connection, is_loaded), daemon=True
@@ -186,7 +187,7 @@ def _serve(address: str) -> None:
             applies_adapter=True,
         )
         model = model.with_cache_dtype(config.kv_cache_dtype)
-        return model, other_bytes
+        return replace(model, drafter_bytes=drafter_bytes), other_bytes
 
     try:
         runner = Member(config).start(load)

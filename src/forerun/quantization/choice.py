@@ -1,6 +1,12 @@
 """Chooses which format a matrix runs in."""
 
-from forerun.quantization.formats import FLOAT_FORMATS, FORMATS, Format, bits_per_weight
+from forerun.quantization.formats import (
+    FLOAT_FORMATS,
+    FORMATS,
+    QUANTIZATIONS,
+    Format,
+    bits_per_weight,
+)
 
 FP8 = "fp8"  # This stored format has no kernel. It runs as q8_0, or exactly in float32.
 
@@ -12,7 +18,7 @@ def choose_format(
     if (stored in FLOAT_FORMATS and dtype != "auto") or (stored, dtype) == (FP8, "float32"):
         stored = dtype
     lossless = FORMATS.get(stored, FORMATS["q8_0"])
-    if quantization is None:
+    if quantization not in QUANTIZATIONS:  # Other names only say what a checkpoint already is.
         return lossless
     target = FORMATS[quantization]
     if is_head and quantization == "q4_0":  # The head's errors go straight into the logits.

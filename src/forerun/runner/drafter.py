@@ -41,6 +41,7 @@ class DrafterRunner:
     """Holds a backend for each of a drafter's graphs, and the shortlist that their heads have."""
 
     def __init__(self, model: DrafterModel, target: Runner) -> None:
+        target.require_layer_states("this drafter")
         self.graphs, layout, shared = model.graphs, model.layout, target.model.layout
         packed = model.packed_weights(target.num_threads)
         self._formats = dict(layout.formats)

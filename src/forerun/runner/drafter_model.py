@@ -96,7 +96,7 @@ class DrafterModel:
             if not folder.is_dir():
                 raise ModelError(f"{name} is a file, and this drafter is a folder or a hub id")
             config = ConfigOnly(folder).config
-            build(config, (), facts)
+            build(config, (EMBEDDING, HEAD), facts)
             if source.checks_architecture:
                 verifier = config.section("speculators_config").section("verifier")
                 require_architecture(config, verifier.get("architectures"), target)
@@ -106,7 +106,8 @@ class DrafterModel:
         vet(folder)
         if target.is_dummy:
             only = ConfigOnly(folder)
-            graphs = build(only.config, [HEAD] * bool(only.config.get("draft_vocab_size")), facts)
+            is_short = only.config.get("draft_vocab_size")
+            graphs = build(only.config, (EMBEDDING, HEAD) if is_short else (), facts)
             return cls(only, graphs, _layout(only, graphs, source), is_dummy=True)
         checkpoint = Folder(folder)
         graphs = build(checkpoint.config, checkpoint.names, facts)

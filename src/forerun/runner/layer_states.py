@@ -25,8 +25,8 @@ class StateReader(Protocol):
     @property
     def layers(self) -> tuple[int, ...]: ...
 
-    def wants(self, memory: SequenceMemory, num_tokens: int, rows: int) -> bool:
-        """Says whether it needs the next `rows` rows of a sequence that has so many tokens."""
+    def wants(self, memory: SequenceMemory, rows: int, num_tokens: int, num_left: int) -> bool:
+        """Says whether it needs a sequence's next rows. That may grow by `num_left` tokens."""
 
     def read(self, states: Sequence[LayerStates]) -> None:
         """Takes a step's states. The sequences still hold their pages, even those that ended."""

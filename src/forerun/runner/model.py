@@ -225,7 +225,6 @@ def _layout(
 ) -> PackedLayout:
     """Chooses a format for each matrix. Vectors stay float32."""
     head = graph.head
-    quantization = quantization if quantization in QUANTIZATIONS else None
     formats = {
         w: choose_format(
             stored[w], dtype, None if w.is_sensitive else quantization, w.shape[1], w == head

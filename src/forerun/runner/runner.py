@@ -13,6 +13,7 @@ from forerun.backends.platform import Platform
 from forerun.backends.step import Backend, Step, StepResult
 from forerun.config.engine import EngineConfig
 from forerun.graph.lora import Adapter
+from forerun.graph.op import UnsupportedOpError
 from forerun.machine import format_bytes
 from forerun.runner.entry_folder import EntryFolder
 from forerun.runner.memory import SequenceMemory
@@ -86,6 +87,12 @@ class Runner:
         """Returns the share of the cache's memory that sequences hold."""
         free = sum(pool.num_free * pool.page_bytes for pool in self._all_pools)
         return 1 - free / self.cache_bytes
+
+    def require_layer_states(self, user: str) -> None:
+        if self.platform.backend != "cpu" or self.platform.is_op_by_op:
+            raise UnsupportedOpError(
+                f"{user} needs the cpu backend's persistent kernel, and not: {self.platform.label}"
+            )
 
     def new_memory(
         self, salt: str | None = None, always_shares: bool = False, adapter: Adapter | None = None

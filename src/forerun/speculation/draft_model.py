@@ -64,7 +64,7 @@ class DraftModelProposer(Proposer):
     """Drafts by running a smaller model token by token, for all sequences in one batch."""
 
     def __init__(self, runner: Runner, stops_when_unsure: bool) -> None:
-        self.runner = runner
+        self.runner, self.longest = runner, runner.max_model_len
         self._unsure_below = UNSURE_BELOW if stops_when_unsure else 0
         self._kernels = native.kernels()
         self._followers: dict[Context, _Follower] = {}
@@ -109,9 +109,9 @@ class DraftModelProposer(Proposer):
         hit = self.runner.new_memory(context.cache_salt).find_prefix(context.tokens, length - 1)
         return length - hit.length * self.runner.config.block_size, 0
 
-    def read(self, context: Context, skipped: int) -> None:
-        if follower := self._prepare(context, 1, [context], skipped):
-            list(self._run([follower]))
+    def read(self, context: Context, skipped: int) -> bool:
+        follower = self._prepare(context, 1, [context], skipped)
+        return bool(follower and list(self._run([follower])))
 
     def _prepare(
         self, context: Context, limit: int, batch: Sequence[Context], skipped: int | None = None
@@ -130,7 +130,7 @@ class DraftModelProposer(Proposer):
             resting = next((each for each in self._followers if each not in batch), None)
             if resting is None:
                 return None
-            self.release(resting)  # The target has preempted it.
+            self.release(resting)  # It is preempted, or does not draft now.
         follower = self._followers[context]
         follower.catch_up()
         follower.limit = min(limit, follower.memory.longest_draft)

@@ -13,6 +13,7 @@ from forerun.speculation.trails import Trails
 
 # Once a draft is this unlikely to be right so far, a further token is not worth its cost.
 UNSURE_BELOW = 0.25
+MOST_LISTED = 2048  # of a prompt's last tokens, which join the shortlist
 Going = list[tuple[GrowingDraft, Result]]  # the drafts that have not ended, with their blocks
 
 
@@ -39,7 +40,7 @@ class StateProposer(Proposer):
         """Adds a sequence's new tokens to the shortlist. All share that, so a salt adds none."""
         if (shortlist := self.runner.shortlist) and not context.cache_salt:
             trail, length = context._memory.trail, len(context.tokens)
-            shortlist.add(context.tokens[max(trail.num_listed, length - len(shortlist.ids)) :])
+            shortlist.add(context.tokens[max(trail.num_listed, length - MOST_LISTED) :])
             trail.num_listed = length
 
     def _draft(self, drafts: list[GrowingDraft]) -> None:

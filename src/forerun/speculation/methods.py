@@ -28,7 +28,7 @@ from forerun.speculation.from_states import BlockProposer, ChainProposer
 from forerun.speculation.lookahead import LookaheadProposer
 from forerun.speculation.ngram import NgramProposer
 from forerun.speculation.protocol import Proposer
-from forerun.speculation.reading import Reader
+from forerun.speculation.reading_budget import Reader
 from forerun.speculation.speculator import SpeculatorProposer
 from forerun.speculation.suffix import SuffixProposer
 from forerun.text.loading import has_tokenizer, load_tokenizer
@@ -188,11 +188,18 @@ def _auto(config: SpeculativeConfig, target: Model, tokenizer: Tokenizer) -> Pro
             return _mtp(replace(config, enable_suffix_decoding=True), target, tokenizer)
         except ModelError as error:
             logging.getLogger("forerun").warning("the MTP layer is not used: %s", error)
-    return without_model(config)
-
-
-def without_model(config: SpeculativeConfig) -> ProposerFactory:
     return ProposerFactory(lambda _: Proposers(_lookups(config)))
+
+
+def build_proposers(config: SpeculativeConfig, factory: ProposerFactory, main: Runner) -> Proposers:
+    """Builds a method's proposers. `auto` goes without an MTP layer that cannot run."""
+    try:
+        return factory.build(main)
+    except (ModelError, OSError) as error:
+        if config.method != "auto":
+            raise
+        logging.getLogger("forerun").warning("the MTP layer is not used: %s", error)
+        return Proposers(_lookups(config))
 
 
 COMMON_KEYS = ("num_speculative_tokens", "adaptive")
@@ -214,8 +221,8 @@ METHODS = {
     ),
 }
 RECOGNIZERS = {
-    "eagle3": eagle3.is_eagle3,
     "dflash": dflash.is_dflash,
+    "eagle3": eagle3.is_eagle3,
     "mlp_speculator": is_speculator,
 }
 
@@ -235,7 +242,7 @@ def method_of(config: SpeculativeConfig, access: HubAccess | None = None) -> Met
     name = check_choice("the speculative method", config.method, METHODS)
     if config.model is not None and name in ("draft_model", "eagle3", "dflash"):
         path = locate(config.model, config.revision, weights=False, access=access)
-        implied = _implied_method(path) or "draft_model"
+        implied = _implied_method(path) or name
         if name not in ("draft_model", implied):
             raise ValueError(f"{config.model} is for the method {implied}, and not for {name}")
         name = implied

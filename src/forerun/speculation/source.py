@@ -6,13 +6,15 @@ from collections.abc import Callable, Iterable, Sequence
 from itertools import islice, takewhile
 from typing import Any
 
+from forerun.runner.layer_states import LayerStates, StateReader
+from forerun.runner.memory import SequenceMemory
 from forerun.speculation.acceptance import AcceptanceEstimator
 from forerun.speculation.controller import DraftBudget
 from forerun.speculation.protocol import Context, Draft, Proposer
-from forerun.speculation.reading import ReadingBudget
+from forerun.speculation.reading_budget import ReadingBudget
 
 logger = logging.getLogger("forerun")
-MOST_MISSES = 48
+MOST_MISSES = 20
 
 
 class Source:
@@ -23,16 +25,14 @@ class Source:
         self.acceptance, self.budget = AcceptanceEstimator(), DraftBudget(longest)
         self.has_failed = False
         self.is_a_model = False  # Its drafts take time, and it is a fault if none comes true.
-        self._num_misses = 0
+        self._first_misses: int | None = 0  # until a draft comes true, or the misses are reported
         self.reading: ReadingBudget | None = None  # if it must read a sequence before it drafts
 
     def ready(self, contexts: Iterable[Context], step_seconds: float) -> list[Context]:
         """Returns the contexts that it can draft for now."""
         if not (budget := self.reading):
             return list(contexts)
-        return (
-            self._attempt(lambda: [c for c in contexts if budget.is_ready(c, step_seconds)]) or []
-        )
+        return self.attempt(lambda: [c for c in contexts if budget.is_ready(c, step_seconds)]) or []
 
     def propose(self, contexts: Sequence[Context], limits: Sequence[int]) -> list[Draft]:
         """Returns a draft for each context, cut at its limit and at whatever is not a token id."""
@@ -43,24 +43,25 @@ class Source:
                 raise ValueError(f"it gave {len(drafts)} drafts for {len(limits)} contexts")
             return list(map(self._clean, drafts, limits))
 
-        return self._attempt(checked) or [Draft(())] * len(contexts)
+        return self.attempt(checked) or [Draft(())] * len(contexts)
 
     def judge(self, context: Context, draft: Draft, committed: Sequence[int]) -> None:
         self.acceptance.judge(context, draft, committed)
-        if self.is_a_model and committed and self._num_misses < MOST_MISSES:
-            self._num_misses = 0 if draft.tokens[0] == committed[0] else self._num_misses + 1
-            if self._num_misses == MOST_MISSES:
-                logger.warning(
-                    "none of the drafter's last %d drafts was right. Is it made for this model?",
-                    MOST_MISSES,
-                )
+        if not (self.is_a_model and committed) or self._first_misses is None:
+            return
+        self._first_misses = None if draft.tokens[0] == committed[0] else self._first_misses + 1
+        if self._first_misses == MOST_MISSES:
+            logger.warning(
+                "none of the drafter's first %d drafts was right. Is it made for this model?",
+                MOST_MISSES,
+            )
 
     def tell(self, event: str, *arguments: object) -> None:
         """Calls one of the protocol's optional methods."""
         if method := getattr(self.proposer, event, None):
-            self._attempt(lambda: method(*arguments))
+            self.attempt(lambda: method(*arguments))
 
-    def _attempt(self, action: Callable[[], Any]) -> Any:
+    def attempt(self, action: Callable[[], Any]) -> Any:
         try:
             return None if self.has_failed else action()
         except Exception:
@@ -80,3 +81,17 @@ class Source:
     def _is_token(self, value: Any) -> bool:
         is_integer = type(value) is int or isinstance(value, numbers.Integral)
         return is_integer and bool(0 <= value < self._vocabulary)
+
+
+class GuardedReader:
+    """Reads the target's states for a source's proposer, until either of the two fails."""
+
+    def __init__(self, reader: StateReader, source: Source) -> None:
+        self._reader, self._source, self.layers = reader, source, reader.layers
+
+    def wants(self, memory: SequenceMemory, rows: int, num_tokens: int, num_left: int) -> bool:
+        is_alive = not self._source.has_failed
+        return is_alive and self._reader.wants(memory, rows, num_tokens, num_left)
+
+    def read(self, states: Sequence[LayerStates]) -> None:
+        self._source.attempt(lambda: self._reader.read(states))

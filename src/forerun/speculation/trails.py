@@ -19,7 +19,9 @@ from forerun.runner.drafter import DrafterRunner, Work
 from forerun.runner.layer_states import LayerStates
 from forerun.runner.memory import SequenceMemory
 from forerun.runner.runner import Runner
-from forerun.speculation.reading import READING_SHARE
+from forerun.speculation.reading_budget import READING_SHARE
+
+SHORTEST_ANSWER = 4  # that may repay a dear reading
 
 
 @dataclass
@@ -53,10 +55,11 @@ class Trails:
         # The states pass, so reading cannot wait. Where it is dear, it skips a prompt's start.
         self._share = READING_SHARE / cost if is_adaptive else 1
 
-    def wants(self, memory: SequenceMemory, num_tokens: int, rows: int) -> bool:
-        return (
-            bool(memory.trail) or num_tokens - memory.num_cached - rows < num_tokens * self._share
-        )
+    def wants(self, memory: SequenceMemory, rows: int, num_tokens: int, num_left: int) -> bool:
+        if memory.trail or self._share >= 1:  # Later requests may draft from these pages.
+            return True
+        is_near_end = num_tokens - memory.num_cached - rows < num_tokens * self._share
+        return is_near_end and num_left >= SHORTEST_ANSWER
 
     def read(self, states: Sequence[LayerStates]) -> None:
         """Notes the rows. They are run once they fill a page, or with the next draft."""

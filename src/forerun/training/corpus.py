@@ -90,15 +90,19 @@ class Corpus:
         }
 
 
-def _write(path: Path, texts: Mapping[int, Text], seconds: float) -> None:
+def halved(states: NDArray[Any]) -> NDArray[np.float16]:
     largest = np.finfo(np.float16).max
+    return states.clip(-largest, largest).astype(np.float16)
+
+
+def _write(path: Path, texts: Mapping[int, Text], seconds: float) -> None:
     states = np.array([state for text in texts.values() for state in text.states])
     with replacing(path) as file:
         np.savez(
             file,
             tokens=np.concatenate([text.tokens for text in texts.values()]),
             remaining=np.concatenate([np.arange(len(t.tokens))[::-1] for t in texts.values()]),
-            states=states.clip(-largest, largest).astype(np.float16),
+            states=halved(states),
             jobs=np.array(list(texts)),
             seconds=np.array([seconds]),
         )

@@ -13,8 +13,10 @@ from tqdm import tqdm
 from forerun.engine import Engine, EngineLock, Prompt, Request
 from forerun.runner.layer_states import LayerStates
 from forerun.sampling.params import SamplingParams
-from forerun.training.corpus import Corpus, Text
+from forerun.training.corpus import Corpus, Text, halved
 from forerun.training.workspace import Stopwatch
+
+HELD_BYTES = 512 << 20  # of the states of unfinished texts, which saving copies twice
 
 
 class Job(NamedTuple):
@@ -29,24 +31,24 @@ class _Recorder:
 
     def __init__(self, layers: tuple[int, ...]) -> None:
         self.layers = layers
-        self.rows: defaultdict[Hashable, dict[int, NDArray[np.float32]]] = defaultdict(dict)
+        self.rows: defaultdict[Hashable, dict[int, NDArray[np.float16]]] = defaultdict(dict)
 
     def wants(self, *_: object) -> bool:
         return True
 
     def read(self, states: Sequence[LayerStates]) -> None:
         for each in states:
-            self.rows[each.request].update(enumerate(each.rows.copy(), each.start))
+            self.rows[each.request].update(enumerate(halved(each.rows), each.start))
 
     def add_to(self, text: Text, request: Request, hidden: Sequence[NDArray[Any]]) -> None:
         """Gives a text the states of its new tokens, and first of its prompt, if it lacks that."""
-        rows, blank = self.rows[request], np.zeros_like(hidden[0])
+        rows, blank = self.rows[request], np.zeros_like(halved(hidden[0]))
         if not text.tokens:
             text.tokens.extend(request.prompt.tokens)
             before = [np.zeros_like(rows[0]), *map(rows.pop, range(len(text.tokens) - 1))]
             text.states.extend(np.concatenate([each, blank]) for each in before)
         for position, state in enumerate(hidden, len(text.tokens) - 1):
-            text.states.append(np.concatenate([rows.pop(position), state]))
+            text.states.append(np.concatenate([rows.pop(position), halved(state)]))
 
 
 def _request(engine: Engine, job: Job, earlier: Sequence[int], salt: str | None) -> Request:
@@ -71,6 +73,9 @@ def generate(
     """
     recorder = _Recorder(layers)
     engine = engine.without_speculation(recorder) if layers else engine
+    lengths = [len(job.prompt.tokens) + (job.params.max_tokens or 0) for job in jobs.values()]
+    text_bytes = 2 * engine.model.hidden_size * (len(layers) + 1) * np.mean(lengths)
+    batch = min(engine.config.max_num_seqs, max(1, HELD_BYTES // text_bytes))
     done = set(corpus.column("jobs").tolist())
     begun = {n: text for n, text in corpus.unfinished().items() if n in jobs and n not in done}
     waiting = [n for n in reversed(list(jobs)) if n not in done and n not in begun]
@@ -113,7 +118,7 @@ def generate(
         try:
             while True:
                 is_wanted = clock.seconds < seconds or len(waiting) == len(jobs)
-                while waiting and is_wanted and len(running) < engine.config.max_num_seqs:
+                while waiting and is_wanted and len(running) < batch:
                     start(waiting.pop(), Text([], []))
                 if not running:
                     break

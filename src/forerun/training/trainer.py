@@ -123,8 +123,8 @@ def train(
     prompts = [each for each in prompts if tuple(each.tokens) not in reserved]
     if not prompts:
         raise ValueError("no prompt is left to train on, once some are held out")
-    if options.is_eagle3 and (runner.platform.backend != "cpu" or runner.platform.is_op_by_op):
-        raise ValueError(f"--kind eagle3 generates on the cpu backend, not {runner.platform.label}")
+    if options.is_eagle3:
+        runner.require_layer_states("--kind eagle3")
     _require_memory(model, options)
     origin = {
         "model": _digest([weights_digest(model), model.format_name]),

@@ -16,8 +16,10 @@ LAYERS_KEY = "eagle_aux_hidden_state_layer_ids"
 
 
 def is_eagle3(config: ModelConfig) -> bool:
+    """Says whether a config is one's. The first published ones name a plain Llama."""
     named = f"{config.get('speculators_model_type')} {config.get('architectures')}".lower()
-    return "eagle3" in named
+    is_plain = config.get("speculators_model_type") is None
+    return "eagle3" in named or (is_plain and config.get("draft_vocab_size") is not None)
 
 
 def usual_layers(count: int) -> list[int]:
@@ -26,6 +28,8 @@ def usual_layers(count: int) -> list[int]:
 
 def build(config: ModelConfig, tensors: Collection[str], target: Target) -> DrafterGraphs:
     config = parts.layer_settings(config)
+    if "fc.weight" in tensors and not any(name.startswith("model.layers.1.") for name in tensors):
+        config = config.changed(num_hidden_layers=1)  # Some configs have the target's depth.
     nested, usual = config.section("eagle_config"), usual_layers(target.num_layers)
     nested.choice("use_aux_hidden_state", [True], True)
     model = parts.decoder_of(config, tensors, target)

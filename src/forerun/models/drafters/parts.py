@@ -34,7 +34,7 @@ class Target(NamedTuple):
     def layers(self, config: ModelConfig, key: str, default: list[int], add: int = 0) -> list[int]:
         """Returns the layers whose inputs a drafter reads. Some configs count by outputs."""
         given = config.get(key)
-        if given is not None and not (isinstance(given, list) and {*map(type, given)} == {int}):
+        if given is not None and not (isinstance(given, list) and {*map(type, given)} <= {int}):
             raise config.error(f"{key} must be a list of layers, got {given!r:.80}")
         layers = [layer + add for layer in given] if given else default
         if wrong := [layer for layer in layers if not 0 <= layer <= self.num_layers]:
@@ -89,11 +89,14 @@ def decoder_of(config: ModelConfig, tensors: Collection[str], target: Target) ->
     read_width = config.size("target_hidden_size", model.width)
     target.require_fit(config, "hidden size", read_width, width)
     target.require_fit(config, "vocabulary", model.vocabulary, vocabulary)
+    if EMBEDDING not in tensors or HEAD not in tensors:
+        target.require_fit(config, "hidden size", model.width, width)
+    has_norms = "model.layers.0.self_attn.q_norm.weight" in tensors
     return replace(
         model,
         embedding_name=EMBEDDING if EMBEDDING in tensors else SHARED + target.embedding.name,
         head_name=HEAD if HEAD in tensors else SHARED + target.head.name,
-        norms_heads=config.choice("model_type", ["llama", "qwen3"], "llama") == "qwen3",
+        norms_heads=has_norms,
     )
 
 

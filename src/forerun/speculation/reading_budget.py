@@ -19,13 +19,15 @@ HOPED_SAVING = 0.3  # of the steps that are left
 class Reader(Protocol):
     """A Reader is a proposer that must run a sequence's tokens before it can draft."""
 
+    longest: int  # text that it can hold
+
     def seconds_per_token(self, clock: Callable[[], float]) -> float: ...
 
     def backlog(self, context: Context) -> tuple[int, int]:
         """Returns how many tokens it has yet to read, and how many others it has skipped."""
 
-    def read(self, context: Context, skipped: int) -> None:
-        """Reads a sequence without so many tokens, which follow its first few."""
+    def read(self, context: Context, skipped: int) -> bool:
+        """Reads a sequence without so many tokens after its first few, if it has the room."""
 
 
 class ReadingBudget:
@@ -43,18 +45,15 @@ class ReadingBudget:
             return True
         credit = READING_SHARE * context._seconds - self._spent.get(context, 0)
         credit = min(credit, HOPED_SAVING * step_seconds * (context._max_length - length))
-        end = min(int(credit / self._cost(1, LONGEST_END // 2)), LONGEST_END)
-        if self._cost(unread + skipped, length) <= credit:
-            self._read(context, 0, unread + skipped)
-        elif unread <= FREE_ROWS:
+        if length < self._reader.longest and self._cost(unread + skipped, length) <= credit:
+            return self._read(context, 0, unread + skipped)
+        if unread <= FREE_ROWS:
             return True
-        elif skipped and self._cost(unread, length - skipped) <= credit:
-            self._read(context, skipped, unread)
-        elif SHORTEST_END <= end < unread:
-            self._read(context, length - end, end)
-        else:
-            return False
-        return True
+        if skipped and self._cost(unread, length - skipped) <= credit:
+            return self._read(context, skipped, unread)
+        end = int(credit / self._cost(1, LONGEST_END // 2))
+        end = min(end, LONGEST_END, self._reader.longest // 2)
+        return SHORTEST_END <= end < unread and self._read(context, length - end, end)
 
     def release(self, context: Context) -> None:
         self._spent.pop(context, None)
@@ -62,11 +61,13 @@ class ReadingBudget:
     def _cost(self, tokens: int, length: int) -> float:
         return self._price * tokens * (1 + length / DOUBLING_LENGTH)
 
-    def _read(self, context: Context, skipped: int, tokens: int) -> None:
+    def _read(self, context: Context, skipped: int, tokens: int) -> bool:
         began = self._clock()
-        self._reader.read(context, skipped)
+        if not self._reader.read(context, skipped):
+            return False
         seconds = self._clock() - began
         self._spent[context] = self._spent.get(context, 0) + seconds
         if tokens >= SHORTEST_END:
             ratio = seconds / self._cost(tokens, len(context.tokens) - skipped)
             self._price *= min(max(ratio, 0.5), 2) ** 0.5
+        return True

@@ -9,18 +9,18 @@ from forerun.graph.graph import LAYER_STATES
 from forerun.runner.layer_states import LayerStates, StateReader
 
 
-class Reading(NamedTuple):
-    """A Reading is what a reader wants of one step."""
+class StateRequest(NamedTuple):
+    """A StateRequest is what a reader wants of one step."""
 
     reader: StateReader
     wanted: list[Sequence | None]  # by span
 
     @classmethod
-    def of(cls, reader: StateReader, batch: Batch) -> "Reading | None":
-        wanted = [
-            each if reader.wants(each.memory, len(each.tokens), rows) else None
-            for each, rows in batch.rows.items()
-        ]
+    def of(cls, reader: StateReader, batch: Batch) -> "StateRequest | None":
+        wanted: list[Sequence | None] = []
+        for each, rows in batch.rows.items():
+            left = each.completion.max_tokens - len(each.completion.token_ids)
+            wanted.append(each if reader.wants(each.memory, rows, len(each.tokens), left) else None)
         return cls(reader, wanted) if any(wanted) else None
 
     def added_to(self, step: Step) -> Step:
