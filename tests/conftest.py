@@ -41,6 +41,13 @@ def own_weight_cache(tmp_path_factory):
     os.environ["FORERUN_CACHE"] = str(tmp_path_factory.mktemp("weight-cache"))
 
 
+@pytest.fixture(autouse=True)
+def one_torch_thread(monkeypatch):
+    """Training and `bench` would give PyTorch both cores again, for all later tests too."""
+    if "PYTEST_XDIST_WORKER" in os.environ:
+        monkeypatch.setattr(torch, "set_num_threads", lambda _: None)
+
+
 @pytest.fixture
 def empty_cache(tmp_path, monkeypatch):
     monkeypatch.setenv("FORERUN_CACHE", str(tmp_path / "cache"))

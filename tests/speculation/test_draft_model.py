@@ -65,6 +65,7 @@ def test_it_drafts_for_the_whole_batch_at_once(llama):
 def test_it_stops_when_unsure(llama):
     llm = LLM(llama, speculative_config={"model": llama, "quantization": "none"})
     proposer, lengths = engine_of(llm)._speculation.drafter.sources[0].proposer, []
+    engine_of(llm)._speculation.drafter.sources[0].reading = None  # It could never afford that.
     propose = proposer.propose
     proposer.propose = lambda contexts, _: [
         lengths.append(len(draft.tokens)) or draft for draft in propose(contexts, [7])
