@@ -62,16 +62,28 @@ def test_it_drafts_for_the_whole_batch_at_once(llama):
     assert spans == [4] * 14
 
 
-def test_it_stops_when_unsure(llama):
-    llm = LLM(llama, speculative_config={"model": llama, "quantization": "none"})
-    proposer, lengths = engine_of(llm)._speculation.drafter.sources[0].proposer, []
-    engine_of(llm)._speculation.drafter.sources[0].reading = None  # It could never afford that.
-    propose = proposer.propose
-    proposer.propose = lambda contexts, _: [
-        lengths.append(len(draft.tokens)) or draft for draft in propose(contexts, [7])
-    ]
-    llm.generate(PROMPTS[0], greedy(30))
-    assert lengths and max(lengths) < 4  # A random model is never sure.
+def test_it_stops_where_a_further_token_would_not_pay(llama, tmp_path):
+    """On this clock all steps take a second, and each draft token a tenth of one."""
+
+    def lengths_with(draft):
+        llm = LLM(llama, speculative_config={"model": draft, "quantization": "none"})
+        drafter, now, lengths = engine_of(llm)._speculation.drafter, [0.0], []
+        source, backend = drafter.sources[0], tiny.runner_of(llm).backend
+        propose, run = source.proposer.propose, backend.run
+
+        def unlimited(contexts, _):
+            (made,) = propose(contexts, [7])
+            lengths.append(len(made.tokens))
+            now[0] += lengths[-1] / 10
+            return [made]
+
+        backend.run = lambda step: (now.append(now.pop() + 1), run(step))[1]
+        source.proposer.propose, source.reading, drafter.clock = unlimited, None, lambda: now[0]
+        llm.generate(PROMPTS[0], greedy(90))
+        return lengths[4:]
+
+    assert set(lengths_with(tiny.make_checkpoint(tmp_path, seed=1))) <= {1, 2}
+    assert max(lengths_with(llama)) > 2
 
 
 @pytest.fixture(scope="module")

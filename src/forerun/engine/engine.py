@@ -168,7 +168,7 @@ class Engine:
         step = _step_for(batch, drafts, multi)
         if reading := self._reader and StateRequest.of(self._reader, batch):
             step = reading.added_to(step)
-        if drafts:
+        if drafts or (speculation and not speculation.drafter.controller.costs.is_known):
             backend.prepare(sum([len(span.tokens) for span in step.spans]))
         clock = speculation.drafter.clock if speculation else time.perf_counter
         began = clock()

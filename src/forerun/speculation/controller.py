@@ -15,6 +15,9 @@ PROBE_SHARE_OF_TIME, PROBE_SHARE_OF_GAIN = 0.01, 0.15
 FIRST_LIMIT = 3
 # Time is priced this much too high: of bets that only just pay, we pick the overrated.
 CAUTION = 1.08
+# While the gain is below this, a plain step follows so many with drafts. Only that shows what the
+# drafts' rows really add, once the machine's speed has changed.
+DOUBTFUL_GAIN, MOST_DRAFTED_STEPS = 1.3, 10
 MEMORY = 0.9  # What is left of an average after a step.
 
 
@@ -34,7 +37,7 @@ class DraftBudget:
 
     def limit(self, sequences: int, tokens_per_second: float) -> int:
         """Returns the depth that pays best, plus as much probing as the credit covers."""
-        price = self._seconds_per_token * tokens_per_second
+        price = self.token_price(tokens_per_second)
         depth, best, profit = 0, 0.0, 0.0
         for index, worth in enumerate(self._worth):
             profit += worth - price * self._reach[index]
@@ -49,6 +52,9 @@ class DraftBudget:
                 break
             depth += 1
         return depth
+
+    def token_price(self, tokens_per_second: float) -> float:
+        return self._seconds_per_token * tokens_per_second
 
     def earn(self, step_seconds: float) -> None:
         self._credit = min(self._credit + PROBE_SHARE_OF_TIME * step_seconds, step_seconds)
@@ -83,7 +89,13 @@ class Controller:
         # Averages of the tokens made a sequence, and of the time taken in plain steps.
         self._tokens = self._time = 1.0
         self._seconds: list[float] = []
+        self._drafted_steps = 0  # since the last plain one
         self.tokens_per_second = self.row_price = 0.0
+
+    @property
+    def wants_plain_step(self) -> bool:
+        is_due = self._drafted_steps >= MOST_DRAFTED_STEPS
+        return is_due and self._tokens < DOUBTFUL_GAIN * self._time
 
     @property
     def step_seconds(self) -> float:
@@ -96,6 +108,11 @@ class Controller:
         self.tokens_per_second = CAUTION * speed_up * sequences / seconds[0]
         more = min(2 * sequences, len(seconds) - 1)
         self.row_price = self.tokens_per_second * (seconds[more] - seconds[0]) / more
+
+    def price_at(self, draft_rows: int) -> float:
+        """Returns the price of one more row, in a step that has so many rows of drafts."""
+        seconds = self._seconds[draft_rows : draft_rows + 2]
+        return self.tokens_per_second * (seconds[-1] - seconds[0]) if seconds else 1
 
     def lengths(self, chances: Sequence[Sequence[float]], buys_all: bool) -> list[int]:
         """Returns how many tokens of each draft to run: the batch's likeliest, while they pay."""
@@ -114,6 +131,7 @@ class Controller:
         return lengths
 
     def end(self, draft_rows: int, drafting_seconds: float, tokens_per_sequence: float) -> None:
+        self._drafted_steps = self._drafted_steps + 1 if draft_rows else 0
         time = (self._seconds[draft_rows] + drafting_seconds) / self._seconds[0]
         self._tokens = MEMORY * self._tokens + (1 - MEMORY) * tokens_per_sequence
         self._time = MEMORY * self._time + (1 - MEMORY) * min(time, 4)

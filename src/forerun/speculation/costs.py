@@ -14,6 +14,7 @@ SHAPE_DRIFT = 0.003  # of that, from step to step
 GUESSED_ROW_COST = 0.06  # as a share of a step of one row
 LEAST_ROW_COST = 0.004  # Noise must never make a row look free.
 MOST_POOLED = 8
+SETTLED_UPDATES, UPDATES_PER_TABLE = 64, 4  # Making the table takes as long as an update.
 
 
 class StepCosts:
@@ -78,4 +79,5 @@ class StepCosts:
         self._mean += reach * (surprise / variance)
         self._covariance -= np.outer(reach, reach / variance)
         self._num_updates += 1
-        self._table = 0, []
+        if self._num_updates < SETTLED_UPDATES or not self._num_updates % UPDATES_PER_TABLE:
+            self._table = 0, []

@@ -12,8 +12,6 @@ from forerun.runner.runner import Runner
 from forerun.sampling.sampler import NO_TOKEN, Logits
 from forerun.speculation.protocol import Context, Draft, Proposer
 
-# Once a draft is this unlikely to be right so far, a further token is not worth a pass.
-UNSURE_BELOW = 0.3
 KEPT_START = 4  # These first tokens are never skipped, since attention rests on them.
 TIMED_TOKENS = 64
 
@@ -63,9 +61,8 @@ class _Follower:
 class DraftModelProposer(Proposer):
     """Drafts by running a smaller model token by token, for all sequences in one batch."""
 
-    def __init__(self, runner: Runner, stops_when_unsure: bool) -> None:
+    def __init__(self, runner: Runner) -> None:
         self.runner, self.longest = runner, runner.max_model_len
-        self._unsure_below = UNSURE_BELOW if stops_when_unsure else 0
         self._kernels = native.kernels()
         self._followers: dict[Context, _Follower] = {}
 
@@ -181,5 +178,5 @@ class DraftModelProposer(Proposer):
         follower.drafted.append(token)
         # The two models agree more often than the smaller one's probability says.
         follower.confidences.append(0.3 + 0.69 * math.exp(scores[0][1]))
-        is_sure = math.prod(follower.confidences) >= self._unsure_below
-        return is_sure and len(follower.drafted) < follower.limit
+        context, draft = follower.context, Draft(follower.drafted, follower.confidences)
+        return len(draft.tokens) < follower.limit and context._goes_on(context, draft)

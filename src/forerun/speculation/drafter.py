@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import NamedTuple
 
 from forerun.speculation.controller import Controller
@@ -11,6 +12,7 @@ from forerun.speculation.source import Source
 
 # A model is not asked where a cheaper draft is expected to give so many tokens.
 GOOD_ENOUGH = 2.0
+NEXT_RATE = 0.65  # A model's next token is about this likely to be right, if those before it are.
 
 
 class Outcome(NamedTuple):
@@ -60,6 +62,8 @@ class Drafter:
             return {}
         self.controller.begin(rows, len(rooms))
         self._drafting_seconds = 0.0
+        if self._adaptive and self.controller.wants_plain_step and not forced:
+            return {}
         best: dict[Context, tuple[list[float], Draft]] = {}
         if forced:
             best = {context: ([1.0] * len(each), Draft(each)) for context, each in forced.items()}
@@ -92,6 +96,10 @@ class Drafter:
             return []
         if not (contexts := source.ready(rooms, self.controller.step_seconds)):
             return []
+        if self._adaptive and source.is_a_model:
+            goes_on = partial(self._is_worth_a_pass, source, len(contexts))
+            for context in contexts:
+                context._goes_on = goes_on
         began = self.clock()
         drafts = source.propose(contexts, [min(limit, rooms[each]) for each in contexts])
         chances = list(map(source.acceptance.chances, contexts, drafts))
@@ -101,6 +109,12 @@ class Drafter:
         offers = [offer for offer in zip(contexts, chances, drafts, strict=True) if offer[1]]
         self._offers += [(source, context, draft) for context, _, draft in offers]
         return offers
+
+    def _is_worth_a_pass(self, source: Source, batch: int, context: Context, draft: Draft) -> bool:
+        """Says whether a draft's next token is likely enough to pay for its drafting and its row."""
+        price = source.budget.token_price(self.controller.tokens_per_second)
+        price += self.controller.price_at(batch * len(draft.tokens))
+        return NEXT_RATE * source.acceptance.chances(context, draft)[-1] >= price
 
     def settle(self, outcomes: Mapping[Context, Outcome], rows: int, seconds: float | None) -> None:
         """Adds a step's tokens to their contexts, and updates the proposers and the estimates.

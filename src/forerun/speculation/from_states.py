@@ -11,8 +11,6 @@ from forerun.speculation.picking import GrowingDraft, Picker
 from forerun.speculation.protocol import Context, Draft, Proposer
 from forerun.speculation.trails import Trails
 
-# Once a draft is this unlikely to be right so far, a further token is not worth its cost.
-UNSURE_BELOW = 0.25
 MOST_LISTED = 2048  # of a prompt's last tokens, which join the shortlist
 Going = list[tuple[GrowingDraft, Result]]  # the drafts that have not ended, with their blocks
 
@@ -22,7 +20,7 @@ class StateProposer(Proposer):
 
     def __init__(self, runner: DrafterRunner, target: Runner, is_adaptive: bool) -> None:
         self.runner, self.trails = runner, Trails(runner, target, is_adaptive)
-        self._picker = Picker(runner.ids, target.model.vocabulary, UNSURE_BELOW * is_adaptive)
+        self._picker = Picker(runner.ids, target.model.vocabulary)
 
     def propose(self, contexts: Sequence[Context], limits: Sequence[int]) -> list[Draft]:
         drafts = list(map(GrowingDraft, contexts, limits))
@@ -66,6 +64,7 @@ class ChainProposer(StateProposer):
                     (draft, self._following(draft, result))
                     for (draft, _), result in zip(active, results, strict=True)
                     if self._picker.extend(draft, result.outputs[LOGITS][0], result.argmax_ids[0])
+                    and draft.is_worth_a_pass
                 ],
             )
 

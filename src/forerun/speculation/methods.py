@@ -116,7 +116,7 @@ def _draft_model(config: SpeculativeConfig, target: Model, tokenizer: Tokenizer)
 
     def build(main: Runner) -> Proposers:
         runner = start_beside(main, draft)
-        proposer = DraftModelProposer(runner, stops_when_unsure=config.adaptive)
+        proposer = DraftModelProposer(runner)
         return Proposers(_suffix_if_enabled(config), proposer, [runner.backend], proposer)
 
     longest = LONGEST_DRAFT if config.enable_suffix_decoding else LONGEST_CHAIN
@@ -143,7 +143,7 @@ def _speculator(config: SpeculativeConfig, target: Model, _: Tokenizer) -> Propo
     def build(main: Runner) -> Proposers:
         rows = min(main.max_rows, main.config.max_num_seqs)
         runner = SpeculatorRunner(model, main.platform, rows, main.num_threads)
-        proposer = SpeculatorProposer(runner, stops_when_unsure=config.adaptive)
+        proposer = SpeculatorProposer(runner)
         return Proposers(_suffix_if_enabled(config), proposer, list(runner.backends.values()))
 
     longest = max(steps, LONGEST_DRAFT * config.enable_suffix_decoding)

@@ -24,25 +24,26 @@ class GrowingDraft:
     def newest(self) -> int:
         return (self.tokens or self.context.tokens)[-1]
 
+    @property
+    def is_worth_a_pass(self) -> bool:
+        return self.context._goes_on(self.context, self.finished())
+
     def finished(self) -> Draft:
         return Draft(self.tokens, self.confidences)
 
 
 class Picker:
-    """Adds tokens to drafts, for as long as a further one is worth a pass."""
+    """Adds tokens to drafts."""
 
-    def __init__(self, ids: NDArray[np.int64] | None, vocabulary: int, unsure_below: float) -> None:
-        """Takes the `ids` that the logits are of, if they are not of the whole vocabulary.
-
-        A draft ends once its chance of being right so far is `unsure_below`.
-        """
-        self._ids, self._unsure_below, self._kernels = ids, unsure_below, native.kernels()
+    def __init__(self, ids: NDArray[np.int64] | None, vocabulary: int) -> None:
+        """Takes the `ids` that the logits are of, if they are not of the whole vocabulary."""
+        self._ids, self._kernels = ids, native.kernels()
         self._spread = np.full(vocabulary, -np.inf, np.float32)
 
     def extend(
         self, draft: GrowingDraft, logits: Logits, top: int, confidence: float | None = None
     ) -> bool:
-        """Adds a token, and says whether to go on. `top` is the argmax of the logits.
+        """Adds a token, and says whether there is room for more. `top` is the argmax of the logits.
 
         The token's probability stands for its `confidence`, unless the drafter gives one.
         """
@@ -59,5 +60,4 @@ class Picker:
             return False
         draft.tokens.append(place if ids is None else int(ids[place]))
         draft.confidences.append(math.exp(scores[0][1]) if confidence is None else confidence)
-        is_sure = math.prod(draft.confidences) >= self._unsure_below
-        return is_sure and len(draft.tokens) < draft.limit
+        return len(draft.tokens) < draft.limit

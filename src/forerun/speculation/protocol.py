@@ -1,6 +1,6 @@
 """Defines what a proposer sees and returns. Nothing that it does can change an answer."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -23,6 +23,8 @@ class Context:
         self._memory: Any = None  # the target's, whose pages a drafter that reads states uses too
         self._seconds = 0.0  # that the target has spent on the sequence
         self._max_length = len(tokens)
+        # This says whether a draft that a model has made so far is worth a further pass.
+        self._goes_on: Callable[[Context, Draft], bool] = lambda *_: True
 
     def pick(self, logits: Logits, drafted: Sequence[int] = ()) -> int:
         """Returns the token that the request would choose after its tokens and `drafted`, or -1.
