@@ -51,8 +51,14 @@ def test_an_answer_too_short_to_repay_it_is_not_read_for(roomy):
 
 def test_a_long_prompts_end_is_read_first_and_all_of_it_once_that_is_affordable(roomy):
     assert 128 < timed(roomy, 800, 60, 0.1)[1] < 400
-    speed_up, longest, accepted = timed(roomy, 800, 900, 0.1)
-    assert speed_up > 1.3 and longest > 1600 and accepted > 300
+    speed_up, longest, accepted = timed(roomy, 300, 900, 0.1)
+    assert speed_up > 1.3 and longest > 1100 and accepted > 300
+
+
+def test_it_drafts_though_reading_could_never_catch_up(roomy):
+    """A token takes the draft model as long to read as 3% of the step that made it."""
+    speed_up, longest, _ = timed(roomy, 50, 300, 0.3)
+    assert longest and speed_up > 0.95
 
 
 def test_a_text_that_is_too_long_for_the_draft_model_is_read_from_its_end(roomy, tmp_path):

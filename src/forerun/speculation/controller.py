@@ -30,7 +30,7 @@ class DraftBudget:
         self._worth = [0.3 if depth < FIRST_LIMIT else 0.0 for depth in range(longest)]
         self._reach = [1.0] * longest
         # A median, since a call may include work that is done once, such as reading a prompt.
-        self._timings = deque([0.0, 0.0], maxlen=5)
+        self._timings = deque([0.0], maxlen=5)
         self._seconds_per_token = 0.0
         self._credit = 0.0  # seconds
         self._paying_depth = 0

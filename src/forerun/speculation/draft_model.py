@@ -11,9 +11,9 @@ from forerun.runner.memory import SequenceMemory
 from forerun.runner.runner import Runner
 from forerun.sampling.sampler import NO_TOKEN, Logits
 from forerun.speculation.protocol import Context, Draft, Proposer
+from forerun.speculation.reading_budget import TIMED_TOKENS
 
 KEPT_START = 4  # These first tokens are never skipped, since attention rests on them.
-TIMED_TOKENS = 64
 
 
 @dataclass

@@ -111,7 +111,7 @@ class Drafter:
         return offers
 
     def _is_worth_a_pass(self, source: Source, batch: int, context: Context, draft: Draft) -> bool:
-        """Says whether a draft's next token is likely enough to pay for its drafting and its row."""
+        """Says whether a draft's next token is likely enough to pay for its pass and its row."""
         price = source.budget.token_price(self.controller.tokens_per_second)
         price += self.controller.price_at(batch * len(draft.tokens))
         return NEXT_RATE * source.acceptance.chances(context, draft)[-1] >= price

@@ -11,8 +11,10 @@ from forerun.speculation.protocol import Context
 
 READING_SHARE = 0.03
 FREE_ROWS = 16  # So many cost little more than the draft's first token, and go with that.
-SHORTEST_END, LONGEST_END = 128, 1024  # in tokens, where only a sequence's end is read
+SHORTEST_END, LONGEST_END = 24, 1024  # in tokens, where only a sequence's end is read
+TIMED_TOKENS = 64  # Fewer say little about the price of one.
 DOUBLING_LENGTH = 2048  # Attention doubles the cost of reading a text that is about this long.
+SHORTEST_ANSWER = 4  # that may repay any reading
 HOPED_SAVING = 0.3  # of the steps that are left
 
 
@@ -43,15 +45,18 @@ class ReadingBudget:
         (unread, skipped), length = self._reader.backlog(context), len(context.tokens)
         if unread <= FREE_ROWS and not skipped:
             return True
+        if (left := context._max_length - length) < SHORTEST_ANSWER:
+            return unread <= FREE_ROWS
         credit = READING_SHARE * context._seconds - self._spent.get(context, 0)
-        credit = min(credit, HOPED_SAVING * step_seconds * (context._max_length - length))
-        if length < self._reader.longest and self._cost(unread + skipped, length) <= credit:
-            return self._read(context, 0, unread + skipped)
+        credit = min(credit, HOPED_SAVING * step_seconds * left)
+        whole = length if skipped else unread  # Without the gap, every position is another.
+        if length < self._reader.longest and self._cost(whole, length) <= credit:
+            return self._read(context, 0, whole)
         if unread <= FREE_ROWS:
             return True
         if skipped and self._cost(unread, length - skipped) <= credit:
             return self._read(context, skipped, unread)
-        end = int(credit / self._cost(1, LONGEST_END // 2))
+        end = int(credit / self._cost(1, min(length, LONGEST_END) // 2))
         end = min(end, LONGEST_END, self._reader.longest // 2)
         return SHORTEST_END <= end < unread and self._read(context, length - end, end)
 
@@ -67,7 +72,7 @@ class ReadingBudget:
             return False
         seconds = self._clock() - began
         self._spent[context] = self._spent.get(context, 0) + seconds
-        if tokens >= SHORTEST_END:
+        if tokens >= TIMED_TOKENS:
             ratio = seconds / self._cost(tokens, len(context.tokens) - skipped)
             self._price *= min(max(ratio, 0.5), 2) ** 0.5
         return True

@@ -19,9 +19,7 @@ from forerun.runner.drafter import DrafterRunner, Work
 from forerun.runner.layer_states import LayerStates
 from forerun.runner.memory import SequenceMemory
 from forerun.runner.runner import Runner
-from forerun.speculation.reading_budget import READING_SHARE
-
-SHORTEST_ANSWER = 4  # that may repay a dear reading
+from forerun.speculation.reading_budget import READING_SHARE, SHORTEST_ANSWER
 
 
 @dataclass
