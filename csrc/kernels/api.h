@@ -133,7 +133,7 @@ struct LoraFactors {
 struct Row {
   int32_t token, position;
   int32_t first_seen, span_end;  // Attention sees no position outside these.
-  const int64_t* const* slabs;  // of its sequence: [cache group][position / kSlabPositions]
+  const int64_t* const* slabs;   // of its sequence: [cache group][position / kSlabPositions]
   bool uses_long_rope;
   const LoraFactors* adapter;  // by weight, or null
 };

@@ -122,7 +122,8 @@ std::vector<int64_t> Program::slab_table(const Span& span, size_t group) const {
 // Makes room for the partials of a step's rows, which depends on their positions.
 SharedAttention Program::share_attention(const std::vector<Row>& rows) {
   int64_t chunks = 0;
-  for (const Row& row : rows) chunks = greater<int64_t>(chunks, divide_up(row.span_end, kChunkPositions));
+  for (const Row& row : rows)
+    chunks = greater<int64_t>(chunks, divide_up(row.span_end, kChunkPositions));
   partials_.resize(greater(partials_.size(), size_t(rows.size() * chunks * partial_floats_)));
   arrivals_.assign(rows.size() * shared_heads_, 0);
   return {partials_.data(), arrivals_.data(), chunks};
