@@ -50,7 +50,8 @@ CONFIGS = {
 
 @pytest.mark.parametrize("name", CONFIGS)
 @pytest.mark.sweep("auto", "at times", "nonsense")
-def test_any_mix(llama, llm, name, caplog):
+def test_any_mix(llama, llm, name, caplog, monkeypatch):
+    monkeypatch.setattr("forerun.speculation.source.MOST_MISSES", 10**9)  # Drafters are random.
     totals = Counter()
 
     @settings(max_examples=40)
