@@ -79,6 +79,12 @@ def scaled(x: Op, factor: float) -> Op:
     return x if factor == 1 else Scale(x, factor)
 
 
+def soft_capped(x: Op, factor: float, cap: float | None) -> Op:
+    """Scales `x`, and keeps the result softly within any `cap`."""
+    x = scaled(x, factor / (cap or 1))
+    return Scale(Activate(x, Activation.TANH), cap) if cap else x
+
+
 def concatenated(*parts: Op) -> Op:
     ends = list(accumulate(part.width for part in parts))
     padded: list[Op] = [Pad(x, end - x.width, ends[-1]) for x, end in zip(parts, ends, strict=True)]
@@ -248,9 +254,7 @@ class Decoder:
         """Returns the graph that ends in the logits, which any `cap` softly keeps within itself."""
         hidden = self.norm(Select(x), "model.norm")
         head = Weight(self.head_name, (self.vocabulary, self.width))
-        logits = scaled(Linear(hidden, head), logit_scale / (cap or 1))
-        if cap:
-            logits = Scale(Activate(logits, Activation.TANH), cap)
+        logits = soft_capped(Linear(hidden, head), logit_scale, cap)
         graph = Graph({LOGITS: logits, HIDDEN_STATE: hidden}, head)
         normed = {op.weight.name: op.x for op in graph.ops if isinstance(op, RmsNorm)}
         names = (f"model.layers.{layer}.input_layernorm.weight" for layer in range(self.num_layers))

@@ -46,11 +46,12 @@ class DrafterRunner:
         packed = model.packed_weights(target.num_threads)
         self._formats = dict(layout.formats)
         self._weights = {w: packed[begin:end] for w, (begin, end) in layout.extents.items()}
-        for weight, (begin, end) in shared.extents.items():
-            alias = weight._replace(name=SHARED + weight.name)
-            if any(alias in graph.weights for graph in self.graphs.all):
-                self._weights[alias] = target.packed[begin:end]
-                self._formats |= {alias: shared.formats[weight]} if len(weight.shape) > 1 else {}
+        used = {weight for graph in self.graphs.all for weight in graph.weights}
+        for alias in used - layout.extents.keys():
+            weight = alias._replace(name=alias.name.removeprefix(SHARED))
+            self._weights[alias] = target.packed[slice(*shared.extents[weight])]
+            if weight in shared.formats:
+                self._formats[alias] = shared.formats[weight]
         self.shortlist = self._shortlist(model, target)
         self.ids = self.shortlist.ids if self.shortlist else model.head_ids  # of the logits
 

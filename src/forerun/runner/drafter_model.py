@@ -19,13 +19,11 @@ from forerun.checkpoints.source import Checkpoint
 from forerun.checkpoints.tensor_names import mtp_name
 from forerun.errors import ModelError
 from forerun.graph.graph import LAYER_STATES
-from forerun.graph.weights import Weight
 from forerun.layout import SLAB_POSITIONS
 from forerun.models.blocks import EMBEDDING, HEAD
 from forerun.models.drafters import mtp
 from forerun.models.drafters.parts import SHARED, DrafterGraphs, Target
-from forerun.quantization.choice import choose_format
-from forerun.runner.model import Model
+from forerun.runner.model import Model, choose_layout
 from forerun.runner.speculator import require_architecture
 from forerun.settings import ModelConfig
 
@@ -112,7 +110,7 @@ class DrafterModel:
         checkpoint = Folder(folder)
         graphs = build(checkpoint.config, checkpoint.names, facts)
         layout = _layout(checkpoint, graphs, source)
-        known = {*(w.name for w in layout.extents), DRAFT_TO_TARGET, "t2d", SHORTLIST, EMBEDDING}
+        known = {*(w.name for w in layout.extents), EMBEDDING}
         if unused := [n for n in checkpoint.names if n.endswith(".weight") and n not in known]:
             logging.getLogger("forerun").warning(
                 "%s: the config has no use for %s, so drafts may be poor", folder, min(unused)
@@ -135,20 +133,13 @@ class DrafterModel:
 
 
 def _layout(checkpoint: Checkpoint, graphs: DrafterGraphs, source: DrafterSource) -> PackedLayout:
-    weights: dict[Weight, str] = {
+    stored = {
         weight: checkpoint.stored_format(weight)
         for graph in graphs.all
         for weight in graph.weights
         if not weight.name.startswith(SHARED)
     }
-    formats = {
-        w: choose_format(
-            stored, "auto", None if w.is_sensitive else source.quantization, w.shape[1], False
-        )
-        for w, stored in weights.items()
-        if len(w.shape) == 2
-    }
-    return PackedLayout.of(list(weights), formats)
+    return choose_layout(stored, "auto", source.quantization)
 
 
 def _head_ids(folder: Folder, graphs: DrafterGraphs, vocabulary: int) -> NDArray[np.int64] | None:

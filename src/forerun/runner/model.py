@@ -85,7 +85,7 @@ class Model:
                     f"quantization={quantization!r} is for a checkpoint that is quantized so, and "
                     f"this one is not. To quantize it, use {' or '.join(QUANTIZATIONS)}."
                 )
-            layout = _layout(graph, stored, dtype, quantization)
+            layout = choose_layout(stored, dtype, quantization, graph.head)
             return cls(name, checkpoint, family, config, graph, stored, layout, is_dummy, access)
 
         path = locate(name, revision, weights=not is_dummy, vet=describe, access=access)
@@ -95,7 +95,8 @@ class Model:
         return model
 
     def converted(self, dtype: str, quantization: str | None) -> "Model":
-        return replace(self, layout=_layout(self.graph, self.stored, dtype, quantization))
+        layout = choose_layout(self.stored, dtype, quantization, self.graph.head)
+        return replace(self, layout=layout)
 
     def with_cache_dtype(self, dtype: str) -> "Model":
         """Returns the model whose KV caches are kept in `dtype`, which is auto or int8."""
@@ -220,16 +221,18 @@ class Model:
         return self.weight_file().map(threads, huge_pages=not is_paged)
 
 
-def _layout(
-    graph: Graph, stored: dict[Weight, str], dtype: str, quantization: str | None
+def choose_layout(
+    stored: dict[Weight, str], dtype: str, quantization: str | None, head: Weight | None = None
 ) -> PackedLayout:
-    """Chooses a format for each matrix. Vectors stay float32."""
-    head = graph.head
+    """Lays weights out in the order of `stored`, and chooses a format for each matrix.
+
+    Vectors stay float32.
+    """
     formats = {
         w: choose_format(
-            stored[w], dtype, None if w.is_sensitive else quantization, w.shape[1], w == head
+            format, dtype, None if w.is_sensitive else quantization, w.shape[1], w == head
         )
-        for w in graph.weights
+        for w, format in stored.items()
         if len(w.shape) == 2
     }
-    return PackedLayout.of(graph.weights, formats)
+    return PackedLayout.of(list(stored), formats)

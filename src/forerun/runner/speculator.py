@@ -20,8 +20,7 @@ from forerun.graph.graph import HIDDEN_STATE, Graph
 from forerun.layout import SLAB_POSITIONS
 from forerun.models import FAMILIES
 from forerun.models.speculator import Speculator
-from forerun.quantization.choice import choose_format
-from forerun.runner.model import Model
+from forerun.runner.model import Model, choose_layout
 from forerun.settings import ModelConfig
 
 
@@ -92,12 +91,7 @@ class SpeculatorModel:
             shape.vocabulary if checkpoint.shortlist is None else len(checkpoint.shortlist)
         )
         stored = {w: checkpoint.stored_format(w) for graph in graphs for w in graph.weights}
-        formats = {
-            weight: choose_format(format, dtype, quantization, weight.shape[1], is_head=False)
-            for weight, format in stored.items()
-            if len(weight.shape) == 2
-        }
-        return cls(shape, checkpoint, graphs, PackedLayout.of(list(stored), formats))
+        return cls(shape, checkpoint, graphs, choose_layout(stored, dtype, quantization))
 
 
 class SpeculatorRunner:

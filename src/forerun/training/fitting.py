@@ -56,10 +56,8 @@ def fit(
 ) -> None:
     """Trains a speculator, going on from the state in `path` and keeping that up to date."""
     groups = model.rates()
-    peaks, is_fused = (
-        [each["lr"] for each in groups],
-        next(model.parameters()).device.type in ("cpu", "cuda"),
-    )
+    peaks = [each["lr"] for each in groups]
+    is_fused = next(model.parameters()).device.type in ("cpu", "cuda")
     optimizer = torch.optim.AdamW(groups, betas=(0.9, 0.98), fused=is_fused)
     state: dict[str, Any] = {"steps": 0, "seconds": 0.0, "progress": 0.0}
     if path.exists():

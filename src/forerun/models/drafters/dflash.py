@@ -6,7 +6,7 @@ from functools import partial
 
 from forerun.graph.graph import HIDDEN_STATE, LAYER_STATES, LOGITS, Graph
 from forerun.graph.op import Op
-from forerun.graph.ops.elementwise import Activate, Scale
+from forerun.graph.ops.elementwise import Activate
 from forerun.graph.ops.linear import Linear
 from forerun.graph.ops.rows import Embed, Input, Select
 from forerun.graph.weights import Weight
@@ -18,6 +18,7 @@ from forerun.models.blocks import (
     linear,
     scaled,
     sensitive_linear,
+    soft_capped,
 )
 from forerun.models.drafters import parts
 from forerun.models.drafters.parts import CONFIDENCE, BlockShape, DrafterGraphs, Target
@@ -47,10 +48,6 @@ def _layers(config: ModelConfig, count: int, target: Target) -> list[int]:
     if config.get("aux_hidden_state_layer_ids"):
         return target.layers(config, "aux_hidden_state_layer_ids", usual)
     return target.layers(config, "target_layer_ids", usual, add=1)
-
-
-def _attention(angles: Op, window: int, is_causal: bool, model: Decoder, x: Op, layer: int) -> Op:
-    return model.attention(x, layer, angles, window, is_causal)
 
 
 def _markov(config: ModelConfig, tensors: Collection[str], model: Decoder, head: Weight) -> Graph:
@@ -96,14 +93,15 @@ def build(config: ModelConfig, tensors: Collection[str], target: Target) -> Draf
         usual = bool(window) and not config.flag("sliding_window_non_causal", False)
         return config.flag("is_causal", config.flag("causal", usual))
 
-    mixers = {i: partial(_attention, angles, w, is_causal(w)) for i, w in enumerate(windows)}
+    mixers = {
+        layer: partial(Decoder.attention, angles=angles, window=window, is_causal=is_causal(window))
+        for layer, window in enumerate(windows)
+    }
     x = scaled(model.embed(), config.number("input_embedding_scale", 1))
     hidden = model.norm(Select(model.layers(x, angles, mixers=mixers)), "model.norm")
     head = parts.head_of(model, config)
-    logits = scaled(Linear(hidden, head), config.number("output_multiplier", 1))
-    if config.get("final_logit_softcapping"):
-        cap = config.number("final_logit_softcapping")
-        logits = Scale(Activate(Scale(logits, 1 / cap), Activation.TANH), cap)
+    cap = config.get("final_logit_softcapping") and config.number("final_logit_softcapping")
+    logits = soft_capped(Linear(hidden, head), config.number("output_multiplier", 1), cap)
     has_markov = is_dspark and config.get("markov_rank") != 0
     block = BlockShape(
         config.size("block_size", 16, least=2, most=LARGEST_BLOCK),
