@@ -133,6 +133,8 @@ std::vector<int32_t> run_program(BoundProgram& self, Pool& pool, const nb::tuple
     if (nb::len(fields) > 6 && !fields[6].is_none()) read_state(fields[6], span);
     require(nb::len(fields) <= 8 || nb::try_cast(fields[8], span.first_seen),
             "a span's first_seen must be an integer");
+    require(nb::len(fields) <= 9 || nb::try_cast(fields[9], span.is_block),
+            "a span's is_block must be a flag");
     if (i < adapters.size() && !adapters[i].is_none()) {
       require(nb::isinstance<BoundAdapter>(adapters[i]), "an adapter must be an Adapter or None");
       span.adapter = &nb::cast<const BoundAdapter&>(adapters[i]).factors;

@@ -87,7 +87,11 @@ class Product {
       for (int i = 0; i < kPanelChannels; i += kLanes) {
         F32 value = load(sums[row] + i);
         if (bias_) value += load_within(bias_, channel + i, bias_size_, 0);
-        if (gates) value *= activate(op_.activation, load((*gates)[row] + i));
+        if (gates) {
+          value *= activate(op_.activation, load((*gates)[row] + i));
+        } else if (op_.activation != kAbsent) {
+          value = activate(op_.activation, value);
+        }
         value *= factor;
         if (residuals_[row]) value += load(residuals_[row] + channel + i);
         store(sums[row] + i, value);
@@ -124,9 +128,9 @@ inline void validate_product(const Operands& is, const Instruction& op) {
   is.that(input.selected == is.buffer(op.output).selected, "operands differ in shape");
   is.that(is.buffer(op.output).encoding != Encoding::kPackedUnits, "a product cannot pack units");
   is.that(op.norm_weight == kAbsent, "a product cannot norm its input");
+  if (op.gate != kAbsent || op.activation != kAbsent) is.activation(op.activation);
   if (op.gate == kAbsent) return;
   const Weight& gate = is.matrix(op.gate);
-  is.activation(op.activation);
   is.that(gate.format == weight.format && gate.channels == weight.channels &&
               gate.columns == weight.columns,
           "a gate and its weight differ in format or shape");

@@ -1,5 +1,5 @@
-// ATTEND is attention over a cache. It is causal, unless `size` is set: then a row sees all of its
-// span. kernels/attention.h has the arithmetic.
+// ATTEND is attention over a cache. It is causal, unless `size` is set: then a row of a block sees
+// all of that. kernels/attention.h has the arithmetic.
 #pragma once
 
 #include "kernels/attention.h"

@@ -17,6 +17,11 @@ struct Rowwise {
   }
 };
 
+// Returns the index below `count` that is nearest to a value, which may be anything.
+inline int64_t nearest_index(float value, int64_t count) {
+  return value > 0 ? int64_t(lesser(value, float(count - 1))) : 0;
+}
+
 // Stores value(i) at each vector of a row of the output. Rows are padded to whole vectors.
 template <class Value>
 FORERUN_INLINE void fill_row(const Frame& frame, const Instruction& op, int row, Value value) {

@@ -157,8 +157,8 @@ std::vector<int32_t> Program::run(Pool& pool, const std::vector<Span>& spans, ui
     for (int64_t i = 0; i < size; ++i) {
       if (i >= size - span.num_outputs) selected.push_back(int32_t(rows.size()));
       rows.push_back({int32_t(span.tokens[i]), int32_t(span.start + i), int32_t(span.first_seen),
-                      int32_t(span.start + size), own, span.uses_long_rope,
-                      span.adapter ? span.adapter->data() : nullptr});
+                      int32_t(span.start + (span.is_block ? size : i + 1)), own,
+                      span.uses_long_rope, span.adapter ? span.adapter->data() : nullptr});
     }
   }
   std::vector<int32_t> argmax_ids(selected.size(), -1);

@@ -23,6 +23,7 @@ struct Span {
   StateUse state = {kAbsent, kAbsent, 0, 0};
   std::vector<Snapshot> snapshots = {};
   const std::vector<LoraFactors>* adapter = nullptr;  // with an entry for each weight
+  bool is_block = false;  // Attention that is not causal lets its rows see each other.
 };
 
 // A Program is a validated plan that runs steps on a pool's workers.

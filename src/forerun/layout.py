@@ -114,15 +114,16 @@ class Opcode(IntEnum):
 
     # output = weight[token]
     EMBED = Access()
-    # output = scalar * (cos | sin)(position * weight[short | long])
+    # output = scalar * (cos | sin)(position * weight[short | long]). With an input, a pair's
+    # position is in the column of that which table lists.
     ROPE_COS_SIN = Access()
     # output = weight * input / sqrt(mean(input^2) + scalar) + bias, for each len(weight) columns,
     # or for each `size` if the weight has a value for every column
     NORM = Access()
     # output = input, normed if there is a weight, in the form that LINEAR reads
     PACK = Access()
-    # output = scalar * activation(gate @ input) * (weight @ input + bias) + second. An adapter
-    # adds B @ shrunk to the weight's product, and likewise to the gate's.
+    # output = scalar * activation(gate @ input) * (weight @ input + bias) + second. Without a gate,
+    # any activation is of the bracket. An adapter adds B @ shrunk to each of the two products.
     LINEAR = Access(Columns.CHANNELS)
     # output = scale * A @ input, where a row's adapter has the factors A and B for this weight
     SHRINK = Access()
@@ -169,6 +170,12 @@ class Opcode(IntEnum):
     CONVOLVE = Access(Columns.STATE_HEADS)
     # output = a recurrence over input's heads: the gated delta rule, or Mamba-2 without strengths
     SCAN = Access(Columns.STATE_HEADS)
+    # output = weight * (input - mean(input)) / sqrt(variance(input) + scalar) + bias
+    LAYER_NORM = Access()
+    # output = weight[first + column `size` of input]
+    LOOKUP = Access()
+    # output = input, kept from weight up to bias, which have one value each
+    CLAMP = Access()
 
 
 ACCESS_OF = tuple(opcode.access for opcode in Opcode)  # by an instruction's opcode

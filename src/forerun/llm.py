@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import fields
 from functools import partial
+from itertools import cycle
 from pathlib import Path
 from typing import Any, Self
 
@@ -19,7 +20,15 @@ from forerun.engine import (
     load_engine,
     search_beams,
 )
-from forerun.outputs import BeamSearchOutput, Metric, RequestOutput
+from forerun.outputs import (
+    BeamSearchOutput,
+    EmbeddingOutput,
+    Metric,
+    Pooled,
+    PoolingRequestOutput,
+    RequestOutput,
+    ScoringOutput,
+)
 from forerun.prompts import LoRARequest
 from forerun.sampling.params import BeamSearchParams, SamplingParams
 from forerun.text.chat_template import Message, is_batch
@@ -46,6 +55,7 @@ class LLM:
         dtype: Any = "auto",
         quantization: str | None = None,
         load_format: str | None = None,
+        runner: str | None = None,
         max_model_len: int | None = None,
         max_num_seqs: int | None = None,
         max_num_batched_tokens: int | None = None,
@@ -59,6 +69,9 @@ class LLM:
         split_special_tokens: bool | None = None,
         generation_config: str | None = None,
         speculative_config: Mapping[str, Any] | None = None,
+        mmproj: str | Path | None = None,
+        limit_mm_per_prompt: Mapping[str, Any] | None = None,
+        mm_processor_kwargs: Mapping[str, Any] | None = None,
         enable_lora: bool | None = None,
         max_lora_rank: int | None = None,
         tensor_parallel_size: int | None = None,
@@ -135,7 +148,7 @@ class LLM:
         options). The pieces join to the unstreamed result. Closing the iterator ends the request.
         """
         inputs = engine_of(self).inputs
-        if isinstance(prompt, list | tuple):
+        if isinstance(prompt, list | tuple) and not isinstance(prompt, Prompt):
             prepared = inputs.chat_prompt(prompt, **chat_options)
         elif chat_options:
             raise TypeError(f"{next(iter(chat_options))} needs a conversation, not a plain prompt")
@@ -161,6 +174,41 @@ class LLM:
         adapters = _for_each(given, lora_request, "lora_request")
         prepared = list(map(inputs.adapted, map(inputs.prompt, given), adapters))
         return search_beams(client_of(self), prepared, params, bool(use_tqdm))
+
+    def embed(
+        self,
+        texts: PromptInput | Iterable[PromptInput],
+        *,
+        truncate_prompt_tokens: int | None = None,
+        dimensions: int | None = None,
+        use_tqdm: bool = True,
+        **vllm_arguments: Any,
+    ) -> list[PoolingRequestOutput[EmbeddingOutput]]:
+        """Returns each text's embedding, whose bits do not depend on the other texts."""
+        check_vllm_arguments(vllm_arguments, CALL_ARGUMENTS)
+        inputs = engine_of(self).pooling_inputs
+        requests = inputs.embeddings(_listed(texts), truncate_prompt_tokens, dimensions)
+        client_of(self).run(requests, bool(use_tqdm))
+        return [_pooled(each, EmbeddingOutput(each.pooled().tolist())) for each in requests]
+
+    def score(
+        self,
+        query: str | Iterable[str],
+        documents: str | Iterable[str],
+        *,
+        truncate_prompt_tokens: int | None = None,
+        use_tqdm: bool = True,
+        **vllm_arguments: Any,
+    ) -> list[PoolingRequestOutput[ScoringOutput]]:
+        """Returns how well each document answers the query, or its own query from a list."""
+        check_vllm_arguments(vllm_arguments, CALL_ARGUMENTS)
+        queries, texts = _listed(query), _listed(documents)
+        if len(queries) not in (1, len(texts)):
+            raise ValueError(f"there are {len(texts)} documents but {len(queries)} queries")
+        pairs = list(zip(cycle(queries), texts))
+        requests = engine_of(self).pooling_inputs.scores(pairs, truncate_prompt_tokens)
+        client_of(self).run(requests, bool(use_tqdm))
+        return [_pooled(each, ScoringOutput(each.pooled().item())) for each in requests]
 
     def get_tokenizer(self) -> Tokenizer:
         return engine_of(self).tokenizer
@@ -230,8 +278,13 @@ def engine_of(llm: LLM) -> Engine:
     return client_of(llm).engine
 
 
+def _pooled(request: Request, output: Pooled) -> PoolingRequestOutput[Pooled]:
+    cached = request.num_cached_tokens or 0
+    return PoolingRequestOutput(request.id, output, request.prompt.tokens, cached)
+
+
 def _listed(given: PromptInput | Iterable[PromptInput]) -> list[Any]:
-    is_one = isinstance(given, str | bytes | Mapping) or not isinstance(given, Iterable)
+    is_one = isinstance(given, str | bytes | Mapping | Prompt) or not isinstance(given, Iterable)
     return [given] if is_one else list(given)
 
 

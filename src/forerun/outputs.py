@@ -1,7 +1,9 @@
 """Defines the results that a caller gets back. docs/api.md describes the fields."""
 
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Generic, TypeVar
+
+Pooled = TypeVar("Pooled")
 
 
 @dataclass
@@ -71,6 +73,27 @@ class RequestOutput:
     finished: bool
     num_cached_tokens: int
     metrics: RequestMetrics
+
+
+@dataclass
+class EmbeddingOutput:
+    embedding: list[float]
+
+
+@dataclass
+class ScoringOutput:
+    score: float
+
+
+@dataclass
+class PoolingRequestOutput(Generic[Pooled]):
+    """Holds the tokens of a text or a pair, and its embedding or score."""
+
+    request_id: str
+    outputs: Pooled
+    prompt_token_ids: list[int]
+    num_cached_tokens: int
+    finished: bool = True
 
 
 @dataclass

@@ -2,19 +2,21 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NotRequired, TypedDict
+from typing import Any, NotRequired, TypedDict
 
 from forerun.errors import ParameterError
 
 
 class TextPrompt(TypedDict):
     prompt: str
+    multi_modal_data: NotRequired[dict[str, Any]]
     cache_salt: NotRequired[str]
 
 
 class TokensPrompt(TypedDict):
     prompt_token_ids: list[int]
     prompt: NotRequired[str]  # Results repeat it, and it is not tokenized.
+    multi_modal_data: NotRequired[dict[str, Any]]
     cache_salt: NotRequired[str]
 
 

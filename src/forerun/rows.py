@@ -3,7 +3,7 @@
 import csv
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import suppress
 from itertools import chain, islice
 from pathlib import Path
@@ -13,7 +13,14 @@ from forerun.files import encoding_of, parse_json, refuse_lfs_pointer
 
 JSON_SUFFIXES, TABLE_SUFFIXES = (".json", ".jsonl", ".ndjson"), (".csv", ".tsv", ".tab")
 PROMPT_COLUMNS = frozenset({"prompt", "messages", "prompt_token_ids"})
-TEXT_COLUMNS = ("prompt", "system", "stop", "bad_words")  # Quotes keep their outer spaces.
+TEXT_COLUMNS = (
+    "prompt",
+    "text",
+    "input",
+    "system",
+    "stop",
+    "bad_words",
+)  # Quotes keep their outer spaces.
 MOST_NESTING = 64
 DELIMITERS = ",;\t|"
 LINES_ABOVE_HEADER = 20  # such as a title, or Excel's "sep=;"
@@ -31,9 +38,9 @@ class Row(NamedTuple):
     fault: str = ""  # if it cannot be read
 
 
-def read_rows(path: Path) -> Iterator[Row]:
+def read_rows(path: Path, columns: Collection[str] = PROMPT_COLUMNS) -> Iterator[Row]:
     """Yields a file's rows. A fault that leaves the later rows in doubt is raised; any other comes
-    with its row.
+    with its row. A table's header is the line that has one of the `columns`.
     """
     if not path.is_file():
         raise ValueError(
@@ -49,7 +56,7 @@ def read_rows(path: Path) -> Iterator[Row]:
     try:
         with path.open(encoding=encoding, errors="surrogateescape") as file:
             if suffix in TABLE_SUFFIXES:
-                yield from _table(path, file)
+                yield from _table(path, file, columns)
             elif suffix in JSON_SUFFIXES or _looks_like_json(start):
                 yield from _json(path, file, start)
             else:
@@ -117,7 +124,7 @@ def _json(path: Path, file: TextIO, start: str) -> Iterator[Row]:
             yield Row(place, None, str(error))
 
 
-def _header(path: Path, top: list[str]) -> tuple[int, str, list[str]]:
+def _header(path: Path, top: list[str], columns: Collection[str]) -> tuple[int, str, list[str]]:
     """Finds a table's header, and returns the number of lines above it, its delimiter and its
     names.
     """
@@ -131,19 +138,20 @@ def _header(path: Path, top: list[str]) -> tuple[int, str, list[str]]:
         (above, delimiter, names)
         for above, line in enumerate(top)
         for delimiter in delimiters
-        if PROMPT_COLUMNS.intersection(names := names_in(line, delimiter))
+        if {*columns}.intersection(names := names_in(line, delimiter))
     ]
     if not candidates:
-        raise ValueError(f"{path} has no header with a column named prompt")
+        wanted = "text" if "text" in columns else "prompt"
+        raise ValueError(f"{path} has no header with a column named {wanted}")
     above, delimiter, names = min(candidates, key=lambda each: (each[0], -len(each[2])))
     if repeated := [name for name in names if name and names.count(name) > 1]:
         raise ValueError(f"{path} has two columns named {repeated[0]}")
     return above, delimiter, names
 
 
-def _table(path: Path, file: TextIO) -> Iterator[Row]:
+def _table(path: Path, file: TextIO, columns: Collection[str]) -> Iterator[Row]:
     top = list(islice(file, LINES_ABOVE_HEADER))
-    above, delimiter, names = _header(path, top)
+    above, delimiter, names = _header(path, top, columns)
     lines: list[str] = []  # of the row that is being read
 
     def noted() -> Iterator[str]:

@@ -21,6 +21,12 @@ class ModelConfig:
         value = self.values.get(self.prefix + key)
         return default if value is None else value
 
+    @property
+    def architectures(self) -> list[str]:
+        """Returns the names of transformers' classes that the checkpoint was saved from."""
+        named = self.get("architectures", [])
+        return list(map(str, named if isinstance(named, list) else [named]))
+
     def size(
         self, key: str, default: int | None = None, most: int = LARGEST_SIZE, least: int = 1
     ) -> int:
@@ -68,6 +74,10 @@ class ModelConfig:
     def changed(self, /, **values: Any) -> "ModelConfig":
         """Returns a copy with these values, for a family that has its own names for usual keys."""
         return ModelConfig({**self.values, **values}, self.source, self.prefix)
+
+    def over(self, defaults: Mapping[str, Any]) -> "ModelConfig":
+        """Returns a copy that has these values for the keys that it lacks."""
+        return self.changed(**{key: self.get(key, value) for key, value in defaults.items()})
 
     def prefixed(self, prefix: str) -> "ModelConfig":
         """Returns a view of the keys that begin with `prefix`, which go by the rest of the key."""

@@ -15,8 +15,15 @@ from forerun.backends.lora import bind
 from forerun.backends.profile import Profile
 from forerun.backends.step import BackendConfig, PageCopy, Step, StepResult
 from forerun.graph.cpu_tiles import CpuTiler
-from forerun.graph.fusion import fuse, pack_activations, pack_results, select_early
+from forerun.graph.fusion import (
+    fuse,
+    fuse_activations,
+    pack_activations,
+    pack_results,
+    select_early,
+)
 from forerun.graph.graph import LAYER_STATES
+from forerun.graph.images import ImageRules, with_images
 from forerun.graph.lora import with_adapters
 from forerun.graph.lowering import LoweredGraph, lower
 from forerun.graph.ops.experts import padded
@@ -44,6 +51,7 @@ class _Variant(NamedTuple):
 
     is_adapted: bool = False
     layers: tuple[int, ...] = ()
+    image_rules: ImageRules | None = None
 
 
 PLAIN = _Variant()
@@ -87,9 +95,11 @@ class CpuBackend:
 
     def _lowered(self, variant: _Variant) -> LoweredGraph:
         if variant not in self._lowered_graphs:
-            config = self.config
-            graph = select_early(config.graph.with_layer_outputs(variant.layers), knows_places=True)
-            graph = pack_results(fuse(pack_activations(graph, config.formats), config.formats))
+            config, rules = self.config, variant.image_rules
+            graph = with_images(config.graph, rules) if rules else config.graph
+            graph = select_early(graph.with_layer_outputs(variant.layers), knows_places=True)
+            graph = fuse(pack_activations(graph, config.formats), config.formats)
+            graph = pack_results(fuse_activations(graph))
             lowered = lower(with_adapters(graph) if variant.is_adapted else graph)
             self._lowered_graphs[variant] = lowered
             if (size := row_bucket(config.max_rows) * lowered.row_bytes) > self.scratch.size:
@@ -110,7 +120,7 @@ class CpuBackend:
         for span in step.spans:
             rows += len(span.tokens)
         adapters = self._adapters_of(step) if step.adapters else ()
-        self._variant = _Variant(bool(adapters), step.layers) if adapters or step.layers else PLAIN
+        self._variant = _Variant(bool(adapters), step.layers, step.image_rules)
         program, plan, inputs, outputs = self._installed(row_bucket(rows), self._variant)
         for name, place in inputs.items():
             place[:rows] = step.inputs[name][:rows]

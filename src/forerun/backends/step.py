@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from forerun.graph.graph import LOGITS, Graph
+from forerun.graph.images import ImageRules
 from forerun.graph.lora import Adapter
 from forerun.graph.weights import Weight
 from forerun.quantization.formats import Format
@@ -44,6 +45,7 @@ class Span(NamedTuple):
     state: StateUse | None = None  # for a model with recurrent layers
     adapter: bytes | None = None  # the digest of one of the step's adapters
     first_seen: int = 0  # On the cpu backend, attention sees no earlier position.
+    is_block: bool = False  # Attention that is not causal lets its rows see each other.
 
 
 class PageCopy(NamedTuple):
@@ -81,6 +83,7 @@ class Step(NamedTuple):
     # If a span has one, these are all that the backend is to hold. None stands for one that it has.
     adapters: Mapping[bytes, Adapter | None] = {}
     layers: tuple[int, ...] = ()  # whose inputs make up LAYER_STATES, on the cpu backend
+    image_rules: ImageRules | None = None  # on the cpu backend, if a sequence has an image
 
 
 class Iteration(NamedTuple):
@@ -109,7 +112,7 @@ class StepResult(NamedTuple):
         if step.multi_step:
             return self.multi_step
         by_span, row = [], 0
-        for tokens, start, _, num_outputs, _, num_drafted, _, _, _ in step.spans:
+        for tokens, start, _, num_outputs, _, num_drafted, _, _, _, _ in step.spans:
             ids, size = self.argmax_ids[row : row + num_outputs], len(tokens)
             draft = tokens[size - num_drafted :]
             by_span.append([Iteration(start + size - num_outputs, ids, row, draft, num_drafted)])

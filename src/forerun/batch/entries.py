@@ -55,11 +55,11 @@ class Entry(NamedTuple):
 
 
 @cache
-def _ignore(key: str) -> None:
+def ignore(key: str) -> None:
     logging.getLogger("forerun").warning("the rows' field %.40r is not used", key)
 
 
-def _meaning(key: str, value: Any) -> Any:
+def meaning(key: str, value: Any) -> Any:
     """Returns the value that a cell means, as spreadsheets write numbers and truth values."""
     if not isinstance(value, Cell):
         return value
@@ -81,14 +81,14 @@ def _meaning(key: str, value: Any) -> Any:
         return {"true": True, "yes": True, "false": False, "no": False}.get(value.lower(), value)
 
 
-def _setting(key: str, value: Any) -> Any:
+def setting(key: str, value: Any) -> Any:
     """Returns a row's setting in its proper type. Tables that are saved as JSON have 4.0 for 4
     where a column has gaps, or every value in quotes.
     """
     if isinstance(value, float) and value.is_integer():
         return int(value)
     is_quoted = isinstance(value, str) and value and key not in TEXTS
-    return _meaning(key, Cell(value) if is_quoted else value)
+    return meaning(key, Cell(value) if is_quoted else value)
 
 
 def request_of(engine: Engine, entry: Entry, settings: JobSettings) -> Request:
@@ -102,7 +102,7 @@ def request_of(engine: Engine, entry: Entry, settings: JobSettings) -> Request:
     row = {key: each for key, each in row.items() if each is not None}
     if "body" in row and not PROMPT_COLUMNS.intersection(row):
         for key in row.keys() - {"id", "custom_id", "method", "url", "body"}:
-            _ignore(key)
+            ignore(key)
         row = plain_row(row, row["body"])
         if "messages" not in row:  # Its URL asks for a plain completion, whatever the flags say.
             sampling = {"max_tokens": COMPLETION_TOKENS, **settings.sampling}
@@ -111,17 +111,17 @@ def request_of(engine: Engine, entry: Entry, settings: JobSettings) -> Request:
         if theirs in row:  # To ignore it would change the answer.
             raise ValueError(f"{theirs} is {ours} in a batch job")
     for key in row.keys() - SAMPLING_KEYS - OTHER_KEYS:
-        _ignore(key)
+        ignore(key)
     params = _params(engine, row, entry.number, settings)
     return engine.inputs.request(_prompt(engine, row, settings), params)
 
 
 def _params(engine: Engine, row: Record, number: int, settings: JobSettings) -> SamplingParams:
     """Returns the row's own values, over the flags, over the model's defaults."""
-    nested = _meaning("sampling_params", row.get("sampling_params", {}))
+    nested = meaning("sampling_params", row.get("sampling_params", {}))
     if not isinstance(nested, dict) or nested.keys() - SAMPLING_KEYS:
         raise ValueError(f"sampling_params must hold fields of SamplingParams, got {nested!r:.80}")
-    own = {key: _setting(key, row[key]) for key in SAMPLING_KEYS.intersection(row)} | nested
+    own = {key: setting(key, row[key]) for key in SAMPLING_KEYS.intersection(row)} | nested
     if own.get("seed", -1) in (None, -1):
         digest = hashlib.sha256(f"{settings.seed} {number}".encode()).digest()
         own["seed"] = int.from_bytes(digest[:8], "little")
@@ -131,9 +131,9 @@ def _params(engine: Engine, row: Record, number: int, settings: JobSettings) -> 
 
 def _prompt(engine: Engine, row: Record, settings: JobSettings) -> Prompt:
     inputs, tokenizer = engine.inputs, engine.tokenizer
-    messages, system = _meaning("messages", row.get("messages")), row.get("system", settings.system)
+    messages, system = meaning("messages", row.get("messages")), row.get("system", settings.system)
     if messages is None and "prompt_token_ids" in row:
-        ids = _meaning("prompt_token_ids", row["prompt_token_ids"])
+        ids = meaning("prompt_token_ids", row["prompt_token_ids"])
         return inputs.prompt({"prompt_token_ids": ids})
     text = row.get("prompt")
     if messages is None and not (settings.is_chat or system):
@@ -149,7 +149,7 @@ def _prompt(engine: Engine, row: Record, settings: JobSettings) -> Prompt:
         first = messages[0] if messages else None
         if system and isinstance(first, dict) and first.get("role") != "system":
             messages = [{"role": "system", "content": system}, *messages]
-    variables = _meaning("chat_template_kwargs", row.get("chat_template_kwargs", {}))
+    variables = meaning("chat_template_kwargs", row.get("chat_template_kwargs", {}))
     if not isinstance(variables, dict) or variables.keys() & RESERVED_VARIABLES:
         raise ValueError(
             f"chat_template_kwargs must be an object without {', '.join(RESERVED_VARIABLES)}"
@@ -158,13 +158,13 @@ def _prompt(engine: Engine, row: Record, settings: JobSettings) -> Prompt:
         messages,
         add_generation_prompt=_switch(row, "add_generation_prompt", True),
         continue_final_message=_switch(row, "continue_final_message", False),
-        tools=_meaning("tools", row.get("tools")),
+        tools=meaning("tools", row.get("tools")),
         chat_template_kwargs={**(settings.template_variables or {}), **variables},
     )
 
 
 def _switch(row: Record, key: str, default: bool) -> bool:
-    return check_flag(key, _setting(key, row.get(key, default)))
+    return check_flag(key, setting(key, row.get(key, default)))
 
 
 def _for_template(message: Any, template: str) -> Any:

@@ -50,10 +50,14 @@ def describe_job(engine: Engine, settings: JobSettings) -> dict[str, object]:
 
 def _later_settings(engine: Engine) -> dict[str, object]:
     """Returns the settings that earlier files knew nothing of, unless they have their defaults."""
-    dtype, adapter = engine.config.kv_cache_dtype, engine.inputs.adapters.default
+    config, pooling = engine.config, engine.model.pooling
+    dtype, adapter = config.kv_cache_dtype, engine.inputs.adapters.default
     settings = {
         "kv_cache_dtype": dtype != "auto" and dtype,
         "adapter": adapter and adapter.digest.hex(),
+        "pooling": pooling and [pooling.task.name, *pooling[1:]],
+        "projector": config.mmproj and file_digest(config.mmproj),
+        "image settings": engine.inputs.images.encoder and dict(config.mm_processor_kwargs),
     }
     return {name: value for name, value in settings.items() if value}
 

@@ -1,6 +1,6 @@
 """Streams rows to the workers, and their results to the output."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import closing
 from pathlib import Path
 
@@ -15,31 +15,37 @@ from forerun.batch.workers import RemoteWorker, Worker, work_for_first_rank
 from forerun.engine import Engine
 from forerun.files import check_output
 from forerun.parallel.world import World, patiently
+from forerun.rows import PROMPT_COLUMNS
 
 # Rows may run this many batches past a slow one. It bounds the memory, and what a kill costs.
 LEAD = 8
 
 
-def _open_source(path: Path, output: Path) -> Source:
+def _open_source(path: Path, output: Path, columns: Collection[str]) -> Source:
     """Reads the input through, so that what would end the job shows before any long work."""
     check_output(output)
-    source = Source(path)
+    source = Source(path, columns)
     if output.exists() and output.samefile(path):
         raise ValueError(f"{output} is the input too")
     return source
 
 
 def run_job(
-    load: Callable[[], Engine], path: Path, output: Path, settings: JobSettings, world: World | None
+    load: Callable[[], Engine],
+    path: Path,
+    output: Path,
+    settings: JobSettings,
+    world: World | None,
+    columns: Collection[str] = PROMPT_COLUMNS,
 ) -> Results | None:
     """Runs a batch job. With a `world`, all its ranks call this, and only the first reads, writes
     and returns the results.
     """
     if world is None:
-        own_source, engine = _open_source(path, output), load()
+        own_source, engine = _open_source(path, output, columns), load()
         fingerprints = Fingerprints(engine, settings, describe_job(engine, settings))
         return _lead(engine, own_source, Results(output, fingerprints), settings, [])
-    source = world.together(lambda: None if world.rank else _open_source(path, output))
+    source = world.together(lambda: None if world.rank else _open_source(path, output, columns))
     engine = world.together(load)
     description = world.together(lambda: describe_job(engine, settings))
     context = {"context, as its memory limits it": engine.max_model_len}
@@ -70,7 +76,8 @@ def _lead(
     own, batch = Worker(engine, settings), engine.config.max_num_seqs
     with closing(results), closing(own):
         results.resume(source.entries())
-        with tqdm(desc="Generating", initial=results.count, unit="row", delay=1) as progress:
+        label = "Encoding" if engine.model.pooling else "Generating"
+        with tqdm(desc=label, initial=results.count, unit="row", delay=1) as progress:
             while results.count < len(source):
                 progress.total = len(source)
                 for finished in _answers(

@@ -1,11 +1,11 @@
 """Reads a job's input, which may grow while the job runs but may not otherwise change."""
 
 from array import array
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path
 
 from forerun.batch.entries import Entry
-from forerun.rows import Row, read_rows
+from forerun.rows import PROMPT_COLUMNS, Row, read_rows
 
 
 def _hash(row: Row) -> int:
@@ -15,9 +15,9 @@ def _hash(row: Row) -> int:
 class Source:
     """Keeps a hash of each row, so that a changed row is noticed before it is answered."""
 
-    def __init__(self, path: Path) -> None:
-        self._path = path
-        self._hashes = array("q", map(_hash, read_rows(path)))
+    def __init__(self, path: Path, columns: Collection[str] = PROMPT_COLUMNS) -> None:
+        self._path, self._columns = path, columns
+        self._hashes = array("q", map(_hash, read_rows(path, columns)))
         if not self._hashes:
             raise ValueError(f"{path} has no rows")
 
@@ -35,7 +35,7 @@ class Source:
         self._hashes = array("q", map(_hash, self._checked_rows()))
 
     def _checked_rows(self) -> Iterator[Row]:
-        rows = read_rows(self._path)
+        rows = read_rows(self._path, self._columns)
         try:
             for number, expected in enumerate(self._hashes, 1):
                 row = next(rows, None)

@@ -4,6 +4,7 @@ from collections import deque
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
+from forerun.batch import embeddings
 from forerun.batch.entries import Entry, JobSettings, Record, record_of, request_of
 from forerun.engine import Engine, EngineLock, Request
 from forerun.parallel.world import World, patiently
@@ -25,7 +26,8 @@ class Worker:
         return len(self._running) + len(self._preparing)
 
     def give(self, entry: Entry) -> None:
-        future = self._thread.submit(request_of, self._engine, entry, self._settings)
+        read = embeddings.request_of if self._engine.model.pooling else request_of
+        future = self._thread.submit(read, self._engine, entry, self._settings)
         self._preparing.append((entry, future))
 
     def advance(self) -> Finished:
@@ -41,7 +43,8 @@ class Worker:
                 cause = str(error).removeprefix(f"{place} is ")
                 finished.append((entry, {"error": f"{place.rpartition(', ')[2]}: {cause}"}))
         for request, result in self._lock.run(self._engine.step) if self._running else ():
-            finished.append((self._running.pop(request), record_of(result)))
+            record = embeddings.record_of(request) if request.pooler else record_of(result)
+            finished.append((self._running.pop(request), record))
         return finished
 
     def close(self) -> None:

@@ -8,6 +8,7 @@ from forerun.chat.abilities import REASONING_KEYS, abilities_of
 from forerun.chat.families import family_format
 from forerun.chat.format import AnswerFormat
 from forerun.chat.history import fitted
+from forerun.chat.images import in_order, without_images
 from forerun.text.chat_template import plain_messages, render, select_template
 from forerun.text.shield import Shield
 from forerun.text.tokenizer import Tokenizer
@@ -30,12 +31,17 @@ class Rendered(NamedTuple):
 
     text: str
     encode: Callable[[str], list[int]]
+    images: Sequence[object] = ()  # in the order of their placeholders
 
 
 class ChatRenderer:
     """Renders conversations for one model. Any thread may call it."""
 
-    def __init__(self, tokenizer: Tokenizer, splits_special_tokens: bool) -> None:
+    def __init__(
+        self, tokenizer: Tokenizer, splits_special_tokens: bool, image_text: str = ""
+    ) -> None:
+        """`image_text` is what stands for an image in a prompt, if the model reads any."""
+        self._image_text = image_text
         self._tokenizer, self._has_shield = tokenizer, splits_special_tokens
         self._style = lru_cache(CACHED_TEMPLATES)(self._find_style)
 
@@ -55,6 +61,7 @@ class ChatRenderer:
         **variables: Any,
     ) -> Rendered:
         """Renders a conversation. Further arguments are the template's variables."""
+        messages, images = without_images(messages, is_readable=bool(self._image_text))
         style, turns = self.style(chat_template, tools is not None), plain_messages(messages)
         offered: Any = tools
         if shield := style.shield:
@@ -71,9 +78,11 @@ class ChatRenderer:
             add_generation_prompt=add_generation_prompt,
             continue_final_message=continue_final_message,
             content_format=chat_template_content_format,
+            image_text=self._image_text,
             variables=self._tokenizer.special_tokens_map | variables | {"tools": offered},
         )
-        return Rendered(text, shield.encode if shield else self._tokenizer.encode_chat)
+        encode = shield.encode if shield else self._tokenizer.encode_chat
+        return Rendered(text, encode, in_order(turns, images))
 
     def _find_style(self, template: str) -> ChatStyle:
         tokenizer = self._tokenizer

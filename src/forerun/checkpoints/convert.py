@@ -11,7 +11,7 @@ from forerun.checkpoints.source import Checkpoint
 from forerun.errors import ModelError
 from forerun.graph.weights import Weight
 from forerun.layout import PANEL_CHANNELS
-from forerun.quantization.blocks import Rows, is_finite
+from forerun.quantization.blocks import Rows, floats_of, is_finite
 
 VALUES_AT_ONCE = 1 << 18  # This is small enough that the temporaries stay in the CPU's cache.
 PIECES_AT_ONCE = 64  # This bounds what piles up if the disk is slower than the threads.
@@ -39,7 +39,10 @@ def converted(
         def piece(first: int) -> NDArray[np.uint8]:
             problem = "holds NaN or infinite values"
             try:
-                if is_finite(values := read_rows(first, min(first + step, rows))):
+                values = read_rows(first, min(first + step, rows))
+                if weight.is_bound:
+                    values = np.nan_to_num(floats_of(values), nan=np.nan)
+                if is_finite(values):
                     return encode(values)
             except OverflowError:
                 problem = f"has values too large for {format_name}"

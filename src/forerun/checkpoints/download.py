@@ -10,9 +10,13 @@ from typing import NamedTuple
 
 from forerun.checkpoints.adapter import ADAPTER_FILE, ADAPTER_WEIGHTS
 from forerun.checkpoints.folder import CONFIG_FILE, INDEX_FILES, WEIGHT_FILES, shard_names
-from forerun.checkpoints.gguf.choices import choose, gguf_names
+from forerun.checkpoints.gguf.choices import choose, gguf_names, projector_for
+from forerun.checkpoints.gguf.header import read_header
+from forerun.checkpoints.gguf.projector import may_read_images
 from forerun.checkpoints.listing import list_files
+from forerun.checkpoints.pooling import POOLING_FILES
 from forerun.checkpoints.quantization_config import GPTQ_FILE, MODELOPT_FILE
+from forerun.checkpoints.vision import PROCESSOR_FILES
 from forerun.config.engine import EngineConfig
 from forerun.errors import ModelError
 from forerun.machine import require_disk_space
@@ -24,7 +28,10 @@ SMALL_FILES = (
     ADAPTER_FILE,
     GPTQ_FILE,
     MODELOPT_FILE,
+    *POOLING_FILES,
+    *PROCESSOR_FILES,
     "generation_config.json",
+    "vocab.txt",
     "merges.txt",
     "added_tokens.json",
     "tokenizer_config.json",
@@ -93,7 +100,10 @@ def download(wanted: Wanted, access: HubAccess, vet: Vet | None) -> tuple[Path, 
         if wanted.tag is None:
             return _download_folder(repository, wanted, vet)
         parts = choose(wanted.repo, gguf_names(repository.sizes), wanted.tag)
-        return repository.download(parts), parts
+        folder, projector = repository.download(parts), projector_for(parts[0], repository.sizes)
+        if projector and may_read_images(read_header(folder / parts[0]).metadata):
+            return repository.download([projector]), [*parts, projector]
+        return folder, parts
 
 
 def _download_folder(

@@ -163,8 +163,8 @@ class ConfigOnly:
                 entry = self._entry(name)
                 float_type(STORED_FORMATS.get(entry.dtype, "uint8"))  # safetensors asks NumPy.
                 tensor = stack.enter_context(open_archive(entry.file)).get_slice(entry.name)
-                if len(entry.shape) > len(place.shape):  # It is a vector, stored as a table.
-                    tensor = tensor[:].reshape(-1)
+                if len(entry.shape) != len(place.shape):  # Such a tensor is small.
+                    tensor = np.reshape(tensor[...], place.shape)
                 return partial(place.rows, tensor)
 
             stored = rows_of(place.name)
@@ -285,7 +285,7 @@ class Folder(ConfigOnly):
         self, weight: Weight, name: str, shape: tuple[int, ...], dtypes: Collection[str]
     ) -> _Entry:
         entry = self._entry(name)
-        if not has_shape(entry.shape, shape):
+        if not has_shape(entry.shape, shape, weight.is_reshaped):
             raise ModelError(
                 f"{entry.file}: {entry.name} has the shape {list(entry.shape)}, "
                 f"but the config implies {list(shape)}{expert_count_fault(weight, entry.shape)}"

@@ -40,10 +40,12 @@ class Checkpoint(Protocol):
         """
 
 
-def has_shape(found: tuple[int, ...], shape: tuple[int, ...]) -> bool:
+def has_shape(found: tuple[int, ...], shape: tuple[int, ...], is_reshaped: bool = False) -> bool:
     """Says whether a tensor can stand for one of this shape. A vector may be stored as a table, and
     a matrix of one row as a vector.
     """
+    if is_reshaped:
+        return math.prod(found) == math.prod(shape)
     return shape in (found, (1, *found), (math.prod(found),))
 
 

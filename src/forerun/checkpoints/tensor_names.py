@@ -33,6 +33,12 @@ RENAMINGS = [
         r"\.expert_bias$": ".gate.e_score_correction_bias",
         # Gemma 4's
         r"(layers\.\d+)\.(experts|router)\.": r"\1.mlp.\2.",
+        # SmolVLM's
+        r"^model\.text_model\.": "model.",
+        # BERT's and RoBERTa's
+        r"^(bert|roberta)\.": "",
+        r"LayerNorm\.gamma$": "LayerNorm.weight",
+        r"LayerNorm\.beta$": "LayerNorm.bias",
         # those of drafters
         r"^(model\.)?midlayer\.": "layers.0.",
         r"\.attention_sink_bias$": ".sinks",

@@ -1,8 +1,9 @@
-"""Runs `generate` as a batch job, with --input and --output."""
+"""Runs `generate` or `embed` as a batch job, with --input and --output."""
 
 import argparse
 
 from forerun.backends.platform import Platform
+from forerun.batch.embeddings import TEXT_COLUMNS
 from forerun.batch.entries import JobSettings
 from forerun.batch.job import run_job
 from forerun.cli import flags
@@ -11,6 +12,8 @@ from forerun.config.engine import EngineConfig
 from forerun.engine import Engine
 from forerun.parallel.launcher import launched
 from forerun.parallel.world import World
+from forerun.rows import PROMPT_COLUMNS
+from forerun.tasks import Task
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
@@ -25,10 +28,19 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    if not (args.input and args.output):
-        raise ValueError("a batch job needs both --input and --output")
+    """Runs `generate` on a file. A model that embeds gives embeddings."""
     if args.prompt is not None or args.num_beams:
         raise ValueError("a batch job takes neither a PROMPT nor --num-beams")
+    sampling = flags.given(args, flags.SAMPLING_FLAGS)
+    seed, is_chat = sampling.pop("seed", 0), args.chat or bool(flags.given(args, flags.CHAT_FLAGS))
+    return run_with(
+        args, JobSettings(sampling, seed, is_chat, args.system, args.chat_template_kwargs)
+    )
+
+
+def run_with(args: argparse.Namespace, settings: JobSettings, task: Task | None = None) -> int:
+    if not (args.input and args.output):
+        raise ValueError("a batch job needs both --input and --output")
     world = None
     if args.data_parallel:
         if (args.tensor_parallel_size or 1) > 1:
@@ -37,18 +49,19 @@ def run(args: argparse.Namespace) -> int:
         if launched()[0] > 1:
             world = World()
             args.num_threads = world.take_cores(args.num_threads)
-    sampling = flags.given(args, flags.SAMPLING_FLAGS)
-    seed, is_chat = sampling.pop("seed", 0), args.chat or bool(flags.given(args, flags.CHAT_FLAGS))
-    settings = JobSettings(sampling, seed, is_chat, args.system, args.chat_template_kwargs)
 
     def load() -> Engine:
         if world:
             config = EngineConfig.of(backend=args.backend, device=args.device)
             platform = Platform.of(config, world.local_rank)
             args.device = args.device if platform.is_on_host else platform.device
-        return flags.load_engine(args, "auto")
+        engine = flags.load_engine(args, "auto", task=task)
+        if engine.model.task is not Task.EMBED:
+            engine.inputs.require(Task.GENERATE)
+        return engine
 
-    if results := run_job(load, args.input, args.output, settings, world):
+    columns = TEXT_COLUMNS if task is Task.EMBED else PROMPT_COLUMNS
+    if results := run_job(load, args.input, args.output, settings, world, columns):
         failed = f', of which {results.failures} have an "error"' if results.failures else ""
         print_err(f"{args.output} has {results.count} rows{failed}.")
     return 0

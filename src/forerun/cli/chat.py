@@ -3,6 +3,7 @@
 import argparse
 import sys
 from collections.abc import Callable
+from typing import Any
 
 from forerun.chat.answering import AnswerPlan, Demands
 from forerun.chat.prompting import Rendered
@@ -24,7 +25,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
         help="keep what you type for the Up key of later chats (on by default)",
     )
     flags.add_group(parser, "profiling", flags.PROFILE_FLAGS)
-    flags.add_group(parser, "chat", flags.CHAT_FLAGS)
+    flags.add_group(parser, "chat", {**flags.CHAT_FLAGS, **flags.IMAGE_FLAGS})
     flags.add_group(parser, "sampling", flags.SAMPLING_FLAGS)
     flags.add_group(parser, "speculation", {**flags.SPECULATION_FLAGS, **flags.REPLY_FLAGS})
 
@@ -35,14 +36,14 @@ class Conversation:
     def __init__(self, llm: LLM, params: SamplingParams, args: argparse.Namespace) -> None:
         self._llm, self._params, self._show_drafts = llm, params, args.show_drafts
         self._system, self._variables = flags.system_messages(args), args.chat_template_kwargs
-        self.turns: list[dict[str, str]] = []  # user and assistant in turn
+        self.turns: list[dict[str, Any]] = []  # user and assistant in turn
+        self.images: list[dict[str, Any]] = []  # that go with the next message
 
-    def tokens(self, turns: list[dict[str, str]]) -> list[int]:
-        text, encode = self._rendered(turns)
-        return encode(text)
+    def tokens(self, turns: list[dict[str, Any]]) -> list[int]:
+        return engine_of(self._llm).inputs.rendered_tokens(self._rendered(turns))
 
     def answer(self, message: str) -> None:
-        turns = self._fitted([*self.turns, {"role": "user", "content": message}])
+        turns = self._fitted([*self.turns, flags.user_message(message, self.images)])
         engine = engine_of(self._llm)
         prompt = engine.inputs.rendered_prompt(self._rendered(turns))
         demands = Demands(structure=self._params.structured_outputs)
@@ -56,14 +57,14 @@ class Conversation:
             reply.report()
         except KeyboardInterrupt:
             print("\n[stopped]", file=sys.stderr)
-        self.turns = [*turns, reply.message()]
+        self.turns, self.images = [*turns, reply.message()], []
 
-    def _rendered(self, turns: list[dict[str, str]]) -> Rendered:
+    def _rendered(self, turns: list[dict[str, Any]]) -> Rendered:
         return engine_of(self._llm).inputs.chat.render(
             self._system + turns, **self._variables or {}
         )
 
-    def _fitted(self, turns: list[dict[str, str]]) -> list[dict[str, str]]:
+    def _fitted(self, turns: list[dict[str, Any]]) -> list[dict[str, Any]]:
         context = engine_of(self._llm).max_model_len
         limit = context - min(self._params.max_tokens or context // 4, context // 2)
         if len(self.tokens(turns)) > limit:
@@ -78,9 +79,11 @@ def run(args: argparse.Namespace) -> int:
         raise ValueError("a chat has one reply, as text: leave out -n and --no-detokenize")
     if not sys.stdin:
         raise ValueError("a chat needs standard input, which is closed")
+    images = flags.image_parts(args)
     llm = flags.load_llm(args, "auto")
     conversation = Conversation(llm, flags.sampling_params(args, llm), args)
-    conversation.tokens([{"role": "user", "content": "Hello"}])  # A bad template fails now.
+    conversation.images = images
+    conversation.tokens([flags.user_message("Hello", images)])  # A bad template fails now.
     interactive = sys.stdin.isatty()
     read: Callable[[], str] = input
     if interactive:

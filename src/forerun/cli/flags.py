@@ -10,9 +10,11 @@ from pathlib import Path
 from typing import Any
 
 from forerun.engine import Engine
+from forerun.images import read_image
 from forerun.llm import LLM, engine_of
 from forerun.parallel.launcher import launched
 from forerun.sampling.params import SamplingParams
+from forerun.tasks import Task
 
 
 def json_object(text: str) -> dict[str, Any]:
@@ -60,6 +62,13 @@ def size_or_auto(text: str) -> int:
     return -1 if text.strip().lower() == "auto" else size(text)
 
 
+def json_object_or_pairs(text: str) -> dict[str, Any]:
+    """Reads JSON, or vLLM's earlier image=2,video=0."""
+    if re.fullmatch(r"(\w+=\d+,?)+", text):
+        return {key: int(count) for key, count in re.findall(r"(\w+)=(\d+)", text)}
+    return json_object(text)
+
+
 def json_object_or_level(text: str) -> dict[str, Any]:
     return {"level": int(text)} if text.isdecimal() else json_object(text)
 
@@ -76,6 +85,7 @@ MODEL_FLAGS: Flags = {
     "dtype": (str, "weight storage: auto, float16, bfloat16 or float32"),
     "quantization": (str, "q8_0 or q4_0; without it, the weights stay as stored"),
     "load_format": (str, "dummy fills the weights at random, and needs only a config"),
+    "runner": (str, "pooling makes a decoder embed; by default, the checkpoint tells"),
     "max_model_len": (size_or_auto, "the most tokens of a prompt and its output, as 8192 or 8K"),
     "max_num_seqs": (int, "the most sequences in a step"),
     "max_num_batched_tokens": (size, "the most tokens in a step"),
@@ -88,6 +98,12 @@ MODEL_FLAGS: Flags = {
     "prefix_cache_dir_bytes": (size, "the most that the folder holds (10G)"),
     "split_special_tokens": (bool, "a message's text makes no control tokens (on by default)"),
     "generation_config": (str, "vllm ignores the model's sampling defaults"),
+    "mmproj": (str, "a GGUF model's projector file, if it does not lie beside that"),
+    "limit_mm_per_prompt": (
+        json_object_or_pairs,
+        "the most images of a prompt, as '{\"image\": 2}'",
+    ),
+    "mm_processor_kwargs": (json_object, "settings that replace those of the image processor"),
     "enable_lora": (bool, "let requests name LoRA adapters"),
     "max_lora_rank": (int, "refuse adapters of a higher rank"),
     "tensor_parallel_size": (int, "ranks that share the model; under mpiexec, all of them"),
@@ -131,6 +147,7 @@ CHAT_FLAGS: Flags = {
     "system": (str, "the system message"),
     "chat_template_kwargs": (json_object, "further variables for the chat template, as JSON"),
 }
+IMAGE_FLAGS: Flags = {"image": (list, "an image's file, for the first message; may be repeated")}
 SPECULATION_FLAGS: Flags = {
     "speculative_config": (json_object, "all settings, as JSON; the flags below override it"),
     "spec_decode": (str, "auto, ngram, suffix, lookahead, mtp or none"),
@@ -150,7 +167,7 @@ def add_group(parser: argparse.ArgumentParser, title: str, flags: Flags) -> None
         if kind is bool:
             options = {"action": argparse.BooleanOptionalAction}
         elif kind is list:
-            options = {"action": "append", "metavar": "TEXT"}
+            options = {"action": "append", "metavar": "FILE" if name == "image" else "TEXT"}
         elif name == "hf_token":  # As in vLLM, the bare flag asks for the saved token.
             options |= {"nargs": "?", "const": True}
         spellings = [*SHORT_FLAGS.get(name, []), "--" + name.replace("_", "-")]
@@ -203,20 +220,30 @@ def model_arguments(args: argparse.Namespace) -> dict[str, Any]:
     return arguments
 
 
-def load_llm(args: argparse.Namespace, speculation: str = "none", seed: int | None = None) -> LLM:
-    """Loads the model. `speculation` is the method unless a flag says otherwise."""
+def load_llm(
+    args: argparse.Namespace,
+    speculation: str = "none",
+    seed: int | None = None,
+    task: Task | None = Task.GENERATE,
+) -> LLM:
+    """Loads a model that can do any `task`. `speculation` is the method that flags may override."""
     speculative = speculative_config(args, speculation) if "spec_decode" in args else None
     llm = LLM(seed=seed, speculative_config=speculative, **model_arguments(args))
+    if task:
+        engine_of(llm).inputs.require(task)
     for backend in engine_of(llm).backends if args.recorder else ():
         args.recorder.attach(backend)
     return llm
 
 
 def load_engine(
-    args: argparse.Namespace, speculation: str = "none", seed: int | None = None
+    args: argparse.Namespace,
+    speculation: str = "none",
+    seed: int | None = None,
+    task: Task | None = Task.GENERATE,
 ) -> Engine:
     """Loads an engine for a command that steps it by itself."""
-    return engine_of(load_llm(args, speculation, seed))
+    return engine_of(load_llm(args, speculation, seed, task))
 
 
 def refuse_adapter(llm: LLM, what: str) -> None:
@@ -234,3 +261,23 @@ def sampling_params(args: argparse.Namespace, llm: LLM | None = None) -> Samplin
 
 def system_messages(args: argparse.Namespace) -> list[dict[str, str]]:
     return [] if args.system is None else [{"role": "system", "content": args.system}]
+
+
+def image_parts(args: argparse.Namespace) -> list[dict[str, Any]]:
+    """Reads the files of --image, as parts of a message."""
+    parts = []
+    for name in args.image or ():
+        if not path(name).is_file():
+            raise ValueError(f"--image {name} is no file")
+        try:
+            parts.append({"type": "image_pil", "image_pil": read_image(path(name).read_bytes())})
+        except ValueError as error:
+            raise ValueError(f"--image {name}: {error}") from None
+    return parts
+
+
+def user_message(text: str, images: list[dict[str, Any]]) -> dict[str, Any]:
+    return {
+        "role": "user",
+        "content": [*images, {"type": "text", "text": text}] if images else text,
+    }

@@ -24,7 +24,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--stdin", action="store_true", help="put standard input after PROMPT")
     beams.add_flags(parser)
     batch.add_flags(parser)
-    flags.add_group(parser, "chat (these imply --chat)", flags.CHAT_FLAGS)
+    flags.add_group(parser, "chat (these imply --chat)", {**flags.CHAT_FLAGS, **flags.IMAGE_FLAGS})
     flags.add_group(parser, "sampling", flags.SAMPLING_FLAGS)
     flags.add_group(parser, "speculation", {**flags.SPECULATION_FLAGS, **flags.REPLY_FLAGS})
 
@@ -33,20 +33,19 @@ def run(args: argparse.Namespace) -> int:
     flags.sampling_params(args)
     beams.settle_flags(args)
     if args.input or args.output or args.data_parallel:
-        if args.stdin:
-            raise ValueError("a batch job reads --input, and does not take --stdin")
+        if args.stdin or args.image:
+            raise ValueError("a batch job reads --input, and does not take --stdin or --image")
         return batch.run(args)
-    text = _prompt_text(args)
+    text, images = _prompt_text(args), flags.image_parts(args)
     llm = flags.load_llm(args, "none" if args.num_beams else "auto")
     if args.prompt is not None and not args.stdin and _may_have_piped_text():
         logger.warning("standard input is not read beside a PROMPT; add --stdin to use both")
     prompt: Any = text
-    if args.chat or flags.given(args, flags.CHAT_FLAGS):
-        messages = [*flags.system_messages(args), {"role": "user", "content": text}]
-        rendered = engine_of(llm).inputs.chat_prompt(
+    if args.chat or images or flags.given(args, flags.CHAT_FLAGS):
+        messages = [*flags.system_messages(args), flags.user_message(text, images)]
+        prompt = engine_of(llm).inputs.chat_prompt(
             messages, chat_template_kwargs=args.chat_template_kwargs
         )
-        prompt = {"prompt_token_ids": rendered.tokens}
     if args.num_beams:
         beams.search(llm, prompt, args)
         return 0

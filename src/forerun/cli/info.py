@@ -38,7 +38,13 @@ def run(args: argparse.Namespace) -> int:
     if args.model is not None:
         access = HubAccess.of(config)
         model = Model.load(
-            args.model, args.revision, config.dtype, None, is_dummy=True, access=access
+            args.model,
+            args.revision,
+            config.dtype,
+            None,
+            is_dummy=True,
+            access=access,
+            runner=config.runner,
         ).with_cache_dtype(config.kv_cache_dtype)
         refuse_unknown_quantization(model.checkpoint.config)
         target = target.for_graph(model.graph, config)
@@ -72,6 +78,7 @@ def _needs(model: Model, config: EngineConfig, memory: int, can_page: bool) -> d
     layers = model.config.size("num_hidden_layers")
     parameters = sum(weight.num_values for weight in graph.weights)
     return {
+        "can": model.task.value[0],
         "parameters": f"{parameters / 1e6:,.0f} million, in {layers} layers",
         "weights": ", ".join(f"{format_bytes(size)} as {name}" for name, size in sizes.items()),
         **(_experts(own, paged) if own.expert_bytes else {}),

@@ -19,6 +19,7 @@ from forerun.cli import (
     chat,
     check_device,
     compare,
+    embed,
     generate,
     info,
     list_models,
@@ -40,6 +41,7 @@ from forerun.parallel.world import import_mpi
 COMMANDS = {
     "generate": generate,
     "chat": chat,
+    "embed": embed,
     "serve": serve,
     "pull": pull,
     "list": list_models,

@@ -20,7 +20,9 @@ def run(args: argparse.Namespace) -> int:
     access = HubAccess.of(EngineConfig.of(download_dir=args.download_dir, hf_token=args.hf_token))
 
     def pull(name: str, revision: str | None) -> None:
-        model = Model.load(name, revision, "auto", None, access=access, applies_adapter=True)
+        model = Model.load(
+            name, revision, "auto", None, access=access, applies_adapter=True, runner="auto"
+        )
         print_out(str(model.checkpoint.path))
 
     try:

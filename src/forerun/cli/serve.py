@@ -70,7 +70,7 @@ def run(args: argparse.Namespace) -> int:
     requests = _lora_requests(args.lora_modules or [], names)
     args.enable_lora = True if requests else args.enable_lora
     with running.bound_socket(args.host, args.port) as listener:  # A taken port shows at once.
-        engine = flags.load_engine(args, "auto", args.seed)
+        engine = flags.load_engine(args, "auto", args.seed, task=None)
         adapters = {each.lora_name: engine.inputs.adapters.read(each) for each in requests}
         running.serve(engine, listener, options._replace(adapters=adapters))
     return 0

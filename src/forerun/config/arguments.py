@@ -31,6 +31,7 @@ class EngineArgs:
     dtype: Any = "auto"
     quantization: str | None = None
     load_format: str | None = None
+    runner: str | None = None
     max_model_len: int | None = None
     max_num_seqs: int | None = None
     max_num_batched_tokens: int | None = None
@@ -44,6 +45,9 @@ class EngineArgs:
     split_special_tokens: bool | None = None
     generation_config: str | None = None
     speculative_config: Mapping[str, Any] | None = None
+    mmproj: str | Path | None = None
+    limit_mm_per_prompt: Mapping[str, Any] | None = None
+    mm_processor_kwargs: Mapping[str, Any] | None = None
     enable_lora: bool | None = None
     max_lora_rank: int | None = None
     tensor_parallel_size: int | None = None

@@ -1,6 +1,7 @@
 """Defines the engine's settings, which are checked once."""
 
 import logging
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -59,6 +60,7 @@ class EngineConfig:
     dtype: str = "auto"
     quantization: str | None = None
     load_format: str = "auto"
+    runner: str = "auto"
     seed: int | None = None
     max_model_len: int | None = None
     max_num_seqs: int = 64
@@ -72,6 +74,9 @@ class EngineConfig:
     prefix_cache_dir_bytes: int = 10 << 30
     split_special_tokens: bool = True
     generation_config: str = "auto"
+    mmproj: Path | None = None
+    limit_mm_per_prompt: Mapping[str, Any] = field(default_factory=dict)
+    mm_processor_kwargs: Mapping[str, Any] = field(default_factory=dict)
     enable_lora: bool = False
     max_lora_rank: int | None = None
     tensor_parallel_size: int = 1
@@ -95,7 +100,17 @@ class EngineConfig:
     def is_dummy(self) -> bool:
         return self.load_format == "dummy"
 
+    @property
+    def max_images(self) -> int | None:
+        """Returns the most images of a prompt. vLLM's limit is a number, or a dict that has one."""
+        if not isinstance(self.limit_mm_per_prompt, Mapping):
+            raise ValueError("limit_mm_per_prompt must be a dict, such as {'image': 2}")
+        limit = self.limit_mm_per_prompt.get("image")
+        limit = limit.get("count") if isinstance(limit, Mapping) else limit
+        return None if limit is None else check_int("limit_mm_per_prompt", limit, 0)
+
     def __post_init__(self) -> None:
+        self.mmproj = None if self.mmproj is None else Path(self.mmproj).expanduser()
         self.dump_plan = None if self.dump_plan is None else Path(self.dump_plan)
         if self.download_dir is not None:
             self.download_dir = Path(self.download_dir).expanduser()
@@ -108,6 +123,7 @@ class EngineConfig:
             "generation_config", self.generation_config, ["auto", "vllm"]
         )
         self.load_format = check_choice("load_format", self.load_format, LOAD_FORMATS)
+        self.runner = check_choice("runner", self.runner, ["auto", "generate", "pooling"])
         self.backend = None if self.backend is None else str(self.backend).lower()
         self.device = str(self.device).strip().lower()
         self.enforce_eager = check_flag("enforce_eager", self.enforce_eager)

@@ -79,11 +79,11 @@ ENGINE_ARGUMENTS: Table = {
     "swap_space": Argument(float),
     "structured_outputs_config": Argument(dict, keys=STRUCTURED_OUTPUTS_KEYS),
     **_any_value(int, "max_cpu_loras max_loras"),  # Any number of adapters share a step.
-    # They bound images, which are refused when they come.
+    # They tune the loading of images, which Forerun does only when one comes in a prompt itself.
     **_any_value(bool, "disable_mm_preprocessor_cache language_model_only skip_mm_profiling"),
     **_any_value(str, "allowed_local_media_path lora_dtype"),
     **_any_value(str, "mm_encoder_tp_mode mm_processor_cache_type"),
-    **_any_value(dict, "limit_mm_per_prompt media_io_kwargs mm_processor_kwargs"),
+    "media_io_kwargs": Argument(dict),
     "allowed_media_domains": Argument(list),
     "mm_processor_cache_gb": Argument(float),
     # Their other values ask for something that is not done, but the answers are the same.
@@ -116,9 +116,8 @@ ENGINE_ARGUMENTS: Table = {
     "logits_processors": Argument(list, ([],)),
     "logprobs_mode": Argument(str, ("raw_logprobs",)),
     "model_impl": Argument(str, ("auto", "vllm")),
-    "runner": Argument(str, ("auto", "generate")),
     "scheduling_policy": Argument(str, ("fcfs",)),
-    "task": Argument(str, ("auto", "generate")),
+    "task": Argument(str, ("auto", "generate", "embed", "score")),  # The checkpoint tells it.
     "tokenizer_mode": Argument(str, ("auto", "hf")),
 }
 
@@ -127,6 +126,7 @@ CALL_ARGUMENTS: Table = {
     **{name: each for name, each in ENGINE_ARGUMENTS.items() if not each.neutral or each.notice},
     **_only_unset(object, "concurrency_limit priority"),
     "max_lora_rank": Argument(int),
+    "limit_mm_per_prompt": Argument(dict),
     **_only({}, "mm_processor_kwargs tokenization_kwargs"),
     "chat_template_content_format": Argument(str, ("auto",)),
 }

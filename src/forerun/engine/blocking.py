@@ -50,7 +50,8 @@ class BlockingClient:
         with closing(self.stream(requests)) as batches:
             updates = (update for batch in batches for update in batch)
             if progress:
-                updates = tqdm(updates, "Generating", len(requests), unit="prompt", delay=1)
+                label = "Encoding" if self.engine.model.pooling else "Generating"
+                updates = tqdm(updates, label, len(requests), unit="prompt", delay=1)
             results = dict(list(updates))
         return [results[request] for request in requests]
 

@@ -41,7 +41,7 @@ class Completion:
         self._taken_tokens = self._taken_text = 0
         self._draft_counts = SpecDecodeMetrics() if counts_drafts else None
         self._hidden_states: list[NDArray[np.float32]] = []  # of the tokens that are not yet taken
-        self._error: ValueError | None = None
+        self.error: ValueError | None = None
         self._drafted: list[tuple[int, int]] = []  # ranges of the text that is not yet taken
 
     def commit(
@@ -98,7 +98,7 @@ class Completion:
     def fail(self, error: ValueError) -> None:
         self.finish("error", str(error))
         if self.finish_reason == "error":
-            self._error = error
+            self.error = error
 
     @property
     def _answer_begin(self) -> int | None:
@@ -137,7 +137,7 @@ class Completion:
             finish_reason=self.finish_reason,
             stop_reason=self._stop_reason,
             spec_decode_metrics=self._draft_counts,
-            _error=self._error,
+            _error=self.error,
         )
         if self._hidden_states:
             output._hidden_states, self._hidden_states = self._hidden_states, []

@@ -7,6 +7,7 @@ from collections import Counter
 import numpy as np
 
 from forerun.backends.step import Iteration, NamedRows
+from forerun.engine.pooler import Pooler
 from forerun.engine.request import Request
 from forerun.engine.sequence import Sequence
 from forerun.errors import LogitsError, ParameterError
@@ -29,6 +30,11 @@ class TokenCommitter:
         """
         tokens, completion = sequence.tokens, sequence.completion
         first, argmax_ids, first_row, draft, num_drafted = iteration
+        if pooler := sequence.request.pooler:
+            self._pool(
+                sequence, pooler, first, outputs[HIDDEN_STATE][first_row:][: len(argmax_ids)]
+            )
+            return 0
         accepted = 0
         for offset, argmax in enumerate(argmax_ids):
             row = first_row + offset
@@ -55,6 +61,25 @@ class TokenCommitter:
             self._counts["spec_decode_num_accepted_tokens"] += accepted
         sequence.memory.commit(tokens, min(first + len(argmax_ids), len(tokens) - 1))
         return accepted
+
+    def _pool(self, sequence: Sequence, pooler: Pooler, first: int, rows: Logits) -> None:
+        if len(rows):
+            pooler.add(first, rows)
+        sequence.memory.commit(sequence.tokens, first + len(rows))
+        if pooler.result is None:
+            return
+        if not np.isfinite(pooler.result).all():
+            _fail(sequence, LogitsError("the model's result is not finite"))
+        sequence.completion.finish("stop")
+        self._count_prompt(sequence.request)
+
+    def _count_prompt(self, request: Request) -> None:
+        """Records that a request has its first result."""
+        metrics = request.metrics
+        metrics.first_token_ts = metrics.last_token_ts = time.perf_counter()
+        metrics.first_token_latency = metrics.first_token_ts - metrics.queued_ts
+        self._counts["prompt_tokens"] += len(request.prompt.tokens)
+        self._counts["prefix_cache_hits"] += request.num_cached_tokens or 0
 
     def _score_prompt(self, sequence: Sequence, position: int, logits: Logits | None) -> None:
         request = sequence.request
@@ -91,10 +116,7 @@ class TokenCommitter:
         metrics = request.metrics
         metrics.last_token_ts = time.perf_counter()
         if not metrics.num_generation_tokens:
-            metrics.first_token_ts = metrics.last_token_ts
-            metrics.first_token_latency = metrics.first_token_ts - metrics.queued_ts
-            self._counts["prompt_tokens"] += len(request.prompt.tokens)
-            self._counts["prefix_cache_hits"] += request.num_cached_tokens or 0
+            self._count_prompt(request)
         metrics.num_generation_tokens += 1
         self._counts["generation_tokens"] += 1
         return token == guess

@@ -2,20 +2,27 @@
 
 import time
 from collections import Counter, deque
-from collections.abc import Iterable, Mapping
-from collections.abc import Sequence as Tokens
+from collections.abc import Iterable
 
-from forerun.backends.step import Backend, MultiStep, Step
+from forerun.backends.step import Backend, MultiStep
 from forerun.engine import multi_step
 from forerun.engine.adapters import Adapters
 from forerun.engine.completion import Completion
 from forerun.engine.decoding import TokenCommitter
+from forerun.engine.images import ImageInputs
 from forerun.engine.inputs import InputProcessor
 from forerun.engine.layer_states import StateRequest
+from forerun.engine.pooling_inputs import PoolingInputs
 from forerun.engine.request import Request, Update
 from forerun.engine.scheduler import Batch, Scheduler
 from forerun.engine.sequence import Sequence
 from forerun.engine.speculating import Speculation
+from forerun.engine.step_inputs import (
+    needs_images,
+    step_for,
+    with_encoder_inputs,
+    with_image_inputs,
+)
 from forerun.runner.layer_states import StateReader
 from forerun.runner.runner import Runner
 from forerun.speculation.protocol import Verdict
@@ -33,20 +40,6 @@ TOTALS = (
 )
 
 
-def _step_for(
-    batch: Batch, drafts: Mapping[Sequence, Tokens[int]], multi: MultiStep | None
-) -> Step:
-    spans, outputs = [], set[str]()
-    for sequence, rows in batch.rows.items():
-        memory, draft = sequence.memory, drafts.get(sequence, ())
-        begin = memory.num_cached
-        tokens = (*sequence.tokens[begin : begin + rows], *draft)
-        wanted = max(0, begin + len(tokens) - max(begin, sequence.first_wanted()))
-        spans.append(memory.span(tokens, begin, wanted, begin + rows, len(draft)))
-        outputs |= sequence.outputs
-    return Step(tuple(spans), outputs, batch.page_copies, {}, multi)
-
-
 class Engine:
     """Advances requests one step at a time, and reports what is new.
 
@@ -61,12 +54,15 @@ class Engine:
         speculation: Speculation | None = None,
         adapters: Adapters | None = None,
         reader: StateReader | None = None,
+        images: ImageInputs | None = None,
     ) -> None:
         self.runner, self.model, self.config = runner, runner.model, runner.config
         self.tokenizer, self.speller = tokenizer, Speller(tokenizer)
         self.max_model_len, self.speculates = runner.max_model_len, speculation is not None
         adapters = adapters or Adapters(runner.model, runner.config)
-        self.inputs = InputProcessor(runner, tokenizer, adapters, counts_drafts=self.speculates)
+        images = images or ImageInputs(runner, tokenizer, "it has no image encoder")
+        self.inputs = InputProcessor(runner, tokenizer, adapters, images, self.speculates)
+        self.pooling_inputs = PoolingInputs(runner, tokenizer, self.inputs)
         self._speculation, self._reader = speculation, reader
         self._scheduler = Scheduler(runner.config.max_num_seqs, runner.max_rows)
         self._counts: Counter[str] = Counter()
@@ -116,6 +112,7 @@ class Engine:
 
     def reset_prefix_cache(self) -> None:
         self.runner.forget_prefixes()
+        self.inputs.images.forget()
         if self._speculation:  # The proposers forget all that ended sequences have taught them.
             self._speculation.drafter.reset()
 
@@ -126,7 +123,8 @@ class Engine:
 
     def without_speculation(self, reader: StateReader | None = None) -> "Engine":
         """Returns an engine on the same weights and cache, for use while this one is idle."""
-        return Engine(self.runner, self.tokenizer, adapters=self.inputs.adapters, reader=reader)
+        adapters, images = self.inputs.adapters, self.inputs.images
+        return Engine(self.runner, self.tokenizer, None, adapters, reader, images)
 
     def metrics(self) -> dict[str, float]:
         arrived = sum(map(len, list(self._arrived)))
@@ -156,16 +154,20 @@ class Engine:
 
     def _sequences(self, request: Request) -> Iterable[Sequence]:
         needs_state = bool(self._speculation and self._speculation.needs_hidden_states)
+        prompt, marks = request.prompt, [mark for mark, _ in request.prompt.images]
         for completion in request.completions:
-            prompt = request.prompt
-            memory = self.runner.new_memory(prompt.salt, request.is_beam, prompt.adapter)
+            memory = self.runner.new_memory(prompt.salt, request.is_beam, prompt.adapter, marks)
             yield Sequence(request, completion, memory, self.runner.short_rope_limit, needs_state)
 
     def _run(self, batch: Batch) -> None:
         backend, speculation = self.runner.backend, self._speculation
         multi = self._multi_step(batch) if backend.runs_multi_step else None
         drafts = speculation.drafts(batch.rows) if speculation and not multi else {}
-        step = _step_for(batch, drafts, multi)
+        step = step_for(batch, drafts, multi)
+        if self.model.graph.is_encoder:
+            step = with_encoder_inputs(step, batch)
+        elif (encoder := self.inputs.images.encoder) and needs_images(batch, encoder):
+            step = with_image_inputs(step, batch, encoder)
         if reading := self._reader and StateRequest.of(self._reader, batch):
             step = reading.added_to(step)
         if drafts or (speculation and not speculation.drafter.controller.costs.is_known):

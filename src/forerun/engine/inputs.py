@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from forerun.chat.prompting import ChatRenderer, Rendered
 from forerun.engine.adapters import Adapters
 from forerun.engine.completion import Completion
+from forerun.engine.images import ImageInputs
 from forerun.engine.request import Prompt, Request
 from forerun.errors import ParameterError, PromptTooLongError, check_int
 from forerun.runner.runner import Runner
@@ -17,10 +18,12 @@ from forerun.sampling.grammar import GrammarCompiler
 from forerun.sampling.guide import Guide, Opening, Rules
 from forerun.sampling.params import SamplingParams
 from forerun.sampling.sampler import Sampler
+from forerun.tasks import Task
 from forerun.text.detokenizer import Detokenizer
 from forerun.text.shield import unmarked
 from forerun.text.tokenizer import Tokenizer
 
+MEDIA = "multi_modal_data"
 TOKEN_LISTS = ("stop_token_ids", "allowed_token_ids", "logit_bias")
 # This maps generation_config.json's keys to the fields of SamplingParams that they set.
 GENERATION_DEFAULTS = {
@@ -44,6 +47,13 @@ def _defaults(generation: Mapping[str, Any]) -> dict[str, Any]:
     return defaults
 
 
+def _images_in(media: object) -> Sequence[object]:
+    if not isinstance(media, Mapping) or media.keys() - {"image"}:
+        raise ParameterError(f"{MEDIA} must be {{'image': an image or a list of them}}", MEDIA)
+    images = media.get("image", [])
+    return images if isinstance(images, list | tuple) else [images]
+
+
 class CheckedParams(NamedTuple):
     """Holds sampling parameters that fit the model. Any number of requests can share them."""
 
@@ -55,27 +65,47 @@ class InputProcessor:
     """Turns prompts and parameters into requests, on any thread and without holding up a step."""
 
     def __init__(
-        self, runner: Runner, tokenizer: Tokenizer, adapters: Adapters, counts_drafts: bool
+        self,
+        runner: Runner,
+        tokenizer: Tokenizer,
+        adapters: Adapters,
+        images: ImageInputs,
+        counts_drafts: bool,
     ) -> None:
         model, config, self.adapters = runner.model, runner.config, adapters
         self._tokenizer, self._vocabulary = tokenizer, model.vocabulary
         self._max_model_len, self._counts_drafts = runner.max_model_len, counts_drafts
         self._seeds, self._seeded_process = random.Random(config.seed), os.getpid()
-        self._ids = itertools.count()
+        self._ids, self._task = itertools.count(), model.task
         generation = model.checkpoint.generation_config
         self.model_defaults = _defaults(generation) if config.generation_config == "auto" else {}
         self.eos_tokens = frozenset(model.eos_tokens(tokenizer.eos_token_id))
         self._grammars = GrammarCompiler(tokenizer.backend, model.vocabulary, self.eos_tokens)
-        self.chat = ChatRenderer(tokenizer, config.split_special_tokens)
+        self.chat = ChatRenderer(tokenizer, config.split_special_tokens, images.marker)
+        self.images = images
+
+    def require(self, task: Task) -> None:
+        """Raises an error that says what the model can do, unless it can do this."""
+        self._task.require(task, "this model")
+
+    @staticmethod
+    def salt(given: object) -> str | None:
+        if not isinstance(given, str | None):
+            raise ParameterError(f"cache_salt must be a string, got {given!r:.80}", "cache_salt")
+        return given
 
     def prompt(self, given: object) -> Prompt:
-        """Reads a string, {"prompt": string} or {"prompt_token_ids": ids}."""
+        """Reads a string, {"prompt": string} or {"prompt_token_ids": ids}, with any images."""
+        if isinstance(given, Prompt):  # One of Forerun's commands has read it already.
+            return given
         salt = None
         if isinstance(given, Mapping):
-            if unknown := given.keys() - {"prompt", "prompt_token_ids", "cache_salt"}:
+            if unknown := given.keys() - {"prompt", "prompt_token_ids", "cache_salt", MEDIA}:
                 raise ParameterError(f"a prompt's key {unknown.pop()!r} is not supported", "prompt")
-            if not isinstance(salt := given.get("cache_salt"), str | None):
-                raise ParameterError(f"cache_salt must be a string, got {salt!r:.80}", "cache_salt")
+            if (media := given.get(MEDIA)) is not None:
+                plain = self.prompt({key: given[key] for key in given.keys() - {MEDIA}})
+                return self._with_images(plain, _images_in(media))
+            salt = self.salt(given.get("cache_salt"))
             if isinstance(tokens := given.get("prompt_token_ids"), Iterable):
                 return Prompt(given.get("prompt"), self.token_ids("prompt_token_ids", tokens), salt)
             given = given.get("prompt", given)
@@ -89,6 +119,7 @@ class InputProcessor:
     def text_prompt(
         self, text: str, add_special_tokens: bool = True, salt: str | None = None
     ) -> Prompt:
+        self.require(Task.GENERATE)
         self._refuse_long_text(text)
         return Prompt(text, self._tokenizer.encode(text, add_special_tokens) if text else [], salt)
 
@@ -103,6 +134,7 @@ class InputProcessor:
         chat_template_kwargs: Mapping[str, Any] | None = None,
         chat_template_content_format: str = "auto",
     ) -> Prompt:
+        self.require(Task.GENERATE)
         options = {
             "chat_template": chat_template,
             "add_generation_prompt": add_generation_prompt,
@@ -113,9 +145,24 @@ class InputProcessor:
         }
         return self.rendered_prompt(self.chat.render(conversation, **options))
 
-    def rendered_prompt(self, rendered: Rendered) -> Prompt:
+    def rendered_prompt(self, rendered: Rendered, salt: str | None = None) -> Prompt:
         self._refuse_long_text(text := unmarked(rendered.text))
-        return Prompt(text, rendered.encode(rendered.text))
+        return self._with_images(
+            Prompt(text, rendered.encode(rendered.text), salt), rendered.images
+        )
+
+    def rendered_tokens(self, rendered: Rendered) -> list[int]:
+        """Returns a chat prompt's ids, however long its text is."""
+        prompt = Prompt(None, rendered.encode(rendered.text))
+        return self._with_images(prompt, rendered.images).tokens
+
+    def _with_images(self, prompt: Prompt, images: Sequence[object]) -> Prompt:
+        if not images:
+            return prompt
+        tokens, pieces = self.images.placed(prompt.tokens, images, prompt.salt)
+        is_block = self.images.encoder and self.images.encoder.vision.rules.is_block
+        blocks = [(mark.begin, mark.end) for mark, _ in pieces if is_block]
+        return prompt._replace(tokens=tokens, images=pieces, blocks=blocks)
 
     def adapted(self, prompt: Prompt, lora_request: object) -> Prompt:
         return prompt._replace(adapter=self.adapters.of(lora_request))
@@ -152,8 +199,23 @@ class InputProcessor:
         """Makes a request. Any `rules` take the place of the parameters' structured_outputs, and
         the `options` are the switches of `Request`.
         """
-        params, sampler = given if isinstance(given, CheckedParams) else self.check(given)
+        self.require(Task.GENERATE)
+        checked = given if isinstance(given, CheckedParams) else self.check(given)
         room = self.room_after(prompt)
+        return self.assembled(prompt, checked, room, caller, request_id, rules, **options)
+
+    def assembled(
+        self,
+        prompt: Prompt,
+        checked: CheckedParams,
+        room: int,
+        caller: Hashable,
+        request_id: str | None = None,
+        rules: Rules | None = None,
+        **options: Any,
+    ) -> Request:
+        """Makes a request of any task, whose samples may have up to `room` tokens."""
+        params, sampler = checked
         prompt = prompt._replace(adapter=prompt.adapter or self.adapters.default)
         self.token_ids("the token ids of the prompt", [max(prompt.tokens)])
         seed = self._new_seed() if params.seed is None or params.seed == -1 else params.seed
@@ -174,7 +236,7 @@ class InputProcessor:
         ]
         name = str(next(self._ids)) if request_id is None else request_id
         sampler = sampler.for_request(seed, len(prompt.tokens))
-        return Request(name, prompt, params, sampler, completions, caller, **options)  # type: ignore[arg-type]
+        return Request(name, prompt, params, sampler, completions, caller, **options)
 
     def room_after(self, prompt: Prompt) -> int:
         """Returns how many tokens can follow a prompt, and raises if none can."""

@@ -18,6 +18,7 @@ from forerun.config.engine import EngineConfig
 from forerun.config.speculative import SpeculativeConfig
 from forerun.engine.adapters import Adapters
 from forerun.engine.engine import Engine
+from forerun.engine.images import ImageInputs, find_vision
 from forerun.engine.speculating import Speculation
 from forerun.errors import ModelError
 from forerun.files import read_json_object
@@ -37,6 +38,8 @@ from forerun.speculation.reading_budget import ReadingBudget
 from forerun.speculation.source import GuardedReader
 from forerun.text.loading import byte_tokenizer, has_tokenizer, load_tokenizer
 from forerun.text.tokenizer import Tokenizer
+
+ENCODER_ROWS = 512  # Whole texts fill a step of so many well.
 
 
 def load_engine(args: EngineArgs) -> Engine:
@@ -58,6 +61,7 @@ def load_engine(args: EngineArgs) -> Engine:
             is_dummy=config.is_dummy,
             access=access,
             applies_adapter=adapts,
+            runner=config.runner,
         ).with_cache_dtype(config.kv_cache_dtype)
 
     def read_files(is_leading: bool) -> tuple[Model, int]:
@@ -75,26 +79,54 @@ def load_engine(args: EngineArgs) -> Engine:
             own = read_json_object(adapter / "generation_config.json", optional=True)
             model.checkpoint.generation_config |= own
         config.enable_lora |= adapter is not None
+        if model.pooling:
+            _fit_to_pooling(config, model)
+        elif model.config.get("use_bidirectional_attention"):
+            _fit_to_blocks(config, model)
         if not is_leading:
             return model, 0
         beside = adapter if adapter and has_tokenizer(adapter) else None  # with a new template
         tokenizer = tokenizer_of(model, args.tokenizer or beside, args.chat_template)
-        factory = method.prepare(speculative, model, tokenizer) if speculative and method else None
+        factory = None
+        if speculative and method and not model.pooling:
+            factory = method.prepare(speculative, model, tokenizer)
         model = replace(model, drafter_bytes=factory.position_bytes) if factory else model
-        leader_files.extend([tokenizer, factory, Adapters(model, config, adapter)])
+        vision = find_vision(model, config, tokenizer)
+        leader_files.extend([tokenizer, factory, Adapters(model, config, adapter), vision])
         return model, factory.weight_bytes if factory else 0
 
     runner = _start(config, read_files)
     if config.prefix_cache_dir:
         runner.keep_prefixes_in(config.prefix_cache_dir)
-    tokenizer, factory, adapters = leader_files
-    if not speculative:
-        return Engine(runner, tokenizer, adapters=adapters)
+    tokenizer, factory, adapters, vision = leader_files
+    images = ImageInputs(runner, tokenizer, vision)
+    if not speculative or runner.model.pooling:
+        return Engine(runner, tokenizer, adapters=adapters, images=images)
     proposers = build_proposers(speculative, factory, runner)
     speculation = _speculation(speculative, factory, proposers, runner)
     reader = proposers.state_reader
     guarded = GuardedReader(reader, speculation.drafter.sources[-1]) if reader else None
-    return Engine(runner, tokenizer, speculation, adapters, guarded)
+    return Engine(runner, tokenizer, speculation, adapters, guarded, images)
+
+
+def _fit_to_pooling(config: EngineConfig, model: Model) -> None:
+    """Settles what a model that pools needs of the settings."""
+    if config.tensor_parallel_size > 1:
+        raise ValueError("a model that pools needs a tensor_parallel_size of 1")
+    length = model.context_length
+    if (meant := model.pooling and model.pooling.max_length) and meant < length:
+        config.max_model_len = config.max_model_len or meant
+    if model.graph.is_encoder:  # A text runs whole, and no other can reuse its keys.
+        length = config.max_model_len or length
+        config.max_num_batched_tokens = max(config.max_num_batched_tokens, length, ENCODER_ROWS)
+        config.enable_prefix_caching, config.prefix_cache_dir = False, None
+
+
+def _fit_to_blocks(config: EngineConfig, model: Model) -> None:
+    """Lets a step hold a whole image, beside a row for each sequence that decodes."""
+    if not isinstance(found := find_vision(model, config, None), str):
+        rows = found.vision.most_patches // found.vision.merge**2 + config.max_num_seqs
+        config.max_num_batched_tokens = max(config.max_num_batched_tokens, rows)
 
 
 def _adapter_beside(model: Model) -> Path | None:

@@ -1,12 +1,18 @@
 """Defines a request: a prompt that has passed its checks, and a completion for each sample."""
 
 import time
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+import numpy as np
+from numpy.typing import NDArray
+
 from forerun.engine.completion import Completion
+from forerun.engine.images import PlacedPiece
+from forerun.engine.pooler import Pooler
 from forerun.graph.lora import Adapter
+from forerun.graph.weights import Range
 from forerun.outputs import Logprob, RequestMetrics, RequestOutput
 from forerun.sampling.params import SamplingParams
 from forerun.sampling.sampler import Sampler
@@ -19,6 +25,9 @@ class Prompt(NamedTuple):
     tokens: list[int]
     salt: str | None = None  # Only prompts with the same one share caches.
     adapter: Adapter | None = None
+    token_types: Sequence[int] = ()  # for an encoder; without them, all are 0
+    blocks: Sequence[Range] = ()  # The tokens of each see each other, so they run in one step.
+    images: Sequence[PlacedPiece] = ()  # in order of position
 
 
 @dataclass(eq=False)
@@ -35,6 +44,7 @@ class Request:
     wants_hidden_states: bool = False  # Its updates have the state that gave each token.
     # A beam continues an earlier request by one token, so it reuses even a partly filled page.
     is_beam: bool = False
+    pooler: Pooler | None = None  # With one, it ends once that has its result, with no token.
     num_cached_tokens: int | None = None
     metrics: RequestMetrics = field(
         default_factory=lambda: RequestMetrics(time.time(), time.perf_counter())
@@ -51,6 +61,13 @@ class Request:
         """Says whether a marker at the start of its samples opens reasoning."""
         guide = self.completions[0].guide
         return guide is not None and guide.may_reason
+
+    def pooled(self) -> NDArray[np.float32]:
+        """Returns the embedding or the score of a request that has ended, or raises its error."""
+        if error := self.completions[0].error:
+            raise error
+        assert self.pooler and self.pooler.result is not None
+        return self.pooler.result
 
     def take(self, completions: Iterable[Completion]) -> RequestOutput:
         """Returns what is new in these of its completions since they were last taken."""

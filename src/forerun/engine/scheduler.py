@@ -72,7 +72,7 @@ class Scheduler:
 
     def _share_rows(self) -> dict[Sequence, int]:
         """Gives a row to each decoding sequence, half the rest to the oldest prompt, so that it
-        ends, and all that is left to the prompts that are nearest their ends.
+        ends, and all that is left to the prompts that are nearest their ends. A block is never cut.
         """
         pending = {sequence: sequence.num_pending() for sequence in self.running}
         if sum(pending.values()) <= self._max_rows:
@@ -80,12 +80,17 @@ class Scheduler:
         rows = {sequence: int(count == 1) for sequence, count in pending.items()}
         prompts = [sequence for sequence, count in pending.items() if count > 1]
         budget = self._max_rows - sum(rows.values())
-        rows[prompts[0]] = min(pending[prompts[0]], -(-budget // 2))
-        budget -= rows[prompts[0]]
+        oldest = prompts[0]
+        if not oldest.is_at_block():
+            rows[oldest] = min(pending[oldest], -(-budget // 2))
+        elif pending[oldest] <= budget:
+            rows[oldest] = pending[oldest]
+        budget -= rows[oldest]
         for sequence in sorted(prompts, key=lambda each: pending[each] - rows[each]):
             more = min(pending[sequence] - rows[sequence], budget)
-            rows[sequence] += more
-            budget -= more
+            if more == pending[sequence] or not sequence.is_at_block():
+                rows[sequence] += more
+                budget -= more
         return {sequence: count for sequence, count in rows.items() if count}
 
     def _admit(self, copies: list[PageCopy]) -> None:

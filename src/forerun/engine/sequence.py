@@ -35,7 +35,7 @@ class Sequence:
         may_mask = completion.guide is not None and completion.guide.may_mask
         if has_logprobs or may_mask or not request.sampler.is_plain_argmax:
             self.outputs.add(LOGITS)
-        if drafts_from_hidden_state or request.wants_hidden_states:
+        if drafts_from_hidden_state or request.wants_hidden_states or request.pooler:
             self.outputs.add(HIDDEN_STATE)
 
     @property
@@ -47,7 +47,9 @@ class Sequence:
         return len(self.tokens) < self.safe_until
 
     def first_wanted(self) -> int:
-        """Returns the first position whose logits are still needed."""
+        """Returns the first position whose results are still needed."""
+        if pooler := self.request.pooler:
+            return pooler.next_position
         return (self.num_scored if self.is_scoring else len(self.tokens)) - 1
 
     def must_switch_rope(self) -> bool:
@@ -59,5 +61,14 @@ class Sequence:
         return length if self.memory.uses_long_rope else min(length, self._short_rope_limit)
 
     def num_pending(self) -> int:
-        """Returns how many of its tokens are waiting to be run."""
-        return self.runnable(len(self.tokens)) - self.memory.num_cached
+        """Returns how many of its tokens can run next. A block runs with no other of them."""
+        cached, end = self.memory.num_cached, self.runnable(len(self.tokens))
+        for first, last in self.request.prompt.blocks:
+            if cached < last:
+                return min(end, first if cached < first else last) - cached
+        return end - cached
+
+    def is_at_block(self) -> bool:
+        """Says whether its pending tokens must all run in one step."""
+        cached = self.memory.num_cached
+        return any(first <= cached < last for first, last in self.request.prompt.blocks)

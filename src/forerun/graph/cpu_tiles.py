@@ -5,7 +5,7 @@ from itertools import pairwise
 from math import gcd
 
 from forerun.graph.lowering import LoweredGraph
-from forerun.graph.planner import BAND_ROWS
+from forerun.graph.planner import bands_of
 from forerun.graph.weights import Range, Weight
 from forerun.layout import (
     ABSENT,
@@ -42,7 +42,7 @@ class CpuTiler:
         workers: int,
     ) -> None:
         self._operands, self._caches, self._formats = lowered.operands, lowered.caches, formats
-        self._bands, self._workers = -(-rows // BAND_ROWS), workers
+        self._bands, self._workers = len(bands_of(rows)), workers
         self._buffers, self._rows = lowered.buffers, rows
         self._is_streaming = rows <= 4  # bound by memory, not by arithmetic
 

@@ -14,7 +14,7 @@ from forerun.graph.ops.norm import RmsNorm
 from forerun.graph.ops.rope import Rope
 from forerun.graph.ops.rows import Select
 from forerun.graph.weights import Weight
-from forerun.layout import Encoding
+from forerun.layout import Activation, Encoding
 from forerun.quantization.formats import Format
 
 
@@ -94,6 +94,22 @@ def fuse(graph: Graph, formats: Mapping[Weight, Format]) -> Graph:
         if readers[original] > 1:
             shared.add(result)
         return result
+
+    return graph.rewritten(rule)
+
+
+def fuse_activations(graph: Graph) -> Graph:
+    """Has a product apply the GELU that alone reads it, as in an encoder's MLP."""
+    readers = _readers(graph)
+
+    def rule(original: Op, op: Op) -> Op:
+        match op:
+            case Activate(
+                x=FusedLinear(activation=None, factor=1, residual=None, routes=None) as product,
+                activation=Activation.GELU | Activation.GELU_TANH,
+            ) if readers[original.inputs()["x"]] == 1:
+                return replace(product, activation=op.activation)
+        return op
 
     return graph.rewritten(rule)
 

@@ -8,6 +8,7 @@ from functools import cached_property
 
 from forerun.graph.caches import CacheGroup, KvCache
 from forerun.graph.op import Op
+from forerun.graph.ops.attention import Attend
 from forerun.graph.ops.recurrent import Recurrent
 from forerun.graph.ops.rope import RopeCosSin
 from forerun.graph.ops.rows import Input
@@ -16,6 +17,9 @@ from forerun.graph.weights import Weight
 LOGITS = "logits"  # A step takes the argmax of each row of this output.
 HIDDEN_STATE = "hidden_state"  # A decoder's is what its head reads.
 LAYER_STATES = "layer_states"  # the inputs of some of a decoder's layers, side by side
+# These name inputs. Each holds integers.
+POSITIONS = "positions"  # with a column for each axis
+TOKEN_TYPES = "token_types"  # 1 in the second text of a pair
 
 
 @dataclass(frozen=True, eq=False)
@@ -63,6 +67,11 @@ class Graph:
     def state_floats(self) -> int:
         """Returns the size of one slot of recurrent state, which has a part for each such op."""
         return sum(op.state_floats for op in self.ops if isinstance(op, Recurrent))
+
+    @cached_property
+    def is_encoder(self) -> bool:
+        """Says whether a row sees later ones, so that an input must run whole in one step."""
+        return any(isinstance(op, Attend) and not op.is_causal for op in self.ops)
 
     def group_of(self, cache: KvCache) -> int:
         return [group.window for group in self.cache_groups].index(cache.window)

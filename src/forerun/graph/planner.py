@@ -12,6 +12,7 @@ from forerun.layout import ABSENT, ACCESS_OF, Instruction, Task
 # The tasks of one instruction on one band of rows share an event. Bands meet only in attention,
 # so a worker can go on to the next instruction while others finish a later band.
 BAND_ROWS = 64
+MOST_BANDS = 32  # Each band of attention waits for all, so a larger plan has larger bands.
 
 # It is ("scratch", a buffer's offset, band), ("cache", its index, band), or one of the two things
 # that instructions take turns with: ("ranks", 0, 0) and attention's ("partials", 0, 0).
@@ -26,6 +27,10 @@ def row_bucket(rows: int) -> int:
     return bucket
 
 
+def bands_of(rows: int) -> list[Range]:
+    return cut(0, rows, max(BAND_ROWS, rows // MOST_BANDS))
+
+
 class Tiler(Protocol):
     """Chooses the tiles of a backend. No choice changes the order of a sum."""
 
@@ -38,7 +43,7 @@ class Tiler(Protocol):
 
 
 def build_plan(lowered: LoweredGraph, rows: int, tiler: Tiler) -> Plan:
-    bands = cut(0, rows, BAND_ROWS)
+    bands = bands_of(rows)
     order, every_band = _Order(), list(range(len(bands)))
     tasks: list[Task] = []
     waits: list[int] = []

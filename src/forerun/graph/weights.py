@@ -34,6 +34,8 @@ class Weight(NamedTuple):
     is_rate: bool = False  # Hugging Face's checkpoints store the logarithm of its negation.
     run: int = 0  # GGUF files store this vector as a table, with so many values in a row.
     is_sorted: bool = False  # Its columns are in the order of their groups, which act-order mixes.
+    is_reshaped: bool = False  # Files store its values in this order, but in another shape.
+    is_bound: bool = False  # It may be infinite, and then the largest float stands for that.
 
     @property
     def whole(self) -> Weight:

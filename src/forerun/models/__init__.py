@@ -1,10 +1,12 @@
 """Lists the model families. Each builds a graph from a config and a checkpoint's tensor names."""
 
+import re
 from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple, Protocol
 
 from forerun.graph.graph import Graph
 from forerun.models import (
+    bert,
     gemma3,
     gemma4,
     gpt_oss,
@@ -85,18 +87,25 @@ FAMILIES = [
     Family("Lfm2MoeForCausalLM", "lfm2_moe", lfm2),
     Family("GraniteMoeHybridForCausalLM", "granitemoehybrid", granite_hybrid),
     Family("NemotronHForCausalLM", "nemotron_h", nemotron_h),
+    Family("Idefics3ForConditionalGeneration", "idefics3", llama),
+    Family("SmolVLMForConditionalGeneration", "smolvlm", llama),
+    Family("BertModel", "bert", bert),
+    Family("RobertaModel", "roberta", bert),
+    Family("XLMRobertaModel", "xlm-roberta", bert),
 ]
+# A class with one of these endings is a family's model without the head that generates.
+POOLING_CLASS = re.compile("(Model|ForSequenceClassification|ForMaskedLM)$")
 
 
 def family_of(config: ModelConfig) -> Family:
-    named = config.get("architectures", [])
-    architectures = [
-        str(name).replace("LLaMA", "Llama")  # as the first conversions of Llama 1 spell it
-        for name in (named if isinstance(named, list) else [named])
-    ]
+    # The first conversions of Llama 1 spell it LLaMA.
+    architectures = [name.replace("LLaMA", "Llama") for name in config.architectures]
+    stems = {POOLING_CLASS.sub("", name) for name in architectures if POOLING_CLASS.search(name)}
     for family in FAMILIES:
-        if family.architecture in architectures or (
-            not architectures and family.model_type == config.get("model_type")
+        if (
+            family.architecture in architectures
+            or re.sub("(ForCausalLM|Model)$", "", family.architecture) in stems
+            or (not architectures and family.model_type == config.get("model_type"))
         ):
             return family
     found = ", ".join(architectures) or config.get("model_type", "(none is named)")

@@ -6,7 +6,15 @@ from typing import Any, NamedTuple
 
 from forerun.backends.step import PageCopy, Span
 from forerun.layout import ABSENT, MAX_LOGGED
-from forerun.runner.pages import PagePool, Pool, adapter_key, long_rope_key, page_key, salt_key
+from forerun.runner.pages import (
+    PagePool,
+    Pool,
+    adapter_key,
+    image_key,
+    long_rope_key,
+    page_key,
+    salt_key,
+)
 from forerun.runner.prefix_store import PrefixStore
 from forerun.runner.states import SequenceState
 from forerun.settings import LARGEST_SIZE
@@ -21,6 +29,14 @@ class Prefix(NamedTuple):
     length: int  # that every group can restore
     matched: int  # that the groups without a window have, which is where another prompt branched
     next_key: bytes | None  # of the first whole page that it lacks
+
+
+class ImageMark(NamedTuple):
+    """Says which image's rows stand at the positions from `begin` up to `end`."""
+
+    begin: int
+    end: int
+    digest: bytes
 
 
 class SequenceMemory:
@@ -38,7 +54,9 @@ class SequenceMemory:
         salt: str | None = None,
         adapter: bytes | None = None,
         store: PrefixStore | None = None,
+        images: Sequence[ImageMark] = (),
     ) -> None:
+        self._images = images
         self._store, self._began = store, 0
         self._state_pool = state_pool
         # A recurrent layer can undo only so many rows, among them a draft model's last token.
@@ -252,10 +270,16 @@ class SequenceMemory:
         while len(self._keys) <= index:
             begin = len(self._keys) * size
             previous = self._keys[-1] if self._keys else self._root
-            self._keys.append(page_key(previous, tokens[begin : begin + size]))
+            self._keys.append(self._chained(previous, tokens, begin, begin + size))
         return self._keys[index]
 
     def _tail_key(self, tokens: Sequence[int], length: int) -> bytes:
         whole = length // self._page_size
         previous = self._key(tokens, whole - 1) if whole else self._root
-        return page_key(previous, tokens[whole * self._page_size : length])
+        return self._chained(previous, tokens, whole * self._page_size, length)
+
+    def _chained(self, previous: bytes, tokens: Sequence[int], begin: int, end: int) -> bytes:
+        for image in self._images:
+            if image.begin < end and begin < image.end:
+                previous = image_key(previous, image.digest, image.begin)
+        return page_key(previous, tokens[begin:end])

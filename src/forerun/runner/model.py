@@ -15,6 +15,7 @@ from forerun.checkpoints.dummy import random_weights
 from forerun.checkpoints.folder import Folder
 from forerun.checkpoints.locate import locate, open_checkpoint
 from forerun.checkpoints.packed import PackedLayout, WeightFile
+from forerun.checkpoints.pooling import read_pooling
 from forerun.checkpoints.quantization_config import refuse_unknown_quantization
 from forerun.checkpoints.quantized import IRREGULAR
 from forerun.checkpoints.source import Checkpoint
@@ -28,11 +29,13 @@ from forerun.graph.ops.rows import Embed
 from forerun.graph.sharding import shard
 from forerun.graph.weights import Weight
 from forerun.machine import format_bytes
-from forerun.models import Family, family_of, rope
+from forerun.models import Family, bert, family_of, rope
 from forerun.models.blocks import EMBEDDING, HEAD
+from forerun.models.pooling import for_pooling
 from forerun.quantization.choice import choose_format
 from forerun.quantization.formats import FLOAT_FORMATS, FORMATS, QUANTIZATIONS, bits_per_weight
 from forerun.settings import ModelConfig
+from forerun.tasks import Pooling, Task
 
 
 @dataclass(frozen=True)
@@ -49,6 +52,7 @@ class Model:
     is_dummy: bool  # Its weights are random, and only its config is read.
     access: HubAccess | None = None  # Its tokenizer and any model that drafts are fetched likewise.
     drafter_bytes: int = 0  # that a drafter keeps for each position of the first cache group
+    pooling: Pooling | None = None  # if it does not generate
 
     @classmethod
     def load(
@@ -61,10 +65,12 @@ class Model:
         is_dummy: bool = False,
         access: HubAccess | None = None,
         applies_adapter: bool = False,
+        runner: str = "generate",
     ) -> "Model":
         """Finds or downloads a model, and checks its config against its tensors' shapes.
 
-        An adapter beside it gets a warning, unless the caller `applies_adapter`.
+        An adapter beside it gets a warning, unless the caller `applies_adapter`. With the
+        `runner` auto, the checkpoint tells whether it pools.
         """
 
         def describe(path: Path, is_config_only: bool = True) -> Model:
@@ -76,8 +82,16 @@ class Model:
             graph = family.definition.build(config, checkpoint.names)
             if not graph.caches:
                 raise config.error("a model without any attention layer is not supported")
+            unpruned, pooling = graph, None
+            if graph.is_encoder or runner != "generate":
+                pooling = read_pooling(checkpoint, graph.is_encoder, runner == "pooling")
+            if pooling:
+                if runner == "generate":
+                    pooling.task.require(Task.GENERATE, name)
+                graph = for_pooling(graph, config, pooling)
             stored = {weight: checkpoint.stored_format(weight) for weight in graph.weights}
-            checkpoint.check_unused(graph.weights)
+            has_head = unpruned.head and unpruned.head.name in checkpoint.names
+            checkpoint.check_unused([*graph.weights, *(unpruned.weights if has_head else ())])
             if quantization not in (None, *QUANTIZATIONS) and {*stored.values()} <= {
                 *FLOAT_FORMATS
             }:
@@ -86,7 +100,8 @@ class Model:
                     f"this one is not. To quantize it, use {' or '.join(QUANTIZATIONS)}."
                 )
             layout = choose_layout(stored, dtype, quantization, graph.head)
-            return cls(name, checkpoint, family, config, graph, stored, layout, is_dummy, access)
+            parts = name, checkpoint, family, config, graph, stored, layout
+            return cls(*parts, is_dummy, access, pooling=pooling)
 
         path = locate(name, revision, weights=not is_dummy, vet=describe, access=access)
         model = describe(path, is_dummy)
@@ -145,7 +160,13 @@ class Model:
         return replace(self, graph=graph, stored=stored, layout=layout)
 
     @property
+    def task(self) -> Task:
+        return self.pooling.task if self.pooling else Task.GENERATE
+
+    @property
     def vocabulary(self) -> int:
+        if self.pooling:
+            return next(op.table.shape[0] for op in self.graph.ops if isinstance(op, Embed))
         return self.graph.outputs[LOGITS].width
 
     @property
@@ -159,7 +180,8 @@ class Model:
 
     @property
     def context_length(self) -> int:
-        return rope.context_length(self.config)
+        read = bert.context_length if self.graph.is_encoder else rope.context_length
+        return read(self.config)
 
     @property
     def format_name(self) -> str:

@@ -29,6 +29,12 @@ def adapter_key(root: bytes, digest: bytes) -> bytes:
     return hashlib.blake2b(root + digest, digest_size=16, person=b"adapter").digest()
 
 
+def image_key(previous: bytes, digest: bytes, position: int) -> bytes:
+    """Returns what stands before a page that an image touches, since placeholders look alike."""
+    data = previous + digest + position.to_bytes(8, "little")
+    return hashlib.blake2b(data, digest_size=16, person=b"image").digest()
+
+
 def long_rope_key(root: bytes) -> bytes:
     """Returns the root for pages that are filled with LongRoPE's long factors."""
     return hashlib.blake2b(root, digest_size=16, person=b"long rope").digest()

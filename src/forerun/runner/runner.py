@@ -1,7 +1,7 @@
 """Defines the runner, which is a model that is ready to run steps."""
 
 import logging
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from functools import cached_property, partial
 from pathlib import Path
 
@@ -16,7 +16,7 @@ from forerun.graph.lora import Adapter
 from forerun.graph.op import UnsupportedOpError
 from forerun.machine import format_bytes
 from forerun.runner.entry_folder import EntryFolder
-from forerun.runner.memory import SequenceMemory
+from forerun.runner.memory import ImageMark, SequenceMemory
 from forerun.runner.model import Model
 from forerun.runner.pages import PagePool, Pool, StatePool
 from forerun.runner.prefix_store import PrefixStore, Views, identity_of
@@ -95,11 +95,17 @@ class Runner:
             )
 
     def new_memory(
-        self, salt: str | None = None, always_shares: bool = False, adapter: Adapter | None = None
+        self,
+        salt: str | None = None,
+        always_shares: bool = False,
+        adapter: Adapter | None = None,
+        images: Sequence[ImageMark] = (),
     ) -> SequenceMemory:
         shares = self.config.enable_prefix_caching or always_shares
         digest = adapter.digest if adapter else None
-        return SequenceMemory(self.pools, self.state_pool, shares, salt, digest, self.prefix_store)
+        return SequenceMemory(
+            self.pools, self.state_pool, shares, salt, digest, self.prefix_store, images
+        )
 
     def keep_prefixes_in(self, folder: Path) -> None:
         """Has the prefix cache write to a folder, and look there for what it lacks."""

@@ -18,6 +18,8 @@ from forerun.server.gate import Gate
 from forerun.server.request_log import RequestLog
 from forerun.server.routes import Routes
 
+CHAT_PATHS = ("/v1/chat/completions", "/v1/responses", "/v1/messages", "/v1/messages/count_tokens")
+
 
 class Options(NamedTuple):
     """Holds the server's settings."""
@@ -86,6 +88,9 @@ def create_app(engine: Engine, options: Options) -> FastAPI:
         "/v1/responses": routes.responses,
         "/v1/messages": routes.messages,
         "/v1/messages/count_tokens": routes.count_tokens,
+        "/v1/embeddings": routes.embeddings,
+        "/v1/rerank": routes.rerank,
+        "/rerank": routes.rerank,
         "/tokenize": routes.tokenize,
         "/detokenize": routes.detokenize,
     }
@@ -97,7 +102,8 @@ def create_app(engine: Engine, options: Options) -> FastAPI:
         app.add_api_route(path, handler, methods=["POST"], responses=errors)  # type: ignore[arg-type]
     for kind in (ApiError, RequestValidationError, HTTPException, Exception):
         app.add_exception_handler(kind, _refuse)
-    app.add_middleware(Gate, keys=options.api_keys, origins=options.origins, hosts=options.hosts)
+    image_paths = CHAT_PATHS if engine.inputs.images.encoder else ()
+    app.add_middleware(Gate, options.api_keys, options.origins, options.hosts, image_paths)
     if options.origins:
         everything = {"allow_methods": ["*"], "allow_headers": ["*"]}
         app.add_middleware(CORSMiddleware, allow_origins=options.origins, **everything)  # type: ignore[arg-type]

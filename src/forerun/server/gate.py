@@ -5,7 +5,7 @@ import hashlib
 import hmac
 import ipaddress
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 import numpy as np
 from starlette.datastructures import Headers
@@ -15,6 +15,8 @@ from forerun.server.errors import ApiError
 from forerun.server.jobs import SMALL_BODY_BYTES
 
 MOST_BODY_BYTES = 4 << 20
+MOST_IMAGE_BYTES = 32 << 20  # of a body's base64 images, which come on top if the model reads any
+IMAGE_DATA = re.compile(rb'(;base64,|"data": ?")[\w+/=\\-]{1024,}+')
 MOST_HELD_BYTES = 256 << 20  # of all the bodies whose requests are under way
 MOST_NESTING = 64
 BODY_SECONDS = 30
@@ -58,7 +60,9 @@ class Gate:
         keys: Sequence[str],
         origins: Sequence[str],
         hosts: Sequence[str] = ("*",),
+        image_paths: Collection[str] = (),
     ) -> None:
+        self._image_paths = image_paths
         self._app, self._origins, self._hosts = app, origins, set(map(_host_name, hosts))
         self._digests = [_digest(key.encode(errors="surrogateescape")) for key in keys]
         self._held_bytes = 0
@@ -85,9 +89,10 @@ class Gate:
 
     async def _serve(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
-            self._check(scope["path"], Headers(scope=scope))
+            most = MOST_BODY_BYTES + MOST_IMAGE_BYTES * (scope["path"] in self._image_paths)
+            self._check(scope["path"], Headers(scope=scope), most)
             async with asyncio.timeout(BODY_SECONDS):
-                unread = [await _whole_body(receive)]
+                unread = [await _whole_body(receive, most)]
         except TimeoutError:
             late = ApiError(f"the body took more than {BODY_SECONDS} seconds to come", 408)
             return await late.response(scope["path"])(scope, receive, send)
@@ -100,7 +105,7 @@ class Gate:
         if unread[0]["type"] == "http.request":
             await self._app(scope, replay, send)
 
-    def _check(self, path: str, headers: Headers) -> None:
+    def _check(self, path: str, headers: Headers, most: int) -> None:
         # A page whose name was made to lead here sends no Origin with a GET, but it sends its name.
         name = _host_name(headers.get("host", ""))
         if not _is_local(name) and not {"*", name} & self._hosts:
@@ -115,25 +120,28 @@ class Gate:
             matches = [hmac.compare_digest(a, b) for a in given for b in self._digests]
             if not any(matches):
                 raise ApiError("the API key is missing or wrong", 401)
-        if int(headers.get("content-length", 0)) > MOST_BODY_BYTES:
-            raise _too_large()
+        if int(headers.get("content-length", 0)) > most:
+            raise _too_large(most)
 
 
-def _too_large() -> ApiError:
-    return ApiError(f"the body is over {MOST_BODY_BYTES >> 20} MiB", 413)
+def _too_large(most: int, part: str = "") -> ApiError:
+    return ApiError(f"the body{part} is over {most >> 20} MiB", 413)
 
 
-async def _whole_body(receive: Receive) -> Message:
+async def _whole_body(receive: Receive, most: int) -> Message:
     body = bytearray()
     while True:
         message = await receive()
         if message["type"] != "http.request":
             return message
         body += message.get("body", b"")
-        if len(body) > MOST_BODY_BYTES:
-            raise _too_large()
+        if len(body) > most:
+            raise _too_large(most)
         if not message.get("more_body"):
             break
+    rest = IMAGE_DATA.sub(rb"\1", body) if len(body) > MOST_BODY_BYTES else body
+    if len(rest) > MOST_BODY_BYTES:
+        raise _too_large(MOST_BODY_BYTES, " without its images")
     if b"\0" in body:  # The parser would take it for UTF-16, whose nesting we do not count.
         raise ApiError("the body must be JSON in UTF-8")
     if nesting(bytes(body)) > MOST_NESTING:

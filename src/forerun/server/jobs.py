@@ -66,10 +66,13 @@ class PreparationBudget:
 class Job:
     """Runs the engine's requests for one HTTP request, and holds their places until it closes."""
 
-    def __init__(self, client: AsyncClient, requests: list[Request], places: Places) -> None:
+    def __init__(
+        self, client: AsyncClient, requests: list[Request], places: Places, count: int = 0
+    ) -> None:
+        """Takes a place for each sample, unless there is another `count`."""
         self.requests, self.is_streamed = requests, requests[0].is_streamed
         self._client, self._places = client, places
-        self._num_places = sum(request.params.n for request in requests)
+        self._num_places = count or sum(request.params.n for request in requests)
         places.take(self._num_places)
         self._stream = client.submit(requests)
 

@@ -1,12 +1,29 @@
-"""Reads the text of content that is given as a list of parts."""
+"""Reads content that is given as a list of parts, in any of the protocols."""
+
+from typing import Any
 
 from forerun.errors import ParameterError
+from forerun.images import DATA_URL
+
+
+def content_of(content: object, param: str, is_result: bool = False) -> str | list[Any]:
+    """Returns the parts' text or, if there is an image, the parts in the form of chat completions.
+
+    A tool's result may have other parts, since an agent cannot take one back: each stands as a
+    note to the model.
+    """
+    parts: list[Any] = []
+    for part in content if isinstance(content, list) else [content]:
+        url = _image_url(part)
+        if url is not None and (not is_result or DATA_URL.match(url)):
+            parts.append({"type": "image_url", "image_url": {"url": url}})
+        else:
+            parts.append(text_of(part, param, is_result))
+    return "\n".join(parts) if all(isinstance(part, str) for part in parts) else parts
 
 
 def text_of(content: object, param: str, is_result: bool = False) -> str:
-    """Returns the parts' text. A tool's result may have other parts, since an agent cannot take
-    one back: each stands as a note to the model.
-    """
+    """Returns the text of content that may have no image."""
     if content is None or isinstance(content, str):
         return content or ""
     texts = []
@@ -22,5 +39,18 @@ def text_of(content: object, param: str, is_result: bool = False) -> str:
                 texts.append(f"[{kind:.40}, which this model cannot read]")
             case _:
                 got = part.get("type") if isinstance(part, dict) else part
-                raise ParameterError(f"content can have only text parts, got {got!r:.80}", param)
+                raise ParameterError(
+                    f"content can have only text parts, or a user's images, got {got!r:.80}", param
+                )
     return "\n".join(texts)
+
+
+def _image_url(part: object) -> str | None:
+    match part:
+        case {"image_url": {"url": str(url)} | str(url)}:
+            return url
+        case {"type": "image", "source": {"type": "base64", "data": str(data)}}:
+            return f"data:;base64,{data}"
+        case {"type": "image", "source": {"url": str(url)}}:
+            return url
+    return None

@@ -17,15 +17,19 @@ from forerun.server.chat.request import ChatRequest
 from forerun.server.completions.request import CompletionRequest
 from forerun.server.conversation import Conversation
 from forerun.server.errors import ApiError
+from forerun.server.gate import MOST_BODY_BYTES
 from forerun.server.messages.request import MessagesRequest
 from forerun.server.responses.request import ResponsesRequest
 from forerun.server.turn import Turn
+from forerun.tasks import Task
 from forerun.text.chat_template import plain_messages
+from forerun.text.shield import unmarked
 
 LEAST_TOP_P = 1e-9  # It keeps only the likeliest token, as OpenAI's top_p of 0 does.
 
 
 def rendered(engine: Engine, conversation: Conversation) -> Rendered:
+    engine.inputs.require(Task.GENERATE)
     return engine.inputs.chat.render(
         conversation.messages,
         add_generation_prompt=conversation.add_generation_prompt,
@@ -37,8 +41,10 @@ def rendered(engine: Engine, conversation: Conversation) -> Rendered:
 
 def chat_tokens(engine: Engine, conversation: Conversation) -> list[int]:
     """Returns a conversation's ids, however many they are."""
-    text, encode = rendered(engine, conversation)
-    return encode(text)
+    prompt = rendered(engine, conversation)
+    if len(unmarked(prompt.text)) > 2 * MOST_BODY_BYTES:  # It passed the gate as an image's data.
+        raise ApiError(f"the messages have over {MOST_BODY_BYTES >> 19} MiB of text", 413)
+    return engine.inputs.rendered_tokens(prompt)
 
 
 def chat_request(
@@ -58,8 +64,8 @@ def chat_request(
     enforced = [each for each in demands.functions if each.is_strict or demands.must_call]
     _limit_schemas([vars(demands.structure)] if demands.structure else [])
     _limit_schemas([each.parameters for each in enforced])
-    prompt = inputs.rendered_prompt(rendered(engine, conversation))
-    prompt = prompt._replace(salt=body.cache_salt, adapter=adapter)
+    prompt = inputs.rendered_prompt(rendered(engine, conversation), body.cache_salt)
+    prompt = prompt._replace(adapter=adapter)
     _limit_repeated_scores(params, [prompt])
     style = inputs.chat.style(has_tools=bool(conversation.tools))
     begun = ""

@@ -28,6 +28,7 @@ from forerun.server.jobs import Job, Places, PreparationBudget
 from forerun.server.messages.answer import MessagesAnswer
 from forerun.server.messages.request import MessagesRequest
 from forerun.server.metrics import Metrics
+from forerun.server.pooling import EmbeddingRequest, RerankRequest
 from forerun.server.request_log import REQUESTS
 from forerun.server.responses.answer import ResponsesAnswer
 from forerun.server.responses.request import ResponsesRequest
@@ -36,6 +37,7 @@ from forerun.server.turn import Turn
 Result = TypeVar("Result")
 WAKE_SECONDS = 0.004  # With 16 streams, each then gets its tokens 15 times a second.
 PREPARING_THREADS = 16  # so many that a few slow grammars hold up no other request
+TEXTS_IN_A_PLACE = 16
 
 
 class Routes:
@@ -107,6 +109,12 @@ class Routes:
             CompletionAnswer(body, self._start(requests, http), name, self._engine)
         )
 
+    async def embeddings(self, body: EmbeddingRequest, http: Request) -> Response:
+        return await self._pool(body, http)
+
+    async def rerank(self, body: RerankRequest, http: Request) -> Response:
+        return await self._pool(body, http)
+
     async def tokenize(self, body: TokenizeRequest, http: Request) -> Response:
         tokenizer = self._engine.tokenizer
 
@@ -175,8 +183,20 @@ class Routes:
         request, new_turn = await self._prepare(body, _places(body, 1), work, http)
         return self._start([request], http), name, new_turn
 
-    def _start(self, requests: list[EngineRequest], http: Request) -> Job:
-        job, http.scope[REQUESTS] = Job(self.client, requests, self._places), requests
+    async def _pool(self, body: EmbeddingRequest | RerankRequest, http: Request) -> Response:
+        """Answers a request for embeddings or scores. A text is little work, so several of them
+        share a place in the queue.
+        """
+        places = -(-len(body.texts) // TEXTS_IN_A_PLACE)
+        requests = await self._prepare(body, places, partial(body.requests, self._engine), http)
+        async for _ in self._start(requests, http, places).updates():
+            pass
+        if any(each.completions[0].finish_reason == "abort" for each in requests):
+            raise ApiError("the request was cancelled", 499)
+        return await asyncio.to_thread(lambda: Json(body.answer(requests, self._names[0])))
+
+    def _start(self, requests: list[EngineRequest], http: Request, places: int = 0) -> Job:
+        job, http.scope[REQUESTS] = Job(self.client, requests, self._places, places), requests
         watcher = asyncio.create_task(self._cancel_on_leaving(job, http))
         self._watchers.add(watcher)
         watcher.add_done_callback(self._watchers.discard)

@@ -97,7 +97,8 @@ class Trails:
     ) -> Span:
         pages = memory.page_tables[0]
         pages = [max(page, 0) for page in pages] if self._pool.group.window else pages
-        return Span(tuple(tokens), start, [pages], num_outputs, first_seen=memory.trail.first)
+        first = memory.trail.first
+        return Span(tuple(tokens), start, [pages], num_outputs, first_seen=first, is_block=True)
 
     def _ending_at(self, memory: SequenceMemory, end: int) -> Trail | None:
         trail: Trail | None = memory.trail

@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import secrets
 from collections.abc import Mapping, Sequence
 from datetime import datetime
 from functools import lru_cache
@@ -19,6 +20,9 @@ _END_MARK = "FORERUN_MESSAGE_END "
 # A message needs one of these.
 _SUBSTANCE = {"content", "tool_calls", "reasoning", "reasoning_content"}
 _WAS_LISTED = "_was_listed"  # This key of a plain message says that its content came as parts.
+# An image's number follows this. Digits pass unchanged through all that edits text.
+_IMAGE_FENCE = f"1{secrets.randbelow(10**24):024}"
+IMAGE_MARK = re.compile(rf"{_IMAGE_FENCE}(\d{{9}})")
 _LOOP_OVER_PARTS = re.compile(r"""for\s+\w+\s+in\s+\w+(\.content|\[["']content["']\])""")
 
 
@@ -70,6 +74,10 @@ def select_template(templates: Mapping[str, str], chosen: str | None, has_tools:
     return templates[name]
 
 
+def image_mark(number: int) -> str:
+    return f"{_IMAGE_FENCE}{number:09}"
+
+
 def render(
     template: str,
     messages: Sequence[Message],
@@ -77,10 +85,12 @@ def render(
     add_generation_prompt: bool = False,
     continue_final_message: bool = False,
     content_format: str = "auto",
+    image_text: str = "",
     variables: Mapping[str, Any],
 ) -> str:
     """Renders messages, whose content the template gets as a string, as a list of parts
-    (`openai`), or as it was given if the template can show that (`auto`).
+    (`openai`), or as it was given if the template can show that (`auto`). An image's mark becomes a
+    part if the template writes `image_text` for that, and otherwise that text itself.
     """
     if add_generation_prompt and continue_final_message:
         raise ValueError("continue_final_message needs add_generation_prompt=False")
@@ -90,6 +100,11 @@ def render(
         turns[-1]["content"] += _END_MARK
     for turn in turns:
         was_listed = turn.pop(_WAS_LISTED, False)
+        if _IMAGE_FENCE in turn["content"]:
+            if chosen != "string" and _shows_images(template, turn["role"], image_text):
+                turn["content"] = _parts(turn["content"])
+                continue
+            turn["content"] = IMAGE_MARK.sub(lambda _: image_text, turn["content"])
         as_text, as_parts = _shown_forms(template, turn["role"])
         if chosen == "openai" or (chosen == "auto" and as_parts and (was_listed or not as_text)):
             turn["content"] = _parts(turn["content"])
@@ -119,7 +134,11 @@ def _rendered(
 
 
 def _parts(text: str) -> list[dict[str, str]]:
-    return [{"type": "text", "text": text}]
+    first, *rest = IMAGE_MARK.split(text)[::2]
+    parts = [{"type": "text", "text": first}] * bool(first or not rest)
+    for each in rest:
+        parts += [{"type": "image"}, *[{"type": "text", "text": each}] * bool(each)]
+    return parts
 
 
 @lru_cache(maxsize=64)
@@ -127,21 +146,27 @@ def _shown_forms(template: str, role: str) -> tuple[bool, bool]:
     """Says whether a template shows this role's text as a string, and as a list of parts."""
     if not _LOOP_OVER_PARTS.search(template):
         return True, False
+    return _shows(template, role, "Sample"), _shows(template, role, _parts("Sample"))
+
+
+@lru_cache(maxsize=64)
+def _shows_images(template: str, role: str, image_text: str) -> bool:
+    return _shows(template, role, _parts(f"{image_mark(0)}Sample"), image_text)
+
+
+def _shows(template: str, role: str, content: object, further: str = "") -> bool:
+    """Says whether a template writes a message's word Sample as it is, and any further text."""
     others: list[Message] = []
     if role != "user":
         as_text, _ = _shown_forms(template, "user")
         others = [{"role": "user", "content": "Hello" if as_text else _parts("Hello")}]
-
-    def shows(content: object) -> bool:
-        own: list[Message] = [{"role": role, "content": content}]
-        turns = [*own, *others] if role == "system" else [*others, *own]
-        try:
-            text = _rendered(template, turns, False, dict.fromkeys(("bos_token", "eos_token"), ""))
-        except ValueError:
-            return False
-        return "Sample" in text and "'Sample'" not in text
-
-    return shows("Sample"), shows(_parts("Sample"))
+    own: list[Message] = [{"role": role, "content": content}]
+    turns = [*own, *others] if role == "system" else [*others, *own]
+    try:
+        text = _rendered(template, turns, False, dict.fromkeys(("bos_token", "eos_token"), ""))
+    except ValueError:
+        return False
+    return "Sample" in text and "'Sample'" not in text and further in text
 
 
 def plain_messages(messages: object) -> list[dict[str, Any]]:
@@ -189,7 +214,9 @@ def _parsed_call(call: Any) -> Any:
 def part_text(part: object) -> str:
     text = part.get("text", part.get("refusal")) if isinstance(part, Mapping) else part
     if not isinstance(text, str):
-        raise ValueError(f"a message's content can have only text parts, got {part!r:.80}")
+        raise ValueError(
+            f"a message's content can have only text parts and images, got {part!r:.80}"
+        )
     return text
 
 

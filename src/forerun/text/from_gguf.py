@@ -4,12 +4,15 @@ import re
 from numbers import Real
 from typing import Any
 
+import tokenizers
+
 from forerun.checkpoints.gguf.naming import ENDING_TOKENS, INFILL_TOKENS, OTHER_ENDING_TOKENS
 from forerun.checkpoints.gguf.origin import has_exact_tokenizer, is_ollama_gemma
 from forerun.errors import ModelError
 from forerun.settings import ModelConfig
+from forerun.text.encoders import unigram, word_pieces
 from forerun.text.splitting import SPLITTINGS
-from forerun.text.vocabulary import Kind, Vocabulary, scores_by_rank
+from forerun.text.vocabulary import SPACE, Kind, Vocabulary, scores_by_rank
 
 TEMPLATE_KEY = "tokenizer.chat_template"
 PHI3_NAME = re.compile("phi-?3", re.IGNORECASE)  # All that marks its stripping, as in llama.cpp.
@@ -20,6 +23,8 @@ ROLE_KEYS = {
     "pad_token": "padding_token_id",
 }
 SENTENCEPIECE_IDS = {"unknown_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}  # by default
+# These have the usual ids of the unknown token, the first one and the separator.
+ENCODER_MODELS = {"bert": (100, 101, 102), "t5": (3, 0, 2)}
 
 
 def _items(own: ModelConfig, key: str, kind: type, count: int | None = None) -> list[Any]:
@@ -63,6 +68,36 @@ def read_vocabulary(metadata: ModelConfig) -> tuple[Vocabulary, dict[str, str]]:
     if own.flag("add_eos_token", False) and "eos_token" in ids:
         vocabulary.suffix = [ids["eos_token"]]
     return vocabulary, {role: tokens[token] for role, token in ids.items()}
+
+
+def read_encoder_tokenizer(metadata: ModelConfig) -> tuple[tokenizers.Tokenizer, dict[str, str]]:
+    """Returns a tokenizer of one of the ENCODER_MODELS, and its special tokens by role."""
+    own = metadata.prefixed("tokenizer.ggml.")
+    tokens, model = _items(own, "tokens", str), own.get("model")
+    kinds = _items(own, "token_type", int, len(tokens))
+    if model == "bert":  # The file marks where a word begins, and WordPiece where one goes on.
+        tokens = [
+            text if kind == Kind.CONTROL else text[1:] if text[:1] == SPACE else f"##{text}"
+            for text, kind in zip(tokens, kinds, strict=True)
+        ]
+
+    def marker(roles: tuple[str, ...], usual: int) -> tuple[str, int]:
+        role = next((each for each in roles if own.get(f"{each}_token_id") is not None), roles[0])
+        token = own.size(f"{role}_token_id", usual, least=0, most=len(tokens) - 1)
+        return tokens[token], token
+
+    keys = ("unknown",), ("cls", "bos"), ("seperator", "eos")  # GGUF spells it so.
+    unknown, first, last = map(marker, keys, ENCODER_MODELS[model])
+    if model == "bert":
+        lowercase = own.flag("normalizer.lowercase", True)
+        strips = own.flag("normalizer.strip_accents", lowercase)
+        backend = word_pieces(tokens, unknown, first, last, lowercase, strips)
+    else:
+        scored = list(zip(tokens, _items(own, "scores", Real, len(tokens)), strict=True))
+        character_map = bytes(each & 255 for each in own.get("precompiled_charsmap", ()))
+        backend = unigram(scored, unknown, first, last, character_map)
+    backend.add_special_tokens([t for t, k in zip(tokens, kinds, strict=True) if k == Kind.CONTROL])
+    return backend, {"unk_token": unknown[0], "cls_token": first[0], "sep_token": last[0]}
 
 
 def _kinds(own: ModelConfig, tokens: list[str], is_exact: bool) -> list[int]:

@@ -14,6 +14,7 @@ from forerun.files import read_text
 from forerun.settings import ModelConfig
 from forerun.text import from_gguf, from_merges, from_sentencepiece
 from forerun.text.chat_template import find_templates, template_text
+from forerun.text.encoders import WORD_PIECES_FILE, word_pieces
 from forerun.text.from_merges import MERGES_FILE, VOCABULARY_FILE
 from forerun.text.from_sentencepiece import MODEL_FILE
 from forerun.text.tokenizer import Tokenizer
@@ -27,7 +28,8 @@ PLAIN_TEMPLATE = "{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfo
 def has_tokenizer(path: Path) -> bool:
     if path.is_file():
         return read_header(path).metadata.get("tokenizer.ggml.tokens") is not None
-    return any((path / name).is_file() for name in (DEFINITION_FILE, MODEL_FILE, MERGES_FILE))
+    names = DEFINITION_FILE, MODEL_FILE, MERGES_FILE, WORD_PIECES_FILE
+    return any((path / name).is_file() for name in names)
 
 
 def load_tokenizer(
@@ -37,11 +39,9 @@ def load_tokenizer(
     chosen = _chosen_template(chat_template)
     if path.is_file():
         metadata = metadata or read_header(path).metadata
-        vocabulary, special_tokens = from_gguf.read_vocabulary(metadata)
         with _blaming(f"the tokenizer in {path}"):
-            backend = vocabulary.backend()
+            backend, special_tokens, chat_adds_bos = _from_gguf(metadata)
         templates = chosen or from_gguf.read_templates(metadata)
-        chat_adds_bos = bool(vocabulary.prefix) and not has_exact_tokenizer(metadata)
         response_template: object = None
     else:
         config = TokenizerConfig(path)
@@ -73,6 +73,30 @@ def _chosen_template(chat_template: str | Path | None) -> dict[str, str]:
     return {} if chat_template is None else {"default": template_text(chat_template)}
 
 
+def _from_gguf(metadata: ModelConfig) -> tuple[tokenizers.Tokenizer, dict[str, str], bool]:
+    """Returns a file's tokenizer, its special tokens by role, and whether a chat must get a BOS."""
+    is_encoder = metadata.get("general.architecture") == "bert"
+    if is_encoder and str(metadata.get("tokenizer.ggml.model")) in from_gguf.ENCODER_MODELS:
+        return *from_gguf.read_encoder_tokenizer(metadata), False
+    vocabulary, roles = from_gguf.read_vocabulary(metadata)
+    backend = vocabulary.backend()
+    if is_encoder and vocabulary.prefix and vocabulary.suffix:  # RoBERTa frames pairs its own way.
+        last, first = (
+            (vocabulary.tokens[end[0]], end[0]) for end in (vocabulary.suffix, vocabulary.prefix)
+        )
+        backend.post_processor = tokenizers.processors.RobertaProcessing(last, first)
+    return backend, roles, bool(vocabulary.prefix) and not has_exact_tokenizer(metadata)
+
+
+def _from_word_pieces(config: TokenizerConfig) -> tuple[tokenizers.Tokenizer, dict[str, str]]:
+    tokens = read_text(config.folder / WORD_PIECES_FILE).removesuffix("\n").split("\n")
+    roles = {f"{role}_token": f"[{role.upper()}]" for role in ("unk", "cls", "sep", "pad", "mask")}
+    unknown, first, last = ((text, tokens.index(text)) for text in [*roles.values()][:3])
+    lowercase = config.settings.flag("do_lower_case", True)
+    strips = config.settings.flag("strip_accents", lowercase)
+    return word_pieces(tokens, unknown, first, last, lowercase, strips), roles
+
+
 def _from_folder(config: TokenizerConfig) -> tuple[tokenizers.Tokenizer, dict[str, str]]:
     """Returns a folder's tokenizer, and its special tokens by role."""
     folder = config.folder
@@ -83,6 +107,10 @@ def _from_folder(config: TokenizerConfig) -> tuple[tokenizers.Tokenizer, dict[st
         )
     if (folder / DEFINITION_FILE).is_file():
         return _from_definition(config)
+    if (folder / WORD_PIECES_FILE).is_file() and not any(
+        (folder / name).is_file() for name in (MODEL_FILE, MERGES_FILE)
+    ):
+        return _from_word_pieces(config)
     is_sentencepiece = (folder / MODEL_FILE).is_file() and not (
         (folder / MERGES_FILE).is_file() and config.class_name in from_merges.CLASSES
     )

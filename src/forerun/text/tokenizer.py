@@ -12,6 +12,16 @@ from forerun.text.chat_template import Message, is_batch, render, select_templat
 LONG_TEXT = 2000  # characters, which take a millisecond or so
 
 
+def encoding_of(backend: tokenizers.Tokenizer, text: str, add_special_tokens: bool) -> Any:
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise ValueError(f"the text is not valid Unicode at character {error.start}") from None
+    if len(text) > LONG_TEXT:  # Only this call lets other threads run meanwhile.
+        return backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0]
+    return backend.encode(text, add_special_tokens=add_special_tokens)
+
+
 class Encoded(dict[str, Any]):
     """Holds `input_ids` as both a key and an attribute, as transformers' result does."""
 
@@ -78,15 +88,7 @@ class Tokenizer:
         return dict(self.backend.get_vocab())
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
-        try:
-            text.encode()
-        except UnicodeEncodeError as error:
-            raise ValueError(f"the text is not valid Unicode at character {error.start}") from None
-        if len(text) > LONG_TEXT:  # Only this call lets other threads run meanwhile.
-            return list(
-                self.backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
-            )
-        return list(self.backend.encode(text, add_special_tokens=add_special_tokens).ids)
+        return list(encoding_of(self.backend, text, add_special_tokens).ids)
 
     def encode_chat(self, text: str) -> list[int]:
         """Returns the ids of a rendered chat prompt. A template usually writes any BOS itself, but

@@ -28,6 +28,7 @@ class PagedAttention:
             raise UnsupportedOpError("kv_cache_dtype='int8' needs the cpu backend's attention")
         self._arrays, self._page_size = arrays, config.page_size
         self.scale, self._window, self._group = op.scale, op.cache.window, op.group
+        self._is_causal = op.is_causal
         self._sinks = op.sinks and arrays.put(config.weights[op.sinks].view(np.float32))
         slots = config.num_pages[op.group] * config.page_size
         # [slot, key or value, head, feature]
@@ -41,7 +42,7 @@ class PagedAttention:
             pages[copy] = pages[original]
         entries = cast(xp.stack([keys, values], axis=1), xp.float32)
         entries = cast(entries.clip(-LARGEST_HALF, LARGEST_HALF), xp.float16)
-        key = self._arrays.name, self._group
+        key = self._arrays.name, self._group, self._is_causal
         views = rows.once(key, lambda: [self._view(span) for span in rows.step.spans])
         results, begin = [], 0
         for slots, visible in views:
@@ -74,5 +75,6 @@ class PagedAttention:
         seen = np.arange(max(0, span.start + 1 - window), end)
         slots = np.array(span.page_tables[self._group])[seen // self._page_size] * self._page_size
         distance = np.arange(span.start, end)[:, None] - seen
-        visible = (distance >= 0) & (distance < window)
+        sees_ahead = span.is_block and not self._is_causal
+        visible = ((distance >= 0) | sees_ahead) & (distance < window)
         return _View(self._arrays.put(slots + seen % self._page_size), self._arrays.put(visible))

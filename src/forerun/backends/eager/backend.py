@@ -82,7 +82,9 @@ class EagerBackend:
                 copies[op] = {space: kernel(rows, *inputs)}
                 for source in spent:
                     copies.pop(source, None)
-        xp, logits = self._arrays.xp, value(graph.outputs[LOGITS], self._arrays)
-        ids = xp.where(xp.isfinite(xp.amax(logits, axis=1)), logits.argmax(axis=1), -1).tolist()
+        xp, ids = self._arrays.xp, [-1] * len(rows.selected)
+        if LOGITS in graph.outputs:
+            logits = value(graph.outputs[LOGITS], self._arrays)
+            ids = xp.where(xp.isfinite(xp.amax(logits, axis=1)), logits.argmax(axis=1), -1).tolist()
         wanted = {name: value(graph.outputs[name], HOST) for name in step.outputs}
         return StepResult(ids, {name: np.ascontiguousarray(each) for name, each in wanted.items()})

@@ -46,6 +46,7 @@ class Attention(Op):
     group: int  # of the cache, in the model's graph
     scale: float
     sinks: Weight | None = None
+    is_causal: bool = True
 
     custom_op = "Attention"
 
@@ -57,11 +58,9 @@ def paired(graph: Graph) -> Graph:
         match op:
             case Multiply(x=Activate() as gate) if gate.activation in GATED_NAMES:
                 return Gated(gate.x, op.y, gate.activation)
-            case Attend(is_causal=False):
-                raise op.lacks("reference for attention that is not causal")
             case Attend(stored=StoreKv(keys=keys, values=values, cache=cache)):
-                group = graph.group_of(cache)
-                return Attention(op.queries, keys, values, cache, group, op.scale, op.sinks)
+                group, options = graph.group_of(cache), (op.scale, op.sinks, op.is_causal)
+                return Attention(op.queries, keys, values, cache, group, *options)
         return op
 
     return graph.rewritten(rule)
@@ -73,7 +72,6 @@ def unpaired(op: Op) -> Op:
         case Gated():
             return Multiply(Activate(op.gate, op.activation), op.up)
         case Attention():
-            return Attend(
-                op.queries, StoreKv(op.keys, op.values, op.cache), op.scale, sinks=op.sinks
-            )
+            stored = StoreKv(op.keys, op.values, op.cache)
+            return Attend(op.queries, stored, op.scale, sinks=op.sinks, is_causal=op.is_causal)
     return op

@@ -79,6 +79,8 @@ def for_kernel(value: Any) -> Any:
 
 def lacking(graph: Graph) -> str:
     """Returns the part of a model that the kernel cannot run, or "" if there is none."""
+    if graph.is_encoder:
+        return "an encoder"
     for op in graph.ops:
         if isinstance(op, Route):
             return "a mixture of experts"

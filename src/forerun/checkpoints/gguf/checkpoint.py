@@ -46,6 +46,10 @@ def floats_in(name: str, tensor: Tensor) -> NDArray[np.float32]:
     return _vector(name, tensor, _stored_bytes(tensor)).reshape(tensor.shape)
 
 
+def rows_in(name: str, tensor: Tensor, begin: int, end: int) -> Rows:
+    return _decoded(name, tensor, _stored_bytes(tensor)[begin:end])
+
+
 def _vector(name: str, tensor: Tensor, data: NDArray[np.uint8]) -> NDArray[np.float32]:
     return floats_of(_decoded(name, tensor, data)).reshape(-1)
 

@@ -16,6 +16,25 @@ def gguf_names(names: Iterable[str]) -> list[str]:
     return sorted(n for n in names if n.lower().endswith(".gguf") and not others.search(n))
 
 
+def projector_for(model: str, names: Iterable[str]) -> str | None:
+    """Returns the projector file that goes with a model's file, going by their names.
+
+    One that names this model comes before one that names none, and 16 bits before other formats.
+    """
+
+    def letters(text: str) -> str:
+        return re.sub(r"mmproj|model|[\W_]", "", text.lower())
+
+    def label(name: str) -> str:
+        return letters(QUANTIZATION.sub("", re.sub(r"(?i)([-._]mmproj)?\.gguf$", "", name)))
+
+    found = [name for name in names if re.fullmatch(r"(?i)[^/]*mmproj[^/]*\.gguf", name)]
+    own = [name for name in found if label(name) in letters(model)]
+    if not own and len(set(map(label, found))) == 1:
+        own = found
+    return min(own, key=lambda n: (-len(label(n)), "16." not in n, n.lower()), default=None)
+
+
 def names_in(folder: Path) -> list[str]:
     paths = [*folder.glob("*"), *folder.glob("*/*.gguf")]
     return gguf_names(path.relative_to(folder).as_posix() for path in paths)

@@ -54,7 +54,7 @@ def config_of(
     architecture, own = ARCHITECTURES[name], metadata.prefixed(f"{name}.")
     own.refuse([key for key in UNSUPPORTED if key not in architecture.numbers])
     own.refuse([] if name.startswith("qwen35") else ["rope.dimension_sections"])
-    own.choice("attention.causal", [True], True)
+    own.choice("attention.causal", [name != "bert"], name != "bert")
     width, heads = own.size("embedding_length"), size_of_layers(own, "attention.head_count")
     head_dim = own.size("attention.key_length", width // heads)
     own.choice("attention.value_length", [head_dim], head_dim)

@@ -53,6 +53,22 @@ class Stored(NamedTuple):
         return self.own.size("ssm.inner_size") // self.own.size("ssm.time_step_rank")
 
 
+def _bert(file: Stored) -> Values:
+    values = {"layer_norm_eps": file.config["rms_norm_eps"]}
+    values["type_vocab_size"] = file.own.values.get("tokenizer.ggml.token_type_count")
+    head = {"cls.weight", "cls.output.weight"}
+    if head.isdisjoint(file.tensors):
+        return values
+    if not head.issubset(file.tensors):
+        raise file.own.error(
+            "it lacks one of the two matrices of a reranker's head, so its scores would be wrong. "
+            "llama.cpp's converter leaves out BERT's pooler; use the original model."
+        )
+    labels = file.own.get("classifier.output_labels")
+    values["num_labels"] = len(labels) if isinstance(labels, list) else 1
+    return values | {"architectures": ["BertForSequenceClassification"]}
+
+
 def _granite(file: Stored) -> Values:
     file.own.choice("rope.scaling.finetuned", [True], True)  # Here, False means no RoPE at all.
     return _granite_scale(file)
@@ -97,13 +113,16 @@ def _gemma4(file: Stored) -> Values:
         raise own.error(f"{naming.FREQUENCIES} must be ones, and then 1e30 for the resting pairs")
     widths, rope = file.by_layer(MLP_WIDTH), {"rope_theta": own.number("rope.freq_base", 1e6)}
     rope |= {"partial_rotary_factor": turned / len(divisors)}
+    per_layer = own.size("embedding_length_per_layer_input", 0, least=0)
     return {
         "head_dim": own.size("attention.key_length_swa"),
         "global_head_dim": file.config["head_dim"],
         "num_global_key_value_heads": file.by_layer(KV_HEADS)[first_global],
         "attention_k_eq_v": f"blk.{first_global}.attn_v.weight" not in file.tensors,
-        "hidden_size_per_layer_input": own.size("embedding_length_per_layer_input", 0, least=0),
+        "hidden_size_per_layer_input": per_layer,
         "vocab_size_per_layer_input": file.config["vocab_size"],
+        # The file does not say it. Only the small models, which have those inputs, go without.
+        "use_bidirectional_attention": None if per_layer else "vision",
         "use_double_wide_mlp": widths[-1] != widths[0],
         "enable_moe_block": bool(own.get("expert_count")),
         "top_k_experts": own.get("expert_used_count"),
@@ -123,6 +142,8 @@ def _gpt_oss(file: Stored) -> Values:
 
 def _qwen35(file: Stored) -> Values:
     values: Values = {"linear_value_head_dim": file.value_dim}
+    if isinstance(sections := file.own.get("rope.dimension_sections"), list):
+        values["mrope_section"] = sections[:3]
     if file.own.get(key := "attention.recurrent_layers") is None:
         return values | {"full_attention_interval": file.own.size("full_attention_interval", 4)}
     return values | {"layer_types": [RECURRENT if each else FULL for each in file.by_layer(key)]}
@@ -156,6 +177,7 @@ def _nemotron_h(file: Stored) -> Values:
 
 
 DIALECTS: dict[str, Callable[[Stored], Values]] = {
+    "bert": _bert,
     "granite": _granite,
     "granitemoe": _granite,
     "granitehybrid": _granite_hybrid,

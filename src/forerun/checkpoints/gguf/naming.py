@@ -71,7 +71,22 @@ _NEMOTRON = Architecture(
     sizes=_scan_sizes("mamba_num_heads n_groups ssm_state_size conv_kernel"),
     tensors=LATE_NORM,
 )
+BERT_TENSORS = {
+    "embeddings.word_embeddings": "token_embd",
+    "embeddings.token_type_embeddings": "token_types",
+    "embeddings.position_embeddings": "position_embd",
+    "embeddings.LayerNorm": "token_embd_norm",
+    **{f"attention.self.{part}": f"attn_{part[0]}" for part in ("query", "key", "value")},
+    "attention.output.dense": "attn_output",
+    "attention.output.LayerNorm": "attn_output_norm",
+    "intermediate.dense": "ffn_up",
+    "output.dense": "ffn_down",
+    "output.LayerNorm": "layer_output_norm",
+    "pooler.dense": "cls",
+    "classifier": "cls.output",
+}
 ARCHITECTURES = {
+    "bert": Architecture(("bert",), tensors=BERT_TENSORS),  # RoBERTa's files are of it too.
     "llama": _LLAMA._replace(expert_type="mixtral"),
     "qwen2": Architecture(("qwen2",)),
     "qwen3": Architecture(("qwen3",)),
@@ -261,7 +276,7 @@ def ending_texts(tokens: Collection[str]) -> frozenset[str]:
 def tensor_name(architecture: Architecture, name: str) -> str:
     """Returns GGUF's name for the tensor that has this name on Hugging Face."""
     prefix, table = "", MODEL_TENSORS
-    if layer := re.fullmatch(r"model\.layers\.(\d+)\.(.+)", name):
+    if layer := re.fullmatch(r"(?:model\.layers|encoder\.layer)\.(\d+)\.(.+)", name):
         prefix, table, name = f"blk.{layer[1]}.", LAYER_TENSORS, layer[2]
     module, _, kind = name.rpartition(".")
     return prefix + (

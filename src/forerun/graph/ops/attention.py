@@ -51,7 +51,7 @@ class Attend(Op):
     scale: float
     angles: Op | None = None  # Fusion has it rotate the queries as it reads them.
     sinks: Weight | None = None  # for each head, one more score, which has no value
-    is_causal: bool = True  # Otherwise a row sees the later rows of its span too.
+    is_causal: bool = True  # Otherwise a row of a span that `is_block` sees all of that span.
 
     row_use = RowUse.OWN_PLACE
 

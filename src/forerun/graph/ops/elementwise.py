@@ -99,6 +99,20 @@ class ScaleByWeight(Elementwise):
 
 
 @dataclass(eq=False)
+class Clamp(Elementwise):
+    x: Op
+    least: Weight  # of one value
+    most: Weight
+
+    def reference(self, on: ReferenceContext) -> Kernel:
+        least, most = on.vector(self.least), on.vector(self.most)
+        return lambda _, x: cast(x.clip(least, most), x.dtype)
+
+    def lower(self) -> Call:
+        return Call(Opcode.CLAMP, input=self.x, weight=self.least, bias=self.most)
+
+
+@dataclass(eq=False)
 class ClampedSwiglu(Elementwise):
     """Computes gpt-oss's gate, whose two inputs are kept within a limit."""
 

@@ -64,7 +64,10 @@ class Shrink(Op):
 
 @dataclass(eq=False)
 class FusedLinear(Op):
-    """Computes factor * activation(gate @ x) * (weight @ x + bias) + residual."""
+    """Computes factor * activation(gate @ x) * (weight @ x + bias) + residual.
+
+    Without a gate, any activation is applied to the bracket.
+    """
 
     x: Op
     weight: Weight

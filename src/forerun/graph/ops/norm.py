@@ -1,4 +1,4 @@
-"""Defines the ops that divide values by the root of their mean square."""
+"""Defines the ops that normalize rows: RMSNorm in its forms, and LayerNorm."""
 
 from dataclasses import dataclass, replace
 from typing import Any
@@ -115,3 +115,24 @@ class GroupRmsNorm(Op):
         """Gathers the columns of all ranks first, since a group may span several of them."""
         gathered = AllReduce(Pad(narrow(self.x, columns), columns[0], self.width))
         return Slice(replace(self, x=gathered), columns[0], columns[1] - columns[0])
+
+
+@dataclass(eq=False)
+class LayerNorm(Op):
+    """Takes each row's mean off it, and then applies RMSNorm with a bias."""
+
+    x: Op
+    weight: Weight
+    bias: Weight
+    epsilon: float
+
+    row_use = RowUse.OWN
+
+    def reference(self, on: ReferenceContext) -> Kernel:
+        norm = with_bias(_reference(on, on.vector(self.weight), self.epsilon), self.bias, on)
+        return lambda rows, x: norm(rows, x - x.mean(axis=1, keepdims=True))
+
+    def lower(self) -> Call:
+        return Call(
+            Opcode.LAYER_NORM, input=self.x, weight=self.weight, bias=self.bias, scalar=self.epsilon
+        )

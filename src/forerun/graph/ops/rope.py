@@ -28,6 +28,9 @@ class RopeCosSin(Op):
     # LongRoPE: a span that `uses_long_rope` takes these, as one past `short_limit` tokens must.
     long_frequencies: tuple[float, ...] = ()
     short_limit: int = 0
+    # With these, a row has a position on each of several axes, and each pair turns by one axis.
+    positions: Op | None = None
+    axes: tuple[int, ...] = ()
 
     row_use, custom_op = RowUse.EVERY_TOKEN, "RotaryEmbedding"
 
@@ -35,6 +38,8 @@ class RopeCosSin(Op):
         return 2 * len(self.frequencies)
 
     def reference(self, on: ReferenceContext) -> Kernel:
+        if self.positions:
+            raise self.lacks("reference for positions on several axes")
         xp, sets = on.xp, on.put(np.array(self._both_sets(), np.float32).reshape(2, -1))
 
         def angles(rows: Any) -> Tensor:
@@ -45,7 +50,13 @@ class RopeCosSin(Op):
         return angles
 
     def lower(self) -> Call:
-        return Call(Opcode.ROPE_COS_SIN, weight=self._both_sets(), scalar=self.amplitude)
+        return Call(
+            Opcode.ROPE_COS_SIN,
+            input=self.positions,
+            weight=self._both_sets(),
+            table=self.axes or None,
+            scalar=self.amplitude,
+        )
 
     def _both_sets(self) -> tuple[float, ...]:
         return self.frequencies + (self.long_frequencies or self.frequencies)

@@ -1,8 +1,11 @@
 """Defines the ops that bring rows into a graph, choose among them, or join those of all ranks."""
 
 from dataclasses import dataclass
+from typing import Any
 
-from forerun.graph.op import Call, Kernel, Op, ReferenceContext, RowUse
+import numpy as np
+
+from forerun.graph.op import Call, Kernel, Op, ReferenceContext, RowUse, Tensor
 from forerun.graph.weights import Weight
 from forerun.layout import Opcode
 
@@ -40,6 +43,36 @@ class Embed(Op):
 
     def lower(self) -> Call:
         return Call(Opcode.EMBED, weight=self.table)
+
+
+@dataclass(eq=False)
+class Lookup(Op):
+    """Looks up the row of the table that one column of `indices` names, counting from `first`."""
+
+    table: Weight
+    indices: Op
+    column: int = 0
+    first: int = 0
+
+    row_use = RowUse.EVERY_TOKEN
+
+    def result_width(self) -> int:
+        return self.table.shape[1]
+
+    def reference(self, on: ReferenceContext) -> Kernel:
+        table, last = on.matrix(self.table), self.table.shape[0] - 1
+
+        def look_up(rows: Any, _: Tensor) -> Tensor:
+            assert isinstance(self.indices, Input)  # A device's 16-bit copy would be rounded.
+            named = rows.step.inputs[self.indices.name][: len(rows.tokens), self.column]
+            return table.rows((named.astype(np.int64) + self.first).clip(self.first, last))
+
+        return look_up
+
+    def lower(self) -> Call:
+        return Call(
+            Opcode.LOOKUP, input=self.indices, weight=self.table, size=self.column, first=self.first
+        )
 
 
 @dataclass(eq=False)

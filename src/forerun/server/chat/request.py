@@ -18,7 +18,7 @@ from forerun.server.bodies import (
 )
 from forerun.server.completions.request import ChoicesRequest
 from forerun.server.conversation import Conversation
-from forerun.server.parts import text_of
+from forerun.server.parts import content_of
 
 
 class Function(Open):
@@ -53,7 +53,7 @@ class Message(Open):
     def as_turn(self) -> dict[str, Any]:
         turn = self.model_dump(exclude_unset=True)
         if self.role == "tool" and isinstance(self.content, list):
-            turn["content"] = text_of(self.content, "messages", is_result=True)
+            turn["content"] = content_of(self.content, "messages", is_result=True)
         return turn
 
 

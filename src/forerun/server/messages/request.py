@@ -24,7 +24,7 @@ from forerun.server.conversation import (
     function_tool,
     json_structure,
 )
-from forerun.server.parts import text_of
+from forerun.server.parts import content_of, text_of
 
 Blocks = Annotated[list[dict[str, Any]], InPieces]
 
@@ -106,17 +106,18 @@ class MessagesRequest(Generation, Steering):
 
 
 def _add(messages: list[Json], role: str, blocks: list[Json]) -> None:
-    """Adds the results of tools, each as a message, and then the text."""
+    """Adds the results of tools, each as a message, and then the rest."""
     others = [block for block in blocks if block.get("type") != "tool_result"]
     for block in blocks:
         if block.get("type") == "tool_result":
-            text = text_of(block.get("content"), "messages", is_result=True)
-            text = f"Error: {text}" if block.get("is_error") else text
+            result = content_of(block.get("content"), "messages", is_result=True)
+            if block.get("is_error"):
+                result = f"Error: {result}" if isinstance(result, str) else ["Error:", *result]
             messages.append(
-                {"role": "tool", "tool_call_id": block.get("tool_use_id"), "content": text}
+                {"role": "tool", "tool_call_id": block.get("tool_use_id"), "content": result}
             )
     if others or not blocks:
-        messages.append({"role": role, "content": text_of(others, "messages")})
+        messages.append({"role": role, "content": content_of(others, "messages")})
 
 
 def _add_assistant(messages: list[Json], role: str, blocks: list[Json]) -> None:

@@ -24,7 +24,7 @@ from forerun.server.conversation import (
     function_tool,
     json_structure,
 )
-from forerun.server.parts import text_of
+from forerun.server.parts import content_of, text_of
 
 STATELESS = "this server stores nothing, so send the whole history as input"
 CALLS = ("function_call", "custom_tool_call")
@@ -116,7 +116,9 @@ class ResponsesRequest(Generation, Steering):
         items = (
             [Item(role="user", content=self.input)] if isinstance(self.input, str) else self.input
         )
-        messages = [{"role": "system", "content": self.instructions}] if self.instructions else []
+        messages: list[Json] = []
+        if self.instructions:
+            messages.append({"role": "system", "content": self.instructions})
         for item in items:
             _add(messages, item)
         if not messages:
@@ -175,11 +177,11 @@ def _add(messages: list[Json], item: Item) -> None:
         call = function_call(item.call_id, _full_name(item.namespace, item.name), arguments)
         turn().setdefault("tool_calls", []).append(call)
     elif item.type in RESULTS:
-        text = text_of(item.output, "input", is_result=True)
-        messages.append({"role": "tool", "tool_call_id": item.call_id, "content": text})
+        result = content_of(item.output, "input", is_result=True)
+        messages.append({"role": "tool", "tool_call_id": item.call_id, "content": result})
     elif item.type == "message" and item.role == "assistant":
         turn("content")["content"] = text_of(item.content, "input")
     elif item.type == "message":
         if item.role is None:
             raise ParameterError("a message needs a role", "input")
-        messages.append({"role": item.role, "content": text_of(item.content, "input")})
+        messages.append({"role": item.role, "content": content_of(item.content, "input")})

@@ -1,0 +1,41 @@
+"""Finds a model's image encoder, and the settings that prepare an image for it."""
+
+from pathlib import Path
+
+from forerun.checkpoints.gguf.checkpoint import GgufCheckpoint
+from forerun.checkpoints.gguf.choices import projector_for
+from forerun.checkpoints.gguf.projector import Projector, may_read_images
+from forerun.checkpoints.source import Checkpoint
+from forerun.errors import ModelError
+from forerun.files import read_json_object
+from forerun.settings import ModelConfig
+
+PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")
+
+
+def open_vision(model: Checkpoint, mmproj: Path | None) -> tuple[Checkpoint, ModelConfig] | None:
+    """Returns the encoder's checkpoint and its preprocessing, or None if the model has none."""
+    if isinstance(model, GgufCheckpoint):
+        if not mmproj and not may_read_images(model.metadata):
+            return None
+        path = mmproj or _projector_beside(model.path)
+        projector = Projector(path, model.metadata, model.config.size("hidden_size"))
+        return projector, projector.processor
+    if mmproj:
+        raise ModelError(f"mmproj is for a GGUF file, and {model.path} is a folder")
+    if not model.config.get("vision_config"):
+        return None
+    older, newer = (
+        ModelConfig(read_json_object(model.path / name, optional=True), str(model.path / name))
+        for name in PROCESSOR_FILES
+    )
+    return model, newer.section("image_processor") if newer.get("image_processor") else older
+
+
+def _projector_beside(model: Path) -> Path:
+    """Looks in the folder above too, since a repository keeps a model's parts in a subfolder."""
+    folders = [model.parent, *[model.absolute().parent.parent] * ("-of-" in model.name)]
+    for folder in folders:
+        if name := projector_for(model.name, [each.name for each in folder.iterdir()]):
+            return folder / name
+    raise ModelError(f"no projector file (mmproj) lies beside {model}; name one as mmproj")

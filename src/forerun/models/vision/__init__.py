@@ -1,0 +1,14 @@
+"""Lists the image encoders, by the model type of the checkpoint's config."""
+
+from forerun.models.vision.gemma4 import Gemma4
+from forerun.models.vision.parts import Vision
+from forerun.models.vision.qwen3_5 import Qwen35
+from forerun.models.vision.smolvlm import SmolVlm
+
+VISIONS: dict[str, type[Vision]] = {
+    "idefics3": SmolVlm,
+    "smolvlm": SmolVlm,
+    "qwen3_5": Qwen35,
+    "qwen3_5_moe": Qwen35,
+    "gemma4": Gemma4,
+}

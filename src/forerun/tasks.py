@@ -1,0 +1,34 @@
+"""Lists what a model can be asked for, and says how one that pools makes its results."""
+
+from enum import Enum
+from typing import NamedTuple
+
+from forerun.errors import ParameterError
+
+
+class Task(Enum):
+    """Each value completes "this model can ...", and then says how to ask for it."""
+
+    GENERATE = "generate text", "LLM.generate, LLM.chat, forerun chat or /v1/chat/completions"
+    EMBED = "embed texts", "LLM.embed, forerun embed or /v1/embeddings"
+    SCORE = "score documents for a query", "LLM.score or /v1/rerank"
+
+    def require(self, wanted: "Task", model: str) -> None:
+        """Raises unless this task, which is the model's, is the one that is wanted."""
+        if self is wanted:
+            return
+        message = f"{model} cannot {wanted.value[0]}. It can {', with '.join(self.value)}."
+        if (self, wanted) == (Task.GENERATE, Task.EMBED):
+            message += " To embed with it all the same, load it with runner='pooling'."
+        raise ParameterError(message, "model")
+
+
+class Pooling(NamedTuple):
+    """Says how a text's rows become its one result."""
+
+    task: Task
+    mode: str  # as sentence-transformers names it
+    normalizes: bool  # an embedding to the length 1, or a score by the sigmoid
+    max_length: int | None = None  # of the texts that the model is meant for
+    prefix: str = ""  # It goes before each text.
+    lowercases: bool = False
