@@ -10,7 +10,14 @@ import numpy as np
 import tiny
 
 from forerun.backends.caches import place_caches
+from forerun.backends.cpu import CpuBackend
+from forerun.graph.ops.elementwise import Activate, Add, Clamp, Multiply, Scale
+from forerun.graph.ops.norm import LayerNorm
+from forerun.graph.ops.rope import RopeCosSin
+from forerun.graph.ops.rows import Lookup
 from forerun.graph.plan import pack_records
+from forerun.graph.weights import Weight
+from forerun.layout import Activation
 
 ROOT = Path(__file__).parents[1]
 CSRC = ROOT / "csrc"
@@ -36,6 +43,30 @@ def build(folder, compiler, isas, options, only=None):
     inputs.append(f"-DONLY_ISA={only}" if only else CSRC / "runtime/isa.cpp")
     subprocess.check_call([*command, *inputs, "-pthread", "-o", folder / "replay"])
     return folder / "replay"
+
+
+def with_encoder_ops(llm):
+    """Gives a tiny Llama the ops that only encoders have, fed by its own values."""
+    backend = tiny.runner_of(llm).backend
+    graph, config = backend.config.graph, backend.config
+    first = graph.layer_inputs[0]
+    norms = [weight for weight in graph.weights if len(weight.shape) == 1]
+    bounds = [Weight(name, (1,)) for name in ("least", "most")]
+    values = np.array([[-0.7], [0.9]], np.float32).view(np.uint8)
+    places = Scale(first, 1000)
+
+    def rule(original, op):
+        if original is first:
+            x = LayerNorm(Add(op, Lookup(op.table, places, 3, 5)), *norms[:2], 1e-5)
+            return Clamp(x, *bounds)
+        if isinstance(op, RopeCosSin):
+            return dataclasses.replace(op, positions=places, axes=(0, 2) * (op.width // 4))
+        return Activate(op.y, Activation.GELU) if isinstance(op, Multiply) else op
+
+    weights = {**config.weights, **dict(zip(bounds, values, strict=True))}
+    config = dataclasses.replace(config, graph=graph.rewritten(rule), weights=weights)
+    tiny.runner_of(llm).backend = CpuBackend(config)
+    return llm
 
 
 def recording(llm, tokens, cuts, plan=None):

@@ -49,7 +49,7 @@ FAMILIES = {
     ),
     "gemma4 small": (
         "gemma4",
-        tiny.HYBRID_FAMILIES["gemma4 small"] | {"pad_token_id": 5},
+        tiny.HYBRID_FAMILIES["gemma4 small"] | {"pad_token_id": 0},
         GEMMA_VISION | {"use_clipped_linears": True},
         GEMMA_PROCESSOR,
     ),

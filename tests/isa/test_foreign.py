@@ -78,6 +78,7 @@ def programs(tmp_path_factory):
         "qwen3_5",
         "gemma4 small",
         "nemotron_h moe",
+        "encoder",
     ],
 )
 def case(request, llama, tmp_path_factory):
@@ -87,6 +88,8 @@ def case(request, llama, tmp_path_factory):
         patch.setenv("FORERUN_ISA", "scalar")
         if name in tiny.ALL_FAMILIES:
             llm = LLM(tiny.make_checkpoint(folder, **tiny.ALL_FAMILIES[name]), quantization="q4_0")
+        elif name == "encoder":
+            llm = replaying.with_encoder_ops(LLM(llama, quantization="q8_0"))
         elif name in FLOAT_FORMATS:
             llm = LLM(llama, dtype=name)
         else:

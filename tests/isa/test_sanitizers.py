@@ -63,12 +63,15 @@ def test_sound_plans(replay, name, llama, tmp_path):
 
 
 @pytest.mark.sweep("address")
-@pytest.mark.parametrize("name", ["llama3", "qwen2_moe", "gpt_oss", "qwen3_5", "nemotron_h moe"])
+@pytest.mark.parametrize(
+    "name", ["llama3", "qwen2_moe", "gpt_oss", "qwen3_5", "nemotron_h moe", "encoder"]
+)
 def test_damaged_plans(replay, name, tmp_path, request):
     if "thread" in request.node.name:
         pytest.skip("a damaged plan may race, within its own memory")
-    folder = tiny.make_checkpoint(tmp_path, **tiny.ALL_FAMILIES[name])
+    folder = tiny.make_checkpoint(tmp_path, **tiny.ALL_FAMILIES.get(name, {}))
     llm, rng, statuses = LLM(folder, quantization="q4_0"), random.Random(0), []
+    llm = replaying.with_encoder_ops(llm) if name == "encoder" else llm
     plan = tiny.runner_of(llm).backend.plan(64)
     for _ in range(tiny.FUZZ_EXAMPLES):
         table = rng.choice(["buffers", "instructions", "tasks"])

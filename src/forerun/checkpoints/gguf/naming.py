@@ -41,7 +41,9 @@ QWEN_SIZES = {
     EXPERT_WIDTH: "moe_intermediate_size",
     SHARED_WIDTH: "shared_expert_intermediate_size",
 }
-_LLAMA = Architecture(("llama", "mistral"), interleaves=True, has_frequency_tensors=True)
+_LLAMA = Architecture(
+    ("llama", "idefics3", "smolvlm", "mistral"), interleaves=True, has_frequency_tensors=True
+)
 _GRANITE = _LLAMA._replace(model_types=("granite",), numbers=GRANITE_NUMBERS)
 LATE_NORM = {"post_attention_layernorm": "post_attention_norm"}
 
