@@ -13,6 +13,9 @@ from forerun.errors import ParameterError, import_extra
 Image = Any  # Pillow's, which is imported only when one comes
 MOST_PIXELS = 80_000_000
 FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF", "AVIF")
+ORIENTATION = 0x112  # EXIF's tag, whose values ask for these
+TURNS = {2: "FLIP_LEFT_RIGHT", 3: "ROTATE_180", 4: "FLIP_TOP_BOTTOM", 5: "TRANSPOSE"}
+TURNS |= {6: "ROTATE_270", 7: "TRANSVERSE", 8: "ROTATE_90"}
 DATA_URL = re.compile(r"\s*data:[^,]{0,200};base64,", re.IGNORECASE)
 
 
@@ -64,9 +67,10 @@ def _within_limit(image: Image) -> Image:
 def _as_seen(image: Image) -> Image:
     """Turns the image as its EXIF data says, and lays it on white."""
     from PIL import Image as pillow
-    from PIL import ImageOps
 
-    image = ImageOps.exif_transpose(image)
+    image.load()
+    with suppress(Exception):  # A viewer passes over damaged EXIF data too.
+        image = image.transpose(pillow.Transpose[TURNS[image.getexif()[ORIENTATION]]])
     if image.mode.startswith(("I", "F")):
         image = _to_eight_bits(image)
     if image.mode == "CMYK" and (profile := image.info.get("icc_profile")):
@@ -82,11 +86,15 @@ def _as_seen(image: Image) -> Image:
 
 
 def _to_eight_bits(image: Image) -> Image:
-    """Scales grey of 16 bits, or floats from 0 to 1. Pillow's own conversion would clip them."""
+    """Scales grey of 16 or 32 bits, which Pillow's own conversion would clip."""
     from PIL import Image as pillow
 
     values = np.asarray(image)
-    scale = np.float32(255 if image.mode == "F" else 1 / 257)
+    white = 65535
+    if image.mode in ("I", "F"):  # These have no range of their own.
+        whites = [1] * (image.mode == "F") + [255]
+        white = next((each for each in whites if np.nanmax(values) <= 1.5 * each), white)
+    scale = np.float32(255 / white)
     grey = np.nan_to_num(np.rint(values * scale)).clip(0, 255).astype(np.uint8)
     if isinstance(clear := image.info.get("transparency"), int):
         grey[values == clear] = 255

@@ -1,6 +1,7 @@
 """Models that read images, against transformers, and the promise of exactness with images."""
 
 import numpy as np
+import peft
 import pytest
 import seeing
 import tiny
@@ -8,7 +9,7 @@ import torch
 import transformers
 from seeing import asking, picture
 
-from forerun import LLM, BeamSearchParams, native
+from forerun import LLM, BeamSearchParams, LoRARequest, native
 from forerun.llm import engine_of
 from forerun.runner.vision import VisionRunner
 
@@ -74,6 +75,27 @@ def test_a_follow_up_encodes_nothing_and_another_image_hits_only_the_text_before
     (result,) = llm.chat(asking(lead, other, "y" * 40), tiny.greedy(1))
     assert result.num_cached_tokens <= 64
     assert len(encoded) == 2 * count
+
+
+def test_a_historys_images_are_not_decoded_again(smolvlm, monkeypatch):
+    part = {"type": "image_url", "image_url": seeing.data_url(seeing.saved(picture()))}
+    llm, messages = LLM(smolvlm), [{"role": "user", "content": [part]}]
+    wanted = tiny.answers(llm.chat(messages, SCORED))
+    monkeypatch.setattr("forerun.engine.images.read_image", None)
+    assert tiny.answers(llm.chat(messages, SCORED)) == wanted
+
+
+@pytest.mark.sweep("qwen")
+def test_an_adapter_and_an_image_share_a_step(seer, tmp_path):
+    model = transformers.AutoModelForImageTextToText.from_pretrained(seer[1])
+    settings = peft.LoraConfig(
+        target_modules=r".*_model.layers.*down_proj", init_lora_weights=False
+    )
+    peft.get_peft_model(model, settings).save_pretrained(tmp_path)
+    llm, adapters = LLM(seer[1], enable_lora=True), [LoRARequest("a", 1, tmp_path), None]
+    chats = [asking("a"), asking(picture())]
+    alone = [llm.chat(c, SCORED, lora_request=a)[0] for c, a in zip(chats, adapters, strict=True)]
+    assert tiny.answers(llm.chat(chats, SCORED, lora_request=adapters)) == tiny.answers(alone)
 
 
 def test_a_raw_prompt_and_beams_take_images(smolvlm):

@@ -95,3 +95,12 @@ def test_any_damage_gives_an_image_or_a_refusal(format, place, noise):
         assert read_image(data[:place] + noise + data[place + len(noise) :]).mode == "RGB"
     except ParameterError as error:
         assert str(error).startswith("it ")
+
+
+def test_damaged_exif_data_is_passed_over():
+    assert looks_like(saved(PICTURE, exif=b"Exif\0\0junk"), PIXELS)
+
+
+@pytest.mark.parametrize("values", [GREY.astype(np.int32), GREY * np.float32(1 / 255), GREY * 1.0])
+def test_grey_of_32_bits_is_scaled_by_its_range(values):
+    assert looks_like(saved(Image.fromarray(values), "TIFF"), GREY)

@@ -169,3 +169,9 @@ def test_the_command_prints_a_line_for_each_text(bert, tmp_path, capsys):
     ):
         assert main([words[0], str(bert), *words[1:]]) != 0
         assert "It can embed texts" in capsys.readouterr().err
+
+
+def test_a_pair_that_is_cut_to_a_few_tokens_takes_no_more_than_its_length(reranker):
+    llm, text = LLM(reranker), " " * 50_000 + "!" * 50_000
+    results = llm.score(text, [text] * 500, truncate_prompt_tokens=5)
+    assert results[-1].prompt_token_ids == llm.score("!", "!")[0].prompt_token_ids

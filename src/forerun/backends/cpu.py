@@ -14,6 +14,7 @@ from forerun.backends.caches import place_caches
 from forerun.backends.lora import bind
 from forerun.backends.profile import Profile
 from forerun.backends.step import BackendConfig, PageCopy, Step, StepResult
+from forerun.graph import lora
 from forerun.graph.cpu_tiles import CpuTiler
 from forerun.graph.fusion import (
     fuse,
@@ -24,7 +25,6 @@ from forerun.graph.fusion import (
 )
 from forerun.graph.graph import LAYER_STATES
 from forerun.graph.images import ImageRules, with_images
-from forerun.graph.lora import with_adapters
 from forerun.graph.lowering import LoweredGraph, lower
 from forerun.graph.ops.experts import padded
 from forerun.graph.plan import Plan, pack_records
@@ -79,7 +79,7 @@ class CpuBackend:
         self._lowered_graphs: dict[_Variant, LoweredGraph] = {}
         self._programs: dict[tuple[int, _Variant], _Installed] = {}  # by row bucket
         self._variant = PLAIN  # of the last step
-        self._adapters: dict[bytes | None, Adapter] = {}
+        self._adapters: dict[bytes, tuple[lora.Adapter, dict[ImageRules | None, Adapter]]] = {}
         self._placement = place_caches(config)
         if cache is None:
             cache = reserve_memory(max(2, 2 * self._placement.size)).view(np.uint16)
@@ -100,7 +100,7 @@ class CpuBackend:
             graph = select_early(graph.with_layer_outputs(variant.layers), knows_places=True)
             graph = fuse(pack_activations(graph, config.formats), config.formats)
             graph = pack_results(fuse_activations(graph))
-            lowered = lower(with_adapters(graph) if variant.is_adapted else graph)
+            lowered = lower(lora.with_adapters(graph) if variant.is_adapted else graph)
             self._lowered_graphs[variant] = lowered
             if (size := row_bucket(config.max_rows) * lowered.row_bytes) > self.scratch.size:
                 self.scratch = reserve_memory(size)
@@ -142,12 +142,16 @@ class CpuBackend:
         return StepResult(argmax_ids, wanted)
 
     def _adapters_of(self, step: Step) -> tuple[Adapter | None, ...]:
-        graph, operands = self.config.graph, self._lowered(_Variant(is_adapted=True)).operands
+        """Returns each span's adapter. Plans for images have more operands, and bind it anew."""
         self._adapters = {
-            digest: bind(new, graph, operands) if new else self._adapters[digest]
+            digest: (new, {}) if new else self._adapters[digest]
             for digest, new in step.adapters.items()
         }
-        return tuple(self._adapters[s.adapter] if s.adapter else None for s in step.spans)
+        rules = step.image_rules
+        operands = self._lowered(_Variant(True, (), rules)).operands
+        for adapter, bound in self._adapters.values():
+            bound[rules] = bound.get(rules) or bind(adapter, self.config.graph, operands)
+        return tuple(self._adapters[s.adapter][1][rules] if s.adapter else None for s in step.spans)
 
     def page_views(self, group: int, page: int) -> list[NDArray[np.uint16]]:
         """Returns the memory of one page of a cache group, layer by layer."""

@@ -4,7 +4,7 @@ from forerun.batch.entries import Entry, JobSettings, Record, ignore, meaning, s
 from forerun.engine import Engine, Request
 
 URL = "/v1/embeddings"
-TEXT_COLUMNS = ("text", "input", "prompt", "prompt_token_ids")
+INPUT_COLUMNS = ("text", "input", "prompt", "prompt_token_ids")
 OPTIONS = ("truncate_prompt_tokens", "dimensions")
 INCIDENTAL_KEYS = ("id", "custom_id", "model", "user", "encoding_format")
 
@@ -19,10 +19,10 @@ def request_of(engine: Engine, entry: Entry, settings: JobSettings) -> Request:
         if row.get("url", URL) != URL:
             raise ValueError(f"url must be {URL} for this model, got {row['url']!r:.80}")
         row = row["body"]
-    given = [key for key in TEXT_COLUMNS if isinstance(row, dict) and row.get(key) is not None]
+    given = [key for key in INPUT_COLUMNS if isinstance(row, dict) and row.get(key) is not None]
     if len(given) != 1:
         raise ValueError('a row must be a string, or have one of "text", "input" and "prompt"')
-    for key in row.keys() - {*TEXT_COLUMNS, *OPTIONS, *INCIDENTAL_KEYS}:
+    for key in row.keys() - {*INPUT_COLUMNS, *OPTIONS, *INCIDENTAL_KEYS}:
         ignore(key)
     own = {key: setting(key, row[key]) for key in OPTIONS if row.get(key) is not None}
     options = map({**settings.sampling, **own}.get, OPTIONS)

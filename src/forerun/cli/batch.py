@@ -3,7 +3,7 @@
 import argparse
 
 from forerun.backends.platform import Platform
-from forerun.batch.embeddings import TEXT_COLUMNS
+from forerun.batch.embeddings import INPUT_COLUMNS
 from forerun.batch.entries import JobSettings
 from forerun.batch.job import run_job
 from forerun.cli import flags
@@ -60,7 +60,7 @@ def run_with(args: argparse.Namespace, settings: JobSettings, task: Task | None 
             engine.inputs.require(Task.GENERATE)
         return engine
 
-    columns = TEXT_COLUMNS if task is Task.EMBED else PROMPT_COLUMNS
+    columns = INPUT_COLUMNS if task is Task.EMBED else PROMPT_COLUMNS
     if results := run_job(load, args.input, args.output, settings, world, columns):
         failed = f', of which {results.failures} have an "error"' if results.failures else ""
         print_err(f"{args.output} has {results.count} rows{failed}.")

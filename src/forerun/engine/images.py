@@ -18,6 +18,7 @@ from forerun.runner.vision import VisionModel, VisionRunner
 from forerun.text.tokenizer import Tokenizer
 
 CACHE_BYTES = 512 << 20  # of the latest images, resized and encoded
+MOST_NEW_PIXELS = 400_000_000  # that are decoded for one prompt
 
 
 @dataclass(eq=False)
@@ -38,6 +39,7 @@ class _Prepared(NamedTuple):
     tokens: list[int]
     pieces: list[PlacedPiece]  # as if the image began the prompt
     size: int  # in bytes, once it is encoded
+    sent: bytes = b""  # the hash of the data URL that it last came as
 
 
 def find_vision(
@@ -82,6 +84,7 @@ class ImageInputs:
         self._max_images = runner.config.max_images if self.encoder else 0
         self._latest: OrderedDict[tuple[bytes, str | None], _Prepared] = OrderedDict()
         self._lock = threading.Lock()
+        self._decoding = threading.Semaphore(2)  # A small file can take a gigabyte to decode.
 
     def placed(
         self, tokens: list[int], images: Sequence[object], salt: str | None
@@ -101,12 +104,14 @@ class ImageInputs:
                 f"the prompt must have {placeholder} once for each of its {len(images)} images, "
                 f"and has it {len(places)} times"
             )
-        result, pieces, done = list[int](), [], 0
+        result, pieces, done, decoded = list[int](), [], 0, 0
         for index, (place, image) in enumerate(zip(places, images, strict=True)):
             try:
-                prepared = self._prepared(self.encoder, read_image(image), salt)
+                prepared, pixels = self._prepared(self.encoder, image, salt)
             except (ParameterError, ImportError) as error:
                 raise ParameterError(f"image {index}: {error}") from None
+            if (decoded := decoded + pixels) > MOST_NEW_PIXELS:
+                raise ParameterError(f"the images have over {MOST_NEW_PIXELS:,} pixels in all")
             result += tokens[done:place]
             for (begin, end, digest), piece in prepared.pieces:
                 mark = ImageMark(len(result) + begin, len(result) + end, digest)
@@ -124,18 +129,27 @@ class ImageInputs:
         with self._lock:
             self._latest.clear()
 
-    def _prepared(self, encoder: VisionRunner, image: Image, salt: str | None) -> _Prepared:
-        digest = hashlib.sha256(f"{encoder.identity} {image.size}".encode())
-        digest.update(image.tobytes())
-        key = digest.digest(), salt
+    def _prepared(
+        self, encoder: VisionRunner, given: object, salt: str | None
+    ) -> tuple[_Prepared, int]:
+        """Also returns the pixels that it decoded. A history's images are known by their data."""
+        sent = hashlib.sha256(ascii(given).encode()).digest() if isinstance(given, str) else b""
         with self._lock:
-            prepared = self._latest.get(key)
-        prepared = prepared or self._cut(encoder, image, key[0])
+            key = next((k for k, v in self._latest.items() if (v.sent, k[1]) == (sent, salt)), None)
+            if sent and key:
+                self._latest.move_to_end(key)
+                return self._latest[key], 0
+        with self._decoding:
+            image = read_image(given)
+            digest = hashlib.sha256(f"{encoder.identity} {image.size}".encode())
+            digest.update(image.tobytes())
+            key = digest.digest(), salt
+            prepared = self._latest.get(key) or self._cut(encoder, image, key[0])
         with self._lock:
-            prepared = self._latest[key] = self._latest.pop(key, prepared)
+            prepared = self._latest[key] = self._latest.pop(key, prepared)._replace(sent=sent)
             while sum(each.size for each in self._latest.values()) > CACHE_BYTES:
                 self._latest.popitem(last=False)
-        return prepared
+        return prepared, image.width * image.height
 
     def _cut(self, encoder: VisionRunner, image: Image, digest: bytes) -> _Prepared:
         vision = encoder.vision

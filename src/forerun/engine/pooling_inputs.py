@@ -12,7 +12,7 @@ from forerun.runner.runner import Runner
 from forerun.sampling.params import SamplingParams
 from forerun.tasks import Task
 from forerun.text.tokenizer import Tokenizer
-from forerun.text.truncation import framed, too_long
+from forerun.text.truncation import Framer, too_long
 
 
 class PoolingInputs:
@@ -30,20 +30,19 @@ class PoolingInputs:
         self._inputs.require(Task.EMBED)
         width = self._model.hidden_size
         size = None if dimensions is None else check_int("dimensions", dimensions, 1, width)
-        read = partial(self._text, *self._limit(truncation))
+        read = partial(self._text, self._framer(1, truncation))
         return self._requests("text", texts, read, size)
 
     def scores(self, pairs: Sequence[Sequence[object]], truncation: object = None) -> list[Request]:
         """Returns a request for each query and its document."""
         self._inputs.require(Task.SCORE)
-        return self._requests("document", pairs, partial(self._framed, *self._limit(truncation)))
+        return self._requests("document", pairs, partial(self._framed, self._framer(2, truncation)))
 
-    def _limit(self, truncation: object) -> tuple[int, bool]:
-        """Returns the most tokens of an input, and whether a longer one is cut."""
-        most = self._max_model_len
-        if truncation is None or truncation == -1:
-            return most, truncation is not None
-        return check_int("unless it is -1, truncate_prompt_tokens", truncation, 1, most), True
+    def _framer(self, count: int, truncation: object) -> Framer:
+        limit = self._max_model_len
+        if truncation not in (None, -1):
+            limit = check_int("unless it is -1, truncate_prompt_tokens", truncation, 1, limit)
+        return Framer(self._backend, count, limit, truncates=truncation is not None)
 
     def _requests(
         self,
@@ -61,18 +60,18 @@ class PoolingInputs:
                 raise
         return requests
 
-    def _text(self, limit: int, truncates: bool, given: object) -> Prompt:
+    def _text(self, framer: Framer, given: object) -> Prompt:
         if not isinstance(given, Mapping):
-            return self._framed(limit, truncates, [given])
+            return self._framed(framer, [given])
         if given.get("prompt_token_ids") is None and given.keys() <= {"prompt", "cache_salt"}:
             salt = self._inputs.salt(given.get("cache_salt"))
-            return self._framed(limit, truncates, [given.get("prompt")])._replace(salt=salt)
+            return self._framed(framer, [given.get("prompt")])._replace(salt=salt)
         prompt = self._inputs.prompt(given)
-        if len(prompt.tokens) > limit and not truncates:
-            raise too_long(len(prompt.tokens), limit)
-        return prompt._replace(tokens=prompt.tokens[:limit])
+        if len(prompt.tokens) > framer.limit and not framer.truncates:
+            raise too_long(len(prompt.tokens), framer.limit)
+        return prompt._replace(tokens=prompt.tokens[: framer.limit])
 
-    def _framed(self, limit: int, truncates: bool, given: Iterable[object]) -> Prompt:
+    def _framed(self, framer: Framer, given: Iterable[object]) -> Prompt:
         pooling, texts = self._model.pooling, []
         assert pooling
         for text in given:
@@ -80,7 +79,7 @@ class PoolingInputs:
                 raise ParameterError(f"it must be a string, got {text!r:.80}")
             text = pooling.prefix + text
             texts.append(text.lower() if pooling.lowercases else text)
-        tokens, token_types = framed(self._backend, texts, limit, truncates)
+        tokens, token_types = framer(texts)
         return Prompt(None, tokens, token_types=token_types)
 
     def _request(self, prompt: Prompt, dimensions: int | None, caller: Hashable) -> Request:

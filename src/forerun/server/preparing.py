@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from forerun.chat.answering import AnswerPlan
+from forerun.chat.images import without_images
 from forerun.chat.prompting import Rendered
 from forerun.engine import Engine, Prompt, Request
 from forerun.errors import ParameterError
@@ -22,7 +23,7 @@ from forerun.server.messages.request import MessagesRequest
 from forerun.server.responses.request import ResponsesRequest
 from forerun.server.turn import Turn
 from forerun.tasks import Task
-from forerun.text.chat_template import plain_messages
+from forerun.text.chat_template import IMAGE_MARK, plain_messages
 from forerun.text.shield import unmarked
 
 LEAST_TOP_P = 1e-9  # It keeps only the likeliest token, as OpenAI's top_p of 0 does.
@@ -70,7 +71,8 @@ def chat_request(
     style = inputs.chat.style(has_tools=bool(conversation.tools))
     begun = ""
     if conversation.continue_final_message:
-        begun = plain_messages(conversation.messages[-1:])[0]["content"]
+        last, _ = without_images(conversation.messages[-1:], is_readable=True)
+        begun = IMAGE_MARK.sub("", plain_messages(last)[0]["content"])
     plan = AnswerPlan(engine.tokenizer, style, demands, prompt.text or "", begun)
     request = inputs.request(
         prompt, params, object(), rules=plan.rules(), is_streamed=bool(body.stream)

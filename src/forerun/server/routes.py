@@ -189,11 +189,14 @@ class Routes:
         """
         places = -(-len(body.texts) // TEXTS_IN_A_PLACE)
         requests = await self._prepare(body, places, partial(body.requests, self._engine), http)
+        name, adapter = self._chosen(body)
+        for request in requests if adapter else ():
+            request.prompt = request.prompt._replace(adapter=adapter)
         async for _ in self._start(requests, http, places).updates():
             pass
         if any(each.completions[0].finish_reason == "abort" for each in requests):
             raise ApiError("the request was cancelled", 499)
-        return await asyncio.to_thread(lambda: Json(body.answer(requests, self._names[0])))
+        return await asyncio.to_thread(lambda: Json(body.answer(requests, name)))
 
     def _start(self, requests: list[EngineRequest], http: Request, places: int = 0) -> Job:
         job, http.scope[REQUESTS] = Job(self.client, requests, self._places, places), requests

@@ -1,7 +1,8 @@
 """Encodes a text, or a pair of texts, for a model that pools."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from functools import cache, partial
+from typing import NamedTuple
 
 import tokenizers
 
@@ -16,26 +17,42 @@ class Framed(NamedTuple):
     token_types: list[int]
 
 
-def framed(
-    backend: tokenizers.Tokenizer, texts: Sequence[str], limit: int, truncates: bool
-) -> Framed:
-    """Encodes at most `limit` tokens. Truncation keeps the special tokens and the beginnings, and
-    shortens the longer text of a pair first, as sentence-transformers does.
+class Framer:
+    """Encodes inputs of at most `limit` tokens, each of `count` texts. Truncation keeps the special
+    tokens and the beginnings, and shortens the longer text first, as sentence-transformers does.
     """
-    room = limit - backend.num_special_tokens_to_add(len(texts) > 1)
-    if truncates and room < len(texts):
-        raise ParameterError(f"{limit} tokens leave no room for text", "truncate_prompt_tokens")
-    parts = [_beginning(backend, text, 2 * limit) for text in texts]
-    if (total := sum(map(len, parts))) > room:
-        if not truncates:
-            is_cut = max(map(len, parts)) > 2 * limit
-            raise too_long(f"{'at least ' * is_cut}{total + limit - room}", limit)
-        *shorter, longest = sorted(parts, key=len)
-        for part in shorter:
-            part.truncate(room // 2)
-        longest.truncate(room - sum(map(len, shorter)))
-    whole = backend.post_process(*parts)
-    return Framed(whole.ids, whole.type_ids)
+
+    def __init__(
+        self, backend: tokenizers.Tokenizer, count: int, limit: int, truncates: bool
+    ) -> None:
+        self.limit, self.truncates = limit, truncates
+        self._beginning = cache(partial(_beginning, backend, 2 * limit))  # Pairs repeat a query.
+        # The library's own truncation keeps all that it cuts off, and for a pair every combination.
+        samples = [encoding_of(backend, "a", False) for _ in range(count)]
+        for sample in samples:
+            sample.truncate(1)
+        frame = backend.post_process(*samples)
+        self._frame = list(zip(frame.ids, frame.type_ids, frame.special_tokens_mask, strict=True))
+        self._room = limit - sum(frame.special_tokens_mask)
+        if truncates and self._room < count:
+            raise ParameterError(f"{limit} tokens leave no room for text", "truncate_prompt_tokens")
+
+    def __call__(self, texts: Sequence[str]) -> Framed:
+        parts, room = [list(self._beginning(text)) for text in texts], self._room
+        if (total := sum(map(len, parts))) > room:
+            if not self.truncates:
+                is_cut = max(map(len, parts)) > 2 * self.limit
+                raise too_long(f"{'at least ' * is_cut}{total + self.limit - room}", self.limit)
+            *shorter, longest = sorted(parts, key=len)
+            for part in shorter:
+                del part[room // 2 :]
+            del longest[room - sum(map(len, shorter)) :]
+        result = Framed([], [])
+        for token, token_type, is_special in self._frame:
+            own = [token] if is_special else parts.pop(0)
+            result.tokens.extend(own)
+            result.token_types.extend([token_type] * len(own))
+        return result
 
 
 def too_long(count: object, limit: int) -> PromptTooLongError:
@@ -45,9 +62,9 @@ def too_long(count: object, limit: int) -> PromptTooLongError:
     )
 
 
-def _beginning(backend: tokenizers.Tokenizer, text: str, enough: int) -> Any:
+def _beginning(backend: tokenizers.Tokenizer, enough: int, text: str) -> list[int]:
     """Encodes the text, or only so much that there are over `enough` tokens."""
     size = 4 * enough
     while len(encoding := encoding_of(backend, text[:size], False)) <= enough and size < len(text):
         size *= 2
-    return encoding
+    return list(encoding.ids[: enough + 1])

@@ -56,7 +56,6 @@ KINDS = {
     "qwen3vl_merger": Kind(("qwen35", "qwen35moe"), "qwen3_5"),
     "gemma4v": Kind(("gemma4",), "gemma4"),
 }
-QWEN_MOST_TOKENS = 4096  # The file has no limit, and llama.cpp takes this one.
 
 
 def may_read_images(metadata: ModelConfig) -> bool:
@@ -168,9 +167,5 @@ class Projector:
         }
 
     def _preprocessing(self, own: ModelConfig) -> Mapping[str, Any]:
-        longest = own.get("preproc_image_size")
-        if self._kind == "qwen3vl_merger":
-            side = own.size("patch_size") * own.size("spatial_merge_size", 2)
-            longest = QWEN_MOST_TOKENS * side**2
         colours = {key: own.get(key) for key in ("image_mean", "image_std")}
-        return colours | {"size": {"longest_edge": longest}}
+        return colours | {"size": {"longest_edge": own.get("preproc_image_size")}}

@@ -32,6 +32,8 @@ from forerun.models.vision.parts import (
 # A patch's position embedding is a blend of four rows of a square table. These inputs say which.
 CORNERS, SHARES = "corners", "shares"
 MOST_ASPECT = 200
+# This is llama.cpp's limit. The checkpoints allow four times as many, which takes 16 times as long.
+USUAL_MOST_TOKENS = 4096
 
 
 class Qwen35(Vision):
@@ -60,7 +62,9 @@ class Qwen35(Vision):
         self._frames = own.size("temporal_patch_size", 2, most=16)
         self._table_side = math.isqrt(own.size("num_position_embeddings", 2304))
         size, area = self.processor.section("size"), self.patch_size**2
-        most = self.processor.size("max_pixels", size.get("longest_edge", 1 << 24), most=1 << 62)
+        usual = USUAL_MOST_TOKENS * self.merge**2 * area
+        usual = min(usual, size.size("longest_edge", usual, most=1 << 62))
+        most = self.processor.size("max_pixels", usual, most=1 << 62)
         self._most = min(most, MOST_PATCHES * area)
         self._least = min(self.processor.size("min_pixels", size.get("shortest_edge", 65536)), most)
         # Rounding a thin or a small image up to whole squares may pass the limit.
