@@ -34,8 +34,9 @@ test-lowest test-newest: test-%:
 	PYTHON=$(PYTHON) .ci/versions $* --full -n 2 --dist loadfile
 
 # On a machine with a GPU, PyTorch, Triton, transformers and pytest. It builds and fetches nothing.
+# STAGE may name some of the stages: smoke, bits, decode, long and peers.
 gpu:
-	PYTHONPATH=src $(or $(wildcard $(BIN)/python),$(PYTHON)) benchmarks/gpu.py
+	PYTHONPATH=src $(or $(wildcard $(BIN)/python),$(PYTHON)) benchmarks/gpu.py $(STAGE)
 
 lint: .venv/dev-installed
 	$(BIN)/ruff check .

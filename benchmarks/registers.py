@@ -6,7 +6,7 @@ from pathlib import Path
 
 from forerun.backends.step import BackendConfig
 from forerun.backends.triton.compiling import TARGETS, Compiled, compile_for
-from forerun.backends.triton.program import Program
+from forerun.backends.triton.program import Gpu, Program
 from forerun.config.engine import check_quantization
 from forerun.runner.model import Model
 
@@ -22,7 +22,7 @@ def compiled(
     pages = (1,) * len(model.graph.cache_groups)
     config = BackendConfig(model.graph, model.layout.formats, {}, pages, 16, max(rows), 1)
     for target in targets:
-        program = Program(config, is_amd=target.startswith("gfx"))
+        program = Program(config, Gpu(target.startswith("gfx"), TARGETS[target]))
         for count in rows:
             yield target, count, compile_for(target, program.constants(count))
 

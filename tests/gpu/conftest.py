@@ -1,6 +1,7 @@
 from dataclasses import replace
 from functools import cache
 
+import numpy as np
 import pytest
 import tiny
 
@@ -23,3 +24,23 @@ def quicker_interpreter(monkeypatch):
     monkeypatch.setattr(interpreter.InterpretedFunction, "__call__", call)
     options = replace(interpreter.interpreter_builder.options, sanitize_overflow=False)
     monkeypatch.setattr(interpreter.interpreter_builder, "options", options)
+
+    def dot(_, left, right, sums, *__):
+        """In float64, since the order of NumPy's sums varies with the shapes. A GPU's does not."""
+        product = left.data.astype(np.float64) @ right.data.astype(np.float64) + sums.data
+        return interpreter.TensorHandle(product.astype(np.float32), sums.dtype.scalar)
+
+    monkeypatch.setattr(interpreter.InterpreterBuilder, "create_dot", dot)
+
+
+@pytest.fixture(scope="module")
+def shallow(tmp_path_factory):
+    """The interpreter takes time for each layer."""
+    return tiny.make_checkpoint(tmp_path_factory.mktemp("shallow"), num_hidden_layers=1)
+
+
+@pytest.fixture
+def tuned(monkeypatch):
+    """Changes the kernel's settings, so that a small model has what a large one would."""
+    tuning = pytest.importorskip("forerun.backends.triton.tiling").TUNING
+    return lambda **values: [monkeypatch.setattr(tuning, *each) for each in values.items()]

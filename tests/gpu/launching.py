@@ -29,7 +29,9 @@ pytorch.triton_obstacle, TritonBackend._on_device = lambda _: None, lambda _: nu
 compile_only = partial(persistent.run, warmup=True)
 persistent.run = lambda *given, warmup, **options: compile_only(*given, **options)
 
-backend = engine_of(LLM(sys.argv[1], backend="triton", device="cpu")).runner.backend
+backend = engine_of(
+    LLM(sys.argv[1], backend="triton", device="cpu", load_format="dummy")
+).runner.backend
 assert len(persistent.device_caches[0][0]) == 1
 for tokens in [(3,), (4,), (5, 6)]:
     backend.run(Step((Span(tokens, 0, [(0,)], 1),)))

@@ -1,72 +1,116 @@
-"""The kernel compiles for real GPUs at real sizes, with none at hand."""
+"""What the kernel compiles to for real GPUs at real sizes, with none at hand."""
 
 import os
-import runpy
+import re
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
+from listings import dot_loops, float_sums, matrix_loops
+
+from forerun.backends.profile import label_of
+from forerun.backends.step import BackendConfig
+from forerun.runner.model import Model
 
 compiling = pytest.importorskip("forerun.backends.triton.compiling")
+from forerun.backends.triton.program import Gpu, Program  # noqa: E402
+from forerun.backends.triton.records import Table  # noqa: E402
+
 ROOT = Path(__file__).parents[2]
+
+
+def program_of(shape, quantization=None, target="sm_90"):
+    folder = str(ROOT / "benchmarks/shapes" / shape)
+    model = Model.load(folder, None, "auto", quantization, is_dummy=True)
+    pages = (1,) * len(model.graph.cache_groups)
+    config = BackendConfig(model.graph, model.layout.formats, {}, pages, 16, 256, 1)
+    return Program(config, Gpu(target.startswith("gfx"), compiling.TARGETS[target]))
+
+
+def constants_of(storage, rows):
+    """Qwen3-8B's. "both" has one product of each format, and compiles in a fraction of the time."""
+    if storage != "both":
+        return program_of("qwen3-8b", None if storage == "bf16" else storage).constants(rows)
+    floats, codes = (constants_of(each, rows) for each in ("bf16", "q4_0"))
+    gated = next(kind for kind in floats["KINDS"].items if kind.is_gated)
+    plain = [k for k in codes["KINDS"].items if not k.is_gated and k.zero_point == 8]
+    return floats | {"KINDS": Table((gated, max(plain, key=lambda kind: kind.is_normed)), 2)}
+
+
+@pytest.mark.parametrize("rows", [1, 256])
+@pytest.mark.parametrize("storage", ["both", "bf16", "q4_0"])
+@pytest.mark.sweep("both")
+def test_an_h100_gets_one_order_of_sums_and_tight_loops(storage, rows):
+    constants = constants_of(storage, rows)
+    kernel = compiling.compile_for("sm_90", constants)
+    ir, ptx, sass = (kernel.texts[name] for name in ("ttgir", "ptx", "sass"))
+    assert set(float_sums(ir)) == {2}
+    assert not re.search(r"\b(mul|add|sub)(\.ftz)?\.f32", ptx), "these may be contracted"
+    assert "wgmma.mma_async" in ptx and "mma.sync.aligned.m16" not in ptx
+    assert "gpu.acquire" in ptx and "gpu.release" in ptx
+
+    products = sum(not kind.is_table for kind in constants["KINDS"].items)
+    assert len(dot_loops(ir)) == len(matrix_loops(sass)) == products + 1
+    for text in dot_loops(ir):  # Weights, keys and values are all fetched ahead.
+        assert "async_copy_global_to_local" in text and "tt.load" not in text
+    for loop in matrix_loops(sass):
+        assert not loop.opcodes.keys() & {"LDL", "STL", "LDG", "I2F", "I2FP"}
+        assert any("LDGSTS" in line and ".128" in line for line in loop.lines)
+        if rows == 1 and loop.opcodes["HADD2"] and "attention" not in loop.files:
+            assert len(loop.lines) <= 6 * 8 * loop.opcodes["HGMMA"]  # which has 8 weights a thread
+
+    assert kernel.spilled_bytes < (512 if (storage, rows) != ("q4_0", 256) else 640)
+    if rows == 1:  # Two blocks fit on a multiprocessor. The large tile's one block fills it.
+        assert kernel.registers * 128 <= 32768 and kernel.shared_bytes <= 113 << 10
+        assert "prefetch.global.L2" in ptx
+    else:
+        assert kernel.shared_bytes <= compiling.TARGETS["sm_90"]
+        assert storage == "q4_0" or "m64n128k16" in ptx
 
 
 @pytest.mark.parametrize(
     ("shape", "quantization", "rows", "target"),
     [
-        ("qwen3-8b", "none", 1, "sm_90"),
         ("qwen3-8b", "q4_0", 1, "sm_80"),
-        ("llama-3.2-1b", "q8_0", 256, "gfx942"),
+        ("qwen3-30b-a3b", None, 256, "sm_90"),
+        ("qwen3.5-0.8b", None, 1, "sm_90"),
+        ("qwen3.5-0.8b", "q8_0", 256, "gfx942"),
     ],
 )
-@pytest.mark.sweep("sm_80")
-def test_it_compiles_and_fits(shape, quantization, rows, target, capsys):
-    compiled = runpy.run_path(ROOT / "benchmarks/registers.py")["compiled"]
-    ((_, _, kernel),) = compiled(shape, quantization, [target], [rows])
-    with capsys.disabled():
-        print(
-            f"\n{shape} {quantization}, {rows} rows, {target}: {kernel.registers} registers, "
-            f"{kernel.spilled_bytes} bytes spilled, {kernel.shared_bytes} shared",
-            file=sys.stderr,
-        )
+@pytest.mark.sweep
+def test_other_gpus_and_models_compile_and_fit(shape, quantization, rows, target):
+    kernel = compiling.compile_for(target, program_of(shape, quantization, target).constants(rows))
     assert kernel.shared_bytes <= compiling.TARGETS[target] and kernel.spilled_bytes < 2048
-    if "ptx" in kernel.texts:
-        wanted = ["mma", "gpu.acquire", "gpu.release", "cp.async"]
-        assert all(word in kernel.texts["ptx"] for word in wanted)
-        copies = [line for line in kernel.texts["ttgir"].splitlines() if "async_copy" in line]
-        # Floats and scales are fetched ahead into shared memory, and codes into registers.
-        assert any(f"ptr<{'bf16' if quantization == 'none' else 'f16'}>" in each for each in copies)
-        assert quantization == "none" or "ld.global.v4.b32" in kernel.texts["ptx"]
-    else:
-        assert "v_mfma" in kernel.texts["amdgcn"]
+    assert set(float_sums(kernel.texts["ttgir"])) == {2}
+    assert "mma" in kernel.texts["ptx"] if "sm" in target else "v_mfma" in kernel.texts["amdgcn"]
+
+
+def test_each_op_of_a_small_model_has_a_task_for_each_multiprocessor(tuned):
+    tuned(tasks=264)
+    plan = program_of("llama-3.2-1b").plan(1)
+    labels = [label_of(plan, plan.instructions[task.instruction]) for task in plan.tasks]
+    for label in ("ATTEND", "LINEAR o_proj", "LINEAR down_proj", "LINEAR up_proj, gated"):
+        assert labels.count(label) >= 16 * 128, label
+
+
+@pytest.mark.parametrize(("rows", "events"), [(1, 5), (16, 6)])
+def test_a_layer_waits_only_for_what_it_reads(rows, events):
+    """Products for attention, storing the keys, attention, its output, and the MLP's two."""
+    plan, depths, ends = program_of("qwen3-8b").plan(rows), {}, []
+    for task in plan.tasks:
+        depths[task.signal] = 1 + max((depths[each] for each in plan.waits_of(task)), default=0)
+        if label_of(plan, plan.instructions[task.instruction]) == "LINEAR down_proj":
+            ends.append(depths[task.signal])
+    ends = sorted(set(ends))[:-1]  # The last layer also selects rows.
+    assert ends == list(range(ends[0], ends[0] + 35 * events, events))
 
 
 @pytest.mark.sweep
-def test_it_compiles_at_load_and_once_more_to_profile(llama):
-    command = [sys.executable, Path(__file__).with_name("launching.py"), llama]
+def test_it_compiles_at_load_and_once_more_to_profile():
+    script, model = Path(__file__).with_name("launching.py"), ROOT / "benchmarks/shapes/tiny"
     environment = os.environ | {"TRITON_INTERPRET": "0"}
-    run = subprocess.run(command, env=environment, capture_output=True, text=True)
+    run = subprocess.run(
+        [sys.executable, script, model], env=environment, capture_output=True, text=True
+    )
     assert (run.returncode, run.stdout) == (0, "90 90\n"), run.stderr
-
-
-def test_the_gpus_benchmark_needs_no_native_core(tmp_path, monkeypatch):
-    import tiny
-
-    folder = tiny.make_checkpoint(tmp_path, num_hidden_layers=1)
-    command = runpy.run_path(ROOT / "benchmarks/gpu.py")["bench_command"](
-        str(folder), "cpu", "eager"
-    )
-    command += ["-q", "q4_0", "--rounds", "1", "--max-tokens", "1", "--prompt-tokens", "2"]
-    command += ["--measure", "decode,long", "--context-tokens", "9", "--peer", "transformers"]
-    script = (
-        "import sys; sys.modules['forerun._core'] = None\n"
-        "from forerun.engine import multi_step; multi_step.MOST_TOKENS = 2\n"
-        f"from forerun.cli.main import main; sys.exit(main({command[1:]}))"
-    )
-    monkeypatch.setenv("TORCH_COMPILE_DISABLE", "1")
-    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
-    run = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
-    assert run.returncode == 0, run.stderr
-    for text in ("triton on cpu", "ms each", "% of the ", "eager  ", "transformers  "):
-        assert text in run.stdout

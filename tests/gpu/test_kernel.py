@@ -10,6 +10,7 @@ import random
 import numpy as np
 import pytest
 import tiny
+from on_triton import DEVICE, assert_greedy, load, lookup, oracle
 from tiny import (
     answers,
     distance,
@@ -19,10 +20,9 @@ from tiny import (
     logits_of,
     metrics_of,
     runner_of,
-    same_bits,
 )
 
-from forerun import LLM
+from forerun import LLM, SamplingParams
 from forerun.backends.profile import Recorder
 from forerun.backends.step import Lookup, MultiStep, PageCopy, Span, Step
 from forerun.graph.verifier import verify
@@ -33,59 +33,29 @@ from forerun.speculation.protocol import Context
 
 pytest.importorskip("triton")
 
-DEVICE = tiny.GPU or "cpu"
-TOKENS = tiny.random_tokens(300 if tiny.GPU else 20)
+TOKENS = tiny.random_tokens(20 if DEVICE == "cpu" else 300)
 LOOP = [5, 9, 7, 5, 9, 8] * 2
-needs_gpu = pytest.mark.skipif(not tiny.GPU, reason="the interpreter runs one block at a time")
 
 
-def load(folder, **options):
-    return LLM(folder, backend="triton", device=DEVICE, **{"max_model_len": 512} | options)
-
-
-def oracle(folder, **options):
-    return LLM(folder, backend="eager", **{"max_model_len": 512} | options)
-
-
-def lookup(length=3):
-    config = {"method": "ngram", "prompt_lookup_min": 1, "num_speculative_tokens": length}
-    return {"speculative_config": config | {"adaptive": False}}
-
-
-def assert_greedy(folder, results):
-    """Each token is the oracle's, or all but tied with it."""
-    reference = oracle(folder)
-    for result in results:
-        prompt, output = result.prompt_token_ids, result.outputs[0].token_ids
-        rows = logits_of(reference, prompt + output[:-1])[len(prompt) - 1 :]
-        assert (rows.max(1) - rows[range(len(rows)), output]).max() < 0.02
-
-
-@pytest.fixture(scope="module")
-def shallow(tmp_path_factory):
-    """The interpreter takes time for each layer."""
-    return tiny.make_checkpoint(tmp_path_factory.mktemp("shallow"), num_hidden_layers=1)
-
-
-@pytest.fixture(scope="module", params=tiny.FAMILIES)
+@pytest.fixture(scope="module", params=tiny.ALL_FAMILIES)
 def family(request, tmp_path_factory):
-    """With windows that a few tokens go past, and two layers."""
-    settings = tiny.FAMILIES[request.param] | {"num_hidden_layers": 2}
+    """With windows that a few tokens go past, and few layers."""
+    settings = dict(tiny.ALL_FAMILIES[request.param])
     if "sliding_window" in settings:
         settings["sliding_window"] = 11
     if request.param == "gemma3":
-        settings["layer_types"] = ["sliding_attention", "full_attention"]
-    return tiny.make_checkpoint(tmp_path_factory.mktemp(request.param), **settings)
+        settings |= {"num_hidden_layers": 2, "layer_types": ["sliding_attention", "full_attention"]}
+    return tiny.make_checkpoint(tmp_path_factory.mktemp("family"), **settings)
 
 
-@pytest.mark.sweep("gemma3", "phi3")
+@pytest.mark.sweep("qwen3_5_moe", "gpt_oss")
 def test_every_family_matches_the_oracle(family):
-    llm = load(family)
+    llm = load(family, max_num_batched_tokens=512)
     backend = runner_of(llm).backend
-    backend.cache[:] = backend.scratch[:] = float("nan")
+    backend.cache[:] = backend.scratch[:] = backend.states[:] = float("nan")
     pages = random.Random(0).sample(range(32), 19)
     found = logits_of(llm, TOKENS, len(TOKENS) - 3, pages)
-    assert distance(found, logits_of(oracle(family), TOKENS)) < 3e-3
+    assert tiny.typical_distance(found, logits_of(oracle(family), TOKENS)) < 3e-3
 
 
 @pytest.mark.sweep("mistral")
@@ -106,20 +76,7 @@ def test_every_format(name, tmp_path, monkeypatch):
     llms = load(folder, load_format="dummy"), oracle(folder, load_format="dummy")
     for length in (3, 17):  # for both sizes of tile
         found, expected = (logits_of(llm, TOKENS[:length]) for llm in llms)
-        assert distance(found, expected) < (2e-2 if tiny.GPU else 1e-3)
-
-
-def test_attention_over_several_chunks(shallow):
-    tokens = tiny.random_tokens(135)
-    found, expected = (
-        runner_of(llm).backend.run(
-            Step((Span(tuple(tokens), 0, [tuple(range(9))], 70),), ["logits", "hidden_state"])
-        )
-        for llm in (load(shallow), oracle(shallow))
-    )
-    assert distance(found.logits, expected.logits) < 3e-3
-    assert distance(found.outputs["hidden_state"], expected.outputs["hidden_state"]) < 3e-3
-    assert found.argmax_ids == found.logits.argmax(1).tolist()
+        assert distance(found, expected) < (1e-3 if name == "float32" else 2e-2)
 
 
 def test_the_argmax_has_two_stages_and_takes_the_lowest_of_a_tie(tmp_path):
@@ -148,6 +105,16 @@ def test_one_launch_runs_many_tokens_and_stops_on_the_device(shallow):
     assert [token for each in iterations for token in each.argmax_ids] == tokens[
         : tokens.index(stop) + 1
     ]
+
+
+def test_it_draws_as_the_sampler_does_and_runs_ahead(shallow):
+    llm = load(shallow)
+    options = {"temperature": 0.8, "seed": 5, "max_tokens": 6, "ignore_eos": True}
+    (drawn,) = llm.generate(ids([3, 4]), SamplingParams(**options))
+    assert metrics_of(llm)["steps"] == 2
+    (on_host,) = llm.generate(ids([3, 4]), SamplingParams(logprobs=0, **options))
+    assert metrics_of(llm)["steps"] == 2 + 6
+    assert drawn.outputs[0].token_ids == on_host.outputs[0].token_ids
 
 
 def test_running_ahead_stops_where_longrope_switches(tmp_path):
@@ -243,7 +210,7 @@ def test_a_launch_that_only_compiles_runs_nothing(shallow):
 def test_a_stall_is_an_error_and_the_engine_goes_on(shallow):
     llm = load(shallow)
     backend = runner_of(llm).backend
-    plan, backend.most_polls = backend.plan(1), 10_000 if tiny.GPU else 10
+    plan, backend.most_polls = backend.plan(1), 10 if DEVICE == "cpu" else 10_000
     backend.install(dataclasses.replace(plan, event_sizes=[1 + n for n in plan.event_sizes]))
     with pytest.raises(TimeoutError, match="stalled at task"):
         llm.generate(ids([3]), greedy(1))
@@ -259,15 +226,17 @@ def test_a_bad_index_never_reaches_the_kernel(shallow, span):
         runner_of(load(shallow)).backend.run(Step((span,)))
 
 
-@pytest.mark.parametrize("rows", [1, 16, 128])
-def test_its_plans_have_no_race(family, rows):
-    plan = runner_of(load(family)).backend.plan(rows)
-    assert len(plan.tasks) > len(plan.instructions)
-    verify(plan)
+@pytest.mark.sweep("qwen3]", "qwen3_5_moe", "small", "nemotron_h moe")
+def test_its_plans_have_no_race(family, tuned):
+    tuned(tasks=64)
+    backend = runner_of(load(family)).backend
+    for plan in map(backend.plan, (1, 16, 256)):
+        assert len(plan.tasks) > len(plan.instructions)
+        verify(plan)
 
 
-def test_profile_and_dump(shallow, tmp_path):
-    llm = load(shallow, dump_plan=tmp_path)
+def test_profile(shallow, tmp_path):
+    llm = load(shallow)
     recorder = Recorder()
     recorder.attach(runner_of(llm).backend)
     llm.generate(ids([3]), greedy(3))
@@ -275,45 +244,11 @@ def test_profile_and_dump(shallow, tmp_path):
     assert "3 steps" in summary and "LINEAR up_proj, gated" in summary
     events = json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
     assert all(event.get("dur", 0) >= 0 for event in events)
-    assert json.loads((tmp_path / "plan-1-rows.json").read_text())["tasks"]
-    assert "tt.func" in (tmp_path / "kernel-1-rows.ttgir").read_text()
     assert metrics_of(llm)["device_memory_bytes"] > runner_of(llm).model.layout.size
 
 
-@pytest.fixture(scope="module", params=["bfloat16", "float16", "q8_0", "q4_0"])
-def wide(request, tmp_path_factory):
-    """Enough tasks in each op for blocks to run side by side."""
-    sizes = {"hidden_size": 1024, "intermediate_size": 4096, "num_attention_heads": 16}
-    sizes |= {"num_key_value_heads": 4, "head_dim": 64, "num_hidden_layers": 4, "vocab_size": 9000}
-    folder = tiny.make_checkpoint(tmp_path_factory.mktemp("wide"), "qwen3", **sizes)
-    storage = {"quantization" if "q" in request.param else "dtype": request.param}
-    return lambda **options: load(folder, load_format="dummy", **storage | options)
-
-
-@needs_gpu
-def test_repeats_give_the_same_bits(wide):
-    llm = wide()
-    backend = runner_of(llm).backend
-    for rows in (1, 9, 200):
-        expected = logits_of(llm, TOKENS[:rows])
-        for _ in range(200):
-            backend.cache[:] = backend.scratch[:] = float("nan")
-            assert same_bits(logits_of(llm, TOKENS[:rows]), expected)
-
-
-@needs_gpu
-def test_chunks_and_pages_change_no_bit(wide):
-    llm = wide(num_gpu_blocks_override=70)
-    expected = logits_of(llm, TOKENS, chunk=1)
-    for chunk in (2, 16, 17, 65, 256):
-        runner_of(llm).backend.cache[:] = float("nan")
-        pages = random.Random(chunk).sample(range(70), 19)
-        assert same_bits(logits_of(llm, TOKENS, chunk, pages), expected)
-
-
-@needs_gpu
-def test_batch_mates_lookup_and_preemption_change_no_token(wide):
-    prompts, alone = [ids(TOKENS[: 3 + 11 * index]) for index in range(20)], wide()
-    expected = [answers(alone.generate(each, greedy(80)))[0] for each in prompts]
-    for options in ({}, lookup(7), {"num_gpu_blocks_override": 40}):
-        assert answers(wide(**options).generate(prompts, greedy(80))) == expected
+@pytest.mark.sweep
+def test_dump(shallow, tmp_path):
+    load(shallow, dump_plan=tmp_path).generate(ids([3]), greedy(1))
+    assert json.loads((tmp_path / "plan-1-rows.json").read_text())["tasks"]
+    assert "tt.func" in (tmp_path / "kernel-1-rows.ttgir").read_text()

@@ -249,13 +249,6 @@ def test_a_missing_expert_is_named(made, tmp_path):
         LLM(with_tensors(made("mixtral"), tmp_path / "model", without))
 
 
-def test_triton_says_what_it_cannot_run(made):
-    with pytest.raises(ValueError, match="triton backend cannot run a mixture of experts"):
-        LLM(made("mixtral"), backend="triton", device="cpu")
-    with pytest.raises(ValueError, match="cannot run attention with sinks"):
-        LLM(made("gpt_oss"), attention_backend="TRITON", device="cpu")
-
-
 @pytest.mark.parametrize(
     "name", ["Qwen--Qwen3-30B-A3B", "mistralai--Mixtral-8x7B-v0.1", "openai--gpt-oss-20b"]
 )

@@ -108,12 +108,6 @@ def test_published_configs_load(tmp_path):
     assert count == 13
 
 
-def test_triton_says_what_it_cannot_run(tmp_path):
-    folder = tiny.make_checkpoint(tmp_path, **HYBRID_FAMILIES["lfm2"])
-    with pytest.raises(ValueError, match="triton backend cannot run recurrent layers"):
-        LLM(folder, backend="triton", device="cpu")
-
-
 def test_a_prompts_rows_skip_the_layers_that_store_no_keys(tmp_path):
     settings = tiny.ALL_FAMILIES["gemma4 small"]
     graph = tiny.runner_of(LLM(tiny.make_checkpoint(tmp_path, **settings))).model.graph

@@ -67,7 +67,8 @@ def test_other_backends(llama, options):
     expected = logits_of(LLM(llama, backend="eager", quantization="q8_0"), TOKENS[:4])
     with LLM(llama, tensor_parallel_size=2, quantization="q8_0", **options) as llm:
         error = distance(logits_of(llm, TOKENS[:4]), expected)
-    assert error < (0.06 if "enforce_eager" in options else 3e-3)
+    # The native kernels round activations to 8 bits, and Triton's to bfloat16.
+    assert error < {None: 0.06, "triton": 2e-2, "eager": 3e-3}[options.get("backend")]
 
 
 def test_batching_and_every_proposer_change_nothing(llama, tmp_path):

@@ -98,8 +98,8 @@ class CpuBackend:
             config, rules = self.config, variant.image_rules
             graph = with_images(config.graph, rules) if rules else config.graph
             graph = select_early(graph.with_layer_outputs(variant.layers), knows_places=True)
-            graph = fuse(pack_activations(graph, config.formats), config.formats)
-            graph = pack_results(fuse_activations(graph))
+            graph = pack_activations(graph, lambda weight: config.formats[weight].packing)
+            graph = pack_results(fuse_activations(fuse(graph, config.formats)))
             lowered = lower(lora.with_adapters(graph) if variant.is_adapted else graph)
             self._lowered_graphs[variant] = lowered
             if (size := row_bucket(config.max_rows) * lowered.row_bytes) > self.scratch.size:

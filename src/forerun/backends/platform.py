@@ -142,13 +142,18 @@ class Platform:
             return self
         from forerun.backends.triton.program import lacking
 
-        if not (missing := lacking(graph)):
-            return self
-        cause = f"the triton backend cannot run {missing}"
+        if missing := lacking(graph):
+            return self.without_kernel(f"the triton backend cannot run {missing}", config)
+        return self
+
+    def without_kernel(self, cause: str, config: EngineConfig) -> "Platform":
+        """Returns what stands in for the GPU's kernel, with a warning, unless that was named."""
         if config.backend == "triton":
             raise UnsupportedOpError(f"{cause}; choose backend='eager' or device='cpu'")
         other = replace(self, backend="eager", is_op_by_op=True)
-        if config.device == "auto":  # The CPU's own kernels are faster than a GPU's, op by op.
+        if (
+            config.device == "auto"
+        ):  # The CPU's kernels keep the exactness promise. PyTorch's do not.
             other = replace(self, backend="cpu", device=None)
         logger.warning("%s, so the model runs on: %s", cause, other.label)
         return other
@@ -183,7 +188,10 @@ class Platform:
             return 0
         from forerun.backends.triton.weights import size_of
 
-        return sum(size_of(f, *w.shape) - matrix_bytes(f, *w.shape) for w, f in formats.items())
+        return sum(
+            (size_of(f, *w.shape) - matrix_bytes(f, *w.shape)) * len(w.parts())
+            for w, f in formats.items()
+        )
 
     def build(self, config: BackendConfig) -> Backend:
         if self.is_op_by_op:

@@ -32,6 +32,13 @@ class StateUse(NamedTuple):
     snapshots: Sequence[tuple[int, int]] = ()  # rising positions up to that, each with its slot
 
 
+class Draw(NamedTuple):
+    """Has a backend give the sampler's draw in place of the argmax, with no filter."""
+
+    key: int  # of the noise: a hash of the seed and the sample's index
+    sharpness: float  # 1 / temperature
+
+
 class Span(NamedTuple):
     """A Span is consecutive tokens of one sequence, whose earlier ones are in the cache."""
 
@@ -46,6 +53,7 @@ class Span(NamedTuple):
     adapter: bytes | None = None  # the digest of one of the step's adapters
     first_seen: int = 0  # On the cpu backend, attention sees no earlier position.
     is_block: bool = False  # Attention that is not causal lets its rows see each other.
+    draw: Draw | None = None  # only for a backend that `runs_multi_step`
 
 
 class PageCopy(NamedTuple):
@@ -64,7 +72,7 @@ class Lookup(NamedTuple):
 
 
 class MultiStep(NamedTuple):
-    """Lets spans of one token go on greedily until one of them ends. Each list is by span."""
+    """Lets spans of one token go on by themselves until one of them ends. Each list is by span."""
 
     histories: Sequence[Sequence[int]]  # its last tokens, as many as lookup is to see
     limits: Sequence[int]  # the most new tokens, which its pages have room for
@@ -112,7 +120,7 @@ class StepResult(NamedTuple):
         if step.multi_step:
             return self.multi_step
         by_span, row = [], 0
-        for tokens, start, _, num_outputs, _, num_drafted, _, _, _, _ in step.spans:
+        for tokens, start, _, num_outputs, _, num_drafted, _, _, _, _, _ in step.spans:
             ids, size = self.argmax_ids[row : row + num_outputs], len(tokens)
             draft = tokens[size - num_drafted :]
             by_span.append([Iteration(start + size - num_outputs, ids, row, draft, num_drafted)])

@@ -94,7 +94,7 @@ class TokenCommitter:
     ) -> bool:
         """Commits the next token, and says whether it is the guess.
 
-        `token` is the argmax, which stands if the request asks for no more than that.
+        `token` is the argmax or the backend's draw. It stands if the request asks for no more.
         """
         request, completion = sequence.request, sequence.completion
         guide = completion.guide

@@ -157,7 +157,8 @@ class Engine:
         prompt, marks = request.prompt, [mark for mark, _ in request.prompt.images]
         for completion in request.completions:
             memory = self.runner.new_memory(prompt.salt, request.is_beam, prompt.adapter, marks)
-            yield Sequence(request, completion, memory, self.runner.short_rope_limit, needs_state)
+            limit, draws = self.runner.short_rope_limit, self.runner.backend.runs_multi_step
+            yield Sequence(request, completion, memory, limit, needs_state, draws)
 
     def _run(self, batch: Batch) -> None:
         backend, speculation = self.runner.backend, self._speculation

@@ -26,6 +26,7 @@ from forerun.parallel.launcher import launched
 from forerun.runner.loading import start
 from forerun.runner.model import Model
 from forerun.runner.runner import Runner
+from forerun.runner.self_test import tested_platform
 from forerun.speculation.drafter import Drafter
 from forerun.speculation.methods import (
     ProposerFactory,
@@ -40,6 +41,7 @@ from forerun.text.loading import byte_tokenizer, has_tokenizer, load_tokenizer
 from forerun.text.tokenizer import Tokenizer
 
 ENCODER_ROWS = 512  # Whole texts fill a step of so many well.
+GPU_ROWS, LARGE_GPU = 1024, 16 << 30  # With fewer rows, a prompt leaves much of such a GPU idle.
 
 
 def load_engine(args: EngineArgs) -> Engine:
@@ -95,7 +97,7 @@ def load_engine(args: EngineArgs) -> Engine:
         leader_files.extend([tokenizer, factory, Adapters(model, config, adapter), vision])
         return model, factory.weight_bytes if factory else 0
 
-    runner = _start(config, read_files)
+    runner = _start(args, config, read_files)
     if config.prefix_cache_dir:
         runner.keep_prefixes_in(config.prefix_cache_dir)
     tokenizer, factory, adapters, vision = leader_files
@@ -148,7 +150,9 @@ def _adapter_beside(model: Model) -> Path | None:
     return folder
 
 
-def _start(config: EngineConfig, read_files: Callable[[bool], tuple[Model, int]]) -> Runner:
+def _start(
+    args: EngineArgs, config: EngineConfig, read_files: Callable[[bool], tuple[Model, int]]
+) -> Runner:
     """Starts the runner, on one rank or several.
 
     `read_files` gives the model, and the bytes of any that drafts for it.
@@ -160,7 +164,10 @@ def _start(config: EngineConfig, read_files: Callable[[bool], tuple[Model, int]]
         return member.start(lambda: read_files(not member.world.rank))
     platform = Platform.of(config)
     model, other_bytes = read_files(True)
-    platform = platform.for_graph(model.graph, config)
+    platform = tested_platform(platform, model, config)
+    is_on_gpu = platform.backend == "triton" and not platform.is_on_host
+    if is_on_gpu and not args.max_num_batched_tokens and platform.available_memory() > LARGE_GPU:
+        config.max_num_batched_tokens = max(config.max_num_batched_tokens, GPU_ROWS)
     if config.prefix_cache_dir and platform.backend != "cpu":
         raise ValueError(f"prefix_cache_dir needs the cpu backend, and not {platform.backend}")
     if config.tensor_parallel_size > 1:

@@ -11,7 +11,7 @@ FREE_ROWS = 16  # The matrix units take as long for one row as for these.
 
 
 def is_plain_decoding(sequence: Sequence) -> bool:
-    """Says whether all that a sequence needs next is the argmax after its newest token."""
+    """Says whether a sequence needs only the argmax, or its draw, after its newest token."""
     return (
         not sequence.outputs
         and bool(sequence.completion.token_ids)

@@ -5,6 +5,7 @@ from array import array
 import numpy as np
 from numpy.typing import NDArray
 
+from forerun.backends.step import Draw
 from forerun.engine.completion import Completion
 from forerun.engine.request import Request
 from forerun.graph.graph import HIDDEN_STATE, LOGITS
@@ -21,6 +22,7 @@ class Sequence:
         memory: SequenceMemory,
         short_rope_limit: int,
         drafts_from_hidden_state: bool,
+        backend_draws: bool = False,
     ) -> None:
         self.request, self.completion, self.memory = request, completion, memory
         self._short_rope_limit = short_rope_limit
@@ -33,7 +35,12 @@ class Sequence:
         self.outputs: set[str] = set()  # those of the graph that it needs beside the argmax
         has_logprobs = scores_prompt or request.params.logprobs is not None
         may_mask = completion.guide is not None and completion.guide.may_mask
-        if has_logprobs or may_mask or not request.sampler.is_plain_argmax:
+        needs_logits = has_logprobs or may_mask
+        draw = (
+            request.sampler.draw(completion.index) if backend_draws and not needs_logits else None
+        )
+        self.draw = draw and Draw(*draw)
+        if needs_logits or not (draw or request.sampler.is_plain_argmax):
             self.outputs.add(LOGITS)
         if drafts_from_hidden_state or request.wants_hidden_states or request.pooler:
             self.outputs.add(HIDDEN_STATE)

@@ -35,7 +35,7 @@ class Limits(NamedTuple):
         if runner.platform.device and (
             runner.platform.backend != "cpu" or not runner.platform.is_on_host
         ):
-            return cls._of_device(runner.platform.device)
+            return cls.of_device(runner.platform.device)
         kernels, pool = native.kernels(), native.thread_pool(runner.num_threads)
         data = runner.packed[:BYTES_PER_PROBE]
         passes = min(BYTES_PER_PROBE // data.size, 100)
@@ -56,7 +56,7 @@ class Limits(NamedTuple):
         return cls(max(reading(*pattern) for pattern in READ_PATTERNS), rates[bits], rates[32])
 
     @classmethod
-    def _of_device(cls, device: str) -> "Limits":
+    def of_device(cls, device: str) -> "Limits":
         """Measures a device by the better of PyTorch's sum and copy, and by its matrix product."""
         import torch
 

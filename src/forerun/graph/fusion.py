@@ -1,7 +1,7 @@
 """Defines the passes that merge plain ops into the larger ones of a plan. None changes a bit."""
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 
 from forerun.graph.graph import Graph
@@ -41,14 +41,14 @@ def select_early(graph: Graph, knows_places: bool = False) -> Graph:
     return graph.rewritten(rule)
 
 
-def pack_activations(graph: Graph, formats: Mapping[Weight, Format]) -> Graph:
+def pack_activations(graph: Graph, packing_of: Callable[[Weight], tuple[Encoding, int]]) -> Graph:
     """Splits each Linear into PackActivations and FusedLinear. Q, K and V share the first."""
     packs: dict[tuple[Op, tuple[Encoding, int]], PackActivations] = {}
 
     def rule(_: Op, op: Op) -> Op:
         if not isinstance(op, Linear | ExpertLinear):
             return op
-        key = op.x, formats[op.weight].packing
+        key = op.x, packing_of(op.weight)
         if key not in packs:
             packs[key] = PackActivations(*key)
         return FusedLinear(packs[key], op.weight, op.bias, routes=op.inputs().get("routes"))
@@ -132,15 +132,3 @@ def pack_results(graph: Graph) -> Graph:
 def _readers(graph: Graph) -> Counter[Op]:
     sources = (source for op in graph.ops for source in op.inputs().values())
     return Counter([*sources, *graph.outputs.values()])
-
-
-def inline_packing(graph: Graph) -> Graph:
-    """Has each product norm its own input. On a GPU that costs less than one more event."""
-
-    def rule(_: Op, op: Op) -> Op:
-        match op:
-            case FusedLinear(x=PackActivations() as pack):
-                return replace(op, x=pack.x, norm_weight=pack.norm_weight, epsilon=pack.epsilon)
-        return op
-
-    return graph.rewritten(rule)

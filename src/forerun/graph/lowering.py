@@ -35,8 +35,9 @@ class LoweredGraph(NamedTuple):
     outputs: dict[str, int]
 
 
-def lower(graph: Graph) -> LoweredGraph:
-    buffers, row_bytes = _place_buffers(graph)
+def lower(graph: Graph, reuses_late: bool = False) -> LoweredGraph:
+    """With `reuses_late`, no op waits for another only because it takes over that one's buffer."""
+    buffers, row_bytes = _place_buffers(graph, reuses_late)
     buffer_of = {op: index for index, op in enumerate(buffers)}
     cache_of = {cache: index for index, cache in enumerate(graph.caches)}
     operands: dict[Operand, int] = {}
@@ -80,23 +81,37 @@ def _stride(width: int, encoding: Encoding) -> int:
     return (lines | 1) * CACHE_LINE  # An odd count spreads a column over the cache's sets.
 
 
-def _place_buffers(graph: Graph) -> tuple[dict[Op, Buffer], int]:
+def _place_buffers(graph: Graph, reuses_late: bool) -> tuple[dict[Op, Buffer], int]:
     """Gives each result a buffer. After its last reader, one of the same stride takes its place."""
     last_reader = {source: op for op in graph.ops for source in op.inputs().values()}
-    vacant: defaultdict[int, list[int]] = defaultdict(list)  # offsets, by stride
+    vacant: defaultdict[int, list[Op]] = defaultdict(list)  # their last owners, by stride
     placed: dict[Op, Buffer] = {}
+    readers: defaultdict[Op, int] = defaultdict(int)  # These two have a bit for each op.
+    ancestors: defaultdict[Op, int] = defaultdict(int)
     end = 0
-    for op in graph.ops:
+    for index, op in enumerate(graph.ops):
+        for source in op.inputs().values() if reuses_late else ():
+            readers[source] |= 1 << index
+            ancestors[op] |= ancestors[source] | 1 << index
         if op.width:
-            form = (
-                op.packing if isinstance(op, PackActivations | FusedLinear) else (Encoding.ROWS, 0)
-            )
-            stride = _stride(op.width, form[0])
-            if not vacant[stride] or op in graph.inputs.values():  # An input is there at the start.
-                vacant[stride].append(end)
-                end += stride
-            placed[op] = Buffer(vacant[stride].pop(), stride, op.width, *form, int(op.selected))
+            stride, form = _form(op)
+            free = [each for each in vacant[stride] if not readers[each] & ~ancestors[op]]
+            if free and op not in graph.inputs.values():  # An input is there at the start.
+                vacant[stride].remove(free[-1])
+                offset = placed[free[-1]].offset
+            else:
+                offset, end = end, end + stride
+            placed[op] = Buffer(offset, stride, op.width, *form, int(op.selected))
         for source in dict.fromkeys(op.inputs().values()):
             if source.width and last_reader[source] is op and source not in graph.outputs.values():
-                vacant[placed[source].stride].append(placed[source].offset)
+                vacant[placed[source].stride].append(source)
     return placed, end
+
+
+def _form(op: Op) -> tuple[int, tuple[Encoding, int]]:
+    """Returns the stride of an op's result, and its packing."""
+    packing = op.packing if isinstance(op, PackActivations | FusedLinear) else (Encoding.ROWS, 0)
+    width = op.width
+    if isinstance(op, FusedLinear) and op.splits > 1:
+        width = (width + -width % BLOCK_VALUES) * (1 + op.splits)
+    return _stride(width, packing[0]), packing

@@ -27,8 +27,16 @@ def row_bucket(rows: int) -> int:
     return bucket
 
 
-def bands_of(rows: int) -> list[Range]:
-    return cut(0, rows, max(BAND_ROWS, rows // MOST_BANDS))
+def bands_of(rows: int, least: int = BAND_ROWS) -> list[Range]:
+    return cut(0, rows, max(least, rows // MOST_BANDS))
+
+
+def uses_partials(op: Instruction, parts: int, plan_rows: int) -> bool:
+    """Says whether a tile's parts leave each other sums in attention's one place for those.
+
+    In a larger plan than one band, parts take different rows, and share nothing.
+    """
+    return parts > 1 and ACCESS_OF[op.opcode].reads_cache and plan_rows <= BAND_ROWS
 
 
 class Tiler(Protocol):
@@ -42,8 +50,8 @@ class Tiler(Protocol):
         """Returns how many tasks share each tile."""
 
 
-def build_plan(lowered: LoweredGraph, rows: int, tiler: Tiler) -> Plan:
-    bands = bands_of(rows)
+def build_plan(lowered: LoweredGraph, rows: int, tiler: Tiler, band_rows: int = BAND_ROWS) -> Plan:
+    bands = bands_of(rows, band_rows)
     order, every_band = _Order(), list(range(len(bands)))
     tasks: list[Task] = []
     waits: list[int] = []
@@ -55,7 +63,8 @@ def build_plan(lowered: LoweredGraph, rows: int, tiler: Tiler) -> Plan:
         for own in [every_band] if access.takes_all_rows else [[band] for band in every_band]:
             event, wait_begin = len(event_sizes), len(waits)
             reads, writes = _regions(lowered, op, own, every_band)
-            waits += order.add(event, reads, writes + [("partials", 0, 0)] * (parts > 1))
+            writes += [("partials", 0, 0)] * uses_partials(op, parts, rows)
+            waits += order.add(event, reads, writes)
             begin, end = bands[own[0]][0], bands[own[-1]][1]
             # Ranks may differ in their workers, so those do not decide how a collective is cut.
             is_whole = access.takes_all_rows or access.is_collective

@@ -13,6 +13,7 @@ import numpy as np
 
 from forerun.files import replacing
 from forerun.graph.plan import Plan, sources_of
+from forerun.graph.planner import uses_partials
 from forerun.graph.weights import Weight
 from forerun.layout import (
     ABSENT,
@@ -163,7 +164,7 @@ def _accesses(plan: Plan, index: int) -> Iterator[_Access]:
     for buffer in sources_of(op):
         read_rows = (0, plan.rows) if access.reads_all_rows else rows
         yield scratch(buffer, False, read_rows, 0, ALL_COLUMNS)
-    if task.parts > 1:  # Those of any two instructions race, for the one place of partials.
+    if uses_partials(op, task.parts, plan.rows):  # Any two of these race.
         yield _Access(index, True, -2 - len(plan.caches) - task.instruction, 0, 0, 0, 0, -2, -1)
     if op.output != ABSENT and not task.part:  # A tile's parts have the same waits and signal.
         yield scratch(op.output, True, rows, *(heads if _columns(plan, op) else (0, ALL_COLUMNS)))

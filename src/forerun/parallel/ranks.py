@@ -17,6 +17,7 @@ from forerun.parallel.world import World, patiently
 from forerun.runner.loading import backend_config, cache_size, paged_bytes
 from forerun.runner.model import Model
 from forerun.runner.runner import Runner
+from forerun.runner.self_test import tested_platform
 from forerun.runner.sizing import CacheSize
 
 Result = TypeVar("Result")
@@ -125,7 +126,7 @@ class Member:
             page_size = platform.page_size(self._given.block_size)
             whole, other_bytes = load()  # It enables LoRA for a model that comes with an adapter.
             config = replace(self._given, block_size=page_size, **self._own)
-            platform = platform.for_graph(whole.graph, config)
+            platform = tested_platform(platform, whole, config)
             own = whole.sharded(world.rank, world.size)
             memory = platform.available_memory(config.gpu_memory_utilization) - other_bytes
             memory //= world.local_size if platform.is_on_host else 1

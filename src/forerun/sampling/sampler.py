@@ -24,6 +24,14 @@ Logits = NDArray[np.float32]
 NO_TOKEN = -1  # The logits hold NaN, or every token is ruled out.
 
 
+def _scramble(bits: int) -> int:
+    """Hashes 64 bits, as csrc/sampling/noise.h does."""
+    bits = (bits + 0x9E3779B97F4A7C15) % (1 << 64)
+    bits = (bits ^ bits >> 30) * 0xBF58476D1CE4E5B9 % (1 << 64)
+    bits = (bits ^ bits >> 27) * 0x94D049BB133111EB % (1 << 64)
+    return bits ^ bits >> 31
+
+
 class Sampler:
     """Picks the tokens of all samples of one request."""
 
@@ -63,6 +71,13 @@ class Sampler:
         other = copy.copy(self)
         other._seed, other._num_prompt = seed % (1 << 64), num_prompt
         return other
+
+    def draw(self, sample_index: int) -> tuple[int, float] | None:
+        """Returns the noise's key and 1 / temperature, if a pick depends on nothing else."""
+        params = self._params
+        if self._is_greedy or self._adjusts or params.min_p or params.top_k > 0 or params.top_p < 1:
+            return None
+        return _scramble(_scramble(self._seed) ^ sample_index), 1 / min(params.temperature, 1e30)
 
     @cached_property
     def _kernels(self) -> Isa:

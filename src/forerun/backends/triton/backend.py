@@ -1,23 +1,27 @@
-"""Defines the GPU backend: a step, or several of greedy decoding, is one launch of one kernel."""
+"""Defines the GPU backend: a step, or several of decoding, is one launch of one kernel."""
 
 import logging
 import math
 from bisect import bisect_left, bisect_right
 from contextlib import nullcontext
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+import triton
 
 from forerun.backends.profile import Profile
 from forerun.backends.pytorch import to_device
 from forerun.backends.step import BackendConfig, PageCopy, Step, StepResult
 from forerun.backends.triton import records as r
 from forerun.backends.triton import steps, weights
+from forerun.backends.triton.attention import PARTIAL_HEADER
 from forerun.backends.triton.common import IS_INTERPRETED
 from forerun.backends.triton.compiling import compile_for, current_target
 from forerun.backends.triton.kernel import persistent
-from forerun.backends.triton.program import WARPS, Program, for_kernel
+from forerun.backends.triton.program import Gpu, Program, for_kernel, launch_options
+from forerun.backends.triton.tiling import LARGE_ROWS, SMALL_ROWS, TUNING
 from forerun.files import replacing
 from forerun.graph.ops.rows import Embed
 from forerun.graph.plan import Plan
@@ -25,50 +29,72 @@ from forerun.graph.planner import row_bucket
 from forerun.graph.verifier import dump
 from forerun.layout import Instruction, Opcode
 
-BLOCKS_PER_MULTIPROCESSOR = 2  # One loads weights while the other waits or finishes.
 MOST_POLLS = 1 << 24  # of one wait: some seconds, where the longest task takes milliseconds
+
+
+def gpu_of(device: Any) -> Gpu:
+    if torch.device(device).type != "cuda":
+        return Gpu()
+    own = torch.cuda.get_device_properties(device)
+    shared = getattr(own, "shared_memory_per_block_optin", own.shared_memory_per_block)
+    return Gpu(bool(torch.version.hip), shared, own.multi_processor_count, own.name)
+
+
+def identity(config: BackendConfig, device: Any) -> str:
+    """Returns all that decides the machine code of both tiles, and what runs it."""
+    program = Program(config, gpu := gpu_of(device))
+    constants = [program.constants(rows) for rows in (1, SMALL_ROWS, LARGE_ROWS)]
+    sources = [path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py"))]
+    return repr((gpu, triton.__version__, torch.__version__, constants, sources))
 
 
 class _Installed(NamedTuple):
     plan: Plan
     tables: list[Any]
-    counters: Any
+    counters: Any  # the events', and then each task's arrivals
     reductions: list[tuple[Instruction, int, int]]  # each ALL_REDUCE, and the range of its tasks
 
 
 class TritonBackend:
     """Runs steps on the persistent Triton kernel, with one plan for each row bucket."""
 
-    runs_multi_step = True
-
     def __init__(self, config: BackendConfig, device: str, result_type: Any = None) -> None:
         """Uploads the weights. With a `result_type`, results stay on the device, in that type."""
         self._config, self._device, self._result_type = config, torch.device(device), result_type
-        self.program = Program(config, bool(torch.version.hip))
+        self.program = Program(config, gpu := gpu_of(device))
+        self._multiprocessors = gpu.multiprocessors
+        # With recurrent layers, the host plans each step's snapshots.
+        self.runs_multi_step = not config.graph.state_floats
         self._installed: dict[int, _Installed] = {}  # by row bucket
         self.profile: Profile | None = None
-        self.most_polls, self._num_blocks = MOST_POLLS, 2
-        if self._device.type == "cuda":
-            count = torch.cuda.get_device_properties(device).multi_processor_count
-            self._num_blocks = BLOCKS_PER_MULTIPROCESSOR * count
+        self.most_polls = MOST_POLLS
         tables = (op.table.shape[0] for op in config.graph.ops if isinstance(op, Embed))
         self._vocabulary = min(tables, default=1 << 31)
         rows, cache_size = row_bucket(config.max_rows), max(1, self.program.placement.size)
         try:
-            self._weights = weights.upload(self.program.lowered.operands, config, device)
+            self._weights = weights.upload(self.program.operands, config, device)
             self.cache = torch.empty(cache_size, dtype=torch.float16, device=device)
-            self.scratch = torch.empty(rows * self.program.lowered.row_bytes // 4, device=device)
+            self.scratch = torch.empty(rows * self.program.row_bytes // 4, device=device)
+            self.states = torch.empty(
+                max(1, config.num_states * config.graph.state_floats), device=device
+            )
         except torch.OutOfMemoryError:
             raise MemoryError(
                 f"{device} has too little memory for the weights and the cache. Lower "
                 "kv_cache_memory_bytes, or choose a smaller quantization."
             ) from None
-        self._peaks = torch.empty(rows * int(r.PARTS) * 2, dtype=torch.int32, device=device)
+        self._peaks = torch.empty(rows * int(r.PEAKS) * 2, dtype=torch.float64, device=device)
+        self._partials = torch.empty(1, device=device)
         self._no_timings = torch.empty(1, dtype=torch.int64, device=device)
-        self.device_bytes = self._weights.nbytes + self.cache.nbytes + self.scratch.nbytes
+        self.device_bytes = sum(
+            x.nbytes for x in (self._weights, self.cache, self.scratch, self.states)
+        )
         self._compiled: set[r.Tile] = set()
         if not IS_INTERPRETED:
             self.prepare(1)
+
+    def blocks(self, tile: r.Tile) -> int:
+        return self._multiprocessors * (1 if tile.is_large else TUNING.blocks)
 
     def prepare(self, rows: int) -> None:
         if (bucket := row_bucket(rows)) not in self._installed:
@@ -98,7 +124,7 @@ class TritonBackend:
     def install(self, plan: Plan) -> None:
         tables = [to_device(table, self._device) for table in self.program.tables(plan)]
         size = int(r.EVENTS) + len(plan.event_sizes) * int(r.LINE)
-        counters = torch.empty(size, dtype=torch.int32, device=self._device)
+        counters = torch.empty(size + len(tables[0]), dtype=torch.int32, device=self._device)
         order = [task.instruction for task in plan.tasks]
         reductions = [
             (op, bisect_left(order, index), bisect_right(order, index))
@@ -141,19 +167,23 @@ class TritonBackend:
     def _launch(self, installed: _Installed, table: Any, timings: Any, end: int) -> None:
         plan, tables, counters, _ = installed
         constants = self.program.constants(plan.rows, timings is not self._no_timings)
+        tile = constants["TILE"]
         with self._on_device(), np.errstate(all="ignore"):  # The interpreter is NumPy.
-            persistent[(self._num_blocks,)](
-                *(*tables, self._weights, self.scratch, self.cache, table, counters),
+            persistent[(self.blocks(tile),)](
+                *(*tables, self._weights, self.scratch, self.cache, self.states, self._partials),
+                *(table, counters, counters[-len(tables[0]) :]),
                 *(self._peaks, timings, len(tables[0]), len(self.program.argmax_parts)),
                 *(self.most_polls, end),
                 **{name: for_kernel(value) for name, value in constants.items()},
-                num_warps=WARPS,
+                **launch_options(tile),
             )
 
     def _execute(self, installed: _Installed, step: Step, rows: int) -> list[int]:
         """Returns the step's table as the kernel leaves it."""
         plan, tables, counters, reductions = installed
-        table, num_tasks = to_device(steps.encode(step, plan.rows), self._device), len(tables[0])
+        segments, slot_floats = self._room_for_segments(step), self._config.graph.state_floats
+        table = to_device(steps.encode(step, plan.rows, segments, slot_floats), self._device)
+        num_tasks = len(tables[0])
         timings = self._no_timings
         if self.profile:
             count = min(step.multi_step.limits) if step.multi_step else 1
@@ -181,6 +211,18 @@ class TritonBackend:
             if self.profile and each.any():
                 self.profile.add(plan, rows, each[:-1])
         return words
+
+    def _room_for_segments(self, step: Step) -> int:
+        """Makes room for what the parts of attention leave each other, and returns its segments."""
+        positions, most = steps.most_positions(step), 0
+        for heads in self.program.heads:
+            most = max(most, -(-positions // heads.segment))
+            floats = (
+                SMALL_ROWS * heads.number * heads.group * (int(PARTIAL_HEADER) + heads.padded_size)
+            )
+            if most * floats > len(self._partials):
+                self._partials = torch.empty(2 * most * floats, device=self._device)
+        return most
 
     def _on_device(self) -> Any:
         return nullcontext() if IS_INTERPRETED else torch.cuda.device(self._device)

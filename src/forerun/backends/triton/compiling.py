@@ -7,6 +7,7 @@ import re
 import subprocess
 import sys
 import tempfile
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -16,9 +17,10 @@ from triton.backends.nvidia.compiler import get_ptxas
 
 from forerun.backends.triton.common import IS_INTERPRETED
 from forerun.backends.triton.kernel import persistent
-from forerun.backends.triton.program import WARPS, for_kernel
+from forerun.backends.triton.program import for_kernel, launch_options
 
 POINTERS = {"records": "i64", "weights": "u8", "scratch": "fp32", "cache": "fp16", "timings": "i64"}
+POINTERS |= {"states": "fp32", "partials": "fp32", "peaks": "fp64"}
 # By target, with the most shared memory that a block can have there.
 TARGETS = {"sm_80": 163 << 10, "sm_90": 227 << 10, "gfx942": 64 << 10}
 
@@ -52,6 +54,7 @@ def compile_for(target: str, constants: dict[str, Any]) -> Compiled:
             raise RuntimeError(f"the kernel does not compile:\n{run.stderr.decode()}")
         return Compiled(*json.loads(run.stdout))
 
+    options = launch_options(constants["TILE"])
     constants = {name: for_kernel(value) for name, value in constants.items()}
     is_amd, names = target.startswith("gfx"), persistent.arg_names
     pointers = names[: names.index("num_tasks")]
@@ -61,21 +64,22 @@ def compile_for(target: str, constants: dict[str, Any]) -> Compiled:
     kernel = triton.compile(
         triton.compiler.ASTSource(persistent, signature, constants, aligned),
         GPUTarget("hip", target, 64) if is_amd else GPUTarget("cuda", int(target[3:]), 32),
-        {"num_warps": WARPS},
+        options,
     )
     texts = {name: kernel.asm[name] for name in ("ttgir", "amdgcn" if is_amd else "ptx")}
     if is_amd:
         registers = _number(r"\.vgpr_count:\s+(\d+)", texts["amdgcn"])
         spilled = 4 * _number(r"\.vgpr_spill_count:\s+(\d+)", texts["amdgcn"])
     else:
-        report = _assemble(texts["ptx"], int(target[3:]))
+        report, texts["sass"] = _assemble(texts["ptx"], int(target[3:]))
         registers = _number(r"Used (\d+) registers", report)
         spilled = _number(r"(\d+) bytes spill stores", report)
     return Compiled(registers, spilled, kernel.metadata.shared, texts)
 
 
-def _assemble(ptx: str, capability: int) -> str:
-    """Returns the assembler's report, which alone tells spills from other uses of the stack.
+def _assemble(ptx: str, capability: int) -> tuple[str, str]:
+    """Returns the assembler's report, which alone tells spills from other uses of the stack, and
+    the machine code.
 
     Triton ships several assemblers, and writes PTX for the one that it picks for the capability.
     """
@@ -83,9 +87,9 @@ def _assemble(ptx: str, capability: int) -> str:
     with tempfile.TemporaryDirectory() as folder:
         (Path(folder) / "kernel.ptx").write_text(ptx)
         command = [get_ptxas(capability).path, "-v", f"--gpu-name={arch}", "kernel.ptx"]
-        return subprocess.run(
-            command, cwd=folder, capture_output=True, text=True, check=True
-        ).stderr
+        run = partial(subprocess.run, cwd=folder, capture_output=True, text=True, check=True)
+        report = run([*command, "-lineinfo", "-o", "kernel.cubin"]).stderr
+        return report, run([triton.knobs.nvidia.nvdisasm.path, "-c", "-g", "kernel.cubin"]).stdout
 
 
 def _number(pattern: str, text: str) -> int:

@@ -13,6 +13,9 @@ B's block reads that value with acquire, and a barrier then orders the block's l
 A happens before B, and the relation is transitive along the chain. Only constants are read through
 the non-coherent cache. The cursor orders nothing, and is relaxed.
 
+Parts. Tasks that share a tile each add to one counter, with both release and acquire, between two
+barriers. The last of them therefore sees what all have stored, and finishes the tile. None waits.
+
 Iterations. The last task of an iteration waits for all others, rewrites the step, and releases
 CLOSED. A block acquires that before it touches a task of the next. So iterations never overlap, and
 the counters need no reset: an event of n tasks is complete in iteration i at n * (i + 1).
@@ -21,9 +24,9 @@ the counters need no reset: an event of n tasks is complete in iteration i at n 
 import triton
 import triton.language as tl
 
-from forerun.backends.triton import attention, picking, products
+from forerun.backends.triton import attention, experts, picking, products, recurrent, rowwise
 from forerun.backends.triton import records as r
-from forerun.backends.triton.common import clock, field
+from forerun.backends.triton.common import IS_INTERPRETED, clock, condition, field
 
 
 @triton.jit
@@ -44,57 +47,73 @@ def _signal(counter: tl.tensor, amount: tl.tensor) -> None:
 
 
 @triton.jit
+def _run_matrix(
+    record: tl.tensor,
+    memory: tl.tuple,
+    row: tl.tensor,
+    end: tl.tensor,
+    column: tl.tensor,
+    share: tl.tuple,
+    KIND: tl.constexpr,
+    TILE: tl.constexpr,
+) -> None:
+    weights, scratch, step, _, _ = memory
+    if KIND.is_table:
+        products.embed(record, weights, scratch, step, row, end, KIND)
+    elif KIND.is_routed:
+        experts.experts(record, weights, scratch, end, column, share, KIND, TILE)
+    else:
+        rows = row + tl.arange(0, TILE.rows)
+        products.product(
+            record, weights, scratch, rows, rows < end, 0 * rows, 0, column, share, KIND, TILE
+        )
+
+
+@triton.jit
 def _run(
     task: tl.tensor,
-    records: tl.tensor,
-    weights: tl.tensor,
-    scratch: tl.tensor,
-    cache: tl.tensor,
-    step: tl.tensor,
+    record: tl.tensor,
+    memory: tl.tuple,
+    states: tl.tensor,
     peaks: tl.tensor,
+    arrivals: tl.tensor,
     KINDS: tl.constexpr,
     TILE: tl.constexpr,
     HEADS: tl.constexpr,
+    RECURRENCES: tl.constexpr,
     ROW_OPS: tl.constexpr,
 ) -> None:
-    record = records + tl.load(task + r.INSTRUCTION) * r.RECORD
-    opcode, row, column = (
-        field(record, r.OPCODE),
-        tl.load(task + r.ROW_BEGIN),
-        tl.load(task + r.COLUMN_BEGIN),
-    )
+    weights, scratch, step, _, _ = memory
+    opcode, kind = field(record, r.OPCODE), field(record, r.KIND)
+    row, column = tl.load(task + r.ROW_BEGIN), tl.load(task + r.COLUMN_BEGIN)
     rows = tl.load(step + tl.where(field(record, r.IS_SELECTED) > 0, r.NUM_SELECTED, r.NUM_ROWS))
-    end = tl.minimum(tl.load(task + r.ROW_END), rows)
+    end, part = tl.minimum(tl.load(task + r.ROW_END), rows), tl.load(task + r.PART)
+    share = part, tl.load(task + r.PARTS), arrivals - part  # A tile's parts follow each other.
     if row < end:
-        kind = field(record, r.KIND)
-        if (opcode == r.LINEAR) | (opcode == r.EMBED):
+        if (opcode == r.LINEAR) | (opcode == r.EXPERTS) | (opcode == r.EMBED):
             for index in tl.static_range(KINDS.size):
                 if kind == index:
-                    if KINDS[index].is_table:
-                        products.embed(record, weights, scratch, step, row, end, KINDS[index])
-                    else:
-                        products.linear(
-                            record, weights, scratch, row, end, column, KINDS[index], TILE
-                        )
-        elif opcode == r.STORE_KV:
+                    _run_matrix(record, memory, row, end, column, share, KINDS[index], TILE)
+        elif (opcode == r.STORE_KV) | (opcode == r.ATTEND):
             for index in tl.static_range(HEADS.size):
                 if kind == index:
-                    attention.store_kv(record, scratch, step, cache, row, end, column, HEADS[index])
+                    attention.run(record, memory, row, end, column, share, HEADS[index], TILE)
+        elif (opcode == r.CONVOLVE) | (opcode == r.SCAN):
+            for index in tl.static_range(RECURRENCES.size):
+                if kind == index:
+                    recurrent.run(
+                        record, weights, scratch, step, states, column, share, RECURRENCES[index]
+                    )
         else:
             while row < end:
-                if opcode == r.ATTEND:
-                    for index in tl.static_range(HEADS.size):
-                        if kind == index:
-                            attention.attend(
-                                record, scratch, step, cache, row, column, HEADS[index]
-                            )
-                elif opcode == r.ARGMAX:
-                    picking.find_peak(
-                        record, scratch, peaks, row, column, tl.load(task + r.COLUMN_END)
-                    )
-                else:
-                    for index in tl.static_range(ROW_OPS.size):
-                        if kind == index:
+                if opcode == r.ARGMAX:
+                    last = tl.load(task + r.COLUMN_END)
+                    picking.find_peak(record, scratch, step, peaks, row, column, last)
+                for index in tl.static_range(ROW_OPS.size):
+                    if kind == index:
+                        if ROW_OPS[index].is_elementwise:
+                            rowwise.each_column(record, weights, scratch, row, ROW_OPS[index])
+                        else:
                             ROW_OPS[index].run(record, weights, scratch, step, row)
                 row += 1
 
@@ -107,8 +126,11 @@ def persistent(
     weights: tl.tensor,
     scratch: tl.tensor,
     cache: tl.tensor,
+    states: tl.tensor,
+    partials: tl.tensor,  # of attention
     step: tl.tensor,
     counters: tl.tensor,
+    arrivals: tl.tensor,  # by task: how many parts of the tile that it begins have ended
     peaks: tl.tensor,
     timings: tl.tensor,  # a layout.Timing for each claim
     num_tasks: tl.int32,
@@ -118,20 +140,26 @@ def persistent(
     KINDS: tl.constexpr,
     TILE: tl.constexpr,
     HEADS: tl.constexpr,
+    RECURRENCES: tl.constexpr,
     ROW_OPS: tl.constexpr,
     IS_TIMED: tl.constexpr,
-    IS_AMD: tl.constexpr,
 ) -> None:
+    memory = weights, scratch, step, cache, partials
     closed = 0  # as this block last saw it
-    while closed < r.ENDED:
-        claimed = clock(IS_AMD) if IS_TIMED else 0
+    # Hoisted out of this loop, the index arithmetic of every kind of task would fill the registers.
+    while condition(closed < r.ENDED, disable_licm=True):
+        claimed = clock(TILE.is_amd) if IS_TIMED else 0
         claim = tl.atomic_add(counters + r.CURSOR, 1, sem="relaxed", scope="gpu")
         iteration, index = claim // num_tasks, claim % num_tasks
+        task = tasks + index * r.TASK
+        record = records + tl.load(task + r.INSTRUCTION) * r.RECORD
+        if not IS_INTERPRETED and not TILE.is_amd and not TILE.is_large:  # noqa: SIM102
+            if field(record, r.OPCODE) == r.LINEAR:  # Weights wait for no event.
+                products.prefetch(record, weights, task)
         if claim >= end:
             closed += r.ENDED
         elif closed < iteration:
             closed = _wait(counters + r.CLOSED, iteration, most_polls)
-        task = tasks + index * r.TASK
         is_ready, wait = closed >= iteration, tl.load(task + r.WAIT_BEGIN)
         while is_ready & (closed < r.ENDED) & (wait < tl.load(task + r.WAIT_END)):
             event = counters + r.EVENTS + tl.load(waits + 2 * wait) * r.LINE
@@ -144,22 +172,22 @@ def persistent(
             tl.atomic_or(counters + r.CLOSED, r.ENDED, sem="relaxed", scope="gpu")
             closed += r.ENDED
         elif closed < r.ENDED:
-            began = clock(IS_AMD) if IS_TIMED else 0
+            began = clock(TILE.is_amd) if IS_TIMED else 0
             if index == num_tasks - 1:
                 picking.pick(step, peaks, num_parts)
                 _signal(counters + r.CLOSED, 1 + picking.advance(step, iteration) * r.ENDED)
             else:
                 _run(
                     task,
-                    records,
-                    weights,
-                    scratch,
-                    cache,
-                    step,
+                    record,
+                    memory,
+                    states,
                     peaks,
+                    arrivals + index,
                     KINDS,
                     TILE,
                     HEADS,
+                    RECURRENCES,
                     ROW_OPS,
                 )
                 _signal(counters + r.EVENTS + tl.load(task + r.SIGNAL) * r.LINE, 1)
@@ -167,4 +195,4 @@ def persistent(
                 tl.store(timings + 4 * claim, tl.program_id(0))
                 tl.store(timings + 4 * claim + 1, claimed)
                 tl.store(timings + 4 * claim + 2, began)
-                tl.store(timings + 4 * claim + 3, clock(IS_AMD))
+                tl.store(timings + 4 * claim + 3, clock(TILE.is_amd))

@@ -1,4 +1,4 @@
-"""Computes the argmax in two stages, and leads from one greedy iteration to the next.
+"""Computes the argmax or the draw in two stages, and leads from one iteration to the next.
 
 All threads of a block load a scalar, and one stores it. So a barrier stands between a load and a
 store to the same place, either way round.
@@ -8,7 +8,8 @@ import triton
 import triton.language as tl
 
 from forerun.backends.triton import records as r
-from forerun.backends.triton.common import field, row_field, row_of
+from forerun.backends.triton.common import field, loop, row_field, row_of
+from forerun.backends.triton.noise import gumbel
 
 BLOCK = r.constant(1024)
 LONGEST_RUN = r.constant(32)  # of one sequence's rows; engine/multi_step.py keeps within it
@@ -16,37 +17,66 @@ NONE = r.constant(1 << 30)
 
 
 @triton.jit
+def _logits_at(logits: tl.tensor, columns: tl.tensor, end: tl.tensor) -> tl.tensor:
+    """Loads some logits, with infinity for NaN."""
+    x = tl.load(logits + columns, columns < end, -float("inf"))
+    return tl.where(x == x, x, float("inf"))
+
+
+@triton.jit
+def _row_peak(logits: tl.tensor, width: tl.tensor) -> tl.tensor:
+    best = tl.full((4 * BLOCK,), -float("inf"), tl.float32)
+    for first in loop(0, width, 4 * BLOCK):
+        best = tl.maximum(best, _logits_at(logits, first + tl.arange(0, 4 * BLOCK), width))
+    return tl.max(best)
+
+
+@triton.jit
 def find_peak(
     record: tl.tensor,
     scratch: tl.tensor,
+    step: tl.tensor,
     peaks: tl.tensor,
     row: tl.tensor,
     begin: tl.tensor,
     end: tl.tensor,
 ) -> None:
-    """Stores the peak of some of a row's logits, and the lowest token that has it. NaN is inf."""
-    best, tokens = tl.full((BLOCK,), -float("inf"), tl.float32), tl.zeros((BLOCK,), tl.int32)
+    """Stores the best score among some of a row's tokens, and the lowest token that has it.
+
+    A score is a logit or, for a draw, just what the host's sampler would compute from that.
+    """
+    best, tokens = tl.full((BLOCK,), -float("inf"), tl.float64), tl.zeros((BLOCK,), tl.int32)
     logits, first = row_of(scratch, record + r.INPUT, row), begin
+    source = tl.load(row_field(step, row, r.SELECTED))
+    sequence = step + tl.load(row_field(step, source, r.PAGES))
+    sharpness, top = (
+        tl.load(sequence + r.SHARPNESS).to(tl.float32, bitcast=True),
+        tl.full((), 0, tl.float32),
+    )
+    if sharpness > 0:
+        top = _row_peak(logits, field(record, r.INPUT + r.WIDTH))
     while first < end:
         columns = first + tl.arange(0, BLOCK)
-        x = tl.load(logits + columns, columns < end, -float("inf"))
-        x = tl.where(x == x, x, float("inf"))
+        x = _logits_at(logits, columns, end).to(tl.float64)
+        if (sharpness > 0) & (tl.abs(top) < float("inf")):
+            position = tl.load(row_field(step, source, r.POSITION)) + 1
+            x = (x - top.to(tl.float64)) * sharpness.to(tl.float64)
+            x += gumbel(sequence + r.DRAW_KEY, position, columns)
         tokens, best = tl.where(x > best, columns, tokens), tl.maximum(x, best)
         first += BLOCK
-    peak, entry = tl.max(best), peaks + 2 * (row * r.PARTS + begin // field(record, r.SIZE))
-    tl.store(entry, peak.to(tl.int32, bitcast=True))
-    tl.store(entry + 1, tl.min(tl.where(best == peak, tokens, NONE)))
+    peak, entry = tl.max(best), peaks + 2 * (row * r.PEAKS + begin // field(record, r.SIZE))
+    tl.store(entry, peak)
+    tl.store(entry + 1, tl.min(tl.where(best == peak, tokens, NONE)).to(tl.float64))
 
 
 @triton.jit
 def pick(step: tl.tensor, peaks: tl.tensor, num_parts: tl.tensor) -> None:
-    parts, row, rows = tl.arange(0, r.PARTS), 0, tl.load(step + r.NUM_SELECTED)
+    parts, row, rows = tl.arange(0, r.PEAKS), 0, tl.load(step + r.NUM_SELECTED)
     while row < rows:
-        entries = peaks + 2 * (row * r.PARTS + parts)
-        best = tl.load(entries, parts < num_parts, 0).to(tl.float32, bitcast=True)
-        best = tl.where(parts < num_parts, best, -float("inf"))
-        peak = tl.max(best)
-        token = tl.min(tl.where(best == peak, tl.load(entries + 1, parts < num_parts, NONE), NONE))
+        entries = peaks + 2 * (row * r.PEAKS + parts)
+        best = tl.load(entries, parts < num_parts, -float("inf"))
+        peak, tokens = tl.max(best), tl.load(entries + 1, parts < num_parts, NONE).to(tl.int32)
+        token = tl.min(tl.where(best == peak, tokens, NONE))
         tl.store(
             row_field(step, row, r.ARGMAX_ID), tl.where(tl.abs(peak) < float("inf"), token, -1)
         )
@@ -110,7 +140,7 @@ def _lay_out(step: tl.tensor, sequence: tl.tensor, first_row: tl.tensor) -> tl.t
     tl.store(row_field(step, rows, r.TOKEN), tl.load(history + sources, is_live, 0), is_live)
     positions = tl.load(sequence + r.ORIGIN) + length - 1 + run
     tl.store(row_field(step, rows, r.POSITION), positions, is_live)
-    tl.store(row_field(step, rows, r.PAGES), tl.load(sequence + r.TABLE), is_live)
+    tl.store(row_field(step, rows, r.PAGES), tl.load(sequence + r.OWN_PAGES), is_live)
     tl.store(row_field(step, rows, r.SELECTED), rows, is_live)
     tl.store(sequence + r.FIRST_ROW, first_row)
     tl.store(sequence + r.COUNT, count)

@@ -11,28 +11,32 @@ from numpy.typing import NDArray
 
 from forerun.backends.caches import place_caches
 from forerun.backends.step import BackendConfig
+from forerun.backends.triton import elementwise, passes, rowwise, tiling, weights
 from forerun.backends.triton import records as r
-from forerun.backends.triton import rowwise, weights
-from forerun.backends.triton.records import Heads, Kind, RowOp, Table, Tile
-from forerun.graph.fusion import fuse, inline_packing, pack_activations, select_early
+from forerun.backends.triton.records import Heads, Kind, Recurrence, RowOp, Table, Tile
 from forerun.graph.graph import LOGITS, Graph
-from forerun.graph.lowering import lower
+from forerun.graph.lowering import LoweredGraph, lower
 from forerun.graph.op import UnsupportedOpError
-from forerun.graph.ops.attention import Attend
-from forerun.graph.ops.elementwise import Activate, ScaleByWeight, Slice
-from forerun.graph.ops.experts import Route
-from forerun.graph.ops.norm import GroupRmsNorm
-from forerun.graph.ops.recurrent import Recurrent
+from forerun.graph.ops.experts import first_expert
 from forerun.graph.plan import Plan
 from forerun.graph.planner import build_plan, cut
-from forerun.graph.weights import Range, Weight
-from forerun.layout import ABSENT, ACCESS_OF, Activation, Columns, Instruction, Opcode, Task
+from forerun.graph.weights import Weight
+from forerun.layout import ABSENT, Encoding, Instruction, Opcode, Task
 
-WARPS = 4  # for every tile, so that sums across threads are grouped alike
-# With few rows, narrow tiles give every multiprocessor a stream of weights. AMD's blocks have
-# 64 KiB of shared memory, and prefetch through registers.
-NARROW, WIDE = Tile(16, 32, 4), Tile(64, weights.WIDEST_TILE, 2)
-ROWS_OF_A_TASK: dict[int, int] = {Opcode.EMBED: 16, Opcode.STORE_KV: 8}
+TABLES = {"KINDS": Kind, "HEADS": Heads, "RECURRENCES": Recurrence, "ROW_OPS": RowOp}
+
+
+class Gpu(NamedTuple):
+    """Holds what the kernel must know of a GPU. The interpreter stands in for an H100."""
+
+    is_amd: bool = False
+    shared_bytes: int = 227 << 10  # that a block can have
+    multiprocessors: int = 1
+    name: str = "Triton's interpreter"
+
+    @property
+    def pipeline_bytes(self) -> int:
+        return self.shared_bytes - (32 << 10)  # The rest is for queries, and for changes of layout.
 
 
 class Tables(NamedTuple):
@@ -41,26 +45,10 @@ class Tables(NamedTuple):
     records: NDArray[np.int64]
 
 
-class _Tiler(NamedTuple):
-    program: "Program"
-    tile: Tile
-
-    def parts(self, op: Instruction, column_tiles: int) -> int:
-        return 1
-
-    def columns(self, op: Instruction) -> list[Range]:
-        lowered, columns = self.program.lowered, ACCESS_OF[op.opcode].columns
-        if columns == Columns.CHANNELS:
-            return cut(0, lowered.buffers[op.output].width, self.tile.channels)
-        if columns == Columns.KV_HEADS:
-            return cut(0, lowered.caches[op.cache].heads, 1)
-        return self.program.argmax_parts if columns == Columns.TOKENS else [(0, 0)]
-
-    def rows(self, op: Instruction, band_rows: int, column_tiles: int) -> int:
-        if op.opcode == Opcode.LINEAR:
-            return self.tile.rows
-        # Each claim costs an atomic operation, even for rows that the step does not have.
-        return ROWS_OF_A_TASK.get(op.opcode, max(1, band_rows * column_tiles // 256))
+def launch_options(tile: Tile) -> dict[str, Any]:
+    """Returns the compiler's options. With contraction, each tile could fuse other operations."""
+    own = {"matrix_instr_nonkdim": 16} if tile.is_amd else {}  # one instruction for both tiles
+    return {"num_warps": tile.warps, "enable_fp_fusion": False, **own}
 
 
 @cache
@@ -70,9 +58,10 @@ def for_kernel(value: Any) -> Any:
         items = tuple(r.constant(for_kernel(each)) for each in value.items)
         return Table(items, r.constant(value.size))
     if isinstance(value, RowOp):
-        function = getattr(rowwise, value.run)
-        return RowOp(function, getattr(function, "cache_key", ""))  # The interpreter has no cache.
-    if isinstance(value, Kind | Tile | Heads):
+        function = getattr(elementwise if value.is_elementwise else rowwise, value.run)
+        source = getattr(function, "cache_key", "")  # The interpreter has no cache.
+        return RowOp(function, r.constant(value.is_elementwise), source)
+    if isinstance(value, Kind | Tile | Heads | Recurrence):
         return type(value)(*map(r.constant, astuple(value)))
     return value
 
@@ -81,116 +70,150 @@ def lacking(graph: Graph) -> str:
     """Returns the part of a model that the kernel cannot run, or "" if there is none."""
     if graph.is_encoder:
         return "an encoder"
-    for op in graph.ops:
-        if isinstance(op, Route):
-            return "a mixture of experts"
-        if isinstance(op, Attend) and op.sinks:
-            return "attention with sinks"
-        if isinstance(op, Attend) and op.cache.is_int8:
-            return "a KV cache in int8"
-        if isinstance(op, Recurrent):
-            return "recurrent layers"
-        if isinstance(op, Activate) and op.activation > Activation.SIGMOID:
-            return f"the activation {op.activation.name}"
-        if isinstance(op, Slice | ScaleByWeight | GroupRmsNorm):
-            return f"the op {type(op).__name__}"
+    if any(cache.is_int8 for cache in graph.caches):
+        return "a KV cache in int8"
+    if any(first_expert(w) or w.experts != w.whole.experts for w in graph.weights):
+        return "experts that are too narrow to cut among the ranks"
     return ""
+
+
+class _Variant(NamedTuple):
+    """Holds the graph as one kind of plan runs it, and what each instruction is compiled for."""
+
+    lowered: LoweredGraph
+    kinds: dict[Instruction, tiling.AnyKind]
+    tables: dict[type, list[Any]]
 
 
 class Program:
     """Holds a graph lowered for the GPU, and makes the plan and tables for any number of rows."""
 
-    def __init__(self, config: BackendConfig, is_amd: bool) -> None:
-        self._config, self._is_amd = config, is_amd
+    def __init__(self, config: BackendConfig, gpu: Gpu) -> None:
+        self._config, self._gpu, self._tasks = config, gpu, tiling.TUNING.tasks
         if missing := lacking(config.graph):
             raise UnsupportedOpError(f"the Triton kernel cannot run {missing}")
-        packed = pack_activations(select_early(config.graph), config.formats)
-        self.lowered = lower(inline_packing(fuse(packed, config.formats)))
         self.placement = place_caches(config)
-        self._offsets = weights.place(self.lowered.operands, config)
-        self._kinds = list(map(self._kind, self.lowered.instructions))
-        self._tables = {
-            table: [each for each in dict.fromkeys(self._kinds) if isinstance(each, table)]
-            for table in (Kind, Heads, RowOp)
-        }
+        sizes = 1, tiling.SMALL_ROWS, tiling.LARGE_ROWS
+        self._variants = [self._lowered(rows) for rows in sizes]
+        self.operands = list(dict.fromkeys(o for v in self._variants for o in v.lowered.operands))
+        self._offsets, _ = weights.place(self.operands, config)
+        self.row_bytes = max(each.lowered.row_bytes for each in self._variants)
+        self.heads: list[Heads] = self._variants[0].tables[Heads]
         vocabulary = logits.width if (logits := config.graph.outputs.get(LOGITS)) else 0
-        self.argmax_parts = cut(0, vocabulary, max(1024, triton.cdiv(vocabulary, int(r.PARTS))))
+        self.argmax_parts = cut(0, vocabulary, max(1024, triton.cdiv(vocabulary, int(r.PEAKS))))
 
     def tile(self, rows: int) -> Tile:
-        tile = NARROW if rows <= NARROW.rows else WIDE
-        storages = {kind.storage for kind in self._kinds if isinstance(kind, Kind)}
-        is_large = bool(storages & {int(r.FLOAT32), int(r.FLOAT16)})
-        return replace(tile, stages=1 if self._is_amd else tile.stages - is_large)
+        return tiling.tile_for(rows, self._gpu.is_amd)
 
     def constants(self, rows: int, is_timed: bool = False) -> dict[str, Any]:
-        kinds, heads, row_ops = (Table(tuple(each), len(each)) for each in self._tables.values())
-        shapes = {"KINDS": kinds, "TILE": self.tile(rows), "HEADS": heads, "ROW_OPS": row_ops}
-        return shapes | {"IS_TIMED": is_timed, "IS_AMD": self._is_amd}
+        tables = self._variant(rows).tables
+        constants = {name: Table(tuple(tables[t]), len(tables[t])) for name, t in TABLES.items()}
+        return {**constants, "TILE": self.tile(rows), "IS_TIMED": is_timed}
 
     def plan(self, rows: int) -> Plan:
-        return build_plan(self.lowered, rows, _Tiler(self, self.tile(rows)))
+        lowered, kinds, _ = self._variant(rows)
+        splits = {op: self._splits(lowered, op)[0] for op in kinds if op.opcode == Opcode.LINEAR}
+        tiler = tiling.GpuTiler(lowered, kinds, splits, self.argmax_parts, rows)
+        return build_plan(lowered, rows, tiler, tiling.LARGE_ROWS)
 
     def tables(self, plan: Plan) -> Tables:
         unawaited = sorted(set(range(len(plan.event_sizes))) - set(plan.waits))
         closing = Task(0, 0, 0, 0, 0, 0, len(plan.waits), len(plan.waits) + len(unawaited))
         return Tables(
-            np.array([task[: int(r.TASK)] for task in (*plan.tasks, closing)], np.int32),
+            np.array([*plan.tasks, closing], np.int32),
             np.array([(each, plan.event_sizes[each]) for each in plan.waits + unawaited], np.int32),
-            np.array([self._record(plan, index) for index in range(len(self._kinds))], np.int64),
+            np.array([self._record(plan, op) for op in plan.instructions], np.int64),
         )
 
-    def _kind(self, op: Instruction) -> Kind | Heads | RowOp | None:
+    def _variant(self, rows: int) -> _Variant:
+        return self._variants[(rows > 1) + (rows > tiling.SMALL_ROWS)]
+
+    def _lowered(self, rows: int) -> _Variant:
+        config, tile = self._config, self.tile(rows)
+        graph = passes.fused(config.graph, config.formats, tile.is_large, rows == 1, self._tasks)
+        lowered = lower(graph, reuses_late=True)
+        kinds = {op: self._kind(lowered, op, tile) for op in lowered.instructions}
+        # In one order, so that any models with the same kinds share a compiled kernel.
+        every = sorted(set(kinds.values()), key=repr)
+        tables = {t: [each for each in every if isinstance(each, t)] for t in TABLES.values()}
+        return _Variant(lowered, kinds, tables)
+
+    def _kind(self, lowered: LoweredGraph, op: Instruction, tile: Tile) -> tiling.AnyKind:
         """Returns what the kernel must be compiled for to run an instruction, if anything."""
-        opcode = list(Opcode)[op.opcode]
-        if opcode in (Opcode.EMBED, Opcode.LINEAR):
-            return self._matrix_kind(op)
+        opcode, room = list(Opcode)[op.opcode], self._gpu.pipeline_bytes
+        if opcode in (Opcode.EMBED, Opcode.LINEAR, Opcode.EXPERTS):
+            kind = replace(
+                weights.kind_of(self._config.formats[_matrix(lowered, op)]),
+                is_table=opcode == Opcode.EMBED,
+                is_normed=op.norm_weight != ABSENT,
+                is_gated=op.gate != ABSENT,
+                is_routed=opcode == Opcode.EXPERTS,
+                is_ragged=bool(_matrix(lowered, op).shape[1] % weights.WHOLE_STEPS),
+            )
+            return tiling.with_tile(kind, tile, room)
         if opcode in (Opcode.STORE_KV, Opcode.ATTEND):
-            return self._heads(op)
+            if opcode == Opcode.STORE_KV:  # It takes a reader's shape, to add no branch.
+                readers = (each for each in lowered.instructions if each.opcode == Opcode.ATTEND)
+                op = next(each for each in readers if each.cache == op.cache)
+            own = lowered.caches[op.cache]
+            group = lowered.buffers[op.output].width // (own.heads * own.head_dim)
+            heads = tiling.heads_of(own, group, self._config.page_size, tile, room)
+            pairs = 0 if op.angles == ABSENT else lowered.buffers[op.angles].width // 2
+            return replace(heads, grain=1 if pairs % 4 else 4)
+        if opcode in (Opcode.CONVOLVE, Opcode.SCAN):
+            return Recurrence(triton.next_power_of_2(op.depth) * (opcode == Opcode.SCAN))
         if opcode in (Opcode.ARGMAX, Opcode.ALL_REDUCE):  # The host runs the second.
             return None
-        if not hasattr(rowwise, opcode.name.lower()):
+        if not hasattr(elementwise, name := opcode.name.lower()) and not hasattr(rowwise, name):
             raise UnsupportedOpError(f"the Triton kernel has no function for {opcode.name}")
-        return RowOp(opcode.name.lower())
+        return RowOp(name, hasattr(elementwise, name))
 
-    def _matrix_kind(self, op: Instruction) -> Kind:
-        weight = self.lowered.operands[op.weight]
-        assert isinstance(weight, Weight)
-        return replace(
-            weights.kind_of(self._config.formats[weight], weight.shape[1]),
-            is_table=op.opcode == Opcode.EMBED,
-            is_normed=op.norm_weight != ABSENT,
-            is_gated=op.gate != ABSENT,
-        )
+    def _splits(self, lowered: LoweredGraph | Plan, op: Instruction) -> tuple[int, int]:
+        """Returns the number of a matrix's splits, and the inputs of each."""
+        weight, is_split = _matrix(lowered, op), (op.opcode, op.gate) == (Opcode.LINEAR, ABSENT)
+        size = passes.split_columns(weight, self._tasks if is_split else 1)
+        return -(-weight.shape[1] // size), size
 
-    def _heads(self, op: Instruction) -> Heads:
-        """Returns the heads' shape. A store takes a reader's of its cache, to add no branch."""
-        count, size = self.lowered.caches[op.cache].heads, self.lowered.caches[op.cache].head_dim
-        if op.opcode == Opcode.STORE_KV:
-            readers = (each for each in self.lowered.instructions if each.opcode == Opcode.ATTEND)
-            op = next(each for each in readers if each.cache == op.cache)
-        group = self.lowered.buffers[op.output].width // (count * size)
-        padded_size, padded_group = (max(16, triton.next_power_of_2(n)) for n in (size, group))
-        chunk = min(64, 8192 // padded_size)
-        return Heads(count, size, group, self._config.page_size, padded_size, padded_group, chunk)
-
-    def _record(self, plan: Plan, number: int) -> list[int]:
-        op, kind, record = plan.instructions[number], self._kinds[number], []
-        for index in (op.output, op.input, op.second, op.angles):
+    def _record(self, plan: Plan, op: Instruction) -> list[int]:
+        _, kinds, tables = self._variant(plan.rows)
+        kind, record = kinds[op], []
+        buffers = op.output, op.input, op.second, op.angles, op.routes, op.queries, op.keys
+        for index in (*buffers, op.strengths):
             offset, stride, width, *_ = (0, 0, 0) if index == ABSENT else plan.buffers[index]
             record += [offset // 4, stride // 4, width]
-        size, cache = op.size, [0, 0, 0]
+        for index in (op.weight, op.gate, op.bias, op.norm_weight, op.table):
+            record.append(
+                -weights.ALIGNMENT if index == ABSENT else self._offsets[plan.operands[index]]
+            )
+        own = plan.buffers[next(each for each in (op.output, op.input, op.keys) if each != ABSENT)]
+        record += [op.opcode, tables[type(kind)].index(kind) if kind else ABSENT]
+        record += [own.selected, own.encoding != Encoding.ROWS, op.activation]
+        record += [*self._sizes(plan, op), op.first, op.state]
+        record += struct.unpack("2i", struct.pack("2f", op.scalar, op.epsilon))
+        cache, matrix = [0] * 3, [0] * 5
         if op.cache != ABSENT:
             place = self.placement.records[plan.caches[op.cache]]
-            size, cache = place.window, [place.offset, place.group, place.pages]
-            cache[2] *= self._config.page_size
-        elif op.opcode == Opcode.NORM:
-            norm_weight = plan.operands[op.weight]
-            size = norm_weight.shape[0] if isinstance(norm_weight, Weight) else len(norm_weight)
-        elif op.opcode == Opcode.ARGMAX:
-            size = self.argmax_parts[0][1]
-        is_selected = plan.buffers[op.input if op.output == ABSENT else op.output].selected
-        record += [op.opcode, self._tables[type(kind)].index(kind) if kind else ABSENT, is_selected]
-        for index in (op.weight, op.gate, op.bias, op.norm_weight):
-            record.append(-weights.ALIGNMENT if index == ABSENT else self._offsets[index])
-        record += [op.activation, size, *cache]
-        return [*record, *struct.unpack("2i", struct.pack("2f", op.scalar, op.epsilon))]
+            cache = [place.offset, place.group, place.pages * self._config.page_size]
+        if isinstance(kind, Kind):
+            weight = _matrix(plan, op)
+            panel = weights.panel_size(self._config.formats[weight], weight.shape[1])
+            matrix = [*weight.shape, panel, *self._splits(plan, op)]
+        return record + cache + matrix
+
+    def _sizes(self, plan: Plan, op: Instruction) -> tuple[int, int]:
+        """Returns a record's SIZE and DEPTH, which are mostly the instruction's own."""
+        if op.cache != ABSENT:
+            return plan.caches[op.cache].window, 0
+        if op.opcode == Opcode.NORM:  # the size of a group, and that of the weight
+            weight = plan.operands[op.weight]
+            length = weight.shape[0] if isinstance(weight, Weight) else len(weight)
+            return op.size or length, length
+        if op.opcode == Opcode.EXPERTS:  # whether the plan has fewer choices than there are experts
+            return plan.rows * plan.buffers[op.routes].width // 2 < _matrix(plan, op).experts, 0
+        return (self.argmax_parts[0][1], 0) if op.opcode == Opcode.ARGMAX else (op.size, op.depth)
+
+
+def _matrix(lowered: LoweredGraph | Plan, op: Instruction) -> Weight:
+    weight = lowered.operands[op.weight]
+    assert isinstance(weight, Weight)
+    return weight

@@ -1,12 +1,14 @@
 """Writes a step as the kernel reads it, and reads the results. records.py has the layout."""
 
+import struct
 from collections.abc import Sequence
 
 import numpy as np
 from numpy.typing import NDArray
 
-from forerun.backends.step import BackendConfig, Iteration, Step
+from forerun.backends.step import BackendConfig, Iteration, Span, Step
 from forerun.backends.triton import records as r
+from forerun.layout import MAX_LOGGED
 
 HEADER, ROW, SEQUENCE = int(r.HEADER), int(r.ROW), int(r.SEQUENCE)
 
@@ -21,6 +23,8 @@ def check(step: Step, config: BackendConfig, vocabulary: int) -> None:
     for span, count in zip(step.spans, limits, strict=True):
         if not all(0 <= token < vocabulary for token in span.tokens):
             raise ValueError("a token id is outside the vocabulary")
+        if config.graph.state_floats:
+            _check_state(span, config.num_states)
         if len(span.page_tables) != len(groups):
             raise ValueError("a span needs a page table for each group")
         for table, (group, num_pages) in zip(span.page_tables, groups, strict=True):
@@ -31,7 +35,29 @@ def check(step: Step, config: BackendConfig, vocabulary: int) -> None:
                 raise ValueError("a page index is outside the cache")
 
 
-def encode(step: Step, rows: int) -> NDArray[np.int32]:
+def _check_state(span: Span, slots: int) -> None:
+    if span.state is None:
+        raise ValueError("a span has no slot of recurrent state")
+    (source, target, first, committed, snapshots), end = span.state, span.start + len(span.tokens)
+    if not all(0 <= each < slots for each in (max(source, 0), target, *dict(snapshots).values())):
+        raise ValueError("a slot of recurrent state is out of range")
+    if not (
+        span.start - MAX_LOGGED <= first <= span.start and end - MAX_LOGGED <= committed <= end
+    ):
+        raise ValueError("a span does not go on from its state, or has too long a draft")
+
+
+def most_positions(step: Step) -> int:
+    """Returns the most positions that any of the step's sequences can reach."""
+    limits = step.multi_step.limits if step.multi_step else [len(s.tokens) for s in step.spans]
+    return max((span.start + n for span, n in zip(step.spans, limits, strict=True)), default=1)
+
+
+def _draw_words(span: Span) -> tuple[int, ...]:
+    return struct.unpack("3i", struct.pack("=Qf", *span.draw)) if span.draw else (0, 0, 0)
+
+
+def encode(step: Step, rows: int, segments: int, slot_floats: int) -> NDArray[np.int32]:
     """Returns the step's table, with room for so many rows."""
     words = [0] * (HEADER + rows * ROW)
 
@@ -39,9 +65,18 @@ def encode(step: Step, rows: int) -> NDArray[np.int32]:
         words.extend(values)
         return len(words) - len(values)
 
-    tables = [add([span.uses_long_rope, *map(add, span.page_tables)]) + 1 for span in step.spans]
+    tables = [
+        add([*_draw_words(span), span.uses_long_rope, *map(add, span.page_tables)])
+        - int(r.DRAW_KEY)
+        for span in step.spans
+    ]
     row = selected = 0
+    recurrent: list[int] = []
     for span, table in zip(step.spans, tables, strict=True):
+        if span.state:
+            snapshots = [each for pair in span.state.snapshots for each in pair]
+            recurrent += [row, span.start, span.start + len(span.tokens), *span.state[:4]]
+            recurrent += [add(snapshots), len(snapshots) // 2]
         for index, token in enumerate(span.tokens):
             at = HEADER + row * ROW
             words[at : at + 3] = token, span.start + index, table
@@ -50,6 +85,8 @@ def encode(step: Step, rows: int) -> NDArray[np.int32]:
                 selected += 1
             row += 1
     words[r.NUM_ROWS], words[r.NUM_SELECTED] = row, selected
+    words[r.NUM_SPANS], words[r.SPANS] = len(recurrent) // int(r.SPAN), add(recurrent)
+    words[r.SEGMENTS], words[r.SLOT_FLOATS] = segments, slot_floats
     if step.multi_step:
         histories, limits, stops, lookup = step.multi_step
         sequences = []

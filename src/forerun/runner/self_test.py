@@ -1,0 +1,147 @@
+"""Tests the GPU's kernel before a model first runs on it, since it may be new to that GPU.
+
+A miniature of the model, with random weights, runs on the very kernel that the model will. Its
+logits must have the same bits in both tiles, and be near the eager backend's in float32.
+"""
+
+import hashlib
+import logging
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from itertools import accumulate
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from forerun import machine
+from forerun.backends.platform import Platform
+from forerun.backends.step import Backend, BackendConfig, Span, StateUse, Step
+from forerun.checkpoints.dummy import random_weights
+from forerun.checkpoints.packed import PackedLayout
+from forerun.config.engine import EngineConfig
+from forerun.files import read_text, replacing
+from forerun.graph.graph import HIDDEN_STATE, LOGITS, Graph
+from forerun.graph.op import Op
+from forerun.graph.ops.linear import Linear
+from forerun.graph.ops.rows import Embed
+from forerun.graph.weights import Weight
+from forerun.runner.model import Model
+
+VOCABULARY = 2048
+TOLERANCE = 0.05  # The kernel rounds activations to bfloat16, which gives about a fifth of this.
+MOST_ROWS = 256
+
+
+def tested_platform(platform: Platform, model: Model, config: EngineConfig) -> Platform:
+    """Returns a platform that can run the model, and whose GPU kernel, if any, has passed."""
+    platform = platform.for_graph(model.graph, config)
+    if platform.backend != "triton" or platform.is_op_by_op or platform.is_on_host:
+        return platform
+    test = SelfTest(platform, model, platform.page_size(config.block_size))
+    verdict = machine.cache_folder() / "self-tests" / test.key
+    if not verdict.exists():
+        logging.getLogger("forerun").info("testing the kernel on this GPU, once")
+        fault = test.fault()
+        verdict.parent.mkdir(parents=True, exist_ok=True)
+        with replacing(verdict) as file:
+            file.write(fault.encode())
+    if fault := read_text(verdict):
+        cause = f"the triton backend failed its self-test ({fault}; delete {verdict} to test again)"
+        return platform.without_kernel(cause, config)
+    return platform
+
+
+class SelfTest:
+    """Holds the smallest miniature of a model that is compiled into the same kernel."""
+
+    def __init__(self, platform: Platform, model: Model, page_size: int) -> None:
+        from forerun.backends.triton import backend, tiling
+
+        self._platform, self._model, self._page_size = platform, model, page_size
+        self._length = tiling.TUNING.segment + 40  # so that attention has two segments
+        wanted = backend.identity(self._config(model.graph), platform.device)
+        self._miniature = next(
+            each
+            for each in map(self._config, _miniatures(model.graph))
+            if backend.identity(each, platform.device) == wanted
+        )
+        self.key = hashlib.sha256(wanted.encode()).hexdigest()[:32]
+
+    def with_weights(self) -> BackendConfig:
+        config = self._miniature
+        layout = PackedLayout.of(config.graph.weights, dict(config.formats))
+        packed = random_weights(layout)
+        return replace(config, weights={w: packed[a:b] for w, (a, b) in layout.extents.items()})
+
+    def fault(self) -> str:
+        """Returns what is wrong with the kernel, or "" if nothing is."""
+        config = self.with_weights()
+        large = [*[MOST_ROWS] * (self._length // MOST_ROWS), self._length % MOST_ROWS]
+        eager = Platform("eager", True, self._platform.device, "float32", frozenset())
+        expected = self.outputs(eager.build(config), large)
+        try:
+            kernel = self._platform.build(config)
+            middle = self._length - 34
+            mixed = [1, 16, *[100] * (middle // 100), middle % 100, 16, 1]
+            found, again = self.outputs(kernel, large), self.outputs(kernel, mixed)
+        except MemoryError:
+            raise
+        except Exception as error:
+            return f"{type(error).__name__}: {str(error).strip():.200}"
+        # The median, since any rounding sends a row at a near-tie to another expert.
+        errors = np.linalg.norm(found - expected, axis=1) / np.linalg.norm(expected, axis=1)
+        if not (distance := max(np.median(errors), np.median(errors[-17:]))) < TOLERANCE:
+            return f"its results are {distance:.0%} off the eager backend's"
+        return "" if found.tobytes() == again.tobytes() else "its two tiles give different bits"
+
+    def _config(self, graph: Graph) -> BackendConfig:
+        named = {weight.name: each for weight, each in self._model.layout.formats.items()}
+        whole = self._model.layout.formats
+        formats = {w: whole.get(w, named[w.name]) for w in graph.weights if len(w.shape) == 2}
+        pages = (-(-self._length // self._page_size),) * len(graph.cache_groups)
+        return BackendConfig(graph, formats, {}, pages, self._page_size, MOST_ROWS, 1, num_states=1)
+
+    def outputs(self, backend: Backend, chunks: Sequence[int]) -> NDArray[Any]:
+        """Returns the miniature's results for some fixed tokens, which it runs in these chunks."""
+        config, results = self._miniature, []
+        vocabulary = min(VOCABULARY, self._model.vocabulary)
+        tokens = np.random.default_rng(0).integers(vocabulary, size=self._length).tolist()
+        name = LOGITS if LOGITS in config.graph.outputs else HIDDEN_STATE
+        pages = [range(count)[::-1] for count in config.num_pages]
+        for size, end in zip(chunks, accumulate(chunks), strict=True):
+            if (start := end - size) < end:
+                state = StateUse(0 if start else -1, 0, start, end)
+                span = Span(tuple(tokens[start:end]), start, pages, size, state=state)
+                results.append(backend.run(Step((span,), [name])).outputs[name].copy())
+        return np.concatenate(results)
+
+
+def _miniatures(graph: Graph) -> Iterator[Graph]:
+    """Yields the graph with a small vocabulary and ever more of its first layers, and then all."""
+
+    def cut(table: Weight) -> Weight:
+        return table._replace(shape=(min(VOCABULARY, table.shape[0]), table.shape[1]))
+
+    def with_few_tokens(_: Op, op: Op) -> Op:
+        if isinstance(op, Embed):
+            return replace(op, table=cut(op.table))
+        if isinstance(op, Linear) and op.weight == graph.head:
+            return replace(op, weight=cut(op.weight))
+        return op
+
+    small, count = graph.rewritten(with_few_tokens), 2
+    while count < len(small.layer_inputs) - 1:
+        yield _first_layers(small, count)
+        count += max(1, count // 4)
+    yield small
+
+
+def _first_layers(graph: Graph, count: int) -> Graph:
+    kept: dict[Op, Op] = {}
+
+    def rule(old: Op, op: Op) -> Op:
+        kept[old] = kept[graph.layer_inputs[count]] if old is graph.layer_inputs[-1] else op
+        return kept[old]
+
+    return replace(graph.rewritten(rule), layer_inputs=())
