@@ -75,7 +75,9 @@ def run_case(case: Case, settings: Case, results: Path, seconds: float) -> bool:
             with suppress(ProcessLookupError):
                 os.killpg(child.pid, signal.SIGKILL)
     if outcome:
-        line = json.dumps(case | {"failed": outcome})
+        line = json.dumps(
+            case | {"failed": outcome if isinstance(outcome, str) else f"its status is {outcome}"}
+        )
         with results.open("a") as file:
             print(line, file=file)
         print(line, flush=True)

@@ -10,6 +10,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator
+from contextlib import redirect_stdout
 from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
@@ -25,7 +26,9 @@ from forerun.backends.profile import Profile, label_of
 from forerun.backends.step import MultiStep, Span, Step
 from forerun.backends.triton.backend import TritonBackend
 from forerun.backends.triton.tiling import TUNING
+from forerun.cli.main import main as forerun
 from forerun.config.engine import check_quantization
+from forerun.engine import loading
 from forerun.evaluation.limits import Demand, Limits
 from forerun.graph.ops.linear import Linear
 from forerun.layout import Encoding, Opcode
@@ -89,7 +92,7 @@ class Cases:
         test = self._self_test(shape, quantization)
         backend = self._miniature_backend(test)
         launch, found = backend._launch, dict[tuple[str, Any], bytes]()
-        for rows in (16, 32):
+        for rows in (16, 64):
             backend.prepare(rows)
             plan = backend._installed[rows].plan
             ends = {task.instruction: index + 1 for index, task in enumerate(plan.tasks)}
@@ -131,14 +134,15 @@ class Cases:
 
     def peer(self, shape: str, quantization: str, peer: str) -> Results:
         """Times one peer at a time, since each holds a copy of the weights."""
-        command = [sys.executable, "-m", "forerun", "bench", str(_folder(shape)), "--peer", peer]
+        command = ["bench", str(_folder(shape)), "--peer", peer]
         command += ["--load-format", "dummy", "--max-model-len", "512", "--backend", "triton"]
         command += ["--device", self.device, "--measure", "decode,prefill"]
         command += ["--rounds", str(self.rounds), "--max-tokens", str(self.tokens)]
         command += ["--prompt-tokens", "2"] * self.is_rehearsal
         with tempfile.TemporaryDirectory() as folder:
             report = Path(folder) / "report.json"
-            subprocess.run([*command, "--json", str(report)], check=True, stdout=sys.stderr)
+            with redirect_stdout(sys.stderr):
+                forerun([*command, "--json", str(report)])
             yield json.loads(report.read_text())
 
     def sanitizer(self) -> Results:
@@ -227,6 +231,8 @@ def main(request: str, path: str) -> int:
     cases = Cases(settings["device"])
     tuning = ({"segment": 64} if cases.is_rehearsal else {}) | settings["tuning"]
     TUNING.__init__(**tuning)  # type: ignore[misc]
+    # The self-test is a case of its own. A kernel that fails it is timed all the same.
+    vars(loading)["tested_platform"] = lambda platform, *_: platform
     arguments, has_failed = {k: v for k, v in case.items() if k != "case"}, False
     for result in getattr(cases, case["case"])(**arguments):
         line = json.dumps(case | tuning | result)

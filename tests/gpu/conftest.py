@@ -1,7 +1,6 @@
 from dataclasses import replace
 from functools import cache
 
-import numpy as np
 import pytest
 import tiny
 
@@ -25,12 +24,11 @@ def quicker_interpreter(monkeypatch):
     options = replace(interpreter.interpreter_builder.options, sanitize_overflow=False)
     monkeypatch.setattr(interpreter.interpreter_builder, "options", options)
 
-    def dot(_, left, right, sums, *__):
-        """In float64, since the order of NumPy's sums varies with the shapes. A GPU's does not."""
-        product = left.data.astype(np.float64) @ right.data.astype(np.float64) + sums.data
-        return interpreter.TensorHandle(product.astype(np.float32), sums.dtype.scalar)
 
-    monkeypatch.setattr(interpreter.InterpreterBuilder, "create_dot", dot)
+@pytest.fixture(autouse=True)
+def without_self_test(monkeypatch):
+    """On a GPU, its failure would hide what each test can tell."""
+    monkeypatch.setattr("forerun.engine.loading.tested_platform", lambda platform, *_: platform)
 
 
 @pytest.fixture(scope="module")

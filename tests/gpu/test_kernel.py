@@ -28,6 +28,7 @@ from forerun.backends.step import Lookup, MultiStep, PageCopy, Span, Step
 from forerun.graph.verifier import verify
 from forerun.quantization.formats import FORMATS
 from forerun.runner import model
+from forerun.sampling import sampler
 from forerun.speculation.ngram import NgramProposer
 from forerun.speculation.protocol import Context
 
@@ -107,14 +108,31 @@ def test_one_launch_runs_many_tokens_and_stops_on_the_device(shallow):
     ]
 
 
+def noise_of(key, position, size):
+    """The sampler's Gumbel noise, in NumPy."""
+    key = sampler._scramble(key ^ position)
+
+    def scrambled(bits):
+        bits = (bits ^ bits >> 16) * np.uint32(0x7FEB352D)
+        bits = (bits ^ bits >> 15) * np.uint32(0x846CA68B)
+        return bits ^ bits >> 16
+
+    bits = scrambled(np.arange(size, dtype=np.uint32) + np.uint32(key % 2**32))
+    uniform = (scrambled(bits ^ np.uint32(key >> 32)) + 0.5) / 2**32
+    return -np.log(-np.log(1 - uniform))
+
+
 def test_it_draws_as_the_sampler_does_and_runs_ahead(shallow):
-    llm = load(shallow)
-    options = {"temperature": 0.8, "seed": 5, "max_tokens": 6, "ignore_eos": True}
-    (drawn,) = llm.generate(ids([3, 4]), SamplingParams(**options))
+    llm, params = (
+        load(shallow),
+        SamplingParams(temperature=2, seed=5, max_tokens=6, ignore_eos=True),
+    )
+    tokens = llm.generate(ids([3, 4]), params)[0].outputs[0].token_ids
     assert metrics_of(llm)["steps"] == 2
-    (on_host,) = llm.generate(ids([3, 4]), SamplingParams(logprobs=0, **options))
-    assert metrics_of(llm)["steps"] == 2 + 6
-    assert drawn.outputs[0].token_ids == on_host.outputs[0].token_ids
+    key, rows = sampler._scramble(sampler._scramble(5)), logits_of(llm, [3, 4, *tokens[:-1]])[1:]
+    assert tokens == [(x / 2 + noise_of(key, 2 + i, len(x))).argmax() for i, x in enumerate(rows)]
+    if not tiny.GPU:  # The host's sampler needs the native core.
+        assert LLM(shallow).generate(ids([3, 4]), params)[0].outputs[0].token_ids == tokens
 
 
 def test_running_ahead_stops_where_longrope_switches(tmp_path):

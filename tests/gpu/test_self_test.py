@@ -1,9 +1,11 @@
 """The kernel's test of itself, and what follows from its verdict."""
 
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 import tiny
+import torch
 from on_triton import DEVICE
 
 from forerun.backends.platform import Platform
@@ -43,7 +45,7 @@ def broken(logits):
 
 @pytest.mark.parametrize(
     ("flaw", "message"),
-    [(wrong, "10% off"), (uneven, "different bits"), (broken, "illegal instruction")],
+    [(wrong, "10% off"), (uneven, "different bits"), (broken, "illegal"), (None, "wrong tokens")],
 )
 def test_it_finds_a_flaw(flaw, message, shallow, monkeypatch):
     """The exact CPU backend, with a flaw, stands in for the kernel."""
@@ -51,15 +53,27 @@ def test_it_finds_a_flaw(flaw, message, shallow, monkeypatch):
         pytest.skip("it needs the native core")
 
     class Flawed:
+        runs_multi_step = False
+
         def __init__(self, config, device):
             self._exact = Platform().build(config)
 
         def run(self, step):
             result = self._exact.run(step)
+            if not flaw:
+                return result._replace(argmax_ids=[each + 1 for each in result.argmax_ids])
             return result._replace(outputs={"logits": flaw(result.logits)})
 
     monkeypatch.setattr(backend, "TritonBackend", Flawed)
     assert message in self_test.SelfTest(KERNEL, model_at(shallow), 16).fault()
+
+
+def test_a_full_gpu_or_disk_is_no_verdict(shallow, monkeypatch):
+    test = self_test.SelfTest(KERNEL, model_at(shallow), 16)
+    for cause, kind in [(torch.OutOfMemoryError(), MemoryError), (OSError("no space"), OSError)]:
+        monkeypatch.setattr(test, "outputs", Mock(side_effect=cause))
+        with pytest.raises(kind):
+            test.fault()
 
 
 @pytest.mark.parametrize(("shape", "layers"), [("qwen3-8b", 2), ("qwen3.5-0.8b", 4)])

@@ -1,7 +1,8 @@
 """Tests the GPU's kernel before a model first runs on it, since it may be new to that GPU.
 
 A miniature of the model, with random weights, runs on the very kernel that the model will. Its
-logits must have the same bits in both tiles, and be near the eager backend's in float32.
+logits must have the same bits in both tiles, and be near the eager backend's in float32, and it
+must pick their argmax.
 """
 
 import hashlib
@@ -16,20 +17,21 @@ from numpy.typing import NDArray
 
 from forerun import machine
 from forerun.backends.platform import Platform
-from forerun.backends.step import Backend, BackendConfig, Span, StateUse, Step
+from forerun.backends.step import Backend, BackendConfig, MultiStep, Span, StateUse, Step
 from forerun.checkpoints.dummy import random_weights
 from forerun.checkpoints.packed import PackedLayout
 from forerun.config.engine import EngineConfig
 from forerun.files import read_text, replacing
 from forerun.graph.graph import HIDDEN_STATE, LOGITS, Graph
 from forerun.graph.op import Op
+from forerun.graph.ops.attention import Attend
 from forerun.graph.ops.linear import Linear
 from forerun.graph.ops.rows import Embed
 from forerun.graph.weights import Weight
 from forerun.runner.model import Model
 
 VOCABULARY = 2048
-TOLERANCE = 0.05  # The kernel rounds activations to bfloat16, which gives about a fifth of this.
+TOLERANCE = 0.05  # The kernel rounds activations to bfloat16, which gives about 1%.
 MOST_ROWS = 256
 
 
@@ -46,10 +48,20 @@ def tested_platform(platform: Platform, model: Model, config: EngineConfig) -> P
         verdict.parent.mkdir(parents=True, exist_ok=True)
         with replacing(verdict) as file:
             file.write(fault.encode())
-    if fault := read_text(verdict):
-        cause = f"the triton backend failed its self-test ({fault}; delete {verdict} to test again)"
-        return platform.without_kernel(cause, config)
-    return platform
+    if not (fault := read_text(verdict)):
+        return platform
+    cause = f"the triton backend failed its self-test ({fault}; delete {verdict} to test again)"
+    other = platform.without_kernel(cause, config)
+    if other.device:
+        from forerun.backends.pytorch import checked_device
+
+        try:
+            checked_device(other.device)
+        except ValueError:
+            raise ValueError(
+                f"{cause}. This process can no longer use the GPU; run it again"
+            ) from None
+    return other
 
 
 class SelfTest:
@@ -75,31 +87,59 @@ class SelfTest:
         return replace(config, weights={w: packed[a:b] for w, (a, b) in layout.extents.items()})
 
     def fault(self) -> str:
-        """Returns what is wrong with the kernel, or "" if nothing is."""
+        """Returns what is wrong with the kernel, or "" if nothing is. Passing troubles raise."""
+        import torch
+
         config = self.with_weights()
-        large = [*[MOST_ROWS] * (self._length // MOST_ROWS), self._length % MOST_ROWS]
         eager = Platform("eager", True, self._platform.device, "float32", frozenset())
-        expected = self.outputs(eager.build(config), large)
         try:
-            kernel = self._platform.build(config)
-            middle = self._length - 34
-            mixed = [1, 16, *[100] * (middle // 100), middle % 100, 16, 1]
-            found, again = self.outputs(kernel, large), self.outputs(kernel, mixed)
-        except MemoryError:
-            raise
+            expected = self.outputs(eager.build(config), _chunks(self._length, MOST_ROWS))
+            return self._fault(self._platform.build(config), expected)
+        except torch.OutOfMemoryError:
+            raise MemoryError(
+                f"{self._platform.device} has too little free memory. Choose device='cpu'."
+            ) from None
         except Exception as error:
+            if isinstance(error, MemoryError | OSError) and not isinstance(error, TimeoutError):
+                raise
             return f"{type(error).__name__}: {str(error).strip():.200}"
+
+    def _fault(self, kernel: Backend, expected: NDArray[Any]) -> str:
+        found = self.outputs(kernel, _chunks(self._length, MOST_ROWS))
         # The median, since any rounding sends a row at a near-tie to another expert.
         errors = np.linalg.norm(found - expected, axis=1) / np.linalg.norm(expected, axis=1)
-        if not (distance := max(np.median(errors), np.median(errors[-17:]))) < TOLERANCE:
+        if not (distance := np.max([np.median(errors), np.median(errors[-17:])])) < TOLERANCE:
             return f"its results are {distance:.0%} off the eager backend's"
-        return "" if found.tobytes() == again.tobytes() else "its two tiles give different bits"
+        mixed = [1, 16, *_chunks(self._length - 34, 100), 16, 1]
+        if found.tobytes() != self.outputs(kernel, mixed).tobytes():
+            return "its two tiles give different bits"
+        is_right = LOGITS not in self._miniature.graph.outputs or self._picks_right(kernel)
+        return "" if is_right else "it picks the wrong tokens"
+
+    def _picks_right(self, kernel: Backend) -> bool:
+        """Decodes two tokens each for two sequences, in one launch if it can, and step by step."""
+        pages = [[range(index, index + 1)] * len(self._miniature.num_pages) for index in (0, 1)]
+        ahead = []
+        if kernel.runs_multi_step:
+            spans = tuple(Span((index,), 0, pages[index], 1) for index in (0, 1))
+            step = Step(spans, multi_step=MultiStep([[0], [1]], [2, 2], [(), ()], None))
+            ahead = [one.argmax_ids[0] for own in kernel.run(step).multi_step for one in own]
+        picked, best = list[int](), list[int]()
+        for index in (0, 1):
+            token = index
+            for position in (0, 1):
+                state = StateUse(position - 1, 0, position, position + 1)
+                span = Span((token,), position, pages[index], 1, state=state)
+                result = kernel.run(Step((span,), [LOGITS]))
+                token = int(result.logits.argmax())
+                picked, best = picked + result.argmax_ids, [*best, token]
+        return picked == best and (ahead == best or not kernel.runs_multi_step)
 
     def _config(self, graph: Graph) -> BackendConfig:
         named = {weight.name: each for weight, each in self._model.layout.formats.items()}
         whole = self._model.layout.formats
         formats = {w: whole.get(w, named[w.name]) for w in graph.weights if len(w.shape) == 2}
-        pages = (-(-self._length // self._page_size),) * len(graph.cache_groups)
+        pages = (1 + -(-self._length // self._page_size),) * len(graph.cache_groups)
         return BackendConfig(graph, formats, {}, pages, self._page_size, MOST_ROWS, 1, num_states=1)
 
     def outputs(self, backend: Backend, chunks: Sequence[int]) -> NDArray[Any]:
@@ -110,11 +150,15 @@ class SelfTest:
         name = LOGITS if LOGITS in config.graph.outputs else HIDDEN_STATE
         pages = [range(count)[::-1] for count in config.num_pages]
         for size, end in zip(chunks, accumulate(chunks), strict=True):
-            if (start := end - size) < end:
-                state = StateUse(0 if start else -1, 0, start, end)
-                span = Span(tuple(tokens[start:end]), start, pages, size, state=state)
-                results.append(backend.run(Step((span,), [name])).outputs[name].copy())
+            start = end - size
+            state = StateUse(0 if start else -1, 0, start, end)
+            span = Span(tuple(tokens[start:end]), start, pages, size, state=state)
+            results.append(backend.run(Step((span,), [name])).outputs[name].copy())
         return np.concatenate(results)
+
+
+def _chunks(length: int, size: int) -> list[int]:
+    return [min(size, length - first) for first in range(0, length, size)]
 
 
 def _miniatures(graph: Graph) -> Iterator[Graph]:
@@ -123,14 +167,18 @@ def _miniatures(graph: Graph) -> Iterator[Graph]:
     def cut(table: Weight) -> Weight:
         return table._replace(shape=(min(VOCABULARY, table.shape[0]), table.shape[1]))
 
-    def with_few_tokens(_: Op, op: Op) -> Op:
+    def shrunk(_: Op, op: Op) -> Op:
         if isinstance(op, Embed):
             return replace(op, table=cut(op.table))
+        if isinstance(
+            op, Attend
+        ):  # Gemma 4's own scale, with random norms, would magnify rounding.
+            return replace(op, scale=min(op.scale, op.cache.head_dim**-0.5))
         if isinstance(op, Linear) and op.weight == graph.head:
             return replace(op, weight=cut(op.weight))
         return op
 
-    small, count = graph.rewritten(with_few_tokens), 2
+    small, count = graph.rewritten(shrunk), 2
     while count < len(small.layer_inputs) - 1:
         yield _first_layers(small, count)
         count += max(1, count // 4)

@@ -1,15 +1,14 @@
 """Drafts with a smaller model, which has its own cache and picks with the request's own noise."""
 
-import math
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
-from forerun import native
 from forerun.backends.step import Span, Step
 from forerun.graph.graph import LOGITS
 from forerun.runner.memory import SequenceMemory
 from forerun.runner.runner import Runner
-from forerun.sampling.sampler import NO_TOKEN, Logits
+from forerun.sampling.sampler import Logits
+from forerun.speculation.picking import GrowingDraft, Picker
 from forerun.speculation.protocol import Context, Draft, Proposer
 from forerun.speculation.reading_budget import TIMED_TOKENS
 
@@ -20,38 +19,37 @@ KEPT_START = 4  # These first tokens are never skipped, since attention rests on
 class _Follower:
     """Holds the draft model's view of one sequence."""
 
-    context: Context
+    draft: GrowingDraft
     memory: SequenceMemory
     skipped: int
     tokens: list[int]  # the sequence's, without the skipped
-    limit: int = 0
     num_committed: int = 0  # when the draft began
-    drafted: list[int] = field(default_factory=list)
-    confidences: list[float] = field(default_factory=list)
     num_run: int = 0  # of the committed and drafted tokens; the memory counts only committed ones
 
     def catch_up(self) -> None:
         """Keeps what the cache has of the last draft, as far as that came true."""
         tokens, valid = self.tokens, self.num_committed
-        tokens += self.context.tokens[len(tokens) + self.skipped :]
-        for guess, token in zip(self.drafted, tokens[valid:], strict=False):
+        tokens += self.draft.context.tokens[len(tokens) + self.skipped :]
+        for guess, token in zip(self.draft.tokens, tokens[valid:], strict=False):
             if guess != token:
                 break
             valid += 1
         self.num_run = min(valid, self.num_run, len(tokens) - 1)
         self.memory.commit(tokens, self.num_run)
-        self.num_committed, self.drafted, self.confidences = len(tokens), [], []
+        self.num_committed, self.draft = len(tokens), GrowingDraft(self.draft.context, 0)
 
     def next_span(self, most_rows: int, vocabulary: int) -> Span | None:
         """Returns the tokens to run next, or None if a window's pages have run out."""
         tokens, start, memory = self.tokens, self.num_run, self.memory
         pending = tokens[start : start + most_rows]
-        pending += self.drafted[max(0, start - self.num_committed) :][: most_rows - len(pending)]
+        pending += self.draft.tokens[max(0, start - self.num_committed) :][
+            : most_rows - len(pending)
+        ]
         end = start + len(pending)
         memory.commit(tokens, min(start, len(tokens) - 1))
         if not memory.reserve(end) or end > memory.capacity:
             return None
-        self.num_run, is_complete = end, end == len(tokens) + len(self.drafted)
+        self.num_run, is_complete = end, end == len(tokens) + len(self.draft.tokens)
         # An id past our vocabulary is the target's padding; any token can stand in for it.
         part = tuple([token % vocabulary for token in pending])
         sure = min(end, len(tokens) - 1)  # The last token may be run again.
@@ -63,7 +61,7 @@ class DraftModelProposer(Proposer):
 
     def __init__(self, runner: Runner) -> None:
         self.runner, self.longest = runner, runner.max_model_len
-        self._kernels = native.kernels()
+        self._picker = Picker(None, runner.model.vocabulary)
         self._followers: dict[Context, _Follower] = {}
 
     def propose(self, contexts: Sequence[Context], limits: Sequence[int]) -> list[Draft]:
@@ -74,9 +72,11 @@ class DraftModelProposer(Proposer):
         }
         active = list(batch.values())
         while active:
-            active = [each for each, logits in self._run(active) if self._extend(each, logits)]
+            active = [
+                f for f, logits, top in self._run(active) if self._extend(f.draft, logits, top)
+            ]
         followers = map(batch.get, contexts)
-        return [Draft(f.drafted, f.confidences) if f else Draft(()) for f in followers]
+        return [f.draft.finished() if f else Draft(()) for f in followers]
 
     def release(self, context: Context) -> None:
         if follower := self._followers.pop(context, None):
@@ -130,7 +130,7 @@ class DraftModelProposer(Proposer):
             self.release(resting)  # It is preempted, or does not draft now.
         follower = self._followers[context]
         follower.catch_up()
-        follower.limit = min(limit, follower.memory.longest_draft)
+        follower.draft.limit = min(limit, follower.memory.longest_draft)
         return follower
 
     def _reserve(self, context: Context, skipped: int, length: int) -> bool:
@@ -147,12 +147,12 @@ class DraftModelProposer(Proposer):
             return False
         cached = memory.num_cached
         self._followers[context] = _Follower(
-            context, memory, skipped, tokens, num_committed=cached, num_run=cached
+            GrowingDraft(context, 0), memory, skipped, tokens, num_committed=cached, num_run=cached
         )
         return True
 
-    def _run(self, followers: list[_Follower]) -> Iterator[tuple[_Follower, Logits]]:
-        """Runs all pending tokens, in as few steps as hold them. Yields each follower's logits."""
+    def _run(self, followers: list[_Follower]) -> Iterator[tuple[_Follower, Logits, int]]:
+        """Runs all pending tokens, in as few steps as hold them. Yields logits and argmaxes."""
         waiting = followers[::-1]
         while waiting:
             spans, complete, budget = [], [], self.runner.max_rows
@@ -166,17 +166,15 @@ class DraftModelProposer(Proposer):
                     complete += [follower] * span.num_outputs
                     budget -= len(span.tokens)
             if spans:
-                logits = self.runner.backend.run(Step(tuple(spans), [LOGITS])).logits
-                yield from zip(complete, logits, strict=True)
+                result = self.runner.backend.run(Step(tuple(spans), [LOGITS]))
+                yield from zip(complete, result.logits, result.argmax_ids, strict=True)
 
-    def _extend(self, follower: _Follower, logits: Logits) -> bool:
+    def _extend(self, draft: GrowingDraft, logits: Logits, top: int) -> bool:
         """Adds a token to the draft, and says whether to go on."""
-        token = follower.context.pick(logits, follower.drafted)
-        scores = [] if token == NO_TOKEN else self._kernels.logprobs(logits, token, 0)
-        if not scores:
-            return False
-        follower.drafted.append(token)
+        length, context = len(draft.tokens), draft.context
+        if top >= context._vocabulary:  # It is this model's padding.
+            top = context.pick(logits)
+        has_room = self._picker.extend(draft, logits, top)
         # The two models agree more often than the smaller one's probability says.
-        follower.confidences.append(0.3 + 0.69 * math.exp(scores[0][1]))
-        context, draft = follower.context, Draft(follower.drafted, follower.confidences)
-        return len(draft.tokens) < follower.limit and context._goes_on(context, draft)
+        draft.confidences[length:] = [0.3 + 0.69 * each for each in draft.confidences[length:]]
+        return has_room and draft.is_worth_a_pass

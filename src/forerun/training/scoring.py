@@ -80,6 +80,18 @@ def score_chain(
         first = max(1, pool.group.first_seen(place))
         return [Work(Span((token,), place, [pages], 1, first_seen=first), state)]
 
+    def draft_at(at: int, tokens: list[int], state: NDArray[Any], is_answer: bool) -> None:
+        """Reads one token and, in an answer, drafts for as long as it is right."""
+        graph = runner.graphs.reading
+        for step, place in enumerate(range(at, min(at + steps, len(tokens) - 1))):
+            (((top,), outputs),) = runner.run(graph, work(tokens[place], place, state))
+            tried[step] += is_answer
+            token = top if runner.ids is None else runner.ids[top]
+            if not is_answer or token != tokens[place + 1]:
+                return
+            accepted[step] += 1
+            graph, state = runner.graphs.drafting, outputs[HIDDEN_STATE]
+
     for file in held_out.files:
         passages = held_out.passages([file])
         for first in passages.starts():
@@ -88,19 +100,7 @@ def score_chain(
             for at in range(1, len(tokens) - 1):
                 if runner.shortlist:
                     runner.shortlist.add([tokens[at]])
-                graph, state = (
-                    runner.graphs.reading,
-                    states[at : at + 1, :-width].astype(np.float32),
-                )
-                is_answer = states[at, -width:].any()
+                is_answer = bool(states[at, -width:].any())
                 bigram_hits += bool(is_answer and table[tokens[at]] == tokens[at + 1])
-                for step, place in enumerate(range(at, min(at + steps, len(tokens) - 1))):
-                    (((top,), outputs),) = runner.run(graph, work(tokens[place], place, state))
-                    tried[step] += int(is_answer)
-                    if not is_answer or tokens[place + 1] != (
-                        top if runner.ids is None else runner.ids[top]
-                    ):
-                        break
-                    accepted[step] += 1
-                    graph, state = runner.graphs.drafting, outputs[HIDDEN_STATE]
+                draft_at(at, tokens, states[at : at + 1, :-width].astype(np.float32), is_answer)
     return Acceptance.of(tried, accepted, bigram_hits)

@@ -11,6 +11,7 @@ import triton.language as tl
 from forerun.backends.triton import records as r
 from forerun.backends.triton.common import (
     condition,
+    dot,
     field,
     is_last_to_arrive,
     load_vector,
@@ -146,7 +147,7 @@ def _attend_segment(
             _slots(pages, positions, is_stored, HEADS),
             is_stored[:, None] & is_feature,
         )
-        scores = tl.dot(tl.load(keys + slots, is_entry, 0.0), tl.trans(queries)) * scale
+        scores = dot(tl.load(keys + slots, is_entry, 0.0), tl.trans(queries)) * scale
         is_seen = (positions[:, None] >= oldest) & (positions[:, None] <= newest[None, :])
         scores = tl.where(is_seen, scores, -float("inf"))
         new_peaks = tl.maximum(peaks, tl.max(scores, 0))
@@ -155,7 +156,7 @@ def _attend_segment(
         # Positions that are 8 apart lie in one thread.
         pairs = tl.reshape(shares.to(tl.float32), (r.CHUNK // 16, 2, 8, HEADS.queries))
         masses = masses * kept[None, :, :] + tl.sum(pairs, 1)
-        sums = tl.dot(tl.trans(tl.load(values + slots, is_entry, 0.0)), shares, sums * kept)
+        sums = dot(tl.trans(tl.load(values + slots, is_entry, 0.0)), shares, sums * kept)
     return peaks, pair_sum(tl.trans(tl.reshape(masses, (r.CHUNK // 2, HEADS.queries)))), sums
 
 

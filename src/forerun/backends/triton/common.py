@@ -134,6 +134,11 @@ if IS_INTERPRETED:
             *(each if isinstance(each, int) else each.handle.data.item() for each in bounds)
         )
 
+    def dot(left: tl.tensor, right: tl.tensor, sums: Any = 0.0, **_: Any) -> tl.tensor:
+        """Multiplies in float64, as NumPy's order of sums varies with the shapes."""
+        left, right = widened(left).to(tl.float64), widened(right).to(tl.float64)
+        return (tl.dot(left, right, out_dtype=tl.float64) + sums).to(tl.float32)
+
     def condition(is_true: tl.tensor, **_: Any) -> tl.tensor:
         return is_true
 
@@ -141,7 +146,7 @@ if IS_INTERPRETED:
         return tl.full((), time.perf_counter_ns(), tl.int64)
 
 else:
-    loop, condition = tl.range, tl.condition
+    loop, dot, condition = tl.range, tl.dot, tl.condition
 
     @triton.jit
     def clock(IS_AMD: tl.constexpr) -> tl.tensor:

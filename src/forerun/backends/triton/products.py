@@ -10,9 +10,9 @@ import triton.language as tl
 
 from forerun.backends.triton import records as r
 from forerun.backends.triton.common import (
-    IS_INTERPRETED,
     activated,
     condition,
+    dot,
     field,
     inverse_rms,
     is_last_to_arrive,
@@ -34,15 +34,13 @@ def _dot(
     left: tl.tensor, x: tl.tensor, sums: tl.tensor, KIND: tl.constexpr, TILE: tl.constexpr
 ) -> tl.tensor:
     """Adds [channel, input] times [row, input] to [channel, row]."""
-    if IS_INTERPRETED:  # Its product of bfloat16 is wrong.
-        return tl.dot(widened(left), tl.trans(widened(x)), sums)
-    elif KIND.storage == r.FLOAT32:
-        return tl.dot(left, tl.trans(x), sums, input_precision="ieee" if TILE.is_amd else "tf32x3")
+    if KIND.storage == r.FLOAT32:
+        return dot(left, tl.trans(x), sums, input_precision="ieee" if TILE.is_amd else "tf32x3")
     elif KIND.storage == r.FLOAT16:
         # TF32 holds these weights exactly, and activations that are beyond float16's range.
-        return tl.dot(left.to(tl.float32), tl.trans(x), sums, input_precision="tf32")
+        return dot(left.to(tl.float32), tl.trans(x), sums, input_precision="tf32")
     else:
-        return tl.dot(left, tl.trans(x), sums)
+        return dot(left, tl.trans(x), sums)
 
 
 @triton.jit
