@@ -13,6 +13,7 @@ pytest.importorskip("triton")
 
 IS_REHEARSAL = DEVICE == "cpu"
 TOKENS = tiny.random_tokens(40 if IS_REHEARSAL else 700)
+WIDE = ["bfloat16", "q4_0", "experts and delta rule"]
 
 
 def test_segments_merge_alike_in_one_task_and_in_several(shallow, tuned):
@@ -63,7 +64,7 @@ def test_rejected_drafts_and_snapshots_leave_no_trace_in_a_state(name, tmp_path)
     assert same_bits(run(tokens[2:3], 2, StateUse(1, 0, 2, 3)), expected[2:3])
 
 
-@pytest.fixture(scope="module", params=["bfloat16", "q4_0", "experts and delta rule"])
+@pytest.fixture(scope="module", params=["q4_0"] if IS_REHEARSAL else WIDE)
 def wide(request, tmp_path_factory):
     """Enough tasks in each op for blocks to run side by side."""
     sizes = {"hidden_size": 1024, "intermediate_size": 4096, "num_attention_heads": 16}

@@ -240,7 +240,7 @@ def _implied_method(path: Path) -> str | None:
 def method_of(config: SpeculativeConfig, access: HubAccess | None = None) -> Method:
     """Returns the method that is asked for, and raises if a key is missing or is another's."""
     name = check_choice("the speculative method", config.method, METHODS)
-    if config.model is not None and name in ("draft_model", "eagle3", "dflash"):
+    if config.model is not None and name in ("draft_model", *RECOGNIZERS):
         path = locate(config.model, config.revision, weights=False, access=access)
         implied = _implied_method(path) or name
         if name not in ("draft_model", implied):
