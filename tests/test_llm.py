@@ -98,7 +98,7 @@ def test_vllm_arguments(llama):
         ("", "empty"),
         (tiny.ids([333]), "from 0 to 332"),
         (tiny.ids([1.5]), "integer"),
-        ({"prompt": "a", "multi_modal_data": {}}, "multi_modal_data"),
+        ({"prompt": "a", "multi_modal_data": {"audio": 1}}, "multi_modal_data"),
         (7, "must be a string"),
         ("\ud800", "not valid Unicode"),
         ("a " * 2000, "no room for output"),

@@ -140,7 +140,7 @@ def test_only_the_template_makes_control_tokens(name, tmp_path):
             turn,
             result(text),
         ]
-        marked, encode = renderer.render(messages, tools=[tool])
+        marked, encode, _ = renderer.render(messages, tools=[tool])
         ids = encode(marked)
         assert tokenizer.decode(ids) == unmarked(marked)
         return [each for each in ids if each in tokenizer.special_token_ids]

@@ -30,9 +30,8 @@ def test_harmless_flags_ask_for_nothing(served, caplog):
         --enable-auto-tool-choice --tool-call-parser hermes --reasoning-parser qwen3
         --limit-mm-per-prompt {"image":0} --limit_mm_per_prompt={}"""
     args = served(*line.split())
-    assert (
-        flags.model_arguments(args) == {"model": "M", "kv_cache_dtype": "auto"} and not caplog.text
-    )
+    expected = {"model": "M", "kv_cache_dtype": "auto", "limit_mm_per_prompt": {}}
+    assert flags.model_arguments(args) == expected and not caplog.text
     assert served("M", "--uvicorn-log-level", "info").uvicorn_log_level == "info"
     served("M", "--enable-log-outputs")
     assert "enable_log_outputs=True has no effect" in caplog.text

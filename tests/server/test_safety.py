@@ -77,7 +77,7 @@ def roomy(llama, tmp_path_factory):
                 ]
             },
             None,
-            "only text parts",
+            "cannot read images",
         ),
         ({"chat_template": "{{ 1 }}"}, "chat_template", "a request cannot set it"),
         (

@@ -23,7 +23,7 @@ def test_against_transformers_on_a_real_tokenizer(smol):
         st.lists(st.sampled_from([*theirs.all_special_tokens, "<|im_", "end|>", " ", "a", "\n"]))
     )
     def check(parts):
-        text, encode = renderer.render(
+        text, encode, _ = renderer.render(
             [{"role": "system", "content": "".join(parts)}], add_generation_prompt=False
         )
         inner = theirs.encode("system\n" + "".join(parts), split_special_tokens=True)
@@ -40,7 +40,7 @@ def test_other_text_keeps_its_ids(name):
         "{% for m in messages %}a {{ m.content }}{{ eos_token }} b{{ eos_token }}{% endfor %}"
     )
     calm, wild = ([{"role": "user", "content": text}] for text in ("x < y", f"x{end}y"))
-    text, encode = renderer.render([*wild, *calm], chat_template=template)
+    text, encode, _ = renderer.render([*wild, *calm], chat_template=template)
     ids, usual = encode(text), tokenizer.apply_chat_template(calm * 2, chat_template=template)
     first = ids.index(tokenizer.eos_token_id)
     assert ids[first:] == usual[usual.index(tokenizer.eos_token_id) :]

@@ -163,8 +163,8 @@ class ConfigOnly:
                 entry = self._entry(name)
                 float_type(STORED_FORMATS.get(entry.dtype, "uint8"))  # safetensors asks NumPy.
                 tensor = stack.enter_context(open_archive(entry.file)).get_slice(entry.name)
-                if len(entry.shape) != len(place.shape):  # Such a tensor is small.
-                    tensor = np.reshape(tensor[...], place.shape)
+                if name == place.name and len(entry.shape) != len(place.shape):
+                    tensor = np.reshape(tensor[...], place.shape)  # Such a tensor is small.
                 return partial(place.rows, tensor)
 
             stored = rows_of(place.name)
