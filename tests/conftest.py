@@ -1,6 +1,9 @@
 import os
 import re
 
+if not os.environ.get("FORERUN_TEST_GPU"):  # This must come before anything imports Triton.
+    os.environ.update(TRITON_INTERPRET="1", CUDA_VISIBLE_DEVICES="")
+
 import hypothesis
 import pytest
 import tiny
@@ -9,8 +12,6 @@ import transformers
 
 from forerun import LLM
 
-if not tiny.GPU:
-    os.environ |= {"TRITON_INTERPRET": "1", "CUDA_VISIBLE_DEVICES": ""}
 if "PYTEST_XDIST_WORKER" in os.environ:  # PyTorch's threads would spin on another worker's core.
     os.environ["OMP_NUM_THREADS"] = "1"
     torch.set_num_threads(1)

@@ -26,9 +26,15 @@ HERE = Path(__file__).parent
 ARM = "aarch64-linux-gnu-g++"
 NEON = "-march=armv8.2-a+dotprod"
 EMULATION = ["-mavx2", "-mfma", "-mf16c", "-include", HERE / "emulated/intrinsics.h", "-Wno-psabi"]
+ARM_CONDITIONS = {
+    "scalar": "true",
+    "neon": "has_dot_product()",
+    "i8mm": "getauxval(AT_HWCAP2) & HWCAP2_I8MM",
+}
 # By name: the compiler, and each instruction set with its flags. Clang stands in for macOS's.
 BUILDS = {
-    "arm": (ARM, {"scalar": [], "neon": [NEON], "i8mm": [f"{NEON}+i8mm"]}),
+    "arm": (ARM, {"neon": [NEON], "i8mm": [f"{NEON}+i8mm"]}),
+    "old arm": (ARM, {"scalar": [], "neon": [NEON]}),
     "avx512": ("clang++", {"avx512": EMULATION}),
     "avxvnni": ("clang++", {"avxvnni": EMULATION}),
 }
@@ -36,7 +42,7 @@ BUILDS = {
 RUNS = {
     "neon": ("arm", ["qemu-aarch64", "-cpu", "neoverse-n1"]),
     "i8mm": ("arm", ["qemu-aarch64", "-cpu", "max,sve=off"]),
-    "scalar": ("arm", ["qemu-aarch64", "-cpu", "cortex-a53"]),
+    "scalar": ("old arm", ["qemu-aarch64", "-cpu", "cortex-a53"]),
     "avx512": ("avx512", []),
     "avxvnni": ("avxvnni", []),
 }
@@ -57,12 +63,12 @@ def programs(tmp_path_factory):
     @cache
     def build(name):
         folder = tmp_path_factory.mktemp(name)
-        if name == "arm":
-            rows = "ROW(scalar, true) ROW(neon, has_dot_product())"
-            rows += " ROW(i8mm, getauxval(AT_HWCAP2) & HWCAP2_I8MM)"
+        compiler, isas = BUILDS[name]
+        if compiler == ARM:
+            rows = " ".join(f"ROW({isa}, {ARM_CONDITIONS[isa]})" for isa in isas)
             (folder / "isas.h").write_text(f"#define FORERUN_ISAS(ROW) {rows}\n")
-            return replaying.build(folder, *BUILDS[name], ["-static"])
-        return replaying.build(folder, *BUILDS[name], [], only=name)
+            return replaying.build(folder, compiler, isas, ["-static"])
+        return replaying.build(folder, compiler, isas, [], only=name)
 
     return build
 
