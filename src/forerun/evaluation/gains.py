@@ -85,6 +85,7 @@ def measure(
         pieces = [update.output for (update,) in client.stream([request])]  # one for each step
         return reduce(joined, pieces), len(pieces) - 1
 
+    decode(prompts[0], clients[False])  # Or the first timed request would read the weights in.
     pairs: defaultdict[str, list[_Pair]] = defaultdict(list)
     work = list(product(range(rounds), range(len(samples))))
     for round_number, index in tqdm(work, "Measuring", unit="prompt", delay=1):
