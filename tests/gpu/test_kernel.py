@@ -46,6 +46,8 @@ def family(request, tmp_path_factory):
         settings["sliding_window"] = 11
     if request.param == "gemma3":
         settings |= {"num_hidden_layers": 2, "layer_types": ["sliding_attention", "full_attention"]}
+    if request.param == "gemma4 moe":  # With the usual weights, two experts tie at an early token.
+        settings["seed"] = 1
     return tiny.make_checkpoint(tmp_path_factory.mktemp("family"), **settings)
 
 

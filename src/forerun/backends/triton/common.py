@@ -63,7 +63,9 @@ def pair_sum(x: tl.tensor) -> tl.tensor:
     for _ in tl.static_range(12):
         if x.shape[1] > 1:
             x = tl.sum(tl.reshape(x, (x.shape[0], x.shape[1] // 2, 2)), 2)
-    return tl.reshape(x, (x.shape[0],))
+    # The gather moves nothing. It keeps the last sum's layout, in which every thread has a copy,
+    # from spreading to the tiles that the result meets.
+    return tl.gather(tl.reshape(x, (x.shape[0],)), tl.arange(0, x.shape[0]), 0)
 
 
 @triton.jit
