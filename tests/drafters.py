@@ -10,7 +10,7 @@ import safetensors.torch
 import tiny
 import torch
 import transformers
-from transformers.modeling_layers import MtpModel
+from transformers import modeling_layers
 
 VOCABULARY, WIDTH = tiny.SIZES["vocab_size"], tiny.SIZES["hidden_size"]
 MASK = 7
@@ -77,12 +77,12 @@ class QwenMtp(Chain):
         super().__init__(target)
         config = self.target.config
         config.num_mtp_layers, config.mtp_layer_types = 1, ["full_attention"]
-        layer, tensors = MtpModel(self.target, 1).layers[0], {}
+        layer, tensors = modeling_layers.MtpModel(self.target, 1).layers[0], {}
         for name, tensor in tiny.randomize(layer, 1).state_dict().items():
             module, _, rest = name.partition(".")
             tensors[f"mtp.{QWEN_NAMES[module]}.{rest}"] = tensor - int("norm" in name)
         add_tensors(target, tensors)
-        self.model = MtpModel.from_pretrained(self.target).eval()
+        self.model = modeling_layers.MtpModel.from_pretrained(self.target).eval()
 
     def first_states(self, tokens):
         return states_of(self.target, tokens)[-1]

@@ -17,7 +17,7 @@ MATRIX = re.compile(r"(.*layers.*(_proj|\.w[123]))\.weight")
 def rewrite(folder, encode, settings):
     """`encode(matrix, module's name)` gives the tensors by the ends of their names, and values."""
     plain = shutil.copytree(folder, folder.with_name(f"{folder.name}-decoded"))
-    stored, decoded = {}, safetensors.torch.load_file(folder / "model.safetensors")
+    stored, decoded = {}, safetensors.torch.load((folder / "model.safetensors").read_bytes())
     for name, tensor in dict(decoded).items():
         if found := MATRIX.fullmatch(name):
             parts, values = encode(tensor.numpy(), found[1])

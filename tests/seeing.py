@@ -71,6 +71,7 @@ def marker_of(kind):
 
 
 def make_checkpoint(folder, name):
+    tiny.needs_new_transformers()
     kind, text, vision, (processor, settings) = copy.deepcopy(FAMILIES[name])
     tokenizer = tiny.byte_tokenizer(tiny.SIZES["vocab_size"] - 3)
     tokenizer.add_special_tokens(list(MARKS[kind].values()))

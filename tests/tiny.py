@@ -280,7 +280,14 @@ def save_tokenizer(folder):
     (folder / "tokenizer_config.json").write_text(json.dumps(settings))
 
 
+def needs_new_transformers():
+    """The lowest version that users may have cannot make every checkpoint of the tests."""
+    pytest.importorskip("transformers", minversion="5.27")
+
+
 def make_checkpoint(folder, kind="llama", seed=0, dtype=torch.float32, shard="1GB", **settings):
+    if kind == "phi3" or kind not in transformers.CONFIG_MAPPING:
+        needs_new_transformers()
     config = transformers.AutoConfig.for_model(kind, **copy.deepcopy(SIZES | settings))
     model = randomize(transformers.AutoModelForCausalLM.from_config(config), seed)
     model.to(dtype).save_pretrained(folder, max_shard_size=shard)

@@ -103,7 +103,13 @@ def create_app(engine: Engine, options: Options) -> FastAPI:
     for kind in (ApiError, RequestValidationError, HTTPException, Exception):
         app.add_exception_handler(kind, _refuse)
     image_paths = CHAT_PATHS if engine.inputs.images.encoder else ()
-    app.add_middleware(Gate, options.api_keys, options.origins, options.hosts, image_paths)
+    app.add_middleware(  # Older Starlettes take no positional arguments here.
+        Gate,
+        keys=options.api_keys,
+        origins=options.origins,
+        hosts=options.hosts,
+        image_paths=image_paths,
+    )
     if options.origins:
         everything = {"allow_methods": ["*"], "allow_headers": ["*"]}
         app.add_middleware(CORSMiddleware, allow_origins=options.origins, **everything)  # type: ignore[arg-type]
