@@ -7,6 +7,7 @@ import re
 import shutil
 
 import numpy as np
+import pytest
 import safetensors.torch
 import tiny
 import torch
@@ -99,6 +100,7 @@ def fp8(folder, tile=None):
 
 def compressed(folder, preset):
     """Made, and decoded again, by the compressed-tensors package."""
+    pytest.importorskip("pydantic", minversion="2.10")  # as compressed-tensors needs
     from compressed_tensors import ModelCompressor, quantization
     from compressed_tensors.quantization.utils import calculate_qparams, generate_gparam
 

@@ -286,7 +286,7 @@ def needs_new_transformers():
 
 
 def make_checkpoint(folder, kind="llama", seed=0, dtype=torch.float32, shard="1GB", **settings):
-    if kind == "phi3" or kind not in transformers.CONFIG_MAPPING:
+    if kind.startswith(("phi3", "granitemoe")) or kind not in transformers.CONFIG_MAPPING:
         needs_new_transformers()
     config = transformers.AutoConfig.for_model(kind, **copy.deepcopy(SIZES | settings))
     model = randomize(transformers.AutoModelForCausalLM.from_config(config), seed)

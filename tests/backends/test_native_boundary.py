@@ -34,7 +34,7 @@ def backend(llama):
         (Span((5,), 0, [(0,)], 2), "more outputs"),
         (Span((5,), 3, [(0,)], 1, first_seen=4), "its own rows"),
         (Span((5,), 3, [(0,)], 1, first_seen=-1), "its own rows"),
-        (Span(("5",), 0, [(0,)], 1), "integers"),
+        (Span(("five",), 0, [(0,)], 1), "integers"),
     ],
 )
 def test_bad_spans(backend, span, cause):

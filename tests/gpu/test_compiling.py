@@ -19,7 +19,8 @@ from forerun.backends.triton.program import Gpu, Program  # noqa: E402
 from forerun.backends.triton.records import Table  # noqa: E402
 
 ROOT = Path(__file__).parents[2]
-SPILL_SHARE = 0 if version("triton").startswith("3.7.") else 0.01  # The tiles are tuned for 3.7.
+# The share of a loop that may be spills or extra instructions. The tiles are tuned for Triton 3.7.
+SLACK = 0 if version("triton").startswith("3.7.") else 0.01
 
 
 def program_of(shape, quantization=None, target="sm_90"):
@@ -58,11 +59,11 @@ def test_an_h100_gets_one_order_of_sums_and_tight_loops(storage, rows):
         assert "async_copy_global_to_local" in text and "tt.load" not in text
     for loop in matrix_loops(sass):
         assert not loop.opcodes.keys() & {"LDG", "I2F", "I2FP"}
-        assert loop.opcodes["LDL"] + loop.opcodes["STL"] <= SPILL_SHARE * len(loop.lines)
+        assert loop.opcodes["LDL"] + loop.opcodes["STL"] <= SLACK * len(loop.lines)
         assert any("LDGSTS" in line and ".128" in line for line in loop.lines)
         if rows == 1 and loop.opcodes["HADD2"] and "attention" not in loop.files:
             weights = 8 * loop.opcodes["HGMMA"]  # of a thread: only the head's q6_k has just 32
-            assert len(loop.lines) / weights <= (6 if weights > 32 else 11)
+            assert len(loop.lines) / weights <= (6 if weights > 32 else 11) * (1 + SLACK)
 
     assert kernel.spilled_bytes < (512 if (storage, rows) != ("q4_0", 256) else 640)
     if rows == 1:  # Two blocks fit on a multiprocessor. The large tile's one block fills it.

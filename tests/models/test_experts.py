@@ -35,8 +35,8 @@ def made(tmp_path_factory):
 
     def folder(name):
         if name not in folders:
-            folders[name] = tmp_path_factory.mktemp(name)
-            tiny.make_checkpoint(folders[name], **EXPERT_FAMILIES[name])
+            place = tmp_path_factory.mktemp(name)
+            folders[name] = tiny.make_checkpoint(place, **EXPERT_FAMILIES[name])
         return folders[name]
 
     return folder

@@ -58,6 +58,7 @@ def test_rarer_settings(name, settings, tmp_path):
 
 
 def test_the_text_half_of_multimodal_qwen(tmp_path):
+    tiny.needs_new_transformers()
     text = tiny.SIZES | {key: value for key, value in tiny.QWEN3_5.items() if key != "kind"}
     text["rope_parameters"] = {
         "rope_type": "default",

@@ -1,5 +1,6 @@
 """Embeddings and scores, against sentence-transformers."""
 
+import copy
 import json
 import random
 
@@ -117,6 +118,7 @@ def test_scores_match(tmp_path, kind):
 def test_a_decoder_scores_by_its_last_token(tmp_path):
     auto = transformers.AutoModelForSequenceClassification
     model = auto.from_pretrained(make_decoder(tmp_path, None), num_labels=1)
+    model = copy.deepcopy(model)  # Its weights may be mapped from the file that is replaced here.
     tiny.randomize(model, 1).save_pretrained(tmp_path)
     (result,) = LLM(tmp_path).score("the otter", "went under")
     wanted = model(torch.tensor([result.prompt_token_ids])).logits.sigmoid().item()

@@ -75,6 +75,7 @@ def configure(folder, **settings):
     ],
 )
 def test_tokenizer_model_agrees_with_transformers(older, settings):
+    tiny.needs_new_transformers()
     configure(older, **settings)
     ours, theirs = LLM(older).get_tokenizer(), transformers.AutoTokenizer.from_pretrained(older)
     for text in TEXTS:
@@ -84,6 +85,7 @@ def test_tokenizer_model_agrees_with_transformers(older, settings):
 
 @pytest.mark.parametrize("adds_space", [False, True])
 def test_add_prefix_space_overrides_the_definition_of_a_llama_tokenizer(older, adds_space):
+    tiny.needs_new_transformers()
     configure(older, add_prefix_space=not adds_space)
     load_tokenizer(older).backend.save(str(older / "tokenizer.json"))
     configure(older, add_prefix_space=adds_space)

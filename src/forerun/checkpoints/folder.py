@@ -164,7 +164,7 @@ class ConfigOnly:
                 float_type(STORED_FORMATS.get(entry.dtype, "uint8"))  # safetensors asks NumPy.
                 tensor = stack.enter_context(open_archive(entry.file)).get_slice(entry.name)
                 if name == place.name and len(entry.shape) != len(place.shape):
-                    tensor = np.reshape(tensor[...], place.shape)  # Such a tensor is small.
+                    tensor = self._mapped(entry).reshape(place.shape)
                 return partial(place.rows, tensor)
 
             stored = rows_of(place.name)
