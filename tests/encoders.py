@@ -27,7 +27,8 @@ LETTERS = list("abcdefghijklmnopqrstuvwxyz,!")
 def word_pieces():
     marks = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]"]
     tokens = dict.fromkeys([*marks, *LETTERS, *(f"##{each}" for each in LETTERS), *WORDS[::2]])
-    return transformers.BertTokenizer({token: index for index, token in enumerate(tokens)})
+    vocabulary = {token: index for index, token in enumerate(tokens)}
+    return transformers.BertTokenizer(vocabulary, do_lower_case=True)
 
 
 def unigram():
