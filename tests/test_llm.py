@@ -73,7 +73,7 @@ def test_seeds(llama, llm):
         ({"enable_sleep_mode": True}, "enable_sleep_mode=True is not supported"),
         ({"logprobs_mode": "processed_logits"}, "it must be 'raw_logprobs'"),
         ({"scheduling_policy": "priority"}, "it must be 'fcfs'"),
-        ({"hf_overrides": {"rope_theta": 5}}, "hf_overrides="),
+        ({"hf_overrides": lambda config: config}, "hf_overrides must be a dict"),
         ({"structured_outputs_config": {"colour": 1}}, "the key 'colour'"),
         ({"attention_backend": "FLASH"}, "must be one of CPU, EAGER, TRITON, CPU_ATTN"),
         ({"attention_backend": "CPU", "attention_config": {"backend": "EAGER"}}, "different"),

@@ -5,7 +5,12 @@ from forerun.config.arguments import AsyncEngineArgs, EngineArgs
 from forerun.llm import LLM
 from forerun.outputs import CompletionOutput, Logprob, RequestOutput
 from forerun.prompts import LoRARequest, TextPrompt, TokensPrompt
-from forerun.sampling.params import BeamSearchParams, RequestOutputKind, SamplingParams
+from forerun.sampling.params import (
+    BeamSearchParams,
+    PoolingParams,
+    RequestOutputKind,
+    SamplingParams,
+)
 from forerun.sampling.structured import StructuredOutputsParams
 
 __version__ = "0.1.0"
@@ -19,6 +24,7 @@ __all__ = [
     "EngineArgs",
     "LoRARequest",
     "Logprob",
+    "PoolingParams",
     "RequestOutput",
     "RequestOutputKind",
     "SamplingParams",

@@ -2,14 +2,13 @@
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
-from dataclasses import fields
 from functools import partial
+from inspect import Parameter, Signature, signature
 from itertools import cycle
 from pathlib import Path
 from typing import Any, Self
 
 from forerun.config.arguments import EngineArgs
-from forerun.config.devices import AttentionConfig, CompilationConfig
 from forerun.config.vllm_arguments import CALL_ARGUMENTS, check_vllm_arguments
 from forerun.engine import (
     AllSamples,
@@ -40,57 +39,20 @@ LoRAInput = LoRARequest | Sequence[LoRARequest | None] | None
 
 
 class LLM:
-    """An LLM is a loaded model. docs/api.md describes the arguments, which are vLLM's where it has
-    them.
+    """An LLM is a loaded model. It takes the arguments of `EngineArgs`, which docs/api.md
+    describes.
     """
 
-    def __init__(
-        self,
-        model: str | Path,
-        *,
-        tokenizer: str | Path | None = None,
-        revision: str | None = None,
-        chat_template: str | Path | None = None,
-        seed: int | None = 0,
-        dtype: Any = "auto",
-        quantization: str | None = None,
-        load_format: str | None = None,
-        runner: str | None = None,
-        max_model_len: int | None = None,
-        max_num_seqs: int | None = None,
-        max_num_batched_tokens: int | None = None,
-        block_size: int | None = None,
-        num_gpu_blocks_override: int | None = None,
-        kv_cache_memory_bytes: int | None = None,
-        kv_cache_dtype: str | None = None,
-        enable_prefix_caching: bool | None = None,
-        prefix_cache_dir: str | Path | None = None,
-        prefix_cache_dir_bytes: int | None = None,
-        split_special_tokens: bool | None = None,
-        generation_config: str | None = None,
-        speculative_config: Mapping[str, Any] | None = None,
-        mmproj: str | Path | None = None,
-        limit_mm_per_prompt: Mapping[str, Any] | None = None,
-        mm_processor_kwargs: Mapping[str, Any] | None = None,
-        enable_lora: bool | None = None,
-        max_lora_rank: int | None = None,
-        tensor_parallel_size: int | None = None,
-        backend: str | None = None,
-        device: Any = None,
-        gpu_memory_utilization: float | None = None,
-        enforce_eager: bool | None = None,
-        compilation_config: CompilationConfig | Mapping[str, Any] | int | None = None,
-        attention_config: AttentionConfig | Mapping[str, Any] | None = None,
-        attention_backend: str | None = None,
-        num_threads: int | None = None,
-        dump_plan: str | Path | None = None,
-        download_dir: str | Path | None = None,
-        hf_token: str | bool | None = None,
-        **vllm_arguments: Any,
-    ) -> None:
-        given = locals()
-        own = {each.name: given[each.name] for each in fields(EngineArgs)}
-        engine = load_engine(EngineArgs(**own, **vllm_arguments))
+    # It lets help() and an editor's console show each argument.
+    __signature__ = Signature(
+        [
+            *signature(EngineArgs).parameters.values(),
+            Parameter("vllm_arguments", Parameter.VAR_KEYWORD),
+        ]
+    )
+
+    def __init__(self, model: str | Path, **arguments: Any) -> None:
+        engine = load_engine(EngineArgs(model, **arguments))
         self._client: BlockingClient | None = BlockingClient(engine)
 
     def generate(

@@ -86,8 +86,17 @@ class ScoringOutput:
 
 
 @dataclass
+class ClassificationOutput:
+    probs: list[float]
+
+    @property
+    def num_classes(self) -> int:
+        return len(self.probs)
+
+
+@dataclass
 class PoolingRequestOutput(Generic[Pooled]):
-    """Holds the tokens of a text or a pair, and its embedding or score."""
+    """Holds the tokens of a text or a pair, and its embedding, score or classes."""
 
     request_id: str
     outputs: Pooled

@@ -1,28 +1,21 @@
 """Parses a command's words, also as they are spelt for other engines."""
 
-import argparse
-import json
 import re
 import sys
 from typing import Any, NoReturn
 
-from forerun.cli.flags import json_object, json_object_or_level
 from forerun.cli.terminal import escaped
+from forerun.config.flags import has_flag
+from forerun.utils.argparse_utils import VLLM_SPELLINGS, FlexibleArgumentParser
 
 # These spellings of transformers, vLLM and llama.cpp mean the same as a flag of ours.
 OTHER_SPELLINGS = {
+    **VLLM_SPELLINGS,
     "--max-new-tokens": "--max-tokens",
     "--min-new-tokens": "--min-tokens",
-    "--kv-cache-memory": "--kv-cache-memory-bytes",
     "--spec-method": "--spec-decode",
     "--spec-model": "--draft-model",
     "--spec-tokens": "--spec-length",
-    "-ac": "--attention-config",
-    "-cc": "--compilation-config",
-    "-dp": "--data-parallel-size",
-    "-pp": "--pipeline-parallel-size",
-    "-sc": "--speculative-config",
-    "-O": "--optimization-level",
     "-t": "--num-threads",
     "--threads": "--num-threads",
 }
@@ -46,25 +39,22 @@ LLAMA_CPP_FLAGS = {
     "--temperature": ("--temp",),
     "--tensor-parallel-size": ("-ts", "--tensor-split"),
 }
-# vLLM can give one key of a flag's JSON value, as in `--attention-config.backend=FLASH_ATTN`.
-DOTTED_KEY = re.compile(r"(?P<flag>--?[\w-]+)\.(?P<key>[\w-]+)(=(?P<value>.*))?", re.DOTALL)
 
 
-class Parser(argparse.ArgumentParser):
-    """Extends argparse's parser with other engines' spellings and errors of one line."""
+class Parser(FlexibleArgumentParser):
+    """Parses a command, with other engines' spellings and errors of one line."""
+
+    _spellings = OTHER_SPELLINGS
 
     def __init__(self, **options: Any) -> None:
         # An abbreviation that works today would break when a later flag begins the same way.
         super().__init__(**options, allow_abbrev=False)
 
-    def has_flag(self, flag: str) -> bool:
-        return flag in self._option_string_actions
-
     def parse_intermixed_args(self, args: Any = None, namespace: Any = None) -> Any:
         """Brings the words before any `--` into our own spelling, then parses them all."""
         end = args.index("--") if "--" in args else len(args)
-        words = _join_custom_ops([_dashed(word) for word in args[:end]])
-        words = self._with_keys_as_json([self._respelt(word) for word in words])
+        words = _join_custom_ops(self._normalized(args[:end]))
+        self._refuse_llama_cpp_flags(words)
         if any(action.dest == "model" for action in self._actions):
             words = _with_model_first(words)
         return super().parse_intermixed_args(words + args[end:], namespace)
@@ -73,54 +63,13 @@ class Parser(argparse.ArgumentParser):
         line = f"forerun: error: {message} (see `{self.prog} --help`)\n"
         self.exit(2, escaped(line, sys.stderr))
 
-    def _respelt(self, word: str) -> str:
-        if re.fullmatch(r"-O\d", word):  # vLLM takes its level as a compiler does.
-            word = f"-O={word[2]}"
-        flag, equals, value = word.partition("=")
-        is_prose = " " in word and flag not in OTHER_SPELLINGS
-        if self.has_flag(flag) or is_prose:
-            return word
-        if self.has_flag(OTHER_SPELLINGS.get(flag, "")):
-            return OTHER_SPELLINGS[flag] + equals + value
-        for ours, theirs in LLAMA_CPP_FLAGS.items():
-            if flag in theirs:
-                self.error(f"{flag} is llama.cpp's flag; the nearest here is {ours}")
-        return word
-
-    def _with_keys_as_json(self, words: list[str]) -> list[str]:
-        """Gathers each flag's dotted keys into one JSON object."""
-        kept: list[str] = []
-        objects: dict[str, dict[str, Any]] = {}
-        remaining = iter(words)
-        for word in remaining:
-            dotted = DOTTED_KEY.fullmatch(word)
-            flag = self._respelt(_dashed(dotted["flag"])) if dotted else ""
-            if not dotted or not self._takes_json(flag):
-                kept.append(word)
-                continue
-            value = next(remaining, None) if dotted["value"] is None else dotted["value"]
-            if value is None or value.startswith("--"):
-                self.error(f"{word} needs a value")
-            if any(other.partition("=")[0] == flag for other in words):
-                self.error(f"give {flag} as JSON or key by key, not both")
-            objects.setdefault(flag, {})[dotted["key"].replace("-", "_")] = _json_or_text(value)
-        return kept + [f"{flag}={json.dumps(keys)}" for flag, keys in objects.items()]
-
-    def _takes_json(self, flag: str) -> bool:
-        action = self._option_string_actions.get(flag)
-        return action is not None and action.type in (json_object, json_object_or_level)
-
-
-def _json_or_text(value: str) -> Any:
-    try:
-        return json.loads(value.lower() if value in ("True", "False") else value)
-    except (json.JSONDecodeError, RecursionError):
-        return value
-
-
-def _dashed(word: str) -> str:
-    """Takes underscores in a flag's name for dashes."""
-    return re.sub(r"^--[\w-]+(?==|$)", lambda match: match[0].replace("_", "-"), word)
+    def _refuse_llama_cpp_flags(self, words: list[str]) -> None:
+        for word in words:
+            flag = word.partition("=")[0].replace("_", "-")
+            for ours, theirs in LLAMA_CPP_FLAGS.items():
+                is_prose = " " in word
+                if flag in theirs and not is_prose and not has_flag(self, flag):
+                    self.error(f"{flag} is llama.cpp's flag; the nearest here is {ours}")
 
 
 def _join_custom_ops(words: list[str]) -> list[str]:

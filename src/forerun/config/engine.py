@@ -1,5 +1,6 @@
 """Defines the engine's settings, which are checked once."""
 
+import json
 import logging
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -53,6 +54,16 @@ def check_kv_cache_dtype(dtype: object) -> str:
     return check_choice("kv_cache_dtype", aliases.get(name, name), ["auto", "int8"])
 
 
+def check_overrides(overrides: object) -> dict[str, Any]:
+    """Returns a copy of `hf_overrides`, with the types that a config file would give its values."""
+    if not isinstance(overrides, Mapping):
+        raise ValueError(f"hf_overrides must be a dict, got {overrides!r:.80}")
+    try:
+        return dict(json.loads(json.dumps(dict(overrides))))
+    except (TypeError, ValueError, RecursionError) as error:
+        raise ValueError(f"hf_overrides must hold only what JSON can: {error}") from None
+
+
 @dataclass
 class EngineConfig:
     """Holds the engine's settings, described in docs/api.md. None leaves a choice to the engine."""
@@ -74,6 +85,7 @@ class EngineConfig:
     prefix_cache_dir_bytes: int = 10 << 30
     split_special_tokens: bool = True
     generation_config: str = "auto"
+    hf_overrides: Mapping[str, Any] = field(default_factory=dict)
     mmproj: Path | None = None
     limit_mm_per_prompt: Mapping[str, Any] = field(default_factory=dict)
     mm_processor_kwargs: Mapping[str, Any] = field(default_factory=dict)
@@ -116,6 +128,7 @@ class EngineConfig:
             self.download_dir = Path(self.download_dir).expanduser()
         if not isinstance(self.hf_token, str | bool | None):
             raise ValueError("hf_token must be a token, True for the saved one, or False for none")
+        self.hf_overrides = check_overrides(self.hf_overrides)
         self.dtype = check_dtype(self.dtype)
         self.quantization = check_quantization(self.quantization)
         self.kv_cache_dtype = check_kv_cache_dtype(self.kv_cache_dtype)

@@ -4,11 +4,14 @@ Scripts pass them out of habit, so each is accepted wherever it cannot change an
 tables serve the Python API and the flags. A name that is in none of them is an error.
 """
 
+import argparse
 import logging
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import wraps
 from typing import Any, TypeVar
+
+from forerun.config.flags import flag_of, has_flag, json_object
 
 logger = logging.getLogger("forerun")
 
@@ -107,7 +110,7 @@ ENGINE_ARGUMENTS: Table = {
         """calculate_kv_scales disable_sliding_window enable_prompt_embeds
         enable_return_routed_experts enable_sleep_mode skip_tokenizer_init""",
     ),
-    **_only({}, "additional_config hf_overrides override_generation_config rope_scaling"),
+    **_only({}, "additional_config override_generation_config rope_scaling"),
     **_only_unset(str, "hf_config_path tokenizer_revision"),
     **_only_unset(dict, "kv_transfer_config pooler_config profiler_config quantization_config"),
     "node_rank": Argument(int, (0,)),
@@ -117,7 +120,7 @@ ENGINE_ARGUMENTS: Table = {
     "logprobs_mode": Argument(str, ("raw_logprobs",)),
     "model_impl": Argument(str, ("auto", "vllm")),
     "scheduling_policy": Argument(str, ("fcfs",)),
-    "task": Argument(str, ("auto", "generate", "embed", "score")),  # The checkpoint tells it.
+    "task": Argument(str, ("auto", "generate", "embed", "score", "classify")),  # The files tell.
     "tokenizer_mode": Argument(str, ("auto", "hf")),
 }
 
@@ -154,6 +157,14 @@ SAMPLING_ARGUMENTS: Table = {
     "thinking_token_budget": Argument(int, (-1,)),
 }
 
+# These are the fields of `PoolingParams`.
+POOLING_ARGUMENTS: Table = {
+    **_only_unset(object, "late_chunking_params returned_token_ids step_tag_id"),
+    **_only(False, "requires_token_ids skip_reading_prefix_cache"),
+    "extra_kwargs": Argument(dict, ({},)),
+    "task": Argument(str, ("embed", "classify", "score")),  # The method that is called tells it.
+}
+
 # These are the further flags of `vllm serve`.
 SERVER_ARGUMENTS: Table = {
     "enable_prompt_tokens_details": Argument(bool),  # Usage always counts the cached tokens.
@@ -174,6 +185,23 @@ SERVER_ARGUMENTS: Table = {
     "default_chat_template_kwargs": Argument(dict, ({},)),
     "response_role": Argument(str, ("assistant",)),
 }
+
+
+def add_vllm_flags(parser: argparse.ArgumentParser, table: Table, prefix: str = "") -> None:
+    """Adds a flag for each argument that the parser has none for. --help leaves them out.
+
+    Only those that are given get a value, under their name after `prefix`.
+    """
+    options_by_kind: dict[type, dict[str, Any]] = {
+        bool: {"action": argparse.BooleanOptionalAction},
+        dict: {"type": json_object},
+        list: {"nargs": "+"},
+    }
+    group = parser.add_argument_group(argument_default=argparse.SUPPRESS)
+    for name, argument in table.items():
+        if not has_flag(parser, flag_of(name)):
+            options = options_by_kind.get(argument.kind, {"type": argument.kind})
+            group.add_argument(flag_of(name), dest=prefix + name, help=argparse.SUPPRESS, **options)
 
 
 def check_vllm_arguments(arguments: Mapping[str, Any], table: Table = ENGINE_ARGUMENTS) -> None:

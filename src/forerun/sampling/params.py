@@ -1,11 +1,12 @@
-"""Defines the parameters of sampling and beam search that a request carries."""
+"""Defines the parameters of sampling, beam search and pooling that a request carries."""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import KW_ONLY, dataclass, replace
 from enum import Enum
+from functools import partial
 from typing import Any
 
-from forerun.config.vllm_arguments import adapted_by
+from forerun.config.vllm_arguments import POOLING_ARGUMENTS, SAMPLING_ARGUMENTS, adapted_by
 from forerun.errors import ParameterError, check_flag, check_float, check_int
 from forerun.sampling.structured import StructuredOutputsParams, read_structured_outputs
 from forerun.sampling.vllm_forms import in_either_beam_order, without_vllm_fields
@@ -54,7 +55,7 @@ def _biases(values: object) -> dict[int, float]:
     return biases
 
 
-@adapted_by(without_vllm_fields)
+@adapted_by(partial(without_vllm_fields, SAMPLING_ARGUMENTS))
 @dataclass(kw_only=True)
 class SamplingParams:
     """Holds a request's sampling parameters. docs/api.md describes each field.
@@ -180,3 +181,18 @@ class BeamSearchParams:
             "include_stop_str_in_output", self.include_stop_str_in_output
         )
         self.min_tokens = check_int("min_tokens", self.min_tokens, 0, self.max_tokens)
+
+
+@adapted_by(partial(without_vllm_fields, POOLING_ARGUMENTS))
+@dataclass
+class PoolingParams:
+    """These are the settings of an embedding, a score or a classification."""
+
+    use_activation: bool | None = None  # None leaves it to the model.
+    dimensions: int | None = None
+
+    def __post_init__(self) -> None:
+        if self.use_activation is not None:
+            self.use_activation = check_flag("use_activation", self.use_activation)
+        if self.dimensions is not None:
+            self.dimensions = check_int("dimensions", self.dimensions, 1)

@@ -3,16 +3,15 @@
 import warnings
 from typing import Any
 
-from forerun.config.vllm_arguments import SAMPLING_ARGUMENTS, Call, check_vllm_arguments
+from forerun.config.vllm_arguments import Call, Table, check_vllm_arguments
 
 # vLLM's BeamSearchParams takes these after beam_width, max_tokens and ignore_eos.
 VLLM_BEAM_ORDER = ("temperature", "length_penalty", "include_stop_str_in_output")
 
 
-def without_vllm_fields(*values: Any, **named: Any) -> Call:
-    """Checks and removes the fields that only vLLM's SamplingParams has."""
-    foreign = {name: named.pop(name) for name in SAMPLING_ARGUMENTS if name in named}
-    check_vllm_arguments(foreign, SAMPLING_ARGUMENTS)
+def without_vllm_fields(table: Table, /, *values: Any, **named: Any) -> Call:
+    """Checks and removes the fields that only vLLM's class has, which are those of the table."""
+    check_vllm_arguments({name: named.pop(name) for name in table if name in named}, table)
     return values, named
 
 

@@ -1,15 +1,16 @@
 """Defines a tokenizer with the commonly used part of transformers' interface."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import tokenizers
 
-from forerun.errors import ModelError
+from forerun.errors import ModelError, check_int
 from forerun.text.chat_template import Message, is_batch, render, select_template
 
 LONG_TEXT = 2000  # characters, which take a millisecond or so
+TRUNCATIONS = (None, True, False, "longest_first", "only_first", "do_not_truncate")
 
 
 def encoding_of(backend: tokenizers.Tokenizer, text: str, add_special_tokens: bool) -> Any:
@@ -39,6 +40,9 @@ class Tokenizer:
         special_tokens: Mapping[str, str],
         templates: Mapping[str, str],
         chat_adds_bos: bool = False,
+        *,
+        model_max_length: int | None = None,
+        truncation_side: str = "right",
     ) -> None:
         """Wraps a `tokenizers` backend. `special_tokens` maps roles such as "eos_token" to their
         text. With `chat_adds_bos`, a chat prompt begins with BOS even if its template writes none.
@@ -47,6 +51,7 @@ class Tokenizer:
         backend.no_padding()
         self.backend, self.templates = backend, templates
         self.chat_adds_bos = chat_adds_bos
+        self.model_max_length, self.truncation_side = model_max_length, truncation_side
         self._response_template: Mapping[str, Any] = {}  # transformers' description of answers
         self.special_tokens_map = dict(special_tokens)
         self.bos_token, self.eos_token, self.pad_token = texts = [
@@ -56,10 +61,12 @@ class Tokenizer:
             backend.token_to_id(text) if text else None for text in texts
         )
 
-    def __call__(self, text: str | Iterable[str], add_special_tokens: bool = True) -> "Encoded":
-        if isinstance(text, str):
-            return Encoded(input_ids=self.encode(text, add_special_tokens))
-        return Encoded(input_ids=[self.encode(each, add_special_tokens) for each in text])
+    def __call__(
+        self, text: str | Iterable[str], add_special_tokens: bool = True, **options: Any
+    ) -> "Encoded":
+        """Encodes one text, or a list of them. The options are those of `encode`."""
+        encode = partial(self.encode, add_special_tokens=add_special_tokens, **options)
+        return Encoded(input_ids=encode(text) if isinstance(text, str) else list(map(encode, text)))
 
     @property
     def vocab_size(self) -> int:
@@ -87,8 +94,30 @@ class Tokenizer:
     def get_vocab(self) -> dict[str, int]:
         return dict(self.backend.get_vocab())
 
-    def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
-        return list(encoding_of(self.backend, text, add_special_tokens).ids)
+    def encode(
+        self,
+        text: str,
+        add_special_tokens: bool = True,
+        *,
+        truncation: bool | str | None = None,
+        max_length: int | None = None,
+    ) -> list[int]:
+        """Returns a text's ids. Truncation cuts the text, and keeps the special tokens around it.
+
+        As in transformers, `max_length` alone asks for truncation too.
+        """
+        if truncation not in TRUNCATIONS:
+            raise ValueError(f"truncation must be True or False, got {truncation!r:.80}")
+        if truncation and max_length is None:
+            max_length = self.model_max_length
+        if max_length is None or truncation in (False, "do_not_truncate"):
+            return list(encoding_of(self.backend, text, add_special_tokens).ids)
+        added = self.backend.num_special_tokens_to_add(False) if add_special_tokens else 0
+        room = check_int("max_length", max_length, added) - added
+        encoding = encoding_of(self.backend, text, add_special_tokens=False)
+        if len(encoding) > room:
+            encoding.truncate(room, direction=self.truncation_side)
+        return list(self.backend.post_process(encoding, None, add_special_tokens).ids)
 
     def encode_chat(self, text: str) -> list[int]:
         """Returns the ids of a rendered chat prompt. A template usually writes any BOS itself, but
