@@ -13,7 +13,7 @@ from forerun.sampling.params import (
 )
 from forerun.sampling.structured import StructuredOutputsParams
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "LLM",
     "AsyncEngineArgs",
