@@ -57,44 +57,74 @@ nanobind_add_module(
 use_common_settings(_core)
 target_link_libraries(_core PRIVATE Threads::Threads)
 
-# Compiles the kernels against csrc/simd/<name>.h, to run where `condition` holds (see isa.cpp).
+# A wheel has the kernels of every CPU of its kind. A build for one machine is quicker with fewer.
+set(FORERUN_BUILD_ISAS all CACHE STRING "all, or names such as avx2, or native for this CPU's best")
+string(REPLACE "," ";" WANTED_ISAS "${FORERUN_BUILD_ISAS}")
+include(CheckCXXCompilerFlag)
+include(CheckCXXSourceRuns)
+
+# Declares the kernels of csrc/simd/<name>.h, which run where `condition` holds (cpu_features.h).
 # Keep the list in order of rising demands: the last that can run is chosen, and of an inline
 # function that several objects hold, the linker takes the first copy.
-function(add_instruction_set name condition)
+function(declare_instruction_set name condition)
   string(JOIN " " flags ${ARGN})
   check_cxx_compiler_flag("${flags}" COMPILES_${name})
   if(NOT COMPILES_${name})
     message(WARNING "This compiler is too old for the ${name} kernels, which are left out.")
     return()
   endif()
-  add_library(kernels_${name} OBJECT csrc/kernels/kernels.cpp)
-  use_common_settings(kernels_${name})
-  target_compile_options(kernels_${name} PRIVATE ${ARGN})
-  target_compile_definitions(kernels_${name} PRIVATE FORERUN_ISA=${name}
-                                                     FORERUN_SIMD_HEADER="simd/${name}.h")
-  set(ISA_ROWS "${ISA_ROWS} ROW(${name}, ${condition})" PARENT_SCOPE)
-  target_link_libraries(_core PRIVATE kernels_${name})
+  set(ISAS ${ISAS} ${name} PARENT_SCOPE)
+  set(CONDITION_${name} "${condition}" PARENT_SCOPE)
+  set(FLAGS_${name} ${ARGN} PARENT_SCOPE)
+  if("native" IN_LIST WANTED_ISAS)
+    unset(RUNS_${name} CACHE) # The folder may have moved to another machine.
+    check_cxx_source_runs("#include \"${CMAKE_SOURCE_DIR}/csrc/runtime/cpu_features.h\"
+      int main() { using namespace forerun; return !(${condition}); }" RUNS_${name})
+    if(RUNS_${name})
+      set(NATIVE_ISA ${name} PARENT_SCOPE)
+    endif()
+  endif()
 endfunction()
 
-include(CheckCXXCompilerFlag)
+function(add_kernel_unit target isa source)
+  add_library(${target} OBJECT ${source})
+  use_common_settings(${target})
+  target_compile_options(${target} PRIVATE ${FLAGS_${isa}})
+  target_compile_definitions(${target} PRIVATE FORERUN_ISA=${isa}
+                                               FORERUN_SIMD_HEADER="simd/${isa}.h" ${ARGN})
+  target_link_libraries(_core PRIVATE ${target})
+endfunction()
+
 set(PROCESSOR ${CMAKE_SYSTEM_PROCESSOR})
 if(CMAKE_OSX_ARCHITECTURES)
   set(PROCESSOR "${CMAKE_OSX_ARCHITECTURES}")
 endif()
-add_instruction_set(scalar "true" -O3)
+declare_instruction_set(scalar "true" -O3)
 if(PROCESSOR MATCHES "^(x86_64|AMD64)$")
   set(AVX2 "HAS(avx2) && HAS(fma)") # Every such CPU has F16C, and takes PREFETCHW.
-  add_instruction_set(avx2 "${AVX2}" -mavx2 -mfma -mf16c -mprfchw)
-  add_instruction_set(avxvnni "${AVX2} && cpuid_eax_has(7, 1, 4)" -mavx2 -mfma -mf16c -mprfchw -mavxvnni)
-  add_instruction_set(
+  declare_instruction_set(avx2 "${AVX2}" -mavx2 -mfma -mf16c -mprfchw)
+  declare_instruction_set(avxvnni "${AVX2} && cpuid_eax_has(7, 1, 4)" -mavx2 -mfma -mf16c -mprfchw -mavxvnni)
+  declare_instruction_set(
     avx512 "${AVX2} && HAS(avx512bw) && HAS(avx512dq) && HAS(avx512vl) && HAS(avx512vnni)"
     -mavx512f -mavx512bw -mavx512dq -mavx512vl -mavx512vnni -mfma -mf16c -mprfchw)
 elseif(PROCESSOR MATCHES "^(aarch64|arm64)$")
-  add_instruction_set(neon "has_dot_product()" -march=armv8.2-a+dotprod)
+  declare_instruction_set(neon "has_dot_product()" -march=armv8.2-a+dotprod)
   if(NOT APPLE) # Apple's chips have not been shown to gain from it.
-    add_instruction_set(i8mm "has_dot_product() && (getauxval(AT_HWCAP2) & HWCAP2_I8MM)"
-                        -march=armv8.2-a+dotprod+i8mm)
+    declare_instruction_set(i8mm "has_dot_product() && (getauxval(AT_HWCAP2) & HWCAP2_I8MM)"
+                            -march=armv8.2-a+dotprod+i8mm)
   endif()
+endif()
+foreach(isa IN LISTS ISAS)
+  if("all" IN_LIST WANTED_ISAS OR isa IN_LIST WANTED_ISAS OR isa STREQUAL "${NATIVE_ISA}")
+    add_kernel_unit(kernels_${isa} ${isa} csrc/kernels/kernels.cpp)
+    foreach(unit 0 1 2) # as many as kFormatUnits
+      add_kernel_unit(formats_${isa}_${unit} ${isa} csrc/kernels/formats.cpp FORERUN_UNIT=${unit})
+    endforeach()
+    string(APPEND ISA_ROWS " ROW(${isa}, ${CONDITION_${isa}})")
+  endif()
+endforeach()
+if(NOT ISA_ROWS)
+  message(FATAL_ERROR "FORERUN_BUILD_ISAS=${FORERUN_BUILD_ISAS} names none of: all;native;${ISAS}")
 endif()
 file(CONFIGURE OUTPUT generated/isas.h CONTENT "#define FORERUN_ISAS(ROW)${ISA_ROWS}\n")
 

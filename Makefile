@@ -16,7 +16,7 @@ run: .venv/base-installed
 test: .venv/dev-installed
 	$(BIN)/pytest -q -n 2 --dist loadfile
 
-test-full: .venv/dev-installed
+test-full: .venv/full-installed
 	$(BIN)/pytest -q -n 2 --dist loadfile --full
 
 # Compiles llama.cpp for this CPU, and checks tokenizers, files and perplexity against it.
@@ -50,13 +50,18 @@ $(BIN)/ninja:
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet scikit-build-core nanobind cmake ninja
 
+# Each target compiles only the kernels that it needs.
 .venv/base-installed: $(BUILD_INPUTS) | $(BIN)/ninja
-	$(INSTALL) .
+	FORERUN_BUILD_ISAS=native $(INSTALL) .
 	touch $@
 
 .venv/dev-installed: $(BUILD_INPUTS) | $(BIN)/ninja
-	$(INSTALL) '.[dev]'
+	FORERUN_BUILD_ISAS=native,avx2,scalar $(INSTALL) '.[dev]'
 	$(BIN)/pip install --quiet --no-deps --editable examples/plugin
 	@# The tests check drafters against these two's models, which need few of their requirements.
 	$(BIN)/pip install --quiet --no-deps dflash==0.1.0 speculators==0.9.0
 	touch $@ .venv/base-installed
+
+.venv/full-installed: .venv/dev-installed
+	FORERUN_BUILD_ISAS=all $(INSTALL) .
+	touch $@

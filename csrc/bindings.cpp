@@ -41,9 +41,7 @@ std::vector<Record> records_of(const nb::bytes& bytes) {
 }
 
 const Format* format_named(const Kernels& kernels, const std::string& name) {
-  for (int i = 0; i < kernels.num_formats; ++i) {
-    if (name == kernels.formats[i].name) return &kernels.formats[i];
-  }
+  if (const Format* format = kernels.find_format(name.c_str())) return format;
   throw std::invalid_argument("no kernel reads the format '" + name + "'");
 }
 

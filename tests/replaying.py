@@ -23,6 +23,7 @@ ROOT = Path(__file__).parents[1]
 CSRC = ROOT / "csrc"
 SOURCES = ["sampling/sampler", "speculation/suffix_index"]
 SOURCES += [f"runtime/{name}" for name in ("pool", "program", "validate")]
+FORMAT_UNITS = 3
 CUTS = [0, 1, 3, 6, 10, 15, 32, 45]  # Steps of every kind of tile.
 LONG_CUTS = [*CUTS, *range(109, 302, 64), 302]  # Past a chunk of attention.
 
@@ -37,9 +38,12 @@ def build(folder, compiler, isas, options, only=None):
     inputs = [ROOT / "tests/isa/replay.cpp", *(CSRC / f"{name}.cpp" for name in SOURCES)]
     for isa, flags in isas.items():
         names = [f"-DFORERUN_ISA={isa}", f'-DFORERUN_SIMD_HEADER="simd/{isa}.h"']
-        inputs.append(folder / f"{isa}.o")
-        source = ["-c", CSRC / "kernels/kernels.cpp", "-o", inputs[-1]]
-        subprocess.check_call([*command, "-O2", *flags, *names, *source])
+        for unit, source in enumerate(["formats"] * FORMAT_UNITS + ["kernels"]):
+            inputs.append(folder / f"{isa}-{unit}.o")
+            files = ["-c", CSRC / f"kernels/{source}.cpp", "-o", inputs[-1]]
+            subprocess.check_call(
+                [*command, "-O2", *flags, *names, f"-DFORERUN_UNIT={unit}", *files]
+            )
     inputs.append(f"-DONLY_ISA={only}" if only else CSRC / "runtime/isa.cpp")
     subprocess.check_call([*command, *inputs, "-pthread", "-o", folder / "replay"])
     return folder / "replay"

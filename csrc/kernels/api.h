@@ -236,9 +236,8 @@ struct NoiseKey {
 
 // Holds one instruction set's kernels.
 struct Kernels {
-  const Format* formats;
-  int num_formats;
-  const OpKernel* ops;  // by opcode
+  const Format* (*find_format)(const char* name);  // It returns null for an unknown name.
+  const OpKernel* ops;                             // by opcode
   // Returns the first token with the largest logit, or -1 if that is infinite or there is a NaN.
   int (*argmax)(Logits);
   // Returns the sum of exp((logit - peak) * sharpness) over the tokens that the cut keeps.

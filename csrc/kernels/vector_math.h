@@ -45,6 +45,7 @@ FORERUN_INLINE F32 normal_cdf(F32 x) {
 FORERUN_INLINE F32 activate(int64_t activation, F32 x) {
   if (activation == Activation::kGelu) return x * normal_cdf(x);
   if (activation == Activation::kReluSquared) return x < 0.0f ? F32{} : x * x;
+  if (activation == Activation::kRelu) return x < 0.0f ? F32{} : x;
   if (activation == Activation::kTanh) return 1.0f - 2.0f / (exp(x + x) + 1.0f);
   // The rest are sigmoids, since (1 + tanh(u)) / 2 = sigmoid(2u).
   const bool is_tanh = activation == Activation::kGeluTanh;

@@ -188,6 +188,7 @@ class Activation(IntEnum):
     SIGMOID = 3
     TANH = 4
     RELU_SQUARED = 5
+    RELU = 6
 
 
 class Encoding(IntEnum):

@@ -33,10 +33,13 @@ def core() -> ModuleType:
 def isa_name() -> str:
     """Returns the fastest instruction set of this CPU, unless FORERUN_ISA names another."""
     supported: list[str] = core().supported_isas()
+    if not supported:
+        raise ImportError("Forerun was built for another CPU. Run `pip install .` in the checkout.")
     forced = os.environ.get("FORERUN_ISA", "").strip().lower()
     if forced and forced not in supported:
         raise ValueError(
-            f"FORERUN_ISA={forced} is not available on this CPU, which runs: {', '.join(supported)}"
+            f"FORERUN_ISA={forced} is not available; this build has these for this CPU: "
+            f"{', '.join(supported)}"
         )
     return forced or supported[0]
 

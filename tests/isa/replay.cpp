@@ -85,11 +85,7 @@ void replay() {
     data = read<uint8_t>();
     const auto name = read<char>();
     const auto shape = read<int64_t>();
-    const Format* format = nullptr;
-    for (int i = 0; i < kernels.num_formats; ++i) {
-      if (std::string(name.begin(), name.end()) == kernels.formats[i].name)
-        format = kernels.formats + i;
-    }
+    const Format* format = kernels.find_format(std::string(name.begin(), name.end()).c_str());
     const uint16_t* grid = grids.emplace_back(read<uint16_t>()).data();
     plan.weights.push_back({data.data(), format, shape[0], shape[1], grid});
     plan.weight_bytes.push_back(int64_t(data.size()));

@@ -119,6 +119,8 @@ def activated(x: tl.tensor, activation: tl.tensor) -> tl.tensor:
         result = x * 0.5 * (1 + tl.erf(x * 0.7071067812))
     elif activation == r.RELU_SQUARED:
         result = tl.where(x < 0, 0.0, x * x)
+    elif activation == r.RELU:
+        result = tl.where(x < 0, 0.0, x)
     elif activation == r.TANH:
         result = 1 - 2 / (tl.exp(x + x) + 1)
     else:

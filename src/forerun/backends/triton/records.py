@@ -27,7 +27,7 @@ EMBED, LINEAR, EXPERTS, STORE_KV, ATTEND, CONVOLVE, SCAN, ARGMAX = _constants(
     layout.Opcode[name]
     for name in ("EMBED", "LINEAR", "EXPERTS", "STORE_KV", "ATTEND", "CONVOLVE", "SCAN", "ARGMAX")
 )
-SILU, GELU_TANH, GELU, SIGMOID, TANH, RELU_SQUARED = _constants(layout.Activation)
+SILU, GELU_TANH, GELU, SIGMOID, TANH, RELU_SQUARED, RELU = _constants(layout.Activation)
 
 # A task, in int32, as layout.Task
 INSTRUCTION, ROW_BEGIN, ROW_END, COLUMN_BEGIN, COLUMN_END, SIGNAL = _constants(range(6))

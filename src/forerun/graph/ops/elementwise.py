@@ -20,6 +20,8 @@ def activate(xp: Any, x: Tensor, activation: Activation, erf: Any = None) -> Ten
         result = xp.tanh(wide)
     elif activation == Activation.RELU_SQUARED:
         result = wide.clip(min=0) ** 2
+    elif activation == Activation.RELU:
+        result = wide.clip(min=0)
     else:
         result = (wide if activation == Activation.SILU else 1) / (1 + xp.exp(-wide.clip(min=-88)))
     return cast(result, x.dtype)
