@@ -161,11 +161,34 @@ def convert(folder, path, encode=None, edit=None, **splitting):
         writer.add_tensor(name, data, raw_dtype=kind)
     if edit:
         edit(writer)
+    return _written(writer, path)
+
+
+def _written(writer, path):
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
     writer.close()
     return path
+
+
+def contents(path):
+    """A float file's keys and tensors."""
+    reader = gguf.GGUFReader(path)
+    keys = {k: field.contents() for k, field in reader.fields.items() if not k.startswith("GGUF.")}
+    return keys, {tensor.name: np.array(tensor.data) for tensor in reader.tensors}
+
+
+def write(path, keys, tensors):
+    """A key whose value is None is left out. A tensor may be a pair of data and its type."""
+    writer = gguf.GGUFWriter(path, keys["general.architecture"])
+    for key, value in keys.items():
+        if value is not None and key != "general.architecture":
+            writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
+    for name, tensor in tensors.items():
+        data, kind = tensor if isinstance(tensor, tuple) else (tensor, None)
+        writer.add_tensor(name, data, raw_dtype=kind)
+    return _written(writer, path)
 
 
 def with_random_blocks(folder, name, **settings):

@@ -11,13 +11,12 @@ from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote, urlparse
 
-COMMIT = "c" * 40
-
 
 class MockHub:
     def __init__(self, home, repositories):
         """`repositories` maps an id to a folder, or to the hub's code for an error."""
         self.home, self.downloaded = home, []
+        self.commit = "c" * 40  # that the branch main is at
         self.token = None  # If it is set, every request needs it.
         self.record_has = {"rfilename", "size"}  # what a model's record says of each file
         self.failing = {}  # from "record", "tree", "resolve" or a file's name, to a status
@@ -32,7 +31,7 @@ class MockHub:
                 folder = repositories.get("/".join(parts[:2]), "RepoNotFound")
                 if isinstance(folder, str):
                     return self.reply(403 if folder == "GatedRepo" else 404, b"", folder)
-                if parts[3:4] not in ([], ["main"], [COMMIT]):
+                if parts[3:4] not in ([], ["main"], [hub.commit]):
                     return self.reply(404, b"", "RevisionNotFound")
                 if hub.token and self.headers["Authorization"] != f"Bearer {hub.token}":
                     return self.reply(401, b"", "RepoNotFound")
@@ -68,7 +67,7 @@ class MockHub:
                 self.send_response(status)
                 self.send_header("Content-Length", len(body))
                 self.send_header("ETag", f'"{hashlib.sha1(body).hexdigest()}"')
-                self.send_header(*(("X-Error-Code", error) if error else ("X-Repo-Commit", COMMIT)))
+                self.send_header("X-Error-Code" if error else "X-Repo-Commit", error or hub.commit)
                 self.end_headers()
                 if self.command == "GET":
                     self.wfile.write(body)

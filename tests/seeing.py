@@ -121,6 +121,16 @@ def asking(*parts):
     return [{"role": "user", "content": content}]
 
 
+def encoded(encoder, pixels):
+    """Returns the rows that a VisionRunner makes of a piece."""
+    encoding = encoder.begin(pixels)
+    try:
+        while True:
+            next(encoding)
+    except StopIteration as end:
+        return end.value
+
+
 def reference_logprobs(folder, name, tokens, images):
     """Returns transformers' logprob of each token but the first."""
     model = transformers.AutoModelForImageTextToText.from_pretrained(folder, dtype=torch.float32)

@@ -202,6 +202,26 @@ def test_every_way_to_ask(llama, adapters):
         assert plain.choices[0].text == text
 
 
+def test_an_adapter_beside_merged_weights_is_applied_once(llama, adapters, tmp_path):
+    request, expected = adapters[0]
+    merged = peft.PeftModel.from_pretrained(tiny.reference_model(llama), request.lora_path)
+    merged.merge_and_unload().save_pretrained(tmp_path)
+    tiny.save_tokenizer(shutil.copytree(request.lora_path, tmp_path, dirs_exist_ok=True))
+    for options in {}, {"enable_lora": False}:
+        assert distance(logprobs(LLM(tmp_path, **options)), expected) < 1e-3
+
+
+def test_a_base_that_cannot_be_loaded_gets_advice(llama, adapters, tmp_path):
+    settings = {"quantization_config": {"quant_method": "bitsandbytes"}}
+    base = tiny.copy_checkpoint(llama, tmp_path / "base", **settings)
+    file = shutil.copytree(adapters[0][0].lora_path, tmp_path / "a") / "adapter_config.json"
+    file.write_text(
+        json.dumps(json.loads(file.read_text()) | {"base_model_name_or_path": str(base)})
+    )
+    with pytest.raises(ValueError, match=r"bitsandbytes.*the plain one.*lora_request"):
+        LLM(file.parent)
+
+
 def test_an_adapter_as_the_model(llama, adapters, tmp_path):
     request, expected = adapters[0]
     beside = shutil.copytree(

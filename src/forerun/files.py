@@ -72,33 +72,57 @@ def lock_for(path: Path) -> FileLock:
     return FileLock(path.with_name(path.name + ".lock"))
 
 
-def check_output(path: Path) -> None:
-    """Raises if `path` cannot be written, so that this shows before any long work."""
+def check_output(path: Path, own_mark: bytes | None = None) -> None:
+    """Raises if `path` cannot be written, so that this shows before any long work.
+
+    With `own_mark`, it also raises if a file is there that Forerun has not written. Forerun's own
+    files of this kind have those bytes near their beginning or their end.
+    """
     if (path.exists() and not path.is_file()) or not path.absolute().parent.is_dir():
         raise ValueError(
             f"cannot write {path}: it is a folder or device, or its folder does not exist"
         )
     if not os.access(path.absolute().parent, os.W_OK):
         raise ValueError(f"cannot write {path}: its folder is read-only")
+    if own_mark and path.exists() and (size := path.stat().st_size):
+        with path.open("rb") as file:
+            head = file.read(4096)
+            file.seek(max(0, size - 4096))
+            if own_mark not in head and own_mark not in file.read():
+                raise ValueError(
+                    f"{path} holds something else, and is not replaced. "
+                    "Remove it, or write to another file."
+                )
+
+
+def partial_of(path: Path) -> Path:
+    """Returns the name under which a file is written. No other program's file has such a name."""
+    return path.with_name(path.name + ".forerun.partial")
 
 
 @contextmanager
-def replacing(path: Path) -> Iterator[BinaryIO]:
+def replacing(path: Path, writer: str = "") -> Iterator[BinaryIO]:
     """Yields a temporary file, which replaces `path` only once all of it is on disk.
 
     The temporary name is fixed, so that what a killed writer leaves is reused, not piled up. A
-    second writer is refused; those that should wait their turn hold `lock_for(path)`.
+    second writer is refused, unless each names itself as `writer`; those that should wait their
+    turn hold `lock_for(path)`. A file that appears at `path` meanwhile is not replaced.
     """
-    partial = path.with_name(path.name + ".partial")
+    partial = partial_of(path.with_name(f"{path.name}.{writer}") if writer else path)
     try:
         with open(partial, "wb", opener=_untruncated) as file:
             if not claim(file, partial):
                 raise OSError(f"another process is writing {path}")
             try:
+                was_there = os.path.lexists(path)
                 file.truncate()
                 yield file
                 file.flush()
                 os.fsync(file.fileno())
+                if not was_there and os.path.lexists(path):
+                    raise FileExistsError(
+                        f"{path} was made by another program meanwhile, and is not replaced"
+                    )
                 partial.replace(path)
             except BaseException:
                 partial.unlink(missing_ok=True)

@@ -21,6 +21,7 @@ from forerun.engine import (
 )
 from forerun.outputs import (
     BeamSearchOutput,
+    ClassificationOutput,
     EmbeddingOutput,
     Metric,
     Pooled,
@@ -29,7 +30,7 @@ from forerun.outputs import (
     ScoringOutput,
 )
 from forerun.prompts import LoRARequest
-from forerun.sampling.params import BeamSearchParams, SamplingParams
+from forerun.sampling.params import BeamSearchParams, PoolingParams, SamplingParams
 from forerun.text.chat_template import Message, is_batch
 from forerun.text.tokenizer import Tokenizer
 
@@ -143,15 +144,33 @@ class LLM:
         *,
         truncate_prompt_tokens: int | None = None,
         dimensions: int | None = None,
+        pooling_params: PoolingParams | None = None,
         use_tqdm: bool = True,
         **vllm_arguments: Any,
     ) -> list[PoolingRequestOutput[EmbeddingOutput]]:
         """Returns each text's embedding, whose bits do not depend on the other texts."""
-        check_vllm_arguments(vllm_arguments, CALL_ARGUMENTS)
-        inputs = engine_of(self).pooling_inputs
-        requests = inputs.embeddings(_listed(texts), truncate_prompt_tokens, dimensions)
-        client_of(self).run(requests, bool(use_tqdm))
-        return [_pooled(each, EmbeddingOutput(each.pooled().tolist())) for each in requests]
+        params = _pooling_params(pooling_params, vllm_arguments, takes_dimensions=True)
+        dimensions = params.dimensions if dimensions is None else dimensions
+        requests = engine_of(self).pooling_inputs.embeddings(
+            _listed(texts), truncate_prompt_tokens, dimensions, params.use_activation
+        )
+        return self._pool(requests, EmbeddingOutput, use_tqdm)
+
+    def classify(
+        self,
+        texts: PromptInput | Iterable[PromptInput],
+        *,
+        truncate_prompt_tokens: int | None = None,
+        pooling_params: PoolingParams | None = None,
+        use_tqdm: bool = True,
+        **vllm_arguments: Any,
+    ) -> list[PoolingRequestOutput[ClassificationOutput]]:
+        """Returns the probability of each of the model's labels, for each text."""
+        params = _pooling_params(pooling_params, vllm_arguments)
+        requests = engine_of(self).pooling_inputs.classifications(
+            _listed(texts), truncate_prompt_tokens, params.use_activation
+        )
+        return self._pool(requests, ClassificationOutput, use_tqdm)
 
     def score(
         self,
@@ -159,18 +178,19 @@ class LLM:
         documents: str | Iterable[str],
         *,
         truncate_prompt_tokens: int | None = None,
+        pooling_params: PoolingParams | None = None,
         use_tqdm: bool = True,
         **vllm_arguments: Any,
     ) -> list[PoolingRequestOutput[ScoringOutput]]:
         """Returns how well each document answers the query, or its own query from a list."""
-        check_vllm_arguments(vllm_arguments, CALL_ARGUMENTS)
+        params = _pooling_params(pooling_params, vllm_arguments)
         queries, texts = _listed(query), _listed(documents)
         if len(queries) not in (1, len(texts)):
             raise ValueError(f"there are {len(texts)} documents but {len(queries)} queries")
-        pairs = list(zip(cycle(queries), texts))
-        requests = engine_of(self).pooling_inputs.scores(pairs, truncate_prompt_tokens)
-        client_of(self).run(requests, bool(use_tqdm))
-        return [_pooled(each, ScoringOutput(each.pooled().item())) for each in requests]
+        requests = engine_of(self).pooling_inputs.scores(
+            list(zip(cycle(queries), texts)), truncate_prompt_tokens, params.use_activation
+        )
+        return self._pool(requests, lambda values: ScoringOutput(*values), use_tqdm)
 
     def get_tokenizer(self) -> Tokenizer:
         return engine_of(self).tokenizer
@@ -198,6 +218,20 @@ class LLM:
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+    def _pool(
+        self, requests: list[Request], output_of: Callable[[list[float]], Pooled], progress: bool
+    ) -> list[PoolingRequestOutput[Pooled]]:
+        client_of(self).run(requests, bool(progress))
+        return [
+            PoolingRequestOutput(
+                each.id,
+                output_of(each.pooled().tolist()),
+                each.prompt.tokens,
+                each.num_cached_tokens or 0,
+            )
+            for each in requests
+        ]
 
     def _run(
         self,
@@ -240,9 +274,16 @@ def engine_of(llm: LLM) -> Engine:
     return client_of(llm).engine
 
 
-def _pooled(request: Request, output: Pooled) -> PoolingRequestOutput[Pooled]:
-    cached = request.num_cached_tokens or 0
-    return PoolingRequestOutput(request.id, output, request.prompt.tokens, cached)
+def _pooling_params(
+    given: object, vllm_arguments: Mapping[str, Any], takes_dimensions: bool = False
+) -> PoolingParams:
+    check_vllm_arguments(vllm_arguments, CALL_ARGUMENTS)
+    params = PoolingParams() if given is None else given
+    if not isinstance(params, PoolingParams):
+        raise ValueError(f"pooling_params must be a PoolingParams, got {given!r:.80}")
+    if params.dimensions is not None and not takes_dimensions:
+        raise ValueError("dimensions is only for embeddings")
+    return params
 
 
 def _listed(given: PromptInput | Iterable[PromptInput]) -> list[Any]:

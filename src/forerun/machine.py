@@ -20,6 +20,10 @@ _NO_RESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000 if sys.platform == "linux" e
 FAST_SHARE = 0.6  # of the fastest core's capacity, which a performance core has at least
 # A cgroup is killed at the first and throttled at the second. The third is version 1's.
 MEMORY_LIMITS = ("memory.max", "memory.high", "memory.limit_in_bytes")
+# Without swap, these parts of a cgroup's memory cannot be reclaimed: in version 2, and in 1.
+UNRECLAIMABLE = {"anon": "total_rss", "shmem": "total_shmem"}
+# macOS can hand out these pages at once. The last are files' pages, even the active ones.
+MACOS_FREE_PAGES = ("page_free_count", "page_purgeable_count", "page_pageable_external_count")
 
 
 def _words(path: Path) -> list[str]:
@@ -27,6 +31,17 @@ def _words(path: Path) -> list[str]:
         return path.read_text().split()
     except OSError:
         return []
+
+
+def _sysctl(name: str) -> str:
+    """Returns one of macOS's kernel values, or "" if there is no such value."""
+    try:
+        output = subprocess.check_output(
+            ["/usr/sbin/sysctl", "-n", name], stderr=subprocess.DEVNULL, text=True
+        )
+    except (OSError, subprocess.SubprocessError):
+        return ""
+    return output.strip()
 
 
 def _cgroups(controller: str, root: Path) -> Iterator[Path]:
@@ -81,6 +96,13 @@ def divide_cores(count: int, root: Path = Path("/")) -> list[set[int]]:
     return shares
 
 
+def _apple_performance_cores() -> int:
+    """Counts the cores of the fastest level, and of any other that is not for efficiency."""
+    levels = [f"hw.perflevel{level}" for level in range(int(_sysctl("hw.nperflevels") or 0))]
+    others = [each for each in levels[1:] if _sysctl(f"{each}.name") not in ("Efficiency", "")]
+    return sum(int(_sysctl(f"{each}.physicalcpu") or 0) for each in [*levels[:1], *others])
+
+
 def _performance_cores(root: Path) -> int:
     """Counts the physical performance cores in the affinity mask.
 
@@ -88,13 +110,7 @@ def _performance_cores(root: Path) -> int:
     share its arithmetic.
     """
     if not hasattr(os, "sched_getaffinity"):
-        with suppress(OSError, ValueError, subprocess.SubprocessError):
-            return int(
-                subprocess.check_output(
-                    ["sysctl", "-n", "hw.perflevel0.physicalcpu"], stderr=subprocess.DEVNULL
-                )
-            )
-        return int(psutil.cpu_count(logical=False) or 1)
+        return _apple_performance_cores() or int(psutil.cpu_count(logical=False) or 1)
     cpus = os.sched_getaffinity(0)
     cpus = cpus & _cpu_list(root / "sys/devices/cpu_core/cpus") or cpus  # Intel's hybrid CPUs
     folders = {cpu: root / f"sys/devices/system/cpu/cpu{cpu}" for cpu in cpus}
@@ -130,14 +146,32 @@ def usable_cores(root: Path = Path("/")) -> int:
 def available_memory(root: Path = Path("/")) -> int:
     """Returns the bytes that can be had without swapping or throttling, the page cache included."""
     available: int = psutil.virtual_memory().available
+    if psutil.MACOS:  # There, psutil leaves out the pages of files that were read lately.
+        pages = sum(int(_sysctl(f"vm.{name}") or 0) for name in MACOS_FREE_PAGES)
+        available = max(available, pages * mmap.PAGESIZE)
     for group in _cgroups("memory", root):
         limits = [limit for name in MEMORY_LIMITS for limit in _numbers(group / name)]
         if limits:
             words = _words(group / "memory.stat")
             usage = dict(zip(words[::2], words[1::2], strict=False))
-            used = int(usage.get("anon", usage.get("total_rss", 0)))
+            used = sum(int(usage.get(v1, usage.get(v2, 0))) for v2, v1 in UNRECLAIMABLE.items())
             available = min(available, min(limits) - used)
     return max(available, 0)
+
+
+def reservable_memory(mapped_bytes: int) -> int:
+    """Returns what `ulimit -v` and `ulimit -d` leave for `reserve_memory`, once files of
+    `mapped_bytes` are mapped. Both count a page whether or not it is ever touched.
+    """
+    if not psutil.LINUX:
+        return sys.maxsize
+    process = psutil.Process()
+    usage, room = process.memory_info(), sys.maxsize
+    taken = {psutil.RLIMIT_AS: usage.vms + mapped_bytes, psutil.RLIMIT_DATA: usage.data}
+    for kind, used in taken.items():
+        if (limit := process.rlimit(kind)[0]) != psutil.RLIM_INFINITY:
+            room = min(room, limit - used)
+    return max(room, 0)
 
 
 def reserve_memory(size: int, *, huge_pages: bool = False) -> NDArray[np.uint8]:

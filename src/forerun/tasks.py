@@ -1,9 +1,11 @@
 """Lists what a model can be asked for, and says how one that pools makes its results."""
 
 from enum import Enum
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from forerun.errors import ParameterError
+
+IF_IT_FITS = "if it fits"  # As a message format: a pair takes any template that shows both texts.
 
 
 class Task(Enum):
@@ -12,10 +14,11 @@ class Task(Enum):
     GENERATE = "generate text", "LLM.generate, LLM.chat, forerun chat or /v1/chat/completions"
     EMBED = "embed texts", "LLM.embed, forerun embed or /v1/embeddings"
     SCORE = "score documents for a query", "LLM.score or /v1/rerank"
+    CLASSIFY = "classify texts", "LLM.classify"
 
     def require(self, wanted: "Task", model: str) -> None:
         """Raises unless this task, which is the model's, is the one that is wanted."""
-        if self is wanted:
+        if self is wanted or (self, wanted) == (Task.SCORE, Task.CLASSIFY):
             return
         message = f"{model} cannot {wanted.value[0]}. It can {', with '.join(self.value)}."
         if (self, wanted) == (Task.GENERATE, Task.EMBED):
@@ -30,5 +33,10 @@ class Pooling(NamedTuple):
     mode: str  # as sentence-transformers names it
     normalizes: bool  # an embedding to the length 1, or a score by the sigmoid
     max_length: int | None = None  # of the texts that the model is meant for
-    prefix: str = ""  # It goes before each text.
+    prefix: str = ""  # It goes before an input, or else is its system message.
     lowercases: bool = False
+    message_format: str = ""  # With one, each input goes through the chat template.
+    template_options: dict[str, Any] | None = None
+    truncate_dim: int = 0  # An embedding keeps so many values, and is not normalized again.
+    labels: int = 0  # of a classifier
+    activation: str = ""  # of a classification: identity, sigmoid or softmax

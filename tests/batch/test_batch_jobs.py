@@ -136,14 +136,24 @@ def test_an_output_of_anything_else_is_left_alone(job, tmp_path):
         ["--backend", "eager"],
         ["--max-model-len", 64],
         ["--num-gpu-blocks-override", 4],
+        ["--no-split-special-tokens"],
+        ["--hf-overrides", '{"rms_norm_eps": 0.01}'],
     ):
         assert "line 1 is from another row, model or flags" in job(source, *flags)
     assert "line 2 is from another row" in job(write_rows(source, ["a", "c"]))
     assert "is the input too" in job(source, output="in.jsonl")
     assert output.read_bytes() == whole
     assert len(job(write_rows(source, ["a", "b", "c"]))) == 3
-    output.write_text("my notes")
-    assert "no result of a batch job" in job(source) and output.read_text() == "my notes"
+    for text in "my notes", '{"index": 7, "title": "my notes"}':
+        output.write_text(text)
+        assert "no result of a batch job" in job(source) and output.read_text() == text
+
+
+def test_a_job_without_one_answer_fails(job, tmp_path):
+    source = write_rows(tmp_path / "in.jsonl", [{"prompt": "a", "top_p": 7}, 5])
+    for _ in "begun", "resumed":
+        assert "every row has failed, the first with: line 1: top_p" in job(source)
+    assert ["error" in each for each in records(tmp_path / "out.jsonl")] == [True, True]
 
 
 def test_other_defaults_are_another_job(job, llama, tmp_path):
@@ -181,6 +191,7 @@ def add_tool_template(folder):
         ("tokenizer.json", lambda each: each["pre_tokenizer"].update(add_prefix_space=True)),
         ("tokenizer.json", lambda each: each["model"]["merges"].pop()),
         ("tokenizer_config.json", lambda config: config.update(bos_token="</s>")),
+        ("generation_config.json", lambda config: config.update(suppress_tokens=[7])),
     ],
 )
 def test_a_changed_model_is_another_job(job, llama, tmp_path, change):
@@ -345,7 +356,8 @@ def test_openai_rows_that_cannot_be_honoured(job, tmp_path):
         "response_format must be": (CHAT, {"messages": HELLO, "response_format": {"type": "xml"}}),
         "an object without": (CHAT, {"messages": HELLO, "chat_template_kwargs": {"tools": 1}}),
     }
-    found = job(openai_rows(tmp_path / "in.jsonl", faults.values()))
+    requests = [*faults.values(), (COMPLETION, {"prompt": "a"})]
+    *found, _ = job(openai_rows(tmp_path / "in.jsonl", requests))
     for record, message in zip(found, faults, strict=True):
         assert message in record["error"]
 

@@ -214,3 +214,29 @@ def test_a_response_template_that_cannot_be_used_gets_a_warning(fields, caplog):
 def test_a_fine_tune_may_keep_to_other_markers_than_its_familys():
     format = families.family_format("", ["[TOOL_CALLS]"])
     assert both_ways(f"<think>a</think><tool_call>{CALL}", format) == ("a", "", [PARSED])
+
+
+def gemma_call(arguments):
+    return f"<|tool_call>call:f{{{arguments}}}<tool_call|>".replace("^", families.GEMMA_QUOTE)
+
+
+@pytest.mark.parametrize(
+    ("written", "arguments"),
+    [
+        ("s:Paris, France^,n:5", {"s": "Paris, France", "n": 5}),
+        ("n:5,s:2 Quay St^", {"n": 5, "s": "2 Quay St"}),
+        ("s:true, I think^, b: true", {"s": "true, I think", "b": True}),
+        ("l:[a^,^b ^c^^,3]", {"l": ["a", 'b "c"', 3]}),
+        ("s:^sql(^^^x^^^, ^y^)^,n:1", {"s": 'sql("""x""", "y")', "n": 1}),
+        ("s:^d = {^a^: ^b^, ^c^: [^e^]}^", {"s": 'd = {"a": "b", "c": ["e"]}'}),
+        ("s:^a 5^ pipe^", {"s": 'a 5" pipe'}),
+        ("s:^a,n:1^,x:{^k^:^^,my key:'v'}", {"s": "a,n:1", "x": {"k": "", "my key": "v"}}),
+    ],
+)
+def test_gemmas_loose_quotes(written, arguments):
+    assert both_ways(gemma_call(written), families.GEMMA_4) == ("", "", [("f", arguments)])
+
+
+@pytest.mark.parametrize("written", ["s:^a,o:^b^", "s:^a^o:^b^", "s:a,o:^b^", "s:a,o:b^", "s:a"])
+def test_no_repair_of_quotes_swallows_an_argument(written):
+    assert both_ways(gemma_call(written), families.GEMMA_4) == ("", gemma_call(written), [])

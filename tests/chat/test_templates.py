@@ -7,9 +7,10 @@ from itertools import pairwise
 import jsonschema
 import pytest
 from chatting import TEMPLATES, real_template, save_tokenizer, scripted
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from parsing import parsed
+from transformers.utils.chat_template_utils import render_jinja_template
 
 from forerun.chat.history import written_calls
 from forerun.chat.prompting import ChatRenderer
@@ -171,3 +172,62 @@ def test_calls_are_held_to_their_schemas(name, roomy, tmp_path, monkeypatch):
             for wrong in {"days": 0}, {"kind": "eel"}, {"port": "oban"}:
                 required = {key: ARGUMENTS[key] for key in SCHEMA["required"]}
                 jsonschema.validate(answer(required | wrong, tool_choice=choice), SCHEMA)
+
+
+def test_whatever_a_model_writes_can_be_sent_back(name, tmp_path):
+    renderer = renderer_of(name, tmp_path)
+    style = renderer.style()
+    format, values = style.format, {"port": "\ud83d", "near": [None, {}], "when": {"a": []}}
+    written = written_calls(format.syntaxes[0], [{"name": "get-tide", "arguments": values}])
+    written = written.replace("\ud83d", "\\ud83d")
+    parts = [*format.reasoning, format.content_lead, *style.special, written, written[:-9], "a "]
+
+    @settings(max_examples=15)
+    @given(st.lists(st.sampled_from(parts), max_size=5).map("".join))
+    @example(written)
+    @example(f"{format.reasoning.open}a{format.content_lead}b")
+    def check(text):
+        reasoning, content, calls = parsed([text], format, {"get-tide": SCHEMA})
+        turn = {"role": "assistant", "content": content, "reasoning": reasoning}
+        turn["tool_calls"] = [call(*each) for each in calls]
+        later = [result("Result \ud83d")] * len(calls) or [USER | {"content": "Result"}]
+        marked, encode, _ = renderer.render([USER, turn, *later], tools=[TIDE])
+        assert "Result" in marked and encode(marked)
+
+    check()
+
+
+def test_calls_are_in_the_templates_own_words(name, tmp_path):
+    """DeepSeek's wants the turn as OpenAI's API has it, and the others want parsed arguments."""
+    renderer, sent = renderer_of(name, tmp_path), call("clock", {"key": "Word"}, "a1b2c3d4e")
+    turn = {"role": "assistant", "content": None, "tool_calls": [sent]}
+    messages = [USER, turn, result("Result", sent["id"]) | {"name": "clock"}]
+    ours = unmarked(renderer.render(messages).text)
+    if "DeepSeek" not in name:
+        turn["content"], sent["function"]["arguments"] = "", {"key": "Word"}
+    variables = {"bos_token": "<s>", "eos_token": "</s>", "add_generation_prompt": True}
+    ((theirs,), _) = render_jinja_template(
+        [messages], chat_template=real_template(name), **variables
+    )
+    assert ours == theirs or ("Word" in ours and "Word" not in theirs)
+
+
+def test_the_other_forms_of_a_turn_give_the_same_prompt(name, tmp_path):
+    renderer, usual = renderer_of(name, tmp_path), call("clock", {"input": "Word"})
+    said, thought = {"type": "text", "text": "Wait."}, {"type": "thinking", "thinking": "Hm."}
+    custom = {"id": usual["id"], "type": "custom", "custom": {"name": "clock", "input": "Word"}}
+
+    def prompt(tool=CLOCK, **fields):
+        turn = {"role": "assistant", "content": [said], "tool_calls": [usual]} | fields
+        return renderer.render([USER, turn, result("Result")], tools=[tool]).text
+
+    strict = {"type": "function", "function": {"name": "clock", "strict": False}}
+    assert prompt() == prompt(tool_calls=[custom]) == prompt(strict | {"cache_control": {}})
+    assert "Word" in prompt(tool_calls=None, function_call=usual["function"])
+    for fields in (
+        {"content": [thought, {"type": "redacted_thinking", "data": "AA"}, said]},
+        {"content": [thought | {"thinking": [{"type": "text", "text": "Hm."}]}, said]},
+        {"content": [{"type": "reasoning", "reasoning": "Hm."}, said]},
+        {"thinking_blocks": [thought]},
+    ):
+        assert prompt(**fields) == prompt(reasoning="Hm.")

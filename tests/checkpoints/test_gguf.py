@@ -10,7 +10,6 @@ from gguf import GGMLQuantizationType as Type
 from tiny import logits_of, runner_of, same_bits
 
 from forerun import LLM, SamplingParams
-from forerun.checkpoints.gguf.choices import choose, gguf_names
 from forerun.checkpoints.gguf.header import read_header
 from forerun.errors import ModelError
 
@@ -213,48 +212,6 @@ def test_random_damage_to_the_header_runs_or_is_refused(file, tmp_path):
             refused += 1
         path.unlink()
     assert 100 < refused < 300
-
-
-NAMES = gguf_names(
-    [
-        "README.md",
-        "mmproj-F16.gguf",
-        "m-F16.gguf",
-        "m-BF16.gguf",
-        "m.q4_k_m.gguf",
-        "m.q4_k_m-00001-of-00002.gguf",
-        "m.q4_k_m-00002-of-00002.gguf",
-        "m-Q2_K.gguf",
-        "m-UD-Q2_K.gguf",
-        "Q8_0/m-Q8_0-00002-of-00002.gguf",
-        "Q8_0/m-Q8_0-00001-of-00002.gguf",
-        "a-Q5_0.gguf",
-        "b-Q5_0.gguf",
-    ]
-)
-
-
-@pytest.mark.parametrize(
-    ("tag", "expected"),
-    [
-        ("F16", ["m-F16.gguf"]),
-        ("Q4_K_M", ["m.q4_k_m.gguf"]),
-        ("q2_k", ["m-Q2_K.gguf"]),
-        ("UD-Q2_K", ["m-UD-Q2_K.gguf"]),
-        ("b-Q5_0.gguf", ["b-Q5_0.gguf"]),
-        ("Q8_0", [f"Q8_0/m-Q8_0-0000{part}-of-00002.gguf" for part in (1, 2)]),
-    ],
-)
-def test_a_tag_picks_its_files(tag, expected):
-    assert choose("repo", NAMES, tag) == expected
-
-
-@pytest.mark.parametrize("tag", ["", "Q5_0", "Q4_K", "Q9"])
-def test_an_unclear_tag_lists_the_choices(tag):
-    with pytest.raises(
-        ModelError, match=r"Q8_0, a-Q5_0, b-Q5_0, BF16, F16, Q2_K, UD-Q2_K, q4_k_m$"
-    ):
-        choose("repo", NAMES, tag)
 
 
 def test_sizes_that_are_given_layer_by_layer(llama, tmp_path):

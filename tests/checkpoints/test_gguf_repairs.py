@@ -57,6 +57,7 @@ def test_quantizing_keeps_the_chat_prompt(llama, tmp_path):
         llama, tmp_path / "a", edit=lambda w: w.add_chat_template(BARE_TEMPLATE)
     )
     for source in (foreign, folder):
+        (tmp_path / "b").unlink(missing_ok=True)
         assert main(["quantize", str(source), "-q", "q8_0", "-o", str(tmp_path / "b")]) == 0
         expected = load_tokenizer(source).apply_chat_template(MESSAGES)
         assert load_tokenizer(tmp_path / "b").apply_chat_template(MESSAGES) == expected
@@ -64,8 +65,8 @@ def test_quantizing_keeps_the_chat_prompt(llama, tmp_path):
     assert unmarked.apply_chat_template(MESSAGES) == expected
 
 
-@pytest.mark.parametrize("flat", [[-1000.0] * 32000, [0] * 31999 + [-1000], None])
-def test_flat_scores_give_the_ids_of_the_true_ones(flat):
+@pytest.mark.parametrize("flat", [[-1000.0] * 32000, [0] * 31999 + [-1000], [*range(32000)], None])
+def test_made_up_scores_give_the_ids_of_the_true_ones(flat):
     path = tiny.public_data("vocab/ggml-vocab-llama-spm.gguf")
     text = path.with_suffix(".gguf.inp").read_text()
     text += tiny.public_data("wikitext2-sample.txt").read_text()[:20_000]
@@ -98,51 +99,6 @@ def test_a_mistyped_marker_is_a_control_token(llama, tmp_path, text, kind, ends)
     assert (332 in engine_of(llm).inputs.eos_tokens) == ends
 
 
-def as_ollama_writes(folder, path, keys):
-    def edit(writer):
-        for key in list(writer.kv_data[0]):
-            if ".rope." in key or "epsilon" in key:
-                del writer.kv_data[0][key]
-        for key, value in keys.items():
-            writer.add_float32(f"gemma3.{key}", value)
-
-    return ggufs.convert(folder, path, edit=edit)
-
-
-@pytest.mark.parametrize(
-    ("context", "bases", "keys"),
-    [
-        (1024, (5e4, 300.0), {"rope.global.freq_base": 5e4, "rope.local.freq_base": 300.0}),
-        (32768, (1e6, 1e4), {"final_logit_softcapping": 30.0}),
-        (131072, (1e6, 1e4), {}),
-    ],
-)
-def test_ollamas_gemma_scores_as_the_original(tmp_path, context, bases, keys):
-    scaling = {"rope_type": "linear", "factor": 8.0} if context == 131072 else {}
-    rope = {
-        "full_attention": {"rope_type": "default", "rope_theta": bases[0], **scaling},
-        "sliding_attention": {"rope_type": "default", "rope_theta": bases[1]},
-    }
-    settings = {"rope_parameters": rope, "max_position_embeddings": context}
-    folder = tiny.make_checkpoint(tmp_path, **tiny.FAMILIES["gemma3"] | settings)
-    file = LLM(as_ollama_writes(folder, tmp_path / "m.gguf", keys), max_model_len=128)
-    expected = tiny.logits_of(LLM(folder, max_model_len=128), TOKENS)
-    np.testing.assert_allclose(tiny.logits_of(file, TOKENS), expected, atol=5e-3)
-
-
-def test_a_real_cap_is_still_refused(tmp_path):
-    folder = tiny.make_checkpoint(tmp_path, **tiny.FAMILIES["gemma3"] | {"sliding_window": 1024})
-    with pytest.raises(ValueError, match=r"final_logit_softcapping=30\.0 is not supported"):
-        LLM(as_ollama_writes(folder, tmp_path / "m.gguf", {"final_logit_softcapping": 30.0}))
-
-
-def test_ollamas_gemma_adds_no_space():
-    path = tiny.public_data("vocab/ggml-vocab-llama-spm.gguf")
-    changes = {"general.architecture": "gemma3", "tokenizer.ggml.add_space_prefix": None}
-    tokenizer = tokenizer_with(path, changes)
-    assert tokenizer.convert_ids_to_tokens(tokenizer.encode("Hello")) == ["<s>", "Hello"]
-
-
 @pytest.mark.parametrize(
     ("stored", "amplitude"), [(0.878, 0.878 * (1 + 0.1 * math.log(4))), (1.0, 1.0), (1.3, 1.3)]
 )
@@ -158,3 +114,27 @@ def test_yarns_attn_factor_is_a_multiplier_only_where_it_cancels_the_gain(
     )
     found, expected = (tiny.logits_of(LLM(model), TOKENS) for model in (path, folder))
     np.testing.assert_allclose(found, expected, atol=5e-3)
+
+
+@pytest.mark.parametrize(
+    ("vocabulary", "name", "strips"),
+    [("phi-3", "Phi 3 Mini 4k", True), ("phi-3", None, True), ("llama-spm", "phi3-taught", False)],
+)
+def test_phi3s_tokenizer_is_known_by_its_tokens_and_not_by_name(vocabulary, name, strips):
+    path = tiny.public_data(f"vocab/ggml-vocab-{vocabulary}.gguf")
+    tokenizer = tokenizer_with(path, {"general.name": name})
+    assert (tokenizer.encode("</s>\n\nHi") == tokenizer.encode("</s>Hi")) == strips
+
+
+@pytest.mark.parametrize(("name", "strips"), [("m (Phi-3 tokenizer)", True), ("Phi 3", False)])
+def test_our_earlier_files_say_by_their_name_whether_they_strip(name, strips):
+    path = tiny.public_data("vocab/ggml-vocab-phi-3.gguf")
+    tokenizer = tokenizer_with(path, {"general.name": name, EXACT_TOKENIZER_KEY: True})
+    assert (tokenizer.encode("<|user|>\nHi") == tokenizer.encode("<|user|>Hi")) == strips
+
+
+@pytest.mark.parametrize(("stated", "composes"), [(None, True), (False, False)])
+def test_qwens_files_compose_text_unless_they_deny_it(llama, tmp_path, stated, composes):
+    changes = {"tokenizer.ggml.pre": "qwen2", "tokenizer.ggml.normalizer.nfc": stated}
+    tokenizer = tokenizer_with(ggufs.convert(llama, tmp_path / "m.gguf"), changes)
+    assert (tokenizer.encode("cafe\u0301") == tokenizer.encode("caf\xe9")) == composes

@@ -1,4 +1,3 @@
-import json
 import shutil
 from pathlib import Path
 
@@ -9,7 +8,9 @@ import tiny
 from mock_hub import MockHub
 
 from forerun.checkpoints.download import HubAccess, Wanted
+from forerun.checkpoints.downloaded import downloads, remove
 from forerun.checkpoints.hub import _note_cached_copy, fetch
+from forerun.checkpoints.locate import locate
 
 GENERATE = ("otter", "--temperature", "0", "--max-tokens", "5")
 
@@ -24,7 +25,8 @@ def hub(tmp_path, llama):
     (sharded / "additional_chat_templates").mkdir()
     (sharded / "additional_chat_templates/tool_use.jinja").write_text("tools")
     other = tiny.copy_checkpoint(llama, tmp_path / "other", architectures=["MambaForCausalLM"])
-    hub = MockHub(tmp_path, {"a/tiny": sharded, "a/other": other, "a/gated": "GatedRepo"})
+    repositories = {"a/tiny": sharded, "a/other": other, "a/gguf": tmp_path / "gguf"}
+    hub = MockHub(tmp_path, repositories | {"a/gated": "GatedRepo"})
     yield hub
     hub.stop()
 
@@ -95,7 +97,7 @@ def test_a_gguf_repository(llama, llm, tmp_path):
     ggufs.convert(llama, tmp_path / "repo" / "F32" / "tiny-F32.gguf", split_max_tensors=12)
     (tmp_path / "repo" / "tiny-Q4_K_M.gguf").write_text("not needed")
     hub = MockHub(tmp_path, {"a/gguf": tmp_path / "repo"})
-    listing = hub.forerun("generate", "a/gguf", *GENERATE)
+    listing = hub.forerun("generate", "a/gguf:Q5_0", *GENERATE)
     assert "as in a/gguf:F32, from: F32, Q4_K_M" in listing.stderr
     expected = llm.generate("otter", tiny.greedy(5))[0].outputs[0].text + "\n"
     assert hub.forerun("generate", "a/gguf:f32", *GENERATE).stdout == expected
@@ -172,7 +174,7 @@ def test_a_part_of_a_download_is_no_cached_copy(hub, fetched, name, weights):
         fetched(weights=weights)
 
 
-def test_older_forms_of_tokenizer_and_weights(hub, fetched, tmp_path, empty_cache):
+def test_older_forms_of_tokenizer_and_weights(hub, fetched, tmp_path):
     names = {"config.json", "vocab.json", "merges.txt", "added_tokens.json"}
     names |= {"special_tokens_map.json", "pytorch_model-00001-of-00001.bin"}
     shutil.rmtree(folder := tmp_path / "other")
@@ -182,12 +184,85 @@ def test_older_forms_of_tokenizer_and_weights(hub, fetched, tmp_path, empty_cach
     index = folder / "pytorch_model.bin.index.json"
     index.write_text('{"weight_map": {"a": "pytorch_model-00001-of-00001.bin"}}')
     assert fetched("a/other") == {*names, index.name}
-    # The first release left vocab.json out, and recorded the download as complete.
-    (receipt,) = empty_cache.glob("downloads/*.json")
-    snapshot = Path(json.loads(receipt.read_text())["folder"])
-    receipt.write_text(json.dumps({"folder": str(snapshot), "files": ["config.json"]}))
-    (snapshot / "vocab.json").unlink()
-    assert "vocab.json" in fetched("a/other")
+
+
+@pytest.fixture
+def located(fetched, tmp_path):
+    """Puts GGUF files in a/gguf, and returns a function that finds the path that a name means."""
+    (tmp_path / "gguf" / "big").mkdir(parents=True)
+    for name in "m-Q4_K_M", "m-Q8_0", "mtp-m-Q8_0", "big/m-F16":
+        (tmp_path / "gguf" / f"{name}.gguf").write_text(name)
+    access = HubAccess(tmp_path / "downloads", False)
+    return lambda name, revision=None: locate(name, revision, weights=True, access=access)
+
+
+def test_names_tags_and_links(hub, located):
+    for name, file in {
+        "a/gguf": "m-Q4_K_M",
+        "a/gguf:q8_0": "m-Q8_0",
+        "a/gguf:big/m-F16": "big/m-F16",
+        "hf.co/a/gguf:Q8_0": "m-Q8_0",
+        "hf.co/a/gguf:latest": "m-Q4_K_M",
+        "https://huggingface.co/a/gguf/": "m-Q4_K_M",
+        "https://huggingface.co/a/gguf/resolve/main/big/m-F16.gguf?download=true": "big/m-F16",
+        "https://huggingface.co/a/gguf/blob/main/mtp-m-Q8_0.gguf": "mtp-m-Q8_0",
+    }.items():
+        assert located(name).read_text() == file
+    assert located("https://huggingface.co/a/tiny/tree/main") == located("a/tiny")
+    for name, message in {
+        "https://huggingface.co/a/tiny/tree/v9": "no revision 'v9'",
+        "https://huggingface.co/a/gguf/tree/main/big": "as a/gguf:TAG",
+        "https://models.example/a/tiny": "Give an id",
+    }.items():
+        with pytest.raises(ValueError, match=message):
+            located(name)
+
+
+def test_a_download_outlasts_a_new_commit(hub, located, tmp_path, empty_cache, caplog):
+    first = located("a/gguf:Q4_K_M")
+    assert located("a/gguf") == first
+    hub.commit = "d" * 40
+    (tmp_path / "gguf" / "m-Q4_K_M.gguf").write_text("made anew")
+    second = located("a/gguf:Q8_0")
+    assert located("a/gguf:Q4_K_M") == located("a/gguf") == first
+    assert hub.downloaded == [first.name, second.name]
+
+    hub.failing = dict.fromkeys(["record", "tree", "resolve"], 403)
+    shutil.move(empty_cache, tmp_path / "aside")  # as if another program had downloaded them
+    assert (located("a/gguf:Q4_K_M"), located("a/gguf:Q8_0")) == (first, second)
+    assert "as it was at commit ccccccc" in caplog.text
+    with pytest.raises(ValueError, match="no revision 'v1'"):
+        located("a/gguf:Q4_K_M", "v1")
+
+    shutil.move(tmp_path / "aside", empty_cache)
+    hub.failing = {}
+    huggingface_hub.hf_hub_download("a/gguf", first.name, cache_dir=tmp_path / "downloads")
+    assert located("a/gguf:Q4_K_M").read_text() == "made anew"
+
+
+def test_rm_takes_only_what_forerun_downloads(located, tmp_path):
+    cache, snapshot = tmp_path / "downloads", located("a/tiny")
+    huggingface_hub.hf_hub_download("a/tiny", "consolidated.safetensors", cache_dir=cache)
+    (snapshot / "notes.txt").write_text("mine")
+    (tmp_path / "own.json").write_text("{}")
+    (snapshot / "tokenizer_config.json").unlink()
+    (snapshot / "tokenizer_config.json").symlink_to(tmp_path / "own.json")
+    assert remove(cache, "a/tiny").others == 2 and not downloads(cache)
+    assert {path.name: path.read_text() for path in snapshot.glob("*.*")} == {
+        "consolidated.safetensors": "not needed",
+        "notes.txt": "mine",
+    }
+    assert (tmp_path / "own.json").exists()
+    assert sum(path.stat().st_size for path in cache.glob("*/blobs/*")) < 1000
+
+
+def test_an_unfinished_download_is_listed_and_removed(located, tmp_path):
+    cache, file = tmp_path / "downloads", located("a/gguf:Q8_0")
+    (file.parents[2] / "blobs" / "abc.1234.incomplete").write_bytes(bytes(5000))
+    found = [(each.name, each.size, each.is_unfinished) for each in downloads(cache)]
+    assert found == [("a/gguf", 5000, True), ("a/gguf:Q8_0", 6, False)]
+    assert remove(cache, "a/gguf").freed == 5000 and file.exists()
+    assert remove(cache, "a/gguf:Q8_0").freed == 6 and not list(cache.glob("models--*"))
 
 
 def test_a_socks_proxy(hub):

@@ -1,5 +1,6 @@
 import errno
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -93,20 +94,20 @@ def test_a_changed_checkpoint_replaces_its_file(tmp_path, empty_cache):
     assert len(files_of(empty_cache)) == 1
 
 
-def test_too_little_disk_space(llama, empty_cache, monkeypatch):
+def test_too_little_disk_space_costs_only_time(llama, llm, empty_cache, monkeypatch, caplog):
     usage = shutil.disk_usage(llama)._replace(free=1000)
     monkeypatch.setattr(shutil, "disk_usage", lambda _: usage)
-    with pytest.raises(OSError, match=r"disk space .* only 1\.00 kB .* FORERUN_CACHE"):
-        LLM(llama)
+    assert tiny.same_bits(tiny.logits_of(LLM(llama), TOKENS), tiny.logits_of(llm, TOKENS))
+    assert re.search(r"disk space .* only 1\.00 kB .* FORERUN_CACHE", caplog.text)
 
 
-def test_a_disk_that_fills_up(llama, empty_cache, monkeypatch):
+def test_a_disk_that_fills_up(llama, llm, empty_cache, monkeypatch, caplog):
     def fail(_):
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
     monkeypatch.setattr(os, "fsync", fail)
-    with pytest.raises(OSError, match=r"cannot write the weight cache .* No space left"):
-        LLM(llama)
+    assert tiny.same_bits(tiny.logits_of(LLM(llama), TOKENS), tiny.logits_of(llm, TOKENS))
+    assert re.search(r"cannot write the weight cache .* No space left", caplog.text)
     assert not files_of(empty_cache)
 
 
@@ -124,7 +125,7 @@ def test_a_cache_file_that_was_written_to_is_made_again(llama, empty_cache, capl
     assert "is damaged, and is made again" in caplog.text
 
 
-def test_a_read_only_cache_serves_what_it_has(llama, empty_cache, monkeypatch):
+def test_a_read_only_cache_serves_what_it_has(llama, empty_cache, monkeypatch, caplog):
     def refuse(*_):
         raise OSError(errno.EROFS, os.strerror(errno.EROFS))
 
@@ -132,9 +133,9 @@ def test_a_read_only_cache_serves_what_it_has(llama, empty_cache, monkeypatch):
     files_of(empty_cache)[0].touch()  # as a copy would
     monkeypatch.setattr(packed, "lock_for", refuse)
     monkeypatch.setattr(os, "utime", refuse)
-    assert LLM(llama).generate("otter")[0].finished
-    with pytest.raises(OSError, match=r"Read-only file system.*FORERUN_CACHE"):
-        LLM(llama, quantization="q4_0")
+    assert LLM(llama).generate("otter")[0].finished and not caplog.text
+    assert LLM(llama, quantization="q4_0").generate("otter")[0].finished
+    assert re.search(r"Read-only file system.*FORERUN_CACHE", caplog.text)
 
 
 def test_pruning(llama, empty_cache, tmp_path, capsys):
@@ -151,8 +152,8 @@ def test_pruning(llama, empty_cache, tmp_path, capsys):
     os.utime(rotten, ns=(before.st_atime_ns, before.st_mtime_ns))  # as a disk's fault would
     LLM(llama), LLM(shutil.copytree(llama, tmp_path / "gone"))
     shutil.rmtree(tmp_path / "gone")
-    for name in ("killed.weights.partial", "notes.txt"):
-        (empty_cache / name).write_text("x")
+    (empty_cache / f"killed-{16 * 'a'}.weights.1.forerun.partial").write_bytes(bytes(99))
+    (empty_cache / "notes.txt").write_text("x")
     assert "gone or changed" in cache() and len(files_of(empty_cache)) == 5
     assert cache("--prune").count("removed") == 2
     assert "removed: damaged" in cache("--prune", "--verify") and not rotten.exists()

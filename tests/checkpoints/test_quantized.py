@@ -165,7 +165,7 @@ UP = "model.layers.1.mlp.up_proj"
             "up_proj.weight has values too",
         ),
         (lambda t: t.update({f"{UP}.pre_quant_scale": torch.ones(256)}), "scales the inputs"),
-        (lambda t: t.update({f"{UP}.qweight": t[f"{UP}.qweight"].short()}), "I16, which is not"),
+        (lambda t: t.update({f"{UP}.qweight": t[f"{UP}.qweight"].short()}), "qweight is int16"),
     ],
 )
 def test_a_wrong_tensor_is_named(tmp_path, edit, message):

@@ -54,7 +54,8 @@ def test_more_ending_tokens_than_keys(forerun, model, tmp_path, caplog):
     folder = tiny.copy_checkpoint(model, tmp_path / "model")
     (folder / "generation_config.json").write_text(json.dumps({"eos_token_id": [5, 6, 7]}))
     forerun("quantize", folder, "-q", "q8_0", "-o", tmp_path / "m.gguf")
-    assert "does not stop at the ids [7]" in caplog.text
+    assert "llama.cpp will not stop at the ids [7]" in caplog.text
+    assert 7 in engine_of(LLM(tmp_path / "m.gguf")).inputs.eos_tokens
 
 
 def test_a_gguf_tokenizer_is_padded_and_keeps_its_stripping(forerun, tmp_path):
@@ -71,7 +72,10 @@ def test_a_failure_leaves_the_older_file(forerun, model, tmp_path, monkeypatch):
 
     (tmp_path / "m.gguf").write_text("GGUF, older")
     monkeypatch.setattr(gguf_file, "write_rows", interrupt)
-    assert forerun("quantize", model, "-q", "q4_0", "-o", tmp_path / "m.gguf").status == 130
+    assert (
+        forerun("quantize", model, "-q", "q4_0", "--overwrite", "-o", tmp_path / "m.gguf").status
+        == 130
+    )
     assert {path.name: path.read_text() for path in tmp_path.iterdir()} == {"m.gguf": "GGUF, older"}
 
 
@@ -79,13 +83,24 @@ def test_outputs_that_are_refused(forerun, model, tmp_path):
     def error(output):
         return forerun("quantize", model, "-q", "q4_0", "-o", output).err
 
-    assert "the model itself" in error(model / "model.safetensors")
+    assert "not a GGUF file" in error(model / "model.safetensors")
     assert "not a GGUF file" in error(model / "config.json")
     assert "cannot write" in error(tmp_path)
     with replacing(tmp_path / "busy") as file:
         file.write(b"first")
         assert "another process is writing" in error(tmp_path / "busy")
     assert (tmp_path / "busy").read_bytes() == b"first"
+
+
+def test_a_file_is_replaced_only_on_request(forerun, model, tmp_path):
+    output, words = tmp_path / "m.gguf", ("-q", "q4_0", "-o", tmp_path / "m.gguf")
+    output.write_text("GGUF of another")
+    (tmp_path / "m.gguf.partial").write_text("a download")
+    assert "--overwrite" in forerun("quantize", model, *words).err
+    assert output.read_text() == "GGUF of another"
+    assert forerun("quantize", model, *words, "--overwrite").status == 0 and LLM(output)
+    assert "the model itself" in forerun("quantize", output, *words, "--overwrite").err
+    assert (tmp_path / "m.gguf.partial").read_text() == "a download"
 
 
 def test_the_cost_agrees_with_torch(forerun, model, tmp_path):

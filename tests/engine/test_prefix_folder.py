@@ -5,6 +5,9 @@ import json
 import os
 import random
 import signal
+import subprocess
+import sys
+import threading
 import urllib.request
 
 import pytest
@@ -13,7 +16,7 @@ from loopback import serving
 from tiny import answers, greedy, ids, is_idle, random_tokens
 
 from forerun import LLM
-from forerun.runner import entry_folder
+from forerun.runner import entry_folder, prefix_store
 from forerun.runner.entry_folder import EntryFolder
 
 PROMPT, PARAMS = random_tokens(300), greedy(40, logprobs=1)
@@ -27,7 +30,7 @@ def run(model, folder, prompt=PROMPT, salt=None, **options):
 
 
 def entries(folder):
-    return sorted(folder.glob("*.prefix"))
+    return sorted(folder.glob(f"{'?' * 32}.prefix"))
 
 
 def size_of(folder):
@@ -56,6 +59,7 @@ def test_all_that_changes_bits_is_in_the_key(llama, tmp_path):
     for model in twin, tiny.copy_checkpoint(llama, tmp_path / "other", rms_norm_eps=1e-3):
         assert run(model, folder)[1] == 0
     changes = {"quantization": "q8_0", "kv_cache_dtype": "int8", "block_size": 32, "salt": "a"}
+    changes["hf_overrides"] = {"rms_norm_eps": 1e-2}
     for name, value in (changes | {"load_format": "dummy"}).items():
         assert run(llama, folder, **{name: value})[1] == 0
 
@@ -80,20 +84,81 @@ def test_damage_costs_only_time_and_is_mended(tmp_path, name):
 
 def test_the_limit_keeps_the_beginnings_of_the_latest_prompts(llama, tmp_path):
     run(llama, folder := tmp_path / "p")
-    (folder / "notes.txt").write_text("mine")
+    (folder / "notes.prefix").write_text("mine")
+    os.utime(folder / "notes.prefix", (0, 0))
     limit, other = {"prefix_cache_dir_bytes": size_of(folder) // 2}, random_tokens(100, 1)
     assert 100 < run(llama, folder, **limit)[1] <= 176
     run(llama, folder, other, **limit)
-    assert size_of(folder) <= limit["prefix_cache_dir_bytes"] and (folder / "notes.txt").exists()
+    assert size_of(folder) <= limit["prefix_cache_dir_bytes"] and (folder / "notes.prefix").exists()
     assert run(llama, folder, other, **limit)[1] == 96 and 0 < run(llama, folder, **limit)[1] < 96
 
 
-def test_writers_that_share_a_folder_keep_its_limit(tmp_path):
+@pytest.mark.parametrize("spare_lines", [0, 4096])
+def test_writers_that_share_a_folder_keep_its_limit(tmp_path, monkeypatch, spare_lines):
+    monkeypatch.setattr(entry_folder, "SPARE_LINES", spare_lines)
     writers, rng = [EntryFolder(tmp_path, 1000) for _ in range(3)], random.Random(0)
     for stamp in range(1, 200):
-        name, data = str(rng.randrange(40)), rng.randbytes(rng.randrange(200))
+        name, data = f"{rng.randrange(40):032}", rng.randbytes(rng.randrange(200))
         rng.choice(writers).write(name, memoryview(data), stamp * 10**9)
         assert rng.choice(writers).read(name, len(data)) == data and size_of(tmp_path) <= 1000
+    assert (tmp_path / entry_folder.JOURNAL).stat().st_size < 50 * (spare_lines + 90)
+
+
+def test_writers_that_take_turns_do_not_list_the_folder(tmp_path, monkeypatch):
+    writers, listed, listdir = [EntryFolder(tmp_path, 1000) for _ in range(2)], [], os.listdir
+    monkeypatch.setattr(os, "listdir", lambda path: listed.append(path) or listdir(path))
+    for stamp in range(1, 100):
+        writers[stamp % 2].write(f"{stamp:032}", memoryview(bytes(84)), stamp * 10**9)
+    assert not listed
+    assert [int(each.stem) for each in entries(tmp_path)] == list(range(90, 100))
+
+
+@pytest.mark.parametrize("text", [None, b"", b"\xff" * 999, b"../notes 1\n" * 99])
+def test_a_damaged_journal_does_not_lift_the_limit(tmp_path, text):
+    writers, journal = [EntryFolder(tmp_path, 1000) for _ in range(2)], entry_folder.JOURNAL
+    for stamp in range(1, 40):
+        writers[stamp % 2].write(f"{stamp:032}", memoryview(bytes(84)), stamp * 10**9)
+        if stamp % 7 == 0:
+            (tmp_path / journal).unlink() if text is None else (tmp_path / journal).write_bytes(
+                text
+            )
+    assert [int(each.stem) for each in entries(tmp_path)] == list(range(30, 40))
+
+
+def test_a_writer_that_hangs_holds_up_no_step_and_no_other(llama, tmp_path, monkeypatch):
+    expected, check = run(llama, None)[0], entry_folder._check
+    has_begun, may_go_on = threading.Event(), threading.Event()
+
+    def hanging(*values):  # The first entry stays half written.
+        if not has_begun.is_set():
+            has_begun.set()
+            may_go_on.wait()
+        return check(*values)
+
+    monkeypatch.setattr(entry_folder, "_check", hanging)
+    with LLM(llama, prefix_cache_dir=tmp_path) as stuck:
+        try:
+            with monkeypatch.context() as patch:
+                patch.setattr(prefix_store, "MOST_PENDING_BYTES", 1)
+                assert answers(stuck.generate(ids(PROMPT), PARAMS)) == expected
+            assert has_begun.wait(60) and len(entries(tmp_path)) == 1
+            assert run(llama, tmp_path)[0] == expected
+        finally:
+            may_go_on.set()
+    assert run(llama, tmp_path)[:2] == (expected, 288)
+
+
+def test_a_thread_that_outlives_the_main_one_saves_its_prefixes(llama, tmp_path):
+    script = f"""if True:
+        import threading
+        from forerun import LLM, SamplingParams
+        llm = LLM({str(llama)!r}, prefix_cache_dir={str(tmp_path)!r})
+        def work():
+            threading.main_thread().join()
+            llm.generate({ids(PROMPT)}, SamplingParams(max_tokens=1))
+        threading.Thread(target=work).start()"""
+    subprocess.run([sys.executable, "-c", script], check=True)
+    assert run(llama, tmp_path)[1] == 288
 
 
 def test_a_full_disk_gets_one_warning(llama, tmp_path, monkeypatch, caplog):

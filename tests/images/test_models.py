@@ -19,8 +19,8 @@ SCORED = tiny.greedy(6, logprobs=0, prompt_logprobs=0)
 @pytest.fixture
 def encoded(monkeypatch):
     """Lists the pieces that are encoded."""
-    pieces, encode = [], VisionRunner.encode
-    monkeypatch.setattr(VisionRunner, "encode", lambda *a: pieces.append(a[1]) or encode(*a))
+    pieces, begin = [], VisionRunner.begin
+    monkeypatch.setattr(VisionRunner, "begin", lambda *a: pieces.append(a[1]) or begin(*a))
     return pieces
 
 
@@ -96,6 +96,20 @@ def test_an_adapter_and_an_image_share_a_step(seer, tmp_path):
     chats = [asking("a"), asking(picture())]
     alone = [llm.chat(c, SCORED, lora_request=a)[0] for c, a in zip(chats, adapters, strict=True)]
     assert tiny.answers(llm.chat(chats, SCORED, lora_request=adapters)) == tiny.answers(alone)
+
+
+@pytest.mark.sweep("qwen")
+def test_an_adapter_of_the_encoder_too_is_not_half_applied(seer, tmp_path):
+    model = transformers.AutoModelForImageTextToText.from_pretrained(seer[1])
+    names = [n for n, each in model.named_modules() if type(each).__name__ == "Linear"]
+    settings = peft.LoraConfig(
+        target_modules=[n for n in names if "mlp" in n], init_lora_weights=False
+    )
+    peft.get_peft_model(model, settings).save_pretrained(tmp_path)
+    llm, adapter = LLM(seer[1], enable_lora=True), LoRARequest("a", 1, tmp_path)
+    assert llm.chat(asking("a"), SCORED, lora_request=adapter)[0].finished
+    with pytest.raises(ValueError, match="changes the image encoder too"):
+        llm.chat(asking(picture()), SCORED, lora_request=adapter)
 
 
 def test_a_raw_prompt_and_beams_take_images(smolvlm):

@@ -14,7 +14,6 @@ from mock_hub import MockHub
 from seeing import asking, picture
 
 from forerun import LLM
-from forerun.checkpoints.gguf.choices import projector_for
 from forerun.cli.main import main
 from forerun.llm import engine_of
 
@@ -72,8 +71,8 @@ def write_model(folder, path):
 
 def rows_of(llm):
     encoder = engine_of(llm).inputs.images.encoder
-    encoder.load()
-    return np.concatenate(list(map(encoder.encode, encoder.vision.cut(picture()).pieces)))
+    pieces = encoder.vision.cut(picture()).pieces
+    return np.concatenate([seeing.encoded(encoder, piece) for piece in pieces])
 
 
 def test_a_projector_beside_the_model_gives_the_folders_rows(seer, tmp_path):
@@ -104,27 +103,13 @@ def test_a_missing_or_foreign_projector_leaves_text_working(smolvlm, tmp_path):
     assert LLM(model, mmproj=own).chat(asking(picture()), tiny.greedy(1))
 
 
-@pytest.mark.parametrize(
-    ("names", "wanted"),
-    [
-        ("mmproj-F32.gguf mmproj-F16.gguf mmproj-Q8_0.gguf", "mmproj-F16.gguf"),
-        ("mmproj-model-f16.gguf mmproj-Seer-2B-Q8_0.gguf", "mmproj-Seer-2B-Q8_0.gguf"),
-        ("Other.mmproj-f16.gguf seer_2b.BF16-mmproj.gguf", "seer_2b.BF16-mmproj.gguf"),
-        ("mmproj-One-f16.gguf mmproj-Another-f16.gguf", None),
-        ("Seer-2B-F16.gguf mmproj.txt", None),
-    ],
-)
-def test_the_projector_is_chosen_by_its_name(names, wanted):
-    assert projector_for("Seer-2B-Q4_K_M.gguf", names.split()) == wanted
-
-
 def test_a_download_brings_the_projector(smolvlm, tmp_path):
     (tmp_path / "repo").mkdir()
     write_model(smolvlm, tmp_path / "repo" / "m-Q8_0.gguf")
-    write_projector(smolvlm, tmp_path / "repo" / "mmproj-m-F32.gguf")
+    write_projector(smolvlm, tmp_path / "repo" / "mmproj-Base-F32.gguf")
     picture().save(tmp_path / "a.png")
     hub = MockHub(tmp_path, {"a/gguf": tmp_path / "repo"})
     flags = ["--image", str(tmp_path / "a.png"), "--max-tokens", "1"]
     assert hub.forerun("generate", "a/gguf:Q8_0", "what?", *flags).returncode == 0
     hub.stop()
-    assert hub.downloaded == ["m-Q8_0.gguf", "mmproj-m-F32.gguf"]
+    assert hub.downloaded == ["m-Q8_0.gguf", "mmproj-Base-F32.gguf"]

@@ -12,6 +12,8 @@ from loopback import serving
 
 from forerun import LLM
 from forerun.cli.main import main
+from forerun.llm import engine_of
+from forerun.server.pooling import EmbeddingRequest
 
 LONG = "otter " * 400
 
@@ -97,6 +99,19 @@ def test_the_official_client_gets_the_same_bits(bert):
         assert np.allclose(embedded(TEXTS, dimensions=8), short, atol=1e-6)
         with pytest.raises(openai.BadRequestError, match="text 1: it has"):
             embedded(["a", LONG])
+        with pytest.raises(openai.BadRequestError, match="--truncate-prompt-tokens"):
+            embedded(LONG)
+        for many in ["a"] * 2049, [ids[0]] * 2049:
+            with pytest.raises(openai.BadRequestError, match="at most 2048"):
+                embedded(many)
+        for foreign in ids[0][1:], ids[0][:-1], [ids[0][0], 50_000, ids[0][-1]]:
+            with pytest.raises(openai.BadRequestError, match="check_embedding_ctx_length=False"):
+                embedded([foreign])
+        assert len(embedded(ids[0][1:], extra_body={"add_special_tokens": False})) == 1
+        with pytest.raises(openai.BadRequestError, match="embed_dtype"):
+            embedded("a", extra_body={"embed_dtype": "float16"})
+        raw = embedded("a", extra_body={"use_activation": False})
+        assert not np.isclose(np.linalg.norm(raw), 1)
         assert len(embedded(LONG, extra_body={"truncate_prompt_tokens": -1})) == 1
         with pytest.raises(openai.BadRequestError, match="It can embed texts"):
             client.chat.completions.create(model="", messages=[{"role": "user", "content": "a"}])
@@ -104,18 +119,29 @@ def test_the_official_client_gets_the_same_bits(bert):
 
 
 def test_reranking_gives_the_best_first(reranker):
-    wanted = [each.outputs.score for each in LLM(reranker).score("otter", TEXTS)]
+    llm = LLM(reranker)
+    wanted = [each.outputs.score for each in llm.score("otter", TEXTS)]
     best = sorted(range(len(TEXTS)), key=wanted.__getitem__, reverse=True)
-    with serving(reranker) as server:
+    with serving(reranker, "--truncate-prompt-tokens", "-1") as server:
         client = openai.OpenAI(base_url=server.url, api_key="none", max_retries=0)
         body = {"query": "otter", "documents": [{"text": TEXTS[0]}, *TEXTS[1:]], "top_n": 3}
-        for route in ("/v1/rerank", "/rerank"):
+        for route in ("/v1/rerank", "/rerank", "/v2/rerank"):
             assert client.post(route, body=body, cast_to=object)["results"] == [
                 {"index": i, "relevance_score": wanted[i], "document": {"text": TEXTS[i]}}
                 for i in best[:3]
             ]
-        with pytest.raises(openai.BadRequestError, match="document 1: it has"):
-            client.post("/rerank", body=body | {"documents": ["a", LONG]}, cast_to=object)
+
+        def scores(**body):
+            return [e["score"] for e in client.post("/v1/score", body=body, cast_to=object)["data"]]
+
+        assert scores(text_1="otter", text_2=TEXTS) == wanted
+        assert scores(queries=["otter"] * 2, documents=TEXTS[:2]) == wanted[:2]
+        (cut,) = llm.score("otter", LONG, truncate_prompt_tokens=-1)
+        assert scores(queries="otter", items=LONG) == [cut.outputs.score]
+        limits = {"max_tokens_per_query": 1, "max_tokens_per_doc": 2}
+        assert scores(queries="a a", items="a a a", **limits) == scores(queries="a", items="a a")
+        with pytest.raises(openai.BadRequestError, match="one for each document"):
+            scores(queries=["a", "b"], documents=["c"] * 3)
 
 
 @pytest.mark.parametrize(
@@ -145,6 +171,18 @@ def test_a_batch_job_embeds_each_row_and_resumes(bert, tmp_path, command, name, 
     output.write_text(whole[:-50])
     assert main(words) == 0
     assert output.read_text() == whole
+
+
+def test_a_model_that_frames_no_text_refuses_ids_that_no_text_gives(llama, tmp_path):
+    folder = tiny.copy_checkpoint(llama, tmp_path / "model")
+    path = folder / "tokenizer.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"post_processor": None}))
+    engine = engine_of(LLM(folder, runner="pooling"))
+    own = engine.tokenizer.encode("the heron", False)
+    spelt = engine.tokenizer.convert_tokens_to_ids(list("the"))
+    assert EmbeddingRequest(input=own).requests(engine, None)[0].prompt.tokens == own
+    with pytest.raises(ValueError, match="check_embedding_ctx_length"):
+        EmbeddingRequest(input=spelt).requests(engine, None)
 
 
 def test_a_job_does_not_resume_with_other_pooling(bert, tmp_path, capsys):

@@ -1,5 +1,7 @@
 import json
+import random
 import re
+import threading
 
 import jsonschema
 import pytest
@@ -7,7 +9,8 @@ import tiny
 from tiny import answers, metrics_of
 
 from forerun import LLM, SamplingParams, StructuredOutputsParams
-from forerun.sampling import grammar
+from forerun.llm import engine_of
+from forerun.sampling import grammar, matcher
 
 SCHEMA = {
     "type": "object",
@@ -110,6 +113,74 @@ def test_a_limit_is_met_whatever_the_batch_or_the_drafts(smol, fuel, monkeypatch
     assert (alone[0][1] == "error") == (fuel == 20_000)
     drafts = {"method": "lookahead", "adaptive": False}
     assert first_samples(asked, max_num_seqs=4, speculative_config=drafts) == alone * 3
+
+
+@pytest.mark.parametrize("speculation", [None, {"method": "lookahead", "adaptive": False}])
+def test_masks_in_the_background_change_nothing(llama, llm, monkeypatch, speculation):
+    asked = [params(fields, n=3, logprobs=1, max_tokens=30) for fields, _ in CASES.values()]
+    asked += [params(CASES["gbnf"][0], n=4, max_tokens=most) for most in (1, 2, 3)]
+    prompts = ["the heron stood"] * len(asked)
+
+    def outcome(model):
+        results = model.generate(prompts, asked)
+        return answers(results), [each.finish_reason for r in results for each in r.outputs]
+
+    wanted, rng = outcome(llm), random.Random(0)
+    monkeypatch.setattr(matcher.Pace, "is_slow", property(lambda _: rng.random() < 0.5))
+    cramped = LLM(
+        llama, speculative_config=speculation, max_model_len=64, num_gpu_blocks_override=9
+    )
+    assert outcome(cramped) == wanted and tiny.is_idle(cramped)
+
+
+def test_a_slow_grammar_holds_up_no_other_request_and_can_be_aborted(llama, monkeypatch):
+    compute, may_end, masks = matcher.GrammarMatcher._compute_mask, threading.Event(), []
+
+    def slow_after_the_first(self):
+        masks.append(self)
+        assert len(masks) == 1 or may_end.wait(60)
+        return compute(self)
+
+    monkeypatch.setattr(matcher, "SLOW_SECONDS", 0)
+    monkeypatch.setattr(matcher.GrammarMatcher, "_compute_mask", slow_after_the_first)
+    llm, threads = LLM(llama), set(threading.enumerate())
+    engine, results = engine_of(llm), {}
+    slow, plain = (
+        engine.inputs.request(engine.inputs.prompt("a"), each, object())
+        for each in (params({"regex": "[a-z]{99}"}, n=8), tiny.greedy(20))
+    )
+    engine.add_requests([slow, plain])
+    for _ in range(20):
+        results.update(engine.step())
+    assert list(results) == [plain]
+    engine.abort([slow])
+    assert engine.step()[0].output.finished and tiny.is_idle(llm)
+    may_end.set()
+    for thread in set(threading.enumerate()) - threads:
+        thread.join()
+    assert len(masks) <= 2
+
+
+@pytest.mark.parametrize(
+    ("regex", "pattern"),
+    [
+        ("<[x,]{5}>", "<x{5}>"),  # held back
+        ("x,x", "x,x"),  # the only way on
+        ("x{2}[x,]*", "xx"),  # where the grammar may end
+    ],
+)
+def test_a_stop_token_ends_only_what_the_grammar_lets_end(llm, regex, pattern):
+    (comma,) = llm.get_tokenizer().encode(",", add_special_tokens=False)
+    asked = params({"regex": regex}, stop_token_ids=[comma], logit_bias={comma: 100}, n=3)
+    for output in llm.generate("a", asked)[0].outputs:
+        assert re.fullmatch(pattern, output.text) and output.finish_reason == "stop"
+
+
+def test_a_stop_token_may_complete_the_grammar(llm):
+    (likeliest,) = llm.generate("a", tiny.greedy(1))[0].outputs[0].token_ids
+    letter = llm.get_tokenizer().decode([likeliest])
+    asked = params({"choice": [letter, "other"]}, stop_token_ids=[likeliest], temperature=0)
+    assert llm.generate("a", asked)[0].outputs[0].text == letter
 
 
 def test_a_schema_is_compiled_once(llama, monkeypatch):

@@ -1,9 +1,14 @@
 """No request, and no crowd of them, can take unbounded memory or hold up the others."""
 
 import asyncio
+import errno
 import json
+import logging
+import resource
 import socket
 import threading
+from contextlib import contextmanager
+from unittest.mock import Mock
 
 import pytest
 import uvicorn
@@ -112,6 +117,96 @@ def test_the_smallest_body_is_prepared_first_and_a_small_one_at_once():
     asyncio.run(main())
 
 
+@pytest.mark.parametrize("slow", [b'"url": "data:image/png;base64,AA"', b'"grammar": "root ::= a"'])
+def test_a_crowd_of_images_or_grammars_holds_up_no_text(slow):
+    async def main():
+        preparer, may_end = jobs.Preparer(), threading.Event()
+        bodies = [slow] * 40 + [slow.ljust(jobs.MOST_BYTES_IN_PREPARATION)]
+        crowd = asyncio.gather(*(preparer.run(lambda: may_end.wait(60), each) for each in bodies))
+        await asyncio.sleep(0)
+        for size in (100, 100_000):
+            assert not await preparer.run(may_end.is_set, b'"prompt": "a"'.ljust(size))
+        may_end.set()
+        assert all(await crowd)
+
+    asyncio.run(main())
+
+
+@contextmanager
+def serving(app):
+    """Runs an ASGI application behind the server's protocol, and gives its address."""
+    options = {"http": running._Protocol, "lifespan": "off", "log_config": None}
+    server = uvicorn.Server(uvicorn.Config(app, timeout_keep_alive=99, **options))
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        thread = threading.Thread(target=server.run, args=([listener],))
+        thread.start()
+        try:
+            yield listener.getsockname()
+        finally:
+            server.should_exit = True
+            thread.join()
+
+
+def test_a_client_that_stops_reading_is_cut_off(monkeypatch):
+    has_left = threading.Event()
+
+    async def app(scope, receive, send):
+        await send({"type": "http.response.start", "status": 200})
+        await send({"type": "http.response.body", "body": bytes(32 << 20), "more_body": True})
+        while (await receive())["type"] != "http.disconnect":
+            pass
+        has_left.set()
+
+    monkeypatch.setattr(running, "UNREAD_SECONDS", 0.1)
+    with serving(app) as address, socket.create_connection(address) as connection:
+        connection.sendall(b"GET / HTTP/1.1\r\nHost: a\r\n\r\n")
+        assert has_left.wait(60)
+
+
+def test_a_client_that_reads_slowly_is_not():
+    protocol, unsent = running._Protocol.__new__(running._Protocol), [900]
+    protocol.transport = Mock(get_write_buffer_size=lambda: unsent[0])
+    protocol.loop, protocol.flow = Mock(), Mock()
+    protocol.pause_writing()
+    for unsent[0] in (800, 799, 799):
+        assert not protocol.transport.abort.called
+        _, check, *arguments = protocol.loop.call_later.call_args.args
+        check(*arguments)
+    assert protocol.transport.abort.called
+
+
+@pytest.mark.parametrize(
+    ("limits", "wanted"),
+    [((256, resource.RLIM_INFINITY), 10240), ((1024, 4096), 4096), ((99999, 99999), None)],
+)
+def test_the_limit_of_open_files_is_raised(monkeypatch, limits, wanted):
+    chosen = []
+    monkeypatch.setattr(resource, "getrlimit", lambda _: limits)
+    monkeypatch.setattr(resource, "setrlimit", lambda _, new: chosen.append(new))
+    running._raise_file_limit()
+    assert chosen == ([(wanted, limits[1])] if wanted else [])
+
+
+def test_running_out_of_files_is_logged_once(monkeypatch, caplog):
+    monkeypatch.setattr(logging.getLogger("asyncio"), "filters", [running._OutOfFiles()])
+
+    async def main():
+        with socket.create_server(("127.0.0.1", 0)) as listener:
+            has_tried = asyncio.Event()
+
+            def accept(_):
+                has_tried.set()
+                raise OSError(errno.EMFILE, "Too many open files")
+
+            monkeypatch.setattr(socket.socket, "accept", accept)
+            async with await asyncio.start_server(print, sock=listener):
+                with socket.create_connection(listener.getsockname()):
+                    await has_tried.wait()
+
+    asyncio.run(main())
+    assert [each.name for each in caplog.records] == ["forerun"]
+
+
 def test_a_connection_without_headers_is_closed_and_a_slow_answer_is_not(monkeypatch):
     async def slow_app(scope, receive, send):
         await asyncio.sleep(0.5)
@@ -121,20 +216,12 @@ def test_a_connection_without_headers_is_closed_and_a_slow_answer_is_not(monkeyp
         await send({"type": "http.response.body"})
 
     monkeypatch.setattr(running, "HEADER_SECONDS", 0.2)
-    options = {"http": running._Protocol, "lifespan": "off", "log_config": None}
-    server = uvicorn.Server(uvicorn.Config(slow_app, timeout_keep_alive=99, **options))
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        thread = threading.Thread(target=server.run, args=([listener],))
-        thread.start()
-        try:
-            whole = b"GET / HTTP/1.1\r\nHost: a\r\n\r\n"
-            for sent in (b"", whole[:20], whole, whole + whole[:20]):
-                with socket.create_connection(listener.getsockname(), 20) as connection:
-                    connection.sendall(sent)
-                    assert (b" 200 " in connection.makefile("rb").read()) == (whole in sent)
-        finally:
-            server.should_exit = True
-            thread.join()
+    with serving(slow_app) as address:
+        whole = b"GET / HTTP/1.1\r\nHost: a\r\n\r\n"
+        for sent in (b"", whole[:20], whole, whole + whole[:20]):
+            with socket.create_connection(address, 20) as connection:
+                connection.sendall(sent)
+                assert (b" 200 " in connection.makefile("rb").read()) == (whole in sent)
 
 
 def test_usage_counts_the_drafts_of_every_streamed_choice(server, client):

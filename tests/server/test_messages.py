@@ -1,8 +1,10 @@
 """Anthropic's Messages API, through the official client."""
 
+import re
+
 import anthropic
 import pytest
-from anthropic.types import Message
+from anthropic.types import Message, beta
 from chatting import CALL, PORT, tool_loop
 from loopback import serving
 
@@ -70,6 +72,54 @@ def test_the_ways_to_stop(model, ask):
         stopped.content,
         3,
     )
+
+
+def test_a_full_context_is_told_from_the_limit(server):
+    fields = {"messages": [{"role": "user", "content": "x" * 970}], "max_tokens": 500}
+    answer = whole(server, **fields, extra_body={"ignore_eos": True})
+    assert answer.stop_reason == "model_context_window_exceeded"
+
+
+def test_tools_that_run_in_the_client(model):
+    tools = [
+        {"type": "bash_20250124", "name": "bash", "input_examples": [{"command": "Word1"}]},
+        {"type": "text_editor_20250728", "name": "str_replace_based_edit_tool"},
+        {"type": "memory_20250818", "name": "memory"},
+    ]
+    model.script = CALL.replace("tide", "bash").replace("port", "command")
+    (call,) = whole(model, messages=ASK, tools=tools).content
+    assert (call.name, call.input) == ("bash", {"command": "Oban"})
+    commands = [
+        each for name, each in vars(beta).items() if re.fullmatch("BetaMemory.*Command", name)
+    ]
+    fields = {key for each in commands for key in getattr(each, "model_fields", ())}
+    assert "old_path" in fields
+    assert all(word in model.prompts[-1].text for word in ["Word1", tools[1]["name"], *fields])
+    with pytest.raises(anthropic.BadRequestError, match="computer_20250124"):
+        whole(model, messages=ASK, tools=[{"type": "computer_20250124", "name": "computer"}])
+
+
+def test_all_text_in_a_history_reaches_the_model(model):
+    def text(number):
+        return [{"type": "text", "text": f"Word{number}"}]
+
+    found = {"type": "search_result", "title": "Word1", "source": "Word2", "content": text(3)}
+    paper = {"type": "document", "context": "Word4"}
+    paper["source"] = {"type": "content", "content": text(5)}
+    page = {"type": "web_search_result", "title": "Word7", "encrypted_content": "Opaque"}
+    blocks = [
+        {"type": "server_tool_use", "id": "a", "name": "web_search", "input": {"query": "Word6"}},
+        {"type": "web_search_tool_result", "tool_use_id": "a", "content": [page]},
+        *text(8),
+        {"type": "tool_use", "id": "b", "name": "tide", "input": {}},
+    ]
+    result = {"type": "tool_result", "tool_use_id": "b", "content": [found, paper]}
+    turns = {"role": "user", "content": [found, paper]}, {"role": "assistant", "content": blocks}
+    whole(model, messages=[*turns, {"role": "user", "content": [result]}], max_tokens=1)
+    prompt = model.prompts[-1].text
+    assert "".join(re.findall(r"Word(\d)", prompt)) == "1234567812345" and "Opaque" not in prompt
+    with pytest.raises(anthropic.BadRequestError, match="novel"):
+        whole(model, messages=[*ASK, {"role": "assistant", "content": [{"type": "novel"}]}, *ASK])
 
 
 def test_choices_budgets_and_a_prefilled_answer(model):

@@ -209,6 +209,20 @@ def test_a_models_own_calls_and_reasoning(model):
     assert CALL in model.chat(model.script, tools=tools, tool_choice="none")["message"]["content"]
 
 
+def test_a_custom_tool(model):
+    model.script = CALL.replace("port", "input")
+    fields = {"tools": [{"type": "custom", "custom": {"name": "tide", "description": "Tides"}}]}
+    message = chat(model.openai, **fields).choices[0].message
+    assert message.tool_calls[0].custom.to_dict() == {"name": "tide", "input": "Oban"}
+    chunks = model.openai.chat.completions.create(
+        model="tiny", messages=MESSAGES, stream=True, **fields
+    )
+    (call,) = [call for chunk in chunks for call in chunk.choices[0].delta.tool_calls or ()]
+    assert (call.index, call.custom["input"]) == (0, "Oban")
+    chat(model.openai, [*MESSAGES, message, *MESSAGES], max_tokens=1, **fields)
+    assert "Tides" in model.prompts[-1].text and model.script in model.prompts[-1].text
+
+
 def test_the_fields_of_llama_server(client):
     extra = {"n_predict": 3, "n_probs": 2, "grammar": 'root ::= "a"+', "typical_p": 1.0}
     choice = chat(client, extra_body=extra | {"ignore_eos": True}, temperature=0).choices[0]

@@ -2,6 +2,7 @@
 
 import json
 
+import anthropic
 import pytest
 from chatting import CALL, CHATML, PORT, real_template, scripted
 
@@ -133,3 +134,30 @@ def test_a_silent_stream_gets_pings(model, monkeypatch):
     with create(model="tiny", prompt="a" * 8000, stream=True, max_tokens=1) as response:
         lines = list(response.iter_lines())
     assert lines[0] == ": ping" and "data: [DONE]" in lines
+
+
+def test_a_ping_is_an_event_to_each_client_and_changes_no_answer(model, monkeypatch):
+    updates = jobs.Job.updates
+
+    async def with_silences(job):
+        async for batch in updates(job):
+            for each in [], batch:
+                yield each
+
+    monkeypatch.setattr(jobs.Job, "updates", with_silences)
+    monkeypatch.setattr(answer, "QUIET_SECONDS", 0)
+    monkeypatch.setattr("forerun.server.messages.answer.ONLY_PINGS_SECONDS", 0)
+    model.script, asked = "<think>Hm.</think>Noon.", [{"role": "user", "content": "Tide?"}]
+    with model.openai.chat.completions.stream(model="tiny", messages=asked) as stream:
+        assert next(stream).chunk.choices[0].delta.to_dict() == {"content": ""}
+        message = stream.get_final_completion().choices[0].message
+        assert (message.role, message.content) == ("assistant", "Noon.")
+    with model.openai.responses.stream(model="tiny", input=asked) as stream:
+        assert [next(stream).type for _ in range(3)][1:] == ["response.in_progress"] * 2
+        assert stream.get_final_response().output_text == "Noon."
+    with (
+        anthropic.Anthropic(base_url=model.url, api_key="none") as client,
+        client.messages.stream(model="tiny", messages=asked, max_tokens=99) as stream,
+    ):
+        assert [next(stream) for _ in range(3)][2].delta.text == ""
+        assert stream.get_final_text() == "Noon."

@@ -28,9 +28,10 @@ def streamed(client, **fields):
     assert [each.item for each in events if each.type.endswith("item.done")] == final.output
     for index, item in enumerate(final.output):
         deltas = [e.delta for e in events if hasattr(e, "delta") and e.output_index == index]
-        assert "".join(deltas) == (
-            item.arguments if hasattr(item, "name") else item.content[0].text
-        )
+        if item.type in ("message", "reasoning"):
+            assert "".join(deltas) == item.content[0].text
+        elif hasattr(item, "name"):
+            assert "".join(deltas) == (item.input if hasattr(item, "input") else item.arguments)
     return final
 
 
@@ -88,12 +89,111 @@ def test_a_call_that_is_cut_short_is_marked_so(model):
     assert [text.content] == [each.content for each in whole(model.openai, **fields).output]
 
 
+def calling(name, **arguments):
+    return f"<tool_call>\n{json.dumps({'name': name, 'arguments': arguments})}\n</tool_call>"
+
+
+LARK = {"type": "grammar", "syntax": "lark", "definition": "start: HUNK+"}
+EXITED = {"stdout": "12:04", "stderr": "", "outcome": {"type": "exit", "exit_code": 0}}
+FOUND = {"tools": [TIDE | {"description": "12:04"}], "execution": "client"}
+
+
+@pytest.mark.parametrize(
+    ("tool", "arguments", "result"),
+    [
+        (
+            {"type": "custom", "name": "edit", "format": LARK},
+            {"input": '+"a"\n'},
+            {"type": "custom_tool_call_output", "output": "12:04"},
+        ),
+        (
+            {"type": "shell"},
+            {"commands": ["ls"]},
+            {"type": "shell_call_output", "output": [EXITED]},
+        ),
+        (
+            {"type": "local_shell"},
+            {"command": ["ls"]},
+            {"type": "local_shell_call_output", "output": "12:04"},
+        ),
+        (
+            {"type": "apply_patch"},
+            {"type": "create_file", "path": "a", "diff": "+b"},
+            {"type": "apply_patch_call_output", "status": "failed", "output": "12:04"},
+        ),
+        (
+            {"type": "tool_search", "execution": "client"},
+            {"query": "tide"},
+            {"type": "tool_search_output", **FOUND},
+        ),
+    ],
+)
+def test_a_loop_with_each_tool_that_runs_in_the_client(model, tool, arguments, result):
+    model.script = written = calling(tool.get("name", tool["type"]), **arguments)
+    history = [{"role": "user", "content": "Tide?"}]
+    (call,) = whole(model.openai, input=history, tools=[tool]).output
+    assert call.type == tool["type"].replace("custom", "custom_tool") + "_call"
+    assert all(f'"{key}"' in model.prompts[-1].text for key in arguments)
+    assert ("HUNK+" in model.prompts[-1].text) == ("format" in tool)
+    history.insert(0, {"type": "additional_tools", "role": "developer", "tools": [tool]})
+    (again,) = streamed(model.openai, input=history).output
+    assert model.prompts[-1].text == model.prompts[-2].text
+    assert again.model_copy(update={"id": call.id, "call_id": call.call_id}) == call
+    history += [call, result | {"call_id": call.call_id}]
+    whole(model.openai, input=history, max_output_tokens=1)
+    assert written in model.prompts[-1].text and "12:04" in model.prompts[-1].text
+
+
+def test_calls_that_do_not_fit_their_tools(model):
+    model.script = calling("shell", commands="ls")
+    assert (
+        whole(model.openai, input="a", tools=[{"type": "shell"}]).output[0].type == "function_call"
+    )
+    model.script, tool = calling("edit", input="abc"), {"type": "custom", "name": "edit"}
+    (cut,) = streamed(model.openai, input="a", tools=[tool], max_output_tokens=43).output
+    assert cut.type == "message"
+    digit = tool | {"format": {"type": "grammar", "syntax": "regex", "definition": "^[0-9]$"}}
+    assert whole(model.openai, input="a", tools=[digit], tool_choice=tool).output[0].input.isdigit()
+
+
+def test_what_a_hosted_tool_found_reaches_the_model(model):
+    found = {
+        "type": "file_search_call",
+        "id": "a",
+        "queries": ["q"],
+        "results": [{"text": "12:04"}],
+    }
+    whole(model.openai, input=[{"role": "user", "content": "Tide?"}, found], max_output_tokens=1)
+    assert "12:04" in model.prompts[-1].text
+
+
+def test_truncation_drops_the_oldest_items(client):
+    def step(number):
+        call = {"type": "function_call", "call_id": str(number), "name": "f", "arguments": "{}"}
+        result = {"type": "function_call_output", "call_id": str(number), "output": "b" * number}
+        return [call, result]
+
+    def size(items, **fields):
+        fields |= {"instructions": "Be brief.", "max_output_tokens": 2}
+        return whole(client, input=items, **fields).usage.input_tokens
+
+    items = [item for number in range(200, 220) for item in step(number)]
+    assert size(items, truncation="auto") == size(items[-6:]) == size(items[-6:], truncation="auto")
+    with pytest.raises(openai.BadRequestError, match="maximum context length"):
+        size(items[-8:])
+
+
 @pytest.mark.parametrize(
     ("fields", "message"),
     [
         ({"previous_response_id": "resp_1"}, "send the whole history"),
         ({"input": [{"type": "item_reference", "id": "a"}]}, "send the whole history"),
         ({"input": [{"role": "user", "content": [{"type": "input_file"}]}]}, "input_file"),
+        ({"input": [{"type": "computer_call_output"}]}, "computer_call_output"),
+        ({"tools": [{"type": "computer"}]}, "'computer' is not supported"),
+        ({"tools": [{"type": "shell"}, TIDE | {"name": "shell"}]}, "two tools"),
+        ({"include": ["message.output_text.logprobs"]}, "logprobs"),
+        ({"input": "heron " * 2000, "truncation": "auto"}, "maximum context length"),
         ({"input": []}, "no message"),
         ({"input": "heron " * 2000}, "maximum context length"),
         ({"tool_choice": {"type": "function", "name": "none"}}, "not among the tools"),

@@ -11,6 +11,7 @@ import transformers
 
 from forerun import LLM
 from forerun.cli.main import main
+from forerun.text.from_gguf import read_metadata
 from forerun.text.loading import load_tokenizer
 
 TEXTS = ["the otter", "a  weir\n\n and 12 mills ", "héron 🙂", "<s>the</s> water", "x<extra> y"]
@@ -25,7 +26,9 @@ def test_the_cases_of_llama_cpp(name):
     )
     texts = cases.removesuffix(separator).split(separator)
     lines = path.with_suffix(".gguf.out").read_text().split("\n")[:-1]
-    tokenizer = load_tokenizer(path)
+    # llama.cpp never applies NFC, and one of its cases is a decomposed letter.
+    metadata = read_metadata(path).changed(**{"tokenizer.ggml.normalizer.nfc": False})
+    tokenizer = load_tokenizer(path, metadata=metadata)
     tokenizer.backend.encode_special_tokens = True
     assert len(texts) > 40
     for text, line in zip(texts, lines, strict=True):
@@ -103,6 +106,19 @@ def test_tokenizer_model_and_its_gguf_agree_with_sentencepiece(older, tmp_path):
         for _ in range(200):
             text = "a" + "".join(rng.choices(pieces, k=rng.randrange(12)))
             assert ours.encode(text) == theirs.encode(text, add_bos=True)
+
+
+@pytest.mark.parametrize(
+    "settings", [{"legacy": True}, {"legacy": False}, {"add_prefix_space": False}]
+)
+def test_a_gguf_file_adds_spaces_where_its_folder_does(older, tmp_path, settings):
+    tiny.needs_new_transformers()
+    configure(older, **settings)
+    assert main(["quantize", str(older), "-q", "q8_0", "-o", str(tmp_path / "m.gguf")]) == 0
+    ours = load_tokenizer(tmp_path / "m.gguf")
+    texts = [*TEXTS, " the weir"]
+    expected = transformers.AutoTokenizer.from_pretrained(older)(texts).input_ids
+    assert [ours.encode(text) for text in texts] == expected
 
 
 @pytest.mark.parametrize(

@@ -232,3 +232,12 @@ def test_an_eagle3_corpus_has_the_models_states_even_if_interrupted(
         is_answer = found[:, -72:].any(1, keepdims=True)
         expected = np.hstack([states[0], states[1], states[1], states[2].numpy() * is_answer])
         assert tiny.distance(found, expected) < 0.01 and 0 < is_answer.sum() <= 24
+
+
+@pytest.mark.parametrize(("family", "scale"), [("gemma4 small", 1), ("granite", None)])
+def test_a_soft_cap_is_not_taken_for_the_logit_scale(family, scale, tmp_path):
+    folder = tiny.make_checkpoint(tmp_path, **tiny.ALL_FAMILIES[family])
+    config = json.loads((folder / "config.json").read_text())
+    assert config.get("final_logit_softcapping") or config["logits_scaling"] != 1
+    graph = tiny.runner_of(LLM(folder)).model.graph
+    assert graph.logit_scale == pytest.approx(scale or 1 / config["logits_scaling"])

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import time
-from functools import cached_property
+from collections.abc import Callable
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
@@ -123,7 +124,7 @@ class CpuBackend:
         self._variant = _Variant(bool(adapters), step.layers, step.image_rules)
         program, plan, inputs, outputs = self._installed(row_bucket(rows), self._variant)
         for name, place in inputs.items():
-            place[:rows] = step.inputs[name][:rows]
+            place[:rows] = step.input(name)[:rows]
         for copy in step.page_copies:
             self._copy_page(copy)
         timings = self.profile.blank_timings(plan) if self.profile else None
@@ -182,15 +183,23 @@ class CpuBackend:
 
     def install(self, plan: Plan, variant: _Variant = PLAIN) -> None:
         """Makes `plan` the one that runs the steps of its row bucket."""
-        program = native.core().Program(
+        program = self._program_maker(plan)(
+            tasks=pack_records(plan.tasks), event_sizes=plan.event_sizes
+        )
+        inputs = {name: self._view(plan, buffer) for name, buffer in plan.inputs.items()}
+        outputs = {name: self._view(plan, buffer) for name, buffer in plan.outputs.items()}
+        self._programs[plan.rows, variant] = _Installed(program, plan, inputs, outputs)
+
+    def _program_maker(self, plan: Plan) -> Callable[..., Program]:
+        """Returns what makes a program for `plan`, given its `tasks` and `event_sizes`."""
+        return partial(
+            native.core().Program,
             isa=self._kernels,
             rows=plan.rows,
             scratch_bytes=plan.scratch_bytes,
             buffers=pack_records(plan.buffers),
             instructions=pack_records(plan.instructions),
-            tasks=pack_records(plan.tasks),
             waits=plan.waits,
-            event_sizes=plan.event_sizes,
             weights=[self._native_weight(operand) for operand in plan.operands],
             cache=self.cache,
             caches=pack_records([self._placement.records[cache] for cache in plan.caches]),
@@ -200,14 +209,10 @@ class CpuBackend:
             pages_experts=self.config.pages_experts,
         )
 
-        def view(buffer: int) -> NDArray[np.float32]:
-            place = plan.buffers[buffer]
-            rows = self.scratch[place.offset :][: plan.rows * place.stride].reshape(plan.rows, -1)
-            return rows.view(np.float32)[:, : place.width]
-
-        inputs = {name: view(buffer) for name, buffer in plan.inputs.items()}
-        outputs = {name: view(buffer) for name, buffer in plan.outputs.items()}
-        self._programs[plan.rows, variant] = _Installed(program, plan, inputs, outputs)
+    def _view(self, plan: Plan, buffer: int) -> NDArray[np.float32]:
+        place = plan.buffers[buffer]
+        rows = self.scratch[place.offset :][: plan.rows * place.stride].reshape(plan.rows, -1)
+        return rows.view(np.float32)[:, : place.width]
 
     def _native_weight(self, operand: Operand) -> _NativeWeight:
         if not isinstance(operand, Weight):

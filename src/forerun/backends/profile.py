@@ -18,6 +18,7 @@ from forerun.layout import ABSENT, Instruction, Opcode, Timing
 
 MOST_TRACED_TASKS = 200_000  # Later steps count in the summary only.
 SHORTEST_WAIT = 500  # Nanoseconds. Reading the clock takes a tenth of that.
+TRACE_OPENING = b'{"traceEvents": [\n'
 
 
 def label_of(plan: Plan, op: Instruction) -> str:
@@ -159,7 +160,7 @@ class Recorder:
         if not tracks:
             return ""
         with replacing(path) as file:
-            file.write(b'{"traceEvents": [\n')
+            file.write(TRACE_OPENING)
             for process, (name, profile, origin) in enumerate(tracks, 1):
                 title = _name_event("process_name", name, pid=process)
                 file.write(b",\n" * (process > 1) + json.dumps(title).encode())

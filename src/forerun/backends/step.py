@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from forerun.graph.graph import LOGITS, Graph
+from forerun.graph.graph import LOGITS, POSITIONS, Graph
 from forerun.graph.images import ImageRules
 from forerun.graph.lora import Adapter
 from forerun.graph.weights import Weight
@@ -92,6 +92,13 @@ class Step(NamedTuple):
     adapters: Mapping[bytes, Adapter | None] = {}
     layers: tuple[int, ...] = ()  # whose inputs make up LAYER_STATES, on the cpu backend
     image_rules: ImageRules | None = None  # on the cpu backend, if a sequence has an image
+
+    def input(self, name: str) -> NDArray[np.float32]:
+        """Returns the rows of one of the graph's inputs. Positions follow from the spans."""
+        if name != POSITIONS or name in self.inputs:
+            return self.inputs[name]
+        runs = [span.start + np.arange(len(span.tokens), dtype=np.float32) for span in self.spans]
+        return np.concatenate(runs)[:, None]
 
 
 class Iteration(NamedTuple):

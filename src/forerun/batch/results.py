@@ -12,7 +12,20 @@ from forerun.batch.fingerprints import VERSION, Fingerprints
 from forerun.files import check_output, claim
 
 SYNC_SECONDS = 5
-OPENING = b'{"index": '
+
+
+def _line(record: Record) -> bytes:
+    return json.dumps(record, ensure_ascii=False).encode(errors="backslashreplace") + b"\n"
+
+
+def _heading(entry: Entry, fingerprint: str) -> Record:
+    return {"index": entry.number, "id": entry.id, "fingerprint": fingerprint}
+
+
+def _is_cut_short(line: bytes, entry: Entry) -> bool:
+    """Says whether a line is the beginning of a row's result, and not another program's text."""
+    opening = _line(_heading(entry, "")).removesuffix(b'"}\n')
+    return not line.endswith(b"\n") and opening.startswith(line[: len(opening)])
 
 
 class Results:
@@ -24,6 +37,7 @@ class Results:
         self._file = path.open("a+b")
         self._waiting: dict[int, Record] = {}  # for an earlier row
         self.count = self.failures = 0
+        self.first_error = ""
         self._size = 0  # the bytes of those `count` lines
         if not claim(self._file, path):
             self._file.close()
@@ -34,7 +48,8 @@ class Results:
         self._file.seek(0)
         version = None
         for line in self._file:
-            if not line.endswith(b"\n") and OPENING.startswith(line[: len(OPENING)]):
+            entry = next(entries, None)
+            if entry and _is_cut_short(line, entry):
                 break
             try:
                 record = json.loads(line)
@@ -44,15 +59,13 @@ class Results:
                     f"{self._path}, line {self.count + 1} is no result of a batch job. "
                     "Choose another output."
                 ) from None
-            entry = next(entries, None)
             version = entry and self._fingerprints.version_of(found, entry)
             if not version:
                 raise ValueError(
                     f"{self._path}, line {self.count + 1} is from another row, model or flags. "
                     "Repeat that job's arguments, or choose another output."
                 )
-            self._size, self.count = self._size + len(line), self.count + 1
-            self.failures += "error" in record
+            self._count(line, record)
         self._file.truncate(self._size)
         if version and version < VERSION:
             logging.getLogger("forerun").warning(
@@ -63,24 +76,28 @@ class Results:
 
     def add(self, entry: Entry, record: Record) -> None:
         """Writes a result, once those of all earlier rows are written."""
-        fingerprint = self._fingerprints.of(entry)
-        heading = {"index": entry.number, "id": entry.id, "fingerprint": fingerprint}
-        self._waiting[entry.number] = heading | record
+        self._waiting[entry.number] = _heading(entry, self._fingerprints.of(entry)) | record
         while ready := self._waiting.pop(self.count, None):
             self.check()
-            line = json.dumps(ready, ensure_ascii=False).encode(errors="backslashreplace") + b"\n"
+            line = _line(ready)
             try:
-                self._size += self._file.write(line)
+                self._file.write(line)
                 self._file.flush()
             except OSError as error:
                 raise OSError(
                     f"cannot write {self._path}: {error.strerror}. The same command goes on from "
                     f"row {self.count + 1}."
                 ) from None
-            self.count, self.failures = self.count + 1, self.failures + ("error" in ready)
+            self._count(line, ready)
         if time.monotonic() - self._synced > SYNC_SECONDS:
             os.fsync(self._file.fileno())
             self._synced = time.monotonic()
+
+    def _count(self, line: bytes, record: Record) -> None:
+        self._size, self.count = self._size + len(line), self.count + 1
+        if "error" in record:
+            self.failures += 1
+            self.first_error = self.first_error or str(record["error"])
 
     def check(self) -> None:
         """Raises unless the path still names the open file, and that has just what was written."""

@@ -33,6 +33,7 @@ class Abilities(NamedTuple):
     tools: bool = True
     bare_tools: bool = True  # that have no description and no parameters
     calls: bool = True
+    calls_with_content: bool = True  # in one turn
     parallel_calls: bool = True
     long_ids: bool = True
     results: bool = True
@@ -88,6 +89,7 @@ def abilities_of(template: str) -> Abilities:
         tools=shows([first], "Offered", tools=tools),
         bare_tools=shows([first], tools=offered()),
         calls=has_calls,
+        calls_with_content=shows(_loop(["Called"], content="Reply"), "Called", tools=tools),
         parallel_calls=not has_calls or shows(_loop(["One", "Two"]), "One", "Two", tools=tools),
         long_ids=shows(_loop(["Called"], id=3 * SHORT_ID), tools=tools),
         results=shows(_loop(["Called"]), "Result", tools=tools),

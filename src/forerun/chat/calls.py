@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from forerun.chat.format import CallRegion, JsonArguments, JsonCalls, TaggedArguments
 from forerun.chat.scanner import MalformedError, Reading, Scanner
-from forerun.chat.values import ValueReader, as_json, escaped
+from forerun.chat.values import LooseValueReader, ValueReader, as_json, escaped
 from forerun.sampling.schemas import json_type, property_of, types_of
 
 Tools = Mapping[str, Any]  # the schema of each one's arguments, by its name
@@ -44,7 +44,8 @@ class CallReader:
     def read(self, region: CallRegion) -> Reading[None]:
         opener, body = (yield from self._scanner.expect(region.open)), region.body
         if isinstance(body, JsonArguments):
-            yield from self._object_call(opener["name"], ValueReader(self._scanner, body.quotes))
+            name = opener["name"]
+            yield from self._object_call(name, self._reader_of(name, body, region))
         elif isinstance(body, TaggedArguments):
             yield from self._tagged_call(opener["name"], body, region.close)
         elif isinstance(body, JsonCalls):
@@ -53,6 +54,16 @@ class CallReader:
             yield from self._python_calls()
         if region.close:
             yield from self._scanner.match(rf"\s*(?:{region.close})")
+
+    def _reader_of(self, name: str, body: JsonArguments, region: CallRegion) -> ValueReader:
+        match body.quotes:
+            case [(open, close)] if open == close:
+                keys = self._tools.get(name, {}).get("properties")
+                ending = rf"{region.close}|{region.open}|\Z"
+                return LooseValueReader(
+                    self._scanner, open, ending, keys if isinstance(keys, Mapping) else ()
+                )
+        return ValueReader(self._scanner, body.quotes)
 
     def _begin(self, name: object) -> None:
         if not isinstance(name, str) or name not in self._tools:

@@ -6,7 +6,8 @@ the start, which would defeat the prefix cache.
 
 import hashlib
 import json
-from collections.abc import Iterator
+import re
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from forerun.chat.abilities import REASONING_KEYS, SHORT_ID, Abilities
@@ -14,6 +15,9 @@ from forerun.chat.format import AnswerFormat, CallSyntax, Pairs
 
 Turn = dict[str, Any]
 FILLER = " "  # the text of a turn that only a template needs
+# These keys of a tool tell the server what to do, and the model nothing.
+SERVING_KEYS = ("strict", "cache_control", "defer_loading", "eager_input_streaming")
+SURROGATE = re.compile("[\ud800-\udfff]")
 TOOL_GUIDE = """\
 You can call these functions:
 {tools}
@@ -29,6 +33,9 @@ def fitted(
 ) -> tuple[list[Turn], list[Turn] | None]:
     """Returns the messages and tools for the template. It may change the dicts that it is given."""
     syntax = format.syntaxes[0]
+    # An agent cannot take back what a model or a tool wrote, so it must not be refused.
+    turns = [_valid_unicode(t) if t["role"] in ("assistant", "tool") else t for t in turns]
+    tools = tools and list(map(_without_serving_keys, tools))
     _settle_calls(turns, can)
     _settle_reasoning(turns, can, format)
     if not can.stray_results:
@@ -36,7 +43,8 @@ def fitted(
     if not can.parallel_calls:
         turns = list(_one_call_a_turn(turns))
     for turn in turns:
-        if not can.calls and (calls := turn.get("tool_calls")):
+        shows_calls = can.calls and (can.calls_with_content or not turn["content"])
+        if not shows_calls and (calls := turn.get("tool_calls")):
             written = written_calls(syntax, [call["function"] for call in calls])
             turn["content"] = _joined(turn["content"], written, "\n")
             del turn["tool_calls"]
@@ -68,9 +76,26 @@ def _append(turn: Turn, text: str) -> None:
     turn["content"] = _joined(turn["content"], text)
 
 
+def _valid_unicode(value: Any) -> Any:
+    """Replaces each half of a surrogate pair, which JSON can hold and a prompt cannot."""
+    if isinstance(value, dict):
+        return {_valid_unicode(key): _valid_unicode(each) for key, each in value.items()}
+    if isinstance(value, list):
+        return list(map(_valid_unicode, value))
+    return SURROGATE.sub("\ufffd", value) if isinstance(value, str) else value
+
+
+def _without_serving_keys(tool: Mapping[str, Any]) -> Turn:
+    shown = {key: each for key, each in tool.items() if key not in SERVING_KEYS}
+    if isinstance(shown.get("function"), Mapping):
+        shown["function"] = _without_serving_keys(shown["function"])
+    return shown
+
+
 def _settle_calls(turns: list[Turn], can: Abilities) -> None:
     """Gives each call an object as its arguments and a usable id, and each result a name."""
     names: dict[str, str] = {}
+    latest = None  # A result that names no call is taken for that of the latest.
 
     def usable(id: object) -> Any:
         if can.long_ids or (isinstance(id, str) and len(id) == len(SHORT_ID) and id.isalnum()):
@@ -93,12 +118,13 @@ def _settle_calls(turns: list[Turn], can: Abilities) -> None:
                 settled["id"] = usable(call.get("id"))
                 names[str(settled["id"])] = function["name"]
             turn.setdefault("tool_calls", []).append(settled)
+            latest = function["name"]
         if turn["role"] == "function":  # This is the role's earlier name.
             turn["role"] = "tool"
         if turn["role"] == "tool" and ("tool_call_id" in turn or not can.long_ids):
             turn["tool_call_id"] = usable(turn.get("tool_call_id"))
-            if name := names.get(str(turn["tool_call_id"])):
-                turn.setdefault("name", name)
+        if turn["role"] == "tool" and (name := names.get(str(turn.get("tool_call_id")), latest)):
+            turn.setdefault("name", name)
 
 
 def _settle_reasoning(turns: list[Turn], can: Abilities, format: AnswerFormat) -> None:

@@ -5,12 +5,13 @@ from functools import lru_cache
 from typing import Any, NamedTuple
 
 from forerun.chat.abilities import REASONING_KEYS, abilities_of
+from forerun.chat.dialects import in_usual_form
 from forerun.chat.families import family_format
 from forerun.chat.format import AnswerFormat
 from forerun.chat.history import fitted
 from forerun.chat.images import in_order, without_images
-from forerun.text.chat_template import plain_messages, render, select_template
-from forerun.text.shield import Shield
+from forerun.text.chat_template import IMAGE_MARK, plain_messages, render, select_template
+from forerun.text.shield import Shield, marked_in
 from forerun.text.tokenizer import Tokenizer
 
 CACHED_TEMPLATES = 8
@@ -24,6 +25,7 @@ class ChatStyle(NamedTuple):
     special: dict[str, int]  # the special tokens that are markers of the format
     tags: dict[str, int]  # the markers that are added tokens, but not special ones
     shield: Shield | None
+    image_tokens: Sequence[str] = ()  # Only an image may make these.
 
 
 class Rendered(NamedTuple):
@@ -61,28 +63,38 @@ class ChatRenderer:
         **variables: Any,
     ) -> Rendered:
         """Renders a conversation. Further arguments are the template's variables."""
-        messages, images = without_images(messages, is_readable=bool(self._image_text))
+        messages, images = without_images(in_usual_form(messages), bool(self._image_text))
         style, turns = self.style(chat_template, tools is not None), plain_messages(messages)
         offered: Any = tools
         if shield := style.shield:
-            turns, offered = [_marked(turn, style, shield) for turn in turns], shield.marked(tools)
+            offered = shield.marked(tools)
             if "documents" in variables:
                 variables["documents"] = shield.marked(variables["documents"])
-        if offered and not all(isinstance(tool, Mapping) for tool in offered):
-            turns, _ = fitted(turns, None, abilities_of(style.template), style.format)
-        else:
-            turns, offered = fitted(turns, offered, abilities_of(style.template), style.format)
-        text = render(
-            style.template,
-            turns,
-            add_generation_prompt=add_generation_prompt,
-            continue_final_message=continue_final_message,
-            content_format=chat_template_content_format,
-            image_text=self._image_text,
-            variables=self._tokenizer.special_tokens_map | variables | {"tools": offered},
-        )
-        encode = shield.encode if shield else self._tokenizer.encode_chat
-        return Rendered(text, encode, in_order(turns, images))
+
+        def rendered(turns: list[dict[str, Any]]) -> Rendered:
+            can_fit = all(isinstance(tool, Mapping) for tool in offered or ())
+            abilities = abilities_of(style.template)
+            turns, shown = fitted(turns, offered if can_fit else None, abilities, style.format)
+            text = render(
+                style.template,
+                turns,
+                add_generation_prompt=add_generation_prompt,
+                continue_final_message=continue_final_message,
+                content_format=chat_template_content_format,
+                image_text=self._image_text,
+                variables=self._tokenizer.special_tokens_map
+                | variables
+                | {"tools": shown if can_fit else offered},
+            )
+            encode = shield.encode if shield else self._tokenizer.encode_chat
+            return Rendered(text, encode, in_order(turns, images))
+
+        if shield is None:
+            return rendered(turns)
+        try:
+            return rendered([_marked(turn, style, shield, keeps_own=True) for turn in turns])
+        except ValueError:  # A template may refuse a marker that the model wrote out of place.
+            return rendered([_marked(turn, style, shield, keeps_own=False) for turn in turns])
 
     def _find_style(self, template: str) -> ChatStyle:
         tokenizer = self._tokenizer
@@ -102,19 +114,34 @@ class ChatRenderer:
             for text, (index, is_special) in added.items()
             if not is_special and _is_tag(text) and (text in template or text in markers)
         }
-        shield = Shield(tokenizer, special | tags) if self._has_shield else None
+        images = {text: index for text, (index, _) in added.items() if text in self._image_text}
+        shield = Shield(tokenizer, special | tags | images) if self._has_shield else None
         own = {text: index for text, index in special.items() if text in markers}
-        return ChatStyle(template, format, own, tags, shield)
+        return ChatStyle(template, format, own, tags, shield, tuple(images))
 
 
 def _is_tag(text: str) -> bool:
     return len(text) > 2 and text[0] + text[-1] in ("<>", "[]")
 
 
-def _marked(turn: dict[str, Any], style: ChatStyle, shield: Shield) -> dict[str, Any]:
-    """Marks a message. The assistant's own words keep their tokens, and a system message keeps the
-    tags with which it may teach a format.
+def _marked(
+    turn: dict[str, Any], style: ChatStyle, shield: Shield, keeps_own: bool
+) -> dict[str, Any]:
+    """Marks a message. A system message keeps the tags with which it may teach a format. With
+    `keeps_own`, the assistant's words keep all of their tokens but an image's.
     """
-    own = ("role", "content", *REASONING_KEYS) if turn["role"] == "assistant" else ("role",)
-    kept = style.tags if turn["role"] in ("system", "developer") else ()
-    return {key: each if key in own else shield.marked(each, kept) for key, each in turn.items()}
+    own = ("content", *REASONING_KEYS) if keeps_own and turn["role"] == "assistant" else ()
+    kept = style.tags.keys() - style.image_tokens if turn["role"] in ("system", "developer") else ()
+    marked = {
+        key: marked_in(each, style.image_tokens)
+        if key in own and isinstance(each, str)
+        else shield.marked(each, kept)
+        for key, each in turn.items()
+    }
+    return marked | {"role": turn["role"]}
+
+
+def final_text(messages: Sequence[Mapping[str, Any]]) -> str:
+    """Returns the text of the last message, from which an answer may go on."""
+    last, _ = without_images(in_usual_form(messages[-1:]), is_readable=True)
+    return IMAGE_MARK.sub("", plain_messages(last)[0]["content"])

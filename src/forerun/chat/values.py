@@ -4,14 +4,16 @@ A number is passed on digit for digit, since a float would round it.
 """
 
 import json
-from collections.abc import Sequence
-from re import escape
+from collections.abc import Iterable, Sequence
+from re import escape, search
 
 from forerun.chat.scanner import MalformedError, Reading, Scanner, Sink
 
 MOST_DEPTH = 64
 NUMBER = r"-?(?:0|[1-9][0-9]*)(?:\.[0-9]+)?(?:[eE][+-]?[0-9]+)?"
 WORDS = {"True": "true", "False": "false", "None": "null"}
+PLAIN = "|".join([NUMBER, *WORDS, *WORDS.values()])
+BARE_KEY = r"[^\s:,{}\[\]<][^\n:,{}\[\]<]*"
 AFTER_A_VALUE = r"\s*(?:[,:)\]}]|\Z)"
 ESCAPE = r"\\(?:u[0-9a-fA-F]{4}|x[0-9a-fA-F]{2}|U00(?:0[0-9a-fA-F]|10)[0-9a-fA-F]{4}|.)"
 
@@ -36,13 +38,13 @@ class ValueReader:
     def __init__(self, scanner: Scanner, quotes: Sequence[tuple[str, str]] = ()) -> None:
         self._scanner, self._closers = scanner, dict(quotes)
         self._quote = "|".join([*map(escape, self._closers), '"', "'"])
+        self._followers = dict.fromkeys("[{", AFTER_A_VALUE)  # of an item, by its container
 
     def value(self, sink: Sink, follower: str = AFTER_A_VALUE, depth: int = 0) -> Reading[None]:
         """Reads one value. A single quote ends a string only before `follower`, since some
         templates do not escape it.
         """
-        words = "|".join([*WORDS, *WORDS.values()])
-        found = yield from self._scanner.expect(rf"({self._quote})|([\[{{])|({NUMBER}|{words})")
+        found = yield from self._scanner.expect(rf"({self._quote})|([\[{{])|({PLAIN})")
         quote, bracket, plain = found.groups()
         if quote:
             yield from self._string(quote, sink, follower)
@@ -64,7 +66,7 @@ class ValueReader:
         if (yield from self._scanner.match(rf"\s*(?={self._quote})")):
             key = yield from self.whole()
         else:
-            bare = yield from self._scanner.expect(r"([^\s:,{}\[\]<][^\n:,{}\[\]<]*)")
+            bare = yield from self._scanner.expect(f"({BARE_KEY})")
             key = f'"{escaped(bare[1].rstrip())}"'
         yield from self._scanner.expect(":")
         return key
@@ -83,7 +85,7 @@ class ValueReader:
         while (yield from self.has_item(closer, not separator)):
             key = f"{(yield from self.key())}: " if bracket == "{" else ""
             sink(separator + key)
-            yield from self.value(sink, depth=depth)
+            yield from self.value(sink, self._followers[bracket], depth)
             separator = ", "
         sink(closer)
 
@@ -99,6 +101,49 @@ class ValueReader:
                 sink('"')
                 return
             sink(_json_escape(found))
+        raise MalformedError
+
+
+class LooseValueReader(ValueReader):
+    """Reads values whose strings begin and end with one mark, which models misuse. Gemma often
+    leaves out the opening one, and writes the mark for a quote inside a string.
+    """
+
+    def __init__(self, scanner: Scanner, mark: str, ending: str, keys: Iterable[str]) -> None:
+        """`ending` is the pattern that follows the whole value, which may have the `keys`."""
+        super().__init__(scanner, [(mark, mark)])
+        self._mark = mark = escape(mark)
+        closing = rf"\s*(?:,\s*)?(?:[\]}}]\s*)+(?:,|{ending})"
+        key = rf"""{BARE_KEY}|{mark}[^<]*{mark}|\s*(?:[\w.$-]+|"[^"\n]*"|'[^'\n]*')\s*"""
+        self._followers = {"[": rf"\s*,|{closing}", "{": rf"\s*,(?:{key}):|{closing}"}
+        self._other_argument = rf"(?:,|{mark})\s*(?:{'|'.join(map(escape, keys)) or '(?!)'}):"
+
+    def value(self, sink: Sink, follower: str = AFTER_A_VALUE, depth: int = 0) -> Reading[None]:
+        scanner = self._scanner
+        if (yield from scanner.match(rf"\s*{self._mark}")):
+            yield from self._marked_string(sink, follower, is_opened=True)
+        elif (yield from scanner.match(rf"""\s*(?=["'\[{{]|(?:{PLAIN})(?:{follower}))""")):
+            yield from super().value(sink, follower, depth)
+        else:
+            yield from scanner.match(r"\s*")
+            yield from self._marked_string(sink, follower, is_opened=False)
+
+    def _marked_string(self, sink: Sink, follower: str, is_opened: bool) -> Reading[None]:
+        """Reads up to the mark that `follower` follows. A string that needed a repair is malformed
+        if it seems to hold another argument, since that would be lost.
+        """
+        scanner, is_repaired = self._scanner, not is_opened
+        begin = scanner.mark()
+        sink('"')
+        while (yield from scanner.until(self._mark, lambda text: sink(escaped(text)))):
+            yield from scanner.expect(self._mark)
+            if (yield from scanner.match(f"(?={follower})")):
+                if is_repaired and search(self._other_argument, scanner.since(begin)):
+                    break
+                sink('"')
+                return
+            sink(escaped('"'))
+            is_repaired = True
         raise MalformedError
 
 

@@ -1,7 +1,7 @@
 """Asks the Hugging Face hub for the files of a repository that Forerun needs, and no others."""
 
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from fnmatch import fnmatch
@@ -9,14 +9,16 @@ from pathlib import Path
 from typing import NamedTuple
 
 from forerun.checkpoints.adapter import ADAPTER_FILE, ADAPTER_WEIGHTS
-from forerun.checkpoints.folder import CONFIG_FILE, INDEX_FILES, WEIGHT_FILES, shard_names
-from forerun.checkpoints.gguf.choices import choose, gguf_names, projector_for
+from forerun.checkpoints.folder import CONFIG_FILE
+from forerun.checkpoints.gguf.choices import choose_in_repository, gguf_names
 from forerun.checkpoints.gguf.header import read_header
+from forerun.checkpoints.gguf.pairing import projector_in_repository
 from forerun.checkpoints.gguf.projector import may_read_images
 from forerun.checkpoints.listing import list_files
 from forerun.checkpoints.pooling import POOLING_FILES
 from forerun.checkpoints.quantization_config import GPTQ_FILE, MODELOPT_FILE
 from forerun.checkpoints.vision import PROCESSOR_FILES
+from forerun.checkpoints.weight_files import INDEX_FILES, WEIGHT_FILES, shard_names
 from forerun.config.engine import EngineConfig
 from forerun.errors import ModelError
 from forerun.machine import require_disk_space
@@ -54,7 +56,7 @@ class Wanted(NamedTuple):
     repo: str
     revision: str | None
     weights: bool  # or else only the small files
-    tag: str | None = None  # picks a GGUF file
+    tag: str | None = None  # It picks a GGUF file, and an empty one the usual file.
 
 
 @dataclass(frozen=True)
@@ -97,28 +99,43 @@ def download(wanted: Wanted, access: HubAccess, vet: Vet | None) -> tuple[Path, 
     with _plain_errors(wanted):
         _start_client()
         repository = _Repository(wanted, access)
-        if wanted.tag is None:
-            return _download_folder(repository, wanted, vet)
-        parts = choose(wanted.repo, gguf_names(repository.sizes), wanted.tag)
-        folder, projector = repository.download(parts), projector_for(parts[0], repository.sizes)
-        if projector and may_read_images(read_header(folder / parts[0]).metadata):
-            return repository.download([projector]), [*parts, projector]
-        return folder, parts
+        if _means_gguf(wanted, repository.sizes):
+            return _download_gguf(repository, wanted)
+        return _download_folder(repository, wanted, vet)
+
+
+def is_small_file(name: str) -> bool:
+    return any(fnmatch(name, pattern) for pattern in SMALL_FILES)
+
+
+def _means_gguf(wanted: Wanted, names: Collection[str]) -> bool:
+    """Says whether a GGUF file is meant. Without a tag it is, if the repository has no other."""
+    if wanted.tag is not None:
+        return True
+    others = (*WEIGHT_FILES, *ADAPTER_WEIGHTS) if wanted.weights else DEFINING_FILES
+    return bool(gguf_names(names)) and not any(name in names for name in others)
+
+
+def _download_gguf(repository: "_Repository", wanted: Wanted) -> tuple[Path, list[str]]:
+    parts = choose_in_repository(wanted.repo, gguf_names(repository.sizes), wanted.tag or "")
+    folder = repository.download(parts)
+    projector = projector_in_repository(parts[0], repository.sizes)
+    if projector and may_read_images(read_header(folder / parts[0]).metadata):
+        return repository.download([projector]), [*parts, projector]
+    return folder, parts
 
 
 def _download_folder(
     repository: "_Repository", wanted: Wanted, vet: Vet | None
 ) -> tuple[Path, list[str]]:
     names = repository.sizes.keys()
-    files = [name for name in names if any(fnmatch(name, pattern) for pattern in SMALL_FILES)]
+    files = list(filter(is_small_file, names))
     weights = [name for name in WEIGHT_FILES if name in names][:1]
     if ADAPTER_FILE in names and wanted.weights:
         files = [name for name in ADAPTER_WEIGHTS if name in names][:1] + files
         if not weights:  # It is an adapter alone.
             return repository.download(files), files
     if not files or (wanted.weights and not weights):
-        if choices := gguf_names(names):
-            choose(wanted.repo, choices, "")  # This raises, and lists them.
         lacks = f"weights ({', '.join(WEIGHT_FILES)})" if files else "config.json or tokenizer.json"
         raise ModelError(f"{wanted.repo} has no {lacks}")
     # The defining files come last, so that a download that broke off does not pass for a copy.

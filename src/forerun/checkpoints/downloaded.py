@@ -1,17 +1,23 @@
-"""Lists the models in the Hugging Face cache, and removes them."""
+"""Lists the models in the Hugging Face cache, and removes them.
 
+Other programs share that cache. So a model is only those files that Forerun would download for it.
+"""
+
+import os
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from forerun.checkpoints.adapter import ADAPTER_WEIGHTS
-from forerun.checkpoints.folder import WEIGHT_FILES
+from forerun.checkpoints.download import is_small_file
 from forerun.checkpoints.gguf.choices import by_label, gguf_names
-from forerun.checkpoints.packed import SUFFIX
-from forerun.checkpoints.weight_file_header import WeightFileHeader
+from forerun.checkpoints.gguf.pairing import projector_in_repository
+from forerun.checkpoints.weight_cache import remove_copies_of
+from forerun.checkpoints.weight_files import INDEX_FILES, WEIGHT_FILES, shard_names
 from forerun.errors import ModelError
-from forerun.machine import cache_folder
+
+UNFINISHED = ".incomplete"  # It ends the name of a file that the hub's client is downloading.
 
 
 class Download(NamedTuple):
@@ -20,79 +26,90 @@ class Download(NamedTuple):
     name: str  # as a command takes it
     size: int
     modified: float
+    is_unfinished: bool
 
 
-def _repositories(cache: Path) -> list[Any]:
-    from huggingface_hub import scan_cache_dir
-
-    found = scan_cache_dir(cache).repos if cache.is_dir() else ()
-    return sorted((each for each in found if each.repo_type == "model"), key=lambda r: r.repo_id)
+class Removal(NamedTuple):
+    freed: int  # bytes
+    others: int  # the files that stay in a repository with no model left
 
 
-def _files(repository: Any) -> list[tuple[str, Any]]:
-    """Returns the files of all its revisions, each with its name in the repository."""
-    return [
-        (file.file_path.relative_to(revision.snapshot_path).as_posix(), file)
-        for revision in repository.revisions
-        for file in revision.files
-    ]
+class _Repository:
+    """Knows which of a cached repository's files, in all its snapshots, belong to which model."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder, self.id = folder, folder.name.removeprefix("models--").replace("--", "/")
+        self.names = {
+            file: file.relative_to(snapshot).as_posix()
+            for snapshot in folder.glob("snapshots/*")
+            for file in snapshot.rglob("*")
+            if file.is_file()
+        }
+        self.models = {name: files for name, files in self._models().items() if files}
+
+    def _models(self) -> dict[str, list[Path]]:
+        names, models = set(self.names.values()), {}
+        for tag, parts in by_label(gguf_names(names)).items():
+            own = {*parts, projector_in_repository(parts[0], names)}
+            models[f"{self.id}:{tag}"] = [file for file, name in self.names.items() if name in own]
+        weights = names & {*WEIGHT_FILES, *ADAPTER_WEIGHTS}
+        for file, name in self.names.items():
+            if name in INDEX_FILES:
+                with suppress(ValueError):
+                    weights.update(shard_names(file))
+        unfinished = list(self.folder.glob(f"blobs/*{UNFINISHED}"))
+        if weights or unfinished:
+            files = [file for file, name in self.names.items() if name in weights]
+            models[self.id] = files + unfinished
+            models[self.id] += [file for file, name in self.names.items() if is_small_file(name)]
+        return models
+
+    def blob_of(self, file: Path) -> Path:
+        """Returns the repository's own file that holds a snapshot's bytes. A link that leads out of
+        the repository is the user's, and stands for nothing but itself.
+        """
+        if file.is_symlink():
+            target = Path(os.path.normpath(file.parent / file.readlink()))
+            if target.parent == self.folder / "blobs":
+                return target
+        return file
 
 
-def _size(files: list[Any]) -> int:
-    return sum({file.blob_path: file.size_on_disk for file in files}.values())
+def _repositories(cache: Path) -> list[_Repository]:
+    return [_Repository(folder) for folder in sorted(cache.resolve().glob("models--*"))]
 
 
-def _models(repository: Any) -> dict[str, list[Any]]:
-    """Returns the files of each of a repository's models, by the model's name."""
-    files, name = _files(repository), repository.repo_id
-    names = {each for each, _ in files}
-    models = {}
-    for tag, parts in by_label(gguf_names(names)).items():
-        models[f"{name}:{tag}"] = [file for each, file in files if each in parts]
-    if names & {*WEIGHT_FILES, *ADAPTER_WEIGHTS}:
-        models[name] = [file for each, file in files if not gguf_names([each])]
-    return models
+def _size(files: list[Path]) -> int:
+    return sum({file.resolve(): file.stat().st_size for file in files}.values())
 
 
 def downloads(cache: Path) -> list[Download]:
-    return [
-        Download(name, _size(files), max(file.blob_last_modified for file in files))
-        for repository in _repositories(cache)
-        for name, files in sorted(_models(repository).items())
-    ]
+    found = []
+    for repository in _repositories(cache):
+        for name, files in sorted(repository.models.items()):
+            with suppress(FileNotFoundError):  # Another process is downloading or removing it.
+                modified = max(file.stat().st_mtime for file in files)
+                is_unfinished = any(file.suffix == UNFINISHED for file in files)
+                found.append(Download(name, _size(files), modified, is_unfinished))
+    return found
 
 
-def remove(cache: Path, name: str) -> int:
-    """Removes a model that `downloads` lists, and what the weight cache has of it. It returns the
-    bytes that were freed.
-    """
+def remove(cache: Path, name: str) -> Removal:
+    """Removes a model that `downloads` lists, and what the weight cache has of it."""
     from huggingface_hub import scan_cache_dir
 
-    repository = next((each for each in _repositories(cache) if name in _models(each)), None)
+    repository = next((each for each in _repositories(cache) if name in each.models), None)
     if repository is None:
         raise ModelError(f"{name} is no downloaded model; `forerun list` shows those")
-    models = _models(repository)
-    files = models.pop(name)
-    shared = {file.blob_path for others in models.values() for file in others}
-    own = [file for file in files if file.blob_path not in shared]
-    freed = _size(own) + _remove_packed({str(file.file_path.resolve()) for file in own})
-    if models:
-        for path in [*(file.file_path for file in files), *(file.blob_path for file in own)]:
-            path.unlink(missing_ok=True)
-    else:
-        commits = [revision.commit_hash for revision in repository.revisions]
-        # A commit may be another repository's too, so the scan is narrowed to this one.
-        scan = replace(scan_cache_dir(cache), repos=frozenset([repository]))
-        scan.delete_revisions(*commits).execute()
-    return freed
-
-
-def _remove_packed(sources: set[str]) -> int:
-    freed = 0
-    for path in cache_folder().glob(f"*{SUFFIX}"):
-        header = WeightFileHeader.read(path)
-        if header and header.source and header.source[0] in sources:
-            with suppress(FileNotFoundError):
-                freed += path.stat().st_size
-                path.unlink()
-    return freed
+    files = set(repository.models.pop(name)).difference(*repository.models.values())
+    staying = repository.names.keys() - files
+    blobs = set(map(repository.blob_of, files)) - set(map(repository.blob_of, staying))
+    own = [blob for blob in blobs if blob not in files or not blob.is_symlink()]
+    freed = _size(own) + remove_copies_of({str(blob.resolve()) for blob in own})
+    for file in files:
+        file.unlink(missing_ok=True)
+    # The client removes the blobs, since it knows which of them other repositories share.
+    emptied = frozenset([] if staying else [repository.folder])
+    nothing = scan_cache_dir(cache).delete_revisions()
+    replace(nothing, blobs=frozenset(() if emptied else blobs - files), repos=emptied).execute()
+    return Removal(freed, 0 if repository.models else len(staying))

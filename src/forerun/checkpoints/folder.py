@@ -1,22 +1,21 @@
 """Reads a folder in Hugging Face's layout: a config, and weight files, sharded or not."""
 
 import copy
-import json
 import logging
-import math
 import re
 from collections.abc import Callable, Collection, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from decimal import Context, Decimal
 from functools import cached_property, partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from safetensors import SafetensorError, safe_open
 
 from forerun.checkpoints.adapter import refuse_lone_adapter
+from forerun.checkpoints.file_array import FileArray
+from forerun.checkpoints.model_file import ModelFile
 from forerun.checkpoints.places import BLOCKS, SCALES, Place, place_of
 from forerun.checkpoints.quantization_config import claimed_format, with_side_files
 from forerun.checkpoints.quantized import (
@@ -27,33 +26,19 @@ from forerun.checkpoints.quantized import (
     paired_fp4,
     quantized,
 )
+from forerun.checkpoints.saved_tensors import SavedTensor
 from forerun.checkpoints.source import RowReader, expert_count_fault, has_shape
 from forerun.checkpoints.tensor_names import is_spare, saved_names
+from forerun.checkpoints.weight_files import INDEX_FILES, tensors_in, weight_files
 from forerun.errors import ModelError
-from forerun.files import read_json_object, refuse_lfs_pointer
+from forerun.files import read_json_object
 from forerun.graph.weights import Weight
 from forerun.quantization.blocks import Rows
-from forerun.quantization.rounding import float_type
 from forerun.settings import ModelConfig
 
 CONFIG_FILE = "config.json"
-SINGLE_FILE, PICKLED_FILE = "model.safetensors", "pytorch_model.bin"
-INDEX_FILES = (f"{SINGLE_FILE}.index.json", f"{PICKLED_FILE}.index.json")
-WEIGHT_FILES = (SINGLE_FILE, INDEX_FILES[0], PICKLED_FILE, INDEX_FILES[1])  # in order of preference
-PICKLED_SUFFIXES = (".bin", ".pt", ".pth")
 STORED_FORMATS = {"F32": "float32", "F16": "float16", "BF16": "bfloat16", "F64": "float32"}
-# NumPy's name for each type that a quantized matrix is made of.
-MAPPED_TYPES = {"U8": "uint8", "I8": "int8", "I32": "int32", "I64": "int64", "F8_E8M0": "uint8"}
-MAPPED_TYPES |= STORED_FORMATS | {"F8_E4M3": "float8_e4m3fn", "F8_E5M2": "float8_e5m2"}
-MAPPED_TYPES["F64"] = "float64"
 MOST_COMPARED = 4000  # names, in the search for one that is like a missing one
-
-
-class _Entry(NamedTuple):
-    file: Path
-    name: str
-    shape: tuple[int, ...]
-    dtype: str
 
 
 def _exp(value: float) -> float:
@@ -61,52 +46,14 @@ def _exp(value: float) -> float:
     return float(Context(prec=24, traps=[]).exp(Decimal(value)))
 
 
-def shard_names(index: Path) -> list[str]:
-    shards = read_json_object(index).get("weight_map")
-    if not isinstance(shards, dict) or not shards:
-        raise ModelError(f"{index} has no weight_map")
-    for name in shards.values():
-        if not isinstance(name, str) or Path(name).name != name:
-            raise ModelError(f"{index} names the shard {name!r}, which is not a file of its folder")
-    return sorted(set(shards.values()))
-
-
-def weight_files(folder: Path) -> list[Path]:
-    """Returns the files that hold a folder's tensors, and raises if one is missing."""
-    name = next((name for name in WEIGHT_FILES if (folder / name).is_file()), None)
-    if name is None:
-        refuse_lone_adapter(folder)
-        raise ModelError(f"{folder} has neither {' nor '.join(WEIGHT_FILES)}")
-    if name not in INDEX_FILES:
-        return [folder / name]
-    files = [folder / shard for shard in shard_names(folder / name)]
-    for file in files:
-        if not file.is_file():
-            raise ModelError(f"{file} is missing, though {name} lists it")
-    return files
-
-
-def open_archive(file: Path) -> Any:
-    with file.open("rb") as stream:
-        refuse_lfs_pointer(file, stream.read(64))
-    if file.suffix in PICKLED_SUFFIXES:
-        from forerun.checkpoints.pickled import PickledArchive  # It brings zipfile and pickle.
-
-        return PickledArchive(file)
-    try:
-        return safe_open(file, framework="numpy")
-    except SafetensorError as error:
-        raise ModelError(
-            f"{file} is truncated or damaged ({error}). Delete it and download it again."
-        ) from None
-
-
-def _offsets_in(file: Path) -> dict[str, int]:
-    """Returns where each tensor begins, in a file that safetensors has found sound."""
-    with file.open("rb") as stream:
-        header = json.loads(stream.read(int.from_bytes(stream.read(8), "little")))
-        header.pop("__metadata__", None)
-        return {name: stream.tell() + each["data_offsets"][0] for name, each in header.items()}
+def _rows_at(place: Place, saved: SavedTensor) -> Callable[[int, int], NDArray[Any]]:
+    """Returns a reader of a place's rows. A matrix is read whole only if they are scattered."""
+    tensor = saved.values
+    if len(tensor.shape) != len(place.shape):
+        return partial(place.rows, tensor.read().reshape(place.shape))
+    if place.is_transposed or tensor.strides:
+        return partial(place._replace(expert=()).rows, tensor.at(*place.expert).read())
+    return partial(place.rows, tensor)
 
 
 class ConfigOnly:
@@ -120,9 +67,8 @@ class ConfigOnly:
         values = with_side_files(read_json_object(folder / CONFIG_FILE), folder)
         self.config = ModelConfig(values, str(folder / CONFIG_FILE))
         self.generation_config = read_json_object(folder / "generation_config.json", optional=True)
-        self.files: list[Path] = []
-        self._entries: dict[str, _Entry] = {}
-        self._offsets: dict[Path, dict[str, int]] = {}
+        self.files: list[ModelFile] = []
+        self._entries: dict[str, SavedTensor] = {}
 
     @property
     def names(self) -> Collection[str]:
@@ -147,39 +93,47 @@ class ConfigOnly:
         if not name.startswith("model.layers.") or name.endswith((SCALES, *COMPANIONS)):
             return False
         if name.endswith(".bias") and name.removesuffix("bias") + "qweight" in self._entries:
-            return bool(self._mapped(self._entries[name]).any())  # GPTQ writes zeros for none.
+            return bool(self._entries[name].values.read().any())  # GPTQ writes zeros for none.
         return not is_spare(name, self.config)
 
     @contextmanager
     def reading(self, weight: Weight) -> Iterator[RowReader]:
         place = self._place(weight)
+        with self._entry(place.name).file.opened():
+            yield self._reader(weight, place)
+
+    def _reader(self, weight: Weight, place: Place) -> RowReader:
         if matrix := self._quantized(weight, place):
             first = place.first_row
-            yield lambda begin, end: matrix.read(slice(first + begin, first + end))
-            return
-        with ExitStack() as stack:
+            return lambda begin, end: matrix.read(slice(first + begin, first + end))
+        stored = _rows_at(place, self._entry(place.name))
+        if place.name.endswith(BLOCKS):
+            own = place._replace(
+                name=place.name.removesuffix(BLOCKS) + SCALES, shape=place.shape[:-1]
+            )
+            scales = _rows_at(own, self._entry(own.name))
+            return lambda *span: paired_fp4("mxfp4", stored(*span), scales(*span))
 
-            def rows_of(name: str) -> Callable[[int, int], Any]:
-                entry = self._entry(name)
-                float_type(STORED_FORMATS.get(entry.dtype, "uint8"))  # safetensors asks NumPy.
-                tensor = stack.enter_context(open_archive(entry.file)).get_slice(entry.name)
-                if name == place.name and len(entry.shape) != len(place.shape):
-                    tensor = self._mapped(entry).reshape(place.shape)
-                return partial(place.rows, tensor)
+        def read(begin: int, end: int) -> Rows:
+            rows: NDArray[np.float32] = stored(begin, end).astype(np.float32, copy=False)
+            if weight.is_rate:
+                return np.array([-_exp(each) for each in rows.tolist()], np.float32)
+            is_lowered = weight.zero_centered and not self._has_whole_norms
+            return np.add(rows, np.float32(1)) if is_lowered else rows
 
-            stored = rows_of(place.name)
+        return read
 
-            def read(begin: int, end: int) -> Rows:
-                rows: NDArray[np.float32] = stored(begin, end).astype(np.float32, copy=False)
-                if weight.is_rate:
-                    return np.array([-_exp(each) for each in rows.tolist()], np.float32)
-                return np.add(rows, np.float32(1)) if weight.zero_centered else rows
-
-            if place.name.endswith(BLOCKS):
-                scales = rows_of(place.name.removesuffix(BLOCKS) + SCALES)
-                yield lambda *span: paired_fp4("mxfp4", stored(*span), scales(*span))
-            else:
-                yield read
+    @cached_property
+    def _has_whole_norms(self) -> bool:
+        """Says whether this is MLX's form of Qwen3.5, whose norms have the 1 added already. MLX
+        itself tells that from the convolutions, which it stores as [channels, taps, 1].
+        """
+        return any(
+            name.endswith(".linear_attn.conv1d.weight")
+            and entry.shape[1:2] > (1,)
+            and entry.shape[2:] == (1,)
+            for name, entry in self._entries.items()
+        )
 
     def _quantized(self, weight: Weight, place: Place) -> Quantized | None:
         """Returns the quantized matrix at a place, unless that has floats or gpt-oss's blocks."""
@@ -187,15 +141,15 @@ class ConfigOnly:
         if entry.dtype in STORED_FORMATS or len(weight.shape) < 2 or place.name.endswith(BLOCKS):
             return None
 
-        def find(ending: str) -> NDArray[Any] | None:
+        def find(ending: str) -> FileArray | None:
             name = place.name + ending.removeprefix("weight")
             if not ending.startswith("weight"):
                 name = place.name.removesuffix("weight") + ending
             if name not in self._entries:
                 return None
-            tensor = self._mapped(self._entries[name])
+            tensor = self._entries[name].values
             is_stacked = place.expert and tensor.shape[:1] == (weight.experts,)
-            return np.asarray(tensor[place.expert]) if is_stacked else tensor
+            return tensor.at(*place.expert) if is_stacked else tensor
 
         label = f"{entry.file}: {place.name.removesuffix('.weight')}"
         if place.is_transposed or place.step > 1:
@@ -211,24 +165,10 @@ class ConfigOnly:
             name.endswith(("weight_scale", "_proj_scale", "_scale_inv")) for name in self.names
         )
 
-    def _mapped(self, entry: _Entry) -> NDArray[Any]:
-        """Maps a tensor's bytes, since safetensors gives NumPy no 8-bit floats."""
-        if entry.dtype not in MAPPED_TYPES:
-            raise ModelError(f"{entry.file}: {entry.name} is {entry.dtype}, which is not supported")
-        if entry.file.suffix in PICKLED_SUFFIXES:
-            with open_archive(entry.file) as archive:
-                return np.asarray(archive.get_slice(entry.name)[...])
-        if entry.file not in self._offsets:
-            self._offsets[entry.file] = _offsets_in(entry.file)
-        dtype, size = float_type(MAPPED_TYPES[entry.dtype]), math.prod(entry.shape)
-        offset = self._offsets[entry.file][entry.name]
-        values = np.memmap(entry.file, dtype, "r", offset, size) if size else np.empty(0, dtype)
-        return np.asarray(values).reshape(entry.shape)
-
     def _place(self, weight: Weight) -> Place:
         return place_of(weight, self._entries, self.config.get("model_type"))
 
-    def _entry(self, name: str) -> _Entry:
+    def _entry(self, name: str) -> SavedTensor:
         if name not in self._entries:
             from difflib import get_close_matches
 
@@ -244,15 +184,16 @@ class ConfigOnly:
 class Folder(ConfigOnly):
     """Reads a checkpoint from a folder of safetensors or pickled PyTorch files."""
 
-    def __init__(self, folder: Path, files: list[Path] | None = None) -> None:
+    def __init__(self, folder: Path, paths: list[Path] | None = None) -> None:
+        listings = [folder / name for name in (CONFIG_FILE, *INDEX_FILES)]
+        described_by = [ModelFile(path) for path in listings if path.is_file()]
         super().__init__(folder)
-        self.files = files or weight_files(folder)
-        found = {}
+        self.files = [ModelFile(path) for path in paths or weight_files(folder)]
+        found: dict[str, SavedTensor] = {}
         for file in self.files:
-            with open_archive(file) as archive:
-                for name in archive.keys():  # noqa: SIM118  It is not iterable.
-                    part = archive.get_slice(name)
-                    found[name] = _Entry(file, name, tuple(part.get_shape()), part.get_dtype())
+            found |= tensors_in(file)
+        for file in [*described_by, *self.files]:  # The folder may have been replaced meanwhile.
+            file.require_current()
         self._entries = {plain: found[name] for plain, name in saved_names(found).items()}
         for name, entry in list(self._entries.items()):
             module, _, ending = name.rpartition(".")
@@ -283,7 +224,7 @@ class Folder(ConfigOnly):
 
     def _check(
         self, weight: Weight, name: str, shape: tuple[int, ...], dtypes: Collection[str]
-    ) -> _Entry:
+    ) -> SavedTensor:
         entry = self._entry(name)
         if not has_shape(entry.shape, shape, weight.is_reshaped):
             raise ModelError(
@@ -291,7 +232,7 @@ class Folder(ConfigOnly):
                 f"but the config implies {list(shape)}{expert_count_fault(weight, entry.shape)}"
             )
         if entry.dtype not in dtypes:
-            raise ModelError(f"{entry.file}: {entry.name} is {entry.dtype}, which is not supported")
+            raise entry.unsupported()
         return entry
 
     def renamed(self, new_name: Callable[[str], str | None]) -> "Folder":
@@ -305,9 +246,4 @@ class Folder(ConfigOnly):
 
     def whole(self, name: str) -> NDArray[Any]:
         """Returns all of a small tensor, in its own type."""
-        entry = self._entries[name]
-        float_type(STORED_FORMATS.get(entry.dtype, "float32"))
-        with open_archive(entry.file) as archive:
-            return np.asarray(
-                archive.get_slice(entry.name)[:] if entry.shape and all(entry.shape) else ()
-            )
+        return self._entries[name].values.read()

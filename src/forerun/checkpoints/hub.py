@@ -18,25 +18,22 @@ from forerun.checkpoints.download import (
     Wanted,
     download,
 )
-from forerun.checkpoints.folder import weight_files
-from forerun.checkpoints.gguf.choices import choose, names_in
+from forerun.checkpoints.gguf.choices import choose_in_repository, has_all_parts, names_in
+from forerun.checkpoints.weight_files import weight_files
 from forerun.errors import ModelError
-from forerun.files import lock_for, read_json_object, replacing
+from forerun.files import read_json_object, replacing
 from forerun.machine import cache_folder
-
-RECEIPT_VERSION = 2
 
 
 class _Receipt(NamedTuple):
     """Records a finished download. Checking it is far quicker than importing the hub's client."""
 
-    folder: str  # <repository>/snapshots/<commit>
+    snapshot: str  # <repository>/snapshots/<commit>
     files: list[str]
-    version: int = 1
 
-    def may_lack_tokenizer(self) -> bool:
-        """Tells whether the download predates the fetching of vocab.json and merges.txt."""
-        return self.version == 1 and not {"tokenizer.json", "tokenizer.model"} & set(self.files)
+    def path_in(self, snapshot: Path) -> Path:
+        """Returns what is loaded: a GGUF model's first file, or else the folder."""
+        return snapshot / self.files[0] if self.files[0].lower().endswith(".gguf") else snapshot
 
 
 def fetch(wanted: Wanted, access: HubAccess, vet: Vet | None = None) -> Path:
@@ -45,21 +42,20 @@ def fetch(wanted: Wanted, access: HubAccess, vet: Vet | None = None) -> Path:
     `vet` sees a folder before the weights are fetched, and may refuse the model.
     """
     place = _receipt_path(wanted, access)
-    receipt = _read_receipt(place, wanted.revision or "main")
-    if receipt is None or (wanted.tag is None and receipt.may_lack_tokenizer()):
-        if receipt:  # The files that it lacks must come from the commit of those that it has.
-            wanted = wanted._replace(revision=Path(receipt.folder).name)
-        try:
-            folder, files = download(wanted, access, vet)
-        except (ConnectionError, HubRefusalError):
-            if path := _cached_copy(wanted, access):
-                _note_cached_copy(wanted.repo)
-                return path
-            raise
-        receipt = _Receipt(str(folder.absolute()), files, RECEIPT_VERSION)
-        with suppress(OSError), lock_for(place), replacing(place) as file:
+    if path := _received(place, wanted):
+        return path
+    try:
+        snapshot, files = download(wanted, access, vet)
+    except (ConnectionError, HubRefusalError):
+        if path := _cached_copy(wanted, access):
+            return path
+        raise
+    receipt = _Receipt(str(snapshot.absolute()), files)
+    with suppress(OSError):
+        place.parent.mkdir(parents=True, exist_ok=True)
+        with replacing(place) as file:
             file.write(json.dumps(receipt._asdict()).encode())
-    return Path(receipt.folder) if wanted.tag is None else Path(receipt.folder, receipt.files[0])
+    return receipt.path_in(snapshot.absolute())
 
 
 def _receipt_path(wanted: Wanted, access: HubAccess) -> Path:
@@ -70,34 +66,72 @@ def _receipt_path(wanted: Wanted, access: HubAccess) -> Path:
     return cache_folder() / "downloads" / f"{key[:32]}.json"
 
 
-def _read_receipt(path: Path, revision: str) -> _Receipt | None:
-    """Returns the receipt, unless a file has gone or another program has moved the branch."""
+def _received(place: Path, wanted: Wanted) -> Path | None:
+    """Returns what an earlier download gave, unless a file has gone or a later commit of the same
+    model has been downloaded since.
+    """
     with suppress(OSError, ValueError, TypeError, IndexError):
-        receipt = _Receipt(**read_json_object(path))
-        folder = Path(receipt.folder)
-        branch = folder.parents[1] / "refs" / revision
-        has_moved = branch.exists() and branch.read_text().strip() != folder.name
-        if not has_moved and all((folder / name).is_file() for name in receipt.files):
-            return receipt
+        receipt = _Receipt(**read_json_object(place))
+        snapshot = Path(receipt.snapshot)
+        latest = _snapshot_of(snapshot.parents[1], wanted.revision or "main")
+        is_outdated = latest != snapshot and _copy_in(latest, wanted) == receipt.path_in(latest)
+        if not is_outdated and all((snapshot / name).is_file() for name in receipt.files):
+            return receipt.path_in(snapshot)
     return None
+
+
+def _snapshot_of(repository: Path, revision: str) -> Path:
+    """Returns the folder of a commit, or of the commit that a branch or tag was last seen at."""
+    with suppress(OSError):
+        revision = (repository / "refs" / revision).read_text().strip()
+    return repository / "snapshots" / revision
 
 
 def _cached_copy(wanted: Wanted, access: HubAccess) -> Path | None:
     """Returns what another program, such as `hf download`, has left in the cache, if it will do."""
-    home = access.cache() / f"models--{wanted.repo.replace('/', '--')}"
-    commit = wanted.revision or "main"
-    with suppress(OSError):
-        commit = (home / "refs" / commit).read_text().strip()
-    folder = home / "snapshots" / commit
+    repository = access.cache() / f"models--{wanted.repo.replace('/', '--')}"
+    latest = _snapshot_of(repository, wanted.revision or "main")
+    if path := _copy_in(latest, wanted):
+        _note_cached_copy(wanted.repo)
+        return path
+    if wanted.revision in (None, "main") and (repository / "refs" / "main").is_file():
+        for snapshot in _earlier_snapshots(repository):
+            if path := _copy_in(snapshot, wanted):
+                logging.getLogger("forerun").warning(
+                    "the hub is not at hand, so %s is taken as it was at commit %.7s",
+                    wanted.repo,
+                    snapshot.name,
+                )
+                return path
+    return None
+
+
+def _earlier_snapshots(repository: Path) -> list[Path]:
+    """Returns the snapshots that no branch or tag names any more, the newest first.
+
+    A snapshot has only the files that were fetched at its commit. So a download of any file after
+    a new commit leaves all others behind in such a one.
+    """
+    refs = filter(Path.is_file, repository.glob("refs/**/*"))
+    named = {ref.read_text().strip() for ref in refs}
+    earlier = [each for each in repository.glob("snapshots/*") if each.name not in named]
+    return sorted(earlier, key=os.path.getmtime, reverse=True)
+
+
+def _copy_in(snapshot: Path, wanted: Wanted) -> Path | None:
+    """Returns the wanted folder or GGUF file, if a snapshot has all of it."""
+    if wanted.tag is None:
+        with suppress(ModelError):
+            if adapter_weights(snapshot):
+                return snapshot
+            if wanted.weights:
+                weight_files(snapshot)  # This raises if one is missing.
+            if any((snapshot / name).is_file() for name in DEFINING_FILES):
+                return snapshot
     with suppress(ModelError):
-        if wanted.tag is not None:
-            return folder / choose(wanted.repo, names_in(folder), wanted.tag)[0]
-        if adapter_weights(folder):
-            return folder
-        if wanted.weights:
-            weight_files(folder)  # This raises if one is missing.
-        if any((folder / name).is_file() for name in DEFINING_FILES):
-            return folder
+        parts = choose_in_repository(wanted.repo, names_in(snapshot), wanted.tag or "")
+        if has_all_parts(parts):
+            return snapshot / parts[0]
     return None
 
 

@@ -16,29 +16,27 @@ from forerun.checkpoints.adapter import (
     HOW_TO_MERGE,
     adapter_config,
     adapter_weights,
+    require_plain_lora,
 )
-from forerun.checkpoints.folder import STORED_FORMATS, open_archive
+from forerun.checkpoints.folder import STORED_FORMATS
 from forerun.checkpoints.gguf import naming
 from forerun.checkpoints.gguf.checkpoint import floats_in
 from forerun.checkpoints.gguf.header import read_header
+from forerun.checkpoints.model_file import ModelFile
 from forerun.checkpoints.places import place_of
 from forerun.checkpoints.tensor_names import is_spare, text_name
+from forerun.checkpoints.weight_files import tensors_in
 from forerun.errors import ModelError, check_float
 from forerun.graph.graph import Graph
 from forerun.graph.lora import Adapter, Factors
 from forerun.graph.ops.linear import Linear
 from forerun.graph.weights import Weight
-from forerun.quantization.rounding import float_type
 from forerun.settings import ModelConfig
 
-# With any of these, PEFT computes more than W x + scale * B (A x), or changes W itself.
-OTHER_KINDS = ["use_dora", "use_qalora", "use_bdlora", "lora_bias", "alora_invocation_tokens"]
-OTHER_KINDS += ["arrow_config", "kasa_config", "layer_replication", "target_parameters"]
-OTHER_KINDS += ["trainable_token_indices", "loftq_config"]
-PLAIN_INITS = (True, False, "gaussian", "eva", "orthogonal")  # Others take a part out of W.
 PEFT_FACTOR = re.compile(r"(.*)\.lora_([AB])(?:\.\w+)?\.weight")
 EMBEDDING_COPY = re.compile(r"\.(lm_head\.base_layer|embed_tokens|embeddings)\.weight$")
-NOT_OF_TEXT = re.compile(r"vision|visual|audio|multi_modal|^mtp\.")
+OF_IMAGES = re.compile(r"vision|visual|multi_modal|\.connector\.")
+NEVER_RUN = re.compile(r"audio|^mtp\.")  # Sound is refused, and a drafter changes no answer.
 
 
 class Base(NamedTuple):
@@ -87,8 +85,11 @@ def adapter_files(path: Path) -> list[Path]:
 def read_adapter(path: Path, base: Base) -> Adapter:
     pairs, uses, heads_take_turns = (_read_gguf if path.is_file() else _read_peft)(path, base)
     known = {use.tensor for use in uses.values()}
+    adapts_images = False
     for name in sorted(pairs.keys() - known):
-        if not NOT_OF_TEXT.search(name) and not is_spare(name, base.config):
+        if OF_IMAGES.search(name):  # Training on text alone leaves such a B at zero.
+            adapts_images |= bool(pairs[name].b.any())
+        elif not NEVER_RUN.search(name) and not is_spare(name, base.config):
             cause = "experts cannot be adapted" if "exp" in name else "the model has no such matrix"
             raise ModelError(f"{path} adapts {name:.200}, but {cause}")
     factors, digest = {}, hashlib.sha256()
@@ -107,7 +108,7 @@ def read_adapter(path: Path, base: Base) -> Adapter:
         digest.update(a.tobytes() + b.tobytes())
     if not factors:
         raise ModelError(f"{path} adapts none of the model's matrices")
-    return Adapter(factors, digest.digest())
+    return Adapter(factors, digest.digest(), adapts_images)
 
 
 def _factors(label: str, pair: _Pair, use: _Use, weight: Weight, base: Base) -> Factors:
@@ -138,28 +139,19 @@ def _paired(
 
 def _read_peft(folder: Path, base: Base) -> tuple[dict[str, _Pair], dict[Weight, _Use], bool]:
     file, config = adapter_files(folder)[1], adapter_config(folder)
-    try:
-        config.choice("peft_type", ["LORA"], "LORA")
-        config.choice("bias", ["none"], "none")
-        config.choice("init_lora_weights", PLAIN_INITS, True)
-        config.refuse(OTHER_KINDS)
-    except ModelError as error:
-        raise ModelError(f"{error}. {HOW_TO_MERGE}") from None
+    require_plain_lora(config)
     halves, modules = {}, {}
-    with open_archive(file) as archive:
-        for saved in archive.keys():  # noqa: SIM118  It is not iterable.
-            tensor, found = archive.get_slice(saved), PEFT_FACTOR.fullmatch(saved)
-            if _is_copy(saved, tensor.get_shape(), config, base):
-                continue
-            if not found or tensor.get_dtype() not in STORED_FORMATS:
-                raise ModelError(
-                    f"{file} has {saved:.200}, but only the float matrices lora_A and lora_B are "
-                    f"supported, and no modules_to_save or embeddings. {HOW_TO_MERGE}"
-                )
-            float_type(STORED_FORMATS[tensor.get_dtype()])  # safetensors asks NumPy.
-            name, shape = text_name(f"{found[1]}.weight"), tensor.get_shape()
-            modules[name] = found[1].removeprefix("base_model.model.")
-            halves[name, found[2].lower()] = tensor[:] if shape and all(shape) else np.zeros(shape)
+    for saved, tensor in tensors_in(ModelFile(file)).items():
+        if _is_copy(saved, tensor.shape, config, base):
+            continue
+        if not (found := PEFT_FACTOR.fullmatch(saved)) or tensor.dtype not in STORED_FORMATS:
+            raise ModelError(
+                f"{file} has {saved:.200}, but only the float matrices lora_A and lora_B are "
+                f"supported, and no modules_to_save or embeddings. {HOW_TO_MERGE}"
+            )
+        name = text_name(f"{found[1]}.weight")
+        modules[name] = found[1].removeprefix("base_model.model.")
+        halves[name, found[2].lower()] = tensor.values.read()
 
     def scale_of(name: str) -> Callable[[int], float]:
         alpha, is_stabilized = _alpha(config, modules[name]), config.flag("use_rslora", False)
@@ -173,12 +165,10 @@ def _read_peft(folder: Path, base: Base) -> tuple[dict[str, _Pair], dict[Weight,
     return _paired(file, halves, scale_of), uses, False
 
 
-def _is_copy(saved: str, shape: list[int], config: ModelConfig, base: Base) -> bool:
+def _is_copy(saved: str, shape: tuple[int, ...], config: ModelConfig, base: Base) -> bool:
     """Says whether a tensor is the untrained embedding, which PEFT saves if the head is adapted."""
     head = base.graph.head
-    is_whole = (
-        bool(EMBEDDING_COPY.search(saved)) and head is not None and tuple(shape) == head.shape
-    )
+    is_whole = bool(EMBEDDING_COPY.search(saved)) and head is not None and shape == head.shape
     return is_whole and not config.get("modules_to_save")
 
 

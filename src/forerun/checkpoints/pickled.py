@@ -9,25 +9,22 @@ import math
 import pickle
 import struct
 import zipfile
-from pathlib import Path
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple
 
-import numpy as np
-from numpy.typing import NDArray
-
+from forerun.checkpoints.model_file import ModelFile
+from forerun.checkpoints.saved_tensors import TYPES, SavedTensor
 from forerun.errors import ModelError
-from forerun.quantization.rounding import float_type
 
-# This maps PyTorch's name for a storage type to those of safetensors and NumPy.
+# This maps PyTorch's name for a storage type to that of safetensors.
 STORAGES = {
-    "FloatStorage": ("F32", "float32"),
-    "HalfStorage": ("F16", "float16"),
-    "BFloat16Storage": ("BF16", "bfloat16"),
-    "DoubleStorage": ("F64", "float64"),
-    "LongStorage": ("I64", "int64"),
-    "IntStorage": ("I32", "int32"),
-    "ByteStorage": ("U8", "uint8"),
-    "BoolStorage": ("BOOL", "bool"),
+    "FloatStorage": "F32",
+    "HalfStorage": "F16",
+    "BFloat16Storage": "BF16",
+    "DoubleStorage": "F64",
+    "LongStorage": "I64",
+    "IntStorage": "I32",
+    "ByteStorage": "U8",
+    "BoolStorage": "BOOL",
 }
 MOST_PICKLE_BYTES = 1 << 24
 
@@ -60,72 +57,56 @@ class _Unpickler(pickle.Unpickler):
         return identity
 
 
-class _Slice(NamedTuple):
-    values: NDArray[Any]
-    dtype: str
-
-    def get_shape(self) -> tuple[int, ...]:
-        return self.values.shape
-
-    def get_dtype(self) -> str:
-        return self.dtype
-
-    def __getitem__(self, rows: Any) -> Any:
-        return np.array(self.values[rows])
-
-
-class PickledArchive:
-    """Reads a pickled PyTorch file through the interface of safetensors' `safe_open`."""
-
-    def __init__(self, path: Path) -> None:
+def pickled_tensors_in(file: ModelFile) -> dict[str, SavedTensor]:
+    with file.opened() as handle:
         try:
-            with zipfile.ZipFile(path) as archive:
-                self._slices = _read(archive, np.memmap(path, np.uint8, "r"))
-        except OSError:
+            with zipfile.ZipFile(handle) as archive:
+                return _read(file, archive.infolist())
+        except (OSError, ModelError):
             raise
         except Exception as error:  # A damaged pickle can fail in any way.
             raise ModelError(
-                f"{path} is damaged, or not a state dict of PyTorch 1.6 or later: {error}"
+                f"{file} is damaged, or not a state dict of PyTorch 1.6 or later: {error}"
             ) from None
 
-    def __enter__(self) -> Self:
-        return self
 
-    def __exit__(self, *exception: object) -> None:
-        self._slices = {}
+def _read(file: ModelFile, infos: list[zipfile.ZipInfo]) -> dict[str, SavedTensor]:
+    members = {info.filename.partition("/")[2]: info for info in infos}
 
-    def keys(self) -> list[str]:
-        return list(self._slices)
-
-    def get_slice(self, name: str) -> _Slice:
-        return self._slices[name]
-
-
-def _read(archive: zipfile.ZipFile, data: NDArray[np.uint8]) -> dict[str, _Slice]:
-    members = {info.filename.partition("/")[2]: info for info in archive.infolist()}
-
-    def member(name: str) -> NDArray[np.uint8]:
+    def extent(name: str) -> tuple[int, int]:
+        """Returns a member's offset and size."""
         info = members[name]
         if info.compress_type != zipfile.ZIP_STORED:
             raise ValueError(f"{name} is compressed")
-        lengths = struct.unpack_from("<HH", data.data, info.header_offset + 26)  # name, extra field
-        return data[info.header_offset + 30 + sum(lengths) :][: info.file_size]
+        lengths = struct.unpack("<HH", file.read(info.header_offset + 26, 4).data)  # name, extra
+        offset = info.header_offset + 30 + sum(lengths)
+        return offset, min(info.file_size, file.size - offset)
 
-    if "byteorder" in members and member("byteorder").tobytes() != b"little":
+    def small_member(name: str) -> bytes:
+        offset, size = extent(name)
+        return file.read(offset, min(size, MOST_PICKLE_BYTES)).tobytes()
+
+    if "byteorder" in members and small_member("byteorder") != b"little":
         raise ValueError("it is big-endian")
-    table = _Unpickler(io.BytesIO(member("data.pkl")[:MOST_PICKLE_BYTES].tobytes())).load()
-    slices = {}
-    for name, record in table.items():
+    tensors = {}
+    for name, record in _Unpickler(io.BytesIO(small_member("data.pkl"))).load().items():
         if not isinstance(name, str) or not isinstance(record, _Record):
             raise ValueError(f"{name!r:.80} is not a tensor")
-        label, numpy_name = STORAGES[record.storage[1]]
-        dtype, stored = float_type(numpy_name), member(f"data/{record.storage[2]}")
-        if math.prod(record.shape) * dtype.itemsize > stored.size:
-            raise ValueError(f"{name:.80} is larger than its storage")
-        strides = [stride * dtype.itemsize for stride in record.strides]
-        # NumPy checks that the view stays inside the storage.
-        values: NDArray[Any] = np.ndarray(
-            record.shape, dtype, stored, record.offset * dtype.itemsize, strides
-        )
-        slices[name] = _Slice(values, label)
-    return slices
+        tensors[name] = _tensor(file, name, record, *extent(f"data/{record.storage[2]}"))
+    return tensors
+
+
+def _tensor(file: ModelFile, name: str, record: _Record, start: int, size: int) -> SavedTensor:
+    """Returns the tensor that a record cuts from the storage that has `size` bytes from `start`."""
+    dtype, shape, steps = STORAGES[record.storage[1]], tuple(record.shape), tuple(record.strides)
+    value_bytes = TYPES[dtype][1]
+    if len(shape) > 32 or not all(
+        type(n) is int and n >= 0 for n in (record.offset, *shape, *steps)
+    ):
+        raise ValueError(f"{name:.80} has a size that is no count")
+    last = record.offset + sum((n - 1) * step for n, step in zip(shape, steps, strict=True))
+    if all(shape) and max(math.prod(shape), last + 1) * value_bytes > size:
+        raise ValueError(f"{name:.80} is larger than its storage")
+    is_in_order = all(step == math.prod(shape[axis + 1 :]) for axis, step in enumerate(steps))
+    strides = None if is_in_order else tuple(step * value_bytes for step in steps)
+    return SavedTensor(file, name, shape, dtype, start + record.offset * value_bytes, strides)

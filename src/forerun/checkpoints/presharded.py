@@ -33,8 +33,8 @@ class Presharded(ConfigOnly):
     def __init__(self, folder: Path) -> None:
         super().__init__(folder)
         self._world, files = rank_files(folder)
-        self.files = list(files.values())
         self._ranks = {rank: Folder(folder, [file]) for rank, file in files.items()}
+        self.files = [file for each in self._ranks.values() for file in each.files]
         self._any = next(iter(self._ranks.values()))
 
     @property

@@ -10,7 +10,17 @@ from forerun.graph.weights import Weight
 from forerun.quantization.choice import FP8
 from forerun.settings import ModelConfig
 
-METHODS = ("awq", "gptq", "compressed-tensors", "fp8", "fbgemm_fp8", "modelopt", "mxfp4")
+METHODS = (
+    "awq",
+    "gptq",
+    "auto-round",
+    "compressed-tensors",
+    "fp8",
+    "fbgemm_fp8",
+    "modelopt",
+    "mxfp4",
+)
+AUTO_ROUND_LAYOUTS = ("auto_round:auto_gptq", "auto_round:auto_awq")
 GPTQ_FILE, MODELOPT_FILE = "quantize_config.json", "hf_quant_config.json"
 
 
@@ -52,19 +62,26 @@ def refuse_unknown_quantization(config: ModelConfig) -> None:
     """Raises if the weights are stored in a way that would be misread."""
     settings = config.section("quantization_config")
     method = settings.get("quant_method", "modelopt" if settings.get("quant_algo") else None)
-    if settings.values and method not in METHODS:
+    if method is None and config.section("quantization").get("bits"):
+        method = "MLX"
+    if (settings.values or method) and method not in METHODS:
         raise config.error(
             f"the weights are quantized with {method or 'an unnamed method'!s:.40}, which is not "
             f"supported. Use a GGUF file, the unquantized model, or one of {', '.join(METHODS)}."
         )
     if method == "awq" and str(settings.get("version", "gemm")).lower() != "gemm":
         raise settings.error(f"AWQ's version {settings.get('version')!r:.40} is not supported")
+    if method == "auto-round":
+        settings.choice("packing_format", AUTO_ROUND_LAYOUTS, AUTO_ROUND_LAYOUTS[0])
+        settings.choice("data_type", ["int"], "int")
     if method == "gptq":
         settings.choice("checkpoint_format", ["gptq", "gptq_v2"], "gptq")
     for scheme in weight_schemes(settings) if method == "compressed-tensors" else ():
         scheme.choice("num_bits", [2, 4, 8], 8)
     # These rotate or thin out the weights, which would have to be undone at each product.
-    settings.refuse(["transform_config", "is_marlin_format", "adapter"])
+    settings.refuse(
+        ["transform_config", "rotation_config", "hadamard_config", "is_marlin_format", "adapter"]
+    )
     if settings.section("sparsity_config").get("format", "dense") != "dense":
         raise settings.error("compressed sparse weights are not supported")
 

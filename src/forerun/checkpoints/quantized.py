@@ -4,13 +4,16 @@ A checkpoint may mix formats, so each matrix's own tensors decide how it is read
 activations and of the KV cache are not used, since neither is rounded to so few bits here.
 """
 
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import cache
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from forerun.checkpoints.file_array import FileArray
 from forerun.checkpoints.quantization_config import weight_schemes
 from forerun.errors import ModelError
 from forerun.layout import BLOCK_VALUES
@@ -45,17 +48,21 @@ class Module(NamedTuple):
 
     name: str  # for messages
     shape: tuple[int, int]  # [outputs, inputs]
-    find: Callable[[str], Array | None]
+    find: Callable[[str], FileArray | None]
     settings: ModelConfig  # the checkpoint's quantization_config
     has_scaled_peers: bool  # Some matrix of the checkpoint has a weight_scale.
 
     def tensor(self, ending: str, kind: str, *shapes: tuple[int, ...]) -> Array:
-        """Returns a tensor whose type's name has `kind` in it. A size of 0 in a shape is any."""
+        """Reads a small tensor, which must be as `stored` says."""
+        return self.stored(ending, kind, *shapes).read()
+
+    def stored(self, ending: str, kind: str, *shapes: tuple[int, ...]) -> FileArray:
+        """Finds a tensor whose type's name has `kind` in it. A size of 0 in a shape is any."""
         tensor = self.find(ending)
         if tensor is None:
             raise ModelError(f"{self.name}.{ending} is missing")
         fits = (
-            len(shape) == tensor.ndim
+            len(shape) == len(tensor.shape)
             and all(size in (0, own) and own for size, own in zip(shape, tensor.shape, strict=True))
             for shape in shapes
         )
@@ -92,6 +99,31 @@ def _unchecked() -> Iterator[None]:
         yield
 
 
+def _later(tensor: FileArray) -> Callable[[], Array]:
+    """Returns a function that reads a tensor at its first call, which a warm start never makes."""
+    read, lock = cache(tensor.read), threading.Lock()
+
+    def values() -> Array:
+        with lock:
+            return read()
+
+    return values
+
+
+class _Scales(NamedTuple):
+    """Holds a matrix's scales, which `read` gives as [output, group]."""
+
+    shape: tuple[int, int]
+    read: Callable[[], Array]
+
+
+def _group_scales(module: Module) -> _Scales:
+    """Returns the scales of AWQ and GPTQ, which are stored as [group, output]."""
+    stored = module.stored("scales", "float", (0, module.shape[0]))
+    values = _later(stored)
+    return _Scales((module.shape[0], len(stored)), lambda: values().T)
+
+
 def _unpacked(words: Array, bits: int) -> NDArray[np.uint8]:
     """Returns the integers that lie along the rows of a matrix, from the lowest bits on."""
     data = np.ascontiguousarray(words).view(np.uint8)
@@ -116,7 +148,7 @@ def _integers(
     module: Module,
     bits: int,
     codes_of: Callable[[slice], Array],
-    scales: Array,
+    scales: _Scales,
     zeros: Array | int,
     groups: Array | None = None,
 ) -> Quantized:
@@ -135,14 +167,15 @@ def _integers(
     @_unchecked()
     def floats(rows: slice) -> Rows:
         steps = codes_of(rows)[:, :inputs].astype(np.float32) - all_zeros[rows][:, groups]
-        values: Rows = (steps * scales[rows][:, groups].astype(np.float32)).astype(np.float32)
+        own = scales.read()[rows][:, groups].astype(np.float32)
+        values: Rows = (steps * own).astype(np.float32)
         return values
 
     def blocks(rows: slice, order: Array | slice = slice(inputs)) -> Rows:
         own, codes = regular[::BLOCK_VALUES], codes_of(rows)[:, order]
         codes = np.pad(codes, [(0, 0), (0, -inputs % BLOCK_VALUES)])
         factors = all_zeros[rows][:, own, None][..., : SCHEMES[name].num_factors].astype(np.int8)
-        halves = narrow(scales[rows][:, own, None].astype(np.float32), np.float16)
+        halves = narrow(scales.read()[rows][:, own, None].astype(np.float32), np.float16)
         return Blocks(SCHEMES[name], codes.reshape(len(codes), len(own), -1), halves, factors)
 
     order = np.argsort(groups, kind="stable")
@@ -171,26 +204,26 @@ def _has_zeros(module: Module) -> bool:
 def _awq(module: Module) -> Quantized:
     """Reads [input, output / 8] words, whose nibbles are out of order."""
     outputs, inputs = module.shape
-    words = module.tensor("qweight", "int32", (inputs, -(-outputs // 8)))
-    scales = module.tensor("scales", "float", (0, outputs))
+    stored = module.stored("qweight", "int32", (inputs, -(-outputs // 8)))
+    words, scales = _later(stored), _group_scales(module)
 
     def by_output(words: Array, rows: slice) -> Array:
         own = words[:, rows.start // 8 : -(-rows.stop // 8)]
         nibbles = _unpacked(own, 4).reshape(*own.shape, 8)[..., AWQ_ORDER]
         return nibbles.reshape(len(own), -1).T[rows.start % 8 :][: rows.stop - rows.start]
 
-    zeros = module.tensor("qzeros", "int32", (len(scales), words.shape[1]))
+    zeros = module.tensor("qzeros", "int32", (scales.shape[1], stored.shape[1]))
     zeros = by_output(zeros, slice(0, outputs))
-    return _integers(module, 4, lambda rows: by_output(words, rows), scales.T, zeros)
+    return _integers(module, 4, lambda rows: by_output(words(), rows), scales, zeros)
 
 
 def _gptq(module: Module) -> Quantized:
     """Reads [input * bits / 32, output] words. Zeros have 1 taken off, except in version 2."""
     outputs, inputs = module.shape
     shapes = {(inputs * b // 32, outputs): b for b in (2, 3, 4, 8) if inputs * b % 32 == 0}
-    words = module.tensor("qweight", "int32", *shapes)
-    bits, scales = shapes[len(words), outputs], module.tensor("scales", "float", (0, outputs))
-    zeros = module.tensor("qzeros", "int32", (len(scales), -(-outputs * bits // 32)))
+    stored = module.stored("qweight", "int32", *shapes)
+    bits, words, scales = shapes[len(stored), outputs], _later(stored), _group_scales(module)
+    zeros = module.tensor("qzeros", "int32", (scales.shape[1], -(-outputs * bits // 32)))
     version = module.settings.get("checkpoint_format", module.settings.get("format"))
     if version != "gptq_v2" and bits != 3:  # Whole words were lowered, so a zero of 0 borrowed.
         zeros = zeros.view(np.uint32) + np.uint32(0xFFFFFFFF // ((1 << bits) - 1))
@@ -198,25 +231,26 @@ def _gptq(module: Module) -> Quantized:
     if version != "gptq_v2" and bits == 3:
         zeros = (zeros + 1) % 8
     is_scattered = module.settings.get("desc_act") and not module.settings.get("static_groups")
-    groups = _groups_of(module, "g_idx", bool(is_scattered) and len(scales) > 1)
+    groups = _groups_of(module, "g_idx", bool(is_scattered) and scales.shape[1] > 1)
     return _integers(
-        module, bits, lambda rows: _unpacked(words[:, rows].T, bits), scales.T, zeros, groups
+        module, bits, lambda rows: _unpacked(words()[:, rows].T, bits), scales, zeros, groups
     )
 
 
-def _channel_scales(module: Module) -> Array:
+def _channel_scales(module: Module) -> _Scales:
     """Returns compressed-tensors' [output, group] scales, which may be one for all."""
     outputs = module.shape[0]
-    scales = module.tensor("weight_scale", "float", (outputs, 0), (outputs,), (1, 1), (1,), ())
-    scales = scales.reshape(len(np.atleast_1d(scales)), -1)
-    return np.broadcast_to(scales, (outputs, scales.shape[1]))
+    stored = module.stored("weight_scale", "float", (outputs, 0), (outputs,), (1, 1), (1,), ())
+    groups, values = stored.shape[1] if len(stored.shape) == 2 else 1, _later(stored)
+    shape = outputs, groups
+    return _Scales(shape, lambda: np.broadcast_to(values().reshape(-1, groups), shape))
 
 
 def _packed(module: Module) -> Quantized:
     """Reads compressed-tensors' [output, input * bits / 32] words. Zeros are packed by output."""
     outputs, inputs = module.shape
     shapes = {(outputs, -(-inputs * bits // 32)): bits for bits in (2, 8, 4)}
-    words, scales = module.tensor("weight_packed", "int32", *shapes), _channel_scales(module)
+    words, scales = module.stored("weight_packed", "int32", *shapes), _channel_scales(module)
     bits = shapes[outputs, words.shape[1]]
     zeros: Array | int = 1 << bits - 1
     if (stored := module.find("weight_zero_point")) is not None and stored.dtype == np.int8:
@@ -230,12 +264,14 @@ def _packed(module: Module) -> Quantized:
 
 def _int8(module: Module) -> Quantized:
     """Reads compressed-tensors' signed bytes."""
-    codes = module.tensor("weight", "int8", module.shape).view(np.uint8)
+    codes = module.stored("weight", "int8", module.shape)
     scales, zeros = _channel_scales(module), np.array(128, np.int16)
     if _has_zeros(module):
         zeros = zeros + module.tensor("weight_zero_point", "int", scales.shape, (1,), ())
     groups = _groups_of(module, "weight_g_idx")
-    return _integers(module, 8, lambda rows: codes[rows] ^ 128, scales, zeros, groups)
+    return _integers(
+        module, 8, lambda rows: codes[rows].view(np.uint8) ^ 128, scales, zeros, groups
+    )
 
 
 def paired_fp4(name: str, pairs: Array, scales: Array) -> Blocks:
@@ -251,13 +287,13 @@ def paired_fp4(name: str, pairs: Array, scales: Array) -> Blocks:
 def _fp4(module: Module, ending: str) -> Quantized:
     """Reads MXFP4, or NVFP4 with ModelOpt's multiplier or compressed-tensors' divisor."""
     outputs, inputs = module.shape
-    pairs = module.tensor(ending, "uint8", (outputs, inputs // 2))
+    pairs = module.stored(ending, "uint8", (outputs, inputs // 2))
     if inputs % BLOCK_VALUES:
         raise module.error(f"{ending} is not whole blocks of {BLOCK_VALUES}")
-    if module.tensor("weight_scale", "8", (outputs, 0)).shape[1] == inputs // 32:
-        exponents = module.tensor("weight_scale", "uint8", (outputs, 0))
+    if module.stored("weight_scale", "8", (outputs, 0)).shape[1] == inputs // 32:
+        exponents = module.stored("weight_scale", "uint8", (outputs, 0))
         return Quantized("mxfp4", lambda rows: paired_fp4("mxfp4", pairs[rows], exponents[rows]))
-    factors = module.tensor("weight_scale", "e4m3", (outputs, inputs // 16))
+    factors = module.stored("weight_scale", "e4m3", (outputs, inputs // 16))
     own = "weight_scale_2" if ending == "weight" else "weight_global_scale"
     with _unchecked():
         scale: Array = module.tensor(own, "float", (), (1,)).astype(np.float32).reshape(())
@@ -272,7 +308,7 @@ def _fp4(module: Module, ending: str) -> Quantized:
 
 def _fp8(module: Module) -> Quantized:
     """Reads floats with a multiplier for the tensor, for each row, or for each tile."""
-    weight = module.tensor("weight", "float8", module.shape)
+    weight = module.stored("weight", "float8", module.shape)
     ending = "weight_scale" if module.find("weight_scale_inv") is None else "weight_scale_inv"
     scales: Array = np.ones(1, np.float32)
     if (found := module.find(ending)) is not None and found.dtype == np.uint8:

@@ -6,6 +6,7 @@ from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any, Protocol
 
+from forerun.checkpoints.model_file import ModelFile
 from forerun.graph.weights import Weight
 from forerun.quantization.blocks import Rows
 from forerun.settings import ModelConfig
@@ -24,8 +25,8 @@ class Checkpoint(Protocol):
     def names(self) -> Collection[str]: ...
 
     @property
-    def files(self) -> list[Path]:
-        """Returns the files that hold the tensors."""
+    def files(self) -> list[ModelFile]:
+        """Returns the files that hold the tensors, as they were when it was opened."""
 
     def stored_format(self, weight: Weight) -> str:
         """Returns a weight's stored format, and raises if it is missing or has another shape."""
@@ -56,8 +57,3 @@ def expert_count_fault(weight: Weight, found: tuple[int, ...]) -> str:
     if not wanted or found[:1] in ((), (wanted,)):
         return ""
     return f": it has {found[0]} experts, and not {wanted}"
-
-
-def fingerprint_of(file: Path) -> tuple[str, int, int]:
-    """Returns a file's path, size and modification time, which change when the file does."""
-    return str(file.resolve()), file.stat().st_size, file.stat().st_mtime_ns

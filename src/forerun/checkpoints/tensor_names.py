@@ -39,6 +39,13 @@ RENAMINGS = [
         r"^(bert|roberta)\.": "",
         r"LayerNorm\.gamma$": "LayerNorm.weight",
         r"LayerNorm\.beta$": "LayerNorm.bias",
+        # OPT's
+        r"^(model\.)?decoder\.final_layer_norm\.": "model.norm.",
+        r"^(model\.)?decoder\.(layers\.\d+)\.fc1\.": r"model.\2.mlp.up_proj.",
+        r"^(model\.)?decoder\.(layers\.\d+)\.fc2\.": r"model.\2.mlp.down_proj.",
+        r"^(model\.)?decoder\.": "model.",
+        r"\.self_attn_layer_norm\.": ".input_layernorm.",
+        r"\.final_layer_norm\.": ".post_attention_layernorm.",
         # those of drafters
         r"^(model\.)?midlayer\.": "layers.0.",
         r"\.attention_sink_bias$": ".sinks",
@@ -52,6 +59,10 @@ RENAMINGS = [
         r"\.w1\.": ".gate_proj.",
         r"\.w3\.": ".up_proj.",
         r"\.w2\.": ".down_proj.",
+        # MLX's, for stacked experts
+        r"\.switch_mlp\.fc1\.": ".switch_mlp.up_proj.",
+        r"\.switch_mlp\.fc2\.": ".switch_mlp.down_proj.",
+        r"\.(switch_mlp|experts\.switch_glu)\.": ".experts.",
         r"_blocks_(blocks|scales)$": r"_\1",
         r"\.sinks$": ".sinks.weight",
     }.items()

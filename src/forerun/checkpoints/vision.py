@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from forerun.checkpoints.gguf.checkpoint import GgufCheckpoint
-from forerun.checkpoints.gguf.choices import projector_for
+from forerun.checkpoints.gguf.pairing import projector_beside
 from forerun.checkpoints.gguf.projector import Projector, may_read_images
 from forerun.checkpoints.source import Checkpoint
 from forerun.errors import ModelError
@@ -18,7 +18,12 @@ def open_vision(model: Checkpoint, mmproj: Path | None) -> tuple[Checkpoint, Mod
     if isinstance(model, GgufCheckpoint):
         if not mmproj and not may_read_images(model.metadata):
             return None
-        path = mmproj or _projector_beside(model.path)
+        if not mmproj and model.holds_encoder:
+            raise ModelError(
+                f"{model.path} holds its image encoder in Ollama's layout, which is not supported; "
+                "name llama.cpp's projector file of this model as mmproj"
+            )
+        path = mmproj or projector_beside(model.path, model.metadata)
         projector = Projector(path, model.metadata, model.config.size("hidden_size"))
         return projector, projector.processor
     if mmproj:
@@ -30,12 +35,3 @@ def open_vision(model: Checkpoint, mmproj: Path | None) -> tuple[Checkpoint, Mod
         for name in PROCESSOR_FILES
     )
     return model, newer.section("image_processor") if newer.get("image_processor") else older
-
-
-def _projector_beside(model: Path) -> Path:
-    """Looks in the folder above too, since a repository keeps a model's parts in a subfolder."""
-    folders = [model.parent, *[model.absolute().parent.parent] * ("-of-" in model.name)]
-    for folder in folders:
-        if name := projector_for(model.name, [each.name for each in folder.iterdir()]):
-            return folder / name
-    raise ModelError(f"no projector file (mmproj) lies beside {model}; name one as mmproj")

@@ -61,7 +61,12 @@ def run_with(args: argparse.Namespace, settings: JobSettings, task: Task | None 
         return engine
 
     columns = INPUT_COLUMNS if task is Task.EMBED else PROMPT_COLUMNS
-    if results := run_job(load, args.input, args.output, settings, world, columns):
-        failed = f', of which {results.failures} have an "error"' if results.failures else ""
-        print_err(f"{args.output} has {results.count} rows{failed}.")
-    return 0
+    results = run_job(load, args.input, args.output, settings, world, columns)
+    if results is None:  # The first rank reports.
+        return 0
+    failed = f', of which {results.failures} have an "error"' if results.failures else ""
+    print_err(f"{args.output} has {results.count} rows{failed}.")
+    if results.failures < results.count:
+        return 0
+    print_err(f"forerun: error: every row has failed, the first with: {results.first_error}")
+    return 1

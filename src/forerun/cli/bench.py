@@ -14,6 +14,7 @@ from forerun.llm import LLM, engine_of
 from forerun.sampling.params import SamplingParams
 
 BUILT_IN = "built-in"
+RESULTS_MARK = b'{\n  "format_version": 1,\n  "model": '  # Only earlier results are replaced.
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
@@ -39,13 +40,14 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    for path in filter(None, (args.json, args.plot)):
-        check_output(path)
+    if args.json:
+        check_output(args.json, RESULTS_MARK)
     if args.plot:
         charts.check_target(args.plot)
     asks_for_speculation = SpeculativeConfig.of(flags.speculative_config(args))
     report = (_speculation if args.prompts or asks_for_speculation else _plain_speed)(args)
     if args.json:
+        check_output(args.json, RESULTS_MARK)
         with replacing(args.json) as file:
             file.write(json.dumps(report, indent=2).encode() + b"\n")
     return 0

@@ -1,12 +1,13 @@
 """Show the instruction set, threads and weight cache, and what a model needs."""
 
 import argparse
+import sys
 
 from forerun import __version__, machine, native
 from forerun.backends.platform import Platform
 from forerun.checkpoints.download import HubAccess
-from forerun.checkpoints.packed import SUFFIX
 from forerun.checkpoints.quantization_config import refuse_unknown_quantization
+from forerun.checkpoints.weight_cache import cached_files
 from forerun.cli import flags
 from forerun.cli.terminal import print_out
 from forerun.config.engine import EngineConfig
@@ -26,7 +27,7 @@ def run(args: argparse.Namespace) -> int:
     config = EngineConfig.of(**{k: v for k, v in settings.items() if hasattr(EngineConfig, k)})
     target = Platform.of(config)
     memory = target.available_memory(config.gpu_memory_utilization)
-    cached = [path.stat().st_size for path in machine.cache_folder().glob(f"*{SUFFIX}*")]
+    cached = [file.size for file in cached_files()]
     lines: dict[str, object] = {
         "forerun": __version__,
         "instruction set": f"{native.isa_name()} (of {', '.join(native.core().supported_isas())})",
@@ -45,6 +46,7 @@ def run(args: argparse.Namespace) -> int:
             is_dummy=True,
             access=access,
             runner=config.runner,
+            overrides=config.hf_overrides,
         ).with_cache_dtype(config.kv_cache_dtype)
         refuse_unknown_quantization(model.checkpoint.config)
         target = target.for_graph(model.graph, config)
@@ -67,9 +69,10 @@ def _needs(model: Model, config: EngineConfig, memory: int, can_page: bool) -> d
     state = 4 * graph.state_floats
     own = model.converted(config.dtype, config.quantization)
     paged = experts_on_disk(own.layout.size, own.expert_bytes, memory) if can_page else 0
+    reservable = machine.reservable_memory(own.layout.size) if can_page else sys.maxsize
     try:
         cache = size_cache(
-            config, model.context_length, groups, sizes[chosen] - paged, memory, state
+            config, model.context_length, groups, sizes[chosen] - paged, memory, state, reservable
         )
         tokens = max(cache.num_pages[0] * config.block_size, cache.max_model_len)
         verdict = f"yes, with a cache of up to {tokens} tokens"

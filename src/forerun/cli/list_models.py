@@ -22,8 +22,9 @@ def cache_of(args: argparse.Namespace) -> Path:
 
 def run(args: argparse.Namespace) -> int:
     found = downloads(cache_of(args))
-    for name, size, modified in found:
-        print_out(f"{format_bytes(size):>9}  {date.fromtimestamp(modified)}  {name}")
+    for name, size, modified, is_unfinished in found:
+        note = "  (has an unfinished download)" if is_unfinished else ""
+        print_out(f"{format_bytes(size):>9}  {date.fromtimestamp(modified)}  {name}{note}")
     if not found:
         print_err(f"{cache_of(args)} has no models; `forerun pull MODEL` downloads one")
     return 0

@@ -12,7 +12,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from forerun import __version__
-from forerun.backends.profile import Recorder
+from forerun.backends.profile import TRACE_OPENING, Recorder
 from forerun.cli import (
     bench,
     cache,
@@ -74,7 +74,7 @@ def _profiling(path: Path | None) -> Iterator[Recorder | None]:
     if path is None:
         yield None
         return
-    check_output(path)
+    check_output(path, own_mark=TRACE_OPENING)
     recorder = Recorder()
     try:
         yield recorder

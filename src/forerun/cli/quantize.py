@@ -35,6 +35,21 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
         "-q", "--quantization", required=True, type=str.lower, choices=QUANTIZATIONS
     )
     parser.add_argument("-o", "--output", required=True, type=flags.path, metavar="FILE")
+    parser.add_argument(
+        "--overwrite", action="store_true", help="replace a GGUF file that is there"
+    )
+
+
+def _check_output(output: Path, may_overwrite: bool) -> None:
+    """Raises unless the output is new, is empty, or is a GGUF file that may be replaced."""
+    check_output(output)
+    if not output.exists() or not output.stat().st_size:
+        return
+    with output.open("rb") as file:
+        if file.read(len(MAGIC)) != MAGIC:
+            raise ValueError(f"{output} exists and is not a GGUF file, so it is not replaced")
+    if not may_overwrite:
+        raise ValueError(f"{output} exists. Write to another file, or pass --overwrite.")
 
 
 def run(args: argparse.Namespace) -> int:
@@ -46,17 +61,14 @@ def run(args: argparse.Namespace) -> int:
         num_threads=args.num_threads, download_dir=args.download_dir, hf_token=args.hf_token
     )
     threads = config.num_threads or machine.usable_cores()
-    check_output(output)
+    _check_output(output, args.overwrite)
     model = Model.load(args.model, args.revision, "auto", None, access=HubAccess.of(config))
     source = model.checkpoint.path
     if args.tokenizer:
         source = locate(args.tokenizer, None, weights=False, access=model.access)
-    if output.exists():
-        if any(map(output.samefile, [*model.checkpoint.files, source])):
-            raise ValueError(f"{output} is the model itself; write to another file")
-        with output.open("rb") as file:
-            if file.read(len(MAGIC)) not in (MAGIC, b""):
-                raise ValueError(f"{output} exists and is not a GGUF file, so it is not replaced")
+    inputs = [source, *(file.path for file in model.checkpoint.files)]
+    if output.exists() and any(map(output.samefile, inputs)):
+        raise ValueError(f"{output} is the model itself; write to another file")
     if any(name not in FLOAT_FORMATS for name in model.stored.values()):
         logging.getLogger("forerun").warning(
             "%s is quantized already, so the errors add up: its original would do better",
@@ -64,6 +76,7 @@ def run(args: argparse.Namespace) -> int:
         )
     tokenizer = tokenizer_of(model, args.tokenizer, args.chat_template)
     metadata = tokenizer_metadata(tokenizer, source, model)
+    _check_output(output, args.overwrite)  # A download may have taken hours.
     write_gguf(model, args.quantization, metadata, output, threads)
     print_err(f"Wrote {output} ({machine.format_bytes(output.stat().st_size)})")
     return 0

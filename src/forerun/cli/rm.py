@@ -15,6 +15,8 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     for name in args.models:
-        freed = remove(list_models.cache_of(args), name)
+        freed, others = remove(list_models.cache_of(args), name)
         print_out(f"removed {name}, and freed {format_bytes(freed)}")
+        if others:
+            print_out(f"Its folder keeps {others} files that Forerun does not download.")
     return 0

@@ -31,6 +31,12 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     add("--max-queue", type=flags.positive, default=1024, metavar="N", help="of sequences (1024)")
     add("--seed", type=int, metavar="N", help="for requests that have none")
     add(
+        "--truncate-prompt-tokens",
+        type=int,
+        metavar="N",
+        help="cut each text to embed or score to N tokens, or with -1 to what fits",
+    )
+    add(
         "--enable-log-requests",
         action=argparse.BooleanOptionalAction,
         default=True,
@@ -72,7 +78,13 @@ def run(args: argparse.Namespace) -> int:
     with running.bound_socket(args.host, args.port) as listener:  # A taken port shows at once.
         engine = flags.load_engine(args, "auto", args.seed, task=None)
         adapters = {each.lora_name: engine.inputs.adapters.read(each) for each in requests}
-        running.serve(engine, listener, options._replace(adapters=adapters))
+        truncation = args.truncate_prompt_tokens
+        if truncation is not None and not engine.model.pooling:
+            raise ValueError("--truncate-prompt-tokens is for a model that embeds or scores")
+        if truncation not in (None, -1):
+            label = "unless it is -1, --truncate-prompt-tokens"
+            check_int(label, truncation, 1, engine.max_model_len)
+        running.serve(engine, listener, options._replace(adapters=adapters, truncation=truncation))
     return 0
 
 

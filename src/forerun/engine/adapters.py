@@ -1,16 +1,25 @@
-"""Turns a user's LoRARequest into an adapter, and keeps the last few."""
+"""Finds the adapter that comes with a model, and turns a user's LoRARequest into one."""
 
 import os
 import threading
-from functools import lru_cache
+from collections.abc import Callable
+from functools import lru_cache, partial
 from pathlib import Path
 
-from forerun.checkpoints.adapter import ADAPTER_FILE, ADAPTER_WEIGHTS
+from forerun.checkpoints.adapter import (
+    ADAPTER_FILE,
+    ADAPTER_WEIGHTS,
+    HOW_TO_APPLY,
+    LoneAdapterError,
+    adapter_config,
+    adapter_weights,
+)
 from forerun.checkpoints.locate import locate
 from forerun.checkpoints.lora import Base, adapter_files, read_adapter
-from forerun.checkpoints.source import fingerprint_of
+from forerun.checkpoints.model_file import Identity, ModelFile
 from forerun.config.engine import EngineConfig
-from forerun.errors import ParameterError
+from forerun.errors import ModelError, ParameterError
+from forerun.files import read_json_object
 from forerun.graph.lora import Adapter
 from forerun.layout import MAX_LORA_RANK
 from forerun.prompts import LoRARequest
@@ -26,7 +35,7 @@ class Adapters:
         dtype = "float16" if model.is_quantized else "float32"
         most_rank = min(config.max_lora_rank or MAX_LORA_RANK, MAX_LORA_RANK)
         base = Base(model.graph, model.config, model.checkpoint.names, dtype, most_rank)
-        self._read = lru_cache(IDLE_ADAPTERS)(lambda path, _: read_adapter(path, base))
+        self._read = lru_cache(IDLE_ADAPTERS)(partial(_read_unchanged, base))
         self._is_enabled, self._access = config.enable_lora, model.access
         self._lock = threading.Lock()
         self.default = self._at(default) if default else None  # for requests that name none
@@ -47,4 +56,55 @@ class Adapters:
 
     def _at(self, path: Path) -> Adapter:
         with self._lock:
-            return self._read(path, tuple(map(fingerprint_of, adapter_files(path))))
+            return self._read(path, _identities(path))
+
+
+def _identities(path: Path) -> tuple[Identity, ...]:
+    return tuple(ModelFile(each).identity for each in adapter_files(path))
+
+
+def _read_unchanged(base: Base, path: Path, identities: tuple[Identity, ...]) -> Adapter:
+    adapter = read_adapter(path, base)
+    if _identities(path) != identities:
+        raise ModelError(f"{path} was changed while it was read. Try again.")
+    return adapter
+
+
+def model_and_adapter(
+    read_model: Callable[[str, str | None], Model], name: str, revision: str | None, adapts: bool
+) -> tuple[Model, Path | None]:
+    """Returns the model that `name` means, and the folder of any adapter that goes on it.
+
+    An adapter goes on the base model that it names, and never on weights that lie beside it, since
+    nothing tells whether those have it merged in already. Unless it `adapts`, they run as they are.
+    """
+    try:
+        model = read_model(name, revision)
+        if not adapts or not adapter_weights(folder := model.checkpoint.path):
+            return model, None
+        advice = (
+            f"The weights in {name} may have the adapter merged in already. To run them as they "
+            "are, set enable_lora to false. If they lack it, move its two files to a folder of "
+            f"their own, {HOW_TO_APPLY}."
+        )
+    except LoneAdapterError as lone:
+        folder = lone.folder
+        advice = (
+            "Any form of the same model will do, such as the plain one in place of a "
+            f"bitsandbytes one: {HOW_TO_APPLY}."
+        )
+    config = adapter_config(folder)
+    try:
+        base_revision = config.get("revision")
+        base = read_model(
+            config.text("base_model_name_or_path"), base_revision and str(base_revision)
+        )
+        if base.checkpoint.path.samefile(folder):
+            raise ModelError("it is the adapter's own folder")
+    except (ModelError, ConnectionError) as error:
+        kind = ConnectionError if isinstance(error, ConnectionError) else ModelError
+        cause = str(error).rstrip(".")
+        raise kind(f"the base model of the adapter {name}: {cause}. {advice}") from None
+    own = read_json_object(folder / "generation_config.json", optional=True)
+    base.checkpoint.generation_config |= own
+    return base, folder

@@ -22,6 +22,7 @@ class _Search:
     def __init__(self, prompt: Prompt, params: BeamSearchParams, inputs: InputProcessor) -> None:
         self._params, self.prompt = params, prompt
         self._eos_tokens = frozenset() if params.ignore_eos else inputs.eos_tokens
+        self._bans = inputs.bans
         self.steps_left = min(params.max_tokens, inputs.room_after(prompt))
         self.beams = [_Beam(prompt.tokens, 0.0)]
         self._ended: list[_Beam] = []
@@ -31,9 +32,13 @@ class _Search:
     def _may_end(self) -> bool:
         return len(self.beams[0].tokens) >= self._least_length
 
-    def next_tokens(self) -> SamplingParams:
-        """Asks for a beam's likeliest next tokens, with spares for those that may not end it."""
-        count = 2 * self._params.beam_width + (0 if self._may_end else len(self._eos_tokens))
+    def _ruled_out(self, beam: _Beam) -> set[int]:
+        banned = self._bans.after(beam.tokens, len(beam.tokens) - len(self.prompt.tokens))
+        return {*banned, *(() if self._may_end else self._eos_tokens)}
+
+    def next_tokens(self, beam: _Beam) -> SamplingParams:
+        """Asks for a beam's likeliest next tokens, with spares for those that are ruled out."""
+        count = 2 * self._params.beam_width + len(self._ruled_out(beam))
         return SamplingParams(temperature=0, max_tokens=1, logprobs=count, detokenize=False)
 
     def extend(self, results: list[RequestOutput]) -> None:
@@ -43,11 +48,14 @@ class _Search:
             output = result.outputs[0]
             if not output.logprobs:
                 raise ValueError(f"beam search failed: {output.stop_reason}")
-            for token, entry in output.logprobs[0].items():
-                longer = _Beam([*beam.tokens, token], beam.logprob + entry.logprob)
-                longer.ended = token in self._eos_tokens
-                if self._may_end or not longer.ended:
-                    candidates.append(longer)
+            ruled_out = self._ruled_out(beam)
+            candidates += [
+                _Beam(
+                    [*beam.tokens, token], beam.logprob + entry.logprob, token in self._eos_tokens
+                )
+                for token, entry in output.logprobs[0].items()
+                if token not in ruled_out
+            ]
         self.beams = self._best([beam for beam in candidates if not beam.ended])
         self._ended = self._best(self._ended + [beam for beam in candidates if beam.ended])
         self.steps_left = self.steps_left - 1 if self._can_improve() else 0
@@ -96,7 +104,7 @@ def search_beams(
             requests = [
                 inputs.request(
                     search.prompt._replace(text=None, tokens=beam.tokens),
-                    search.next_tokens(),
+                    search.next_tokens(beam),
                     caller,
                     is_beam=True,
                 )

@@ -1,4 +1,4 @@
-"""Builds one sample's output. Every token goes through `commit`, which alone stops a sample."""
+"""Builds one sample's output. Every token goes through `commit`, which decides where it ends."""
 
 from collections.abc import Collection
 
@@ -34,6 +34,7 @@ class Completion:
         self._stop_matcher = StopMatcher(params.stop) if params.stop else None
         self.token_ids: list[int] = []
         self.finish_reason: str | None = None
+        self.awaits_guide = False  # Whether its newest token ends it is not yet known.
         self._stop_reason: int | str | None = None
         self._text = ""
         self._logprobs: list[dict[int, Logprob]] = []
@@ -60,7 +61,7 @@ class Completion:
             self._logprobs.append(logprobs)
             self._cumulative_logprob += logprobs[token].logprob
         is_eos = token in self._eos_tokens
-        stops = is_eos or token in self._stop_tokens
+        stops = is_eos or (token in self._stop_tokens and not (self.guide and self.guide.is_open))
         piece = ""
         if self._detokenizer and (not stops or self._params.include_stop_str_in_output):
             piece = self._detokenizer.push(token)
@@ -71,7 +72,17 @@ class Completion:
             self._drafted.append((text_begin, len(self._text)))
         if stops:
             self.finish("stop", None if is_eos else token)
-        elif self.guide and self.guide.is_finished:
+        else:
+            self.end_if_complete()
+
+    def end_if_complete(self) -> None:
+        """Ends the sample if its grammar or its length is used up. While the grammar is at work in
+        the background, that is left to a later call.
+        """
+        self.awaits_guide = self.guide is not None and self.guide.is_busy
+        if self.awaits_guide:
+            return
+        if self.guide and self.guide.is_finished:
             if fault := self.guide.fault:
                 self.fail(ParameterError(fault, "structured_outputs"))
             self.finish("stop")
@@ -88,6 +99,8 @@ class Completion:
 
     def finish(self, reason: str, stop_reason: int | str | None = None) -> None:
         """Ends the sample, unless it has ended already."""
+        if self.guide:
+            self.guide.cancel()
         if self.finish_reason is None and self._detokenizer:
             if self.guide:
                 self.guide.settle()

@@ -47,7 +47,7 @@ class TokenCommitter:
                 if HIDDEN_STATE in sequence.outputs:
                     sequence.hidden_state = outputs[HIDDEN_STATE][row].copy()
                 guess = draft[accepted] if accepted < len(draft) else None
-                if not self._emit(sequence, argmax, logits, guess):
+                if not self._emit(sequence, argmax, logits, guess) or not _may_go_on(sequence):
                     break
                 accepted += 1
                 if completion.finish_reason:
@@ -131,6 +131,14 @@ class TokenCommitter:
             each: Logprob(logprob, rank, decode(each))
             for each, logprob, rank in request.sampler.logprobs(logits, token, top)
         }
+
+
+def _may_go_on(sequence: Sequence) -> bool:
+    """Says whether a sample can take its next row in this step. Its grammar may need longer."""
+    completion = sequence.completion
+    if completion.finish_reason or not completion.guide:
+        return True
+    return not completion.awaits_guide and completion.guide.prepare()
 
 
 def _fail(sequence: Sequence, error: ValueError) -> None:

@@ -9,6 +9,7 @@ from forerun.engine import multi_step
 from forerun.engine.adapters import Adapters
 from forerun.engine.completion import Completion
 from forerun.engine.decoding import TokenCommitter
+from forerun.engine.image_encoding import ImageEncoder
 from forerun.engine.images import ImageInputs
 from forerun.engine.inputs import InputProcessor
 from forerun.engine.layer_states import StateRequest
@@ -29,6 +30,7 @@ from forerun.speculation.protocol import Verdict
 from forerun.text.spelling import Speller
 from forerun.text.tokenizer import Tokenizer
 
+PAUSE_SECONDS = 0.001  # of a step in which all sequences wait for work in the background
 TOTALS = (
     "prompt_tokens",
     "generation_tokens",
@@ -65,6 +67,8 @@ class Engine:
         self.pooling_inputs = PoolingInputs(runner, tokenizer, self.inputs)
         self._speculation, self._reader = speculation, reader
         self._scheduler = Scheduler(runner.config.max_num_seqs, runner.max_rows)
+        self._image_encoder = ImageEncoder(images.encoder, images.rows) if images.encoder else None
+        self._step_seconds = 0.0  # of the last step, which is what images may take before the next
         self._counts: Counter[str] = Counter()
         self._committer = TokenCommitter(self.speller, self._counts)
         self._arrived: deque[list[Request]] = deque()
@@ -93,16 +97,20 @@ class Engine:
         """Runs the model once, and returns an update for each request that has news."""
         if self._arrived or self._aborted:
             self._take_orders()
-        batch = self._scheduler.schedule()
-        if batch.rows:
-            try:
-                self._run(batch)
-            except BaseException:
-                self._scheduler.drop_finished()
-                for sequence in self._scheduler.running[::-1]:  # Pages may be half written.
-                    self._scheduler.preempt(sequence)
-                raise
+        copies = self._scheduler.choose_sequences()
+        try:
+            if rows := self._scheduler.share_rows(self._prepare()):
+                self._run(Batch(rows, copies))
+        except BaseException:
+            self._scheduler.drop_finished()
+            for sequence in self._scheduler.running[::-1]:  # Pages may be half written.
+                self._scheduler.preempt(sequence)
+            raise
+        encoder = self._image_encoder
+        if rows:
             self._counts["steps"] += 1
+        elif self._scheduler.running and not (encoder and encoder.is_encoding):
+            time.sleep(PAUSE_SECONDS)
         return self._updates()
 
     def flush(self) -> list[Update]:
@@ -148,9 +156,37 @@ class Engine:
                     completion.finish("abort")
                     self._note(request, completion)
         if aborted:
-            self._scheduler.drop_finished()
-            if self._speculation:
-                self._speculation.release_finished()
+            self._drop_finished()
+
+    def _drop_finished(self) -> None:
+        self._scheduler.drop_finished()
+        if self._speculation:
+            self._speculation.release_finished()
+        if self._image_encoder and not self._scheduler.running:
+            self._image_encoder.advance((), 0)
+
+    def _prepare(self) -> dict[Sequence, int]:
+        """Works on the images and masks that the running sequences need. For each sequence that
+        must wait for one, it returns the first position that cannot run yet.
+        """
+        running, limits, ended = self._scheduler.running, dict[Sequence, int](), []
+        if self._image_encoder:
+            limits = self._image_encoder.advance(running, self._step_seconds)
+        self._step_seconds = 0
+        for sequence in running:
+            completion = sequence.completion
+            if completion.awaits_guide:
+                completion.end_if_complete()
+            if completion.finish_reason:
+                ended.append(sequence)
+            elif completion.awaits_guide or (completion.guide and not completion.guide.prepare()):
+                limits.setdefault(sequence, len(sequence.tokens) - 1)
+        for sequence in ended:
+            limits.pop(sequence, None)
+            self._note(sequence.request, sequence.completion)
+        if ended:
+            self._drop_finished()
+        return limits
 
     def _sequences(self, request: Request) -> Iterable[Sequence]:
         needs_state = bool(self._speculation and self._speculation.needs_hidden_states)
@@ -167,7 +203,7 @@ class Engine:
         step = step_for(batch, drafts, multi)
         if self.model.graph.is_encoder:
             step = with_encoder_inputs(step, batch)
-        elif (encoder := self.inputs.images.encoder) and needs_images(batch, encoder):
+        elif (encoder := self._image_encoder) and needs_images(batch, encoder):
             step = with_image_inputs(step, batch, encoder)
         if reading := self._reader and StateRequest.of(self._reader, batch):
             step = reading.added_to(step)
@@ -178,6 +214,7 @@ class Engine:
         adapters = [each for row in batch.rows if (each := row.request.prompt.adapter)]
         result = self.runner.run_adapted(step, adapters) if adapters else backend.run(step)
         seconds, verdicts, ended = clock() - began, {}, []
+        self._step_seconds = seconds
         for sequence, iterations in zip(batch.rows, result.iterations(step), strict=True):
             completion, length = sequence.completion, len(sequence.tokens)
             for iteration in iterations:

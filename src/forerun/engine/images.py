@@ -1,33 +1,43 @@
-"""Prepares a prompt's images, and puts their tokens in the places of its placeholders."""
+"""Prepares a prompt's images, and puts their tokens in the places of its placeholders.
+
+An icon can become megabytes of pixels. So a request holds no more than the image that it came
+with, and all that is made of it lies in caches of a fixed size, to be made again if need be.
+"""
 
 import hashlib
 import threading
-from collections import OrderedDict
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import NamedTuple
 
 from forerun.config.engine import EngineConfig
+from forerun.engine.image_cache import ImageCache
 from forerun.errors import ModelError, ParameterError, PromptTooLongError
-from forerun.images import Image, read_image
-from forerun.models.vision.parts import Pixels, Rows
+from forerun.images import read_image
+from forerun.models.vision.parts import Cut, Pixels, Rows, Vision
 from forerun.runner.memory import ImageMark
 from forerun.runner.model import Model
 from forerun.runner.runner import Runner
 from forerun.runner.vision import VisionModel, VisionRunner
 from forerun.text.tokenizer import Tokenizer
 
-CACHE_BYTES = 512 << 20  # of the latest images, resized and encoded
+# These bound the caches of the latest images: their tokens, resized pixels and encoded rows.
+LAYOUT_BYTES, PIXEL_BYTES, ROW_BYTES = 16 << 20, 128 << 20, 384 << 20
 MOST_NEW_PIXELS = 400_000_000  # that are decoded for one prompt
 
 
-@dataclass(eq=False)
-class Piece:
-    """A Piece is a part of an image. It is encoded when a step first needs its rows."""
+class PieceKey(NamedTuple):
+    digest: bytes  # of the image's pixels
+    salt: str | None
+    number: int  # among the image's pieces
 
-    pixels: Pixels
+
+class Piece(NamedTuple):
+    """A Piece is a part of an image that is encoded alone."""
+
+    key: PieceKey
     grid: tuple[int, int]  # of its tokens: down, and across
-    rows: Rows | None = None
+    pixels: Callable[[], Pixels]  # It may have to decode the image again.
 
 
 class PlacedPiece(NamedTuple):
@@ -35,11 +45,18 @@ class PlacedPiece(NamedTuple):
     piece: Piece
 
 
-class _Prepared(NamedTuple):
+class _Layout(NamedTuple):
+    """Holds an image's tokens, and for each piece its first token's index and its grid."""
+
+    digest: bytes
     tokens: list[int]
-    pieces: list[PlacedPiece]  # as if the image began the prompt
-    size: int  # in bytes, once it is encoded
-    sent: bytes = b""  # the hash of the data URL that it last came as
+    pieces: list[tuple[int, tuple[int, int]]]
+
+
+class _Prepared(NamedTuple):
+    layout: _Layout
+    cut: Callable[[], Cut]  # It cuts the image again, from the smallest form that will do.
+    num_decoded: int  # pixels
 
 
 def find_vision(
@@ -82,8 +99,9 @@ class ImageInputs:
         self.marker = self.encoder.vision.marker if self.encoder else ""
         self._tokenizer, self._max_model_len = tokenizer, runner.max_model_len
         self._max_images = runner.config.max_images if self.encoder else 0
-        self._latest: OrderedDict[tuple[bytes, str | None], _Prepared] = OrderedDict()
-        self._lock = threading.Lock()
+        self._layouts: ImageCache[_Layout] = ImageCache(LAYOUT_BYTES)
+        self._cuts: ImageCache[Cut] = ImageCache(PIXEL_BYTES)
+        self.rows: ImageCache[Rows] = ImageCache(ROW_BYTES)  # by PieceKey
         self._decoding = threading.Semaphore(2)  # A small file can take a gigabyte to decode.
 
     def placed(
@@ -107,16 +125,17 @@ class ImageInputs:
         result, pieces, done, decoded = list[int](), [], 0, 0
         for index, (place, image) in enumerate(zip(places, images, strict=True)):
             try:
-                prepared, pixels = self._prepared(self.encoder, image, salt)
+                layout, cut, pixels = self._prepared(self.encoder, image, salt)
             except (ParameterError, ImportError) as error:
                 raise ParameterError(f"image {index}: {error}") from None
             if (decoded := decoded + pixels) > MOST_NEW_PIXELS:
                 raise ParameterError(f"the images have over {MOST_NEW_PIXELS:,} pixels in all")
             result += tokens[done:place]
-            for (begin, end, digest), piece in prepared.pieces:
-                mark = ImageMark(len(result) + begin, len(result) + end, digest)
-                pieces.append(PlacedPiece(mark, piece))
-            result, done = result + prepared.tokens, place + 1
+            for number, (begin, grid) in enumerate(layout.pieces):
+                first, key = len(result) + begin, PieceKey(layout.digest, salt, number)
+                mark = ImageMark(first, first + grid[0] * grid[1], layout.digest)
+                pieces.append(PlacedPiece(mark, Piece(key, grid, partial(self._pixels, key, cut))))
+            result, done = result + layout.tokens, place + 1
             if sum(mark.end - mark.begin for mark, _ in pieces) >= self._max_model_len:
                 raise PromptTooLongError(
                     f"This model's maximum context length is {self._max_model_len} tokens, but the "
@@ -126,41 +145,55 @@ class ImageInputs:
         return result + tokens[done:], pieces
 
     def forget(self) -> None:
-        with self._lock:
-            self._latest.clear()
+        for cache in (self._layouts, self._cuts, self.rows):
+            cache.clear()
 
-    def _prepared(
-        self, encoder: VisionRunner, given: object, salt: str | None
-    ) -> tuple[_Prepared, int]:
-        """Also returns the pixels that it decoded. A history's images are known by their data."""
+    def _prepared(self, encoder: VisionRunner, given: object, salt: str | None) -> _Prepared:
+        """Reads an image, unless it is known by its data, as those of a history are."""
+        vision = encoder.vision
+        from_given = partial(self._read_and_cut, vision, given)
         sent = hashlib.sha256(ascii(given).encode()).digest() if isinstance(given, str) else b""
-        with self._lock:
-            key = next((k for k, v in self._latest.items() if (v.sent, k[1]) == (sent, salt)), None)
-            if sent and key:
-                self._latest.move_to_end(key)
-                return self._latest[key], 0
+        if sent and (layout := self._layouts.get((sent, salt))):
+            return _Prepared(layout, from_given, 0)
         with self._decoding:
             image = read_image(given)
-            digest = hashlib.sha256(f"{encoder.identity} {image.size}".encode())
-            digest.update(image.tobytes())
-            key = digest.digest(), salt
-            prepared = self._latest.get(key) or self._cut(encoder, image, key[0])
-        with self._lock:
-            prepared = self._latest[key] = self._latest.pop(key, prepared)._replace(sent=sent)
-            while sum(each.size for each in self._latest.values()) > CACHE_BYTES:
-                self._latest.popitem(last=False)
-        return prepared, image.width * image.height
+            hashed = hashlib.sha256(f"{encoder.identity} {image.size}".encode())
+            hashed.update(image.tobytes())
+            digest, num_pixels = hashed.digest(), image.width * image.height
+            cut = self._cut(digest, salt, partial(vision.cut, image))
+        layout = self._layout(vision, cut, digest)
+        if sent:
+            self._layouts.put((sent, salt), layout, 40 * len(layout.tokens) + 1024)
+        if isinstance(given, str | bytes):
+            return _Prepared(layout, from_given, num_pixels)
+        # The caller may change or close an image of Pillow's, and `image` is our own copy.
+        if 4 * num_pixels < _bytes_of(cut):
+            return _Prepared(layout, partial(vision.cut, image), num_pixels)
+        return _Prepared(layout, lambda: cut, num_pixels)
 
-    def _cut(self, encoder: VisionRunner, image: Image, digest: bytes) -> _Prepared:
-        vision = encoder.vision
-        parts, text = vision.cut(image)
-        tokens = self._tokenizer.encode(text, add_special_tokens=False)
+    def _read_and_cut(self, vision: Vision, given: object) -> Cut:
+        with self._decoding:
+            return vision.cut(read_image(given))
+
+    def _cut(self, digest: bytes, salt: str | None, make: Callable[[], Cut]) -> Cut:
+        if (cut := self._cuts.get((digest, salt))) is None:
+            cut = make()
+            self._cuts.put((digest, salt), cut, _bytes_of(cut))
+        return cut
+
+    def _pixels(self, key: PieceKey, make: Callable[[], Cut]) -> Pixels:
+        return self._cut(key.digest, key.salt, make).pieces[key.number]
+
+    def _layout(self, vision: Vision, cut: Cut, digest: bytes) -> _Layout:
+        tokens = self._tokenizer.encode(cut.text, add_special_tokens=False)
         placeholder = self._tokenizer.convert_tokens_to_ids(vision.placeholder)
-        pieces, size, end = [], 0, 0
-        for pixels in parts:
-            down, across = vision.grid_of(pixels)
+        pieces, end = [], 0
+        for down, across in map(vision.grid_of, cut.pieces):
             begin = tokens.index(placeholder, end)
+            pieces.append((begin, (down, across)))
             end = begin + down * across
-            pieces.append(PlacedPiece(ImageMark(begin, end, digest), Piece(pixels, (down, across))))
-            size += pixels.nbytes + 4 * vision.text_width * down * across
-        return _Prepared(tokens, pieces, size)
+        return _Layout(digest, tokens, pieces)
+
+
+def _bytes_of(cut: Cut) -> int:
+    return sum(piece.nbytes for piece in cut.pieces)

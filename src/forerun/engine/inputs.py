@@ -1,19 +1,21 @@
 """Checks a prompt and its parameters against the model, and makes a request of them."""
 
 import itertools
-import logging
 import os
 import random
 from collections.abc import Hashable, Iterable, Mapping, Sequence, Sized
 from typing import Any, NamedTuple
 
 from forerun.chat.prompting import ChatRenderer, Rendered
+from forerun.config.engine import EngineConfig
 from forerun.engine.adapters import Adapters
 from forerun.engine.completion import Completion
 from forerun.engine.images import ImageInputs
 from forerun.engine.request import Prompt, Request
 from forerun.errors import ParameterError, PromptTooLongError, check_int
+from forerun.runner.model import Model
 from forerun.runner.runner import Runner
+from forerun.sampling.generation_config import Generation, read_generation
 from forerun.sampling.grammar import GrammarCompiler
 from forerun.sampling.guide import Guide, Opening, Rules
 from forerun.sampling.params import SamplingParams
@@ -25,26 +27,6 @@ from forerun.text.tokenizer import Tokenizer
 
 MEDIA = "multi_modal_data"
 TOKEN_LISTS = ("stop_token_ids", "allowed_token_ids", "logit_bias")
-# This maps generation_config.json's keys to the fields of SamplingParams that they set.
-GENERATION_DEFAULTS = {
-    "temperature": "temperature",
-    "top_p": "top_p",
-    "top_k": "top_k",
-    "min_p": "min_p",
-    "repetition_penalty": "repetition_penalty",
-    "max_new_tokens": "max_tokens",
-}
-
-
-def _defaults(generation: Mapping[str, Any]) -> dict[str, Any]:
-    defaults = {}
-    for key, field in GENERATION_DEFAULTS.items():
-        if generation.get(key) is not None:
-            try:
-                defaults[field] = getattr(SamplingParams(**{field: generation[key]}), field)
-            except ValueError as error:
-                logging.getLogger("forerun").warning("generation_config.json: %s; ignored", error)
-    return defaults
 
 
 def _images_in(media: object) -> Sequence[object]:
@@ -52,6 +34,13 @@ def _images_in(media: object) -> Sequence[object]:
         raise ParameterError(f"{MEDIA} must be {{'image': an image or a list of them}}", MEDIA)
     images = media.get("image", [])
     return images if isinstance(images, list | tuple) else [images]
+
+
+def generation_of(model: Model, config: EngineConfig) -> Generation:
+    """Returns the model's sampling defaults and bans, and raises if it asks for more."""
+    takes_defaults = config.generation_config == "auto" and not model.pooling
+    stated = model.checkpoint.generation_config
+    return read_generation(stated, model.config, model.vocabulary, takes_defaults)
 
 
 class CheckedParams(NamedTuple):
@@ -77,8 +66,7 @@ class InputProcessor:
         self._max_model_len, self._counts_drafts = runner.max_model_len, counts_drafts
         self._seeds, self._seeded_process = random.Random(config.seed), os.getpid()
         self._ids, self._task = itertools.count(), model.task
-        generation = model.checkpoint.generation_config
-        self.model_defaults = _defaults(generation) if config.generation_config == "auto" else {}
+        self.model_defaults, self.bans = generation_of(model, config)
         self.eos_tokens = frozenset(model.eos_tokens(tokenizer.eos_token_id))
         self._grammars = GrammarCompiler(tokenizer.backend, model.vocabulary, self.eos_tokens)
         self.chat = ChatRenderer(tokenizer, config.split_special_tokens, images.marker)
@@ -176,7 +164,7 @@ class InputProcessor:
             self.token_ids(name, [max(getattr(params, name) or [0])])
         ending_tokens = self.eos_tokens.union(params.stop_token_ids or ())
         banned = self._banned_runs(params.bad_words or ())
-        return CheckedParams(params, Sampler(params, 0, 0, ending_tokens, banned))
+        return CheckedParams(params, Sampler(params, 0, 0, ending_tokens, banned, self.bans))
 
     def check_lengths(self, fields: Mapping[str, Any]) -> None:
         """Refuses lists of more token ids than there are, before any entry is looked at."""
@@ -217,11 +205,18 @@ class InputProcessor:
         """Makes a request of any task, whose samples may have up to `room` tokens."""
         params, sampler = checked
         prompt = prompt._replace(adapter=prompt.adapter or self.adapters.default)
+        if prompt.images and prompt.adapter and prompt.adapter.adapts_images:
+            raise ParameterError(
+                "this adapter changes the image encoder too, which is not supported, so it takes "
+                "only text. To read images with it, merge it into its base model with peft.",
+                "lora_request",
+            )
         self.token_ids("the token ids of the prompt", [max(prompt.tokens)])
         seed = self._new_seed() if params.seed is None or params.seed == -1 else params.seed
         if rules is None and params.structured_outputs:
             rules = Rules([Opening((), params.structured_outputs)])
         eos_tokens = self.eos_tokens | (rules.endings if rules else frozenset())
+        stops = params.stop_token_ids or ()
         completions = [
             Completion(
                 index,
@@ -229,7 +224,7 @@ class InputProcessor:
                 min(params.max_tokens or room, room),
                 eos_tokens,
                 self._detokenizer(prompt, params, rules),
-                rules and Guide(rules, self._grammars, self.eos_tokens, self._vocabulary),
+                rules and Guide(rules, self._grammars, self.eos_tokens, self._vocabulary, stops),
                 self._counts_drafts,
             )
             for index in range(params.n)

@@ -1,6 +1,5 @@
 """Puts an engine together."""
 
-import logging
 import os
 from collections.abc import Callable
 from dataclasses import replace
@@ -9,19 +8,17 @@ from typing import Any
 
 from forerun.backends.platform import Platform
 from forerun.backends.step import Lookup
-from forerun.checkpoints.adapter import LoneAdapterError, adapter_weights
 from forerun.checkpoints.download import HubAccess
 from forerun.checkpoints.gguf.checkpoint import GgufCheckpoint
 from forerun.checkpoints.locate import locate
 from forerun.config.arguments import EngineArgs, engine_config
 from forerun.config.engine import EngineConfig
 from forerun.config.speculative import SpeculativeConfig
-from forerun.engine.adapters import Adapters
+from forerun.engine.adapters import Adapters, model_and_adapter
 from forerun.engine.engine import Engine
 from forerun.engine.images import ImageInputs, find_vision
+from forerun.engine.inputs import generation_of
 from forerun.engine.speculating import Speculation
-from forerun.errors import ModelError
-from forerun.files import read_json_object
 from forerun.parallel.launcher import launched
 from forerun.runner.loading import start
 from forerun.runner.model import Model
@@ -52,7 +49,7 @@ def load_engine(args: EngineArgs) -> Engine:
     config, speculative = engine_config(args), SpeculativeConfig.of(args.speculative_config)
     access = HubAccess.of(config)
     leader_files: list[Any] = []
-    adapts = args.enable_lora is not False  # whether an adapter beside the weights is applied
+    adapts = args.enable_lora is not False  # whether an adapter in the model's folder is applied
 
     def read_model(name: str, revision: str | None) -> Model:
         storage = config.dtype, config.quantization
@@ -64,22 +61,13 @@ def load_engine(args: EngineArgs) -> Engine:
             access=access,
             applies_adapter=adapts,
             runner=config.runner,
+            overrides=config.hf_overrides,
         ).with_cache_dtype(config.kv_cache_dtype)
 
     def read_files(is_leading: bool) -> tuple[Model, int]:
         method = is_leading and speculative and method_of(speculative, access)
-        try:
-            model = read_model(os.fspath(args.model), args.revision)
-            adapter = _adapter_beside(model) if adapts else None
-        except LoneAdapterError as lone:
-            revision = lone.config.get("revision")
-            base, adapter = lone.config.text("base_model_name_or_path"), lone.folder
-            try:
-                model = read_model(base, revision and str(revision))
-            except ModelError as error:
-                raise ModelError(f"the base model of the adapter {args.model}: {error}") from None
-            own = read_json_object(adapter / "generation_config.json", optional=True)
-            model.checkpoint.generation_config |= own
+        model, adapter = model_and_adapter(read_model, os.fspath(args.model), args.revision, adapts)
+        generation_of(model, config)  # It raises if the model asks for what is not supported.
         config.enable_lora |= adapter is not None
         if model.pooling:
             _fit_to_pooling(config, model)
@@ -131,25 +119,6 @@ def _fit_to_blocks(config: EngineConfig, model: Model) -> None:
         config.max_num_batched_tokens = max(config.max_num_batched_tokens, rows)
 
 
-def _adapter_beside(model: Model) -> Path | None:
-    """Returns the model's folder if that holds an adapter too.
-
-    As in transformers, one from the hub goes on the base model that it names, since the weights
-    beside it may have it merged in already.
-    """
-    folder = model.checkpoint.path
-    if not adapter_weights(folder):
-        return None
-    if not os.path.isdir(os.path.expanduser(model.name)):
-        raise LoneAdapterError(folder)
-    logging.getLogger("forerun").warning(
-        "%s has an adapter, which is applied. If the weights have it merged in already, "
-        "set enable_lora to false",
-        model.name,
-    )
-    return folder
-
-
 def _start(
     args: EngineArgs, config: EngineConfig, read_files: Callable[[bool], tuple[Model, int]]
 ) -> Runner:
@@ -168,8 +137,10 @@ def _start(
     is_on_gpu = platform.backend == "triton" and not platform.is_on_host
     if is_on_gpu and not args.max_num_batched_tokens and platform.available_memory() > LARGE_GPU:
         config.max_num_batched_tokens = max(config.max_num_batched_tokens, GPU_ROWS)
-    if config.prefix_cache_dir and platform.backend != "cpu":
-        raise ValueError(f"prefix_cache_dir needs the cpu backend, and not {platform.backend}")
+    if config.prefix_cache_dir and (platform.backend != "cpu" or platform.is_op_by_op):
+        raise ValueError(
+            f"prefix_cache_dir needs the cpu backend's persistent kernel, and not: {platform.label}"
+        )
     if config.tensor_parallel_size > 1:
         from forerun.parallel.spawned import spawn
 

@@ -5,7 +5,7 @@ share the batch evenly. docs/architecture.md gives the rules and their reasons.
 """
 
 from collections import Counter
-from collections.abc import Hashable
+from collections.abc import Hashable, Mapping
 from typing import NamedTuple
 
 from forerun.backends.step import PageCopy
@@ -32,7 +32,8 @@ class Scheduler:
         self._shares: Counter[Hashable] = Counter()  # the running sequences, by caller
         self.num_preemptions = 0
 
-    def schedule(self) -> Batch:
+    def choose_sequences(self) -> list[PageCopy]:
+        """Settles which sequences run, and returns the pages that the next step must copy."""
         preemptions, copies = self.num_preemptions, list[PageCopy]()
         for sequence in [each for each in reversed(self.running) if each.must_switch_rope()]:
             self._stop(sequence)
@@ -43,7 +44,7 @@ class Scheduler:
                     break
         if self.waiting and preemptions == self.num_preemptions:
             self._admit(copies)
-        return Batch(self._share_rows(), copies)
+        return copies
 
     def preempt(self, sequence: Sequence) -> Sequence:
         """Frees a sequence's memory and requeues it. Recomputing its tokens gives the same bits."""
@@ -70,11 +71,19 @@ class Scheduler:
             del self._shares[sequence.request.caller]
         sequence.memory.release()
 
-    def _share_rows(self) -> dict[Sequence, int]:
+    def share_rows(self, limits: Mapping[Sequence, int]) -> dict[Sequence, int]:
         """Gives a row to each decoding sequence, half the rest to the oldest prompt, so that it
         ends, and all that is left to the prompts that are nearest their ends. A block is never cut.
+
+        A sequence in `limits` can run only the rows before that position, for now.
         """
         pending = {sequence: sequence.num_pending() for sequence in self.running}
+        for sequence, limit in limits.items():
+            ready = min(pending[sequence], limit - sequence.memory.num_cached)
+            if ready <= 0 or (ready < pending[sequence] and sequence.is_at_block()):
+                del pending[sequence]
+            else:
+                pending[sequence] = ready
         if sum(pending.values()) <= self._max_rows:
             return pending
         rows = {sequence: int(count == 1) for sequence, count in pending.items()}
@@ -117,7 +126,7 @@ class Scheduler:
                     return
                 victim.safe_until = len(victim.tokens) + SHORT_ANSWER
                 passed.add(self.preempt(victim).request.caller)
-            if request.is_beam:
+            if request.is_beam and not sequence.ends_in_image:  # Its row must run with the copies.
                 copies += memory.fork_tail(tokens, len(tokens) - 1)
             if request.num_cached_tokens is None:
                 request.num_cached_tokens = memory.num_cached

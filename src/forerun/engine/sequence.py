@@ -1,6 +1,7 @@
 """Defines a sequence: one sample of a request, as the scheduler and the engine work on it."""
 
 from array import array
+from functools import cached_property
 
 import numpy as np
 from numpy.typing import NDArray
@@ -26,10 +27,9 @@ class Sequence:
     ) -> None:
         self.request, self.completion, self.memory = request, completion, memory
         self._short_rope_limit = short_rope_limit
-        self.tokens = array("i", request.prompt.tokens)
         self.hidden_state: NDArray[np.float32] | None = None  # that gave the newest token
         scores_prompt = request.prompt_logprobs is not None and completion.index == 0
-        self.num_scored = 1 if scores_prompt else len(self.tokens)  # of the prompt's tokens
+        self.num_scored = 1 if scores_prompt else len(request.prompt.tokens)  # of the prompt
         self.seconds = 0.0  # its share of the steps' time, if the engine speculates
         self.safe_until = 0  # Below this length, it need not make way for a short request again.
         self.outputs: set[str] = set()  # those of the graph that it needs beside the argmax
@@ -45,6 +45,11 @@ class Sequence:
         if drafts_from_hidden_state or request.wants_hidden_states or request.pooler:
             self.outputs.add(HIDDEN_STATE)
 
+    @cached_property
+    def tokens(self) -> "array[int]":
+        """Returns its prompt and its output. A sample that waits in line needs no copy yet."""
+        return array("i", self.request.prompt.tokens)
+
     @property
     def is_scoring(self) -> bool:
         return self.num_scored < len(self.request.prompt.tokens)
@@ -52,6 +57,11 @@ class Sequence:
     @property
     def is_safe(self) -> bool:
         return len(self.tokens) < self.safe_until
+
+    @property
+    def ends_in_image(self) -> bool:
+        images = self.request.prompt.images
+        return bool(images) and images[-1].mark.end == len(self.tokens)
 
     def first_wanted(self) -> int:
         """Returns the first position whose results are still needed."""

@@ -7,12 +7,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from forerun.backends.step import MultiStep, Span, Step
+from forerun.engine.image_encoding import ImageEncoder
 from forerun.engine.images import PlacedPiece
 from forerun.engine.scheduler import Batch
 from forerun.engine.sequence import Sequence
 from forerun.graph.graph import POSITIONS, TOKEN_TYPES
 from forerun.graph.images import IMAGE_ROWS, IS_TEXT, NUM_AXES
-from forerun.runner.vision import VisionRunner
 
 
 def step_for(batch: Batch, drafts: Mapping[Sequence, Tokens[int]], multi: MultiStep | None) -> Step:
@@ -31,16 +31,14 @@ def step_for(batch: Batch, drafts: Mapping[Sequence, Tokens[int]], multi: MultiS
 
 
 def with_encoder_inputs(step: Step, batch: Batch) -> Step:
-    """Adds each token's position and type. An encoder's spans are whole texts."""
-    positions, types = list[int](), list[int]()
+    """Adds each token's type. An encoder's spans are whole texts."""
+    types = list[int]()
     for sequence, rows in batch.rows.items():
-        positions += range(rows)
         types += sequence.request.prompt.token_types or [0] * rows
-    columns = np.array([positions, types], np.float32)[:, :, None]
-    return step._replace(inputs={POSITIONS: columns[0], TOKEN_TYPES: columns[1]})
+    return step._replace(inputs={TOKEN_TYPES: np.array(types, np.float32)[:, None]})
 
 
-def needs_images(batch: Batch, encoder: VisionRunner) -> bool:
+def needs_images(batch: Batch, encoder: ImageEncoder) -> bool:
     """Says whether an image's rows are still to come, or an image has shifted the positions."""
     for sequence in batch.rows:
         if (pieces := sequence.request.prompt.images) and (
@@ -50,8 +48,8 @@ def needs_images(batch: Batch, encoder: VisionRunner) -> bool:
     return False
 
 
-def with_image_inputs(step: Step, batch: Batch, encoder: VisionRunner) -> Step:
-    """Adds the rows of the images that the step's spans touch, and encodes any that are new."""
+def with_image_inputs(step: Step, batch: Batch, encoder: ImageEncoder) -> Step:
+    """Adds the rows of the images that the step's spans touch."""
     vision, total = encoder.vision, sum(len(span.tokens) for span in step.spans)
     rows, is_text = (
         np.zeros((total, vision.text_width), np.float32),
@@ -64,9 +62,7 @@ def with_image_inputs(step: Step, batch: Batch, encoder: VisionRunner) -> Step:
             places = np.arange(max(begin, span.start), min(end, span.start + len(tokens)))
             if not len(places):
                 continue
-            if piece.rows is None:
-                piece.rows = encoder.encode(piece.pixels)
-            rows[first_row + places - span.start] = piece.rows[places - begin]
+            rows[first_row + places - span.start] = encoder.rows[piece.key][places - begin]
             is_text[first_row + places - span.start] = 0
             if vision.filler is not None:
                 tokens[places - span.start] = vision.filler

@@ -4,15 +4,17 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from forerun.errors import import_extra
-from forerun.files import replacing
+from forerun.files import check_output, replacing
 
 KINDS = ("png", "svg", "pdf")
+MARK = "A chart of forerun bench"  # in its metadata. No other picture is replaced.
 
 
 def check_target(path: Path) -> None:
     """Raises if no chart can be drawn to `path`, so that this shows before a long measurement."""
     if path.suffix[1:].lower() not in KINDS:
         raise ValueError(f"a chart's name must end in one of .{', .'.join(KINDS)}, got {path}")
+    check_output(path, MARK.encode())
     import_extra("matplotlib.figure", "plot")
 
 
@@ -38,5 +40,6 @@ def draw_ratios(
     axes.spines[["top", "right"]].set_visible(False)
     axes.set_xlabel(label)
     figure.suptitle(title, fontsize=9, parse_math=False)
+    check_output(path, MARK.encode())
     with replacing(path) as file:
-        figure.savefig(file, format=path.suffix[1:].lower(), dpi=130)
+        figure.savefig(file, format=path.suffix[1:].lower(), dpi=130, metadata={"Creator": MARK})

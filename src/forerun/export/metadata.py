@@ -1,12 +1,15 @@
 """Translates a model's config into GGUF's metadata."""
 
+import json
 import math
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from forerun.checkpoints.gguf import naming
 from forerun.checkpoints.gguf.config import config_of
+from forerun.checkpoints.gguf.generation import OTHER_SETTINGS_KEY, SUPPRESSED_KEY
 from forerun.errors import ModelError
 from forerun.export.dialects import Layers, dialect_keys
 from forerun.graph.graph import Graph
@@ -23,6 +26,14 @@ from forerun.runner.model import Model
 from forerun.settings import ModelConfig
 
 PART_NAMES = {RopeCosSin: "RoPE", Attend: "Attention", StoreKv: "Attention"}
+# These keys of a generation config tell of its origin, or are written with the tokenizer.
+NO_SETTINGS = (
+    "transformers_version",
+    "_from_model_config",
+    "bos_token_id",
+    "eos_token_id",
+    "pad_token_id",
+)
 
 
 class Description(NamedTuple):
@@ -78,13 +89,22 @@ def describe(model: Model) -> Description:
         raise config.error(f"GGUF's {name} has no place for this RoPE scaling")
 
     metadata = {f"{name}.{key}": value for key, value in (own | rope_keys).items()}
-    for key, theirs in naming.SAMPLING_KEYS.items():
-        value = model.checkpoint.generation_config.get(theirs)
-        if isinstance(value, int | float) and 0 <= value < 1e9:
-            metadata[f"general.sampling.{key}"] = int(value) if key == "top_k" else float(value)
+    metadata |= _generation_keys(model.checkpoint.generation_config)
     description = Description(name, metadata, divisors)
     _require_same_model(model, description)
     return description
+
+
+def _generation_keys(generation: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns a generation config under GGUF's keys, and what they cannot hold under our own."""
+    others = {k: v for k, v in generation.items() if v is not None and k not in NO_SETTINGS}
+    keys: dict[str, Any] = {}
+    for key, theirs in naming.SAMPLING_KEYS.items():
+        if isinstance(value := others.get(theirs), int | float) and 0 <= value < 1e9:
+            keys[f"general.sampling.{key}"] = (int if key == "top_k" else float)(others.pop(theirs))
+    if suppressed := others.pop("suppress_tokens", None):
+        keys[SUPPRESSED_KEY] = suppressed
+    return keys | ({OTHER_SETTINGS_KEY: json.dumps(others)} if others else {})
 
 
 def _architecture_of(model: Model) -> str:

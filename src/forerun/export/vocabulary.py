@@ -7,40 +7,47 @@ from typing import Any
 
 import tokenizers
 
-from forerun.checkpoints.gguf.header import read_header
+from forerun.checkpoints.gguf.generation import ALL_ENDINGS_KEY
 from forerun.checkpoints.gguf.naming import ENDING_KEYS, ending_texts
-from forerun.checkpoints.gguf.origin import (
-    EXACT_TOKENIZER_KEY,
-    has_exact_tokenizer,
-    is_ollama_gemma,
-)
+from forerun.checkpoints.gguf.origin import EXACT_TOKENIZER_KEY, has_exact_tokenizer
 from forerun.errors import ModelError
 from forerun.models import gemma4
 from forerun.runner.model import Model
 from forerun.settings import ModelConfig
-from forerun.text.from_gguf import PHI3_NAME, ROLE_KEYS, TEMPLATE_KEY
+from forerun.text.from_gguf import (
+    LSTRIP_KEY,
+    PHI3_NAME,
+    ROLE_KEYS,
+    RSTRIP_KEY,
+    SCHEME_KEY,
+    TEMPLATE_KEY,
+    read_metadata,
+)
 from forerun.text.from_sentencepiece import MODEL_FILE, read_model
 from forerun.text.splitting import SPLITTINGS
 from forerun.text.tokenizer import Tokenizer
-from forerun.text.vocabulary import SPACE, Kind, Vocabulary, scores_by_rank
+from forerun.text.vocabulary import SPACE, Kind, Normalization, Vocabulary, scores_by_rank
 
 # A file names its way of cutting text, so the name is found by trying each on this.
 PROBE = (
     "They'll say I'M o'Neil's camelCase HTTPServer: 7 42 1234567 3.14159 (x+y)=z?!\n\n  two"
     "\t\tthree   \n \r\nend.\n/a/b café Ünïcode Привет 日本語 नमस्ते ٣٤٥٦ 🙂🙂 $_x  9  "
+    "cafe\u0301 \ufb01n"
 )
 
 
 def tokenizer_metadata(tokenizer: Tokenizer, source: Path, model: Model) -> dict[str, Any]:
     """Describes a tokenizer that came from `source`, padded or cut to the model's vocabulary."""
     if source.is_file():
-        stored = read_header(source).metadata
+        stored = read_metadata(source)
         own, is_exact = _copied(stored, model.vocabulary), has_exact_tokenizer(stored)
-        if own["model"] == "llama":  # The default depends on keys that are not copied.
-            own.setdefault("add_space_prefix", not is_ollama_gemma(stored))
     else:
         own, is_exact = _translated(tokenizer, source, model), True
     metadata = {f"tokenizer.ggml.{key}": value for key, value in own.items()}
+    added = tokenizer.backend.get_added_tokens_decoder().items()
+    for key, side in (LSTRIP_KEY, "lstrip"), (RSTRIP_KEY, "rstrip"):
+        if stripping := [index for index, token in added if getattr(token, side)]:
+            metadata[key] = stripping
     name = _name(Path(model.name).resolve().name, tokenizer, own["tokens"])
     return {"general.name": name, EXACT_TOKENIZER_KEY: is_exact} | metadata | _templates(tokenizer)
 
@@ -48,8 +55,8 @@ def tokenizer_metadata(tokenizer: Tokenizer, source: Path, model: Model) -> dict
 def _name(name: str, tokenizer: Tokenizer, tokens: list[str]) -> str:
     """Returns the model's name for the file, with Phi-3 in it only if the tokenizer needs that.
 
-    Readers drop the whitespace after special tokens if, and only if, a model has Phi-3's name.
-    llama.cpp then also looks for some of its tokens, and fails if one is missing.
+    llama.cpp drops the whitespace after special tokens if, and only if, a model has Phi-3's name.
+    It then also looks for some of its tokens, and fails if one is missing.
     """
     added = tokenizer.backend.get_added_tokens_decoder().values()
     has_tokens = all(token in tokens for token in ("<s>", "</s>", "<unk>", "<|endoftext|>"))
@@ -84,7 +91,10 @@ def _translated(tokenizer: Tokenizer, source: Path, model: Model) -> dict[str, A
         "tokens": vocabulary.tokens,
         "token_type": [int(kind) for kind in vocabulary.kinds],
         "add_space_prefix": vocabulary.adds_space,
+        **{f"normalizer.{key}": each for key, each in vocabulary.normalization._asdict().items()},
     }
+    if vocabulary.prepend_scheme:
+        own[SCHEME_KEY] = vocabulary.prepend_scheme
     if vocabulary.splitting or by_rank:
         own["merges"] = [" ".join(pair) for pair in vocabulary.merges]
     else:
@@ -104,10 +114,11 @@ def _translated(tokenizer: Tokenizer, source: Path, model: Model) -> dict[str, A
     endings[1:] = sorted(endings[1:], key=lambda token: vocabulary.tokens[token] in known)
     if lost := [t for t in endings[len(ENDING_KEYS) :] if vocabulary.tokens[t] not in known]:
         logging.getLogger("forerun").warning(
-            "GGUF has keys for %d ending tokens, so the file does not stop at the ids %s",
+            "GGUF has keys for %d ending tokens, so llama.cpp will not stop at the ids %s",
             len(ENDING_KEYS),
             lost,
         )
+        own[ALL_ENDINGS_KEY] = endings
     return own | dict(zip(ENDING_KEYS, endings, strict=False))
 
 
@@ -123,7 +134,8 @@ def _templates(tokenizer: Tokenizer) -> dict[str, Any]:
 def _vocabulary_of(
     backend: tokenizers.Tokenizer, source: Path, size: int, by_rank: bool
 ) -> Vocabulary:
-    model = json.loads(backend.to_str())["model"]
+    definition = json.loads(backend.to_str())
+    model, steps = definition["model"], _steps(definition["normalizer"], "normalizers")
     if model["type"] != "BPE":
         raise ModelError(f"{source}: a {model['type']} tokenizer cannot be written to GGUF")
     texts = {index: token for token, index in backend.get_vocab().items()}
@@ -132,6 +144,7 @@ def _vocabulary_of(
         [Kind.NORMAL if index in texts else Kind.UNUSED for index in range(size)],
         merges=[(left, right) for left, right in model["merges"]],
         merges_by_rank=by_rank,
+        normalization=Normalization("NFC" in steps, "StripAccents" in steps, "Lowercase" in steps),
     )
     for index, token in backend.get_added_tokens_decoder().items():
         if index < size:
@@ -139,6 +152,9 @@ def _vocabulary_of(
     if model["byte_fallback"]:
         _describe_pieces(vocabulary, model["unk_token"], source)
         vocabulary.adds_space = backend.encode("a", add_special_tokens=False).tokens[0][0] == SPACE
+        metaspace = _steps(definition["pre_tokenizer"], "pretokenizers").get("Metaspace")
+        if metaspace and metaspace["prepend_scheme"] != "never":
+            vocabulary.prepend_scheme = metaspace["prepend_scheme"]
     else:
         vocabulary.splitting = _splitting_of(backend, model["ignore_merges"])
     expected = backend.encode(PROBE, add_special_tokens=False).ids
@@ -146,6 +162,15 @@ def _vocabulary_of(
     if not is_named or vocabulary.backend().encode(PROBE).ids != expected:
         raise ModelError(f"{source}: no tokenizer that GGUF can name cuts text as this one does")
     return vocabulary
+
+
+def _steps(stage: dict[str, Any] | None, key: str) -> dict[str, dict[str, Any]]:
+    """Returns the steps of a normalizer or pre-tokenizer by type. A sequence has them at `key`."""
+    if stage is None:
+        return {}
+    if stage["type"] != "Sequence":
+        return {stage["type"]: stage}
+    return {kind: step for each in stage[key] for kind, step in _steps(each, key).items()}
 
 
 def _splitting_of(backend: tokenizers.Tokenizer, prefers_whole_words: bool) -> str | None:

@@ -9,6 +9,7 @@ from functools import cached_property
 from forerun.graph.caches import CacheGroup, KvCache
 from forerun.graph.op import Op
 from forerun.graph.ops.attention import Attend
+from forerun.graph.ops.elementwise import Activate, Scale
 from forerun.graph.ops.recurrent import Recurrent
 from forerun.graph.ops.rope import RopeCosSin
 from forerun.graph.ops.rows import Input
@@ -72,6 +73,14 @@ class Graph:
     def is_encoder(self) -> bool:
         """Says whether a row sees later ones, so that an input must run whole in one step."""
         return any(isinstance(op, Attend) and not op.is_causal for op in self.ops)
+
+    @property
+    def logit_scale(self) -> float:
+        """Returns the factor from the head's products to the logits, where no soft cap binds."""
+        op, scale = self.outputs[LOGITS], 1.0
+        while isinstance(op, Scale | Activate):  # A cap's tanh has the slope 1.
+            op, scale = op.x, scale * (op.factor if isinstance(op, Scale) else 1)
+        return scale
 
     def group_of(self, cache: KvCache) -> int:
         return [group.window for group in self.cache_groups].index(cache.window)

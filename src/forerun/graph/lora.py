@@ -31,6 +31,7 @@ class Adapter:
 
     factors: Mapping[Weight, Factors]  # by whole weights, with their columns as they are stored
     digest: bytes  # of all that. A name would not do, since it can be given to other weights.
+    adapts_images: bool = False  # It has factors for the image encoder too, which are not here.
 
 
 def with_adapters(graph: Graph) -> Graph:

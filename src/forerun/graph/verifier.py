@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from forerun.files import replacing
+from forerun.files import check_output, replacing
 from forerun.graph.plan import Plan, sources_of
 from forerun.graph.planner import uses_partials
 from forerun.graph.weights import Weight
@@ -54,7 +54,9 @@ def dump(plan: Plan, folder: Path) -> None:
     """Verifies a plan, and writes it as JSON."""
     verify(plan)
     folder.mkdir(parents=True, exist_ok=True)
-    with replacing(folder / f"plan-{plan.rows}-rows.json") as file:
+    path = folder / f"plan-{plan.rows}-rows.json"
+    check_output(path, own_mark=b'{"rows": %d, "scratch_bytes": ' % plan.rows)
+    with replacing(path) as file:
         file.write(json.dumps(plan.as_json()).encode())
 
 

@@ -18,6 +18,7 @@ from forerun.models import (
     mistral,
     mixtral,
     nemotron_h,
+    opt,
     phi3,
     qwen2,
     qwen2_moe,
@@ -25,8 +26,8 @@ from forerun.models import (
     qwen3_5,
     qwen3_moe,
 )
-from forerun.models.experts import COUNT_KEYS
-from forerun.settings import ModelConfig
+from forerun.models.keys import check_keys, check_overrides
+from forerun.settings import Keys, ModelConfig
 
 
 class Definition(Protocol):
@@ -35,6 +36,10 @@ class Definition(Protocol):
     @property
     def DEFAULTS(self) -> Mapping[str, Any]:
         """Returns transformers' defaults for keys that a config omits, where they are unusual."""
+
+    @property
+    def KEYS(self) -> Keys:
+        """Returns all keys of a config that transformers or vLLM reads for the family."""
 
     def build(self, config: ModelConfig, tensors: Collection[str]) -> Graph: ...
 
@@ -47,7 +52,7 @@ class Family(NamedTuple):
     definition: Definition
 
     def settings(self, config: ModelConfig) -> ModelConfig:
-        """Returns the text model's settings, with the defaults filled in."""
+        """Returns the text model's settings, with the defaults filled in, once they are checked."""
         text = config.section("text_config").values
         values = {**self.definition.DEFAULTS, **config.values, **text}
         if config.get("eos_token_id") is not None:
@@ -55,8 +60,9 @@ class Family(NamedTuple):
         if config.get("tie_word_embeddings") is True:  # A head that is stored counts even so.
             values["tie_word_embeddings"] = True
         settings = ModelConfig(values, config.source)
-        if "num_experts_per_tok" not in self.definition.DEFAULTS:  # It is a dense family.
-            settings.refuse(COUNT_KEYS)
+        for overrides in config.overrides, config.overrides.get("text_config"):
+            check_overrides(self.definition.KEYS, overrides, self.model_type)
+        check_keys(self.definition.KEYS, settings, config)
         return settings
 
 
@@ -67,6 +73,7 @@ FAMILIES = [
     Family("Qwen3ForCausalLM", "qwen3", qwen3),
     Family("GraniteForCausalLM", "granite", granite),
     Family("Phi3ForCausalLM", "phi3", phi3),
+    Family("OPTForCausalLM", "opt", opt),
     Family("Gemma3ForCausalLM", "gemma3_text", gemma3),
     Family("Gemma3ForConditionalGeneration", "gemma3", gemma3),
     Family("MixtralForCausalLM", "mixtral", mixtral),

@@ -10,9 +10,17 @@ from forerun.graph.weights import Weight
 from forerun.layout import Activation
 from forerun.models.blocks import linear, sensitive_linear
 from forerun.models.encoder import Encoder, table
-from forerun.settings import ModelConfig
+from forerun.models.keys import ANY_MODEL
+from forerun.settings import Keys, ModelConfig
 
 DEFAULTS = {"hidden_act": "gelu", "layer_norm_eps": 1e-12, "max_position_embeddings": 512}
+KEYS = Keys(
+    ANY_MODEL,
+    read="layer_norm_eps type_vocab_size",
+    harmless="hidden_dropout_prob attention_probs_dropout_prob classifier_dropout embedding_size",
+    only={"position_embedding_type": ["absolute"]},
+    unsupported="is_decoder add_cross_attention",
+)
 
 
 def _is_roberta(config: ModelConfig) -> bool:
@@ -38,8 +46,6 @@ def _embedded(model: Encoder, config: ModelConfig) -> Op:
 
 
 def build(config: ModelConfig, tensors: Collection[str]) -> Graph:
-    config.refuse(["is_decoder", "add_cross_attention"])
-    config.choice("position_embedding_type", ["absolute"], "absolute")
     model = Encoder.read(config)
     x = _embedded(model, config)
     for layer in range(model.num_layers):
@@ -56,11 +62,11 @@ def build(config: ModelConfig, tensors: Collection[str]) -> Graph:
     return Graph({HIDDEN_STATE: Select(x)})
 
 
-def score(config: ModelConfig, hidden: Op) -> Op:
-    """Applies a reranker's head, whose result for the first token is the pair's score."""
+def classified(config: ModelConfig, hidden: Op, labels: int) -> Op:
+    """Applies a classifier's head, whose result for the first token is the input's logits."""
     is_roberta = _is_roberta(config)
     pooled = sensitive_linear(
         hidden, "classifier.dense" if is_roberta else "pooler.dense", hidden.width, bias=True
     )
     name = "classifier.out_proj" if is_roberta else "classifier"
-    return sensitive_linear(Activate(pooled, Activation.TANH), name, 1, bias=True)
+    return sensitive_linear(Activate(pooled, Activation.TANH), name, labels, bias=True)

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import reduce
 from itertools import accumulate
 
@@ -12,7 +12,7 @@ from forerun.graph.op import Op
 from forerun.graph.ops.attention import Attend, StoreKv
 from forerun.graph.ops.elementwise import Activate, Add, Multiply, Pad, Scale, Slice
 from forerun.graph.ops.linear import Linear
-from forerun.graph.ops.norm import RmsNorm
+from forerun.graph.ops.norm import LayerNorm, RmsNorm
 from forerun.graph.ops.rope import Rope
 from forerun.graph.ops.rows import Embed, Select
 from forerun.graph.weights import Weight
@@ -24,23 +24,12 @@ ACTIVATIONS = {
     "swish": Activation.SILU,
     "gelu_pytorch_tanh": Activation.GELU_TANH,
     "gelu_new": Activation.GELU_TANH,
+    "relu": Activation.RELU,
     "relu2": Activation.RELU_SQUARED,
 }
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
-# With these keys, relatives of these families ask for features that are not supported.
-UNSUPPORTED = (
-    "attn_logit_softcapping",
-    "final_logit_softcapping",
-    "use_bidirectional_attention",
-    "clip_qkv",
-    "alibi",
-    "rope_interleaved",
-    "use_mrope",
-    "use_qk_norm",
-    "no_rope_layers",
-    "dual_chunk_attention_config",
-)
 SLIDING, FULL = "sliding_attention", "full_attention"
+Norm = Callable[[Op, Weight, float], Op]  # It takes a weight and an epsilon.
 Block = Callable[["Decoder", Op, int], Op]  # It builds a part of a layer, on its normed input.
 
 
@@ -75,6 +64,20 @@ def stacked_weights(name: str, sizes: Sequence[int], *columns: int) -> list[Weig
     return [Weight(name, (size, *columns), end - size, sum(sizes)) for size, end in ends]
 
 
+def rms_norm(x: Op, weight: Weight, epsilon: float) -> Op:
+    return RmsNorm(x, weight, epsilon)
+
+
+def zero_centered_norm(x: Op, weight: Weight, epsilon: float) -> Op:
+    """Applies RMSNorm with a weight that is stored with 1 taken off."""
+    return RmsNorm(x, weight._replace(zero_centered=True), epsilon)
+
+
+def layer_norm(x: Op, weight: Weight, epsilon: float) -> Op:
+    bias = weight._replace(name=weight.name.removesuffix("weight") + "bias")
+    return LayerNorm(x, weight, bias, epsilon)
+
+
 def scaled(x: Op, factor: float) -> Op:
     return x if factor == 1 else Scale(x, factor)
 
@@ -101,6 +104,11 @@ def layer_kinds(
     if others := [name for name in names if name not in list(kinds)]:
         raise config.error(f"{key} has {others[0]!r}, which is not supported")
     return [kinds[name] for name in names]
+
+
+def require_full_attention(config: ModelConfig, num_layers: int) -> None:
+    """Raises if a family without windows has a config that gives some layers one."""
+    layer_kinds(config, {FULL: FULL, "attention": FULL}, [FULL] * num_layers)
 
 
 def layer_windows(config: ModelConfig, slides: Sequence[bool]) -> list[int]:
@@ -132,7 +140,7 @@ class Decoder:
     mlp_bias: bool = False
     norms_heads: bool = False  # each head's query and key, before they are rotated
     is_stacked: bool = False  # Q, K and V are one tensor, and gate and up another
-    zero_centered_norms: bool = False
+    normalization: Norm = rms_norm
     has_sinks: bool = False
     gates_attention: bool = False  # Each head's query is followed by a gate for its output.
     is_mlp_gated: bool = True
@@ -141,7 +149,6 @@ class Decoder:
     def read(
         cls, config: ModelConfig, tensors: Collection[str], activation_key: str = "hidden_act"
     ) -> "Decoder":
-        config.refuse(UNSUPPORTED)
         width, heads = config.size("hidden_size"), config.size("num_attention_heads", most=4096)
         kv_heads = config.size("num_key_value_heads", heads)
         if heads % kv_heads:
@@ -169,10 +176,7 @@ class Decoder:
         return Embed(Weight(self.embedding_name, (self.vocabulary, self.width)))
 
     def norm(self, x: Op, name: str, size: int | None = None) -> Op:
-        weight = Weight(
-            f"{name}.weight", (size or x.width,), zero_centered=self.zero_centered_norms
-        )
-        return RmsNorm(x, weight, self.epsilon)
+        return self.normalization(x, Weight(f"{name}.weight", (size or x.width,)), self.epsilon)
 
     def attention(
         self, x: Op, layer: int, angles: Op | None, window: int, is_causal: bool = True
@@ -233,11 +237,12 @@ class Decoder:
         mlp: Block | None = None,
         mixers: Mapping[int, Block] | None = None,
         first: int = 0,
-    ) -> Op:
-        """Applies the usual layers, which have a norm before attention and one before the MLP.
+    ) -> list[Op]:
+        """Applies the usual layers, and returns each one's input and then the last one's output.
 
         `mlp` takes the place of each MLP, and `mixers` that of some layers' attention.
         """
+        residuals = [x]
         for layer in range(first, self.num_layers):
             name = f"model.layers.{layer}"
             normed = self.norm(x, f"{name}.input_layernorm")
@@ -248,14 +253,14 @@ class Decoder:
             x = Add(x, scaled(mixed, residual_scale))
             normed = self.norm(x, f"{name}.post_attention_layernorm")
             x = Add(x, scaled((mlp or Decoder.mlp)(self, normed, layer), residual_scale))
-        return x
+            residuals.append(x)
+        return residuals
 
-    def head(self, x: Op, logit_scale: float = 1, cap: float | None = None) -> Graph:
+    def head(
+        self, residuals: Sequence[Op], logit_scale: float = 1, cap: float | None = None
+    ) -> Graph:
         """Returns the graph that ends in the logits, which any `cap` softly keeps within itself."""
-        hidden = self.norm(Select(x), "model.norm")
+        hidden = self.norm(Select(residuals[-1]), "model.norm")
         head = Weight(self.head_name, (self.vocabulary, self.width))
         logits = soft_capped(Linear(hidden, head), logit_scale, cap)
-        graph = Graph({LOGITS: logits, HIDDEN_STATE: hidden}, head)
-        normed = {op.weight.name: op.x for op in graph.ops if isinstance(op, RmsNorm)}
-        names = (f"model.layers.{layer}.input_layernorm.weight" for layer in range(self.num_layers))
-        return replace(graph, layer_inputs=(*map(normed.__getitem__, names), x))
+        return Graph({LOGITS: logits, HIDDEN_STATE: hidden}, head, tuple(residuals))

@@ -8,11 +8,10 @@ from forerun.graph.caches import KvCache
 from forerun.graph.op import Op
 from forerun.graph.ops.attention import Attend, StoreKv
 from forerun.graph.ops.elementwise import Activate
-from forerun.graph.ops.norm import LayerNorm
 from forerun.graph.weights import Weight
 from forerun.layout import MAX_HEAD_DIM, Activation
 from forerun.models import blocks
-from forerun.models.blocks import linear
+from forerun.models.blocks import layer_norm, linear
 from forerun.settings import ModelConfig
 
 ACTIVATIONS = blocks.ACTIVATIONS | {"gelu": Activation.GELU}
@@ -44,8 +43,7 @@ class Encoder:
         )
 
     def norm(self, x: Op, name: str) -> Op:
-        weight, bias = (Weight(f"{name}.{kind}", (x.width,)) for kind in ("weight", "bias"))
-        return LayerNorm(x, weight, bias, self.epsilon)
+        return layer_norm(x, Weight(f"{name}.weight", (x.width,)), self.epsilon)
 
     def attention(self, queries: Op, keys: Op, values: Op, scale: float | None = None) -> Op:
         """Attends both ways. No later step reads the keys, so all layers use one cache in turn."""

@@ -8,9 +8,13 @@ from forerun.graph.ops.experts import Combine, ExpertLinear, Route
 from forerun.graph.weights import Weight
 from forerun.layout import MAX_EXPERTS, Activation
 from forerun.models.blocks import Decoder, linear, scaled, sensitive_linear
-from forerun.settings import ModelConfig
+from forerun.settings import Keys, ModelConfig
 
 COUNT_KEYS = ("num_experts", "num_local_experts", "n_routed_experts")
+EXPERT_KEYS = Keys(
+    read=" ".join(COUNT_KEYS) + " num_experts_per_tok",
+    harmless="output_router_logits router_aux_loss_coef router_jitter_noise",
+)
 
 
 @dataclass(frozen=True)

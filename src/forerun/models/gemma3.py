@@ -6,9 +6,10 @@ from dataclasses import replace
 
 from forerun.graph.graph import Graph
 from forerun.graph.ops.elementwise import Add
-from forerun.models.blocks import FULL, SLIDING, Decoder, layer_windows, scaled
-from forerun.models.rope import rotary_angles
-from forerun.settings import ModelConfig
+from forerun.models.blocks import FULL, SLIDING, Decoder, layer_windows, scaled, zero_centered_norm
+from forerun.models.keys import DECODER, WITH_IMAGES
+from forerun.models.rope import rope_of_kind, rotary_angles
+from forerun.settings import Keys, ModelConfig
 
 # The multimodal checkpoints' configs leave out even sizes.
 DEFAULTS = {
@@ -27,11 +28,18 @@ DEFAULTS = {
     "rope_theta": 1e6,
     "context_includes_scaling": True,
 }
+KEYS = Keys(
+    DECODER,
+    WITH_IMAGES,
+    read="""attention_bias hidden_activation query_pre_attn_scalar sliding_window layer_types
+    sliding_window_pattern rope_local_base_freq""",
+    harmless="mm_tokens_per_image boi_token_index eoi_token_index image_token_index",
+)
 
 
 def rope_settings(config: ModelConfig, kind: str) -> ModelConfig:
     """Returns the config as the layers of one kind see it."""
-    values = {**config.values, "rope_parameters": config.section("rope_parameters").get(kind)}
+    values = {**config.values, "rope_parameters": rope_of_kind(config, kind)}
     if kind == SLIDING:
         values |= {"rope_scaling": None, "rope_theta": config.number("rope_local_base_freq", 1e4)}
     return ModelConfig(values, config.source)
@@ -45,7 +53,7 @@ def build(config: ModelConfig, tensors: Collection[str]) -> Graph:
         qkv_bias=bias,
         output_bias=bias,
         norms_heads=True,
-        zero_centered_norms=True,
+        normalization=zero_centered_norm,
     )
     local, wide = (
         rotary_angles(rope_settings(config, kind), model.head_dim) for kind in (SLIDING, FULL)
@@ -54,6 +62,7 @@ def build(config: ModelConfig, tensors: Collection[str]) -> Graph:
     slides = [(layer + 1) % period > 0 for layer in range(model.num_layers)]
     config.size("sliding_window")  # Without one, local layers could not be told from the others.
     x = scaled(model.embed(), math.sqrt(model.width))
+    residuals = [x]
     for layer, window in enumerate(layer_windows(config, slides)):
         name = f"model.layers.{layer}"
         normed = model.norm(x, f"{name}.input_layernorm")
@@ -61,4 +70,5 @@ def build(config: ModelConfig, tensors: Collection[str]) -> Graph:
         x = Add(x, model.norm(attended, f"{name}.post_attention_layernorm"))
         mixed = model.mlp(model.norm(x, f"{name}.pre_feedforward_layernorm"), layer)
         x = Add(x, model.norm(mixed, f"{name}.post_feedforward_layernorm"))
-    return model.head(x)
+        residuals.append(x)
+    return model.head(residuals)

@@ -21,9 +21,10 @@ from forerun.models.blocks import (
     linear,
     scaled,
 )
-from forerun.models.experts import Experts
-from forerun.models.rope import rotary_angles
-from forerun.settings import ModelConfig
+from forerun.models.experts import EXPERT_KEYS, Experts
+from forerun.models.keys import DECODER, WITH_IMAGES
+from forerun.models.rope import rope_of_kind, rotary_angles
+from forerun.settings import ANY_KEY, Keys, ModelConfig
 
 DEFAULTS = {
     "head_dim": 256,
@@ -32,29 +33,43 @@ DEFAULTS = {
     "max_position_embeddings": 131072,
     "tie_word_embeddings": True,
     "sliding_window": 512,
-    "num_experts_per_tok": None,  # It goes by top_k_experts.
     "context_includes_scaling": True,
     "rope_parameters": {
         SLIDING: {"rope_theta": 1e4},
         FULL: {"rope_type": "proportional", "partial_rotary_factor": 0.25, "rope_theta": 1e6},
     },
 }
+KEYS = Keys(
+    DECODER,
+    WITH_IMAGES,
+    EXPERT_KEYS,
+    read="""hidden_activation sliding_window layer_types per_layer_config global_head_dim
+    attention_k_eq_v num_global_key_value_heads num_kv_shared_layers use_double_wide_mlp
+    hidden_size_per_layer_input enable_moe_block top_k_experts moe_intermediate_size
+    final_logit_softcapping boi_token_id eoi_token_id""",
+    # The first two repeat what the tensors' shapes say.
+    harmless="vocab_size_per_layer_input expert_intermediate_size boa_token_id eoa_token_index",
+    only={"use_bidirectional_attention": ["vision"]},
+    unsupported="attention_bias",
+)
+LAYER_KEYS = Keys(read="head_dim num_attention_heads num_key_value_heads intermediate_size")
 
 
 def layer_settings(config: ModelConfig, layer: int, kind: str) -> ModelConfig:
     """Returns the config as one layer sees it. Global layers have heads of their own size."""
-    own = {"rope_parameters": config.section("rope_parameters").get(kind)}
+    own = {"rope_parameters": rope_of_kind(config, kind)}
     if config.get("per_layer_config") is not None:
         layers = config.section("per_layer_config")
         key = next(
             (each for each in layers.values if str(each).lstrip("0") == str(layer or "")), ""
         )
+        LAYER_KEYS.check(layers.section(key), ANY_KEY)
         own |= layers.section(key).values
     elif kind == FULL:
         own["head_dim"] = config.size("global_head_dim", 512)
         if config.get("attention_k_eq_v") and config.get("num_global_key_value_heads"):
             own["num_key_value_heads"] = config.size("num_global_key_value_heads")
-    return config.changed(**own, final_logit_softcapping=None, use_bidirectional_attention=None)
+    return config.changed(**own)
 
 
 def store(model: Decoder, x: Op, cache: KvCache, angles: Op, has_values: bool) -> StoreKv:
@@ -105,8 +120,6 @@ def layer_inputs(model: Decoder, embedded: Op, size: int) -> Op:
 
 
 def build(config: ModelConfig, tensors: Collection[str]) -> Graph:
-    config.refuse(["attention_bias"])
-    config.choice("use_bidirectional_attention", ["vision"], "vision")
     config.size("sliding_window")  # Without one, local layers could not be told from the others.
     whole = Decoder.read(layer_settings(config, 0, SLIDING), tensors, "hidden_activation")
     windows = layer_windows(config, [(layer + 1) % 6 > 0 for layer in range(whole.num_layers)])
@@ -118,6 +131,7 @@ def build(config: ModelConfig, tensors: Collection[str]) -> Graph:
     extra = layer_inputs(whole, x, size) if size else None
     stores: dict[int, StoreKv] = {}
     angles: dict[int, Op] = {}
+    residuals = [x]
     for layer, window in enumerate(windows):
         name, own = (
             f"model.layers.{layer}",
@@ -146,5 +160,6 @@ def build(config: ModelConfig, tensors: Collection[str]) -> Graph:
             added = linear(gated, f"{name}.per_layer_projection", x.width)
             x = Add(x, model.norm(added, f"{name}.post_per_layer_input_norm"))
         x = ScaleByWeight(x, Weight(f"{name}.layer_scalar", (1,)))
+        residuals.append(x)
     cap = config.get("final_logit_softcapping") and config.number("final_logit_softcapping")
-    return whole.head(x, cap=cap)
+    return whole.head(residuals, cap=cap)

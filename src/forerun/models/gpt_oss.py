@@ -6,9 +6,9 @@ from dataclasses import replace
 from forerun.graph.graph import Graph
 from forerun.models import llama
 from forerun.models.blocks import layer_windows
-from forerun.models.experts import Experts
+from forerun.models.experts import EXPERT_KEYS, Experts
 from forerun.models.rope import rotary_angles
-from forerun.settings import ModelConfig
+from forerun.settings import Keys, ModelConfig
 
 DEFAULTS = {
     "head_dim": 64,
@@ -26,10 +26,16 @@ DEFAULTS = {
         "original_max_position_embeddings": 4096,
     },
 }
+KEYS = Keys(
+    llama.BIASED,
+    EXPERT_KEYS,
+    read="sliding_window layer_types swiglu_limit",
+    harmless="experts_per_token",  # It repeats num_experts_per_tok.
+    only={"swiglu_alpha": [1.702]},
+)
 
 
 def build(config: ModelConfig, tensors: Collection[str]) -> Graph:
-    config.choice("swiglu_alpha", [1.702], 1.702)
     model = replace(llama.decoder(config, tensors), has_sinks=True)
     experts = Experts.read(config, 128, "intermediate_size")
     experts = replace(experts, has_bias=True, limit=config.number("swiglu_limit", 7))

@@ -4,11 +4,11 @@ from collections.abc import Collection
 from dataclasses import replace
 
 from forerun.graph.graph import Graph
-from forerun.models import granite
+from forerun.models import granite, granite_moe
 from forerun.models.blocks import FULL, layer_kinds
 from forerun.models.experts import Experts
 from forerun.models.recurrent import RECURRENT, Mamba2, ScanSizes, step_limits
-from forerun.settings import ModelConfig
+from forerun.settings import Keys, ModelConfig
 
 DEFAULTS = granite.DEFAULTS | {
     "num_local_experts": 8,
@@ -21,6 +21,13 @@ DEFAULTS = granite.DEFAULTS | {
 }
 KINDS = {"mamba": RECURRENT, RECURRENT: RECURRENT, "attention": FULL, FULL: FULL}
 SCAN_KEYS = "mamba_n_heads mamba_n_groups mamba_d_head mamba_d_state mamba_d_conv"
+KEYS = Keys(
+    granite_moe.KEYS,
+    read=f"""{SCAN_KEYS} mamba_expand mamba_proj_bias mamba_conv_bias time_step_limit
+    position_embedding_type layers_block_type""",
+    harmless="mamba_chunk_size",
+    only={"normalization_function": ["rmsnorm"]},
+)
 
 
 def mamba(config: ModelConfig) -> Mamba2:
@@ -33,7 +40,9 @@ def mamba(config: ModelConfig) -> Mamba2:
 
 
 def build(config: ModelConfig, tensors: Collection[str]) -> Graph:
-    kinds = layer_kinds(config, KINDS, [RECURRENT] * config.size("num_hidden_layers", most=4096))
+    key = "layers_block_type" if config.get("layers_block_type") else "layer_types"
+    usual = [RECURRENT] * config.size("num_hidden_layers", most=4096)
+    kinds = layer_kinds(config, KINDS, usual, key)
     mixers = {layer: mamba(config) for layer, kind in enumerate(kinds) if kind == RECURRENT}
     width, experts = config.size("shared_intermediate_size", least=0), None
     if config.get("num_local_experts"):

@@ -5,10 +5,11 @@ from dataclasses import replace
 
 from forerun.graph.graph import Graph
 from forerun.models import granite
-from forerun.models.experts import Experts
-from forerun.settings import ModelConfig
+from forerun.models.experts import EXPERT_KEYS, Experts
+from forerun.settings import Keys, ModelConfig
 
 DEFAULTS = granite.DEFAULTS | {"num_experts_per_tok": 2}
+KEYS = Keys(granite.KEYS, EXPERT_KEYS, read="shared_intermediate_size")
 
 
 def build(config: ModelConfig, tensors: Collection[str]) -> Graph:

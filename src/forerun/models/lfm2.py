@@ -10,10 +10,11 @@ from forerun.models.blocks import (
     Decoder,
     layer_kinds,
 )
-from forerun.models.experts import Experts
+from forerun.models.experts import EXPERT_KEYS, Experts
+from forerun.models.keys import DECODER
 from forerun.models.recurrent import RECURRENT, ShortConvolution
 from forerun.models.rope import rotary_angles
-from forerun.settings import ModelConfig
+from forerun.settings import Keys, ModelConfig
 
 DEFAULTS = {
     "max_position_embeddings": 128000,
@@ -22,6 +23,15 @@ DEFAULTS = {
     "num_experts_per_tok": 4,
     "moe_intermediate_size": 1792,
 }
+KEYS = Keys(
+    DECODER,
+    EXPERT_KEYS,
+    read="""norm_eps tie_embedding layer_types full_attn_idxs conv_L_cache conv_bias block_ff_dim
+    block_auto_adjust_ff_dim block_ffn_dim_multiplier block_multiple_of moe_intermediate_size
+    num_dense_layers use_expert_bias norm_topk_prob routed_scaling_factor n_group""",
+    harmless="block_dim conv_dim block_norm_eps",  # These repeat other keys.
+    only={"block_use_swiglu": [True], "use_pos_enc": [True]},
+)
 
 
 def mlp_width(config: ModelConfig) -> int:

@@ -4,9 +4,10 @@ from collections.abc import Collection
 
 from forerun.graph.graph import Graph
 from forerun.models.blocks import Decoder, layer_windows
-from forerun.models.experts import Experts
+from forerun.models.experts import EXPERT_KEYS, Experts
+from forerun.models.keys import DECODER
 from forerun.models.rope import rotary_angles
-from forerun.settings import ModelConfig
+from forerun.settings import Keys, ModelConfig
 
 DEFAULTS = {
     "max_position_embeddings": 131072,
@@ -15,6 +16,7 @@ DEFAULTS = {
     "rms_norm_eps": 1e-5,
     "rope_theta": 1e6,
 }
+KEYS = Keys(DECODER, EXPERT_KEYS, read="sliding_window layer_types")
 
 
 def build(config: ModelConfig, tensors: Collection[str]) -> Graph:

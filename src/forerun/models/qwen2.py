@@ -5,10 +5,17 @@ from dataclasses import replace
 
 from forerun.graph.graph import Graph
 from forerun.models.blocks import Decoder, layer_windows
+from forerun.models.keys import DECODER
 from forerun.models.rope import rotary_angles
-from forerun.settings import ModelConfig
+from forerun.settings import Keys, ModelConfig
 
 DEFAULTS = {"max_position_embeddings": 32768, "sliding_window": 4096, "max_window_layers": 28}
+WINDOW_KEYS = Keys(read="use_sliding_window sliding_window max_window_layers layer_types")
+KEYS = Keys(
+    DECODER,
+    WINDOW_KEYS,
+    harmless="attention_bias qkv_bias",  # It always has biases.
+)
 
 
 def graph_of(model: Decoder, config: ModelConfig) -> Graph:

@@ -7,7 +7,7 @@ from forerun.graph.graph import Graph
 from forerun.models import qwen2, qwen3_moe
 from forerun.models.blocks import Decoder, layer_windows
 from forerun.models.rope import rotary_angles
-from forerun.settings import ModelConfig
+from forerun.settings import Keys, ModelConfig
 
 DEFAULTS = qwen2.DEFAULTS | {
     "num_key_value_heads": 16,
@@ -15,6 +15,7 @@ DEFAULTS = qwen2.DEFAULTS | {
     "moe_intermediate_size": 1408,
     "shared_expert_intermediate_size": 5632,
 }
+KEYS = Keys(qwen2.KEYS, qwen3_moe.ROUTING_KEYS, read="qkv_bias shared_expert_intermediate_size")
 
 
 def build(config: ModelConfig, tensors: Collection[str]) -> Graph:

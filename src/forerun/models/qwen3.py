@@ -5,9 +5,10 @@ from dataclasses import replace
 
 from forerun.graph.graph import Graph
 from forerun.models import llama, qwen2
-from forerun.settings import ModelConfig
+from forerun.settings import Keys, ModelConfig
 
 DEFAULTS = qwen2.DEFAULTS | {"head_dim": 128}
+KEYS = Keys(llama.BIASED, qwen2.WINDOW_KEYS, only={"qk_norm": [True]})
 
 
 def build(config: ModelConfig, tensors: Collection[str]) -> Graph:

@@ -6,9 +6,9 @@ from dataclasses import replace
 from forerun.graph.graph import Graph
 from forerun.models import llama
 from forerun.models.blocks import layer_windows
-from forerun.models.experts import Experts
+from forerun.models.experts import EXPERT_KEYS, Experts
 from forerun.models.rope import rotary_angles
-from forerun.settings import ModelConfig
+from forerun.settings import Keys, ModelConfig
 
 DEFAULTS = {
     "max_position_embeddings": 32768,
@@ -17,6 +17,15 @@ DEFAULTS = {
     "moe_intermediate_size": 768,
     "sliding_window": 4096,
 }
+ROUTING_KEYS = Keys(
+    EXPERT_KEYS, read="moe_intermediate_size decoder_sparse_step mlp_only_layers norm_topk_prob"
+)
+KEYS = Keys(
+    llama.BIASED,
+    ROUTING_KEYS,
+    read="use_sliding_window sliding_window layer_types",
+    unsupported="shared_expert_intermediate_size",
+)
 
 
 def experts_of(config: ModelConfig, default_count: int) -> Experts:

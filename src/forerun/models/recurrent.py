@@ -71,6 +71,7 @@ class GatedDeltaNet:
 
     sizes: ScanSizes
     heads_take_turns: bool  # in their keys, as GGUF files order them. If not, neighbours share one.
+    gate: Activation
 
     def __call__(self, model: Decoder, x: Op, layer: int) -> Op:
         name, sizes = f"model.layers.{layer}.linear_attn", self.sizes
@@ -91,7 +92,7 @@ class GatedDeltaNet:
             strengths=sensitive_linear(x, f"{name}.in_proj_b", sizes.heads),
         )
         normed = RmsNorm(mixed, Weight(f"{name}.norm.weight", (sizes.value_dim,)), model.epsilon)
-        gate = Activate(linear(x, f"{name}.in_proj_z", value_width), Activation.SILU)
+        gate = Activate(linear(x, f"{name}.in_proj_z", value_width), self.gate)
         return linear(Multiply(normed, gate), f"{name}.out_proj", x.width, row_parallel=True)
 
 

@@ -4,9 +4,24 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from decimal import Context, Decimal
+from typing import Any
 
 from forerun.graph.ops.rope import RopeCosSin
-from forerun.settings import LARGEST_SIZE, ModelConfig
+from forerun.settings import ANY_KEY, LARGEST_SIZE, Keys, ModelConfig
+
+# Every key of these sections is about the maths, so one that is not listed is refused.
+KEYS = Keys(
+    read="""rope_type type rope_theta partial_rotary_factor factor original_max_position_embeddings
+    low_freq_factor high_freq_factor beta_fast beta_slow truncate mscale mscale_all_dim
+    attention_factor attn_factor short_factor long_factor mrope_section mrope_interleaved""",
+    harmless="finetuned max_position_embeddings",
+    only={"extrapolation_factor": [1], "apply_yarn_scaling": [True]},
+)
+KEYS_BY_KIND = Keys(
+    read="full_attention sliding_attention",
+    harmless="rope_theta",  # transformers leaves it beside the two, and reads it in neither.
+    only={"rope_type": ["default"]},
+)
 
 # Decimal's results are the same everywhere; the C library's pow() and log() vary in the last bit.
 _EXACT = Context(prec=24)
@@ -31,7 +46,7 @@ class Rotary:
     def read(cls, config: ModelConfig) -> "Rotary":
         rope = config.section("rope_scaling" if config.get("rope_scaling") else "rope_parameters")
         rope.refuse([] if config.get("ignores_mrope") else ["mrope_section"])
-        rope.refuse(["full_attention", "sliding_attention"])
+        KEYS.check(rope, ANY_KEY)
         kind = rope.choice("rope_type" if rope.get("rope_type") else "type", SCALINGS, "default")
         if kind == "su" or (kind == "yarn" and rope.get("long_factor")):  # early Phi-3 configs
             kind = "longrope"
@@ -107,7 +122,6 @@ def _yarn(rope: Rotary, frequencies: list[float]) -> RopeCosSin:
 
 def _longrope(rope: Rotary, frequencies: list[float]) -> RopeCosSin:
     """Divides each frequency by a factor: one list's in the trained context, another's past it."""
-    rope.scaling.refuse(["short_mscale", "long_mscale"])
     short, long = (
         tuple(map(float.__truediv__, frequencies, rope.scaling.numbers(key, len(frequencies))))
         for key in ("short_factor", "long_factor")
@@ -133,6 +147,13 @@ SCALINGS: dict[str, Callable[[Rotary, list[float]], RopeCosSin]] = {
     "proportional": _proportional,
     "su": _longrope,
 }
+
+
+def rope_of_kind(config: ModelConfig, kind: str) -> Any:
+    """Returns the `rope_parameters` of one kind of layer, in a family where each has its own."""
+    by_kind = config.section("rope_parameters")
+    KEYS_BY_KIND.check(by_kind, ANY_KEY)
+    return by_kind.get(kind)
 
 
 def rotary_angles(config: ModelConfig, head_dim: int, may_be_partial: bool = False) -> RopeCosSin:

@@ -4,6 +4,7 @@ The caller's process is none of them. It starts mpiexec, and passes steps to the
 private socket. So MPI, which ends every rank when one fails, can never end the caller.
 """
 
+import json
 import os
 import select
 import shutil
@@ -135,12 +136,18 @@ class SpawnedBackend:
         )
 
 
+def _version(model: Model) -> object:
+    """Returns what must be equal for two processes to have opened one version of a model."""
+    config = json.dumps(model.checkpoint.config.values, default=repr)
+    return config, [file.identity for file in model.checkpoint.files]
+
+
 def spawn(model: Model, config: EngineConfig, platform: Platform, other_bytes: int) -> Runner:
     model.sharded(0, config.tensor_parallel_size)  # Refuses at once what cannot be cut.
     backend = SpawnedBackend(config.tensor_parallel_size)
     shared = replace(config, hf_token=None)  # The ranks read local files, and need no token.
     path = str(model.checkpoint.path.absolute())
-    answer = backend.ask((path, shared, other_bytes, model.drafter_bytes))
+    answer = backend.ask((path, _version(model), shared, other_bytes, model.drafter_bytes))
     if isinstance(answer, Exception):
         backend.close()
         raise answer
@@ -171,7 +178,8 @@ def _serve(address: str) -> None:
         client = socket.socket(socket.AF_UNIX)
         client.connect(address)
         connection = Connection(client.detach())
-    path, config, other_bytes, drafter_bytes = comm.bcast(connection and connection.recv())
+    order = comm.bcast(connection and connection.recv())
+    path, version, config, other_bytes, drafter_bytes = order
     if connection:
         threading.Thread(
             target=_exit_when_closed, args=(connection, is_loaded), daemon=True
@@ -185,7 +193,10 @@ def _serve(address: str) -> None:
             config.quantization,
             is_dummy=config.is_dummy,
             applies_adapter=True,
+            overrides=config.hf_overrides,
         )
+        if _version(model) != version:
+            raise ModelError(f"{path} was changed while the ranks started. Load the model again.")
         model = model.with_cache_dtype(config.kv_cache_dtype)
         return replace(model, drafter_bytes=drafter_bytes), other_bytes
 

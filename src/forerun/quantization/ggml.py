@@ -1,6 +1,7 @@
 """Reads and writes GGUF's tensor types. The `gguf` package is the tests' oracle for them."""
 
 from collections.abc import Callable
+from functools import cache
 from typing import NamedTuple
 
 import numpy as np
@@ -17,7 +18,7 @@ class TensorType(NamedTuple):
     name: str  # of the format that runs it
     unit_values: int
     unit_bytes: int
-    read: Callable[[str, Bytes], Rows]
+    read: Callable[[str, Bytes], Rows] | None  # None if its values cannot be decoded
 
 
 def _read_floats(name: str, data: Bytes) -> Rows:
@@ -52,26 +53,37 @@ TYPES = {
     43: TensorType(FP8, 1, 1, lambda _, data: _read_floats("float8_e4m3fn", data)),
 }
 NUMBERS = {kind.name: number for number, kind in TYPES.items()}
+# The `gguf` package may not know these. They are listed so that a refusal can name them.
+OTHER_TYPES = {
+    4: TensorType("MXFP4 in Ollama's first layout", 32, 17, None),
+    41: TensorType("Q1_0", 128, 18, None),
+    42: TensorType("Q2_0", 64, 18, None),
+}
 
 
+@cache
 def tensor_type(number: int) -> TensorType | None:
     """Returns the type of this number, or None if it is unknown.
 
-    A type without a kernel is read through the `gguf` package, as floats.
+    A type without a kernel is read through the `gguf` package, as floats, if that can decode it.
     """
     if number in TYPES:
         return TYPES[number]
     import gguf
 
     if number not in gguf.GGML_QUANT_SIZES:
-        return None
+        return OTHER_TYPES.get(number)
     kind = gguf.GGMLQuantizationType(number)
+    values, size = gguf.GGML_QUANT_SIZES[kind]
 
     def read(_: str, data: Bytes) -> Rows:
-        values = gguf.dequantize(data.reshape(len(data), -1), kind)
-        return np.asarray(values, np.float32)
+        return np.asarray(gguf.dequantize(data.reshape(len(data), -1), kind), np.float32)
 
-    return TensorType(kind.name, *gguf.GGML_QUANT_SIZES[kind], read)
+    try:
+        read(kind.name, np.zeros((1, 1, size), np.uint8))
+    except NotImplementedError:
+        return TensorType(kind.name, values, size, None)
+    return TensorType(kind.name, values, size, read)
 
 
 def write_rows(name: str, rows: Rows) -> NDArray[np.uint8]:

@@ -1,9 +1,14 @@
-"""Keeps entries as files in a folder of limited size, which several processes may share."""
+"""Keeps entries as files in a folder of limited size, which several processes may share.
 
-import fcntl
+No process ever waits for another, so one that is suspended or killed holds up nothing. Each entry
+ends in a hash, and one that is half written is dropped like any that is damaged. Writers learn of
+each other's entries from a journal, so that none has to list the folder for each write.
+"""
+
 import heapq
 import logging
 import os
+import re
 import secrets
 from contextlib import suppress
 from functools import partial
@@ -11,8 +16,12 @@ from pathlib import Path
 
 from xxhash import xxh3_128
 
-SUFFIX = ".prefix"  # No other file of the folder is ever touched.
+SUFFIX, JOURNAL = ".prefix", ".prefix-journal"
+# Only files with such a name and the suffix are entries. No other is ever counted or removed.
+NAME = re.compile(r"[0-9a-f]{32}")
 CHECK_BYTES = 16
+LINE_BYTES = 50  # A line of the journal has an entry's name, a space, a random mark and its end.
+SPARE_LINES = 4096  # The journal is emptied once it has so many more lines than twice the entries.
 _owner_only = partial(os.open, mode=0o600)
 
 
@@ -23,25 +32,64 @@ def _check(name: str, data: bytes | memoryview) -> bytes:
     return digest.digest()
 
 
+class _Journal:
+    """Tells a writer which entries have been written since it last asked."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        # These are the last line that was read, which is like no other, and its place.
+        self._last_line, self._offset = b"", 0
+
+    @property
+    def lines(self) -> int:
+        return self._offset // LINE_BYTES
+
+    def add(self, name: str) -> bytes:
+        line = f"{name:32} {secrets.token_hex(8)}\n".encode()
+        with open(self._path, "ab", opener=_owner_only) as file:
+            file.write(line)
+        return line
+
+    def news(self) -> list[str] | None:
+        """Returns the new names, or None if the journal has been emptied or removed meanwhile."""
+        with suppress(FileNotFoundError), self._path.open("rb") as file:
+            file.seek(self._offset)
+            if self._last_line and (text := file.read()).startswith(self._last_line):
+                names = NAME.findall(text[len(self._last_line) :].decode("latin-1"))
+                self._offset += len(text) - LINE_BYTES
+                self._last_line = text[-LINE_BYTES:]
+                return names
+        return None
+
+    def follow(self) -> None:
+        """Makes `news` tell of all that is written from now on."""
+        self._last_line = self.add("")
+        self._offset = max(0, self._path.read_bytes().find(self._last_line))
+
+    def clear(self) -> None:
+        self._path.unlink(missing_ok=True)
+
+
 class EntryFolder:
     """An EntryFolder drops the entries with the earliest stamps, which are their files' times.
 
-    Any thread may read, and one at a time may write. No failure of the disk is raised.
+    Any thread may read, and one at a time may write. No failure of the disk is raised. Processes
+    that write at the same moment may pass the limit by an entry each, until the next write.
     """
 
     def __init__(self, path: Path, limit: int) -> None:
-        self._path, self._limit = path, limit
+        self._path, self._limit, self._journal = path, limit, _Journal(path / JOURNAL)
         self._entries: list[tuple[int, str]] = []  # a heap by stamp
         self._sizes: dict[str, int] = {}
         self._total, self._has_warned = 0, False
-        self._last_write = b"none"
         try:
             path.mkdir(0o700, parents=True, exist_ok=True)
+            self._catch_up()
+            self._make_room(0, 1 << 63)  # The limit may be lower than it was.
         except (FileExistsError, NotADirectoryError):
             raise ValueError(f"prefix_cache_dir {path} is no folder") from None
         except OSError as error:
             self._warn(error)
-        self.write("", None, 1 << 63)  # The limit may be lower than it was.
 
     def __contains__(self, name: str) -> bool:
         return os.path.exists(self._file(name))
@@ -53,8 +101,7 @@ class EntryFolder:
             is_own = os.fstat(file.fileno()).st_uid == os.geteuid()
             if is_own and data[size:] == _check(name, data[:size]):
                 return data[:size]
-        with suppress(OSError):
-            os.unlink(self._file(name))
+        self._remove(name)
         return None
 
     def touch(self, name: str, stamp: int) -> None:
@@ -62,63 +109,64 @@ class EntryFolder:
             if os.stat(self._file(name)).st_mtime_ns < stamp:
                 os.utime(self._file(name), ns=(stamp, stamp))
 
-    def write(self, name: str, data: memoryview | None, stamp: int) -> None:
-        """Stores an entry, if earlier ones can make room for it. With None it only makes room."""
+    def write(self, name: str, data: memoryview, stamp: int) -> None:
+        """Stores an entry under a `NAME`, if earlier ones can make room for it."""
         try:
-            self._path.mkdir(0o700, parents=True, exist_ok=True)
-            lock = _owner_only(self._path / f"{SUFFIX}-lock", os.O_RDWR | os.O_CREAT)
-            try:
-                fcntl.flock(lock, fcntl.LOCK_EX)
-                if os.pread(lock, 64, 0) != self._last_write:  # Another process has written.
-                    self._scan()
-                self._last_write = secrets.token_bytes(16)
-                os.pwrite(lock, self._last_write, 0)
-                size = 0 if data is None else len(data) + CHECK_BYTES
-                if self._make_room(size, stamp) and data is not None:
-                    self._store(name, data, stamp)
-            finally:
-                fcntl.flock(lock, fcntl.LOCK_UN)  # A forked child may have the descriptor too.
-                os.close(lock)
+            self._catch_up()
+            if self._make_room(len(data) + CHECK_BYTES, stamp):
+                self._store(name, data, stamp)
         except OSError as error:
             self._warn(error)
 
     def _store(self, name: str, data: memoryview, stamp: int) -> None:
-        """Writes a file under another name first. Its check makes syncing it needless."""
-        unfinished = self._path / f"{SUFFIX}-partial"
+        self._remove(name)
         try:
-            unfinished.unlink(missing_ok=True)
-            with open(unfinished, "xb", opener=_owner_only) as file:
+            with open(self._file(name), "xb", opener=_owner_only) as file:
                 file.write(data)
                 file.write(_check(name, data))
-            os.utime(unfinished, ns=(stamp, stamp))
-            unfinished.replace(self._file(name))
-        finally:
-            unfinished.unlink(missing_ok=True)
-        self._note(name, len(data) + CHECK_BYTES, stamp)
+            os.utime(self._file(name), ns=(stamp, stamp))
+            self._journal.add(name)
+        except (FileExistsError, FileNotFoundError):  # Another process has taken it over.
+            pass
+        except OSError:
+            self._remove(name)
+            raise
 
-    def _scan(self) -> None:
-        self._entries, self._sizes, self._total = [], {}, 0
-        for file in self._path.glob(f"*{SUFFIX}"):
+    def _catch_up(self) -> None:
+        """Notes the entries that any process has written since the last call."""
+        if self._journal.lines > 2 * len(self._sizes) + SPARE_LINES:
+            self._journal.clear()
+        if (names := self._journal.news()) is None:
+            self._path.mkdir(0o700, parents=True, exist_ok=True)
+            self._journal.follow()
+            self._entries, self._sizes, self._total = [], {}, 0
+            files = filter(lambda file: file.endswith(SUFFIX), os.listdir(self._path))
+            names = [file.removesuffix(SUFFIX) for file in files]
+        for name in filter(NAME.fullmatch, names):
             with suppress(FileNotFoundError):
-                found = file.stat()
-                self._note(file.stem, found.st_size, found.st_mtime_ns)
+                self._note(name, os.stat(self._file(name)))
 
-    def _note(self, name: str, size: int, stamp: int) -> None:
+    def _note(self, name: str, status: os.stat_result) -> None:
         if name not in self._sizes:
-            heapq.heappush(self._entries, (stamp, name))
-        self._total += size - self._sizes.get(name, 0)
-        self._sizes[name] = size
+            heapq.heappush(self._entries, (status.st_mtime_ns, name))
+        self._total += status.st_size - self._sizes.get(name, 0)
+        self._sizes[name] = status.st_size
 
     def _make_room(self, size: int, stamp: int) -> bool:
         while size <= self._limit < self._total + size and self._entries[0][0] < stamp:
-            noted, name = heapq.heappop(self._entries)
+            noted, name = self._entries[0]
             with suppress(FileNotFoundError):
                 if (latest := os.stat(self._file(name)).st_mtime_ns) > noted:  # It was used since.
-                    heapq.heappush(self._entries, (latest, name))
+                    heapq.heapreplace(self._entries, (latest, name))
                     continue
                 os.unlink(self._file(name))
+            heapq.heappop(self._entries)
             self._total -= self._sizes.pop(name)
         return self._total + size <= self._limit
+
+    def _remove(self, name: str) -> None:
+        with suppress(OSError):
+            os.unlink(self._file(name))
 
     def _file(self, name: str) -> str:
         return f"{self._path}/{name}{SUFFIX}"

@@ -1,6 +1,7 @@
 """Turns a model into a runner whose backend holds its weights and cache."""
 
 import logging
+import sys
 from dataclasses import replace
 
 import numpy as np
@@ -36,6 +37,7 @@ def cache_size(model: Model, config: EngineConfig, platform: Platform, memory: i
             weight_bytes,
             max(0, memory),
             4 * model.graph.state_floats,
+            machine.reservable_memory(model.layout.size) if platform.is_on_host else sys.maxsize,
         )
     except ModelError as error:
         if platform.is_on_host:
@@ -94,6 +96,8 @@ def start_beside(main: Runner, draft: Model) -> Runner:
     if main.platform.is_on_host:  # There, mapped weights and untouched pages still count as free.
         taken = weights + main.cache_bytes
     spare = memory - taken
+    if main.platform.is_on_host:
+        spare = min(spare, machine.reservable_memory(0) // 2)
     page_bytes = config.block_size * sum(cache.position_bytes for cache in draft.graph.caches)
     wanted = max(*main.size.num_pages, -(-main.max_model_len // config.block_size))
     pages = max(1, min(wanted, (spare - draft.layout.size) // page_bytes))
@@ -104,4 +108,6 @@ def start_beside(main: Runner, draft: Model) -> Runner:
         max_model_len=min(main.max_model_len, draft.context_length, pages * config.block_size),
         dump_plan=config.dump_plan and config.dump_plan / "draft",
     )
-    return start(draft, own, main.platform, min(taken, weights))
+    runner = start(draft, own, main.platform, min(taken, weights))
+    runner.limit_idle(min(runner.idle_share, main.idle_share))
+    return runner

@@ -2,9 +2,11 @@
 
 import logging
 from collections import Counter
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -66,15 +68,18 @@ class Model:
         access: HubAccess | None = None,
         applies_adapter: bool = False,
         runner: str = "generate",
+        overrides: Mapping[str, Any] | None = None,
     ) -> "Model":
         """Finds or downloads a model, and checks its config against its tensors' shapes.
 
         An adapter beside it gets a warning, unless the caller `applies_adapter`. With the
-        `runner` auto, the checkpoint tells whether it pools.
+        `runner` auto, the checkpoint tells whether it pools. `overrides` change its config.
         """
 
         def describe(path: Path, is_config_only: bool = True) -> Model:
             checkpoint = open_checkpoint(path, weights=not is_config_only)
+            if overrides:
+                checkpoint.config = checkpoint.config.overridden(overrides)
             if not is_dummy:  # Random weights take the formats that the settings give.
                 refuse_unknown_quantization(checkpoint.config)
             family = family_of(checkpoint.config)
@@ -222,6 +227,11 @@ class Model:
             )
         return list(dict.fromkeys(valid))
 
+    def require_current(self) -> None:
+        """Raises if a file of the weights has been replaced since it was opened."""
+        for file in self.checkpoint.files:
+            file.require_current()
+
     def weight_file(self) -> WeightFile:
         label = f"{Path(self.name).resolve().name}-{self.format_name}"
         return WeightFile(label, self.checkpoint, self.layout)
@@ -240,7 +250,9 @@ class Model:
             )
         if self.is_dummy:
             return random_weights(self.layout)
-        return self.weight_file().map(threads, huge_pages=not is_paged)
+        # The tokenizer and the other small files are read by now, and must be this version's.
+        self.require_current()
+        return self.weight_file().map(threads, is_paged)
 
 
 def choose_layout(

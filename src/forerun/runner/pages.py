@@ -45,11 +45,13 @@ class Pool:
     untouched.
 
     An idle one is cold if it lies at a place where no prompt is likely to branch. Those are evicted
-    first, and few are kept, since every page that was ever touched takes memory.
+    first, and few are kept, since every page that was ever touched takes memory. For the same
+    reason, no new page is touched while more than `most_idle` are idle.
     """
 
     def __init__(self, num_pages: int, page_bytes: int, most_cold: int) -> None:
         self.num_pages, self.page_bytes = num_pages, page_bytes
+        self.most_idle = num_pages
         self._most_cold, self._clock = most_cold, itertools.count()
         self._holders: dict[int, int] = {}
         self._reusable: OrderedDict[int, int] = OrderedDict()  # with when each became idle
@@ -68,7 +70,9 @@ class Pool:
 
     def allocate(self) -> int:
         if not self._blank:
-            if self.num_touched < self.num_pages and len(self._cold) <= self._most_cold:
+            num_cold, num_idle = len(self._cold), len(self._cold) + len(self._reusable)
+            may_grow = num_cold <= self._most_cold and num_idle <= self.most_idle
+            if may_grow and self.num_touched < self.num_pages:
                 self._blank.append(self.num_touched)
                 self.num_touched += 1
             else:
@@ -141,7 +145,7 @@ class StatePool(Pool):
     """
 
     def _victim(self) -> int:
-        if len(self._cold) > self._most_cold:
+        if len(self._cold) > min(self._most_cold, self.most_idle // 2):
             return next(iter(self._cold))
         oldest = [next(iter(idle.items())) for idle in (self._cold, self._reusable) if idle]
         return min(oldest, key=lambda item: item[1])[0]

@@ -3,9 +3,7 @@
 import hashlib
 import json
 import os
-from collections import deque
 from collections.abc import Callable, Mapping, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
 from functools import cache, partial
 from pathlib import Path
 from typing import Any
@@ -17,12 +15,15 @@ import forerun
 from forerun import native
 from forerun.checkpoints.digest import file_digest
 from forerun.config.engine import EngineConfig
+from forerun.config.significant import significant_settings
+from forerun.runner.backlog import Backlog
 from forerun.runner.entry_folder import EntryFolder
 from forerun.runner.model import Model
 from forerun.runner.pages import Pool
 
 Views = Callable[[int], Sequence[NDArray[Any]]]  # It gives the memory of a page or a slot.
-MOST_PENDING_BYTES = 256 << 20  # Beyond so many, a step waits for the disk.
+MOST_PENDING_BYTES = 256 << 20  # Beyond so many, pages go unsaved until the disk has caught up.
+TOUCH_BYTES = 512  # that a pending note of an entry's use counts as
 STAMP_STEP = 1000  # nanoseconds between one page's stamp and the next one's
 
 
@@ -45,7 +46,8 @@ def identity_of(model: Model, config: EngineConfig) -> bytes:
         list(map(file_digest, model.checkpoint.files)),
         {key: value for key, value in values.items() if key[:1] != "_"},
         [format.name for format in model.layout.formats.values()],
-        [model.is_dummy, config.kv_cache_dtype, config.block_size],
+        [model.is_dummy, config.block_size],
+        significant_settings(config),
     ]
     return hashlib.sha256(json.dumps(facts, sort_keys=True, default=str).encode()).digest()
 
@@ -59,10 +61,7 @@ class PrefixStore:
     def __init__(self, folder: EntryFolder, identity: bytes, views: Mapping[Pool, Views]) -> None:
         self._folder, self._views = folder, views
         self._tags = {pool: identity + bytes([number]) for number, pool in enumerate(views)}
-        self._process = 0
-        self._pending: deque[tuple[Future[None], str | None, int]] = deque()
-        self._pending_names: set[str | None] = set()
-        self._pending_bytes = 0
+        self._backlog: Backlog | None = None
 
     def has(self, pool: Pool, key: bytes) -> bool:
         return self._name(pool, key) in self._folder
@@ -75,13 +74,15 @@ class PrefixStore:
         which that began to run.
         """
         name, stamp = self._name(pool, key), began - index * STAMP_STEP
-        self._settle(MOST_PENDING_BYTES)
-        if name in self._pending_names or (is_hit and name in self._folder):
-            self._submit(partial(self._folder.touch, name, stamp), None, 0)
+        backlog = self._own_backlog()
+        if backlog.is_full:
+            return
+        if name in backlog or (is_hit and name in self._folder):
+            backlog.add(partial(self._folder.touch, name, stamp), "", TOUCH_BYTES)
         elif (page := pool.find(key)) is not None:
             parts = [view.view(np.uint8) for view in self._views[pool](page)]
             data = np.concatenate(parts, axis=None).data
-            self._submit(partial(self._folder.write, name, data, stamp), name, len(data))
+            backlog.add(partial(self._folder.write, name, data, stamp), name, len(data))
 
     def restore(self, entries: Mapping[Pool, Sequence[bytes]]) -> tuple[Pool, bytes] | None:
         """Gives each pool those of the keys that it lacks, unless one has no room for them all.
@@ -125,22 +126,12 @@ class PrefixStore:
 
     def flush(self) -> None:
         """Waits until all that is pending has been written."""
-        self._settle(-1)
+        self._own_backlog().wait()
 
     def _name(self, pool: Pool, key: bytes) -> str:
         return hashlib.blake2b(self._tags[pool] + key, digest_size=16).hexdigest()
 
-    def _submit(self, work: Callable[[], None], name: str | None, size: int) -> None:
-        self._pending.append((self._writer.submit(work), name, size))
-        self._pending_names.add(name)
-        self._pending_bytes += size
-
-    def _settle(self, most_bytes: int) -> None:
-        if self._process != os.getpid():  # A thread does not survive a fork.
-            self._process, self._writer = os.getpid(), ThreadPoolExecutor(1, "forerun-prefixes")
-            self._pending, self._pending_names, self._pending_bytes = deque(), set(), 0
-        while self._pending and (self._pending[0][0].done() or self._pending_bytes > most_bytes):
-            future, name, size = self._pending.popleft()
-            self._pending_names.discard(name)
-            self._pending_bytes -= size
-            future.result()
+    def _own_backlog(self) -> Backlog:
+        if self._backlog is None or self._backlog.process != os.getpid():
+            self._backlog = Backlog("forerun-prefixes", MOST_PENDING_BYTES)
+        return self._backlog

@@ -14,13 +14,13 @@ from forerun.backends.step import Backend, Step, StepResult
 from forerun.config.engine import EngineConfig
 from forerun.graph.lora import Adapter
 from forerun.graph.op import UnsupportedOpError
-from forerun.machine import format_bytes
+from forerun.machine import available_memory, format_bytes
 from forerun.runner.entry_folder import EntryFolder
 from forerun.runner.memory import ImageMark, SequenceMemory
 from forerun.runner.model import Model
 from forerun.runner.pages import PagePool, Pool, StatePool
 from forerun.runner.prefix_store import PrefixStore, Views, identity_of
-from forerun.runner.sizing import CacheSize, most_held
+from forerun.runner.sizing import USUAL_STATES, CacheSize, idle_share, most_held
 from forerun.settings import LARGEST_SIZE
 
 # So many tokens behind a window stay in the prefix cache, where other groups take most memory.
@@ -66,6 +66,9 @@ class Runner:
         if slots := size.num_states:
             self.state_pool = StatePool(slots, 4 * model.graph.state_floats, slots // 2)
         self._all_pools = [*self.pools, *filter(None, [self.state_pool])]
+        self.idle_share = 1.0  # A device's cache takes all of its memory from the start.
+        if platform.is_on_host:
+            self.limit_idle(idle_share(config, self.cache_bytes, weight_bytes, available_memory()))
         self.prefix_store: PrefixStore | None = None
         self._held_adapters: list[bytes] = []  # by the backend, the last used first
         if used := backend.device_bytes:
@@ -87,6 +90,16 @@ class Runner:
         """Returns the share of the cache's memory that sequences hold."""
         free = sum(pool.num_free * pool.page_bytes for pool in self._all_pools)
         return 1 - free / self.cache_bytes
+
+    def limit_idle(self, share: float) -> None:
+        """Keeps idle pages from growing past this share of each pool."""
+        self.idle_share = share
+        for pool in self.pools:
+            pool.most_idle = int(pool.num_pages * share)
+        if states := self.state_pool:  # Without a snapshot, a prefix's pages are of no use.
+            states.most_idle = min(
+                states.num_pages, max(int(states.num_pages * share), USUAL_STATES)
+            )
 
     def require_layer_states(self, user: str) -> None:
         if self.platform.backend != "cpu" or self.platform.is_op_by_op:

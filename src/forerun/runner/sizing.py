@@ -1,6 +1,7 @@
 """Decides how much of the available memory goes to the KV cache."""
 
 import logging
+import sys
 from bisect import bisect_right
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -13,9 +14,10 @@ from forerun.runner.states import SNAPSHOT_TOKENS
 
 logger = logging.getLogger("forerun")
 
-# The prefix cache grows into all of its pages in time, so by default it is not given all memory.
+# By default the prefix cache grows to this. Only running sequences take more, for a long context.
 USUAL_CACHE_BYTES = 4 << 30
 SHARE_OF_FREE_MEMORY = 0.8
+SHARE_OF_ADDRESS_SPACE = 0.5  # Threads, their heaps and a step's scratch reserve much as well.
 # By default a windowed group has room for this share of a context, for concurrent requests.
 WINDOWED_SHARE = 1 / 16
 FEWEST_STATES = 2  # One is the sequence's own, and one the snapshot that it begins with.
@@ -65,10 +67,12 @@ def size_cache(
     weight_bytes: int,
     memory: int,
     state_bytes: int = 0,
+    reservable: int = sys.maxsize,
 ) -> CacheSize:
     """Sizes the pools so that a sequence of max_model_len fits alone, and none waits for ever.
 
     Each group gets what that sequence needs. Spare memory then goes to those with the fewest pages.
+    `reservable` is the address space that the process's limits leave beside the weights.
     """
     length, size = config.max_model_len or context_length, config.block_size
     if length > context_length:
@@ -103,11 +107,13 @@ def size_cache(
         useful = -(-length // size) * config.max_num_seqs * page_bytes
         useful += 2 * num_states(memory) * state_bytes
         affordable = int((memory - weight_bytes) * SHARE_OF_FREE_MEMORY)
+        limit = "the available memory"
+        if reservable * SHARE_OF_ADDRESS_SPACE < affordable:
+            affordable, limit = int(reservable * SHARE_OF_ADDRESS_SPACE), "ulimit's memory limit"
         for_states = min(3 * config.max_num_seqs * state_bytes, int(affordable * STATES_SHARE))
         for_states = max(for_states, USUAL_STATES * state_bytes)
         wanted = max(roomy_cost(length) + for_states, USUAL_CACHE_BYTES)
         budget = min(wanted, useful, affordable)
-        limit = "the available memory"
     # States get most of what one context leaves. They shorten it only if it was not asked for.
     spare = (budget - roomy_cost(length)) * 3 // 4
     least = 0 if config.max_model_len else min(budget // 4, USUAL_STATES * state_bytes)
@@ -124,6 +130,21 @@ def size_cache(
         limit,
         config,
     )
+
+
+def idle_share(config: EngineConfig, cache_bytes: int, weight_bytes: int, memory: int) -> float:
+    """Returns the share of a cache in the host's memory that idle pages may grow into."""
+    if not (config.kv_cache_memory_bytes or config.num_gpu_blocks_override):
+        return min(1, USUAL_CACHE_BYTES / cache_bytes)
+    room = max(memory - weight_bytes, memory * (1 - EXPERTS_SHARE))  # Paged experts make way.
+    if cache_bytes <= room:
+        return 1
+    logger.warning(
+        "the KV cache may take %s, but the weights leave only %s of memory. "
+        "Cached prefixes stay within that, but requests that need more may exhaust it",
+        *map(format_bytes, (cache_bytes, room)),
+    )
+    return room * SHARE_OF_FREE_MEMORY / cache_bytes
 
 
 def _accepted(

@@ -1,27 +1,31 @@
 """Runs a model's image encoder, on the same kernels and threads as its decoder."""
 
+import math
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Generator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
 
-from forerun.backends.cpu import CpuBackend
-from forerun.backends.step import BackendConfig, NamedRows, Span, Step
+from forerun.backends.sliced import SlicedBackend
+from forerun.backends.step import BackendConfig, NamedRows
 from forerun.checkpoints.dummy import random_weights
 from forerun.checkpoints.gguf.projector import Projector
 from forerun.checkpoints.packed import PackedLayout, WeightFile
-from forerun.checkpoints.source import Checkpoint, fingerprint_of
+from forerun.checkpoints.source import Checkpoint
 from forerun.checkpoints.vision import open_vision
 from forerun.config.engine import EngineConfig
 from forerun.errors import ModelError
-from forerun.graph.graph import HIDDEN_STATE, Graph
+from forerun.graph.graph import Graph
+from forerun.graph.planner import row_bucket
 from forerun.layout import SLAB_POSITIONS
 from forerun.models.vision import VISIONS
 from forerun.models.vision.parts import SQUARES, Pixels, Rows, Vision, VisionSettings
 from forerun.runner.model import Model, choose_layout
+
+Encoding = Generator[None, None, Rows]  # Each call of `next` runs a slice of the work.
 
 
 @dataclass(frozen=True)
@@ -64,33 +68,49 @@ class VisionModel:
 
 
 class VisionRunner:
-    """Encodes pieces of images, one in each step. Its weights are mapped for the first image."""
+    """Encodes pieces of images, a slice at a time. Its weights are mapped for the first image."""
 
     def __init__(self, model: VisionModel, threads: int) -> None:
         self.vision, self._model, self._threads = model.vision, model, threads
+        self.files = model.checkpoint.files
         # With the pixels, this decides an image's rows, also for prefixes that are kept on disk.
-        files = list(map(fingerprint_of, model.checkpoint.files))
+        files = [file.identity for file in self.files]
         formats = sorted({format.name for format in model.layout.formats.values()})
         self.identity = repr([files, formats, model.vision.processor.values])
-        self._backends: list[CpuBackend] = []
+        self._weights: NDArray[np.uint8] | None = None
+        self._spare: dict[int, tuple[SlicedBackend, SlicedBackend]] = {}  # by row bucket
         self._loading = threading.Lock()
 
-    def load(self) -> None:
+    def load(self) -> NDArray[np.uint8]:
         """Packs and maps the weights, on the caller's thread, so that no step waits for that."""
         with self._loading:
-            if not self._backends:
-                vision, packed = self.vision, self._packed()
-                self._backends = [
-                    self._backend(vision.trunk, packed, vision.most_patches),
-                    self._backend(vision.head, packed, vision.most_patches // vision.merge**2),
-                ]
+            if self._weights is None:
+                self._weights = self._packed()
+            return self._weights
 
-    def encode(self, piece: Pixels) -> Rows:
-        """Returns the decoder's rows for a piece. Their bits depend on nothing else."""
-        trunk, head = self._backends
-        patches = _run(trunk, self.vision.inputs(piece))
+    def begin(self, piece: Pixels) -> Encoding:
+        """Plans the work for a piece, which any thread may do. Its result is the decoder's rows,
+        whose bits depend on nothing but the piece.
+        """
+        vision, inputs = self.vision, self.vision.inputs(piece)
+        squares = math.prod(vision.grid_of(piece))
+        bucket = row_bucket(squares * vision.merge**2)
+        backends = self._spare.pop(bucket, None) or (
+            self._backend(vision.trunk, bucket),
+            self._backend(vision.head, bucket // vision.merge**2),
+        )
+        return self._encoding(*backends, inputs)
+
+    def release(self) -> None:
+        """Frees the scratch memory that the last piece has left for the next."""
+        self._spare = {}
+
+    def _encoding(self, trunk: SlicedBackend, head: SlicedBackend, inputs: NamedRows) -> Encoding:
+        patches = yield from trunk.encode(inputs)
         squares = patches.reshape(len(patches) // self.vision.merge**2, -1)
-        return _run(head, {SQUARES: squares}).copy()
+        rows = yield from head.encode({SQUARES: squares})
+        self._spare = {trunk.config.max_rows: (trunk, head)}
+        return rows
 
     def _packed(self) -> NDArray[np.uint8]:
         model = self._model
@@ -99,16 +119,9 @@ class VisionRunner:
         label = f"{Path(model.decoder.name).resolve().name}-vision"
         return WeightFile(label, model.checkpoint, model.layout).map(self._threads)
 
-    def _backend(self, graph: Graph, packed: NDArray[np.uint8], rows: int) -> CpuBackend:
-        layout, pages = self._model.layout, -(-rows // SLAB_POSITIONS)
+    def _backend(self, graph: Graph, rows: int) -> SlicedBackend:
+        layout, packed, pages = self._model.layout, self.load(), -(-rows // SLAB_POSITIONS)
         weights = {weight: packed[slice(*layout.extents[weight])] for weight in graph.weights}
         num_pages = (pages,) * len(graph.cache_groups)
         sizes = num_pages, SLAB_POSITIONS, rows, self._threads
-        return CpuBackend(BackendConfig(graph, layout.formats, weights, *sizes))
-
-
-def _run(backend: CpuBackend, inputs: NamedRows) -> Rows:
-    rows = len(next(iter(inputs.values())))
-    tables = [list(range(-(-rows // SLAB_POSITIONS)))] * len(backend.config.num_pages)
-    span = Span((0,) * rows, 0, tables, 0, is_block=True)
-    return backend.run(Step((span,), [HIDDEN_STATE], inputs=inputs)).outputs[HIDDEN_STATE]
+        return SlicedBackend(BackendConfig(graph, layout.formats, weights, *sizes))

@@ -1,4 +1,4 @@
-"""Compiles grammars with llguidance, and follows samples through them.
+"""Compiles grammars with llguidance.
 
 Copies of a compiled matcher share one lexer, whose limits count the work of them all. So whether
 a copy runs into a limit depends on the others. A grammar is therefore either copied and has no
@@ -7,17 +7,15 @@ such limits, or it has limits and is compiled anew for each sample.
 
 import json
 import re
-import threading
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 from functools import lru_cache
 from typing import Any
 
-import numpy as np
-from numpy.typing import NDArray
 from tokenizers import Tokenizer
 
 from forerun.errors import ParameterError, import_extra
 from forerun.sampling.grammar_tokens import GrammarTokenizers
+from forerun.sampling.matcher import GrammarMatcher, Pace
 from forerun.sampling.structured import JSON_STYLE, StructuredOutputsParams
 
 CACHED_GRAMMARS = 16
@@ -28,61 +26,24 @@ UNLIMITED = {"step_lexer_fuel": 1 << 60, "max_lexer_states": 1 << 60}
 _SCHEMA_REGEX = re.compile(r'"(pattern|patternProperties|whitespace_pattern)"\s*:\s*["{]')
 
 
-class GrammarMatcher:
-    """A matcher knows where one sample stands in its grammar."""
-
-    def __init__(self, matcher: Any, for_drafts: Any = None) -> None:
-        """Wraps `matcher`. Drafts are tried on any `for_drafts`, to use up none of its limits."""
-        self._matcher, self._for_drafts = matcher, for_drafts or matcher
-
-    @property
-    def is_finished(self) -> bool:
-        return bool(self._matcher.is_stopped())
-
-    @property
-    def fault(self) -> str:
-        """Returns why it cannot go on, such as a limit on the grammar's complexity, or else ""."""
-        cause = str(self._matcher.get_error()).partition("\n")[0]
-        return cause and f"structured_outputs cannot go on: {cause}"
-
-    def allowed(self) -> NDArray[np.bool_]:
-        """Returns which tokens may come next, by id, for at least the whole vocabulary."""
-        bits = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
-        return np.unpackbits(bits, bitorder="little").view(np.bool_)
-
-    def takes(self, tokens: Sequence[int]) -> bool:
-        """Says whether all these tokens may come next."""
-        return bool(self._matcher.validate_tokens(list(tokens)) == len(tokens))
-
-    def advance(self, token: int) -> None:
-        self._matcher.consume_token(token)
-        if self._for_drafts is not self._matcher:
-            self._for_drafts.consume_token(token)
-
-    def forced(self) -> list[int]:
-        """Returns the tokens that must come next, which make a certain draft."""
-        return list(self._for_drafts.compute_ff_tokens())
-
-    def allowed_part(self, draft: Sequence[int]) -> Sequence[int]:
-        return draft[: self._for_drafts.validate_tokens(list(draft))]
-
-
 class Grammar:
     """A Grammar is compiled, and gives each sample a matcher. Any thread may call it."""
 
     def __init__(self, tokenizers: GrammarTokenizers, text: str, has_regex: bool) -> None:
         self._tokenizers, self._text, self._has_regex = tokenizers, text, has_regex
-        self._lock = threading.Lock()
+        self._pace = Pace()
         self._compiled: Any = None
         self._copies = 0
 
     def matcher(self) -> GrammarMatcher:
-        with self._lock:
+        with self._pace.lock:
             if self._copies % MOST_COPIES == 0:
                 self._compiled = self._compile()
             self._copies += 1
             copy = self._compiled.deep_copy()
-        return GrammarMatcher(self._compile(), copy) if self._has_regex else GrammarMatcher(copy)
+        if self._has_regex:
+            return GrammarMatcher(self._pace, self._compile(), copy)
+        return GrammarMatcher(self._pace, copy)
 
     def _compile(self) -> Any:
         library = import_extra("llguidance", "structured")

@@ -10,13 +10,12 @@ from enum import Enum
 from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
-from forerun.sampling.grammar import GrammarCompiler, GrammarMatcher
+from forerun.sampling.grammar import GrammarCompiler
+from forerun.sampling.matcher import GrammarMatcher, Mask
 from forerun.sampling.structured import StructuredOutputsParams
 
 Tokens = tuple[int, ...]
-Mask = NDArray[np.bool_]
 LONGEST_TRIGGER = 256  # characters
 GAPS = ("\n", "\n\n")  # Models write one of these between their reasoning and their answer.
 MOST_GAP_TOKENS = 2
@@ -77,11 +76,18 @@ class Guide:
     """A Guide holds one sample's place in the rules."""
 
     def __init__(
-        self, rules: Rules, compiler: GrammarCompiler, eos_tokens: Collection[int], size: int
+        self,
+        rules: Rules,
+        compiler: GrammarCompiler,
+        eos_tokens: Collection[int],
+        size: int,
+        stop_tokens: Collection[int] = (),
     ) -> None:
         """Compiles the grammars. `size` is that of the vocabulary."""
         self._rules, self._size, reasoning = rules, size, rules.reasoning
         self._eos_tokens, self._endings = list(eos_tokens), [*eos_tokens, *rules.endings]
+        self._stop_tokens = list(set(stop_tokens).difference(self._endings))
+        self.is_open = False  # The grammar could not end where the newest token was picked.
         self._openings = [_Branch(lead, compiler.matcher(each)) for lead, each in rules.openings]
         self._triggers = [(pattern, compiler.matcher(each)) for pattern, each in rules.triggers]
         self._branches, self._masks = self._openings, list[Mask]()
@@ -110,6 +116,11 @@ class Guide:
         return bool(branches) and all(m and not lead and m.is_finished for lead, m in branches)
 
     @property
+    def is_busy(self) -> bool:
+        """Says whether a grammar is at work in the background, so that nothing is known yet."""
+        return any(m and m.is_busy for _, m in self._branches)
+
+    @property
     def fault(self) -> str:
         return next((m.fault for _, m in self._branches if m and m.fault), "")
 
@@ -118,9 +129,19 @@ class Guide:
         """Returns the length of the text that is surely no part of the answer."""
         return self._offset + (len(self._text) if self._phase is _Phase.REASONING else 0)
 
+    def prepare(self) -> bool:
+        """Has the grammars compute their next masks, and says whether `allowed` may be called."""
+        are_ready = [m.prepare() for lead, m in self._branches if m and not lead]
+        return all(are_ready)
+
+    def cancel(self) -> None:
+        for _, matcher in self._branches:
+            if matcher:
+                matcher.cancel()
+
     def allowed(self, likeliest: int) -> Mask | None:
         """Returns which tokens may come next, or None if all may."""
-        reasoning = self._rules.reasoning
+        reasoning, self.is_open = self._rules.reasoning, False
         if (
             not self._branches
             and reasoning
@@ -135,10 +156,10 @@ class Guide:
         if not self._branches:
             return None
         self._masks = [self._allowed_by(branch, likeliest) for branch in self._branches]
-        if len(self._masks) == 1 and not self._gap_tokens:
-            return self._masks[0]
-        mask: Mask = np.logical_or.reduce([*self._masks, self._mask_of(self._gaps())])
-        return mask
+        mask = self._masks[0]
+        if len(self._masks) > 1 or self._gap_tokens:
+            mask = np.logical_or.reduce([*self._masks, self._mask_of(self._gaps())])
+        return self._without_early_stops(mask, likeliest) if self._stop_tokens else mask
 
     def advance(self, token: int, piece: str) -> None:
         """Takes a token that `allowed` let through, and the text that it adds."""
@@ -194,6 +215,20 @@ class Guide:
         if self._rules.endings:
             mask[self._endings] = mask[self._eos_tokens].any()
         return mask
+
+    def _without_early_stops(self, mask: Mask, likeliest: int) -> Mask:
+        """Holds the request's stop tokens back until the grammar may end. One that the grammar
+        needs, as its only way on or as its last token, stays allowed and counts as text.
+        """
+        matchers = [m for lead, m in self._branches if m and not lead]
+        self.is_open = any(m for _, m in self._branches) and not mask[self._eos_tokens].any()
+        if not self.is_open:
+            return mask
+        held = mask.copy()
+        held[self._stop_tokens] = False
+        if mask[likeliest] and not held[likeliest]:
+            held[likeliest] = any(m.takes([likeliest, *self._eos_tokens[:1]]) for m in matchers)
+        return held if held.any() else mask
 
     def _followed(self, token: int) -> list[_Branch]:
         branches = []
@@ -278,5 +313,5 @@ def _began(branch: _Branch, tokens: Tokens) -> bool:
     if branch.lead or not branch.matcher or not branch.matcher.takes(tokens):
         return False
     for token in tokens:
-        branch.matcher.advance(token)
+        branch.matcher.consume(token)
     return True

@@ -9,7 +9,7 @@ from __future__ import annotations
 import copy
 from collections.abc import Collection, Sequence
 from functools import cached_property
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -32,6 +32,22 @@ def _scramble(bits: int) -> int:
     return bits ^ bits >> 31
 
 
+class Bans(NamedTuple):
+    """Holds the tokens that a model itself rules out, whatever a request asks for."""
+
+    always: tuple[int, ...] = ()
+    at_first: tuple[int, ...] = ()  # as a sample's first token
+    runs: tuple[tuple[int, ...], ...] = ()  # None is completed, even if the prompt has begun it.
+
+    def after(self, tokens: Sequence[int], num_output: int) -> list[int]:
+        """Returns those that may not follow `tokens`, whose last `num_output` are the sample's."""
+        ends = [last for *lead, last in self.runs if not lead or list(tokens[-len(lead) :]) == lead]
+        return [*self.always, *(() if num_output else self.at_first), *ends]
+
+
+NO_BANS = Bans()
+
+
 class Sampler:
     """Picks the tokens of all samples of one request."""
 
@@ -42,13 +58,14 @@ class Sampler:
         num_prompt: int,
         ending_tokens: Collection[int] = (),
         banned_runs: Collection[Sequence[int]] = (),
+        bans: Bans = NO_BANS,
     ) -> None:
         """Builds the tables that adjust the logits.
 
         `ending_tokens` are held off until min_tokens. No banned run is ever completed.
         """
         self._params, self._seed, self._num_prompt = params, seed % (1 << 64), num_prompt
-        self._ending_tokens = list(ending_tokens)
+        self._ending_tokens, self._bans = list(ending_tokens), bans
         self._banned_runs = [(list(run[:-1]), run[-1]) for run in banned_runs]
         self._allowed = np.array(params.allowed_token_ids or (), np.intp)
         biases = params.logit_bias or {}
@@ -58,6 +75,7 @@ class Sampler:
         self._adjusts = bool(
             biases
             or banned_runs
+            or any(bans)
             or params.allowed_token_ids
             or params.min_tokens
             or params.repetition_penalty != 1
@@ -114,6 +132,8 @@ class Sampler:
             logits[self._allowed] = raw[self._allowed]
         else:
             logits = raw.copy()
+        if banned := self._bans.after(tokens, num_output):
+            logits[banned] = -np.inf
         for lead, last in self._banned_runs:
             if len(lead) <= num_output and list(tokens[len(tokens) - len(lead) :]) == lead:
                 logits[last] = -np.inf

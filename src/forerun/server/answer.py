@@ -4,7 +4,7 @@ import json
 import time
 from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Iterable
-from typing import Any, ClassVar
+from typing import Any
 
 from forerun.engine import Update
 from forerun.server.errors import ApiError
@@ -24,8 +24,6 @@ def named_events(events: Iterable[Json]) -> str:
 class Answer(ABC):
     """An Answer writes a job's outputs in one protocol."""
 
-    ping: ClassVar[str] = ": ping\n\n"  # A proxy closes a connection that stays silent.
-
     def __init__(self, job: Job) -> None:
         self.job = job
 
@@ -44,15 +42,24 @@ class Answer(ABC):
     def opening(self) -> str:
         return ""
 
+    def ping(self, silence: float) -> str:
+        """Returns what keeps a stream alive that has had no news for so many seconds. A comment
+        will do for a proxy, but some clients time the wait for an event that they parse.
+        """
+        return ": ping\n\n"
+
     async def events(self) -> AsyncIterator[str]:
-        spoke = time.monotonic()
+        told = spoke = time.monotonic()
         try:
             if text := self.opening():
                 yield text
             async for batch in self.job.updates():
                 text = await self.streamed(batch) if batch else ""
-                if text or time.monotonic() - spoke >= QUIET_SECONDS:
-                    yield text or self.ping
+                if text:
+                    yield text
+                    told = spoke = time.monotonic()
+                elif time.monotonic() - spoke >= QUIET_SECONDS:
+                    yield self.ping(time.monotonic() - told)
                     spoke = time.monotonic()
         except ApiError as error:
             yield self.closing(error)

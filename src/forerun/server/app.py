@@ -33,6 +33,7 @@ class Options(NamedTuple):
     hosts: Sequence[str] = ("*",)  # the names that it answers to, beside addresses and localhost
     adapters: Mapping[str, Adapter] = {}  # by the model's name that asks for each
     logs_requests: bool = True
+    truncation: int | None = None  # of texts to embed or score, for a request that names none
 
 
 def _api_error(error: Exception) -> ApiError:
@@ -60,7 +61,7 @@ async def _refuse(http: Request, error: Exception) -> Response:
 
 
 def create_app(engine: Engine, options: Options) -> FastAPI:
-    routes = Routes(engine, options.names, options.adapters, options.max_queue)
+    routes = Routes(engine, options.names, options.adapters, options.max_queue, options.truncation)
 
     @asynccontextmanager
     async def lifespan(_: FastAPI) -> AsyncIterator[None]:
@@ -89,8 +90,8 @@ def create_app(engine: Engine, options: Options) -> FastAPI:
         "/v1/messages": routes.messages,
         "/v1/messages/count_tokens": routes.count_tokens,
         "/v1/embeddings": routes.embeddings,
-        "/v1/rerank": routes.rerank,
-        "/rerank": routes.rerank,
+        **dict.fromkeys(("/rerank", "/v1/rerank", "/v2/rerank"), routes.rerank),
+        **dict.fromkeys(("/score", "/v1/score"), routes.score),
         "/tokenize": routes.tokenize,
         "/detokenize": routes.detokenize,
     }

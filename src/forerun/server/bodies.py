@@ -1,11 +1,10 @@
 """Defines what the protocols' requests share, and the limits. The engine checks other ranges."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import (
     BaseModel,
-    BeforeValidator,
     ConfigDict,
     Field,
     StrictInt,
@@ -15,6 +14,8 @@ from pydantic import (
 )
 
 from forerun.chat.answering import Demands
+from forerun.server.fields import GENERATION_FIELDS, HARMLESS, Unsupported, check_unread
+from forerun.server.synonyms import with_usual_names
 
 MOST_SEQUENCES = 128  # of one request: its prompts times n
 MOST_SCHEMA_BYTES = 64 << 10
@@ -22,27 +23,6 @@ MOST_TOOL_BYTES = 512 << 10  # of all the schemas that a grammar of calls has
 MOST_MESSAGES, MOST_TOOLS = 4096, 512
 MOST_REPEATED_SCORES = 1 << 18  # logprobs of a prompt, in the choices after its first
 ITEMS_AT_ONCE = 32
-# These fields would change the answer, so ignoring them would mislead.
-UNSUPPORTED = {
-    "chat_template": "a request cannot set it; start the server with --chat-template",
-    "functions": "use tools",
-    **dict.fromkeys(
-        ("guided_json", "guided_regex", "guided_choice", "guided_grammar"), "use structured_outputs"
-    ),
-    **dict.fromkeys(
-        (
-            *("audio", "documents", "logits_processors", "lora_request", "prompt_embeds"),
-            *("suffix", "truncate_prompt_tokens", "use_beam_search", "web_search_options"),
-        ),
-        "Forerun has no such feature",
-    ),
-}
-# These are llama-server's further samplers, with the values at which they do nothing.
-NEUTRAL: dict[str, tuple[float, ...]] = {
-    **dict.fromkeys(("typical_p", "tfs_z"), (1,)),
-    **dict.fromkeys(("mirostat", "dry_multiplier", "xtc_probability", "dynatemp_range"), (0,)),
-    "top_n_sigma": (-1, 0),
-}
 
 
 def _validate_in_pieces(value: Any, validate: Callable[[Any], Any]) -> Any:
@@ -69,21 +49,6 @@ Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 Budget = Annotated[int, Field(ge=-1)]  # of reasoning tokens; -1 for no limit
 
 
-def only_types(kind: str) -> BeforeValidator:
-    """Passes over tools of other types, which run at their providers and cannot be called here."""
-
-    def is_kept(tool: Any) -> bool:
-        own = tool.get("type") if isinstance(tool, dict) else None
-        return own == kind or not isinstance(own, str)
-
-    return BeforeValidator(
-        lambda tools: [*filter(is_kept, tools)] if isinstance(tools, list) else tools
-    )
-
-
-OnlyFunctions = only_types("function")
-
-
 class Open(BaseModel):
     """Accepts the fields that clients add of their own, which mostly mean nothing here."""
 
@@ -91,16 +56,15 @@ class Open(BaseModel):
 
 
 class Body(Open):
-    unsupported: ClassVar[dict[str, str]] = UNSUPPORTED
+    """A Body is a whole request, of which no field that matters is ignored."""
+
+    unsupported: ClassVar[Mapping[str, Unsupported]] = {}
+    harmless: ClassVar[frozenset[str]] = HARMLESS
     model: str | None = None
 
     @model_validator(mode="after")
-    def _refuse_unsupported(self) -> "Body":
-        for name, value in (self.model_extra or {}).items():
-            if name in self.unsupported and value:
-                raise ValueError(f"{name} is not supported: {self.unsupported[name]}")
-            if name in NEUTRAL and value not in (None, *NEUTRAL[name]):
-                raise ValueError(f"{name} is not supported, unless it is {NEUTRAL[name][0]}")
+    def _check_unread(self) -> "Body":
+        check_unread(self.model_extra or {}, self.unsupported, self.harmless)
         return self
 
 
@@ -131,8 +95,15 @@ class Sampling(Open):
 
 
 class Generation(Body, Sampling):
+    unsupported: ClassVar = GENERATION_FIELDS
     stream: bool | None = None
     cache_salt: Phrase | None = None
+    repeat_last_n: Annotated[int, Field(ge=-1)] | None = None  # the tokens that penalties count
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_other_servers(cls, given: Any) -> Any:
+        return with_usual_names(given, cls.model_fields) if isinstance(given, dict) else given
 
 
 class ReasoningOptions(Open):

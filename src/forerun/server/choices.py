@@ -28,6 +28,7 @@ class ChoicesAnswer(Answer):
     prefix: ClassVar[str]
     kinds: ClassVar[tuple[str, str]]  # the `object` of a whole response, and of a chunk
     first_choice: ClassVar[Json] = {}  # the chunk with which a choice's stream begins, if any
+    empty_choice: ClassVar[Json]  # a chunk that adds nothing
 
     _is_only_scoring = False  # The engine makes one token, which is dropped.
 
@@ -48,6 +49,7 @@ class ChoicesAnswer(Answer):
         self._drafts: dict[int, SpecDecodeMetrics] = {}  # by choice
         self._prompt_scores: dict[int, list[Any]] = {}  # by prompt; its samples share them
         self._begun: set[int] = set()
+        self._unfinished = set(range(sum(request.params.n for request in job.requests)))
 
     def choice(
         self, index: int, result: RequestOutput, output: CompletionOutput, is_first: bool
@@ -95,6 +97,13 @@ class ChoicesAnswer(Answer):
 
         return await self._written(write, batch)
 
+    def ping(self, silence: float) -> str:
+        """Adds an empty chunk, since LangChain times the wait for one."""
+        if not self._unfinished:
+            return super().ping(silence)
+        choice = {"index": min(self._unfinished), "finish_reason": None, "logprobs": None}
+        return super().ping(silence) + self._event([choice | self.empty_choice], None)
+
     def closing(self, error: ApiError | None) -> str:
         last = self._event([], self.usage()) if self._options.include_usage else ""
         last = f"data: {json.dumps(error.body)}\n\n" if error else last
@@ -127,6 +136,8 @@ class ChoicesAnswer(Answer):
             for output in result.outputs:
                 index, is_first = self._index(request, output), self._is_first(request, output)
                 self._begun.add(index)
+                if output.finished():
+                    self._unfinished.discard(index)
                 if output.spec_decode_metrics:
                     self._drafts[index] = output.spec_decode_metrics
                 if is_first and self.job.is_streamed and self.first_choice:

@@ -6,8 +6,6 @@ from typing import Any
 
 from forerun.chat.answering import Demands, Function
 from forerun.errors import ParameterError
-from forerun.sampling.schemas import LENIENT, loosened
-from forerun.sampling.structured import StructuredOutputsParams
 
 Json = dict[str, Any]
 # `chat_template_kwargs` may not replace these. With the first, a request could name a file.
@@ -27,6 +25,7 @@ class Conversation:
     add_generation_prompt: bool = True
     continue_final_message: bool = False
     variables: Json = field(default_factory=dict)  # for the template
+    may_shorten: bool = False  # If it is too long, its oldest messages are dropped.
 
     def __post_init__(self) -> None:
         if reserved := [name for name in RESERVED if name in self.variables]:
@@ -70,10 +69,3 @@ def function_tool(name: str, description: str | None, parameters: Any, strict: b
 
 def function_call(id: str, name: str, arguments: object) -> Json:
     return {"id": id, "type": "function", "function": {"name": name, "arguments": arguments}}
-
-
-def json_structure(schema: Json, is_strict: bool | None) -> StructuredOutputsParams:
-    """Unless it is strict, what no grammar can check in the schema is passed over."""
-    if not is_strict and isinstance(loose := loosened(schema), dict):
-        schema = {"x-guidance": LENIENT} | loose
-    return StructuredOutputsParams(json=schema)

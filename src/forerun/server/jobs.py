@@ -1,17 +1,27 @@
 """Tracks the work that the server has taken on, and bounds how much of it there is."""
 
 import asyncio
-from collections.abc import AsyncIterator
+import re
+from collections.abc import AsyncIterator, Callable
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager
+from typing import TypeVar
 
 from forerun.engine import AsyncClient, Request, Update
 from forerun.errors import EngineError, LogitsError
 from forerun.server.errors import ApiError
 
+Result = TypeVar("Result")
 QUIET_SECONDS = 10  # A stream that has been silent for so long gets a ping.
 SMALL_BODY_BYTES = 64 << 10
 # Tokenizing takes over a hundred times a text's size in memory.
 MOST_BYTES_IN_PREPARATION = 3 << 20
+PREPARING_THREADS = 8  # in each lane
+# A small body can stand for seconds of work if it has one of these.
+SLOW_CONTENTS = {
+    "images": re.compile(rb';base64,|"base64"'),
+    "grammars": re.compile(rb'"(?:grammar|structured_outputs|(?:json_)?schema|tools|guided_\w+)"'),
+}
 
 
 class Places:
@@ -61,6 +71,24 @@ class PreparationBudget:
             async with self._changed:
                 self._used -= size
                 self._changed.notify_all()
+
+
+class Preparer:
+    """Prepares requests on threads. Those with images, those with grammars and all others each
+    have a lane of their own, so that a crowd of one kind holds up no other.
+    """
+
+    def __init__(self) -> None:
+        self._lanes = {
+            name: (PreparationBudget(), ThreadPoolExecutor(PREPARING_THREADS, f"forerun-{name}"))
+            for name in (*SLOW_CONTENTS, "text")
+        }
+
+    async def run(self, work: Callable[[], Result], body: bytes) -> Result:
+        kinds = (name for name, pattern in SLOW_CONTENTS.items() if pattern.search(body))
+        budget, threads = self._lanes[next(kinds, "text")]
+        async with budget.taken(len(body)):
+            return await asyncio.get_running_loop().run_in_executor(threads, work)
 
 
 class Job:

@@ -1,5 +1,7 @@
 """Reads content that is given as a list of parts, in any of the protocols."""
 
+import json
+from collections.abc import Iterator
 from typing import Any
 
 from forerun.errors import ParameterError
@@ -13,7 +15,7 @@ def content_of(content: object, param: str, is_result: bool = False) -> str | li
     note to the model.
     """
     parts: list[Any] = []
-    for part in content if isinstance(content, list) else [content]:
+    for part in _flat_parts(content):
         url = _image_url(part)
         if url is not None and (not is_result or DATA_URL.match(url)):
             parts.append({"type": "image_url", "image_url": {"url": url}})
@@ -27,11 +29,9 @@ def text_of(content: object, param: str, is_result: bool = False) -> str:
     if content is None or isinstance(content, str):
         return content or ""
     texts = []
-    for part in content if isinstance(content, list) else [content]:
+    for part in _flat_parts(content):
         match part:
             case str(text) | {"text": str(text)} | {"refusal": str(text)}:
-                texts.append(text)
-            case {"type": "document", "source": {"type": "text", "data": str(text)}}:
                 texts.append(text)
             case {"type": "tool_reference", "tool_name": str(text)}:
                 texts.append(text)
@@ -43,6 +43,34 @@ def text_of(content: object, param: str, is_result: bool = False) -> str:
                     f"content can have only text parts, or a user's images, got {got!r:.80}", param
                 )
     return "\n".join(texts)
+
+
+def record_of(value: object) -> str:
+    """Returns what a hosted tool has done as JSON, less what only its provider can decrypt."""
+
+    def legible(value: object) -> object:
+        if isinstance(value, dict):
+            return {k: legible(v) for k, v in value.items() if not k.startswith("encrypted_")}
+        return list(map(legible, value)) if isinstance(value, list) else value
+
+    return json.dumps(legible(value), ensure_ascii=False)
+
+
+def _flat_parts(content: object) -> Iterator[object]:
+    """Yields the parts, with a document's or a search result's heading and parts in its place."""
+    for part in content if isinstance(content, list) else [content]:
+        match part:
+            case (
+                {"type": "search_result", "content": own}
+                | {"type": "document", "source": {"type": "content", "content": own}}
+                | {"type": "document", "source": {"type": "text", "data": own}}
+            ):
+                assert isinstance(part, dict)
+                heading = map(part.get, ("title", "source", "context"))
+                yield from (each for each in heading if each and isinstance(each, str))
+                yield from _flat_parts(own)
+            case _:
+                yield part
 
 
 def _image_url(part: object) -> str | None:

@@ -6,8 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from forerun.chat.answering import AnswerPlan
-from forerun.chat.images import without_images
-from forerun.chat.prompting import Rendered
+from forerun.chat.prompting import Rendered, final_text
 from forerun.engine import Engine, Prompt, Request
 from forerun.errors import ParameterError
 from forerun.graph.lora import Adapter
@@ -16,17 +15,18 @@ from forerun.server import bodies
 from forerun.server.bodies import Generation
 from forerun.server.chat.request import ChatRequest
 from forerun.server.completions.request import CompletionRequest
-from forerun.server.conversation import Conversation
+from forerun.server.conversation import Conversation, Json
 from forerun.server.errors import ApiError
 from forerun.server.gate import MOST_BODY_BYTES
 from forerun.server.messages.request import MessagesRequest
 from forerun.server.responses.request import ResponsesRequest
+from forerun.server.shortening import shortened_prompt
 from forerun.server.turn import Turn
 from forerun.tasks import Task
-from forerun.text.chat_template import IMAGE_MARK, plain_messages
 from forerun.text.shield import unmarked
 
 LEAST_TOP_P = 1e-9  # It keeps only the likeliest token, as OpenAI's top_p of 0 does.
+NO_PENALTIES = {"repetition_penalty": 1.0, "frequency_penalty": 0.0, "presence_penalty": 0.0}
 
 
 def rendered(engine: Engine, conversation: Conversation) -> Rendered:
@@ -65,14 +65,11 @@ def chat_request(
     enforced = [each for each in demands.functions if each.is_strict or demands.must_call]
     _limit_schemas([vars(demands.structure)] if demands.structure else [])
     _limit_schemas([each.parameters for each in enforced])
-    prompt = inputs.rendered_prompt(rendered(engine, conversation), body.cache_salt)
+    prompt = _chat_prompt(engine, conversation, body.cache_salt, params.max_tokens)
     prompt = prompt._replace(adapter=adapter)
     _limit_repeated_scores(params, [prompt])
     style = inputs.chat.style(has_tools=bool(conversation.tools))
-    begun = ""
-    if conversation.continue_final_message:
-        last, _ = without_images(conversation.messages[-1:], is_readable=True)
-        begun = IMAGE_MARK.sub("", plain_messages(last)[0]["content"])
+    begun = final_text(conversation.messages) if conversation.continue_final_message else ""
     plan = AnswerPlan(engine.tokenizer, style, demands, prompt.text or "", begun)
     request = inputs.request(
         prompt, params, object(), rules=plan.rules(), is_streamed=bool(body.stream)
@@ -80,6 +77,24 @@ def chat_request(
     return request, lambda: Turn(
         plan.parser(request.may_reason), demands.may_call_many, body.shows_reasoning
     )
+
+
+def _chat_prompt(
+    engine: Engine, conversation: Conversation, salt: str | None, max_tokens: int | None
+) -> Prompt:
+    """Returns a conversation's prompt. One that may be shortened leaves room for the answer: its
+    limit, up to half of the context, or else an eighth of the context.
+    """
+
+    def prompt_of(messages: list[Json]) -> Prompt:
+        chosen = replace(conversation, messages=messages)
+        return engine.inputs.rendered_prompt(rendered(engine, chosen), salt)
+
+    if not conversation.may_shorten:
+        return prompt_of(conversation.messages)
+    context = engine.max_model_len
+    room = min(max_tokens or context // 8, context // 2)
+    return shortened_prompt(conversation.messages, prompt_of, context - room)
 
 
 def completion_requests(
@@ -138,5 +153,16 @@ def _params(
     fields: dict[str, Any] = {"max_tokens": max_tokens} | engine.inputs.model_defaults | given | own
     if fields.get("top_p") == 0:
         fields["top_p"] = LEAST_TOP_P
+    if fields["max_tokens"] == -1:  # That is no limit, to llama-server and Ollama.
+        fields["max_tokens"] = None
+    if body.repeat_last_n == 0:
+        fields |= NO_PENALTIES
+    has_penalty = any(fields.get(name, off) != off for name, off in NO_PENALTIES.items())
+    if has_penalty and 0 < (body.repeat_last_n or 0) < engine.max_model_len:
+        raise ParameterError(
+            "repeat_last_n is not supported beside a penalty, unless it is -1 for all tokens or 0 "
+            "for none",
+            "repeat_last_n",
+        )
     engine.inputs.check_lengths(fields)
     return SamplingParams(**fields)

@@ -3,8 +3,7 @@
 import asyncio
 import time
 from collections.abc import Callable, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from functools import partial
+from functools import cache, partial
 from typing import Any, TypeVar
 
 from fastapi import Request, Response
@@ -24,11 +23,11 @@ from forerun.server.chat.request import ChatRequest, DetokenizeRequest, Tokenize
 from forerun.server.completions.answer import CompletionAnswer
 from forerun.server.completions.request import CompletionRequest
 from forerun.server.errors import ApiError, Json
-from forerun.server.jobs import Job, Places, PreparationBudget
+from forerun.server.jobs import Job, Places, Preparer
 from forerun.server.messages.answer import MessagesAnswer
 from forerun.server.messages.request import MessagesRequest
 from forerun.server.metrics import Metrics
-from forerun.server.pooling import EmbeddingRequest, RerankRequest
+from forerun.server.pooling import EmbeddingRequest, PoolingRequest, RerankRequest, ScoreRequest
 from forerun.server.request_log import REQUESTS
 from forerun.server.responses.answer import ResponsesAnswer
 from forerun.server.responses.request import ResponsesRequest
@@ -36,7 +35,6 @@ from forerun.server.turn import Turn
 
 Result = TypeVar("Result")
 WAKE_SECONDS = 0.004  # With 16 streams, each then gets its tokens 15 times a second.
-PREPARING_THREADS = 16  # so many that a few slow grammars hold up no other request
 TEXTS_IN_A_PLACE = 16
 
 
@@ -44,13 +42,18 @@ class Routes:
     """Holds the handlers of the routes, and the engine's client that they share."""
 
     def __init__(
-        self, engine: Engine, names: Sequence[str], adapters: Mapping[str, Adapter], max_queue: int
+        self,
+        engine: Engine,
+        names: Sequence[str],
+        adapters: Mapping[str, Adapter],
+        max_queue: int,
+        truncation: int | None = None,
     ) -> None:
+        self._truncation = truncation
         self._engine, self._names, self._adapters = engine, names, adapters
         self._created, self._metrics = int(time.time()), Metrics(engine, names[0])
         self.client = AsyncClient(engine, self._metrics.observe, WAKE_SECONDS)
-        self._places, self._budget = Places(max_queue), PreparationBudget()
-        self._threads = ThreadPoolExecutor(PREPARING_THREADS, "forerun-prepare")
+        self._places, self._preparer = Places(max_queue), Preparer()
         self._watchers: set[asyncio.Task[None]] = set()
 
     async def home(self, http: Request) -> Response:
@@ -115,19 +118,29 @@ class Routes:
     async def rerank(self, body: RerankRequest, http: Request) -> Response:
         return await self._pool(body, http)
 
+    async def score(self, body: ScoreRequest, http: Request) -> Response:
+        return await self._pool(body, http)
+
     async def tokenize(self, body: TokenizeRequest, http: Request) -> Response:
         tokenizer = self._engine.tokenizer
 
+        @cache
+        def piece(token: int) -> dict[str, object]:
+            """Describes a token as llama-server does, with bytes for part of a character."""
+            text, utf8 = self._engine.speller.text(token), self._engine.speller.utf8(token)
+            return {"id": token, "piece": text if text.encode() == utf8 else list(utf8)}
+
         def work() -> Response:
             if (body.prompt is None) == (body.messages is None):
-                raise ParameterError("prompt or messages is needed, and only one of them", "prompt")
+                raise ParameterError("one of prompt, content and messages is needed", "prompt")
             if body.prompt is None:
                 tokens = preparing.chat_tokens(self._engine, body.conversation())
             else:
                 tokens = tokenizer.encode(body.prompt, body.add_special_tokens)
             texts = tokenizer.convert_ids_to_tokens(tokens) if body.return_token_strs else None
             sizes = {"count": len(tokens), "max_model_len": self._engine.max_model_len}
-            return Json(sizes | {"tokens": tokens, "token_strs": texts})
+            listed = list(map(piece, tokens)) if body.with_pieces else tokens
+            return Json(sizes | {"tokens": listed, "token_strs": texts})
 
         return await self._prepare(body, 1, work, http)
 
@@ -164,8 +177,7 @@ class Routes:
         self._require_model(body.model)
         self._places.take(places)
         try:
-            async with self._budget.taken(len(await http.body())):
-                return await asyncio.get_running_loop().run_in_executor(self._threads, work)
+            return await self._preparer.run(work, await http.body())
         except ValueError as error:
             param = error.param if isinstance(error, ParameterError) else None
             param = param if param in type(body).model_fields else None
@@ -183,12 +195,13 @@ class Routes:
         request, new_turn = await self._prepare(body, _places(body, 1), work, http)
         return self._start([request], http), name, new_turn
 
-    async def _pool(self, body: EmbeddingRequest | RerankRequest, http: Request) -> Response:
+    async def _pool(self, body: PoolingRequest, http: Request) -> Response:
         """Answers a request for embeddings or scores. A text is little work, so several of them
         share a place in the queue.
         """
         places = -(-len(body.texts) // TEXTS_IN_A_PLACE)
-        requests = await self._prepare(body, places, partial(body.requests, self._engine), http)
+        work = partial(body.requests, self._engine, self._truncation)
+        requests = await self._prepare(body, places, work, http)
         name, adapter = self._chosen(body)
         for request in requests if adapter else ():
             request.prompt = request.prompt._replace(adapter=adapter)

@@ -17,14 +17,19 @@ from forerun.server.app import Options, create_app
 logger = logging.getLogger("forerun")
 # Between steps the engine needs the interpreter, which a busy event loop would keep for 5 ms.
 SWITCH_SECONDS = 0.0005
-DRAIN_SECONDS = 300  # A client that reads nothing would hold its response for ever.
+DRAIN_SECONDS = 300  # After SIGTERM, the requests under way have this long to end.
 HEADER_SECONDS = 30
+UNREAD_SECONDS = 30  # An unread answer holds its memory, and its places in the queue.
+OPEN_FILES = 10240  # macOS grants this many to any process that asks.
 
 
 class _Protocol(AutoHTTPProtocol):  # type: ignore[misc, valid-type]
-    """Closes a connection whose headers do not come in time. Uvicorn would wait for ever."""
+    """Closes a connection whose headers do not come in time, or whose client has stopped reading.
+    Uvicorn would wait for ever.
+    """
 
     _deadline: asyncio.TimerHandle
+    _reading_check: asyncio.TimerHandle | None = None
 
     def connection_made(self, transport: Any) -> None:
         super().connection_made(transport)
@@ -37,7 +42,31 @@ class _Protocol(AutoHTTPProtocol):  # type: ignore[misc, valid-type]
 
     def connection_lost(self, error: Exception | None) -> None:
         self._deadline.cancel()
+        self._cancel_reading_check()
         super().connection_lost(error)
+
+    def pause_writing(self) -> None:
+        super().pause_writing()
+        self._await_reading()
+
+    def resume_writing(self) -> None:
+        self._cancel_reading_check()
+        super().resume_writing()
+
+    def _await_reading(self) -> None:
+        unsent = self.transport.get_write_buffer_size()
+        self._reading_check = self.loop.call_later(UNREAD_SECONDS, self._abort_if_unread, unsent)
+
+    def _abort_if_unread(self, unsent: int) -> None:
+        if self.transport.get_write_buffer_size() < unsent:
+            self._await_reading()
+        else:
+            logger.warning("a client read nothing for %g s, and was cut off", UNREAD_SECONDS)
+            self.transport.abort()
+
+    def _cancel_reading_check(self) -> None:
+        if self._reading_check:
+            self._reading_check.cancel()
 
     def _await_headers(self) -> None:
         self._deadline = self.loop.call_later(HEADER_SECONDS, self._close_if_idle)
@@ -45,6 +74,31 @@ class _Protocol(AutoHTTPProtocol):  # type: ignore[misc, valid-type]
     def _close_if_idle(self) -> None:
         if self.cycle is None or self.cycle.response_complete:
             self.transport.close()
+
+
+class _OutOfFiles(logging.Filter):
+    """Puts one line a minute in place of asyncio's traceback for each connection that must wait."""
+
+    _quiet_until = 0.0
+
+    def filter(self, record: logging.LogRecord) -> bool:
+        if not record.getMessage().startswith("socket.accept() out of system resource"):
+            return True
+        if record.created >= self._quiet_until:
+            self._quiet_until = record.created + 60
+            logger.warning("new connections wait, since too many files are open; see `ulimit -n`")
+        return False
+
+
+def _raise_file_limit() -> None:
+    """Allows an open file for each of many connections. The usual soft limit is 256 or 1,024."""
+    if sys.platform != "win32":
+        import resource
+
+        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+        wanted = OPEN_FILES if hard == resource.RLIM_INFINITY else min(hard, OPEN_FILES)
+        if 0 <= soft < wanted:
+            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
 
 
 def bound_socket(host: str, port: int) -> socket.socket:
@@ -85,6 +139,8 @@ def serve(engine: Engine, listener: socket.socket, options: Options) -> None:
     # Uvicorn raises the signal again once it has drained, and that is no failure.
     signal.signal(signal.SIGTERM, lambda *_: setattr(server, "should_exit", True))
     sys.setswitchinterval(SWITCH_SECONDS)
+    _raise_file_limit()
+    logging.getLogger("asyncio").addFilter(_OutOfFiles())
     listener.listen(config.backlog)
     if not options.api_keys and not is_loopback:
         logger.warning("anyone who can reach %s can use this server; see --api-key", host)

@@ -73,6 +73,12 @@ class Turn:
             changes += self._close()
         return changes
 
+    def grow_by_nothing(self) -> list[Change]:
+        """Adds empty text to the open block, or else to a new block of content."""
+        if self._open:
+            return [Change(Stage.GROW, self._open)]
+        return list(self._apply(Kind.CONTENT, ""))
+
     def _apply(self, kind: Kind, text: str) -> Iterator[Change]:
         is_text = kind in (Kind.REASONING, Kind.CONTENT)
         if kind is Kind.CALL or (is_text and not (self._open and self._open.kind is kind)):

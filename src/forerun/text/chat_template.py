@@ -5,10 +5,11 @@ import os
 import re
 import secrets
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from datetime import datetime
 from functools import lru_cache
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 from forerun.errors import check_choice
 from forerun.files import parse_json, read_json_object, read_text
@@ -20,9 +21,11 @@ _END_MARK = "FORERUN_MESSAGE_END "
 # A message needs one of these.
 _SUBSTANCE = {"content", "tool_calls", "reasoning", "reasoning_content"}
 _WAS_LISTED = "_was_listed"  # This key of a plain message says that its content came as parts.
+_WRITTEN = "_written"  # This key of a call's function has its arguments as the text that came.
 # An image's number follows this. Digits pass unchanged through all that edits text.
 _IMAGE_FENCE = f"1{secrets.randbelow(10**24):024}"
 IMAGE_MARK = re.compile(rf"{_IMAGE_FENCE}(\d{{9}})")
+_BLANK_TOKENS = dict.fromkeys(("bos_token", "eos_token"), "")
 _LOOP_OVER_PARTS = re.compile(r"""for\s+\w+\s+in\s+\w+(\.content|\[["']content["']\])""")
 
 
@@ -100,6 +103,12 @@ def render(
         turns[-1]["content"] += _END_MARK
     for turn in turns:
         was_listed = turn.pop(_WAS_LISTED, False)
+        if turn.get("tool_calls") and isinstance(turn["tool_calls"], list):
+            form = _call_form(template)
+            turn["tool_calls"] = [_call_in(form, call) for call in turn["tool_calls"]]
+            if form.has_null_content and not turn["content"]:
+                turn["content"] = None
+                continue
         if _IMAGE_FENCE in turn["content"]:
             if chosen != "string" and _shows_images(template, turn["role"], image_text):
                 turn["content"] = _parts(turn["content"])
@@ -163,10 +172,44 @@ def _shows(template: str, role: str, content: object, further: str = "") -> bool
     own: list[Message] = [{"role": role, "content": content}]
     turns = [*own, *others] if role == "system" else [*others, *own]
     try:
-        text = _rendered(template, turns, False, dict.fromkeys(("bos_token", "eos_token"), ""))
+        text = _rendered(template, turns, False, _BLANK_TOKENS)
     except ValueError:
         return False
     return "Sample" in text and "'Sample'" not in text and further in text
+
+
+class _CallForm(NamedTuple):
+    """Says how a template wants a turn of calls. Some read it only as OpenAI's API has it."""
+
+    has_null_content: bool = False
+    has_text_arguments: bool = False
+
+
+@lru_cache(maxsize=16)
+def _call_form(template: str) -> _CallForm:
+    """Returns the first form in which a template shows a call, or else the usual one."""
+    function = {"name": "Called", "arguments": {"key": "Sample"}}
+    call = {"id": "a1b2c3d4e", "type": "function", "function": function}
+    for form in (_CallForm(null, text) for null in (False, True) for text in (False, True)):
+        turn = {"role": "assistant", "content": None if form.has_null_content else ""}
+        turns: list[Any] = [
+            {"role": "user", "content": "Hello"},
+            turn | {"tool_calls": [_call_in(form, call)]},
+        ]
+        with suppress(ValueError):
+            if "Sample" in _rendered(template, turns, False, _BLANK_TOKENS):
+                return form
+    return _CallForm()
+
+
+def _call_in(form: _CallForm, call: Any) -> Any:
+    if not isinstance(call, Mapping) or not isinstance(call.get("function"), Mapping):
+        return call
+    function = dict(call["function"])
+    written = function.pop(_WRITTEN, None)
+    if form.has_text_arguments and isinstance(function.get("arguments"), Mapping):
+        function["arguments"] = written or _to_json(function["arguments"])
+    return {**call, "function": function}
 
 
 def plain_messages(messages: object) -> list[dict[str, Any]]:
@@ -208,7 +251,10 @@ def _parsed_call(call: Any) -> Any:
         arguments = parse_json(function["arguments"] or "{}", "arguments")
     except ValueError:  # A model wrote them, and the history has them as they were.
         return call
-    return {**call, "function": {**function, "arguments": arguments}}
+    return {
+        **call,
+        "function": {**function, "arguments": arguments, _WRITTEN: function["arguments"]},
+    }
 
 
 def part_text(part: object) -> str:

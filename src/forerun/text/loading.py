@@ -7,11 +7,10 @@ from pathlib import Path
 
 import tokenizers
 
-from forerun.checkpoints.gguf.header import read_header
 from forerun.checkpoints.gguf.origin import has_exact_tokenizer
 from forerun.errors import ModelError
 from forerun.files import read_text
-from forerun.settings import ModelConfig
+from forerun.settings import LARGEST_SIZE, ModelConfig
 from forerun.text import from_gguf, from_merges, from_sentencepiece
 from forerun.text.chat_template import find_templates, template_text
 from forerun.text.encoders import WORD_PIECES_FILE, word_pieces
@@ -27,7 +26,7 @@ PLAIN_TEMPLATE = "{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfo
 
 def has_tokenizer(path: Path) -> bool:
     if path.is_file():
-        return read_header(path).metadata.get("tokenizer.ggml.tokens") is not None
+        return from_gguf.read_metadata(path).get("tokenizer.ggml.tokens") is not None
     names = DEFINITION_FILE, MODEL_FILE, MERGES_FILE, WORD_PIECES_FILE
     return any((path / name).is_file() for name in names)
 
@@ -38,23 +37,37 @@ def load_tokenizer(
     """Loads a tokenizer. `metadata` is that of a GGUF file, if it has been read already."""
     chosen = _chosen_template(chat_template)
     if path.is_file():
-        metadata = metadata or read_header(path).metadata
+        metadata = metadata or from_gguf.read_metadata(path)
         with _blaming(f"the tokenizer in {path}"):
             backend, special_tokens, chat_adds_bos = _from_gguf(metadata)
         templates = chosen or from_gguf.read_templates(metadata)
         response_template: object = None
+        length, side = (
+            metadata.get(f"{metadata.get('general.architecture')}.context_length"),
+            "right",
+        )
     else:
         config = TokenizerConfig(path)
         with _blaming(f"the tokenizer in {path}"):
             backend, special_tokens = _from_folder(config)
         templates = chosen or find_templates(path, config.settings.values)
         chat_adds_bos, response_template = False, config.settings.get("response_template")
+        length = config.settings.get("model_max_length")
+        side = config.settings.choice("truncation_side", ["left", "right"], "right")
     # A token with a role is special even where the files list it as an ordinary one.
     added = {token.content for token in backend.get_added_tokens_decoder().values()}
     known = [text for text in special_tokens.values() if backend.token_to_id(text) is not None]
     if unmarked := [text for text in known if text not in added]:
         backend.add_special_tokens(unmarked)
-    tokenizer = Tokenizer(backend, special_tokens, templates, chat_adds_bos)
+    limit = length if isinstance(length, int) and 0 < length <= LARGEST_SIZE else None
+    tokenizer = Tokenizer(
+        backend,
+        special_tokens,
+        templates,
+        chat_adds_bos,
+        model_max_length=limit,
+        truncation_side=side,
+    )
     tokenizer._response_template = response_template if isinstance(response_template, dict) else {}
     return tokenizer
 

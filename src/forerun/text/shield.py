@@ -22,6 +22,13 @@ def unmarked(text: str) -> str:
     return text.replace(MARK, "")
 
 
+def marked_in(text: str, tokens: Collection[str]) -> str:
+    """Marks only these tokens in a text, so that all others stay tokens."""
+    for token in tokens:
+        text = text.replace(token, token[0] + MARK + token[1:])
+    return text
+
+
 def _any_of(texts: Collection[str]) -> str:
     return "|".join(map(re.escape, sorted(texts, key=len, reverse=True))) or "(?!)"
 

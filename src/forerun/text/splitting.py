@@ -11,6 +11,7 @@ class Splitting(NamedTuple):
     patterns: tuple[str, ...]  # each cuts the pieces that the one before it left
     prefers_whole_words: bool = False  # A word that is a token is not built from merges.
     adds_bos: bool = False  # unless the file says
+    composes: bool = False  # Its tokenizers apply NFC, which older files do not say.
 
     def pre_tokenizer(self, adds_space: bool = False) -> pre_tokenizers.PreTokenizer:
         cuts = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in self.patterns]
@@ -44,13 +45,15 @@ _ASIAN = r"[\u4e00-\u9fa5\u0800-\u4e00\uac00-\ud7ff]+"
 SPLITTINGS = {
     name: splitting
     for names, splitting in {
-        "gpt-2 phi-2 mpt olmo mellum gigachat trillion granite-docling": Splitting((_GPT2,)),
+        "gpt-2 phi-2 mellum gigachat trillion granite-docling": Splitting((_GPT2,)),
+        "mpt olmo": Splitting((_GPT2,), composes=True),
         "a.x-4.0 exaone4": Splitting((_GPT2,)),
         "smollm starcoder refact command-r codeshell exaone minerva-7b": _DIGITS_FIRST,
         "llama-bpe llama3 llama-v3 falcon3 midm-2.0 lfm2": Splitting((_gpt4(3),), True, True),
         "dbrx smaug-bpe": Splitting((_gpt4(3),)),
-        "qwen2 deepseek-r1-qwen stablelm2 megrez kormo": Splitting((_gpt4(1),)),
-        "qwen35": Splitting((_gpt4(1, r"\p{L}\p{M}"),)),
+        "qwen2 deepseek-r1-qwen": Splitting((_gpt4(1),), composes=True),
+        "stablelm2 megrez kormo": Splitting((_gpt4(1),)),
+        "qwen35": Splitting((_gpt4(1, r"\p{L}\p{M}"),), composes=True),
         "tekken pixtral": Splitting((_cased(1),), True, True),
         "gpt-4o llama4 kanana2": Splitting((_cased(3, f"(?i:{_CONTRACTION})?"),)),
         "deepseek-coder": Splitting((r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", _ASIAN, r"\p{N}")),

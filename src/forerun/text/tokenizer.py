@@ -1,7 +1,7 @@
 """Defines a tokenizer with the commonly used part of transformers' interface."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Any
 
 import tokenizers
@@ -65,7 +65,10 @@ class Tokenizer:
         self, text: str | Iterable[str], add_special_tokens: bool = True, **options: Any
     ) -> "Encoded":
         """Encodes one text, or a list of them. The options are those of `encode`."""
-        encode = partial(self.encode, add_special_tokens=add_special_tokens, **options)
+
+        def encode(one: str) -> list[int]:
+            return self.encode(one, add_special_tokens, **options)
+
         return Encoded(input_ids=encode(text) if isinstance(text, str) else list(map(encode, text)))
 
     @property

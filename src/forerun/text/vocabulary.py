@@ -1,11 +1,12 @@
 """Builds a tokenizer from a list of tokens, as GGUF files and SentencePiece models hold one."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import IntEnum
+from typing import NamedTuple
 
 import tokenizers
-from tokenizers import AddedToken, decoders, models, normalizers, processors
+from tokenizers import AddedToken, decoders, models, normalizers, pre_tokenizers, processors
 
 from forerun.text.splitting import SPLITTINGS
 
@@ -24,6 +25,27 @@ class Kind(IntEnum):
 
 
 ADDED_KINDS = frozenset({Kind.UNKNOWN, Kind.CONTROL, Kind.USER_DEFINED})  # found before any cutting
+
+
+class Normalization(NamedTuple):
+    """Says what is done to a text before it is cut. The fields are named as GGUF's keys are."""
+
+    nfc: bool = False
+    strip_accents: bool = False
+    lowercase: bool = False
+
+    def apply_to(self, backend: tokenizers.Tokenizer) -> None:
+        """Has `backend` take these steps before any normalizer of its own."""
+        steps: list[normalizers.Normalizer] = []
+        if self.strip_accents:
+            steps += [normalizers.NFD(), normalizers.StripAccents()]
+        if self.nfc:
+            steps.append(normalizers.NFC())
+        if self.lowercase:
+            steps.append(normalizers.Lowercase())
+        if steps:
+            own = [] if backend.normalizer is None else [backend.normalizer]
+            backend.normalizer = normalizers.Sequence([*steps, *own])
 
 
 def framing(prefix: Mapping[str, int], suffix: Mapping[str, int]) -> processors.PostProcessor:
@@ -66,9 +88,15 @@ class Vocabulary:
     merges: Sequence[tuple[str, str]] = ()
     scores: Sequence[float] = ()
     adds_space: bool = False  # before the text, and after each special token
+    # With a scheme, no space is added to a text that begins with one. "first" adds none after a
+    # special token either.
+    prepend_scheme: str | None = None
+    normalization: Normalization = field(default_factory=Normalization)
     prefix: list[int] = field(default_factory=list)  # BOS, if it is added
     suffix: list[int] = field(default_factory=list)
-    strips_after_special: bool = False
+    # These added tokens swallow the whitespace before them, or after them.
+    lstrip_tokens: Collection[int] = ()
+    rstrip_tokens: Collection[int] = ()
     merges_by_rank: bool = False  # It has SentencePiece's pieces but goes by `merges`, as Gemma 4.
 
     def backend(self) -> tokenizers.Tokenizer:
@@ -84,21 +112,23 @@ class Vocabulary:
             backend = tokenizers.Tokenizer(bpe)
             backend.pre_tokenizer = splitting.pre_tokenizer()
             backend.decoder = decoders.ByteLevel()
+        self.normalization.apply_to(backend)
         backend.add_tokens(
-            [
-                self._added(token, is_special=kind != Kind.USER_DEFINED)
-                for token, kind in zip(self.tokens, self.kinds, strict=True)
-                if kind in ADDED_KINDS
-            ]
+            [self._added(token) for token, kind in enumerate(self.kinds) if kind in ADDED_KINDS]
         )
         backend.post_processor = framing(
             *({self.tokens[token]: token for token in end} for end in (self.prefix, self.suffix))
         )
         return backend
 
-    def _added(self, token: str, is_special: bool) -> AddedToken:
-        strips = self.strips_after_special and token not in ("<unk>", "<s>", "<|endoftext|>")
-        return AddedToken(token, special=is_special, normalized=False, rstrip=strips)
+    def _added(self, token: int) -> AddedToken:
+        return AddedToken(
+            self.tokens[token],
+            special=self.kinds[token] != Kind.USER_DEFINED,
+            normalized=False,
+            lstrip=token in self.lstrip_tokens,
+            rstrip=token in self.rstrip_tokens,
+        )
 
     def _sentencepiece(self, ids: dict[str, int]) -> tokenizers.Tokenizer:
         unknown = (
@@ -107,9 +137,14 @@ class Vocabulary:
         merges = list(self.merges) if self.merges_by_rank else self._merges_by_score(ids)
         bpe = models.BPE(ids, merges, unk_token=unknown, fuse_unk=True, byte_fallback=True)
         backend = tokenizers.Tokenizer(bpe)
-        backend.normalizer = normalizers.Sequence(
-            [normalizers.Prepend(SPACE)] * self.adds_space + [normalizers.Replace(" ", SPACE)]
-        )
+        if self.adds_space and self.prepend_scheme:
+            backend.pre_tokenizer = pre_tokenizers.Metaspace(
+                SPACE, self.prepend_scheme, split=False
+            )
+        else:
+            backend.normalizer = normalizers.Sequence(
+                [normalizers.Prepend(SPACE)] * self.adds_space + [normalizers.Replace(" ", SPACE)]
+            )
         backend.decoder = sentencepiece_decoder(self.adds_space)
         return backend
 

@@ -15,11 +15,10 @@ import safetensors.torch
 import torch
 
 from forerun.backends.pytorch import checked_device
-from forerun.checkpoints.folder import CONFIG_FILE, SINGLE_FILE
+from forerun.checkpoints.folder import CONFIG_FILE
+from forerun.checkpoints.weight_files import SINGLE_FILE
 from forerun.engine import Engine, Prompt
 from forerun.files import replacing
-from forerun.graph.graph import LOGITS
-from forerun.graph.ops.elementwise import Scale
 from forerun.graph.weights import Weight
 from forerun.layout import PANEL_CHANNELS
 from forerun.machine import available_memory, format_bytes
@@ -44,6 +43,7 @@ from forerun.training.workspace import open_workspace
 GENERATING_SHARE, SCORING_SHARE = 0.6, 0.15
 # Drawn text teaches more than greedy text, which repeats itself; the labels are the model's anyway.
 TEMPERATURE = 0.8
+STATE_FILES = f"state-{'[0-9a-f]' * 16}.pt"  # the names that `_state_file` gives
 HELD_OUT_SHARE, MOST_HELD_OUT = 0.05, 32
 
 
@@ -140,7 +140,7 @@ def train(
             seconds = 60 * options.minutes * GENERATING_SHARE - test.seconds
             _generate(engine, corpus, prompts * options.samples, TEMPERATURE, seconds, options)
         state = _state_file(folder, corpus, options)
-        others = [each for each in folder.glob("state-*.pt") if each != state]
+        others = [each for each in folder.glob(STATE_FILES) if each != state]
         if others and not state.exists():
             logging.getLogger("forerun").warning(
                 "the flags or the data are new, so training starts anew"
@@ -148,8 +148,7 @@ def train(
         speculator = _new_speculator(runner, corpus, options)
         # Generating can overrun its share, since it finishes the texts that it has begun.
         left = max(60 * options.minutes - corpus.seconds - test.seconds, 15 * options.minutes)
-        logits = model.graph.outputs[LOGITS]
-        logit_scale = logits.factor if isinstance(logits, Scale) else 1
+        logit_scale = model.graph.logit_scale
         fit(speculator, corpus, logit_scale, Schedule(options.epochs, left, options.seed), state)
 
         _write(speculator, model, logit_scale, output)

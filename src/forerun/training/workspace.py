@@ -9,7 +9,7 @@ from typing import Any
 
 from filelock import Timeout
 
-from forerun.files import lock_for, read_json_object, replacing
+from forerun.files import lock_for, partial_of, read_json_object, replacing
 
 FORMAT_VERSION = 1
 SAVE_SECONDS = 20  # A kill costs at most this much work. Ctrl-C costs none.
@@ -24,7 +24,7 @@ def open_workspace(output: Path, origin: Mapping[str, Any]) -> Iterator[Path]:
     record, stamp = folder / "origin.json", {"format_version": FORMAT_VERSION, **origin}
     if output.exists() and not record.exists():
         # These are all that a run leaves if it is killed before it has written its record.
-        beginnings = {"work", "work/origin.json.lock", "work/origin.json.partial"}
+        beginnings = {"work", "work/origin.json.lock", f"work/{partial_of(record).name}"}
         contents = (path.relative_to(output).as_posix() for path in output.rglob("*"))
         if not output.is_dir() or not all(name in beginnings for name in contents):
             raise ValueError(

@@ -48,7 +48,7 @@ class EagerBackend:
     def _place(self, op: Op, choices: Mapping[str, Sequence[Kernels]]) -> tuple[Kernel, Space]:
         arrays = self._arrays
         if isinstance(op, Input):
-            return lambda rows: rows.step.inputs[op.name][: len(rows.tokens)], HOST
+            return lambda rows: rows.step.input(op.name)[: len(rows.tokens)], HOST
         if isinstance(op, Select):
             return lambda rows, x: x[arrays.put(rows.selected)], arrays
         for kernels in choices[op.custom_op]:

@@ -142,7 +142,7 @@ class TritonBackend:
         installed = self._installed[row_bucket(most_rows)]
         plan = installed.plan
         for name, buffer in plan.inputs.items():
-            values = torch.as_tensor(step.inputs[name][:rows], device=self._device)
+            values = torch.as_tensor(step.input(name)[:rows], device=self._device)
             self._view(plan, buffer)[:rows] = values
         for copy in step.page_copies:
             self._copy_page(copy)

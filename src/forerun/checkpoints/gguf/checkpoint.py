@@ -8,8 +8,10 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from forerun.checkpoints.gguf import naming
-from forerun.checkpoints.gguf.config import config_of, generation_config_of
+from forerun.checkpoints.gguf import naming, ollama
+from forerun.checkpoints.gguf.config import config_of
+from forerun.checkpoints.gguf.fused import with_qkv_apart
+from forerun.checkpoints.gguf.generation import generation_config_of
 from forerun.checkpoints.gguf.header import Tensor, read_header
 from forerun.checkpoints.source import RowReader, expert_count_fault, has_shape
 from forerun.checkpoints.tensor_names import is_spare
@@ -24,30 +26,27 @@ SCALED_TYPES = ("nvfp4", FP8)
 SCALE_ENDINGS = ("scale", "input_scale", "k_scale", "v_scale")
 
 
-def _stored_bytes(tensor: Tensor) -> NDArray[np.uint8]:
-    """Maps a tensor's bytes as [row, unit, byte]. A vector is one row."""
-    shape = -1, tensor.shape[-1] // tensor.type.unit_values, tensor.type.unit_bytes
-    data = np.memmap(tensor.file, np.uint8, "r", tensor.offset, (tensor.size,))
-    return np.asarray(data).reshape(shape)
-
-
 def _decoded(name: str, tensor: Tensor, data: NDArray[np.uint8]) -> Rows:
-    try:
-        with np.errstate(all="ignore"):  # Values that are not finite are refused later, by name.
-            return tensor.type.read(tensor.type.name, data)
-    except NotImplementedError:
-        raise ModelError(
-            f"{tensor.file}: the tensor {name} has the unsupported type {tensor.type.name}"
-        ) from None
+    if tensor.type.read is None:
+        raise _unreadable(name, tensor)
+    with np.errstate(all="ignore"):  # Values that are not finite are refused later, by name.
+        return tensor.type.read(tensor.type.name, data)
+
+
+def _unreadable(name: str, tensor: Tensor) -> ModelError:
+    return ModelError(
+        f"{tensor.file}: the tensor {name} has the unsupported type {tensor.type.name}; "
+        "use another quantization of the model"
+    )
 
 
 def floats_in(name: str, tensor: Tensor) -> NDArray[np.float32]:
     """Returns all of a small tensor."""
-    return _vector(name, tensor, _stored_bytes(tensor)).reshape(tensor.shape)
+    return _vector(name, tensor, tensor.stored_bytes.read()).reshape(tensor.shape)
 
 
 def rows_in(name: str, tensor: Tensor, begin: int, end: int) -> Rows:
-    return _decoded(name, tensor, _stored_bytes(tensor)[begin:end])
+    return _decoded(name, tensor, tensor.stored_bytes[begin:end])
 
 
 def _vector(name: str, tensor: Tensor, data: NDArray[np.uint8]) -> NDArray[np.float32]:
@@ -58,11 +57,12 @@ class GgufCheckpoint:
     """Presents a GGUF model's config and tensors under Hugging Face's names."""
 
     def __init__(self, path: Path) -> None:
-        self.files, metadata, self._tensors = read_header(path)
-        self.path, self.metadata = self.files[0], metadata
+        self.files, metadata, tensors = ollama.translated(read_header(path))
+        self.path, self.metadata = self.files[0].path, metadata
         metadata.choice("general.type", ["model"], "model")
         name = metadata.choice("general.architecture", naming.ARCHITECTURES, None)
         self._architecture = naming.ARCHITECTURES[name]
+        self._tensors = with_qkv_apart(tensors, self._architecture)
         divisors = {n: self._divisors(n) for n in naming.FREQUENCY_TENSORS if n in self._tensors}
         vocabulary = self._tensor("token_embd.weight").shape[0]
         self.config = config_of(metadata, self._tensors, vocabulary, divisors)
@@ -81,14 +81,21 @@ class GgufCheckpoint:
         has_mtp = any(name.endswith(".eh_proj.weight") for name in self.names)
         return has_mtp and not any(name.startswith("blk.0.") for name in self._tensors)
 
+    @property
+    def holds_encoder(self) -> bool:
+        """Says whether an encoder of images or sound lies in the file, as in Ollama's."""
+        return any(map(ollama.ENCODER_TENSORS.match, self._tensors))
+
     def stored_format(self, weight: Weight) -> str:
         name, weight = self._place(weight)
         tensor, shape = self._tensor(name), weight.stored_shape
         if not has_shape(tensor.shape, shape):
-            raise ModelError(
-                f"{tensor.file}: the tensor {name} has the shape {list(tensor.shape)}, "
+            raise self.metadata.error(
+                f"the tensor {name} has the shape {list(tensor.shape)}, "
                 f"but the metadata implies {list(shape)}{expert_count_fault(weight, tensor.shape)}"
             )
+        if tensor.type.read is None:
+            raise _unreadable(name, tensor)
         return tensor.type.name
 
     def check_unused(self, used: Collection[Weight]) -> None:
@@ -97,13 +104,13 @@ class GgufCheckpoint:
             names |= {name.removesuffix("weight") + ending for ending in SCALE_ENDINGS}
         blocks = self.metadata.size(f"{self.metadata.get('general.architecture')}.block_count")
         drafting_layers = range(self.config.size("num_hidden_layers"), blocks)
-        for name, tensor in self._tensors.items():
-            is_vision = re.match(r"(v|mm)\.", name)
+        for name in self._tensors:
+            is_encoder = ollama.ENCODER_TENSORS.match(name)
             layer = re.match(r"blk\.(\d{1,9})\.", name)
             is_drafter = layer and int(layer[1]) in drafting_layers
             is_known = name in names or name in naming.FREQUENCY_TENSORS
-            if not (is_known or is_vision or is_drafter or is_spare(name, self.config)):
-                raise ModelError(f"{tensor.file}: the tensor {name:.80} is not supported")
+            if not (is_known or is_encoder or is_drafter or is_spare(name, self.config)):
+                raise self.metadata.error(f"the tensor {name:.80} is not supported")
 
     @contextmanager
     def reading(self, weight: Weight) -> Iterator[RowReader]:
@@ -111,13 +118,14 @@ class GgufCheckpoint:
         tensor, head_dim = self._tensor(name), self.config.size("head_dim")
         count = weight.stacked_rows or weight.shape[0]
         order = naming.stored_rows(self._architecture, weight.name, count, head_dim)
-        rows, data = order[weight.first_row :], _stored_bytes(tensor)
+        rows, data = order[weight.first_row :], tensor.stored_bytes
         if weight.expert is not None:
-            data = data.reshape(weight.experts, -1, *data.shape[1:])[weight.expert]
+            data = data.reshape(weight.experts, -1, *data.shape[1:]).at(weight.expert)
         if len(weight.shape) == 1:
-            yield lambda begin, end: _vector(name, tensor, data)[rows[begin:end]]
-        else:
-            scale = self._scale(name, weight)
+            yield lambda begin, end: _vector(name, tensor, data.read())[rows[begin:end]]
+            return
+        scale = self._scale(name, weight)
+        with tensor.file.opened():
             yield lambda begin, end: scaled(_decoded(name, tensor, data[rows[begin:end]]), scale)
 
     def _scale(self, name: str, weight: Weight) -> float:
@@ -147,7 +155,7 @@ class GgufCheckpoint:
 
     def _tensor(self, name: str) -> Tensor:
         if name not in self._tensors:
-            raise ModelError(f"the tensor {name} is missing from {self.path}")
+            raise ModelError(f"the tensor {name} is missing from {self.metadata.source}")
         return self._tensors[name]
 
     def _divisors(self, name: str) -> list[float]:

@@ -1,38 +1,29 @@
 """Picks one model, which may be a set of parts, from the GGUF files of a folder or repository."""
 
+import logging
 import re
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from pathlib import Path
 
 from forerun.errors import ModelError
 
 PART = re.compile(r"-(\d{5})-of-(\d{5})(?=(\.gguf)?$)", re.IGNORECASE)
-QUANTIZATION = re.compile(r"(?<![a-z\d])(UD-)?([IT]?Q\d\w*|B?FP?16|FP?32)$", re.IGNORECASE)
+QUANTIZATION = re.compile(
+    r"(?<![a-z\d])(UD-)?([IT]?Q\d\w*|B?FP?16|FP?32|(MX|NV)FP4\w*)$", re.IGNORECASE
+)
+NO_MODEL = re.compile(r"mmproj[^/]*$|(^|/)imatrix[^/]*$|imatrix\.gguf$", re.IGNORECASE)
+# These two are llama.cpp's: the names of drafters, and the tags that it tries when none is given.
+DRAFTER = re.compile(r"(mtp|dflash|eagle3|dspark)-[^/]*$")
+DEFAULT_TAGS = ("Q4_K_M", "Q8_0")
+
+Models = dict[str, list[str]]  # each model's parts, in order, by the stem of their names
 
 
 def gguf_names(names: Iterable[str]) -> list[str]:
-    """Returns the GGUF files that are models, and not vision projectors or importance matrices."""
-    others = re.compile(r"mmproj[^/]*$|(^|/)imatrix[^/]*$|imatrix\.gguf$", re.IGNORECASE)
-    return sorted(n for n in names if n.lower().endswith(".gguf") and not others.search(n))
-
-
-def projector_for(model: str, names: Iterable[str]) -> str | None:
-    """Returns the projector file that goes with a model's file, going by their names.
-
-    One that names this model comes before one that names none, and 16 bits before other formats.
+    """Returns the GGUF files that are models or drafters, and not vision projectors or importance
+    matrices.
     """
-
-    def letters(text: str) -> str:
-        return re.sub(r"mmproj|model|[\W_]", "", text.lower())
-
-    def label(name: str) -> str:
-        return letters(QUANTIZATION.sub("", re.sub(r"(?i)([-._]mmproj)?\.gguf$", "", name)))
-
-    found = [name for name in names if re.fullmatch(r"(?i)[^/]*mmproj[^/]*\.gguf", name)]
-    own = [name for name in found if label(name) in letters(model)]
-    if not own and len(set(map(label, found))) == 1:
-        own = found
-    return min(own, key=lambda n: (-len(label(n)), "16." not in n, n.lower()), default=None)
+    return sorted(n for n in names if n.lower().endswith(".gguf") and not NO_MODEL.search(n))
 
 
 def names_in(folder: Path) -> list[str]:
@@ -40,49 +31,104 @@ def names_in(folder: Path) -> list[str]:
     return gguf_names(path.relative_to(folder).as_posix() for path in paths)
 
 
-def _models(names: list[str]) -> dict[str, list[str]]:
-    """Returns each model's parts, in order, by the stem of their names."""
-    models: dict[str, list[str]] = {}
+def stem_of(name: str) -> str:
+    """Returns a file's name without its ending and its number in a set."""
+    return re.sub(r"(?i)\.gguf$", "", PART.sub("", name))
+
+
+def has_all_parts(parts: list[str]) -> bool:
+    numbered = PART.search(parts[0])
+    return len(parts) == (int(numbered[2]) if numbered else 1)
+
+
+def by_label(names: list[str]) -> Models:
+    """Returns the parts of each model and drafter, by a short tag that picks it."""
+    models, labelled = _models(names), {}
+    for stem in sorted(models):
+        short = QUANTIZATION.search(stem)
+        is_clear = short and _candidates(models, short[0]) == [stem]
+        labelled[short[0] if short and is_clear else stem] = models[stem]
+    return labelled
+
+
+def choose_in_repository(repo: str, names: list[str], tag: str) -> list[str]:
+    """Returns the parts of the model that llama.cpp takes for a tag, which may be empty.
+
+    A repository holds forms of one model, so the first that fits will do.
+    """
+    models = _models(names)
+    found = _candidates(models, tag)
+    if not tag:
+        found = next(filter(None, (_candidates(models, each) for each in DEFAULT_TAGS)), found)
+    if not found:
+        raise _no_choice(repo, names, tag)
+    if len(_candidates(models, tag)) > 1:
+        logging.getLogger("forerun").info(
+            "%s has several GGUF files that fit, and %s is taken", repo, models[found[0]][0]
+        )
+    return models[found[0]]
+
+
+def choose_in_folder(folder: str, names: list[str], tag: str) -> list[str]:
+    """Returns the parts of the only model that fits a tag, which may be empty.
+
+    A folder may hold unrelated models, so none is taken for being the first.
+    """
+    models = _models(names)
+    if len(found := _candidates(models, tag)) != 1:
+        raise _no_choice(folder, names, tag)
+    return models[found[0]]
+
+
+def _no_choice(source: str, names: list[str], tag: str) -> ModelError:
+    offered = [label for label, parts in by_label(names).items() if _is_offered(parts[0], names)]
+    if not offered:
+        return ModelError(f"{source} has no GGUF files")
+    problem = f"has no single GGUF file for {tag!r}" if tag else "holds GGUF files"
+    return ModelError(
+        f"{source} {problem}. Choose one, as in {source}:{offered[0]}, from: {', '.join(offered)}"
+    )
+
+
+def _is_offered(name: str, names: Collection[str]) -> bool:
+    """Says whether a tag may mean this file. A drafter is meant only where there is no model."""
+    return not DRAFTER.search(name) or all(map(DRAFTER.search, names))
+
+
+def _models(names: list[str]) -> Models:
+    models: Models = {}
     for name in sorted(names, key=lambda name: (bool(PART.search(name)), name)):
-        parts = models.setdefault(PART.sub("", name)[: -len(".gguf")], [])
+        parts = models.setdefault(stem_of(name), [])
         # A model may be there both whole and in parts. The first form is enough.
         if not parts or PART.sub(r"of-\2", name) == PART.sub(r"of-\2", parts[0]):
             parts.append(name)
     return models
 
 
-def by_label(names: list[str]) -> dict[str, list[str]]:
-    """Returns each model's parts, by a short tag that picks it."""
-    models, labelled = _models(names), {}
-    for stem in sorted(models):
-        short = QUANTIZATION.search(stem)
-        labelled[short[0] if short and _match(models, short[0]) == stem else stem] = models[stem]
-    return labelled
+def _candidates(models: Models, tag: str) -> list[str]:
+    """Returns the stems that a tag may mean, in the order of their files' names.
 
-
-def choose(source: str, names: list[str], tag: str) -> list[str]:
-    """Returns the parts, in order, of the model whose name ends in `tag`, or raises an error that
-    lists the choices.
+    The tag is a file's whole name, or its ending, or else a whole word anywhere in it.
     """
-    models = _models(names)
-    if stem := _match(models, tag):
-        return models[stem]
-    if not (labels := list(by_label(names))):
-        raise ModelError(f"{source} has no GGUF files")
-    problem = f"has no single GGUF file for {tag!r}" if tag else "holds GGUF files"
-    raise ModelError(
-        f"{source} {problem}. Choose one, as in {source}:{labels[0]}, from: {', '.join(labels)}"
-    )
+    tag, stems = stem_of(tag).lower(), sorted(models, key=models.__getitem__)
+    if whole := [s for s in stems if tag in (s.lower(), s.lower().rpartition("/")[2])]:
+        return [stem for stem in whole if stem.lower() == tag] or whole
+    stems = [stem for stem in stems if _is_offered(stem, models)]
+    if not tag:
+        return stems
+    if ending := _ending_in(stems, tag):
+        return [ending]
+    word = re.compile(rf"(^|[-./]){re.escape(tag)}([-.]|$)", re.IGNORECASE)
+    return [stem for stem in stems if word.search(stem)]
 
 
-def _match(stems: Iterable[str], tag: str) -> str | None:
-    """Returns the one stem that a tag means, or None.
+def _ending_in(stems: list[str], tag: str) -> str | None:
+    """Returns the stem that ends in a tag, if that is clear.
 
     Of `m-Q4_0` and `m-UD-Q4_0`, the tag Q4_0 means the first. Of `a-Q4_0` and `b-Q4_0`, neither.
     """
-    tag = PART.sub("", tag).lower().removesuffix(".gguf")
-    ending = re.compile(rf"(^|[-._/]){re.escape(tag)}$", re.IGNORECASE)
-    found = sorted((stem for stem in stems if tag and ending.search(stem)), key=len)
+    ending = re.compile(rf"[-._/]{re.escape(tag)}$", re.IGNORECASE)
+    found = sorted(filter(ending.search, stems), key=len)
     leads = [stem[: -len(tag)].rpartition("/")[2] for stem in found]
     is_clear = all(lead.startswith(leads[0]) and lead != leads[0] for lead in leads[1:])
     return found[0] if found and is_clear else None

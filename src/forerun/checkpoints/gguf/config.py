@@ -6,39 +6,12 @@ from typing import Any
 
 from forerun.checkpoints.gguf import naming
 from forerun.checkpoints.gguf.dialects import DIALECTS, Stored, size_of_layers
+from forerun.checkpoints.gguf.generation import ending_tokens
+from forerun.checkpoints.gguf.keys import check_keys
 from forerun.checkpoints.gguf.naming import ARCHITECTURES
-from forerun.checkpoints.gguf.origin import has_exact_tokenizer, is_ollama_gemma
 from forerun.settings import ModelConfig
 
-UNSUPPORTED = (
-    "attn_logit_softcapping",
-    "final_logit_softcapping",
-    "use_parallel_residual",
-    "attention.max_alibi_bias",
-    "attention.clamp_kqv",
-    "attention.temperature_scale",
-    "rope.scaling.yarn_log_multiplier",
-)
-GEMMA_SCALED_CONTEXT = 131072  # Every Gemma 3 with this context has linear scaling by 8.
-
-
-def _repair_ollama_gemma(metadata: ModelConfig) -> ModelConfig:
-    """Returns the metadata with the values that Ollama supplies itself when it runs Gemma 3."""
-    own = metadata.prefixed("gemma3.")
-    context = own.size("context_length")
-    defaults = {
-        "attention.layer_norm_rms_epsilon": 1e-6,
-        "rope.freq_base": own.number("rope.global.freq_base", 1e6),
-        "rope.freq_base_swa": own.number("rope.local.freq_base", 1e4),
-    }
-    if context >= GEMMA_SCALED_CONTEXT and own.get("rope.scale_linear") is None:
-        defaults["rope.scaling.factor"] = 8.0
-    values = {own.prefix + key: value for key, value in defaults.items()} | dict(metadata.values)
-    # Google's checkpoints have no cap: theirs is left over from Gemma 2. Ollama tells them by their
-    # window from other models of this architecture, whose cap is real.
-    if own.size("attention.sliding_window", context, least=0) < context:
-        values.pop("gemma3.final_logit_softcapping", None)
-    return ModelConfig(values, metadata.source)
+RANKING = 4  # as a value of pooling_type
 
 
 def config_of(
@@ -48,12 +21,14 @@ def config_of(
     divisors: Mapping[str, list[float]],
 ) -> ModelConfig:
     """Builds the config. `divisors` has the values of the frequency tensors in the file."""
-    if is_ollama_gemma(metadata):
-        metadata = _repair_ollama_gemma(metadata)
     name = metadata.choice("general.architecture", ARCHITECTURES, None)
     architecture, own = ARCHITECTURES[name], metadata.prefixed(f"{name}.")
-    own.refuse([key for key in UNSUPPORTED if key not in architecture.numbers])
-    own.refuse([] if name.startswith("qwen35") else ["rope.dimension_sections"])
+    if name != "bert" and (own.get("pooling_type") == RANKING or "cls.output.weight" in tensors):
+        raise own.error(
+            f"it is a reranker or a classifier that is built on {name}, as Qwen3-Reranker is. "
+            "From GGUF, only those that are built on BERT are supported."
+        )
+    check_keys(metadata, name)
     own.choice("attention.causal", [name != "bert"], name != "bert")
     width, heads = own.size("embedding_length"), size_of_layers(own, "attention.head_count")
     head_dim = own.size("attention.key_length", width // heads)
@@ -138,7 +113,7 @@ def _rope_scaling(own: ModelConfig, divisors: Mapping[str, list[float]]) -> dict
         lists = {"short_factor": short, "long_factor": long}
         return {"rope_type": "longrope", "attention_factor": amplitude, **lists, **trained}
     if kind == "yarn":
-        extras = {key: rope.get(f"yarn_{key}", rope.get(key)) for key in ("beta_fast", "beta_slow")}
+        extras = {key: rope.get(f"yarn_{key}") for key in ("beta_fast", "beta_slow")}
         if rope.get("yarn_truncate") is not None:
             extras["truncate"] = rope.flag("yarn_truncate", True)
         extras["attention_factor"] = _yarn_amplitude(rope, factor)
@@ -157,31 +132,3 @@ def _yarn_amplitude(rope: ModelConfig, factor: float) -> float | None:
         return None
     value, gain = rope.number("yarn_attn_factor"), 1 + 0.1 * math.log(max(factor, 1))
     return value * gain if math.isclose(value * gain, 1, rel_tol=0.005) else value
-
-
-def ending_tokens(metadata: ModelConfig) -> list[int]:
-    """Returns the ids at which output stops: those that have a key, then those known by text."""
-    own = metadata.prefixed("tokenizer.ggml.")
-    tokens, kinds = (
-        items if isinstance(items := own.get(key), list) else [] for key in ("tokens", "token_type")
-    )
-    found = [own.get(key) for key in naming.ENDING_KEYS]
-    texts = naming.ending_texts(tokens)
-    found += [token for token, text in enumerate(tokens) if text in texts]
-    if not has_exact_tokenizer(metadata):
-        found += [own.get(key) for key in naming.INFILL_ENDING_KEYS]
-        found += [token for token, text in enumerate(tokens) if text in naming.OTHER_ENDING_TOKENS]
-        found += [
-            token
-            for token, (text, kind) in enumerate(zip(tokens, kinds, strict=False))
-            if text == naming.MARKED_ENDING_TOKEN and kind in naming.MARKED_TYPES
-        ]
-    return list(dict.fromkeys(token for token in found if isinstance(token, int)))
-
-
-def generation_config_of(metadata: ModelConfig) -> dict[str, Any]:
-    stored = {
-        to: metadata.get(f"general.sampling.{key}") for key, to in naming.SAMPLING_KEYS.items()
-    }
-    # A float32 such as 0.699999988 stands for the 0.7 of the model's own config.
-    return {k: float(f"{v:.6g}") if isinstance(v, float) else v for k, v in stored.items()}

@@ -106,6 +106,16 @@ def _gemma3(file: Stored) -> Values:
 
 def _gemma4(file: Stored) -> Values:
     own, slides = file.own, file.by_layer("attention.sliding_window_pattern")
+    local_size = own.size("attention.key_length_swa")
+    implied = {
+        "attention.value_length_swa": local_size,
+        "rope.dimension_count_swa": local_size,
+        "rope.dimension_count": file.config["head_dim"],
+        "rope.scaling.factor": 1,
+        "rope.scale_linear": 1,
+    }
+    for key, value in implied.items():
+        own.choice(key, [value], value)
     first_global = next((layer for layer, each in enumerate(slides) if not each), 0)
     divisors = file.divisors.get(naming.FREQUENCIES, [1.0])
     turned = divisors.count(1)
@@ -115,7 +125,7 @@ def _gemma4(file: Stored) -> Values:
     rope |= {"partial_rotary_factor": turned / len(divisors)}
     per_layer = own.size("embedding_length_per_layer_input", 0, least=0)
     return {
-        "head_dim": own.size("attention.key_length_swa"),
+        "head_dim": local_size,
         "global_head_dim": file.config["head_dim"],
         "num_global_key_value_heads": file.by_layer(KV_HEADS)[first_global],
         "attention_k_eq_v": f"blk.{first_global}.attn_v.weight" not in file.tensors,
@@ -137,6 +147,8 @@ def _gemma4(file: Stored) -> Values:
 
 def _gpt_oss(file: Stored) -> Values:
     """Its older files do not say that YaRN's ramp is not rounded."""
+    base = file.config["rope_theta"]
+    file.own.choice("rope.freq_base_swa", [base], base)
     return {"rope_scaling": {"truncate": False, **(file.config["rope_scaling"] or {})}}
 
 
@@ -151,7 +163,6 @@ def _qwen35(file: Stored) -> Values:
 
 def _lfm2(file: Stored) -> Values:
     file.own.refuse(["attention.sliding_window"])
-    file.own.choice("expert_gating_func", [naming.SIGMOID_GATING], naming.SIGMOID_GATING)
     return {
         "layer_types": [FULL if heads else "conv" for heads in file.by_layer(KV_HEADS)],
         "norm_eps": file.config["rms_norm_eps"],
@@ -162,7 +173,6 @@ def _lfm2(file: Stored) -> Values:
 
 def _nemotron_h(file: Stored) -> Values:
     own, layers = file.own, zip(file.by_layer(KV_HEADS), file.by_layer(MLP_WIDTH), strict=False)
-    own.choice("expert_group_count", [0, 1], 1)
     mlp = "E" if own.get("expert_count") else "-"
     return {
         "hybrid_override_pattern": "".join(

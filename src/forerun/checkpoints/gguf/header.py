@@ -1,12 +1,15 @@
 """Reads a GGUF file's metadata and table of tensors, and trusts none of it."""
 
 import math
-import mmap
 import struct
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
+
+from forerun.checkpoints.file_array import FileArray
 from forerun.checkpoints.gguf.choices import PART
+from forerun.checkpoints.model_file import ModelFile
 from forerun.errors import ModelError
 from forerun.files import refuse_lfs_pointer
 from forerun.quantization.ggml import TensorType, tensor_type
@@ -18,43 +21,55 @@ SCALARS = dict(zip((0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12), "BbHhIif?Qqd", strict=T
 STRING, ARRAY = 8, 9
 # These are far above what any model needs, and low enough to refuse a bad file within a second.
 MOST_ENTRIES, MOST_ITEMS, MOST_HEADER_BYTES = 1 << 16, 1 << 22, 1 << 28
+READ_AHEAD = 1 << 20
 LENGTH = struct.Struct("<Q")
 
 
 class Tensor(NamedTuple):
     """Says where a tensor's bytes lie, and gives its shape and type."""
 
-    file: Path
+    file: ModelFile
     shape: tuple[int, ...]  # outermost first, unlike in the file
     type: TensorType
     offset: int
     size: int
 
+    @property
+    def stored_bytes(self) -> FileArray:
+        """Returns its bytes as [row, unit, byte], without reading them. A vector is one row."""
+        units = self.shape[-1] // self.type.unit_values
+        shape = math.prod(self.shape[:-1]), units, self.type.unit_bytes
+        return FileArray(self.file, self.offset, shape, np.dtype(np.uint8))
+
 
 class Header(NamedTuple):
     """Holds the metadata and the table of tensors of a GGUF file, or of a set of them."""
 
-    files: list[Path]
+    files: list[ModelFile]
     metadata: ModelConfig
     tensors: dict[str, Tensor]
 
 
 class _Reader:
-    def __init__(self, path: Path, data: mmap.mmap) -> None:
-        self._path, self._data, self._end = path, data, min(len(data), MOST_HEADER_BYTES)
+    def __init__(self, file: ModelFile) -> None:
+        self._file, self._data = file, bytearray()  # the start of the file, as far as it is read
         self.position, self.place = len(MAGIC), "the header"
         self._items = 0
 
     def error(self, problem: str) -> ModelError:
-        return ModelError(f"{self._path} is truncated or damaged: {self.place} {problem}")
+        return ModelError(f"{self._file} is truncated or damaged: {self.place} {problem}")
 
-    def _skip(self, size: int) -> None:
-        if size > self._end - self.position:
+    def _reach(self, end: int) -> int:
+        """Reads the file at least up to `end`, and returns how far it is read."""
+        if end > min(self._file.size, MOST_HEADER_BYTES):
             raise self.error("runs past the end of the file, or of any sane header")
-        self.position += size
+        if (known := len(self._data)) < end:
+            self._data.extend(self._file.read(known, end - known + READ_AHEAD).data)
+        return len(self._data)
 
-    def take(self, size: int) -> bytes:
-        self._skip(size)
+    def take(self, size: int) -> bytearray:
+        self._reach(self.position + size)
+        self.position += size
         return self._data[self.position - size : self.position]
 
     def numbers(self, code: str, count: int) -> list[Any]:
@@ -84,15 +99,17 @@ class _Reader:
         """Reads many strings faster than `text` would, since a vocabulary has hundreds of
         thousands.
         """
-        data, end, length_at, texts = self._data, self._end, LENGTH.unpack_from, []
+        data, known, length_at, texts = self._data, len(self._data), LENGTH.unpack_from, []
         position = self.position
         for _ in range(count):
             begin = position + 8
-            position = begin + length_at(data, position)[0] if begin <= end else begin
-            if position > end:
-                break
+            if begin > known:
+                known = self._reach(begin)
+            position = begin + length_at(data, position)[0]
+            if position > known:
+                known = self._reach(position)
             texts.append(data[begin:position].decode("utf-8", "replace"))
-        self._skip(position - self.position)
+        self.position = position
         return texts
 
     def tensor(self) -> Tensor:
@@ -100,30 +117,31 @@ class _Reader:
         number, offset = self.number("I"), self.number("Q")
         kind = tensor_type(number)
         if kind is None:
-            raise ModelError(f"{self._path}: {self.place} has the unsupported type {number}")
+            raise ModelError(f"{self._file}: {self.place} has the unsupported type {number}")
         if shape[-1] % kind.unit_values:
             raise self.error(f"has rows of {shape[-1]}, which are not whole {kind.name} blocks")
         size = math.prod(shape) // kind.unit_values * kind.unit_bytes
-        return Tensor(self._path, shape, kind, offset, size)
+        return Tensor(self._file, shape, kind, offset, size)
 
 
 def _read_part(path: Path) -> Header:
-    with path.open("rb") as file:
-        head = file.read(64)
+    file = ModelFile(path)
+    with file.opened():
+        head = file.read(0, 64).tobytes()
         refuse_lfs_pointer(path, head)
         if not head.startswith(MAGIC):
             raise ModelError(
                 f"{path} is not a GGUF file. For safetensors, name the folder with config.json."
             )
-        with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
-            return _parse(path, _Reader(path, data), len(data))
+        return _parse(file)
 
 
-def _parse(path: Path, reader: _Reader, file_size: int) -> Header:
+def _parse(file: ModelFile) -> Header:
+    reader = _Reader(file)
     version = reader.number("I")
     if version not in (2, 3):
         kind = "big-endian GGUF" if version and not version & 0xFFFF else f"GGUF version {version}"
-        raise ModelError(f"{path} is {kind}, which is not supported")
+        raise ModelError(f"{file} is {kind}, which is not supported")
     num_tensors, num_keys = reader.number("Q", MOST_ENTRIES), reader.number("Q", MOST_ENTRIES)
     values: dict[str, Any] = {}
     tensors: dict[str, Tensor] = {}
@@ -140,7 +158,7 @@ def _parse(path: Path, reader: _Reader, file_size: int) -> Header:
                 raise reader.error("is there twice")
             table[name] = read()
 
-    metadata = ModelConfig(values, str(path))
+    metadata = ModelConfig(values, str(file))
     alignment = metadata.size("general.alignment", 32)
     start = end = reader.position + -reader.position % alignment
     for name, tensor in sorted(tensors.items(), key=lambda entry: entry[1].offset):
@@ -148,10 +166,10 @@ def _parse(path: Path, reader: _Reader, file_size: int) -> Header:
         if tensor.offset % alignment or start + tensor.offset < end:
             raise reader.error("is not aligned, or overlaps another")
         end = start + tensor.offset + tensor.size
-        if end > file_size:
-            raise reader.error(f"ends at byte {end:,}, but the file has {file_size:,}")
+        if end > file.size:
+            raise reader.error(f"ends at byte {end:,}, but the file has {file.size:,}")
         tensors[name] = tensor._replace(offset=start + tensor.offset)
-    return Header([path], metadata, tensors)
+    return Header([file], metadata, tensors)
 
 
 def read_header(path: Path) -> Header:
@@ -181,4 +199,7 @@ def read_header(path: Path) -> Header:
     metadata = parts[0].metadata
     if (stated_count := metadata.get("split.tensors.count", len(tensors))) != len(tensors):
         raise metadata.error(f"the set has {len(tensors)} tensors, not {stated_count}")
-    return Header([part.files[0] for part in parts], metadata, tensors)
+    files = [part.files[0] for part in parts]
+    for each in files:  # The set may have been replaced between two of its parts.
+        each.require_current()
+    return Header(files, metadata, tensors)

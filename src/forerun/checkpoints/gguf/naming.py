@@ -14,6 +14,8 @@ class Architecture(NamedTuple):
     model_types: tuple[str, ...]  # Hugging Face's. A file that has a window is of the last.
     # Q and K have the two features of each rotary pair side by side.
     interleaves: bool = False
+    stacks_qkv: bool = False  # Hugging Face's checkpoints have Q, K and V as one tensor too.
+    gates_attention: bool = False  # Q has twice the rows, since each head's query has a gate.
     has_frequency_tensors: bool = False  # llama.cpp reads them only for these.
     numbers: Mapping[str, str] = {}  # further keys, and the config's for them
     sizes: Mapping[str, str] = {}  # likewise, for integers
@@ -55,6 +57,7 @@ def _scan_sizes(keys: str) -> dict[str, str]:
 
 _QWEN35 = Architecture(
     ("qwen3_5", "qwen3_5_text"),
+    gates_attention=True,
     sizes=_scan_sizes(
         "linear_num_value_heads linear_num_key_heads linear_key_head_dim linear_conv_kernel_dim"
     ),
@@ -93,7 +96,7 @@ ARCHITECTURES = {
     "qwen2": Architecture(("qwen2",)),
     "qwen3": Architecture(("qwen3",)),
     "granite": _GRANITE,
-    "phi3": Architecture(("phi3",), has_frequency_tensors=True),
+    "phi3": Architecture(("phi3",), stacks_qkv=True, has_frequency_tensors=True),
     "gemma3": Architecture(("gemma3", "gemma3_text"), tensors=GEMMA_TENSORS, window_period=6),
     "granitemoe": _GRANITE._replace(
         model_types=("granitemoe",),

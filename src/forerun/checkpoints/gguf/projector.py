@@ -117,7 +117,9 @@ class Projector:
             values = self._whole(name).reshape(weight.stored_shape)
             yield lambda begin, end: values[first + begin : first + end]
         else:
-            yield lambda begin, end: rows_in(name, self._tensors[name], first + begin, first + end)
+            tensor = self._tensors[name]
+            with tensor.file.opened():
+                yield lambda begin, end: rows_in(name, tensor, first + begin, first + end)
 
     def _whole(self, name: str) -> NDArray[np.float32]:
         """Returns a tensor's values, in the order that they have on Hugging Face."""

@@ -98,7 +98,7 @@ def build(config: ModelConfig, tensors: Collection[str], target: Target) -> Draf
         for layer, window in enumerate(windows)
     }
     x = scaled(model.embed(), config.number("input_embedding_scale", 1))
-    hidden = model.norm(Select(model.layers(x, angles, mixers=mixers)), "model.norm")
+    hidden = model.norm(Select(model.layers(x, angles, mixers=mixers)[-1]), "model.norm")
     head = parts.head_of(model, config)
     cap = config.get("final_logit_softcapping") and config.number("final_logit_softcapping")
     logits = soft_capped(Linear(hidden, head), config.number("output_multiplier", 1), cap)

@@ -47,7 +47,7 @@ def build(config: ModelConfig, tensors: Collection[str], target: Target) -> Draf
         residual = normed if config.flag("norm_before_residual", False) else state
         x: Op = Add(residual, model.attention(both, 0, angles, windows[0]))
         x = Add(x, model.mlp(model.norm(x, f"{name}.post_attention_layernorm"), 0))
-        x = model.layers(x, angles, windows, first=1)
+        x = model.layers(x, angles, windows, first=1)[-1]
         normed = model.norm(x, "model.norm")
         following = normed if config.flag("norm_output", False) else x
         return parts.chain_step(following, normed, parts.head_of(model, config))

@@ -11,10 +11,17 @@ from forerun.graph.ops.rows import Select
 from forerun.graph.weights import Weight
 from forerun.models import llama
 from forerun.models.blocks import EMBEDDING, HEAD, Decoder
-from forerun.settings import ModelConfig
+from forerun.settings import Keys, ModelConfig
 
 SHARED = "target."  # It begins the name of a weight that is the target's.
 CONFIDENCE = "confidence"  # DSpark's guess at the chance that a token is accepted
+# A drafter changes no answer, so unknown keys pass. With these, its drafts would be of no use.
+KEYS = Keys(
+    llama.BIASED,
+    read="final_logit_softcapping",
+    only={"is_neox_style": [True], "attention_value_scale": [1], "is_causal": [False, True]},
+    unsupported="swa_window_size",
+)
 
 
 class Target(NamedTuple):
@@ -84,7 +91,8 @@ def decoder_of(config: ModelConfig, tensors: Collection[str], target: Target) ->
 
     It raises if the drafter was made for a model of other sizes.
     """
-    model = llama.decoder(config.changed(final_logit_softcapping=None), tensors)
+    KEYS.check(config)
+    model = llama.decoder(config, tensors)
     vocabulary, width = target.head.shape
     read_width = config.size("target_hidden_size", model.width)
     target.require_fit(config, "hidden size", read_width, width)

@@ -18,6 +18,7 @@ from forerun.graph.weights import Weight
 from forerun.models.blocks import linear
 from forerun.models.encoder import table
 from forerun.models.vision.parts import (
+    ENCODER_KEYS,
     MOST_PATCHES,
     PATCHES,
     Cut,
@@ -27,6 +28,7 @@ from forerun.models.vision.parts import (
     Vision,
     VisionSettings,
 )
+from forerun.settings import Keys
 
 ROOT = "model.vision_tower"
 
@@ -43,6 +45,13 @@ class Gemma4(Vision):
         "layer_norm_eps": 1e-6,
     }
     OWN_KEYS: ClassVar = {"hidden_act": "hidden_activation", "layer_norm_eps": "rms_norm_eps"}
+    KEYS = Keys(
+        ENCODER_KEYS,
+        read="""hidden_activation rms_norm_eps num_key_value_heads pooling_kernel_size standardize
+        position_embedding_size use_clipped_linears""",
+        harmless="default_output_length",  # The processor's max_soft_tokens decides.
+        unsupported="attention_bias",
+    )
     PROCESSOR_DEFAULTS: ClassVar = {
         "resample": 3,
         "do_normalize": False,

@@ -22,14 +22,21 @@ from forerun.graph.ops.rope import RopeCosSin
 from forerun.graph.ops.rows import Input
 from forerun.graph.weights import Weight
 from forerun.models.encoder import Encoder
+from forerun.models.keys import ANY_MODEL, check_keys, check_overrides
 from forerun.models.rope import Rotary
-from forerun.settings import ModelConfig
+from forerun.settings import ANY_KEY, Keys, ModelConfig
 
 PATCHES, SQUARES = "patches", "squares"  # the inputs of the trunk and of the head
 Image = Any  # Pillow's, whose resizing is in integers, and so the same on every CPU
 Pixels = NDArray[np.uint8]  # [row, column, colour]
 Rows = NDArray[np.float32]
 MOST_PATCHES = 1 << 16  # of a piece
+ENCODER_KEYS = Keys(
+    ANY_MODEL,
+    read="patch_size layer_norm_eps rope_parameters",
+    only={"in_channels": [3], "num_channels": [3]},
+)
+ROPE_KEYS = Keys(read="rope_theta", only={"rope_type": ["default", "axial"]})
 
 
 class VisionSettings(NamedTuple):
@@ -51,6 +58,7 @@ class Vision(ABC):
     """A Vision is one family's image encoder: its two graphs, and what goes into them."""
 
     DEFAULTS: ClassVar[Mapping[str, Any]]  # of its config
+    KEYS: ClassVar[Keys]
     OWN_KEYS: ClassVar[Mapping[str, str]] = {}  # that its config has for usual ones
     PROCESSOR_DEFAULTS: ClassVar[Mapping[str, Any]]
     # By the config's key for their ids, these are its tokens' usual texts.
@@ -62,6 +70,8 @@ class Vision(ABC):
 
     def __init__(self, settings: VisionSettings, tokens: Mapping[str, str]) -> None:
         own = settings.whole.section("vision_config")
+        check_overrides(self.KEYS, settings.whole.overrides.get("vision_config"), "the encoder")
+        check_keys(self.KEYS, own, settings.whole)
         renamed = {usual: own.get(key) for usual, key in self.OWN_KEYS.items()}
         self.config = own.over(renamed).over(self.DEFAULTS)
         self.processor = settings.processor.over(self.PROCESSOR_DEFAULTS)
@@ -131,6 +141,7 @@ class Vision(ABC):
         if self.model.head_dim % 4:
             raise self.config.error(f"a head of {self.model.head_dim} cannot turn on two axes")
         rope = self.config.section("rope_parameters")
+        ROPE_KEYS.check(rope, ANY_KEY)
         rotary = Rotary("default", rope.number("rope_theta", theta), 1, 1, 1, rope)
         half = tuple(rotary.frequencies(self.model.head_dim // 2))
         by_pair = tuple(axis for axis in axes for _ in half)

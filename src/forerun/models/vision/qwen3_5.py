@@ -19,6 +19,7 @@ from forerun.layout import Activation
 from forerun.models.blocks import linear, stacked_linears
 from forerun.models.encoder import table
 from forerun.models.vision.parts import (
+    ENCODER_KEYS,
     MOST_PATCHES,
     PATCHES,
     Cut,
@@ -28,6 +29,7 @@ from forerun.models.vision.parts import (
     Vision,
     VisionSettings,
 )
+from forerun.settings import Keys
 
 # A patch's position embedding is a blend of four rows of a square table. These inputs say which.
 CORNERS, SHARES = "corners", "shares"
@@ -47,6 +49,12 @@ class Qwen35(Vision):
         "layer_norm_eps": 1e-6,
     }
     OWN_KEYS: ClassVar = {"num_hidden_layers": "depth", "num_attention_heads": "num_heads"}
+    KEYS = Keys(
+        ENCODER_KEYS,
+        read="depth num_heads spatial_merge_size temporal_patch_size num_position_embeddings",
+        harmless="out_hidden_size",
+        unsupported="deepstack_visual_indexes",
+    )
     PROCESSOR_DEFAULTS: ClassVar = {"resample": 3, "image_mean": 0.5, "image_std": 0.5}
     TOKENS: ClassVar = {
         "image_token_id": "<|image_pad|>",
@@ -57,7 +65,6 @@ class Qwen35(Vision):
     def __init__(self, settings: VisionSettings, tokens: Mapping[str, str]) -> None:
         super().__init__(settings, tokens)
         own = self.config
-        own.refuse(["deepstack_visual_indexes"])
         self.merge = own.size("spatial_merge_size", 2, most=16)
         self._frames = own.size("temporal_patch_size", 2, most=16)
         self._table_side = math.isqrt(own.size("num_position_embeddings", 2304))
@@ -71,6 +78,7 @@ class Qwen35(Vision):
         self.most_patches = 4 * self._most // area + MOST_ASPECT * self.merge**2
         text = settings.text
         rope = text.section("rope_scaling" if text.get("rope_scaling") else "rope_parameters")
+        rope.choice("mrope_interleaved", [True], True)
         sections = rope.over({"mrope_section": text.get("mrope_section", [11, 11, 10])})
         self.rules = ImageRules(tuple(map(int, sections.numbers("mrope_section", NUM_AXES))))
 

@@ -13,6 +13,7 @@ from forerun.graph.ops.rows import Input, Lookup
 from forerun.models.blocks import linear
 from forerun.models.encoder import table
 from forerun.models.vision.parts import (
+    ENCODER_KEYS,
     MOST_PATCHES,
     Cut,
     Image,
@@ -21,6 +22,7 @@ from forerun.models.vision.parts import (
     Vision,
     VisionSettings,
 )
+from forerun.settings import Keys
 
 FENCE, WHOLE = "<fake_token_around_image>", "<global-img>"
 LONGEST_EDGE = 4096
@@ -37,6 +39,7 @@ class SmolVlm(Vision):
         "hidden_act": "gelu_pytorch_tanh",
         "layer_norm_eps": 1e-6,
     }
+    KEYS = Keys(ENCODER_KEYS, read="image_size")
     PROCESSOR_DEFAULTS: ClassVar = {"resample": 1, "image_mean": 0.5, "image_std": 0.5}
     TOKENS: ClassVar = {"image_token_id": "<image>"}
 

@@ -12,18 +12,21 @@ from forerun.server.chat.request import ChatRequest
 from forerun.server.choices import ChoicesAnswer, finite
 from forerun.server.conversation import function_call
 from forerun.server.jobs import Job
-from forerun.server.turn import Change, Stage, Turn
+from forerun.server.tools import custom_input
+from forerun.server.turn import Block, Change, Stage, Turn
 
 
 class ChatAnswer(ChoicesAnswer):
     prefix, kinds = "chatcmpl", ("chat.completion", "chat.completion.chunk")
     first_choice: ClassVar[Json] = {"delta": {"role": "assistant", "content": ""}}
+    empty_choice: ClassVar[Json] = {"delta": {"content": ""}}
 
     def __init__(
         self, body: ChatRequest, job: Job, model: str, engine: Engine, new_turn: Callable[[], Turn]
     ) -> None:
         super().__init__(body, job, model, engine)
         self._chat, self._turns = body, defaultdict[int, Turn](new_turn)
+        self._custom = {tool.name for tool in body.tools or () if tool.custom}
 
     def choice(
         self, index: int, result: RequestOutput, output: CompletionOutput, is_first: bool
@@ -36,7 +39,7 @@ class ChatAnswer(ChoicesAnswer):
         message: Json = {} if is_streamed else {"role": "assistant"}
         if reasoning := _text(changes, Kind.REASONING):  # vLLM has had both names.
             message |= dict.fromkeys(("reasoning", "reasoning_content"), reasoning)
-        if calls := _calls(changes, turn, is_streamed):
+        if calls := self._calls(changes, turn):
             message["tool_calls"] = calls
         message["content"] = content or (None if turn.has_calls else "")
         choice: Json = {"delta" if is_streamed else "message": message, "logprobs": None}
@@ -47,6 +50,33 @@ class ChatAnswer(ChoicesAnswer):
         if turn.has_calls and output.finish_reason == "stop":
             choice["finish_reason"] = "tool_calls"
         return choice
+
+    def _calls(self, changes: list[Change], turn: Turn) -> list[Json]:
+        """Returns one entry for each call that has begun or grown. A custom tool's call comes whole
+        at its end, since its text must be taken out of the JSON.
+        """
+        calls: dict[Block, Json] = {}
+        for stage, block, text in changes:
+            if block.kind is not Kind.CALL:
+                continue
+            id = f"call_{block.key}"
+            if block.name in self._custom:
+                if stage is Stage.END and not block.has_failed:
+                    custom = {"name": block.name, "input": custom_input(block.text)}
+                    calls[block] = {"id": id, "type": "custom", "custom": custom}
+            elif stage is Stage.BEGIN:
+                calls[block] = function_call(id, block.name, "")
+            elif stage is Stage.GROW:
+                call = calls.setdefault(block, {"function": {"arguments": ""}})
+                call["function"]["arguments"] += text
+        if not calls or not self.job.is_streamed:
+            return list(calls.values())
+        sent = [
+            block
+            for block in turn.blocks
+            if block.kind is Kind.CALL and not (block.has_failed and block.name in self._custom)
+        ]
+        return [{"index": sent.index(block)} | call for block, call in calls.items()]
 
     def _position(self, token: int, entries: dict[int, Logprob]) -> Json:
         def scored(each: int) -> Json:
@@ -59,19 +89,3 @@ class ChatAnswer(ChoicesAnswer):
 
 def _text(changes: list[Change], kind: Kind) -> str:
     return "".join([change.text for change in changes if change.block.kind is kind])
-
-
-def _calls(changes: list[Change], turn: Turn, is_streamed: bool) -> list[Json]:
-    """Returns one entry for each call that has begun or grown."""
-    calls: dict[int, Json] = {}
-    for stage, block, text in changes:
-        if block.kind is not Kind.CALL or stage is Stage.END:
-            continue
-        if block.index not in calls:
-            call = {"function": {"arguments": ""}}
-            if stage is Stage.BEGIN:
-                call = function_call(f"call_{block.key}", block.name, "")
-            number = sum(each.kind is Kind.CALL for each in turn.blocks[: block.index])
-            calls[block.index] = {"index": number} | call if is_streamed else call
-        calls[block.index]["function"]["arguments"] += text
-    return list(calls.values())

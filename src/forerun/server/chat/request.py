@@ -1,6 +1,6 @@
 """Defines the bodies of /v1/chat/completions and /tokenize, and reads them as conversations."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Field, StrictInt, model_validator
 
@@ -11,14 +11,16 @@ from forerun.server.bodies import (
     Alternatives,
     Body,
     InPieces,
-    OnlyFunctions,
     Open,
+    Sampling,
     Steering,
     ToolName,
 )
 from forerun.server.completions.request import ChoicesRequest
-from forerun.server.conversation import Conversation
+from forerun.server.conversation import Conversation, Json
+from forerun.server.fields import HARMLESS, PROMPT_FIELDS
 from forerun.server.parts import content_of
+from forerun.server.tools import callable_tools, custom_tool
 
 
 class Function(Open):
@@ -28,12 +30,36 @@ class Function(Open):
     strict: bool | None = None
 
 
+class Custom(Open):
+    name: ToolName
+    description: str | None = None
+    format: Json | None = None
+
+
 class Tool(Open):
-    type: Literal["function"] = "function"
-    function: Function
+    type: Literal["function", "custom"] = "function"
+    function: Function | None = None
+    custom: Custom | None = None
+
+    @model_validator(mode="after")
+    def _require_own_field(self) -> "Tool":
+        if getattr(self, self.type) is None or (self.function and self.custom):
+            raise ValueError(f"a tool of type {self.type} is described by its field {self.type}")
+        return self
+
+    @property
+    def name(self) -> str:
+        return str(getattr(self, self.type).name)
+
+    def as_function(self) -> Json:
+        if self.custom:
+            return custom_tool(self.name, self.custom.description, self.custom.format)
+        return self.model_dump(exclude_none=True)
 
 
-Tools = Annotated[list[Tool], Field(max_length=MOST_TOOLS), InPieces, OnlyFunctions]
+Tools = Annotated[
+    list[Tool], Field(max_length=MOST_TOOLS), InPieces, callable_tools("function", "custom")
+]
 
 
 class AllowedTools(Open):
@@ -52,6 +78,11 @@ class Message(Open):
 
     def as_turn(self) -> dict[str, Any]:
         turn = self.model_dump(exclude_unset=True)
+        if unread := [name for name in ("images", "audio") if turn.get(name)]:
+            raise ParameterError(
+                f"a message's {unread[0]} is not supported; its content may have text and images",
+                "messages",
+            )
         if self.role == "tool" and isinstance(self.content, list):
             turn["content"] = content_of(self.content, "messages", is_result=True)
         return turn
@@ -65,12 +96,9 @@ class _Chat(Steering):
     continue_final_message: bool = False
 
     def _conversation(self, messages: list[Message]) -> Conversation:
-        tools = [
-            {"type": "function"} | each.model_dump(exclude_none=True) for each in self.tools or ()
-        ]
         return Conversation(
             [message.as_turn() for message in messages],
-            tools,
+            [tool.as_function() for tool in self.tools or ()],
             self.demands(),
             add_generation_prompt=self.add_generation_prompt,
             continue_final_message=self.continue_final_message,
@@ -105,17 +133,30 @@ class ChatRequest(ChoicesRequest, _Chat):
             chosen, mode = [mode], "required"
         elif isinstance(mode, ToolSubset):
             chosen, mode = mode.allowed_tools.tools, mode.allowed_tools.mode
-        names = None if chosen is None else [tool.function.name for tool in chosen]
+        names = None if chosen is None else [tool.name for tool in chosen]
         is_many = self.parallel_tool_calls is not False and not isinstance(self.tool_choice, Tool)
         conversation.allow_calls([] if mode == "none" else names, mode == "required", is_many)
         return conversation
 
 
 class TokenizeRequest(Body, _Chat):
+    unsupported: ClassVar = PROMPT_FIELDS
+    harmless: ClassVar = HARMLESS | {*Sampling.model_fields, "stream", "response_format"}
     prompt: str | None = None
     messages: Annotated[list[Message], Field(max_length=MOST_MESSAGES), InPieces] | None = None
     add_special_tokens: bool = True
     return_token_strs: bool | None = None
+    with_pieces: bool | None = None  # llama-server's
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_llama_server(cls, given: Any) -> Any:
+        """Reads llama-server's `content`, which by default gets no special tokens."""
+        match given:
+            case {"content": text, **rest} if rest.get("prompt") is None:
+                adds = rest.pop("add_special", False)
+                return {"add_special_tokens": adds} | rest | {"prompt": text}
+        return given
 
     def conversation(self) -> Conversation:
         return self._conversation(self.messages or [])

@@ -1,6 +1,6 @@
 """Writes the choices of /v1/completions."""
 
-from typing import Any
+from typing import Any, ClassVar
 
 from forerun.engine import Engine
 from forerun.outputs import CompletionOutput, RequestOutput
@@ -13,6 +13,7 @@ from forerun.text.detokenizer import Detokenizer
 
 class CompletionAnswer(ChoicesAnswer):
     prefix, kinds = "cmpl", ("text_completion", "text_completion")
+    empty_choice: ClassVar[Json] = {"text": ""}
 
     def __init__(self, body: CompletionRequest, job: Job, model: str, engine: Engine) -> None:
         super().__init__(body, job, model, engine)

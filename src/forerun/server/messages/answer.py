@@ -9,6 +9,8 @@ from forerun.server.jobs import Job
 from forerun.server.turn import Block, Change, Stage, Turn, new_id
 from forerun.server.turn_answer import TurnAnswer
 
+# Claude Code ends a stream that has had only pings for 90 seconds or more, by its version.
+ONLY_PINGS_SECONDS = 60
 DELTAS = {
     Kind.REASONING: ("thinking_delta", "thinking"),
     Kind.CONTENT: ("text_delta", "text"),
@@ -17,8 +19,6 @@ DELTAS = {
 
 
 class MessagesAnswer(TurnAnswer):
-    ping = named_events([{"type": "ping"}])
-
     def __init__(self, job: Job, model: str, turn: Turn) -> None:
         super().__init__(job, turn)
         self._heading: Json = {
@@ -47,6 +47,12 @@ class MessagesAnswer(TurnAnswer):
             [{"type": "message_start", "message": message | {"usage": self._usage()}}]
         )
 
+    def ping(self, silence: float) -> str:
+        """Adds an empty delta after a long silence, since Anthropic's clients drop pings unseen."""
+        changes = self.turn.grow_by_nothing() if silence >= ONLY_PINGS_SECONDS else []
+        deltas = [event for change in changes for event in self.events_of(change)]
+        return named_events([{"type": "ping"}, *deltas])
+
     def closing(self, error: ApiError | None) -> str:
         if error:
             return named_events([error.anthropic_body()])
@@ -72,7 +78,8 @@ class MessagesAnswer(TurnAnswer):
         assert self.output is not None
         reason, sequence = "end_turn", self.output.stop_reason
         if self.output.finish_reason == "length":
-            reason = "max_tokens"
+            is_at_limit = self.output_tokens == self.job.requests[0].params.max_tokens
+            reason = "max_tokens" if is_at_limit else "model_context_window_exceeded"
         elif self.turn.has_calls:
             reason = "tool_use"
         elif isinstance(sequence, str):

@@ -4,47 +4,33 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
+from forerun.errors import ParameterError
 from forerun.server.bodies import (
     MOST_MESSAGES,
-    MOST_TOOLS,
     Effort,
     Generation,
     InPieces,
     Open,
     Phrases,
     Steering,
-    ToolName,
-    only_types,
 )
 from forerun.server.conversation import (
     BILLING_LINE,
     Conversation,
     Json,
     function_call,
-    function_tool,
-    json_structure,
 )
-from forerun.server.parts import content_of, text_of
+from forerun.server.formats import Format
+from forerun.server.messages.tools import Tools
+from forerun.server.parts import content_of, record_of, text_of
 
 Blocks = Annotated[list[dict[str, Any]], InPieces]
-
-
-class Tool(Open):
-    name: ToolName
-    description: str | None = None
-    input_schema: dict[str, Any] | None = None
-    strict: bool | None = None
 
 
 class ToolChoice(Open):
     type: Literal["auto", "any", "tool", "none"]
     name: str | None = None
     disable_parallel_tool_use: bool | None = None
-
-
-class Format(Open):
-    type: Literal["json_schema"]
-    schema_: dict[str, Any] = Field(alias="schema")
 
 
 class OutputConfig(Open):
@@ -60,9 +46,7 @@ class Message(Open):
 class MessagesRequest(Generation, Steering):
     messages: Annotated[list[Message], Field(min_length=1, max_length=MOST_MESSAGES), InPieces]
     system: str | Blocks | None = None
-    tools: (
-        Annotated[list[Tool], Field(max_length=MOST_TOOLS), InPieces, only_types("custom")] | None
-    ) = None
+    tools: Tools | None = None
     tool_choice: ToolChoice | None = None
     stop_sequences: Phrases | None = None
     output_config: OutputConfig | None = None
@@ -75,13 +59,11 @@ class MessagesRequest(Generation, Steering):
         for message in self.messages:
             content = message.content
             blocks = [{"type": "text", "text": content}] if isinstance(content, str) else content
-            (_add_assistant if message.role == "assistant" else _add)(
-                messages, message.role, blocks
-            )
-        tools = [
-            function_tool(each.name, each.description, each.input_schema, each.strict)
-            for each in self.tools or ()
-        ]
+            if message.role == "assistant":
+                _add_assistant(messages, blocks)
+            else:
+                _add(messages, message.role, blocks)
+        tools = [tool.as_function() for tool in self.tools or ()]
         last = messages[-1]
         is_prefilled = last["role"] == "assistant" and "tool_calls" not in last
         if is_prefilled and not last["content"] and messages[1:]:
@@ -97,7 +79,7 @@ class MessagesRequest(Generation, Steering):
             variables=self.chat_template_kwargs or {},
         )
         if format := config.format or self.output_format:
-            conversation.demands.structure = json_structure(format.schema_, is_strict=False)
+            conversation.demands.structure = format.structure("output_config")
         choice = self.tool_choice or ToolChoice(type="auto")
         names = {"none": [], "tool": [str(choice.name)]}.get(choice.type)
         is_many = not choice.disable_parallel_tool_use and choice.type != "tool"
@@ -120,19 +102,33 @@ def _add(messages: list[Json], role: str, blocks: list[Json]) -> None:
         messages.append({"role": role, "content": content_of(others, "messages")})
 
 
-def _add_assistant(messages: list[Json], role: str, blocks: list[Json]) -> None:
-    """Adds a turn, less the blocks that only Anthropic's models and tools can read."""
-    if not messages or messages[-1]["role"] != role:  # Messages in a row are one turn.
-        messages.append({"role": role, "content": ""})
-    turn = messages[-1]
+def _add_assistant(messages: list[Json], blocks: list[Json]) -> None:
+    """Adds a turn, or several if it has the results of hosted tools. Messages in a row are one."""
+
+    def turn() -> Json:
+        if not messages or messages[-1]["role"] != "assistant":
+            messages.append({"role": "assistant", "content": ""})
+        return messages[-1]
+
+    turn()
     for block in blocks:
         match block:
-            case {"type": "text", "text": str(text)}:
-                turn["content"] += text
+            case {"type": "text", "text": str(text)} | {"type": "compaction", "content": str(text)}:
+                turn()["content"] += text
             case {"type": "thinking", "thinking": str(text)}:
-                turn["reasoning"] = turn.get("reasoning", "") + text
-            case {"type": "tool_use"}:
+                turn()["reasoning"] = turn().get("reasoning", "") + text
+            case {"type": "tool_use" | "server_tool_use" | "mcp_tool_use"}:
                 call = function_call(
                     str(block.get("id")), block.get("name", ""), block.get("input")
                 )
-                turn.setdefault("tool_calls", []).append(call)
+                turn().setdefault("tool_calls", []).append(call)
+            case {"type": str(kind), "tool_use_id": id} if kind.endswith("_tool_result"):
+                result = record_of(block.get("content"))
+                messages.append({"role": "tool", "tool_call_id": id, "content": result})
+            case {"type": "redacted_thinking" | "fallback"}:  # Neither has text for a model.
+                pass
+            case _:
+                raise ParameterError(
+                    f"an assistant's block of type {block.get('type')!r:.80} cannot be read",
+                    "messages",
+                )

@@ -24,7 +24,8 @@ TEXT_EVENTS = {
 class ResponsesAnswer(TurnAnswer):
     def __init__(self, body: ResponsesRequest, job: Job, model: str, turn: Turn) -> None:
         super().__init__(job, turn)
-        self._tools = {tool.full_name: tool for tool in body.tools or ()}
+        self._tools = body.offered_tools()
+        self._done: list[Block] = []  # those whose items a stream has finished
         self._numbers, params = itertools.count(), job.requests[0].params
         echoed = body.model_dump(
             include={
@@ -34,6 +35,7 @@ class ResponsesAnswer(TurnAnswer):
                 "instructions",
                 "max_output_tokens",
                 "metadata",
+                "truncation",
             },
             by_alias=True,
         )
@@ -57,8 +59,9 @@ class ResponsesAnswer(TurnAnswer):
         return self.output is not None and self.output.finish_reason == "length"
 
     def final(self) -> Json:
-        blocks = self.turn.blocks if self.job.is_streamed else self.turn.sound_blocks
-        response = self._heading | {"status": "completed", "output": list(map(self._item, blocks))}
+        is_streamed, blocks = self.job.is_streamed, self.turn.sound_blocks
+        output = self._items_so_far() if is_streamed else list(map(self._item, blocks))
+        response = self._heading | {"status": "completed", "output": output}
         if self._is_cut:
             response |= {
                 "status": "incomplete",
@@ -74,10 +77,11 @@ class ResponsesAnswer(TurnAnswer):
         return response
 
     def opening(self) -> str:
-        response: Json = self._heading | {"status": "in_progress", "output": [], "usage": None}
-        return named_events(
-            self._event(kind, response=response) for kind in ("created", "in_progress")
-        )
+        return named_events(map(self._progress, ("created", "in_progress")))
+
+    def ping(self, silence: float) -> str:
+        """Repeats that the response is in progress, since Codex times the wait for an event."""
+        return named_events([self._progress("in_progress")])
 
     def closing(self, error: ApiError | None) -> str:
         response = self.final()
@@ -88,8 +92,12 @@ class ResponsesAnswer(TurnAnswer):
 
     def events_of(self, change: Change) -> Iterator[Json]:
         stage, block, text = change
-        kind, is_call = TEXT_EVENTS[block.kind], block.kind is Kind.CALL
-        place: Json = {"item_id": _id_of(block), "output_index": block.index}
+        kind, is_call, index = TEXT_EVENTS[block.kind], block.kind is Kind.CALL, len(self._done)
+        if self._comes_whole(block):
+            if stage is Stage.END and not block.has_failed:
+                yield from self._whole_call_events(block)
+            return
+        place: Json = {"item_id": _id_of(block), "output_index": index}
         place |= {} if is_call else {"content_index": 0}
         more: Json = {"logprobs": []} if block.kind is Kind.CONTENT else {}
         if stage is Stage.GROW:
@@ -97,7 +105,7 @@ class ResponsesAnswer(TurnAnswer):
         elif stage is Stage.BEGIN:
             item = self._item(block) | {"status": "in_progress"}
             item["arguments" if is_call else "content"] = "" if is_call else []
-            yield self._event("output_item.added", output_index=block.index, item=item)
+            yield self._event("output_item.added", output_index=index, item=item)
             if not is_call:
                 yield self._event("content_part.added", **place, part=_part(block.kind, ""))
         else:
@@ -106,7 +114,38 @@ class ResponsesAnswer(TurnAnswer):
             else:
                 yield self._event(f"{kind}.done", **place, text=block.text, **more)
                 yield self._event("content_part.done", **place, part=_part(block.kind, block.text))
-            yield self._event("output_item.done", output_index=block.index, item=self._item(block))
+            yield self._finish(block)
+
+    def _comes_whole(self, block: Block) -> bool:
+        """Says whether it is a call whose item can be made only once its arguments are complete."""
+        return block.kind is Kind.CALL and self._tools[block.name].type != "function"
+
+    def _whole_call_events(self, block: Block) -> Iterator[Json]:
+        item, index = self._item(block), len(self._done)
+        is_custom = item["type"] == "custom_tool_call"
+        begun = item | {"status": "in_progress"} | ({"input": ""} if is_custom else {})
+        yield self._event("output_item.added", output_index=index, item=begun)
+        if is_custom:
+            place = {"item_id": item["id"], "output_index": index}
+            yield self._event("custom_tool_call_input.delta", **place, delta=item["input"])
+            yield self._event("custom_tool_call_input.done", **place, input=item["input"])
+        yield self._finish(block)
+
+    def _finish(self, block: Block) -> Json:
+        index = len(self._done)
+        self._done.append(block)
+        return self._event("output_item.done", output_index=index, item=self._item(block))
+
+    def _progress(self, kind: str) -> Json:
+        state: Json = {"status": "in_progress", "output": self._items_so_far(), "usage": None}
+        return self._event(kind, response=self._heading | state)
+
+    def _items_so_far(self) -> list[Json]:
+        """Returns the items that a stream has begun. Some clients take them for their own copy."""
+        items, last = list(map(self._item, self._done)), self.turn.blocks[-1:]
+        if last and last != self._done[-1:] and not self._comes_whole(last[0]):
+            items.append(self._item(last[0]) | {"status": "in_progress"})
+        return items
 
     def _event(self, kind: str, **fields: Any) -> Json:
         return {"type": f"response.{kind}", "sequence_number": next(self._numbers), **fields}
@@ -116,10 +155,8 @@ class ResponsesAnswer(TurnAnswer):
         status = "incomplete" if block.has_failed or is_cut else "completed"
         item: Json = {"id": _id_of(block), "status": status}
         if block.kind is Kind.CALL:
-            tool = self._tools[block.name]
-            item |= {"type": "function_call", "call_id": f"call_{block.key}", "name": tool.name}
-            item |= {"namespace": tool.namespace} if tool.namespace else {}
-            return item | {"arguments": block.text}
+            call = self._tools[block.name].call_item(block.text)
+            return item | {"call_id": f"call_{block.key}"} | call
         item["content"] = [_part(block.kind, block.text)]
         if block.kind is Kind.REASONING:
             return item | {"type": "reasoning", "summary": []}
