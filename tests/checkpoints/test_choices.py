@@ -112,3 +112,8 @@ def test_a_repository_vouches_for_its_only_projector(tmp_path):
     snapshot = tmp_path / "models--a--b" / "snapshots" / "c"
     assert chosen(snapshot, "mmproj-Base-F16 Seer-2B-Q4_K_M") == "mmproj-Base-F16"
     assert chosen(snapshot, "Base-Q8_0") is None
+
+
+def test_a_format_in_the_middle_of_a_name_does_not_hide_the_projector(tmp_path):
+    model, projector = "gemma-4-E4B_q4_0-it", "gemma-4-E4B-it-mmproj"
+    assert chosen(tmp_path, f"{model} {projector}", model) == projector

@@ -9,6 +9,7 @@ import transformers
 from tiny import distance, greedy, logits_of, reference_logits, same_bits
 
 from forerun import LLM, BeamSearchParams
+from forerun.cli.main import main
 from forerun.models import FAMILIES
 from forerun.sampling import generation_config
 
@@ -91,9 +92,11 @@ def test_a_publishers_defaults_are_taken_or_refused(llama, tmp_path):
         with_generation_config(llama, tmp_path / "a", **stated)
     ).get_default_sampling_params()
     assert {key: getattr(params, key) for key in stated} == stated
-    folder = with_generation_config(llama, tmp_path / "b", no_repeat_ngram_size=3)
-    with pytest.raises(ValueError, match=r"no_repeat_ngram_size=3 .* 'vllm'"):
+    folder = with_generation_config(llama, tmp_path / "b", no_repeat_ngram_size=3, top_k=7)
+    with pytest.raises(ValueError, match=r"no_repeat_ngram_size=3 .* hf_overrides"):
         LLM(folder)
+    without = LLM(folder, hf_overrides={"no_repeat_ngram_size": None})
+    assert without.get_default_sampling_params().top_k == 7
     assert generated(LLM(folder, generation_config="vllm")) == generated(LLM(llama))
 
 
@@ -114,3 +117,12 @@ def test_nemotrons_layers_may_be_listed_as_layer_types(tmp_path):
     kinds = ["linear_attention", "full_attention", "mlp", "linear_attention"]
     listed = tiny.copy_checkpoint(folder, tmp_path / "b", others, layer_types=kinds)
     assert same_bits(logits_of(LLM(listed), TOKENS), logits_of(LLM(folder), TOKENS))
+
+
+def test_a_default_minimum_gives_way_to_a_lower_limit(llama, tmp_path):
+    folder = with_generation_config(llama, tmp_path / "m", min_new_tokens=3)
+    assert main(["generate", str(folder), "otter", "--max-tokens=1"]) == 0
+
+
+def test_qwen3_coders_config_may_say_what_the_family_always_does(tmp_path):
+    LLM(tiny.make_checkpoint(tmp_path, **tiny.ALL_FAMILIES["qwen3_moe"], use_qk_norm=True))

@@ -125,8 +125,8 @@ def _params(engine: Engine, row: Record, number: int, settings: JobSettings) -> 
     if own.get("seed", -1) in (None, -1):
         digest = hashlib.sha256(f"{settings.seed} {number}".encode()).digest()
         own["seed"] = int.from_bytes(digest[:8], "little")
-    defaults = engine.inputs.model_defaults
-    return SamplingParams(**{**defaults, "max_tokens": None, **settings.sampling, **own})
+    fields = {"max_tokens": None, **settings.sampling, **own}
+    return SamplingParams(**engine.inputs.with_defaults(fields))
 
 
 def _prompt(engine: Engine, row: Record, settings: JobSettings) -> Prompt:

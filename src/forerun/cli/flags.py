@@ -139,9 +139,8 @@ def refuse_adapter(llm: LLM, what: str) -> None:
 
 def sampling_params(args: argparse.Namespace, llm: LLM | None = None) -> SamplingParams:
     """Returns the flags over the model's defaults. Without a model, it only checks them."""
-    defaults = engine_of(llm).inputs.model_defaults if llm else {}
-    fields: dict[str, Any] = defaults | {"max_tokens": None} | given(args, SAMPLING_FLAGS)
-    return SamplingParams(**fields)
+    fields: dict[str, Any] = {"max_tokens": None} | given(args, SAMPLING_FLAGS)
+    return SamplingParams(**engine_of(llm).inputs.with_defaults(fields) if llm else fields)
 
 
 def system_messages(args: argparse.Namespace) -> list[dict[str, str]]:

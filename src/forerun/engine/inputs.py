@@ -39,7 +39,8 @@ def _images_in(media: object) -> Sequence[object]:
 def generation_of(model: Model, config: EngineConfig) -> Generation:
     """Returns the model's sampling defaults and bans, and raises if it asks for more."""
     takes_defaults = config.generation_config == "auto" and not model.pooling
-    stated = model.checkpoint.generation_config
+    dropped = {key for key, value in config.hf_overrides.items() if value is None}
+    stated = {k: v for k, v in model.checkpoint.generation_config.items() if k not in dropped}
     return read_generation(stated, model.config, model.vocabulary, takes_defaults)
 
 
@@ -75,6 +76,15 @@ class InputProcessor:
     def require(self, task: Task) -> None:
         """Raises an error that says what the model can do, unless it can do this."""
         self._task.require(task, "this model")
+
+    def with_defaults(self, fields: Mapping[str, Any]) -> dict[str, Any]:
+        """Returns fields of SamplingParams over the model's defaults. A default minimum length
+        gives way to a lower limit.
+        """
+        defaults, limit = dict(self.model_defaults), fields.get("max_tokens")
+        if isinstance(limit, int) and 0 < limit < defaults.get("min_tokens", 0):
+            defaults["min_tokens"] = limit
+        return defaults | dict(fields)
 
     @staticmethod
     def salt(given: object) -> str | None:

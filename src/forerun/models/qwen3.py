@@ -8,7 +8,7 @@ from forerun.models import llama, qwen2
 from forerun.settings import Keys, ModelConfig
 
 DEFAULTS = qwen2.DEFAULTS | {"head_dim": 128}
-KEYS = Keys(llama.BIASED, qwen2.WINDOW_KEYS, only={"qk_norm": [True]})
+KEYS = Keys(llama.BIASED, qwen2.WINDOW_KEYS, harmless="use_qk_norm", only={"qk_norm": [True]})
 
 
 def build(config: ModelConfig, tensors: Collection[str]) -> Graph:

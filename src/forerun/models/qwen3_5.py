@@ -37,7 +37,7 @@ KEYS = Keys(
     read=f"""{SCAN_KEYS} layer_types full_attention_interval output_gate_type moe_intermediate_size
     shared_expert_intermediate_size mrope_section vision_start_token_id vision_end_token_id
     mtp_use_dedicated_embeddings""",
-    harmless="mtp_num_hidden_layers mamba_ssm_dtype",
+    harmless="mtp_num_hidden_layers mamba_ssm_dtype use_qk_norm",
     only={"attn_output_gate": [True], "norm_topk_prob": [True], "decoder_sparse_step": [1]},
     unsupported="layer_scale linear_allow_neg_eigval mlp_only_layers",
 )

@@ -24,6 +24,7 @@ KEYS = Keys(
     llama.BIASED,
     ROUTING_KEYS,
     read="use_sliding_window sliding_window layer_types",
+    harmless="use_qk_norm",  # It always has those norms.
     unsupported="shared_expert_intermediate_size",
 )
 

@@ -51,7 +51,7 @@ KEYS = Keys(
     },
 )
 SAMPLING_WORDS = re.compile("penalty|suppress|bias|cutoff|top_|force|bad_|repeat|temperature")
-REMEDY = "Set generation_config to 'vllm' to run without the model's sampling defaults."
+REMEDY = "To run the model as if that were not set, set it to null in hf_overrides."
 # Older versions of transformers wrote these into config.json, though nobody had chosen them.
 UNCHOSEN = {"temperature": 1, "top_p": 1, "top_k": 50, "repetition_penalty": 1}
 

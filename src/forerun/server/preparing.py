@@ -150,7 +150,7 @@ def _params(
         for name, value in given.items()
         if value is not None and (name, value) != ("stop", "")
     }
-    fields: dict[str, Any] = {"max_tokens": max_tokens} | engine.inputs.model_defaults | given | own
+    fields: dict[str, Any] = {"max_tokens": max_tokens} | engine.inputs.with_defaults(given | own)
     if fields.get("top_p") == 0:
         fields["top_p"] = LEAST_TOP_P
     if fields["max_tokens"] == -1:  # That is no limit, to llama-server and Ollama.
@@ -160,8 +160,8 @@ def _params(
     has_penalty = any(fields.get(name, off) != off for name, off in NO_PENALTIES.items())
     if has_penalty and 0 < (body.repeat_last_n or 0) < engine.max_model_len:
         raise ParameterError(
-            "repeat_last_n is not supported beside a penalty, unless it is -1 for all tokens or 0 "
-            "for none",
+            "repeat_last_n is not supported beside a penalty, be it the request's or the model's "
+            "default, unless it is -1 for all tokens or 0 for none",
             "repeat_last_n",
         )
     engine.inputs.check_lengths(fields)

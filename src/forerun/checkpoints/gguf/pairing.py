@@ -14,6 +14,7 @@ from forerun.errors import ModelError
 from forerun.settings import ModelConfig
 
 PROJECTOR = re.compile(r"[^/]*mmproj[^/]*\.gguf", re.IGNORECASE)
+FORMAT = re.compile(QUANTIZATION.pattern.removesuffix("$") + r"\b", re.IGNORECASE)  # anywhere
 SIZE = re.compile(r"(?<![a-z\d.])e?\d+(?:\.\d+)?b(?![a-z\d])")  # such as 27b, 0.8b or e4b
 
 
@@ -81,7 +82,7 @@ def _ranked(names: Iterable[str]) -> list[str]:
 def _words(name: str) -> list[str]:
     """Returns the words of a file's name, less those that tell its kind and its format."""
     stem = re.sub(r"(?i)[-._]mmproj$", "", stem_of(name.rpartition("/")[2]))
-    words = re.findall(r"[^\W_]+(?:(?<=\d)\.\d+b\b)?", QUANTIZATION.sub("", stem).lower())
+    words = re.findall(r"[^\W_]+(?:(?<=\d)\.\d+b\b)?", FORMAT.sub("", stem).lower())
     return [word for word in words if word not in ("mmproj", "model", "ggml")]
 
 

@@ -19,6 +19,7 @@ CONFIDENCE = "confidence"  # DSpark's guess at the chance that a token is accept
 KEYS = Keys(
     llama.BIASED,
     read="final_logit_softcapping",
+    harmless="num_experts num_local_experts n_routed_experts use_qk_norm",  # of the target
     only={"is_neox_style": [True], "attention_value_scale": [1], "is_causal": [False, True]},
     unsupported="swa_window_size",
 )
