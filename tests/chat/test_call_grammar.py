@@ -3,10 +3,10 @@
 import llguidance
 import pytest
 
-from forerun.chat import families
 from forerun.chat.call_grammar import Signature, call_grammar
+from forerun.models import gemma4, lfm2, qwen3_5
 
-SYNTAXES = [each.syntaxes[0] for each in (families.GEMMA_4, families.QWEN_XML, families.LFM2)]
+SYNTAXES = [each.syntaxes[0] for each in (gemma4.ANSWERS, qwen3_5.ANSWERS, lfm2.ANSWERS)]
 
 
 @pytest.mark.parametrize("syntax", SYNTAXES)

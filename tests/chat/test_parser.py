@@ -8,20 +8,23 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from parsing import parsed
 
-from forerun.chat import families
 from forerun.chat.calls import Kind
+from forerun.chat.formats import FORMATS as BY_MARKER
+from forerun.chat.formats import family_format
 from forerun.chat.history import written_calls
 from forerun.chat.parser import AnswerParser
 from forerun.chat.response_template import with_response_template
+from forerun.models import gemma4, gpt_oss, qwen3_5
+from forerun.models.answers import HERMES
 
 CALL = '{"name": "f", "arguments": {"x": "</tool_call>"}}'
 PARSED = ("f", {"x": "</tool_call>"})
-FORMATS = list(dict.fromkeys(families.FORMATS.values()))
+FORMATS = list(dict.fromkeys(BY_MARKER.values()))
 TYPES = {"s": "string", "n": "integer", "b": "boolean", "l": "array", "o": ["string", "null"]}
 TOOLS = {"f": {"properties": {key: {"type": kind} for key, kind in TYPES.items()}}}
 
 
-def both_ways(text, format=families.HERMES, **options):
+def both_ways(text, format=HERMES, **options):
     whole = parsed([text], format, TOOLS, **options)
     assert parsed(list(text), format, TOOLS, **options) == whole
     return whole
@@ -96,7 +99,7 @@ def test_what_is_no_call_stays_content(text):
 )
 def test_the_schema_types_unquoted_values(key, written, value):
     text = f"<function=f>\n<parameter={key}>\n{written}\n</parameter>\n</function>"
-    assert both_ways(text, families.QWEN_XML) == ("", "", [("f", {key: value})])
+    assert both_ways(text, qwen3_5.ANSWERS) == ("", "", [("f", {key: value})])
 
 
 @pytest.mark.parametrize(
@@ -120,7 +123,7 @@ def test_the_schema_types_unquoted_values(key, written, value):
 )
 def test_harmonys_channels(text, expected):
     thought = "<|channel|>analysis<|message|>hm<|end|><|start|>assistant"
-    assert both_ways(thought + text, families.HARMONY) == expected
+    assert both_ways(thought + text, gpt_oss.HARMONY) == expected
 
 
 @pytest.mark.parametrize("format", FORMATS)
@@ -200,24 +203,24 @@ def test_a_response_template_is_read_as_transformers_reads_it(field, call):
     theirs = chat_parsing.parse_response(text, template, prefix="<me>", tools=tools)
     found = theirs["tool_calls"][0] if field.get("transform_each") else theirs["tool_calls"]
     calls = [(each["function"]["name"], each["function"]["arguments"]) for each in found]
-    format = with_response_template(families.HERMES, json.loads(json.dumps(template)))
+    format = with_response_template(HERMES, json.loads(json.dumps(template)))
     assert both_ways(text, format) == (theirs["thinking"], theirs["content"], calls)
     assert calls == [("f", {"s": "a b", "n": 2})]
 
 
 @pytest.mark.parametrize("fields", [3, {"tool_calls": {"open_pattern": "("}}, {"thinking": {}}])
 def test_a_response_template_that_cannot_be_used_gets_a_warning(fields, caplog):
-    assert with_response_template(families.HERMES, {"fields": fields}) == families.HERMES
+    assert with_response_template(HERMES, {"fields": fields}) == HERMES
     assert "cannot be used" in caplog.text
 
 
 def test_a_fine_tune_may_keep_to_other_markers_than_its_familys():
-    format = families.family_format("", ["[TOOL_CALLS]"])
+    format = family_format("", ["[TOOL_CALLS]"])
     assert both_ways(f"<think>a</think><tool_call>{CALL}", format) == ("a", "", [PARSED])
 
 
 def gemma_call(arguments):
-    return f"<|tool_call>call:f{{{arguments}}}<tool_call|>".replace("^", families.GEMMA_QUOTE)
+    return f"<|tool_call>call:f{{{arguments}}}<tool_call|>".replace("^", gemma4.QUOTE)
 
 
 @pytest.mark.parametrize(
@@ -234,9 +237,9 @@ def gemma_call(arguments):
     ],
 )
 def test_gemmas_loose_quotes(written, arguments):
-    assert both_ways(gemma_call(written), families.GEMMA_4) == ("", "", [("f", arguments)])
+    assert both_ways(gemma_call(written), gemma4.ANSWERS) == ("", "", [("f", arguments)])
 
 
 @pytest.mark.parametrize("written", ["s:^a,o:^b^", "s:^a^o:^b^", "s:a,o:^b^", "s:a,o:b^", "s:a"])
 def test_no_repair_of_quotes_swallows_an_argument(written):
-    assert both_ways(gemma_call(written), families.GEMMA_4) == ("", gemma_call(written), [])
+    assert both_ways(gemma_call(written), gemma4.ANSWERS) == ("", gemma_call(written), [])

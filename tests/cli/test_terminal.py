@@ -9,11 +9,11 @@ import sys
 import pytest
 
 from forerun import CompletionOutput, RequestOutput, SamplingParams
-from forerun.chat.families import HERMES
 from forerun.chat.parser import AnswerParser
 from forerun.cli import generate
 from forerun.cli.main import main
 from forerun.cli.reply import ChatReply
+from forerun.models.answers import HERMES
 
 GREEDY = ("--temperature", "0", "--max-tokens", "6")
 NOTICE = "standard input is not read"

@@ -10,8 +10,9 @@ from tiny import distance, greedy, logits_of, reference_logits, same_bits
 
 from forerun import LLM, BeamSearchParams
 from forerun.cli.main import main
-from forerun.models import FAMILIES
+from forerun.models import FAMILIES, family_of
 from forerun.sampling import generation_config
+from forerun.settings import ModelConfig
 
 TOKENS = tiny.random_tokens(40)
 
@@ -26,14 +27,17 @@ def generated(llm, params=None):
     return llm.generate(tiny.ids(TOKENS), params or greedy(12))[0].outputs[0].token_ids
 
 
-@pytest.mark.parametrize("family", FAMILIES, ids=lambda each: each.model_type)
-def test_each_key_of_transformers_config_is_decided(family):
+@pytest.mark.parametrize("kind", [kind for f in FAMILIES for kind in f.architectures.values()])
+def test_each_key_of_transformers_config_is_decided(kind):
     tiny.needs_new_transformers()
-    config = transformers.CONFIG_MAPPING[family.model_type]
+    config, family = (
+        transformers.CONFIG_MAPPING[kind],
+        family_of(ModelConfig({"model_type": kind}, "")),
+    )
     config = config.sub_configs.get("text_config", config)
     if dataclasses.is_dataclass(config):
         keys = [field.name for field in dataclasses.fields(config)]
-        assert [key for key in keys if not family.definition.KEYS.knows(key)] == []
+        assert [key for key in keys if not family.keys.knows(key)] == []
 
 
 def test_each_key_of_transformers_generation_config_is_decided():

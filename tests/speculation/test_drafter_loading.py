@@ -105,7 +105,7 @@ def test_auto_takes_the_layer_with_suffix_drafts_where_it_can(qwen, llama, tmp_p
     assert kinds(broken) == ["SuffixProposer"]
     with pytest.raises(ModelError, match="needs the cpu backend"):
         LLM(qwen, speculative_config={"method": "mtp"}, backend="eager")
-    with pytest.raises(ModelError, match=r"mtp is for Qwen3\.5 .* LlamaForCausalLM"):
+    with pytest.raises(ModelError, match=r"LlamaForCausalLM, which has no MTP layer"):
         LLM(llama, speculative_config={"method": "mtp"})
 
 

@@ -7,9 +7,9 @@ from functools import lru_cache
 from typing import Any, NamedTuple
 
 from forerun.chat.call_grammar import Signature, call_grammar
-from forerun.chat.format import CallSyntax
 from forerun.chat.parser import AnswerParser
 from forerun.chat.prompting import ChatStyle
+from forerun.models.answers import CallSyntax
 from forerun.sampling.guide import Opening, ReasoningRules, Rules, Trigger
 from forerun.sampling.structured import StructuredOutputsParams
 from forerun.text.tokenizer import Tokenizer

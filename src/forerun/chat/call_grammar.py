@@ -5,8 +5,8 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from forerun.chat.format import CallSyntax, Pairs
 from forerun.errors import ParameterError, import_extra
+from forerun.models.answers import CallSyntax, Pairs
 from forerun.sampling.schemas import (
     LENIENT,
     alternatives,

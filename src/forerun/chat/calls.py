@@ -5,9 +5,9 @@ from collections.abc import Callable, Mapping
 from enum import Enum
 from typing import Any, NamedTuple
 
-from forerun.chat.format import CallRegion, JsonArguments, JsonCalls, TaggedArguments
 from forerun.chat.scanner import MalformedError, Reading, Scanner
 from forerun.chat.values import LooseValueReader, ValueReader, as_json, escaped
+from forerun.models.answers import CallRegion, JsonArguments, JsonCalls, TaggedArguments
 from forerun.sampling.schemas import json_type, property_of, types_of
 
 Tools = Mapping[str, Any]  # the schema of each one's arguments, by its name

@@ -11,7 +11,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from forerun.chat.abilities import REASONING_KEYS, SHORT_ID, Abilities
-from forerun.chat.format import AnswerFormat, CallSyntax, Pairs
+from forerun.models.answers import AnswerFormat, CallSyntax, Pairs
 
 Turn = dict[str, Any]
 FILLER = " "  # the text of a turn that only a template needs

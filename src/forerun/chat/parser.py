@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from re import escape
 
 from forerun.chat.calls import CallReader, Delta, Kind, Tools
-from forerun.chat.format import AnswerFormat, CallRegion
 from forerun.chat.scanner import MalformedError, Reading, Scanner
+from forerun.models.answers import AnswerFormat, CallRegion
 
 
 def _any_of(*patterns: str) -> str:

@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 
 from forerun.chat.abilities import REASONING_KEYS, abilities_of
 from forerun.chat.dialects import in_usual_form
-from forerun.chat.families import family_format
-from forerun.chat.format import AnswerFormat
+from forerun.chat.formats import family_format
 from forerun.chat.history import fitted
 from forerun.chat.images import in_order, without_images
+from forerun.models.answers import AnswerFormat
 from forerun.text.chat_template import IMAGE_MARK, plain_messages, render, select_template
 from forerun.text.shield import Shield, marked_in
 from forerun.text.tokenizer import Tokenizer

@@ -7,7 +7,7 @@ from typing import Any
 
 import regex
 
-from forerun.chat.format import (
+from forerun.models.answers import (
     AnswerFormat,
     CallRegion,
     CallSyntax,

@@ -33,6 +33,7 @@ from forerun.checkpoints.weight_files import INDEX_FILES, tensors_in, weight_fil
 from forerun.errors import ModelError
 from forerun.files import read_json_object
 from forerun.graph.weights import Weight
+from forerun.models.family import Naming
 from forerun.quantization.blocks import Rows
 from forerun.settings import ModelConfig
 
@@ -69,6 +70,7 @@ class ConfigOnly:
         self.generation_config = read_json_object(folder / "generation_config.json", optional=True)
         self.files: list[ModelFile] = []
         self._entries: dict[str, SavedTensor] = {}
+        self._naming, self._has_whole_norms = Naming(), False
 
     @property
     def names(self) -> Collection[str]:
@@ -123,18 +125,6 @@ class ConfigOnly:
 
         return read
 
-    @cached_property
-    def _has_whole_norms(self) -> bool:
-        """Says whether this is MLX's form of Qwen3.5, whose norms have the 1 added already. MLX
-        itself tells that from the convolutions, which it stores as [channels, taps, 1].
-        """
-        return any(
-            name.endswith(".linear_attn.conv1d.weight")
-            and entry.shape[1:2] > (1,)
-            and entry.shape[2:] == (1,)
-            for name, entry in self._entries.items()
-        )
-
     def _quantized(self, weight: Weight, place: Place) -> Quantized | None:
         """Returns the quantized matrix at a place, unless that has floats or gpt-oss's blocks."""
         entry = self._entry(place.name)
@@ -166,7 +156,7 @@ class ConfigOnly:
         )
 
     def _place(self, weight: Weight) -> Place:
-        return place_of(weight, self._entries, self.config.get("model_type"))
+        return place_of(weight, self._entries, self._naming)
 
     def _entry(self, name: str) -> SavedTensor:
         if name not in self._entries:
@@ -184,7 +174,7 @@ class ConfigOnly:
 class Folder(ConfigOnly):
     """Reads a checkpoint from a folder of safetensors or pickled PyTorch files."""
 
-    def __init__(self, folder: Path, paths: list[Path] | None = None) -> None:
+    def __init__(self, folder: Path, naming: Naming, paths: list[Path] | None = None) -> None:
         listings = [folder / name for name in (CONFIG_FILE, *INDEX_FILES)]
         described_by = [ModelFile(path) for path in listings if path.is_file()]
         super().__init__(folder)
@@ -194,7 +184,9 @@ class Folder(ConfigOnly):
             found |= tensors_in(file)
         for file in [*described_by, *self.files]:  # The folder may have been replaced meanwhile.
             file.require_current()
-        self._entries = {plain: found[name] for plain, name in saved_names(found).items()}
+        self._entries = {plain: found[name] for plain, name in saved_names(found, naming).items()}
+        self._naming = naming
+        self._has_whole_norms = naming.has_whole_norms({n: t.shape for n, t in found.items()})
         for name, entry in list(self._entries.items()):
             module, _, ending = name.rpartition(".")
             if ending in PACKED_ENDINGS:

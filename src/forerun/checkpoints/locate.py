@@ -2,7 +2,9 @@
 
 import os
 import re
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 from urllib.parse import unquote
 
 from forerun.checkpoints import hub
@@ -15,6 +17,7 @@ from forerun.checkpoints.presharded import Presharded, rank_files
 from forerun.checkpoints.source import Checkpoint
 from forerun.checkpoints.weight_files import WEIGHT_FILES
 from forerun.errors import ModelError
+from forerun.models import family_of
 
 # This is the address of a repository's page, folder or file, or Ollama's name for a repository.
 HUB_LINK = re.compile(
@@ -86,9 +89,12 @@ def _linked(link: re.Match[str], revision: str | None, weights: bool) -> Wanted:
     return Wanted(link["repo"], revision, weights, "" if tag == "latest" else tag)
 
 
-def open_checkpoint(path: Path, *, weights: bool) -> Checkpoint:
-    if path.is_file():
-        return GgufCheckpoint(path)
-    if weights and rank_files(path)[0] and not any((path / n).is_file() for n in WEIGHT_FILES):
-        return Presharded(path)
-    return Folder(path) if weights else ConfigOnly(path)
+def open_checkpoint(path: Path, *, weights: bool, overrides: Mapping[str, Any] = {}) -> Checkpoint:
+    """Opens a model's files, with the user's `overrides` in its config."""
+    checkpoint: Checkpoint = GgufCheckpoint(path) if path.is_file() else ConfigOnly(path)
+    if weights and path.is_dir():
+        naming = family_of(checkpoint.config.overridden(overrides)).naming
+        is_whole = any((path / name).is_file() for name in WEIGHT_FILES) or not rank_files(path)[0]
+        checkpoint = (Folder if is_whole else Presharded)(path, naming)
+    checkpoint.config = checkpoint.config.overridden(overrides)
+    return checkpoint

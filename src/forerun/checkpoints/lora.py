@@ -31,6 +31,8 @@ from forerun.graph.graph import Graph
 from forerun.graph.lora import Adapter, Factors
 from forerun.graph.ops.linear import Linear
 from forerun.graph.weights import Weight
+from forerun.models import GGUF_ARCHITECTURES
+from forerun.models.family import Naming
 from forerun.settings import ModelConfig
 
 PEFT_FACTOR = re.compile(r"(.*)\.lora_([AB])(?:\.\w+)?\.weight")
@@ -44,6 +46,7 @@ class Base(NamedTuple):
 
     graph: Graph
     config: ModelConfig
+    naming: Naming
     names: Collection[str]  # of its tensors
     dtype: str  # that the factors run in
     most_rank: int
@@ -149,7 +152,7 @@ def _read_peft(folder: Path, base: Base) -> tuple[dict[str, _Pair], dict[Weight,
                 f"{file} has {saved:.200}, but only the float matrices lora_A and lora_B are "
                 f"supported, and no modules_to_save or embeddings. {HOW_TO_MERGE}"
             )
-        name = text_name(f"{found[1]}.weight")
+        name = text_name(f"{found[1]}.weight", base.naming)
         modules[name] = found[1].removeprefix("base_model.model.")
         halves[name, found[2].lower()] = tensor.values.read()
 
@@ -159,7 +162,7 @@ def _read_peft(folder: Path, base: Base) -> tuple[dict[str, _Pair], dict[Weight,
 
     uses, names = {}, {*base.names, *modules}
     for weight, named in base.matrices():
-        place = place_of(named, names, base.config.get("model_type"))
+        place = place_of(named, names, base.naming)
         rows = place.first_row + np.arange(weight.shape[0])
         uses[weight] = _Use(place.name, place.shape[0], rows)
     return _paired(file, halves, scale_of), uses, False
@@ -190,8 +193,8 @@ def _read_gguf(file: Path, base: Base) -> tuple[dict[str, _Pair], dict[Weight, _
     metadata.choice("general.type", ["adapter"], "model")
     metadata.choice("adapter.type", ["lora"], None)
     metadata.refuse(["adapter.alora.invocation_tokens"])
-    kind = metadata.choice("general.architecture", naming.ARCHITECTURES, None)
-    architecture, model_type = naming.ARCHITECTURES[kind], base.config.get("model_type", "")
+    kind = metadata.choice("general.architecture", GGUF_ARCHITECTURES, None)
+    architecture, model_type = GGUF_ARCHITECTURES[kind], base.config.get("model_type", "")
     if not any(
         model_type.removesuffix("_text") == each.removesuffix("_text")
         for each in (*architecture.model_types, architecture.expert_type or "")

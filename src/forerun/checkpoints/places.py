@@ -9,6 +9,7 @@ from collections.abc import Collection
 from typing import Any, NamedTuple
 
 from forerun.graph.weights import Weight
+from forerun.models.family import Naming
 
 PROJECTION = re.compile(r"(.*\.(?:experts|shared_expert|mlp))\.(gate|up|down)_proj\.(weight|bias)")
 BLOCKS, SCALES = "_blocks", "_scales"  # These end the names of an MXFP4 matrix's two tensors.
@@ -33,7 +34,7 @@ class Place(NamedTuple):
         return tensor[*self.expert, span][:: self.step]
 
 
-def place_of(weight: Weight, names: Collection[str], model_type: str) -> Place:
+def place_of(weight: Weight, names: Collection[str], naming: Naming) -> Place:
     """Returns the place of a weight, or of one expert's part of it, given the tensors' names."""
     found = PROJECTION.fullmatch(weight.name)
     if not found or weight.name in names:
@@ -53,7 +54,7 @@ def place_of(weight: Weight, names: Collection[str], model_type: str) -> Place:
 
     name = fused_name if columns else f"{fused_name}_bias"
     shape, expert = (weight.experts, fused_rows, *columns), (weight.expert,)
-    if model_type == "gpt_oss":  # Gate and up take turns, and floats are stored by input.
+    if naming.interleaves_experts:
         place = Place(name, shape, int(part == "up"), fused_rows // rows, expert)
         if name + BLOCKS in names:
             return place._replace(name=name + BLOCKS, shape=(*shape[:2], -(-shape[2] // 32), 16))

@@ -12,6 +12,7 @@ from forerun.checkpoints.folder import ConfigOnly, Folder
 from forerun.checkpoints.source import RowReader
 from forerun.errors import ModelError
 from forerun.graph.weights import Weight
+from forerun.models.family import Naming
 from forerun.quantization.blocks import Rows, floats_of
 
 
@@ -30,10 +31,10 @@ class Presharded(ConfigOnly):
     be there.
     """
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, naming: Naming) -> None:
         super().__init__(folder)
         self._world, files = rank_files(folder)
-        self._ranks = {rank: Folder(folder, [file]) for rank, file in files.items()}
+        self._ranks = {rank: Folder(folder, naming, [file]) for rank, file in files.items()}
         self.files = [file for each in self._ranks.values() for file in each.files]
         self._any = next(iter(self._ranks.values()))
 

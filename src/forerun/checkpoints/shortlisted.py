@@ -11,6 +11,7 @@ from forerun.checkpoints.folder import Folder
 from forerun.checkpoints.source import RowReader
 from forerun.errors import ModelError
 from forerun.graph.weights import Weight
+from forerun.models.family import Naming
 from forerun.quantization.blocks import floats_of
 
 SHORTLIST = "shortlist"
@@ -29,7 +30,7 @@ def token_ids(folder: Folder, name: str, vocabulary: int) -> NDArray[np.int64] |
 
 class ShortlistedFolder(Folder):
     def __init__(self, folder: Path, vocabulary: int) -> None:
-        super().__init__(folder)
+        super().__init__(folder, Naming())
         ids = token_ids(self, SHORTLIST, vocabulary)
         self.shortlist = None if ids is None else np.unique(ids)
 

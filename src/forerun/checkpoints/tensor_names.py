@@ -3,6 +3,8 @@
 import re
 from collections.abc import Iterable
 
+from forerun.errors import ModelError
+from forerun.models.family import Naming
 from forerun.settings import ModelConfig
 
 # torch.compile, DistributedDataParallel, FSDP, activation checkpointing and Lightning each hold a
@@ -13,60 +15,6 @@ WRAPPERS = frozenset(
 # These come from PEFT, from a speculator, and from the text model of a multimodal checkpoint.
 PREFIXES = ("base_model.model.", "speculator.", "language_model.")
 BASE_MODEL_PART = re.compile(r"(embed_tokens|layers|norm)\.")
-# Some families have their own names for usual parts. These lead to Llama's, and to Qwen's experts.
-RENAMINGS = [
-    (re.compile(pattern), replacement)
-    for pattern, replacement in {
-        # Nemotron-H's
-        r"^backbone\.": "model.",
-        r"^model\.embeddings\.": "model.embed_tokens.",
-        r"(layers\.\d+)\.norm\.": r"\1.input_layernorm.",
-        r"\.mixer\.([qkvo]_proj)": r".self_attn.\1",
-        r"\.mixer\.(in_proj|conv1d|dt_bias|A_log|D|norm|out_proj)": r".mamba.\1",
-        r"\.shared_experts\.": ".shared_expert.",
-        # LFM2's
-        r"^model\.(norm_f|embedding_norm)\.": "model.norm.",
-        r"\.operator_norm\.": ".input_layernorm.",
-        r"\.ffn_norm\.": ".post_attention_layernorm.",
-        r"\.self_attn\.out_proj\.": ".self_attn.o_proj.",
-        r"\.([qk])_layernorm\.": r".\1_norm.",
-        r"\.expert_bias$": ".gate.e_score_correction_bias",
-        # Gemma 4's
-        r"(layers\.\d+)\.(experts|router)\.": r"\1.mlp.\2.",
-        # SmolVLM's
-        r"^model\.text_model\.": "model.",
-        # BERT's and RoBERTa's
-        r"^(bert|roberta)\.": "",
-        r"LayerNorm\.gamma$": "LayerNorm.weight",
-        r"LayerNorm\.beta$": "LayerNorm.bias",
-        # OPT's
-        r"^(model\.)?decoder\.final_layer_norm\.": "model.norm.",
-        r"^(model\.)?decoder\.(layers\.\d+)\.fc1\.": r"model.\2.mlp.up_proj.",
-        r"^(model\.)?decoder\.(layers\.\d+)\.fc2\.": r"model.\2.mlp.down_proj.",
-        r"^(model\.)?decoder\.": "model.",
-        r"\.self_attn_layer_norm\.": ".input_layernorm.",
-        r"\.final_layer_norm\.": ".post_attention_layernorm.",
-        # those of drafters
-        r"^(model\.)?midlayer\.": "layers.0.",
-        r"\.attention_sink_bias$": ".sinks",
-        # those of several families, most of them for experts
-        r"\.(block_sparse_moe|mixer|feed_forward)\.": ".mlp.",
-        r"\.mlp\.router(\.layer|\.proj)?\.": ".mlp.gate.",
-        r"\.mlp\.input_linear\.weight(?=$|_)": ".mlp.experts.gate_up_proj",
-        r"\.mlp\.output_linear\.weight(?=$|_)": ".mlp.experts.down_proj",
-        r"\.shared_mlp\.input_linear\.": ".mlp.shared_expert.gate_up_proj.",
-        r"\.shared_mlp\.output_linear\.": ".mlp.shared_expert.down_proj.",
-        r"\.w1\.": ".gate_proj.",
-        r"\.w3\.": ".up_proj.",
-        r"\.w2\.": ".down_proj.",
-        # MLX's, for stacked experts
-        r"\.switch_mlp\.fc1\.": ".switch_mlp.up_proj.",
-        r"\.switch_mlp\.fc2\.": ".switch_mlp.down_proj.",
-        r"\.(switch_mlp|experts\.switch_glu)\.": ".experts.",
-        r"_blocks_(blocks|scales)$": r"_\1",
-        r"\.sinks$": ".sinks.weight",
-    }.items()
-]
 # These lead from the names of Qwen3.5's and Nemotron's MTP modules to those within one layer.
 MTP_NAMES = {
     "fc.": "eh_proj.",
@@ -81,14 +29,14 @@ MTP_NAMES = {
 EMBEDDING = "model.embed_tokens.weight"
 
 
-def text_name(name: str) -> str:
+def text_name(name: str, naming: Naming) -> str:
     """Returns the name that a saved tensor would have in the text model alone, unwrapped."""
     name = ".".join(part for part in name.split(".") if part not in WRAPPERS)
     for prefix in PREFIXES:
         name = name.removeprefix(prefix)
     name = name.replace("model.language_model.", "model.", 1)
-    for pattern, replacement in RENAMINGS:
-        name = pattern.sub(replacement, name)
+    for pattern, replacement in naming.renamings.items():
+        name = re.sub(pattern, replacement, name)
     return f"model.{name}" if BASE_MODEL_PART.match(name) else name
 
 
@@ -110,7 +58,7 @@ def is_spare(name: str, config: ModelConfig) -> bool:
     return bool(is_of_shared_cache) or name.endswith("inv_freq")
 
 
-def saved_names(names: Iterable[str]) -> dict[str, str]:
+def saved_names(names: Iterable[str], naming: Naming) -> dict[str, str]:
     """Maps each plain name to the saved one.
 
     A trainer may hold the model as an attribute of any name. What precedes the embedding's name
@@ -118,9 +66,9 @@ def saved_names(names: Iterable[str]) -> dict[str, str]:
     """
     saved: dict[str, str] = {}
     for name in names:
-        plain = text_name(name)
-        if name == plain or plain not in saved:  # The exact name comes first.
-            saved[plain] = name
+        plain = text_name(name, naming)
+        if saved.setdefault(plain, name) != name:
+            raise ModelError(f"the tensors {saved[plain]} and {name} both stand for {plain}")
     embeddings = [name for name in saved if f".{name}".endswith(f".{EMBEDDING}")]
     if len(embeddings) != 1:
         return saved

@@ -10,7 +10,6 @@ from forerun.checkpoints.folder import Folder
 from forerun.checkpoints.places import place_of
 from forerun.checkpoints.tensor_names import text_name
 from forerun.errors import import_extra
-from forerun.export.dialects import head_order
 from forerun.quantization.formats import FLOAT_FORMATS, panel_bytes
 from forerun.runner.model import Model
 from forerun.runner.runner import Runner
@@ -55,13 +54,15 @@ def _config_of(model: Model, transformers: Any) -> Any:
 
 
 def _group_heads(model: Model, parameters: dict[str, Any]) -> None:
-    """Puts the recurrent heads of a GGUF file's Qwen3.5 in the order that transformers expects."""
+    """Puts the recurrent heads of a GGUF file in the order that transformers expects."""
+    family = model.family
+    grouped = family.build(model.config.changed(heads_take_turns=False), model.checkpoint.names)
     for weight in {each.name: each for each in model.graph.weights}.values():
         whole = weight._replace(shape=weight.stored_shape)
-        if (order := head_order(model, whole, to_groups=True)) is not None:
+        if (order := next(iter(family.in_gguf.values())).head_order(grouped, whole)) is not None:
             values = parameters[weight.name].view(whole.shape)
             values = values.T if "out_proj" in weight.name else values
-            values.copy_(values[order])
+            values.copy_(values[np.argsort(order)])
 
 
 class Reference:
@@ -89,7 +90,10 @@ class Reference:
         else:
             with torch.device(device):
                 self.model = loader.from_config(**options).eval()
-        parameters = {text_name(name): each for name, each in self.model.state_dict().items()}
+        naming = model.family.naming
+        parameters = {
+            text_name(name, naming): each for name, each in self.model.state_dict().items()
+        }
         for weight, (begin, end) in model.layout.extents.items():
             format, data = model.layout.formats.get(weight), runner.packed[begin:end]
             if is_loaded and (not format or format.name in ("float32", model.stored[weight])):
@@ -106,7 +110,7 @@ class Reference:
                     values = torch.from_numpy(
                         own.view(np.float32) - np.float32(weight.zero_centered)
                     )
-                place = place_of(part, parameters, config.model_type)
+                place = place_of(part, parameters, naming)
                 target = parameters[place.name].view(place.shape)
                 place.rows(target, 0, len(values)).copy_(
                     (-values).log() if weight.is_rate else values

@@ -15,11 +15,12 @@ from tqdm import tqdm
 
 from forerun.checkpoints.convert import converted
 from forerun.checkpoints.gguf import naming
-from forerun.export.dialects import head_order
 from forerun.export.metadata import describe
 from forerun.files import replacing
 from forerun.graph.weights import Weight
 from forerun.machine import require_disk_space
+from forerun.models import GGUF_ARCHITECTURES
+from forerun.models.gguf import Architecture
 from forerun.quantization.blocks import floats_of
 from forerun.quantization.choice import choose_format
 from forerun.quantization.formats import QUANTIZATIONS
@@ -56,7 +57,7 @@ def write_gguf(
 ) -> None:
     """Writes a model to `path`. `extra` is further metadata, such as the tokenizer's."""
     description = describe(model)
-    architecture = naming.ARCHITECTURES[description.architecture]
+    architecture = GGUF_ARCHITECTURES[description.architecture]
     tensors = _tensors(model, format_name)
     # Tied weights that go by the head's name are GGUF's embedding.
     is_tied = not any(each.weight.name == "model.embed_tokens.weight" for each in tensors)
@@ -129,9 +130,9 @@ def _value_type(key: str, value: Any) -> gguf.GGUFValueType:
 
 
 def _pieces(
-    model: Model, architecture: naming.Architecture, tensor: _Tensor, executor: Executor
+    model: Model, architecture: Architecture, tensor: _Tensor, executor: Executor
 ) -> Iterator[NDArray[np.uint8]]:
-    weight, by_head = tensor.weight, head_order(model, tensor.weight)
+    weight, by_head = tensor.weight, architecture.head_order(model.graph, tensor.weight)
     if by_head is not None and "out_proj" in weight.name:
         return converted(
             model.checkpoint,

@@ -11,7 +11,6 @@ from forerun.checkpoints.gguf import naming
 from forerun.checkpoints.gguf.config import config_of
 from forerun.checkpoints.gguf.generation import OTHER_SETTINGS_KEY, SUPPRESSED_KEY
 from forerun.errors import ModelError
-from forerun.export.dialects import Layers, dialect_keys
 from forerun.graph.graph import Graph
 from forerun.graph.op import Op
 from forerun.graph.ops.attention import Attend, StoreKv
@@ -19,8 +18,7 @@ from forerun.graph.ops.experts import Route
 from forerun.graph.ops.norm import RmsNorm
 from forerun.graph.ops.recurrent import Scan
 from forerun.graph.ops.rope import RopeCosSin
-from forerun.models import family_of, gemma3
-from forerun.models.blocks import FULL, SLIDING
+from forerun.models import GGUF_ARCHITECTURES, family_of, gguf
 from forerun.models.rope import SCALINGS, Rotary
 from forerun.runner.model import Model
 from forerun.settings import ModelConfig
@@ -46,20 +44,19 @@ class Description(NamedTuple):
 
 def describe(model: Model) -> Description:
     """Returns a model's GGUF description, and raises if a reader of it would run another model."""
-    config, graph, name = model.config, model.graph, _architecture_of(model)
-    architecture, layers = naming.ARCHITECTURES[name], Layers.of(graph)
+    config, graph, name = model.config, model.graph, architecture_of(model)
+    architecture, built = GGUF_ARCHITECTURES[name], gguf.Built(config, graph)
     attention = next(op for op in graph.ops if isinstance(op, Attend))
-    head_dim = layers.head_dims[-1] if name == "gemma4" else attention.cache.head_dim
     own: dict[str, Any] = {
         "vocab_size": model.vocabulary,
         "context_length": model.context_length,
-        "block_count": len(layers.windows),
+        "block_count": len(graph.layers),
         "embedding_length": model.hidden_size,
-        "feed_forward_length": max(layers.mlp_widths),
+        "feed_forward_length": max(built.mlp_widths),
         "attention.head_count": attention.heads,
         "attention.head_count_kv": attention.cache.heads,
-        "attention.key_length": head_dim,
-        "attention.value_length": head_dim,
+        "attention.key_length": attention.cache.head_dim,
+        "attention.value_length": attention.cache.head_dim,
         "attention.layer_norm_rms_epsilon": next(
             op.epsilon for op in graph.ops if isinstance(op, RmsNorm)
         ),
@@ -74,17 +71,15 @@ def describe(model: Model) -> Description:
         own |= {key: config.size(theirs) for key, theirs in sizes if config.get(theirs)}
     if scan := next((op for op in graph.ops if isinstance(op, Scan)), None):
         own["ssm.inner_size"] = scan.width
-    windows, period = layers.windows, architecture.window_period
+    windows, period = [cache.window for cache in built.caches], architecture.window_period
     usual = [not period or (layer + 1) % period > 0 for layer in range(len(windows))]
     if any(windows):
         own["attention.sliding_window"] = max(windows)
         if (pattern := [window > 0 for window in windows]) != usual:
             own["attention.sliding_window_pattern"] = pattern
-    own |= dialect_keys(name, model, layers)
-    if name.startswith("gemma"):
-        own["rope.freq_base_swa"] = Rotary.read(gemma3.rope_settings(config, SLIDING)).base
-        config = gemma3.rope_settings(config, FULL)
-    rope_keys, divisors = _rope(Rotary.read(config), head_dim)
+    own |= architecture.write(built)
+    rope = Rotary.read(architecture.global_rope(config))
+    rope_keys, divisors = _rope(rope, own["attention.key_length"])
     if divisors and not architecture.has_frequency_tensors:
         raise config.error(f"GGUF's {name} has no place for this RoPE scaling")
 
@@ -107,14 +102,13 @@ def _generation_keys(generation: Mapping[str, Any]) -> dict[str, Any]:
     return keys | ({OTHER_SETTINGS_KEY: json.dumps(others)} if others else {})
 
 
-def _architecture_of(model: Model) -> str:
-    kind, kinds = model.family.model_type, set(map(type, model.graph.ops))
-    if kind == "granitemoehybrid" and Scan not in kinds and RopeCosSin in kinds:
-        return "granitemoe" if Route in kinds else "granite"
-    if kind == "nemotron_h" and Route in kinds:
-        return "nemotron_h_moe"
-    entries = naming.ARCHITECTURES.items()
-    return next(name for name, each in entries if kind in (*each.model_types, each.expert_type))
+def architecture_of(model: Model) -> str:
+    """Returns the name of the GGUF architecture that a model is written as."""
+    kind, entries = model.family.model_type, GGUF_ARCHITECTURES.items()
+    names = (name for name, each in entries if kind in (*each.model_types, each.expert_type))
+    if name := model.family.gguf_name(model.graph) or next(names, None):
+        return name
+    raise ModelError(f"GGUF has no architecture for {model.family.architecture}")
 
 
 def _rope(rope: Rotary, head_dim: int) -> tuple[dict[str, Any], dict[str, list[float]]]:
@@ -132,7 +126,7 @@ def _rope(rope: Rotary, head_dim: int) -> tuple[dict[str, Any], dict[str, list[f
         if rope.kind == "yarn" and rope.scaling.get(key):
             keys[f"scaling.yarn_{key}"] = rope.scaling.number(key)
     if rope.kind == "llama3":
-        lists = {naming.FREQUENCIES: angles.frequencies}
+        lists = {gguf.FREQUENCIES: angles.frequencies}
     if rope.kind == "longrope":
         lists = {
             naming.SHORT_FREQUENCIES: angles.frequencies,
@@ -140,7 +134,7 @@ def _rope(rope: Rotary, head_dim: int) -> tuple[dict[str, Any], dict[str, list[f
         }
     divisors = {name: np.divide(plain, scaled).tolist() for name, scaled in lists.items()}
     if rope.kind == "proportional":
-        divisors = {naming.FREQUENCIES: [1.0 if each else 1e30 for each in angles.frequencies]}
+        divisors = {gguf.FREQUENCIES: [1.0 if each else 1e30 for each in angles.frequencies]}
     return {f"rope.{key}": value for key, value in keys.items()}, divisors
 
 
@@ -148,11 +142,11 @@ def _require_same_model(model: Model, description: Description) -> None:
     """Reads the description back, and compares the graphs."""
     name, source = description.architecture, str(model.checkpoint.path)
     weights = [weight.name for weight in model.graph.weights]
-    tensors = [naming.tensor_name(naming.ARCHITECTURES[name], each) for each in weights]
+    tensors = [naming.tensor_name(GGUF_ARCHITECTURES[name], each) for each in weights]
     metadata = ModelConfig(description.metadata | {"general.architecture": name}, source)
     config = config_of(metadata, tensors, model.vocabulary, description.divisors)
     family = family_of(config)
-    again: Graph = family.definition.build(family.settings(config), weights)
+    again: Graph = family.build(family.settings(config), weights)
     for ours, theirs in zip(model.graph.ops, again.ops, strict=False):
         if field := _first_difference(ours, theirs):
             part = PART_NAMES.get(type(ours), type(ours).__name__)

@@ -11,7 +11,8 @@ from forerun.checkpoints.gguf.generation import ALL_ENDINGS_KEY
 from forerun.checkpoints.gguf.naming import ENDING_KEYS, ending_texts
 from forerun.checkpoints.gguf.origin import EXACT_TOKENIZER_KEY, has_exact_tokenizer
 from forerun.errors import ModelError
-from forerun.models import gemma4
+from forerun.export.metadata import architecture_of
+from forerun.models import GGUF_ARCHITECTURES
 from forerun.runner.model import Model
 from forerun.settings import ModelConfig
 from forerun.text.from_gguf import (
@@ -83,7 +84,7 @@ def _copied(metadata: ModelConfig, size: int) -> dict[str, Any]:
 
 def _translated(tokenizer: Tokenizer, source: Path, model: Model) -> dict[str, Any]:
     size = model.vocabulary
-    by_rank = model.family.definition is gemma4
+    by_rank = GGUF_ARCHITECTURES[architecture_of(model)].merges_by_rank
     vocabulary = _vocabulary_of(tokenizer.backend, source, size, by_rank)
     own: dict[str, Any] = {
         "model": "gpt2" if vocabulary.splitting else "gemma4" if by_rank else "llama",

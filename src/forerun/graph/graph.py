@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import pairwise
 
 from forerun.graph.caches import CacheGroup, KvCache
 from forerun.graph.op import Op
@@ -41,6 +42,12 @@ class Graph:
             else:
                 ordered[stack.pop()] = None
         return list(ordered)
+
+    @cached_property
+    def layers(self) -> list[list[Op]]:
+        """Returns the ops of each of a decoder's layers."""
+        ends = [self.ops.index(op) + 1 for op in self.layer_inputs]
+        return [self.ops[begin:end] for begin, end in pairwise(ends)]
 
     @cached_property
     def inputs(self) -> dict[str, Input]:
@@ -81,6 +88,9 @@ class Graph:
         while isinstance(op, Scale | Activate):  # A cap's tanh has the slope 1.
             op, scale = op.x, scale * (op.factor if isinstance(op, Scale) else 1)
         return scale
+
+    def has(self, kind: type[Op]) -> bool:
+        return any(isinstance(op, kind) for op in self.ops)
 
     def group_of(self, cache: KvCache) -> int:
         return [group.window for group in self.cache_groups].index(cache.window)

@@ -1,6 +1,8 @@
 """Builds BERT, RoBERTa and XLM-RoBERTa, which embed texts or score pairs of them."""
 
+import base64
 from collections.abc import Collection
+from typing import Any
 
 from forerun.graph.graph import HIDDEN_STATE, POSITIONS, TOKEN_TYPES, Graph
 from forerun.graph.op import Op
@@ -8,8 +10,10 @@ from forerun.graph.ops.elementwise import Activate, Add
 from forerun.graph.ops.rows import Embed, Input, Lookup, Select
 from forerun.graph.weights import Weight
 from forerun.layout import Activation
+from forerun.models import gguf
 from forerun.models.blocks import linear, sensitive_linear
 from forerun.models.encoder import Encoder, table
+from forerun.models.family import Family, Naming
 from forerun.models.keys import ANY_MODEL
 from forerun.settings import Keys, ModelConfig
 
@@ -70,3 +74,65 @@ def classified(config: ModelConfig, hidden: Op, labels: int) -> Op:
     )
     name = "classifier.out_proj" if is_roberta else "classifier"
     return sensitive_linear(Activate(pooled, Activation.TANH), name, labels, bias=True)
+
+
+def _from_gguf(file: gguf.Stored) -> gguf.Values:
+    values = {"layer_norm_eps": file.config["rms_norm_eps"]}
+    values["type_vocab_size"] = file.own.values.get("tokenizer.ggml.token_type_count")
+    head = {"cls.weight", "cls.output.weight"}
+    if head.isdisjoint(file.tensors):
+        return values
+    if not head.issubset(file.tensors):
+        raise file.own.error(
+            "it lacks one of the two matrices of a reranker's head, so its scores would be wrong. "
+            "llama.cpp's converter leaves out BERT's pooler; use the original model."
+        )
+    labels = file.own.get("classifier.output_labels")
+    values["num_labels"] = len(labels) if isinstance(labels, list) else 1
+    return values | {"architectures": ["BertForSequenceClassification"]}
+
+
+def _from_base64(value: Any) -> Any:
+    is_text = isinstance(value, list) and value and isinstance(value[0], str)
+    return list(base64.b64decode("".join(value))) if is_text else value
+
+
+GGUF_TENSORS = {
+    "embeddings.word_embeddings": "token_embd",
+    "embeddings.token_type_embeddings": "token_types",
+    "embeddings.position_embeddings": "position_embd",
+    "embeddings.LayerNorm": "token_embd_norm",
+    **{f"attention.self.{part}": f"attn_{part[0]}" for part in ("query", "key", "value")},
+    "attention.output.dense": "attn_output",
+    "attention.output.LayerNorm": "attn_output_norm",
+    "intermediate.dense": "ffn_up",
+    "output.dense": "ffn_down",
+    "output.LayerNorm": "layer_output_norm",
+    "pooler.dense": "cls",
+    "classifier": "cls.output",
+}
+# RoBERTa's files are of this architecture too.
+GGUF = gguf.Architecture(
+    ("bert",),
+    is_encoder=True,
+    tensors=GGUF_TENSORS,
+    read=_from_gguf,
+    read_keys="classifier.output_labels",
+)
+RENAMINGS = {
+    r"^(bert|roberta)\.": "",
+    r"LayerNorm\.gamma$": "LayerNorm.weight",
+    r"LayerNorm\.beta$": "LayerNorm.bias",
+}
+
+FAMILY = Family(
+    {"BertModel": "bert", "RobertaModel": "roberta", "XLMRobertaModel": "xlm-roberta"},
+    build,
+    KEYS,
+    DEFAULTS,
+    Naming(RENAMINGS),
+    in_gguf={"bert": GGUF},
+    in_ollama=[gguf.Dialect("bert", values={"tokenizer.ggml.precompiled_charsmap": _from_base64})],
+    context_length=context_length,
+    classify=classified,
+)

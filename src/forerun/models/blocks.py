@@ -3,8 +3,9 @@
 import math
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
-from functools import reduce
+from functools import partial, reduce
 from itertools import accumulate
+from typing import Literal, NamedTuple
 
 from forerun.graph.caches import KvCache
 from forerun.graph.graph import HIDDEN_STATE, LOGITS, Graph
@@ -119,6 +120,13 @@ def layer_windows(config: ModelConfig, slides: Sequence[bool]) -> list[int]:
     return [window if kind == SLIDING else 0 for kind in kinds]
 
 
+class Norms(NamedTuple):
+    """Names the norm before a part of a layer, and the one after it. Either may be absent."""
+
+    before: str | None
+    after: str | None = None
+
+
 @dataclass(frozen=True)
 class Decoder:
     """Holds a decoder's sizes and options, and builds its blocks."""
@@ -138,9 +146,13 @@ class Decoder:
     qkv_bias: bool = False
     output_bias: bool = False
     mlp_bias: bool = False
-    norms_heads: bool = False  # each head's query and key, before they are rotated
+    # Before they are rotated, queries and keys may be normed: each head alone, or all as one.
+    qk_norm: Literal["head", "whole"] | None = None
     is_stacked: bool = False  # Q, K and V are one tensor, and gate and up another
     normalization: Norm = rms_norm
+    mixer_norms: Norms = Norms("input_layernorm")  # noqa: RUF009
+    mlp_norms: Norms = Norms("post_attention_layernorm")  # noqa: RUF009
+    residual_scale: float = 1
     has_sinks: bool = False
     gates_attention: bool = False  # Each head's query is followed by a gate for its output.
     is_mlp_gated: bool = True
@@ -190,10 +202,7 @@ class Decoder:
             keys, values = self.keys_and_values(x, layer)
         if self.gates_attention:
             queries, gate = (Slice(queries, at, head_dim, 2 * head_dim) for at in (0, head_dim))
-        if self.norms_heads:
-            queries = self.norm(queries, f"{name}.q_norm", head_dim)
-        if angles:
-            queries = Rope(queries, angles, head_dim)
+        queries = self._positioned(queries, f"{name}.q_norm", angles)
         stored = self.stored(keys, values, layer, angles, window)
         sinks = Weight(f"{name}.sinks.weight", (self.heads,)) if self.has_sinks else None
         mixed: Op = Attend(queries, stored, self.attention_scale, sinks=sinks, is_causal=is_causal)
@@ -207,11 +216,13 @@ class Decoder:
         return keys, linear(x, f"{name}.v_proj", width, self.qkv_bias)
 
     def stored(self, keys: Op, values: Op, layer: int, angles: Op | None, window: int) -> StoreKv:
-        if self.norms_heads:
-            keys = self.norm(keys, f"model.layers.{layer}.self_attn.k_norm", self.head_dim)
-        if angles:
-            keys = Rope(keys, angles, self.head_dim)
+        keys = self._positioned(keys, f"model.layers.{layer}.self_attn.k_norm", angles)
         return StoreKv(keys, values, KvCache(layer, self.kv_heads, self.head_dim, window))
+
+    def _positioned(self, x: Op, norm_name: str, angles: Op | None) -> Op:
+        if self.qk_norm:
+            x = self.norm(x, norm_name, self.head_dim if self.qk_norm == "head" else None)
+        return Rope(x, angles, self.head_dim) if angles else x
 
     def mlp(self, x: Op, layer: int, module: str = "mlp") -> Op:
         name = f"model.layers.{layer}.{module}"
@@ -228,32 +239,33 @@ class Decoder:
             return Multiply(Activate(gate, self.activation), up)
         return Activate(up, self.activation)
 
+    def added(self, x: Op, layer: int, block: Block, norms: Norms) -> Op:
+        """Returns the residual after one part of a layer."""
+        name = f"model.layers.{layer}"
+        y = block(self, self.norm(x, f"{name}.{norms.before}") if norms.before else x, layer)
+        y = self.norm(y, f"{name}.{norms.after}") if norms.after else y
+        return Add(x, scaled(y, self.residual_scale))
+
     def layers(
         self,
         x: Op,
-        angles: Op | None,
+        angles: Op | Sequence[Op | None] | None,
         windows: Sequence[int] = (),
-        residual_scale: float = 1,
         mlp: Block | None = None,
         mixers: Mapping[int, Block] | None = None,
         first: int = 0,
     ) -> list[Op]:
         """Applies the usual layers, and returns each one's input and then the last one's output.
 
-        `mlp` takes the place of each MLP, and `mixers` that of some layers' attention.
+        `angles` is for all layers, or a list by layer. `mlp` takes the place of each MLP, and
+        `mixers` that of some layers' attention.
         """
         residuals = [x]
         for layer in range(first, self.num_layers):
-            name = f"model.layers.{layer}"
-            normed = self.norm(x, f"{name}.input_layernorm")
-            if mixers and layer in mixers:
-                mixed = mixers[layer](self, normed, layer)
-            else:
-                mixed = self.attention(normed, layer, angles, windows[layer] if windows else 0)
-            x = Add(x, scaled(mixed, residual_scale))
-            normed = self.norm(x, f"{name}.post_attention_layernorm")
-            x = Add(x, scaled((mlp or Decoder.mlp)(self, normed, layer), residual_scale))
-            residuals.append(x)
+            own = angles[layer] if isinstance(angles, Sequence) else angles
+            usual = partial(Decoder.attention, angles=own, window=windows[layer] if windows else 0)
+            x = self.added(residuals[-1], layer, (mixers or {}).get(layer, usual), self.mixer_norms)
+            residuals.append(self.added(x, layer, mlp or Decoder.mlp, self.mlp_norms))
         return residuals
 
     def head(

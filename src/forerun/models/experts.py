@@ -11,6 +11,8 @@ from forerun.models.blocks import Decoder, linear, scaled, sensitive_linear
 from forerun.settings import Keys, ModelConfig
 
 COUNT_KEYS = ("num_experts", "num_local_experts", "n_routed_experts")
+MLX_NAMES = {r"\.switch_mlp\.": ".experts."}  # MLX stacks each matrix of all experts.
+NUMBERED_NAMES = {r"\.w1\.": ".gate_proj.", r"\.w3\.": ".up_proj.", r"\.w2\.": ".down_proj."}
 EXPERT_KEYS = Keys(
     read=" ".join(COUNT_KEYS) + " num_experts_per_tok",
     harmless="output_router_logits router_aux_loss_coef router_jitter_noise",

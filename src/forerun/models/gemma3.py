@@ -5,12 +5,23 @@ from collections.abc import Collection
 from dataclasses import replace
 
 from forerun.graph.graph import Graph
-from forerun.graph.ops.elementwise import Add
-from forerun.models.blocks import FULL, SLIDING, Decoder, layer_windows, scaled, zero_centered_norm
+from forerun.models import gguf
+from forerun.models.blocks import (
+    FULL,
+    SLIDING,
+    Decoder,
+    Norms,
+    layer_windows,
+    scaled,
+    zero_centered_norm,
+)
+from forerun.models.family import Family
 from forerun.models.keys import DECODER, WITH_IMAGES
-from forerun.models.rope import rope_of_kind, rotary_angles
+from forerun.models.rope import Rotary, rope_of_kind, rotary_angles
 from forerun.settings import Keys, ModelConfig
 
+LAYERS_OF_27B = 62
+SCALED_CONTEXT = 131072  # Every Gemma 3 with this context has linear scaling by 8.
 # The multimodal checkpoints' configs leave out even sizes.
 DEFAULTS = {
     "vocab_size": 262208,
@@ -52,8 +63,10 @@ def build(config: ModelConfig, tensors: Collection[str]) -> Graph:
         attention_scale=1 / math.sqrt(config.number("query_pre_attn_scalar")),
         qkv_bias=bias,
         output_bias=bias,
-        norms_heads=True,
+        qk_norm="head",
         normalization=zero_centered_norm,
+        mixer_norms=Norms("input_layernorm", "post_attention_layernorm"),
+        mlp_norms=Norms("pre_feedforward_layernorm", "post_feedforward_layernorm"),
     )
     local, wide = (
         rotary_angles(rope_settings(config, kind), model.head_dim) for kind in (SLIDING, FULL)
@@ -61,14 +74,82 @@ def build(config: ModelConfig, tensors: Collection[str]) -> Graph:
     period = config.size("sliding_window_pattern", 6)
     slides = [(layer + 1) % period > 0 for layer in range(model.num_layers)]
     config.size("sliding_window")  # Without one, local layers could not be told from the others.
-    x = scaled(model.embed(), math.sqrt(model.width))
-    residuals = [x]
-    for layer, window in enumerate(layer_windows(config, slides)):
-        name = f"model.layers.{layer}"
-        normed = model.norm(x, f"{name}.input_layernorm")
-        attended = model.attention(normed, layer, local if window else wide, window)
-        x = Add(x, model.norm(attended, f"{name}.post_attention_layernorm"))
-        mixed = model.mlp(model.norm(x, f"{name}.pre_feedforward_layernorm"), layer)
-        x = Add(x, model.norm(mixed, f"{name}.post_feedforward_layernorm"))
-        residuals.append(x)
-    return model.head(residuals)
+    windows, x = layer_windows(config, slides), scaled(model.embed(), math.sqrt(model.width))
+    return model.head(model.layers(x, [local if each else wide for each in windows], windows))
+
+
+def _from_gguf(file: gguf.Stored) -> gguf.Values:
+    config, values = file.config, {}
+    if not config["sliding_window"]:  # Then no layer slides, but the family wants a window.
+        values = {"sliding_window": config["max_position_embeddings"], "sliding_window_pattern": 1}
+    # The file does not hold the scale, and llama.cpp tells it from the model's depth.
+    is_large = config["num_hidden_layers"] == LAYERS_OF_27B
+    width = config["hidden_size"] // config["num_attention_heads"]
+    return values | {
+        "query_pre_attn_scalar": width if is_large else config["head_dim"],
+        "rope_local_base_freq": file.own.number("rope.freq_base_swa", 1e4),
+    }
+
+
+def to_gguf(model: gguf.Built) -> gguf.Values:
+    return {"rope.freq_base_swa": Rotary.read(rope_settings(model.config, SLIDING)).base}
+
+
+def _is_ollamas(file: gguf.Header) -> bool:
+    usual = "rope.freq_base", "attention.layer_norm_rms_epsilon"
+    is_marked = gguf.has(rf"{gguf.OLLAMA_MARKS}|gemma3\.rope\.(global|local)\.freq_base")(file)
+    return is_marked or any(gguf.own_keys(file).get(key) is None for key in usual)
+
+
+def _is_scaled(file: gguf.Header) -> bool:
+    own = gguf.own_keys(file)
+    is_long = own.size("context_length", 1) >= SCALED_CONTEXT
+    return is_long and own.get("rope.scale_linear") is None and _is_ollamas(file)
+
+
+def _is_googles(file: gguf.Header) -> bool:
+    """Tells Google's models by their window from others of this architecture, as Ollama does."""
+    context = gguf.own_keys(file).size("context_length", 1)
+    has_window = gguf.own_keys(file).size("attention.sliding_window", context, least=0) < context
+    return has_window and _is_ollamas(file)
+
+
+GGUF = gguf.Architecture(
+    ("gemma3", "gemma3_text"),
+    tensors=gguf.LATE_NORM
+    | {"pre_feedforward_layernorm": "ffn_norm", "post_feedforward_layernorm": "post_ffw_norm"},
+    window_period=6,
+    read=_from_gguf,
+    read_keys="rope.freq_base_swa",
+    write=to_gguf,
+    global_rope=lambda config: rope_settings(config, FULL),
+)
+TEMPLATE = """{{- bos_token }}
+{%- set has_system = messages[0].role == 'system' %}
+{%- for message in (messages[1:] if has_system else messages) %}
+{{- '<start_of_turn>' + ('model' if message.role == 'assistant' else message.role) + '\\n' }}
+{{- messages[0].content + '\\n\\n' if has_system and loop.first else '' }}
+{{- message.content | trim + '<end_of_turn>\\n' }}
+{%- endfor %}
+{{- '<start_of_turn>model\\n' if add_generation_prompt else '' }}"""
+OLLAMA_DEFAULTS = {
+    "attention.layer_norm_rms_epsilon": 1e-6,
+    "rope.freq_base": 1e6,
+    "tokenizer.ggml.add_space_prefix": False,
+    "tokenizer.chat_template": TEMPLATE,
+}
+OLLAMA = [
+    gguf.Dialect("gemma3", _is_ollamas, defaults=OLLAMA_DEFAULTS),
+    gguf.Dialect("gemma3", _is_scaled, defaults={"rope.scaling.factor": 8.0}),
+    # Google's checkpoints have no cap: theirs is left over from Gemma 2.
+    gguf.Dialect("gemma3", _is_googles, keys={"final_logit_softcapping": None}),
+]
+
+FAMILY = Family(
+    {"Gemma3ForCausalLM": "gemma3_text", "Gemma3ForConditionalGeneration": "gemma3"},
+    build,
+    KEYS,
+    DEFAULTS,
+    in_gguf={"gemma3": GGUF},
+    in_ollama=OLLAMA,
+)

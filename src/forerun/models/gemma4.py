@@ -13,6 +13,17 @@ from forerun.graph.ops.norm import Normalize, RmsNorm
 from forerun.graph.ops.rope import Rope
 from forerun.graph.ops.rows import Embed
 from forerun.graph.weights import Weight
+from forerun.models import gemma3, gguf
+from forerun.models.answers import (
+    NAME,
+    AnswerFormat,
+    CallRegion,
+    CallSyntax,
+    JsonArguments,
+    Pairs,
+    Reasoning,
+    trigger_of,
+)
 from forerun.models.blocks import (
     FULL,
     SLIDING,
@@ -22,6 +33,7 @@ from forerun.models.blocks import (
     scaled,
 )
 from forerun.models.experts import EXPERT_KEYS, Experts
+from forerun.models.family import Family, Naming
 from forerun.models.keys import DECODER, WITH_IMAGES
 from forerun.models.rope import rope_of_kind, rotary_angles
 from forerun.settings import ANY_KEY, Keys, ModelConfig
@@ -163,3 +175,136 @@ def build(config: ModelConfig, tensors: Collection[str]) -> Graph:
         residuals.append(x)
     cap = config.get("final_logit_softcapping") and config.number("final_logit_softcapping")
     return whole.head(residuals, cap=cap)
+
+
+def _from_gguf(file: gguf.Stored) -> gguf.Values:
+    own, slides = file.own, file.by_layer(gguf.WINDOW_PATTERN)
+    local_size = own.size("attention.key_length_swa")
+    implied = {
+        "attention.value_length_swa": local_size,
+        "rope.dimension_count_swa": local_size,
+        "rope.dimension_count": file.config["head_dim"],
+        "rope.scaling.factor": 1,
+        "rope.scale_linear": 1,
+    }
+    for key, value in implied.items():
+        own.choice(key, [value], value)
+    first_global = next((layer for layer, each in enumerate(slides) if not each), 0)
+    divisors = file.divisors.get(gguf.FREQUENCIES, [1.0])
+    turned = divisors.count(1)
+    if not all(each > 1e20 for each in divisors[turned:]):
+        raise own.error(f"{gguf.FREQUENCIES} must be ones, and then 1e30 for the resting pairs")
+    widths, rope = file.by_layer(gguf.MLP_WIDTH), {"rope_theta": own.number("rope.freq_base", 1e6)}
+    rope |= {"partial_rotary_factor": turned / len(divisors)}
+    per_layer = own.size("embedding_length_per_layer_input", 0, least=0)
+    return {
+        "head_dim": local_size,
+        "global_head_dim": file.config["head_dim"],
+        "num_global_key_value_heads": file.by_layer(gguf.KV_HEADS)[first_global],
+        "attention_k_eq_v": f"blk.{first_global}.attn_v.weight" not in file.tensors,
+        "hidden_size_per_layer_input": per_layer,
+        "vocab_size_per_layer_input": file.config["vocab_size"],
+        # The file does not say it. Only the small models, which have those inputs, go without.
+        "use_bidirectional_attention": None if per_layer else "vision",
+        "use_double_wide_mlp": widths[-1] != widths[0],
+        "enable_moe_block": bool(own.get("expert_count")),
+        "top_k_experts": own.get("expert_used_count"),
+        "partial_rotary_factor": None,
+        "rope_scaling": None,
+        "rope_parameters": {
+            SLIDING: {"rope_type": "default", "rope_theta": own.number("rope.freq_base_swa", 1e4)},
+            FULL: {"rope_type": "proportional", **rope},
+        },
+    }
+
+
+def _to_gguf(model: gguf.Built) -> gguf.Values:
+    config, caches = model.config, model.caches
+    table = next((w for w in model.graph.weights if "embed_tokens_per_layer" in w.name), None)
+    return gemma3.to_gguf(model) | {
+        gguf.KV_HEADS: model.kv_heads,
+        gguf.MLP_WIDTH: model.mlp_widths,
+        gguf.WINDOW_PATTERN: [cache.window > 0 for cache in caches],
+        "embedding_length_per_layer_input": table.shape[1] // len(caches) if table else 0,
+        "final_logit_softcapping": float(config.get("final_logit_softcapping", 0)),
+        **dict.fromkeys(("attention.key_length", "attention.value_length"), caches[-1].head_dim),
+        **dict.fromkeys(LOCAL_SIZE_KEYS.split(), config.size("head_dim")),
+    }
+
+
+LOCAL_SIZE_KEYS = "attention.key_length_swa attention.value_length_swa rope.dimension_count_swa"
+GGUF_TENSORS = {
+    **gemma3.GGUF.tensors,
+    "model.embed_tokens_per_layer": "per_layer_token_embd",
+    "model.per_layer_model_projection": "per_layer_model_proj",
+    "model.per_layer_projection_norm": "per_layer_proj_norm",
+    "pre_feedforward_layernorm_2": "pre_ffw_norm_2",
+    "post_feedforward_layernorm_1": "post_ffw_norm_1",
+    "post_feedforward_layernorm_2": "post_ffw_norm_2",
+    "per_layer_input_gate": "inp_gate",
+    "per_layer_projection": "proj",
+    "post_per_layer_input_norm": "post_norm",
+    "layer_scalar": "layer_output_scale.weight",
+    "mlp.gate.per_expert_scale": "ffn_down_exps.scale",
+}
+GGUF = gguf.Architecture(
+    ("gemma4", "gemma4_unified", "gemma4_unified_text", "gemma4_text"),
+    "gemma4_text",
+    merges_by_rank=True,
+    tensors=GGUF_TENSORS,
+    has_frequency_tensors=True,
+    numbers={"final_logit_softcapping": "final_logit_softcapping"},
+    sizes={"attention.shared_kv_layers": "num_kv_shared_layers"},
+    expert_sizes={gguf.EXPERT_WIDTH: "moe_intermediate_size"},
+    read=_from_gguf,
+    read_keys=f"{LOCAL_SIZE_KEYS} rope.freq_base_swa embedding_length_per_layer_input",
+    write=_to_gguf,
+    global_rope=gemma3.GGUF.global_rope,
+)
+OLLAMA = [
+    gguf.Dialect(
+        "gemma4",
+        keys={"attention.global_head_count_kv": None},  # The tensors' shapes hold it too.
+        values={"tokenizer.ggml.model": gguf.instead_of("llama", "gemma4")},
+        widths={"expert_feed_forward_length": r"ffn_down_exps\.weight"},
+        tensors={r"ffn_gate_inp\.per_expert_scale": "ffn_down_exps.scale"},
+    ),
+    gguf.Dialect(
+        "gemma4", gguf.has(r"rope_freqs\.weight"), keys={"rope.partial_rotary_factor": None}
+    ),
+]
+RENAMINGS = {
+    r"(layers\.\d+)\.experts(\.switch_glu)?\.": r"\1.mlp.experts.",  # MLX has the longer name.
+    r"(layers\.\d+)\.router(\.proj)?\.": r"\1.mlp.gate.",
+}
+QUOTE = '<|"|>'
+_CALL = CallRegion(rf"<\|tool_call>call:{NAME}", JsonArguments(((QUOTE, QUOTE),)), r"<tool_call\|>")
+_SYNTAX = CallSyntax(
+    trigger_of("<|tool_call>"),
+    ("<|tool_call>call:NAME{",),
+    "}<tool_call|>",
+    "",
+    pairs=Pairs("KEY:", "", ",", QUOTE),
+)
+ANSWERS = AnswerFormat(
+    (_CALL,),
+    (_SYNTAX,),
+    Reasoning("<|channel>thought", "<channel|>"),
+    endings=("<|tool_response>", "<turn|>"),
+)
+
+FAMILY = Family(
+    {
+        "Gemma4ForCausalLM": "gemma4_text",
+        "Gemma4ForConditionalGeneration": "gemma4",
+        "Gemma4UnifiedForCausalLM": "gemma4_unified_text",
+        "Gemma4UnifiedForConditionalGeneration": "gemma4_unified",
+    },
+    build,
+    KEYS,
+    DEFAULTS,
+    Naming(RENAMINGS),
+    answer_formats={"<|tool_call>": ANSWERS},
+    in_gguf={"gemma4": GGUF},
+    in_ollama=OLLAMA,
+)

@@ -4,10 +4,21 @@ from collections.abc import Collection
 from dataclasses import replace
 
 from forerun.graph.graph import Graph
-from forerun.models import granite, granite_moe
+from forerun.graph.ops.experts import Route
+from forerun.graph.ops.recurrent import Scan
+from forerun.graph.ops.rope import RopeCosSin
+from forerun.models import gguf, granite, granite_moe
 from forerun.models.blocks import FULL, layer_kinds
 from forerun.models.experts import Experts
-from forerun.models.recurrent import RECURRENT, Mamba2, ScanSizes, step_limits
+from forerun.models.family import Family
+from forerun.models.recurrent import (
+    RECURRENT,
+    Mamba2,
+    ScanSizes,
+    gguf_sizes,
+    gguf_tensors,
+    step_limits,
+)
 from forerun.settings import Keys, ModelConfig
 
 DEFAULTS = granite.DEFAULTS | {
@@ -51,3 +62,48 @@ def build(config: ModelConfig, tensors: Collection[str]) -> Graph:
         config = config.changed(intermediate_size=width)
     has_rope = config.choice("position_embedding_type", ["rope", "nope"], "nope") == "rope"
     return granite.build(config, tensors, experts, mixers, has_rope)
+
+
+def _from_gguf(file: gguf.Stored) -> gguf.Values:
+    has_rope, experts = file.own.flag("rope.scaling.finetuned", True), file.own.get("expert_count")
+    usual_width = 0 if experts else file.config["intermediate_size"]
+    return granite.attention_scale(file) | {
+        "layer_types": [FULL if heads else RECURRENT for heads in file.by_layer(gguf.KV_HEADS)],
+        "position_embedding_type": "rope" if has_rope else "nope",
+        "num_local_experts": experts or 0,
+        "shared_intermediate_size": file.own.size(gguf.SHARED_WIDTH, usual_width, least=0),
+        "mamba_d_head": file.value_dim,
+        "mamba_conv_bias": file.has("ssm_conv1d.bias"),
+    }
+
+
+def _to_gguf(model: gguf.Built) -> gguf.Values:
+    return {gguf.KV_HEADS: model.kv_heads, "rope.scaling.finetuned": model.graph.has(RopeCosSin)}
+
+
+def _gguf_name(graph: Graph) -> str | None:
+    """As llama.cpp's converter does, it writes a model without recurrent layers as Granite 3."""
+    if graph.has(Scan) or not graph.has(RopeCosSin):
+        return None
+    return "granitemoe" if graph.has(Route) else "granite"
+
+
+GGUF = granite_moe.GGUF._replace(
+    model_types=("granitemoehybrid",),
+    expert_type="granitemoehybrid",
+    tensors=gguf_tensors("mamba"),
+    sizes=gguf_sizes(SCAN_KEYS),
+    read=_from_gguf,
+    read_keys="ssm.inner_size",
+    write=_to_gguf,
+)
+
+FAMILY = Family(
+    {"GraniteMoeHybridForCausalLM": "granitemoehybrid"},
+    build,
+    KEYS,
+    DEFAULTS,
+    granite_moe.FAMILY.naming,
+    in_gguf={"granitehybrid": GGUF},
+    gguf_name=_gguf_name,
+)

@@ -2,15 +2,27 @@
 
 from collections.abc import Collection
 from dataclasses import replace
+from re import escape
 
 from forerun.graph.graph import Graph
+from forerun.graph.ops.experts import Route
 from forerun.layout import MAX_TAPS
+from forerun.models import gguf
+from forerun.models.answers import (
+    AnswerFormat,
+    CallRegion,
+    CallSyntax,
+    Pairs,
+    PythonCalls,
+    trigger_of,
+)
 from forerun.models.blocks import (
     FULL,
     Decoder,
     layer_kinds,
 )
-from forerun.models.experts import EXPERT_KEYS, Experts
+from forerun.models.experts import EXPERT_KEYS, MLX_NAMES, NUMBERED_NAMES, Experts
+from forerun.models.family import Family, Naming
 from forerun.models.keys import DECODER
 from forerun.models.recurrent import RECURRENT, ShortConvolution
 from forerun.models.rope import rotary_angles
@@ -51,7 +63,7 @@ def build(config: ModelConfig, tensors: Collection[str]) -> Graph:
         rms_norm_eps=config.number("norm_eps", 1e-5),
         tie_word_embeddings=config.get("tie_embedding", config.get("tie_word_embeddings")),
     )
-    model = replace(Decoder.read(usual, tensors), norms_heads=True)
+    model = replace(Decoder.read(usual, tensors), qk_norm="head")
     layers, listed = range(model.num_layers), config.get("full_attn_idxs")
     default = ["conv" if isinstance(listed, list) and n not in listed else FULL for n in layers]
     kinds = layer_kinds(config, {"conv": RECURRENT, FULL: FULL}, default)
@@ -66,3 +78,79 @@ def build(config: ModelConfig, tensors: Collection[str]) -> Graph:
     mixers = {layer: mixer for layer, kind in enumerate(kinds) if kind == RECURRENT}
     angles = rotary_angles(config, model.head_dim)
     return model.head(model.layers(model.embed(), angles, mlp=experts, mixers=mixers))
+
+
+def _from_gguf(file: gguf.Stored) -> gguf.Values:
+    file.own.refuse(["attention.sliding_window"])
+    return {
+        "layer_types": [FULL if heads else "conv" for heads in file.by_layer(gguf.KV_HEADS)],
+        "norm_eps": file.config["rms_norm_eps"],
+        "num_dense_layers": file.own.size("leading_dense_block_count", 0, least=0),
+        "routed_scaling_factor": file.own.get("expert_weights_scale") or 1.0,
+    }
+
+
+def _to_gguf(model: gguf.Built) -> gguf.Values:
+    config = model.config
+    keys = {gguf.KV_HEADS: model.kv_heads, "shortconv.l_cache": config.size("conv_L_cache", 3)}
+    if model.graph.has(Route):
+        keys[gguf.MLP_WIDTH] = model.mlp_widths[0]
+        keys["leading_dense_block_count"] = config.size("num_dense_layers", 2, least=0)
+        keys["expert_gating_func"] = gguf.SIGMOID_GATING
+    return keys
+
+
+GGUF = gguf.Architecture(
+    ("lfm2",),
+    tensors={"model.norm": "token_embd_norm"}
+    | {f"conv.{part}": f"shortconv.{part}" for part in ("in_proj", "conv", "out_proj")},
+    sizes={"shortconv.l_cache": "conv_L_cache"},
+    settings={"block_auto_adjust_ff_dim": False},
+    fixed={"expert_gating_func": (gguf.SIGMOID_GATING,)},
+    read=_from_gguf,
+    read_keys="leading_dense_block_count expert_weights_scale",
+    write=_to_gguf,
+)
+GGUF_WITH_EXPERTS = GGUF._replace(
+    model_types=("lfm2_moe",),
+    expert_type="lfm2_moe",
+    expert_sizes={gguf.EXPERT_WIDTH: "moe_intermediate_size"},
+)
+OLLAMA = gguf.Dialect(
+    "lfm2",
+    gguf.has(r"output_norm\.weight"),
+    values={gguf.PRE: lambda _: "lfm2"},
+    widths={"feed_forward_length": r"ffn_down\.weight"},
+    tensors={r"output_norm\.weight": "token_embd_norm.weight"},
+)
+RENAMINGS = {
+    r"^model\.embedding_norm\.": "model.norm.",
+    r"\.operator_norm\.": ".input_layernorm.",
+    r"\.ffn_norm\.": ".post_attention_layernorm.",
+    r"\.self_attn\.out_proj\.": ".self_attn.o_proj.",
+    r"\.([qk])_layernorm\.": r".\1_norm.",
+    r"\.expert_bias$": ".gate.e_score_correction_bias",
+    r"\.feed_forward\.": ".mlp.",
+}
+_START, _END = "<|tool_call_start|>", "<|tool_call_end|>"
+_SYNTAX = CallSyntax(
+    trigger_of(_START),
+    ("NAME(",),
+    ")",
+    ", ",
+    f"{_START}[",
+    f"]{_END}",
+    Pairs("KEY=", "", ", ", None),
+)
+ANSWERS = AnswerFormat((CallRegion(escape(_START), PythonCalls(), escape(_END)),), (_SYNTAX,))
+
+FAMILY = Family(
+    {"Lfm2ForCausalLM": "lfm2", "Lfm2MoeForCausalLM": "lfm2_moe"},
+    build,
+    KEYS,
+    DEFAULTS,
+    Naming(RENAMINGS | NUMBERED_NAMES | MLX_NAMES),
+    answer_formats={_START: ANSWERS, "<|tool_list_start|>": ANSWERS},
+    in_gguf={"lfm2": GGUF, "lfm2moe": GGUF_WITH_EXPERTS},
+    in_ollama=[OLLAMA],
+)

@@ -1,9 +1,20 @@
 """Builds Mistral, which is Llama with a sliding window."""
 
 from collections.abc import Collection
+from dataclasses import replace
 
 from forerun.graph.graph import Graph
+from forerun.models.answers import (
+    NAME,
+    AnswerFormat,
+    CallRegion,
+    CallSyntax,
+    JsonArguments,
+    listed_calls,
+    trigger_of,
+)
 from forerun.models.blocks import Decoder, layer_windows
+from forerun.models.family import Family
 from forerun.models.keys import DECODER
 from forerun.models.rope import rotary_angles
 from forerun.settings import Keys, ModelConfig
@@ -21,3 +32,22 @@ def build(config: ModelConfig, tensors: Collection[str]) -> Graph:
     angles = rotary_angles(config, model.head_dim)
     windows = layer_windows(config, [True] * model.num_layers)
     return model.head(model.layers(model.embed(), angles, windows))
+
+
+def _answers(head: str | None = None) -> AnswerFormat:
+    """Returns the format whose calls each begin with `head`, or else are a list. It reads both."""
+    listed = listed_calls("[TOOL_CALLS]")
+    named = CallRegion(rf"\[TOOL_CALLS\]\s*{NAME}(\[CALL_ID\]\w*)?\[ARGS\]", JsonArguments())
+    own = CallSyntax(trigger_of("[TOOL_CALLS]"), (f"[TOOL_CALLS]{head}",), "", "")
+    return replace(
+        listed, regions=(named, *listed.regions), syntaxes=(own,) if head else listed.syntaxes
+    )
+
+
+ANSWERS = {
+    "[CALL_ID]": _answers("NAME[CALL_ID]NONCE[ARGS]"),
+    "[ARGS]": _answers("NAME[ARGS]"),
+    "[TOOL_CALLS]": _answers(),
+}
+
+FAMILY = Family({"MistralForCausalLM": "mistral"}, build, KEYS, DEFAULTS, answer_formats=ANSWERS)

@@ -4,7 +4,8 @@ from collections.abc import Collection
 
 from forerun.graph.graph import Graph
 from forerun.models.blocks import Decoder, layer_windows
-from forerun.models.experts import EXPERT_KEYS, Experts
+from forerun.models.experts import EXPERT_KEYS, MLX_NAMES, NUMBERED_NAMES, Experts
+from forerun.models.family import Family, Naming
 from forerun.models.keys import DECODER
 from forerun.models.rope import rotary_angles
 from forerun.settings import Keys, ModelConfig
@@ -24,3 +25,8 @@ def build(config: ModelConfig, tensors: Collection[str]) -> Graph:
     angles = rotary_angles(config, model.head_dim)
     windows = layer_windows(config, [True] * model.num_layers)
     return model.head(model.layers(model.embed(), angles, windows, mlp=experts))
+
+
+NAMING = Naming({r"\.block_sparse_moe\.": ".mlp."} | NUMBERED_NAMES | MLX_NAMES)
+
+FAMILY = Family({"MixtralForCausalLM": "mixtral"}, build, KEYS, DEFAULTS, NAMING)

@@ -4,11 +4,21 @@ from collections.abc import Collection
 from dataclasses import replace
 
 from forerun.graph.graph import Graph
-from forerun.graph.ops.elementwise import Add
+from forerun.graph.ops.experts import Route
+from forerun.models import gguf
+from forerun.models.answers import listed_calls
 from forerun.models.blocks import FULL, Block, Decoder, layer_kinds
 from forerun.models.experts import EXPERT_KEYS, Experts
+from forerun.models.family import Family, MtpLayer, Naming
 from forerun.models.keys import DECODER
-from forerun.models.recurrent import RECURRENT, Mamba2, ScanSizes, step_limits
+from forerun.models.recurrent import (
+    RECURRENT,
+    Mamba2,
+    ScanSizes,
+    gguf_sizes,
+    gguf_tensors,
+    step_limits,
+)
 from forerun.settings import Keys, ModelConfig
 
 DEFAULTS = {
@@ -99,6 +109,105 @@ def build(config: ModelConfig, tensors: Collection[str]) -> Graph:
     model = decoder(config, tensors)
     residuals = [model.embed()]
     for layer, kind in enumerate(pattern_of(config)):
-        normed = model.norm(residuals[-1], f"model.layers.{layer}.input_layernorm")
-        residuals.append(Add(residuals[-1], block_of(config, kind)(model, normed, layer)))
+        residuals.append(
+            model.added(residuals[-1], layer, block_of(config, kind), model.mixer_norms)
+        )
     return model.head(residuals)
+
+
+def _mtp_layer(config: ModelConfig, tensors: Collection[str]) -> MtpLayer:
+    config.choice("mtp_hybrid_override_pattern", ["*E"], "*E")
+    kinds = layer_kinds(config, KINDS, [FULL, "moe"], "mtp_layers_block_type")
+    if kinds != ["*", "E"]:
+        raise config.error("mtp_layers_block_type must list attention and then moe")
+    return decoder(config, tensors), None, block_of(config, "E")
+
+
+def _from_gguf(file: gguf.Stored) -> gguf.Values:
+    own, layers = (
+        file.own,
+        zip(file.by_layer(gguf.KV_HEADS), file.by_layer(gguf.MLP_WIDTH), strict=False),
+    )
+    mlp = "E" if own.get("expert_count") else "-"
+    return {
+        "hybrid_override_pattern": "".join(
+            mlp if w else "*" if heads else "M" for heads, w in layers
+        ),
+        "layer_norm_epsilon": file.config["rms_norm_eps"],
+        "mamba_head_dim": file.value_dim,
+        "use_conv_bias": file.has("ssm_conv1d.bias"),
+        "n_routed_experts": own.get("expert_count"),
+        "norm_topk_prob": own.flag("expert_weights_norm", False),
+    }
+
+
+def _to_gguf(model: gguf.Built) -> gguf.Values:
+    route = next((op for op in model.graph.ops if isinstance(op, Route)), None)
+    return {
+        gguf.KV_HEADS: model.kv_heads,
+        gguf.MLP_WIDTH: model.mlp_widths,
+        "attention.layer_norm_epsilon": model.config.number("layer_norm_epsilon", 1e-5),
+        **({"expert_weights_norm": route.normalizes, "expert_shared_count": 1} if route else {}),
+    }
+
+
+_LATENT = {"mlp.fc1_latent_proj": "ffn_latent_down", "mlp.fc2_latent_proj": "ffn_latent_up"}
+GGUF = gguf.Architecture(
+    ("nemotron_h",),
+    tensors=gguf.LATE_NORM | gguf_tensors("mamba") | _LATENT,
+    interleaves=True,
+    sizes=gguf_sizes(SCAN_KEYS),
+    fixed={"expert_gating_func": (gguf.SIGMOID_GATING,)},
+    read=_from_gguf,
+    read_keys="ssm.inner_size expert_weights_norm",
+    write=_to_gguf,
+)
+GGUF_WITH_EXPERTS = GGUF._replace(
+    expert_type="nemotron_h",
+    numbers={"expert_weights_scale": "routed_scaling_factor"},
+    expert_sizes={
+        gguf.EXPERT_WIDTH: "moe_intermediate_size",
+        gguf.SHARED_WIDTH: "moe_shared_expert_intermediate_size",
+        "moe_latent_size": "moe_latent_size",
+    },
+)
+OLLAMA = [
+    gguf.Dialect(
+        "nemotron_h_omni", gguf.has(r".+_exps\.weight"), usual_architecture="nemotron_h_moe"
+    ),
+    gguf.Dialect("nemotron_h_omni", usual_architecture="nemotron_h"),
+    gguf.Dialect(
+        "nemotron_h(_moe)?",
+        widths={"moe_latent_size": r"ffn_latent_out\.weight"},
+        tensors={
+            r"ffn_latent_in\.(.+)": r"ffn_latent_down.\1",
+            r"ffn_latent_out\.(.+)": r"ffn_latent_up.\1",
+            r"mtp\..+": None,
+        },
+    ),
+]
+RENAMINGS = {
+    r"^backbone\.": "model.",
+    r"^model\.embeddings\.": "model.embed_tokens.",
+    r"^model\.norm_f\.": "model.norm.",
+    r"(layers\.\d+)\.norm\.": r"\1.input_layernorm.",
+    r"\.mixer\.([qkvo]_proj)": r".self_attn.\1",
+    r"\.mixer\.(in_proj|conv1d|dt_bias|A_log|D|norm|out_proj)": r".mamba.\1",
+    r"\.mixer\.": ".mlp.",
+    r"\.shared_experts\.": ".shared_expert.",
+    r"\.switch_mlp\.fc1\.": ".experts.up_proj.",  # These two are MLX's.
+    r"\.switch_mlp\.fc2\.": ".experts.down_proj.",
+}
+
+FAMILY = Family(
+    {"NemotronHForCausalLM": "nemotron_h"},
+    build,
+    KEYS,
+    DEFAULTS,
+    Naming(RENAMINGS),
+    answer_formats={"<TOOLCALL>": listed_calls("<TOOLCALL>", "</TOOLCALL>")},
+    in_gguf={"nemotron_h": GGUF, "nemotron_h_moe": GGUF_WITH_EXPERTS},
+    gguf_name=lambda graph: "nemotron_h_moe" if graph.has(Route) else None,
+    in_ollama=OLLAMA,
+    mtp_layer=_mtp_layer,
+)

@@ -8,6 +8,7 @@ from forerun.graph.ops.elementwise import Add
 from forerun.graph.ops.rows import Input, Lookup
 from forerun.models.blocks import Decoder, layer_norm
 from forerun.models.encoder import table
+from forerun.models.family import Family, Naming
 from forerun.models.keys import ANY_MODEL
 from forerun.settings import Keys, ModelConfig
 
@@ -47,3 +48,16 @@ def build(config: ModelConfig, tensors: Collection[str]) -> Graph:
     positions = table("model.embed_positions.weight", rows, width)
     x = Add(model.embed(), Lookup(positions, Input(POSITIONS, 1), first=UNUSED_POSITIONS))
     return model.head(model.layers(x, None))
+
+
+RENAMINGS = {
+    r"^(model\.)?decoder\.": "model.",
+    r"^model\.final_layer_norm\.": "model.norm.",
+    r"\.self_attn_layer_norm\.": ".input_layernorm.",
+    r"\.final_layer_norm\.": ".post_attention_layernorm.",
+    r"\.out_proj\.": ".o_proj.",
+    r"\.fc1\.": ".mlp.up_proj.",
+    r"\.fc2\.": ".mlp.down_proj.",
+}
+
+FAMILY = Family({"OPTForCausalLM": "opt"}, build, KEYS, DEFAULTS, Naming(RENAMINGS))

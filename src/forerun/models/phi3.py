@@ -4,7 +4,9 @@ from collections.abc import Collection
 from dataclasses import replace
 
 from forerun.graph.graph import Graph
+from forerun.models import gguf
 from forerun.models.blocks import Decoder, layer_windows
+from forerun.models.family import Family
 from forerun.models.keys import DECODER
 from forerun.models.rope import rotary_angles
 from forerun.settings import Keys, ModelConfig
@@ -28,3 +30,21 @@ def build(config: ModelConfig, tensors: Collection[str]) -> Graph:
     angles = rotary_angles(config, model.head_dim, may_be_partial=True)
     windows = layer_windows(config, [True] * model.num_layers)
     return model.head(model.layers(model.embed(), angles, windows))
+
+
+GGUF = gguf.Architecture(
+    ("phi3",),
+    tensors={"self_attn.qkv_proj": "attn_qkv", "mlp.gate_up_proj": "ffn_up"},
+    stacks_qkv=True,
+    has_frequency_tensors=True,
+)
+# A model without LongRoPE has its two tensors all the same, with nothing in them.
+OLLAMA = gguf.Dialect(
+    "phi3",
+    lambda file: any(not all(tensor.shape) for tensor in file.tensors.values()),
+    tensors={r"rope_factors_(long|short)\.weight": None},
+)
+
+FAMILY = Family(
+    {"Phi3ForCausalLM": "phi3"}, build, KEYS, DEFAULTS, in_gguf={"phi3": GGUF}, in_ollama=[OLLAMA]
+)

@@ -4,7 +4,9 @@ from collections.abc import Collection
 from dataclasses import replace
 
 from forerun.graph.graph import Graph
+from forerun.models import gguf
 from forerun.models.blocks import Decoder, layer_windows
+from forerun.models.family import Family
 from forerun.models.keys import DECODER
 from forerun.models.rope import rotary_angles
 from forerun.settings import Keys, ModelConfig
@@ -29,3 +31,8 @@ def graph_of(model: Decoder, config: ModelConfig) -> Graph:
 
 def build(config: ModelConfig, tensors: Collection[str]) -> Graph:
     return graph_of(replace(Decoder.read(config, tensors), qkv_bias=True), config)
+
+
+GGUF = {"qwen2": gguf.Architecture(("qwen2",))}
+
+FAMILY = Family({"Qwen2ForCausalLM": "qwen2"}, build, KEYS, DEFAULTS, in_gguf=GGUF)

@@ -4,8 +4,10 @@ from collections.abc import Collection
 from dataclasses import replace
 
 from forerun.graph.graph import Graph
-from forerun.models import qwen2, qwen3_moe
+from forerun.models import gguf, qwen2, qwen3_moe
 from forerun.models.blocks import Decoder, layer_windows
+from forerun.models.experts import MLX_NAMES
+from forerun.models.family import Family, Naming
 from forerun.models.rope import rotary_angles
 from forerun.settings import Keys, ModelConfig
 
@@ -28,3 +30,20 @@ def build(config: ModelConfig, tensors: Collection[str]) -> Graph:
     windows = layer_windows(config, [n % 2 == 0 and n < end for n in range(model.num_layers)])
     angles = rotary_angles(config, model.head_dim)
     return model.head(model.layers(model.embed(), angles, windows, mlp=experts))
+
+
+GGUF = gguf.Architecture(
+    ("qwen2_moe",),
+    "qwen2_moe",
+    expert_sizes=qwen3_moe.EXPERT_SIZES,
+    fixed={"expert_weights_norm": (False,)},
+)
+
+FAMILY = Family(
+    {"Qwen2MoeForCausalLM": "qwen2_moe"},
+    build,
+    KEYS,
+    DEFAULTS,
+    Naming(MLX_NAMES),
+    in_gguf={"qwen2moe": GGUF},
+)

@@ -4,7 +4,8 @@ from collections.abc import Collection
 from dataclasses import replace
 
 from forerun.graph.graph import Graph
-from forerun.models import llama, qwen2
+from forerun.models import gguf, llama, qwen2
+from forerun.models.family import Family
 from forerun.settings import Keys, ModelConfig
 
 DEFAULTS = qwen2.DEFAULTS | {"head_dim": 128}
@@ -12,4 +13,9 @@ KEYS = Keys(llama.BIASED, qwen2.WINDOW_KEYS, harmless="use_qk_norm", only={"qk_n
 
 
 def build(config: ModelConfig, tensors: Collection[str]) -> Graph:
-    return qwen2.graph_of(replace(llama.decoder(config, tensors), norms_heads=True), config)
+    return qwen2.graph_of(replace(llama.decoder(config, tensors), qk_norm="head"), config)
+
+
+GGUF = {"qwen3": gguf.Architecture(("qwen3",))}
+
+FAMILY = Family({"Qwen3ForCausalLM": "qwen3"}, build, KEYS, DEFAULTS, in_gguf=GGUF)

@@ -1,16 +1,33 @@
 """Builds Qwen3.5's text model, dense or with experts, in which most layers are recurrent."""
 
-from collections.abc import Collection
+import re
+from collections.abc import Collection, Mapping
 from dataclasses import replace
+
+import numpy as np
+from numpy.typing import NDArray
 
 from forerun.graph.graph import Graph
 from forerun.graph.op import Op
+from forerun.graph.ops.recurrent import Scan
+from forerun.graph.ops.rope import RopeCosSin
+from forerun.graph.weights import Weight
 from forerun.layout import Activation
-from forerun.models import llama
+from forerun.models import gguf, llama, qwen3_moe
+from forerun.models.answers import (
+    NAME,
+    AnswerFormat,
+    CallRegion,
+    CallSyntax,
+    Pairs,
+    TaggedArguments,
+    trigger_of,
+)
 from forerun.models.blocks import FULL, Decoder, layer_kinds, zero_centered_norm
-from forerun.models.experts import EXPERT_KEYS, Experts
+from forerun.models.experts import EXPERT_KEYS, MLX_NAMES, Experts
+from forerun.models.family import Family, Naming
 from forerun.models.keys import WITH_IMAGES
-from forerun.models.recurrent import RECURRENT, GatedDeltaNet, ScanSizes
+from forerun.models.recurrent import RECURRENT, GatedDeltaNet, ScanSizes, gguf_sizes, gguf_tensors
 from forerun.models.rope import rotary_angles
 from forerun.settings import Keys, ModelConfig
 
@@ -53,7 +70,7 @@ def decoder(config: ModelConfig, tensors: Collection[str]) -> tuple[Decoder, Op,
         experts = replace(experts, shared_width=width, gates_shared=True)
         config = config.changed(intermediate_size=width)
     model = llama.decoder(config, tensors)
-    model = replace(model, norms_heads=True, normalization=zero_centered_norm, gates_attention=True)
+    model = replace(model, qk_norm="head", normalization=zero_centered_norm, gates_attention=True)
     return model, rotary_angles(config, model.head_dim, may_be_partial=True), experts
 
 
@@ -69,3 +86,108 @@ def build(config: ModelConfig, tensors: Collection[str]) -> Graph:
     )
     mixers = {layer: mixer for layer, kind in enumerate(kinds) if kind == RECURRENT}
     return model.head(model.layers(model.embed(), angles, mlp=experts, mixers=mixers))
+
+
+def _is_from_mlx(shapes: Mapping[str, tuple[int, ...]]) -> bool:
+    """Says whether the convolutions are [channels, taps, 1], which is how MLX itself tells."""
+    own = (shape for name, shape in shapes.items() if name.endswith(".linear_attn.conv1d.weight"))
+    return any(shape[2:] == (1,) and shape[1] > 1 for shape in own)
+
+
+def _from_gguf(file: gguf.Stored) -> gguf.Values:
+    values: gguf.Values = {"linear_value_head_dim": file.value_dim}
+    if isinstance(sections := file.own.get("rope.dimension_sections"), list):
+        values["mrope_section"] = sections[:3]
+    if file.own.get(key := "attention.recurrent_layers") is None:
+        return values | {"full_attention_interval": file.own.size("full_attention_interval", 4)}
+    return values | {"layer_types": [RECURRENT if each else FULL for each in file.by_layer(key)]}
+
+
+def _to_gguf(model: gguf.Built) -> gguf.Values:
+    pairs = next(op.width // 2 for op in model.graph.ops if isinstance(op, RopeCosSin))
+    return {
+        "attention.recurrent_layers": [not heads for heads in model.kv_heads],
+        "rope.dimension_sections": [*((pairs + 2 - axis) // 3 for axis in range(3)), 0],
+    }
+
+
+def _head_order(graph: Graph, weight: Weight) -> NDArray[np.intp] | None:
+    """Has the recurrent heads take turns in their keys, where in a folder neighbours share one."""
+    if ".linear_attn." not in weight.name or ".norm." in weight.name:
+        return None
+    scan = next(op for op in graph.ops if isinstance(op, Scan))
+    heads = np.argsort(scan.key_heads, kind="stable").reshape(max(scan.key_heads) + 1, -1).T
+    size = weight.shape[-1 if "out_proj" in weight.name else 0]
+    shared = 2 * scan.keys.width * (weight.run or 1) if re.search("qkv|conv1d", weight.name) else 0
+    own = np.arange(shared, size).reshape(heads.size, -1)[heads.reshape(-1)]
+    return np.concatenate([np.arange(shared), own.reshape(-1)])
+
+
+_INPUTS = {"qkv": "attn_qkv", "z": "attn_gate", "a": "ssm_alpha", "b": "ssm_beta"}
+GGUF = gguf.Architecture(
+    ("qwen3_5", "qwen3_5_text"),
+    tensors=gguf.LATE_NORM
+    | gguf_tensors("linear_attn")
+    | {f"linear_attn.in_proj_{ours}": theirs for ours, theirs in _INPUTS.items()},
+    gates_attention=True,
+    head_order=_head_order,
+    sizes=gguf_sizes(SCAN_KEYS),
+    settings={"heads_take_turns": True},
+    fixed={"ssm.v_head_reordered": (True,), "rope.mrope_interleaved": (True,)},
+    read=_from_gguf,
+    read_keys="""ssm.inner_size rope.dimension_sections attention.recurrent_layers
+    full_attention_interval""",
+    write=_to_gguf,
+)
+GGUF_WITH_EXPERTS = GGUF._replace(
+    model_types=("qwen3_5_moe",),
+    expert_type="qwen3_5_moe_text",
+    expert_sizes=qwen3_moe.EXPERT_SIZES,
+)
+OLLAMA = gguf.Dialect(
+    "qwen35(moe)?",
+    values={"feed_forward_length": lambda width: width or None},
+    tensors={"ssm_dt": "ssm_dt.bias", r"mtp\..+": None},
+)
+ANSWERS = AnswerFormat(
+    (
+        CallRegion(
+            rf"(<tool_call>\s*)?<function={NAME}>",  # Models often leave out the outer tag.
+            TaggedArguments(
+                r"<parameter=(?P<key>[^>\n]*)>\n?",
+                r"\n?</parameter>(?=\s*(<parameter=|</function>|\Z))",
+            ),
+            r"</function>(\s*</tool_call>)?",
+        ),
+    ),
+    tuple(
+        CallSyntax(
+            trigger,
+            (f"{before}<function=NAME>\n",),
+            f"</function>{after}",
+            pairs=Pairs("<parameter=KEY>\n", "\n</parameter>\n"),
+        )
+        for trigger, before, after in (
+            (trigger_of("<tool_call>"), "<tool_call>\n", "\n</tool_call>"),
+            ("<function=", "", ""),
+        )
+    ),
+)
+
+
+FAMILY = Family(
+    {
+        "Qwen3_5ForCausalLM": "qwen3_5_text",
+        "Qwen3_5ForConditionalGeneration": "qwen3_5",
+        "Qwen3_5MoeForCausalLM": "qwen3_5_moe_text",
+        "Qwen3_5MoeForConditionalGeneration": "qwen3_5_moe",
+    },
+    build,
+    KEYS,
+    DEFAULTS,
+    Naming(MLX_NAMES, has_whole_norms=_is_from_mlx),
+    answer_formats={"<parameter=": ANSWERS},
+    in_gguf={"qwen35": GGUF, "qwen35moe": GGUF_WITH_EXPERTS},
+    in_ollama=[OLLAMA],
+    mtp_layer=decoder,
+)

@@ -4,9 +4,10 @@ from collections.abc import Collection
 from dataclasses import replace
 
 from forerun.graph.graph import Graph
-from forerun.models import llama
+from forerun.models import gguf, llama
 from forerun.models.blocks import layer_windows
-from forerun.models.experts import EXPERT_KEYS, Experts
+from forerun.models.experts import EXPERT_KEYS, MLX_NAMES, Experts
+from forerun.models.family import Family, Naming
 from forerun.models.rope import rotary_angles
 from forerun.settings import Keys, ModelConfig
 
@@ -42,7 +43,25 @@ def experts_of(config: ModelConfig, default_count: int) -> Experts:
 
 
 def build(config: ModelConfig, tensors: Collection[str]) -> Graph:
-    model = replace(llama.decoder(config, tensors), norms_heads=True)
+    model = replace(llama.decoder(config, tensors), qk_norm="head")
     angles = rotary_angles(config, model.head_dim)
     windows = layer_windows(config, [config.flag("use_sliding_window", False)] * model.num_layers)
     return model.head(model.layers(model.embed(), angles, windows, mlp=experts_of(config, 128)))
+
+
+EXPERT_SIZES = {
+    gguf.EXPERT_WIDTH: "moe_intermediate_size",
+    gguf.SHARED_WIDTH: "shared_expert_intermediate_size",
+}
+GGUF = gguf.Architecture(
+    ("qwen3_moe",), "qwen3_moe", expert_sizes=EXPERT_SIZES, settings={"norm_topk_prob": True}
+)
+
+FAMILY = Family(
+    {"Qwen3MoeForCausalLM": "qwen3_moe"},
+    build,
+    KEYS,
+    DEFAULTS,
+    Naming(MLX_NAMES),
+    in_gguf={"qwen3moe": GGUF},
+)

@@ -22,6 +22,20 @@ from forerun.settings import ModelConfig
 RECURRENT = "linear_attention"  # as a kind of layer
 
 
+def gguf_tensors(module: str) -> dict[str, str]:
+    """Returns GGUF's names for the tensors that Mamba-2 and the delta net share."""
+    names = {"in_proj": "in", "conv1d": "conv1d", "norm": "norm", "out_proj": "out"}
+    names |= {"A_log": "a", "D": "d", "dt_bias": "dt.bias"}
+    return {f"{module}.{ours}": f"ssm_{theirs}" for ours, theirs in names.items()}
+
+
+def gguf_sizes(keys: str) -> dict[str, str]:
+    """Maps GGUF's keys to a config's, which `keys` lists as for `ScanSizes.read`."""
+    heads, key_heads, _, key_dim, taps = keys.split()
+    sizes = {"time_step_rank": heads, "group_count": key_heads, "state_size": key_dim}
+    return {f"ssm.{name}": key for name, key in (sizes | {"conv_kernel": taps}).items()}
+
+
 def convolved(
     parts: Sequence[Op], name: str, taps: int, bias: bool, activation: Activation | None
 ) -> list[Op]:

@@ -22,7 +22,7 @@ from forerun.graph.graph import LAYER_STATES
 from forerun.layout import SLAB_POSITIONS
 from forerun.models.blocks import EMBEDDING, HEAD
 from forerun.models.drafters import mtp
-from forerun.models.drafters.parts import SHARED, DrafterGraphs, Target
+from forerun.models.drafters.parts import NAMING, SHARED, DrafterGraphs, Target
 from forerun.runner.model import Model, choose_layout
 from forerun.runner.speculator import require_architecture
 from forerun.settings import ModelConfig
@@ -66,12 +66,7 @@ class DrafterModel:
     @classmethod
     def of_mtp(cls, source: DrafterSource, target: Model) -> "DrafterModel":
         facts, checkpoint = target_of(target), target.checkpoint
-        if not mtp.is_supported(target.family.definition):
-            raise ModelError(
-                f"mtp is for Qwen3.5 and Nemotron-H, and {target.name} is a "
-                f"{target.family.architecture}"
-            )
-        graphs = mtp.build(target.family.definition, target.config, facts)
+        graphs = mtp.build(target.family, target.config, facts)
         if source.name:
             path = locate(source.name, source.revision, weights=True, access=target.access)
             checkpoint = open_checkpoint(path, weights=True)
@@ -107,7 +102,7 @@ class DrafterModel:
             is_short = only.config.get("draft_vocab_size")
             graphs = build(only.config, (EMBEDDING, HEAD) if is_short else (), facts)
             return cls(only, graphs, _layout(only, graphs, source), is_dummy=True)
-        checkpoint = Folder(folder)
+        checkpoint = Folder(folder, NAMING)
         graphs = build(checkpoint.config, checkpoint.names, facts)
         layout = _layout(checkpoint, graphs, source)
         known = {*(w.name for w in layout.extents), EMBEDDING}

@@ -31,9 +31,9 @@ from forerun.graph.ops.rows import Embed
 from forerun.graph.sharding import shard
 from forerun.graph.weights import Weight
 from forerun.machine import format_bytes
-from forerun.models import Family, bert, family_of, rope
+from forerun.models import family_of
 from forerun.models.blocks import EMBEDDING, HEAD
-from forerun.models.pooling import for_pooling
+from forerun.models.family import Family
 from forerun.quantization.choice import choose_format
 from forerun.quantization.formats import FLOAT_FORMATS, FORMATS, QUANTIZATIONS, bits_per_weight
 from forerun.settings import ModelConfig
@@ -77,14 +77,14 @@ class Model:
         """
 
         def describe(path: Path, is_config_only: bool = True) -> Model:
-            checkpoint = open_checkpoint(path, weights=not is_config_only)
-            if overrides:
-                checkpoint.config = checkpoint.config.overridden(overrides)
+            checkpoint = open_checkpoint(
+                path, weights=not is_config_only, overrides=overrides or {}
+            )
             if not is_dummy:  # Random weights take the formats that the settings give.
                 refuse_unknown_quantization(checkpoint.config)
             family = family_of(checkpoint.config)
             config = family.settings(checkpoint.config)
-            graph = family.definition.build(config, checkpoint.names)
+            graph = family.build(config, checkpoint.names)
             if not graph.caches:
                 raise config.error("a model without any attention layer is not supported")
             unpruned, pooling = graph, None
@@ -93,7 +93,7 @@ class Model:
             if pooling:
                 if runner == "generate":
                     pooling.task.require(Task.GENERATE, name)
-                graph = for_pooling(graph, config, pooling)
+                graph = family.for_pooling(graph, config, pooling.labels)
             stored = {weight: checkpoint.stored_format(weight) for weight in graph.weights}
             has_head = unpruned.head and unpruned.head.name in checkpoint.names
             checkpoint.check_unused([*graph.weights, *(unpruned.weights if has_head else ())])
@@ -185,8 +185,7 @@ class Model:
 
     @property
     def context_length(self) -> int:
-        read = bert.context_length if self.graph.is_encoder else rope.context_length
-        return read(self.config)
+        return self.family.context_length(self.config)
 
     @property
     def format_name(self) -> str:

@@ -43,9 +43,10 @@ def _require_fit(config: ModelConfig, target: Model, checks_architecture: bool) 
 def require_architecture(config: ModelConfig, named: Any, target: Model) -> None:
     """Raises if a speculator or a drafter has `named` architectures, and none is the target's."""
     bases = [str(name) for name in (named if isinstance(named, list) else [named]) if name]
-    own = [f.architecture for f in FAMILIES if f.definition is target.family.definition]
-    if target.checkpoint.path.is_file() and "LlamaForCausalLM" in own:
-        own.append("MistralForCausalLM")  # GGUF does not tell the two apart.
+    own = list(target.family.architectures)
+    if target.checkpoint.path.is_file():  # GGUF gives some families one name.
+        kinds = {kind for each in target.family.in_gguf.values() for kind in each.model_types}
+        own += [name for f in FAMILIES for name, kind in f.architectures.items() if kind in kinds]
     if bases and not set(bases) & set(own):
         raise config.error(
             f"the speculator is for {', '.join(bases)}, but {target.name} is a "

@@ -18,6 +18,7 @@ from forerun.checkpoints.tensor_names import is_spare
 from forerun.errors import ModelError
 from forerun.graph.weights import Weight
 from forerun.layout import MAX_HEAD_DIM
+from forerun.models import GGUF_ARCHITECTURES
 from forerun.quantization.blocks import Rows, floats_of, scaled
 from forerun.quantization.choice import FP8
 
@@ -60,8 +61,8 @@ class GgufCheckpoint:
         self.files, metadata, tensors = ollama.translated(read_header(path))
         self.path, self.metadata = self.files[0].path, metadata
         metadata.choice("general.type", ["model"], "model")
-        name = metadata.choice("general.architecture", naming.ARCHITECTURES, None)
-        self._architecture = naming.ARCHITECTURES[name]
+        name = metadata.choice("general.architecture", GGUF_ARCHITECTURES, None)
+        self._architecture = GGUF_ARCHITECTURES[name]
         self._tensors = with_qkv_apart(tensors, self._architecture)
         divisors = {n: self._divisors(n) for n in naming.FREQUENCY_TENSORS if n in self._tensors}
         vocabulary = self._tensor("token_embd.weight").shape[0]
@@ -133,8 +134,8 @@ class GgufCheckpoint:
         own = name.removesuffix("weight") + "scale"
         if self._tensors[name].type.name not in SCALED_TYPES or own not in self._tensors:
             return 1
-        if own.endswith(".ffn_down_exps.scale") and self.config.get("enable_moe_block"):
-            return 1  # Gemma 4 has a weight of this name, which its router applies.
+        if own.split(".", 2)[-1] in self._architecture.tensors.values():
+            return 1  # The family has a weight of this name, which its graph applies.
         tensor = self._tensors[own]
         if tensor.shape != (weight.experts or 1,):
             raise ModelError(f"{tensor.file}: the tensor {own} has the shape {list(tensor.shape)}")

@@ -5,10 +5,10 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 from forerun.checkpoints.gguf import naming
-from forerun.checkpoints.gguf.dialects import DIALECTS, Stored, size_of_layers
 from forerun.checkpoints.gguf.generation import ending_tokens
 from forerun.checkpoints.gguf.keys import check_keys
-from forerun.checkpoints.gguf.naming import ARCHITECTURES
+from forerun.models import GGUF_ARCHITECTURES
+from forerun.models.gguf import EXPERT_WIDTH, FREQUENCIES, Architecture, Stored, size_of_layers
 from forerun.settings import ModelConfig
 
 RANKING = 4  # as a value of pooling_type
@@ -21,15 +21,16 @@ def config_of(
     divisors: Mapping[str, list[float]],
 ) -> ModelConfig:
     """Builds the config. `divisors` has the values of the frequency tensors in the file."""
-    name = metadata.choice("general.architecture", ARCHITECTURES, None)
-    architecture, own = ARCHITECTURES[name], metadata.prefixed(f"{name}.")
-    if name != "bert" and (own.get("pooling_type") == RANKING or "cls.output.weight" in tensors):
+    name = metadata.choice("general.architecture", GGUF_ARCHITECTURES, None)
+    architecture, own = GGUF_ARCHITECTURES[name], metadata.prefixed(f"{name}.")
+    is_causal = not architecture.is_encoder
+    if is_causal and (own.get("pooling_type") == RANKING or "cls.output.weight" in tensors):
         raise own.error(
             f"it is a reranker or a classifier that is built on {name}, as Qwen3-Reranker is. "
             "From GGUF, only those that are built on BERT are supported."
         )
     check_keys(metadata, name)
-    own.choice("attention.causal", [name != "bert"], name != "bert")
+    own.choice("attention.causal", [is_causal], is_causal)
     width, heads = own.size("embedding_length"), size_of_layers(own, "attention.head_count")
     head_dim = own.size("attention.key_length", width // heads)
     own.choice("attention.value_length", [head_dim], head_dim)
@@ -42,9 +43,7 @@ def config_of(
         "model_type": architecture.model_types[-1 if window else 0],
         "vocab_size": vocabulary,
         "hidden_size": width,
-        "intermediate_size": size_of_layers(
-            own, "feed_forward_length", own.get(naming.EXPERT_WIDTH)
-        ),
+        "intermediate_size": size_of_layers(own, "feed_forward_length", own.get(EXPERT_WIDTH)),
         "num_hidden_layers": layers,
         "num_attention_heads": heads,
         "num_key_value_heads": size_of_layers(own, "attention.head_count_kv", heads),
@@ -74,13 +73,12 @@ def config_of(
         config |= _experts(own, architecture, tensors)
     config |= {to: own.number(key) for key, to in architecture.numbers.items() if own.get(key)}
     config |= {to: own.size(key) for key, to in architecture.sizes.items() if own.get(key)}
-    if dialect := DIALECTS.get(name):
-        config |= dialect(Stored(own, tensors, divisors, config))
+    config |= architecture.read(Stored(own, tensors, divisors, config))
     return ModelConfig(config | dict(architecture.settings), metadata.source)
 
 
 def _experts(
-    own: ModelConfig, architecture: naming.Architecture, tensors: Collection[str]
+    own: ModelConfig, architecture: Architecture, tensors: Collection[str]
 ) -> dict[str, Any]:
     """Returns the config's values for a mixture of experts."""
     if not architecture.expert_type:
@@ -103,7 +101,7 @@ def _rope_scaling(own: ModelConfig, divisors: Mapping[str, list[float]]) -> dict
     amplitude = rope.number("attn_factor", 1)
     if divisors or kind == "longrope":
         short, long = (
-            divisors.get(naming.FREQUENCIES, divisors.get(name))
+            divisors.get(FREQUENCIES, divisors.get(name))
             for name in (naming.SHORT_FREQUENCIES, naming.LONG_FREQUENCIES)
         )
         if short is None or long is None:

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping
 
 from forerun.checkpoints.gguf.header import Tensor
-from forerun.checkpoints.gguf.naming import Architecture
+from forerun.models.gguf import Architecture
 
 
 def with_qkv_apart(tensors: Mapping[str, Tensor], architecture: Architecture) -> dict[str, Tensor]:

@@ -5,13 +5,14 @@ checked where they are read, since another tokenizer may be used in their place.
 """
 
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
 from typing import Any
 
 from forerun.checkpoints.gguf import naming
+from forerun.models import GGUF_ARCHITECTURES
 from forerun.settings import ModelConfig
 
-# These are read under the prefix of every architecture, beside those that `naming` lists for it.
+# These are read under the prefix of every architecture, beside its own.
 READ = """
     block_count context_length embedding_length feed_forward_length nextn_predict_layers
     pooling_type normalize_embeddings expert_count expert_used_count expert_feed_forward_length
@@ -22,18 +23,6 @@ READ = """
     rope.scaling.attn_factor rope.scaling.original_context_length rope.scaling.yarn_attn_factor
     rope.scaling.yarn_beta_fast rope.scaling.yarn_beta_slow rope.scaling.yarn_truncate
 """
-# These are read in the architectures that match a pattern.
-ALSO_READ = {
-    "bert": "classifier.output_labels",
-    "gemma[34]|gpt-oss": "rope.freq_base_swa",
-    "gemma4": """attention.key_length_swa attention.value_length_swa rope.dimension_count_swa
-        embedding_length_per_layer_input""",
-    "qwen35(moe)?": """ssm.inner_size rope.dimension_sections attention.recurrent_layers
-        full_attention_interval""",
-    "lfm2(moe)?": "leading_dense_block_count expert_weights_scale",
-    "granitehybrid|nemotron_h(_moe)?": "ssm.inner_size",
-    "nemotron_h(_moe)?": "expert_weights_norm",
-}
 # These say again what the tensors' shapes do, or they describe an encoder of images or sound.
 # Only Granite gives `finetuned` a meaning, and reads it.
 HARMLESS = re.compile(
@@ -41,22 +30,16 @@ HARMLESS = re.compile(
     r"|rope\.scaling\.finetuned|(vision|audio|mm)\..+|(image|vision_start|vision_end)_token_id"
     r"|n_deepstack_layers|deepstack_mapping"
 )
-SOFTMAX, SIGMOID = (1,), (naming.SIGMOID_GATING,)
-# These may have only the values that ask for what the family does anyway. Later patterns win.
-FIXED: dict[str, dict[str, tuple[Any, ...]]] = {
-    ".*": {
-        **dict.fromkeys(("embedding_scale", "residual_scale", "logit_scale"), (0, 1)),
-        **dict.fromkeys(("expert_group_count", "expert_group_used_count"), (0, 1)),
-        "expert_weights_scale": (0, 1),
-        "expert_weights_norm": (True,),
-        "expert_gating_func": SOFTMAX,
-        "attention.rope_pattern": (True,),
-        "rope.scaling.yarn_ext_factor": (-1, 1),
-        "rope.section_order": ("tyxz",),
-    },
-    "qwen2moe": {"expert_weights_norm": (False,)},
-    "qwen35(moe)?": {"ssm.v_head_reordered": (True,), "rope.mrope_interleaved": (True,)},
-    "lfm2(moe)?|nemotron_h(_moe)?": {"expert_gating_func": SIGMOID},
+# These may have only the values that ask for what a family does anyway, unless it says otherwise.
+FIXED: dict[str, tuple[Any, ...]] = {
+    **dict.fromkeys(("embedding_scale", "residual_scale", "logit_scale"), (0, 1)),
+    **dict.fromkeys(("expert_group_count", "expert_group_used_count"), (0, 1)),
+    "expert_weights_scale": (0, 1),
+    "expert_weights_norm": (True,),
+    "expert_gating_func": (1,),  # the softmax
+    "attention.rope_pattern": (True,),
+    "rope.scaling.yarn_ext_factor": (-1, 1),
+    "rope.section_order": ("tyxz",),
 }
 # These groups of keys tell of the file and its origin, or are checked elsewhere.
 OTHER_GROUPS = ("general", "tokenizer", "split", "quantize", "imatrix", "training", "forerun")
@@ -68,10 +51,10 @@ SAMPLER_DETAILS = ("sequence", "penalty_last_n", "xtc_threshold", "mirostat_tau"
 
 def check_keys(metadata: ModelConfig, name: str) -> None:
     """Raises if a file of the architecture `name` asks for something that would be ignored."""
-    architecture, own = naming.ARCHITECTURES[name], metadata.prefixed(f"{name}.")
+    architecture, own = GGUF_ARCHITECTURES[name], metadata.prefixed(f"{name}.")
     read = {*READ.split(), *architecture.numbers, *architecture.sizes, *architecture.expert_sizes}
-    read.update(key for keys in _rows_for(name, ALSO_READ) for key in keys.split())
-    fixed = {key: values for row in _rows_for(name, FIXED) for key, values in row.items()}
+    read.update(architecture.read_keys.split())
+    fixed = {**FIXED, **architecture.fixed}
     for key in keys_under(own):
         if key in read or HARMLESS.fullmatch(key):
             continue
@@ -87,7 +70,7 @@ def check_keys(metadata: ModelConfig, name: str) -> None:
         group = key.partition(".")[0]
         # Publishers add notes under names of their own, and those are always text.
         is_note = group not in COMPUTING_GROUPS and all(isinstance(v, str) for v in _items(value))
-        if not (is_note or group in OTHER_GROUPS or group in naming.ARCHITECTURES):
+        if not (is_note or group in OTHER_GROUPS or group in GGUF_ARCHITECTURES):
             refuse_if_set(metadata, key)
 
 
@@ -106,7 +89,3 @@ def refuse_if_set(view: ModelConfig, key: str) -> None:
 
 def _items(value: Any) -> Collection[Any]:
     return value if isinstance(value, list) else [value]
-
-
-def _rows_for(name: str, table: Mapping[str, Any]) -> list[Any]:
-    return [row for pattern, row in table.items() if re.fullmatch(pattern, name)]

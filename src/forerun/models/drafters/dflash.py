@@ -73,9 +73,7 @@ def build(config: ModelConfig, tensors: Collection[str], target: Target) -> Draf
     config.choice("attention_mode", ["gqa"], "gqa")
     config.choice("projector_type", ["dspark"], "dspark")
     has_sinks = "model.layers.0.self_attn.sinks.weight" in tensors
-    model = replace(
-        parts.decoder_of(config, tensors, target), norms_heads=True, has_sinks=has_sinks
-    )
+    model = replace(parts.decoder_of(config, tensors, target), qk_norm="head", has_sinks=has_sinks)
     layers = _layers(config, model.num_layers, target)
     angles = rotary_angles(config, model.head_dim)
     windows = layer_windows(config, [False] * model.num_layers)

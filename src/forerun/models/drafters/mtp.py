@@ -1,37 +1,22 @@
 """Builds a model's own MTP layer, which counts as one more layer after its last."""
 
-from collections.abc import Collection
 from dataclasses import replace
 
+from forerun.errors import ModelError
 from forerun.graph.graph import HIDDEN_STATE, LAYER_STATES, Graph
 from forerun.graph.op import Op
 from forerun.graph.ops.rows import Input
-from forerun.models import Definition, nemotron_h, qwen3_5
-from forerun.models.blocks import FULL, Block, Decoder, concatenated, layer_kinds, linear
+from forerun.models.blocks import concatenated, linear
 from forerun.models.drafters.parts import SHARED, DrafterGraphs, Target, chain_step
+from forerun.models.family import Family
 from forerun.settings import ModelConfig
 
-Layer = tuple[Decoder, Op | None, Block | None]  # with its angles, and what stands for its MLP
 
-
-def _nemotron(config: ModelConfig, tensors: Collection[str]) -> Layer:
-    config.choice("mtp_hybrid_override_pattern", ["*E"], "*E")
-    kinds = layer_kinds(config, nemotron_h.KINDS, [FULL, "moe"], "mtp_layers_block_type")
-    if kinds != ["*", "E"]:
-        raise config.error("mtp_layers_block_type must list attention and then moe")
-    return nemotron_h.decoder(config, tensors), None, nemotron_h.block_of(config, "E")
-
-
-LAYERS = {qwen3_5.__name__: qwen3_5.decoder, nemotron_h.__name__: _nemotron}
-
-
-def is_supported(family: Definition) -> bool:
-    return family.build.__module__ in LAYERS
-
-
-def build(family: Definition, config: ModelConfig, target: Target) -> DrafterGraphs:
+def build(family: Family, config: ModelConfig, target: Target) -> DrafterGraphs:
+    if not family.mtp_layer:
+        raise ModelError(f"{target.name} is a {family.architecture}, which has no MTP layer")
     config.refuse(["mtp_use_dedicated_embeddings"])
-    model, angles, mlp = LAYERS[family.build.__module__](config, ())
+    model, angles, mlp = family.mtp_layer(config, ())
     last, name = target.num_layers, f"model.layers.{target.num_layers}"
     model = replace(model, num_layers=last + 1, embedding_name=SHARED + target.embedding.name)
 

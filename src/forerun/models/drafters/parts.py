@@ -11,6 +11,7 @@ from forerun.graph.ops.rows import Select
 from forerun.graph.weights import Weight
 from forerun.models import llama
 from forerun.models.blocks import EMBEDDING, HEAD, Decoder
+from forerun.models.family import Naming
 from forerun.settings import Keys, ModelConfig
 
 SHARED = "target."  # It begins the name of a weight that is the target's.
@@ -22,6 +23,9 @@ KEYS = Keys(
     harmless="num_experts num_local_experts n_routed_experts use_qk_norm",  # of the target
     only={"is_neox_style": [True], "attention_value_scale": [1], "is_causal": [False, True]},
     unsupported="swa_window_size",
+)
+NAMING = Naming(
+    {r"^(model\.)?midlayer\.": "layers.0.", r"\.(attention_sink_bias|sinks)$": ".sinks.weight"}
 )
 
 
@@ -105,7 +109,7 @@ def decoder_of(config: ModelConfig, tensors: Collection[str], target: Target) ->
         model,
         embedding_name=EMBEDDING if EMBEDDING in tensors else SHARED + target.embedding.name,
         head_name=HEAD if HEAD in tensors else SHARED + target.head.name,
-        norms_heads=has_norms,
+        qk_norm="head" if has_norms else None,
     )
 
 

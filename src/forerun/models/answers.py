@@ -5,7 +5,11 @@ Plain text writes it, in grammars and in histories, exactly as the model was tra
 """
 
 from dataclasses import dataclass
+from re import escape
 from typing import NamedTuple
+
+NAME = r"(?P<name>[\w.:/-]{1,128})"
+JSON_HEAD = '{"name": "NAME", "arguments": '
 
 
 class Reasoning(NamedTuple):
@@ -88,8 +92,44 @@ class AnswerFormat:
     content_lead: str = ""  # It comes before content.
     keeps_reasoning_inline: bool = False  # A history has it in the content, between its markers.
     endings: tuple[str, ...] = ()  # tokens that end a turn, whatever the model's config lists
+    # Fine-tunes keep its marker beside Hermes', which then decides.
+    yields_to_hermes: bool = False
 
     @property
     def markers(self) -> str:
         """Returns a text in which each of the format's markers occurs."""
         return repr(self).replace("\\\\", "")
+
+
+def trigger_of(marker: str) -> str:
+    """Returns a marker without its last character, which may share a token with what follows it."""
+    return escape(marker[:-1])
+
+
+def listed_calls(marker: str, close: str = "") -> AnswerFormat:
+    """Returns the format whose calls are a JSON list after a marker."""
+    region = CallRegion(escape(marker), JsonCalls(), escape(close))
+    syntax = CallSyntax(trigger_of(marker), (JSON_HEAD,), "}", ", ", f"{marker}[", f"]{close}")
+    return AnswerFormat((region,), (syntax,), yields_to_hermes=True)
+
+
+# A model that has no known marker is read as this, and is taught to write the first syntax.
+HERMES = AnswerFormat(
+    (
+        CallRegion("<tool_call>", JsonCalls(), "</tool_call>"),
+        CallRegion(r"<\|python_tag\|>|(?=\{)", JsonCalls(), only_first=True),
+    ),
+    (
+        CallSyntax(trigger_of("<tool_call>"), (f"<tool_call>\n{JSON_HEAD}",), "}\n</tool_call>"),
+        CallSyntax(
+            r'\A(<\|python_tag\|>)?\s*(?P<call>\{"name": ?"NAME")',
+            tuple(
+                f'{{"name":{space}"NAME",{space}"{key}":{space}'
+                for space in (" ", "")
+                for key in ("parameters", "arguments")
+            ),
+            "}",
+            "; ",
+        ),
+    ),
+)
