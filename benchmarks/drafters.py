@@ -32,7 +32,7 @@ def run(engine: Engine, length: int, answer: int) -> float:
 def costs(engine: Engine) -> None:
     """Has every other step run a draft, and times those beside the plain ones."""
     assert engine._speculation
-    drafter, backend = engine._speculation.drafter, engine.runner.backend
+    drafter, backend = engine._speculation.coordinator, engine.runner.backend
     draft, step, seconds = drafter.draft, backend.run, dict[Any, list[float]]()
 
     def timed_draft(*arguments: Any) -> Any:

@@ -21,21 +21,20 @@ import torch
 import triton
 
 from forerun import LLM
-from forerun.backends.platform import Platform
 from forerun.backends.profile import Profile, label_of
 from forerun.backends.step import MultiStep, Span, Step
 from forerun.backends.triton.backend import TritonBackend
+from forerun.backends.triton.platform import TritonPlatform
+from forerun.backends.triton.self_test import SelfTest
 from forerun.backends.triton.tiling import TUNING
 from forerun.cli.main import main as forerun
-from forerun.config.engine import check_quantization
-from forerun.engine import loading
 from forerun.evaluation.limits import Demand, Limits
 from forerun.graph.ops.linear import Linear
+from forerun.graph.variants import PLAIN
 from forerun.layout import Encoding, Opcode
 from forerun.llm import engine_of
 from forerun.runner.model import Model
 from forerun.runner.runner import Runner
-from forerun.runner.self_test import SelfTest
 
 ROOT = Path(__file__).parents[1]
 Results = Iterator[dict[str, Any]]
@@ -94,7 +93,7 @@ class Cases:
         launch, found = backend._launch, dict[tuple[str, Any], bytes]()
         for rows in (16, 64):
             backend.prepare(rows)
-            plan = backend._installed[rows].plan
+            plan = backend._installed[rows, PLAIN].plan
             ends = {task.instruction: index + 1 for index, task in enumerate(plan.tasks)}
             for index, op in enumerate(plan.instructions):
                 is_product = op.opcode == Opcode.LINEAR
@@ -155,9 +154,8 @@ class Cases:
         yield _verdict(f"its status is {status}" if status else "")
 
     def _self_test(self, shape: str, quantization: str) -> SelfTest:
-        storage = "auto", check_quantization(quantization)
-        model = Model.load(str(_folder(shape)), None, *storage, is_dummy=True)
-        return SelfTest(Platform("triton", device=self.device), model, 16)
+        model = Model.to_generate(_folder(shape), quantization=quantization, load_format="dummy")
+        return SelfTest(TritonPlatform(device=self.device), model.graph, model.layout, 16)
 
     def _miniature_backend(self, test: SelfTest) -> TritonBackend:
         return TritonBackend(test.with_weights(), self.device)
@@ -166,7 +164,7 @@ class Cases:
         llm = LLM(
             _folder(shape),
             load_format="dummy",
-            quantization=check_quantization(quantization),
+            quantization=quantization,
             backend="triton",
             device=self.device,
             max_model_len=length,
@@ -232,7 +230,7 @@ def main(request: str, path: str) -> int:
     tuning = ({"segment": 64} if cases.is_rehearsal else {}) | settings["tuning"]
     TUNING.__init__(**tuning)  # type: ignore[misc]
     # The self-test is a case of its own. A kernel that fails it is timed all the same.
-    vars(loading)["tested_platform"] = lambda platform, *_: platform
+    TritonPlatform.fault = lambda *_: ""  # type: ignore[method-assign]
     arguments, has_failed = {k: v for k, v in case.items() if k != "case"}, False
     for result in getattr(cases, case["case"])(**arguments):
         line = json.dumps(case | tuning | result)

@@ -22,7 +22,7 @@ def measure(llm: LLM, prompt: list[int]) -> tuple[float, float, float]:
     """The seconds of a step, and the shares of the proposer and of all speculation."""
     engine, spent = engine_of(llm), defaultdict[str, float](float)
     assert engine._speculation
-    drafter = engine._speculation.drafter
+    drafter = engine._speculation.coordinator
 
     def time_calls(owner: Any, name: str, account: str) -> None:
         call: Callable[..., Any] = getattr(owner, name)

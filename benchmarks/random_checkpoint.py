@@ -22,7 +22,7 @@ def main(shape: str, folder: str) -> None:
         shutil.copy(hf_hub_download(TOKENIZER, name), folder)
     noise = np.random.default_rng(0).standard_normal(1_000_003)  # Its length is prime.
     tensors = {}
-    for weight in Model.load(shape, None, "auto", None, is_dummy=True).graph.weights:
+    for weight in Model.to_generate(shape, load_format="dummy").graph.weights:
         values = noise * 0.02 + (len(weight.shape) == 1 and not weight.zero_centered)
         tensors[weight.name] = np.resize(values.astype(np.float16), weight.stored_shape)
     save_file(tensors, Path(folder, "model.safetensors"))

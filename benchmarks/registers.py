@@ -4,10 +4,9 @@ import sys
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from forerun.backends.step import BackendConfig
+from forerun.backends.backend import BackendConfig
 from forerun.backends.triton.compiling import TARGETS, Compiled, compile_for
 from forerun.backends.triton.program import Gpu, Program
-from forerun.config.engine import check_quantization
 from forerun.runner.model import Model
 
 SHAPES = Path(__file__).parent / "shapes"
@@ -16,9 +15,7 @@ SHAPES = Path(__file__).parent / "shapes"
 def compiled(
     shape: str, quantization: str, targets: Sequence[str], rows: Sequence[int] = (1, 256)
 ) -> Iterator[tuple[str, int, Compiled]]:
-    model = Model.load(
-        str(SHAPES / shape), None, "auto", check_quantization(quantization), is_dummy=True
-    )
+    model = Model.to_generate(SHAPES / shape, quantization=quantization, load_format="dummy")
     pages = (1,) * len(model.graph.cache_groups)
     config = BackendConfig(model.graph, model.layout.formats, {}, pages, 16, max(rows), 1)
     for target in targets:

@@ -20,7 +20,7 @@ llm.generate({{"prompt_token_ids": PROMPT}}, SamplingParams(max_tokens=1))
 
 
 def main(model: str, quantization: str | None = None) -> None:
-    weights = Model.load(model, None, "auto", quantization).layout.size
+    weights = Model.to_generate(model, quantization=quantization).layout.size
     with tempfile.TemporaryDirectory() as cache:
         script, environment = (
             SCRIPT.format(model, quantization),

@@ -1,5 +1,7 @@
 import os
 import re
+from dataclasses import replace
+from functools import cache
 
 if not os.environ.get("FORERUN_TEST_GPU"):  # This must come before anything imports Triton.
     os.environ.update(TRITON_INTERPRET="1", CUDA_VISIBLE_DEVICES="")
@@ -87,3 +89,23 @@ def smol():
         return locate(tiny.SMOL_135M, None, weights=True)
     except ConnectionError as error:
         pytest.skip(str(error))
+
+
+@pytest.fixture
+def quicker_interpreter(monkeypatch):
+    """Most of its time goes to patching the language at each call, and to overflow checks."""
+    interpreter = pytest.importorskip("triton.runtime.interpreter")
+    if tiny.GPU not in (None, "cpu"):
+        return
+
+    @cache
+    def patched(function):
+        interpreter._patch_lang(function.fn)
+        return function.rewrite()
+
+    def call(function, *arguments, **options):
+        return patched(function)(*arguments, **options)
+
+    monkeypatch.setattr(interpreter.InterpretedFunction, "__call__", call)
+    options = replace(interpreter.interpreter_builder.options, sanitize_overflow=False)
+    monkeypatch.setattr(interpreter.interpreter_builder, "options", options)

@@ -5,15 +5,14 @@ from decimal import Decimal
 
 from forerun.chat.calls import Kind
 from forerun.chat.parser import AnswerParser
-from forerun.outputs import CompletionOutput
-from forerun.server.turn import Turn
+from forerun.chat.turn import Turn
 
 
 def parsed(pieces, format, tools, **options):
     """Returns the reasoning, the content, and each sound call's name and arguments."""
     turn = Turn(AnswerParser(format, tools, **options), True, True)
     for piece, reason in [*((each, None) for each in pieces), ("", "stop")]:
-        turn.feed(CompletionOutput(0, piece, [], None, None, reason, None))
+        turn.feed(piece, reason)
     reasoning, content, calls = (
         [block for block in turn.sound_blocks if block.kind is kind]
         for kind in (Kind.REASONING, Kind.CONTENT, Kind.CALL)

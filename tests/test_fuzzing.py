@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 from forerun import LLM
 from forerun.batch.entries import Entry, JobSettings, request_of
 from forerun.llm import engine_of
-from forerun.rows import read_rows
+from forerun.prompt_files import read_rows
 from forerun.runner.model import Model
 
 FRAGMENTS = [
@@ -139,7 +139,7 @@ def test_damage_to_a_file_of_tensors(llama, tmp_path, name):
         damaged[rng.randrange(-2000, 3000)] = rng.choice([0, 1, 48, 57, 255, rng.randrange(256)])
         (folder / name).write_bytes(damaged)
         try:
-            model = Model.load(str(folder), None, "auto", None)
+            model = Model.to_generate(folder)
             for weight in model.graph.weights:
                 with model.checkpoint.reading(weight) as read:
                     assert read(0, weight.shape[0]).shape == weight.shape

@@ -59,7 +59,9 @@ def test_it_runs_our_files_of_experts_and_hybrids(tmp_path, family):
         settings |= tiny.rope("default")
     path = quantized(tiny.make_checkpoint(tmp_path, **settings), tmp_path / "m.gguf", "q8_0")
     theirs = next(peer.LlamaCpp(peer.LlamaCpp.load(path), 2, 1024).logits(TOKENS, 0))
-    assert np.median(list(map(tiny.distance, tiny.logits_of(LLM(path), TOKENS), theirs))) < 0.06
+    tiny.assert_near_though_rounded(
+        tiny.logits_of(LLM(path), TOKENS), theirs, tmp_path, TOKENS, 0.06
+    )
 
 
 @pytest.mark.parametrize("splitting", dict.fromkeys(SPLITTINGS.values()))

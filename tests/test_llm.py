@@ -201,15 +201,14 @@ def test_a_chat_prompt_gets_the_bos_that_its_template_leaves_out(llm, monkeypatc
 
 
 def test_positional_arguments_of_beam_search_params():
-    with pytest.warns(UserWarning, match="vLLM takes it as temperature"):
-        assert BeamSearchParams(4, 32, False, 0.0).length_penalty == 0
+    assert BeamSearchParams(4, 32, False, 0.0) == BeamSearchParams(4, 32)
     expected = BeamSearchParams(4, 32, length_penalty=2.0)
     assert BeamSearchParams(4, 32, False, 0.0, 2.0) == expected
     assert BeamSearchParams(4, 32, False, 0.0, length_penalty=2.0) == expected
     expected = dataclasses.replace(expected, include_stop_str_in_output=True)
     assert BeamSearchParams(4, 32, False, 0.0, 2.0, True) == expected
     with pytest.raises(ValueError, match="temperature"):
-        BeamSearchParams(4, 32, False, 0.7, 1.0)
+        BeamSearchParams(4, 32, False, 0.7)
 
 
 def test_beams_that_would_end_at_once(llama, llm, tmp_path):

@@ -289,5 +289,3 @@ def test_requests_and_engines_that_cannot_have_one(llama, llm, adapters):
     ]:
         with pytest.raises(ValueError, match=message):
             engine.generate("a", lora_request=given)
-    with pytest.raises(ValueError, match="LoRA adapters need the cpu backend"):
-        LLM(llama, enable_lora=True, backend="eager")

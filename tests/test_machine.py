@@ -7,11 +7,11 @@ import pytest
 import tiny
 
 from forerun import LLM, machine, native
-from forerun.config.engine import EngineConfig
+from forerun.cache import sizing
+from forerun.cache.sizing import size_cache
+from forerun.config.arguments import EngineArgs
 from forerun.graph.caches import CacheGroup, KvCache
 from forerun.llm import engine_of
-from forerun.runner import sizing
-from forerun.runner.sizing import size_cache
 
 CPUS = "sys/devices/system/cpu/cpu"
 
@@ -148,7 +148,7 @@ reserve_memory(room + (64 << 20))
 
 def test_the_default_cache_fits_the_address_space(caplog):
     groups = [CacheGroup(0, (KvCache(0, 1, 256),))]
-    size = size_cache(EngineConfig(), 4096, groups, 10**6, 10**9, reservable=2 << 20)
+    size = size_cache(EngineArgs("m"), 4096, groups, 10**6, 10**9, reservable=2 << 20)
     assert size.max_model_len == 1024 and "ulimit" in caplog.text
 
 
@@ -178,8 +178,8 @@ def test_a_cache_past_the_memory_gets_a_warning_and_keeps_within_it(
     llama, llm, monkeypatch, caplog
 ):
     runner = engine_of(llm).runner
-    memory = runner.weight_bytes + 40 * runner.pools[0].page_bytes
-    monkeypatch.setattr("forerun.runner.runner.available_memory", lambda: memory)
+    memory = runner.placement.weight_bytes + 40 * runner.pools[0].page_bytes
+    monkeypatch.setattr("forerun.machine.available_memory", lambda: memory)
     large = LLM(llama, max_num_seqs=1, kv_cache_memory_bytes=100 * memory)
     assert "the KV cache may take" in caplog.text
     assert touched_after_unrelated_prompts(large) <= 40
@@ -188,7 +188,7 @@ def test_a_cache_past_the_memory_gets_a_warning_and_keeps_within_it(
 def test_the_cache_is_sized_from_memory(caplog):
     def size(memory):
         return size_cache(
-            EngineConfig(),
+            EngineArgs("m"),
             4096,
             [CacheGroup(0, (KvCache(0, 1, 256),))],
             weight_bytes=10**6,

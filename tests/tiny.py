@@ -338,6 +338,15 @@ def reference_logits(folder, tokens):
         return reference_model(folder)(torch.tensor([tokens])).logits[0].numpy()
 
 
+class HalfCache(torch.overrides.TorchFunctionMode):
+    """Has transformers round keys and values to float16, as our cache does."""
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        if function is torch.nn.functional.scaled_dot_product_attention:
+            args = args[0], *(each.half().float() for each in args[1:3]), *args[3:]
+        return function(*args, **kwargs or {})
+
+
 def runner_of(llm):
     return engine_of(llm).runner
 
@@ -371,11 +380,37 @@ def distance(found, expected):
     return float(np.sqrt(np.mean((found - expected) ** 2) / np.mean(expected**2)))
 
 
-def typical_distance(found, expected):
-    """The distance of the row that nine in ten are nearer than. At a near-tie between two experts,
-    any rounding sends a row to the other.
+def worst_row(found, expected, rows=slice(None)):
+    """The largest distance among the rows."""
+    return max(map(distance, found[rows], expected[rows]))
+
+
+def decided_rows(folder, tokens, margin=2e-3):
+    """Says of each row that transformers' routers have no near-tie there, at which any rounding
+    would send it to another expert. The `margin` is a share of the spread of a router's scores.
     """
-    return float(np.quantile(list(map(distance, found, expected)), 0.9))
+    gaps = [np.ones(len(tokens))]
+
+    class Watching(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            kwargs = kwargs or {}
+            if function in (torch.topk, torch.Tensor.topk):
+                count = kwargs.get("k") or args[1]
+                if args[0].ndim == 2 and count < args[0].shape[1]:
+                    scores = args[0].sort(descending=True).values.numpy()
+                    gaps.append((scores[:, count - 1] - scores[:, count]) / scores.std(1))
+            return function(*args, **kwargs)
+
+    with Watching():
+        reference_logits(folder, tokens)
+    return np.min(gaps, 0) > margin
+
+
+def assert_near_though_rounded(found, expected, folder, tokens, usual):
+    """For activations in 8 bits: most rows are within `usual`, and none is far off but at a tie."""
+    assert np.median(list(map(distance, found, expected))) < usual
+    rows = decided_rows(folder, tokens, margin=3 * usual)
+    assert rows.sum() > 5 and worst_row(found, expected, rows) < 5 * usual
 
 
 def same_bits(first, second):

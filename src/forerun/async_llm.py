@@ -1,10 +1,11 @@
 """Defines `AsyncLLM`, the Python API for asyncio."""
 
 import weakref
-from collections.abc import AsyncGenerator, Iterable, Mapping
+from collections.abc import AsyncGenerator, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Self
 
+from forerun.chat.conversation import Conversation
 from forerun.config.arguments import EngineArgs
 from forerun.config.vllm_arguments import ASYNC_ARGUMENTS, check_vllm_arguments
 from forerun.engine import AllSamples, AsyncClient, Request, joined, load_engine
@@ -12,6 +13,7 @@ from forerun.errors import EngineError, ParameterError
 from forerun.outputs import RequestOutput
 from forerun.prompts import LoRARequest
 from forerun.sampling.params import RequestOutputKind, SamplingParams
+from forerun.text.chat_template import Message
 from forerun.text.tokenizer import Tokenizer
 
 
@@ -39,7 +41,7 @@ class AsyncLLM:
 
     async def generate(
         self,
-        prompt: str | Mapping[str, Any],
+        prompt: str | Mapping[str, Any] | Conversation,
         sampling_params: SamplingParams,
         request_id: str,
         *,
@@ -61,8 +63,10 @@ class AsyncLLM:
             inputs = client.engine.inputs
             checked = inputs.check(sampling_params)
             streams = checked.params.output_kind is not RequestOutputKind.FINAL_ONLY
-            read = inputs.adapted(inputs.prompt(prompt), lora_request)
-            return inputs.request(read, checked, object(), request_id, is_streamed=streams)
+            adapter = inputs.adapters.of(lora_request)
+            return client.engine.request(
+                prompt, checked, object(), request_id, adapter=adapter, is_streamed=streams
+            )
 
         call = self._calls[request_id] = _Call()
         try:
@@ -81,6 +85,19 @@ class AsyncLLM:
         finally:
             client.abort(call.requests)
             self._forget(request_id, call)
+
+    def chat(
+        self,
+        messages: Sequence[Message],
+        sampling_params: SamplingParams,
+        request_id: str,
+        *,
+        lora_request: LoRARequest | None = None,
+        **chat_options: Any,
+    ) -> AsyncGenerator[RequestOutput, None]:
+        """Does as `generate` does, for a conversation with the options of `LLM.chat`."""
+        conversation = Conversation.of(messages, **chat_options)
+        return self.generate(conversation, sampling_params, request_id, lora_request=lora_request)
 
     async def abort(self, request_id: str | Iterable[str]) -> None:
         """Ends requests, with the finish reason "abort". Unknown ids are ignored."""

@@ -92,7 +92,7 @@ def _to_eight_bits(image: Image) -> Image:
     values = np.asarray(image)
     white = 65535
     if image.mode in ("I", "F"):  # These have no range of their own.
-        whites = [1] * (image.mode == "F") + [255]
+        whites = [1, 255] if image.mode == "F" else [255]
         white = next((each for each in whites if np.nanmax(values) <= 1.5 * each), white)
     scale = np.float32(255 / white)
     grey = np.nan_to_num(np.rint(values * scale)).clip(0, 255).astype(np.uint8)

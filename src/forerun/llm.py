@@ -1,20 +1,17 @@
 """Defines `LLM`, the blocking Python API."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import closing
-from functools import partial
 from inspect import Parameter, Signature, signature
 from itertools import cycle
 from pathlib import Path
 from typing import Any, Self
 
+from forerun.chat.conversation import Conversation
 from forerun.config.arguments import EngineArgs
 from forerun.config.vllm_arguments import CALL_ARGUMENTS, check_vllm_arguments
 from forerun.engine import (
-    AllSamples,
     BlockingClient,
     Engine,
-    Prompt,
     Request,
     load_engine,
     search_beams,
@@ -67,8 +64,7 @@ class LLM:
     ) -> list[RequestOutput]:
         """Completes the prompts in one batch. Results are in the prompts' order."""
         check_vllm_arguments(vllm_arguments, CALL_ARGUMENTS)
-        read = engine_of(self).inputs.prompt
-        return self._run(read, _listed(prompts), sampling_params, lora_request, use_tqdm)
+        return self._run(_listed(prompts), sampling_params, lora_request, use_tqdm)
 
     def chat(
         self,
@@ -83,21 +79,25 @@ class LLM:
         tools: Sequence[Mapping[str, Any]] | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
         chat_template_content_format: str = "auto",
+        reasoning_effort: str | None = None,
         **vllm_arguments: Any,
     ) -> list[RequestOutput]:
         """Answers one conversation, or a list of them."""
         check_vllm_arguments(vllm_arguments, CALL_ARGUMENTS)
-        read = partial(
-            engine_of(self).inputs.chat_prompt,
-            chat_template=chat_template,
-            add_generation_prompt=add_generation_prompt,
-            continue_final_message=continue_final_message,
-            tools=tools,
-            chat_template_kwargs=chat_template_kwargs,
-            chat_template_content_format=chat_template_content_format,
-        )
-        conversations = list(messages) if is_batch(messages) else [messages]
-        return self._run(read, conversations, sampling_params, lora_request, use_tqdm)
+        conversations = [
+            Conversation.of(
+                each,
+                chat_template=chat_template,
+                add_generation_prompt=add_generation_prompt,
+                continue_final_message=continue_final_message,
+                tools=tools,
+                chat_template_kwargs=chat_template_kwargs,
+                chat_template_content_format=chat_template_content_format,
+                reasoning_effort=reasoning_effort,
+            )
+            for each in (messages if is_batch(messages) else [messages])
+        ]
+        return self._run(conversations, sampling_params, lora_request, use_tqdm)
 
     def stream(
         self,
@@ -110,16 +110,16 @@ class LLM:
         """Yields what is new as it comes, for one prompt or one conversation (with `chat`'s
         options). The pieces join to the unstreamed result. Closing the iterator ends the request.
         """
-        inputs = engine_of(self).inputs
-        if isinstance(prompt, list | tuple) and not isinstance(prompt, Prompt):
-            prepared = inputs.chat_prompt(prompt, **chat_options)
+        given: object = prompt
+        if isinstance(prompt, list | tuple):
+            given = Conversation.of(prompt, **chat_options)
         elif chat_options:
             raise TypeError(f"{next(iter(chat_options))} needs a conversation, not a plain prompt")
-        else:
-            prepared = inputs.prompt(prompt)
-        prepared = inputs.adapted(prepared, lora_request)
         params = self.get_default_sampling_params() if sampling_params is None else sampling_params
-        return pieces_of(self, inputs.request(prepared, params, object(), is_streamed=True))
+        engine = engine_of(self)
+        checked, adapter = engine.inputs.check(params), engine.inputs.adapters.of(lora_request)
+        request = engine.request(given, checked, object(), adapter=adapter, is_streamed=True)
+        return client_of(self).pieces(request)
 
     def beam_search(
         self,
@@ -210,8 +210,8 @@ class LLM:
     def close(self) -> None:
         """Frees the weights, cache and threads, once any open stream has ended."""
         client, self._client = self._client, None
-        if client and client.engine.config.prefix_cache_dir:
-            client.lock.run(client.engine.save_prefixes)
+        if client:
+            client.close()
 
     def __enter__(self) -> Self:
         return self
@@ -234,14 +234,9 @@ class LLM:
         ]
 
     def _run(
-        self,
-        read: Callable[[Any], Prompt],
-        prompts: list[Any],
-        given: ParamsInput,
-        lora_request: LoRAInput,
-        progress: bool,
+        self, prompts: list[Any], given: ParamsInput, lora_request: LoRAInput, progress: bool
     ) -> list[RequestOutput]:
-        inputs, caller = engine_of(self).inputs, object()
+        engine, inputs, caller = engine_of(self), engine_of(self).inputs, object()
         given = self.get_default_sampling_params() if given is None else given
         all_params = _for_each(prompts, given, "sampling_params")
         loras = _for_each(prompts, lora_request, "lora_request")
@@ -254,8 +249,10 @@ class LLM:
                     checked[id(params)] = inputs.check(params)
                 if id(lora) not in adapters:
                     adapters[id(lora)] = inputs.adapters.of(lora)
-                prepared = read(prompt)._replace(adapter=adapters[id(lora)])
-                requests.append(inputs.request(prepared, checked[id(params)], caller))
+                adapter = adapters[id(lora)]
+                requests.append(
+                    engine.request(prompt, checked[id(params)], caller, adapter=adapter)
+                )
             except ValueError as error:
                 if len(prompts) > 1:
                     error.args = (f"prompt {index}: {error}",)
@@ -287,7 +284,7 @@ def _pooling_params(
 
 
 def _listed(given: PromptInput | Iterable[PromptInput]) -> list[Any]:
-    is_one = isinstance(given, str | bytes | Mapping | Prompt) or not isinstance(given, Iterable)
+    is_one = isinstance(given, str | bytes | Mapping) or not isinstance(given, Iterable)
     return [given] if is_one else list(given)
 
 
@@ -298,15 +295,3 @@ def _for_each(prompts: list[Any], given: Any, name: str) -> Sequence[Any]:
     if len(given) != len(prompts):
         raise ValueError(f"there are {len(prompts)} prompts but {len(given)} {name}")
     return given
-
-
-def pieces_of(llm: LLM, request: Request) -> Iterator[RequestOutput]:
-    """Streams a request of one of Forerun's own commands. It is not public."""
-    return _pieces(client_of(llm), request)
-
-
-def _pieces(client: BlockingClient, request: Request) -> Iterator[RequestOutput]:
-    samples = AllSamples(request)
-    with closing(client.stream([request])) as batches:
-        for (update,) in batches:
-            yield samples.filled(update.output)

@@ -36,7 +36,11 @@ class CompletionOutput:
     finish_reason: str | None
     stop_reason: int | str | None
     spec_decode_metrics: SpecDecodeMetrics | None = None
-    # These are the ranges of `text` that accepted draft tokens wrote.
+    message: dict[str, Any] | None = None  # of a chat, once the sample has ended
+    num_reasoning_tokens: int = 0  # so far
+    # This is `text` with the special tokens that mark a chat's reasoning and calls.
+    _raw_text: str = field(default="", repr=False, compare=False)
+    # These are the ranges of `_raw_text` that accepted draft tokens wrote.
     _drafted: list[tuple[int, int]] = field(default_factory=list, repr=False, compare=False)
     # These are the hidden states that gave each token, if the request asked for them.
     _hidden_states: list[Any] = field(default_factory=list, repr=False, compare=False)

@@ -73,7 +73,7 @@ def test_fp8_gets_int8_with_a_notice(llama, caplog):
     ("options", "cause"),
     [
         ({"kv_cache_dtype": "int4"}, "kv_cache_dtype"),
-        ({"kv_cache_dtype": "int8", "backend": "eager"}, "needs the cpu backend"),
+        ({"kv_cache_dtype": "int8", "backend": "eager"}, "cannot run a KV cache in int8"),
     ],
 )
 def test_refusals(llama, options, cause):

@@ -168,3 +168,4 @@ def test_eager_oracle_agrees(load, expected):
     share = 0.7 if model.expert_bytes else 0.98
     is_rounded = model.is_quantized or runner_of(load()).config.kv_cache_dtype == "int8"
     assert np.quantile(error, share) < (0.15 if is_rounded else 2e-3)
+    assert model.expert_bytes or error.max() < 3 * (0.15 if is_rounded else 2e-3)

@@ -9,8 +9,8 @@ import pytest
 import tiny
 
 from forerun import LLM, native
-from forerun.backends.cpu import _Variant
 from forerun.backends.step import Span, Step
+from forerun.graph.variants import Variant
 
 EXTREMES = [-(1 << 63), -(1 << 31), -2, -1, 0, 1, 2, 15, 16, 33, 1 << 20, 1 << 31, (1 << 63) - 1]
 
@@ -88,7 +88,7 @@ def test_unknown_instruction_set(llama, monkeypatch):
 )
 def test_bad_adapters(llama, a_bytes, b_bytes, rank, cause):
     backend = tiny.runner_of(LLM(llama, enable_lora=True)).backend
-    program, plan, *_ = backend._installed(1, _Variant(is_adapted=True))
+    program, plan, *_ = backend._installed(1, Variant(is_adapted=True))
     entry = np.zeros(a_bytes, np.uint8), np.zeros(b_bytes, np.uint8), rank, False, 1.0
     for count, fault in (len(plan.operands), cause), (1, "for each weight"):
         adapters = (native.core().Adapter([entry] * count),)

@@ -9,16 +9,19 @@ import tiny
 import torch
 
 from forerun import LLM
-from forerun.backends import platform
+from forerun.backends import choice
+from forerun.backends.triton.platform import TritonPlatform
 from forerun.config import AttentionBackendEnum, AttentionConfig, CompilationConfig
+from forerun.config.arguments import EngineArgs
 from forerun.config.devices import ALL_OPS, tuned_ops
-from forerun.config.engine import EngineConfig
+from forerun.runner.model import Model
+from forerun.runner.placement import place_model
 
 
 def test_auto_imports_no_pytorch_without_a_gpu(llama, monkeypatch):
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES")
     script = (
-        "import sys, forerun.backends.platform as platform; platform.GPU_DRIVERS = ()\n"
+        "import sys, forerun.backends.choice as choice; choice.GPU_DRIVERS = ()\n"
         f"from forerun import LLM; LLM({str(llama)!r}, device='auto').generate('a')\n"
         f"LLM({str(llama)!r}, enforce_eager=True).generate('a')\n"
         "assert not {'torch', 'triton'} & sys.modules.keys()"
@@ -38,16 +41,16 @@ def test_auto_takes_a_gpu_only_where_the_kernel_runs(
     capability, expected, message, monkeypatch, caplog
 ):
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES")
-    monkeypatch.setattr(platform, "GPU_DRIVERS", [__file__])
+    monkeypatch.setattr(choice, "GPU_DRIVERS", [__file__])
     monkeypatch.setattr(torch.cuda, "is_available", lambda: bool(capability))
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: capability)
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda _: "T4")
     monkeypatch.setattr("forerun.backends.pytorch.checked_device", lambda name: name)
     monkeypatch.setattr("forerun.backends.pytorch._fault_of_triton", lambda: "")
     with caplog.at_level(logging.INFO, "forerun"):
-        assert platform.Platform.of(EngineConfig()).backend == expected
+        assert choice.chosen_platform(EngineArgs("m")).name == expected
     assert message in caplog.text
-    assert platform.Platform.of(EngineConfig(device="xpu")).label == "op by op on xpu"
+    assert choice.chosen_platform(EngineArgs("m", device="xpu")).label == "op by op on xpu"
 
 
 @pytest.mark.parametrize(
@@ -108,16 +111,12 @@ def test_a_triton_that_cannot_start_is_an_obstacle(monkeypatch):
 
 
 def test_the_share_of_a_gpus_memory_is_for_all_models(llama, monkeypatch):
-    from forerun.runner.loading import cache_size
-    from forerun.runner.model import Model
-
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (700, 1000))
     monkeypatch.setattr(torch.cuda, "memory_reserved", lambda _: 300)
     monkeypatch.setattr(torch.cuda, "memory_allocated", lambda _: 250)
-    gpu, model = (
-        platform.Platform("triton", device="cuda"),
-        Model.load(str(llama), None, "auto", None),
-    )
+    gpu, model = TritonPlatform(device="cuda"), Model.to_generate(llama)
     assert (gpu.available_memory(0.4), gpu.available_memory(1)) == (150, 750)
     with pytest.raises(ValueError, match=r"on cuda, the weights take .* device='cpu'"):
-        cache_size(model, EngineConfig(), gpu, model.layout.size + 100_000)  # Its tiles are padded.
+        place_model(
+            model, EngineArgs("m"), gpu, model.layout.size + 100_000
+        )  # Its tiles are padded.

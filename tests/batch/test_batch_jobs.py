@@ -15,7 +15,7 @@ from safetensors.numpy import load_file, save_file
 from forerun import SamplingParams
 from forerun.batch import results
 from forerun.cli.main import main
-from forerun.rows import read_rows
+from forerun.prompt_files import read_rows
 
 
 def records(path):
@@ -347,14 +347,14 @@ def test_openai_rows(job, llm, tmp_path):
 def test_openai_rows_that_cannot_be_honoured(job, tmp_path):
     faults = {
         "url must be": ("/v1/embeddings", {"input": "a"}),
-        "needs messages": (CHAT, {"prompt": "a"}),
-        "needs a prompt": (COMPLETION, {"messages": HELLO}),
+        "messages: Field required": (CHAT, {"prompt": "a"}),
+        "prompt: Field required": (COMPLETION, {"messages": HELLO}),
         "has 2 prompts": (COMPLETION, {"prompt": ["a", "b"]}),
         "suffix is not supported": (COMPLETION, {"prompt": "a", "suffix": "b"}),
-        "tool_choice must be": (CHAT, {"messages": HELLO, "tool_choice": "required"}),
+        "not among the tools": (CHAT, {"messages": HELLO, "tool_choice": "required"}),
         "needs logprobs": (CHAT, {"messages": HELLO, "top_logprobs": 2}),
-        "response_format must be": (CHAT, {"messages": HELLO, "response_format": {"type": "xml"}}),
-        "an object without": (CHAT, {"messages": HELLO, "chat_template_kwargs": {"tools": 1}}),
+        "response_format.type": (CHAT, {"messages": HELLO, "response_format": {"type": "xml"}}),
+        "cannot set tools": (CHAT, {"messages": HELLO, "chat_template_kwargs": {"tools": 1}}),
     }
     requests = [*faults.values(), (COMPLETION, {"prompt": "a"})]
     *found, _ = job(openai_rows(tmp_path / "in.jsonl", requests))

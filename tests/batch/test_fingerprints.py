@@ -14,7 +14,7 @@ from forerun import LLM
 from forerun.batch.entries import JobSettings
 from forerun.batch.fingerprints import describe_job
 from forerun.config import significant
-from forerun.config.engine import EngineConfig
+from forerun.config.arguments import EngineArgs
 from forerun.llm import engine_of
 
 
@@ -41,12 +41,12 @@ def test_an_embedding_job_without_one_vector_fails(tmp_path, capsys):
 
 def test_a_new_setting_counts_unless_it_has_its_default(monkeypatch):
     @dataclass
-    class Later(EngineConfig):
+    class Later(EngineArgs):
         novelty: int = 0
 
-    monkeypatch.setattr(significant, "EngineConfig", Later)
-    assert significant.significant_settings(Later(num_threads=1, max_num_seqs=3)) == {}
-    assert significant.significant_settings(Later(novelty=1)) == {"novelty": 1}
+    monkeypatch.setattr(significant, "EngineArgs", Later)
+    assert significant.significant_settings(Later("m", num_threads=1, max_num_seqs=3)) == {}
+    assert significant.significant_settings(Later("m", novelty=1)) == {"novelty": 1}
     assert {each.name for each in fields(Later)} >= significant.INCIDENTAL | significant.RESOLVED
 
 

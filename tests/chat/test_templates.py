@@ -15,8 +15,8 @@ from transformers.utils.chat_template_utils import render_jinja_template
 from forerun.chat.history import written_calls
 from forerun.chat.prompting import ChatRenderer
 from forerun.llm import engine_of
+from forerun.text.escaping import unmarked
 from forerun.text.loading import load_tokenizer
-from forerun.text.shield import unmarked
 
 pytestmark = pytest.mark.parametrize("name", TEMPLATES)
 PROPERTIES = {
@@ -151,7 +151,7 @@ def test_only_the_template_makes_control_tokens(name, tmp_path):
 
 def test_calls_are_held_to_their_schemas(name, roomy, tmp_path, monkeypatch):
     with scripted(roomy, tmp_path, monkeypatch, real_template(name)) as server:
-        style = engine_of(server.llm).inputs.chat.style()
+        style = engine_of(server.llm).chat_inputs.renderer.style()
         (open, close, resume), syntax = style.format.reasoning, style.format.syntaxes[0]
         server.chat("", tools=[TIDE], max_tokens=1)
         thought = ""

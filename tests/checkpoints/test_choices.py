@@ -12,7 +12,7 @@ from forerun.checkpoints.gguf.choices import (
 )
 from forerun.checkpoints.gguf.pairing import projector_beside
 from forerun.errors import ModelError
-from forerun.settings import ModelConfig
+from forerun.model_config import ModelConfig
 
 
 def files(stems):

@@ -136,4 +136,4 @@ def test_an_adapter_is_not_passed_over_in_silence(folder, caplog):
     for name in ("model.safetensors", "config.json"):
         (folder / name).unlink()
         with pytest.raises(ValueError, match=r"only an adapter for a/base.*merge_and_unload"):
-            Model.load(str(folder), None, "auto", None)
+            Model.to_generate(folder)

@@ -33,7 +33,7 @@ def usual(tmp_path_factory):
     @cache
     def make(family):
         folder = tiny.make_checkpoint(tmp_path_factory.mktemp("usual"), **tiny.ALL_FAMILIES[family])
-        model = Model.load(str(folder), None, "auto", None)
+        model = Model.to_generate(folder)
         text = tokenizer_metadata(load_tokenizer(folder), folder, model)
         write_gguf(model, "float32", text, folder / "m.gguf", 1)
         return folder / "m.gguf"

@@ -14,9 +14,9 @@ from forerun.checkpoints.gguf.header import read_header
 from forerun.checkpoints.gguf.origin import EXACT_TOKENIZER_KEY
 from forerun.cli.main import main
 from forerun.llm import engine_of
+from forerun.model_config import ModelConfig
 from forerun.server.chat.request import ChatRequest
 from forerun.server.preparing import chat_request
-from forerun.settings import ModelConfig
 from forerun.text.loading import load_tokenizer
 
 TOKENS = tiny.random_tokens(100)
@@ -44,10 +44,8 @@ def test_chat_begins_with_one_bos_if_the_file_adds_it(llama, tmp_path, template,
     )["input_ids"]
     assert llm.chat(MESSAGES, tiny.greedy(1))[0].prompt_token_ids == expected
     assert llm.get_tokenizer().apply_chat_template(MESSAGES, add_generation_prompt=True) == expected
-    assert (
-        list(chat_request(engine_of(llm), ChatRequest(messages=MESSAGES))[0].prompt.tokens)
-        == expected
-    )
+    body = ChatRequest(messages=MESSAGES)
+    assert chat_request(engine_of(llm), body, body.conversation()).prompt.tokens == expected
 
 
 def test_quantizing_keeps_the_chat_prompt(llama, tmp_path):

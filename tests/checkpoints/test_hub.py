@@ -7,7 +7,7 @@ import pytest
 import tiny
 from mock_hub import MockHub
 
-from forerun.checkpoints.download import HubAccess, Wanted
+from forerun.checkpoints.download import DownloadSpec, HubAccess
 from forerun.checkpoints.downloaded import downloads, remove
 from forerun.checkpoints.hub import _note_cached_copy, fetch
 from forerun.checkpoints.locate import locate
@@ -125,7 +125,7 @@ def fetched(hub, tmp_path, empty_cache, monkeypatch):
     huggingface_hub.close_session()
 
     def run(repo="a/tiny", weights=True):
-        folder = fetch(Wanted(repo, None, weights), HubAccess(tmp_path / "downloads", False))
+        folder = fetch(DownloadSpec(repo, None, weights), HubAccess(tmp_path / "downloads", False))
         return {path.name for path in folder.glob("*.*")}
 
     yield run

@@ -50,7 +50,7 @@ def made(tmp_path, kind, family="llama3", **settings):
 
 
 def values_of(folder):
-    model, values = Model.load(str(folder), None, "auto", None), {}
+    model, values = Model.to_generate(folder), {}
     for weight in (part for each in model.graph.weights for part in each.parts()):
         with model.checkpoint.reading(weight) as read:
             cuts = sorted({0, min(5, weight.shape[0]), weight.shape[0]})
@@ -76,7 +76,7 @@ def test_it_decodes_as_its_reference_and_runs_in_its_own_bytes(tmp_path, kind, c
 def test_experts_and_fused_matrices(tmp_path, kind, family):
     folder, plain = made(tmp_path, kind, family, **tiny.rope("default"))
     expected = tiny.reference_logits(plain, TOKENS)
-    assert np.median(list(map(distance, logits_of(LLM(folder), TOKENS), expected))) < 0.05
+    tiny.assert_near_though_rounded(logits_of(LLM(folder), TOKENS), expected, plain, TOKENS, 0.05)
 
 
 def test_act_order_keeps_the_promise_and_works_everywhere(tmp_path):
@@ -223,8 +223,8 @@ def test_damaged_tensors_run_or_are_refused(tmp_path, kind, empty_cache):
 
 def test_info_estimates_from_the_config(tmp_path):
     folder, _ = made(tmp_path, "awq")
-    real = Model.load(str(folder), None, "auto", None).layout.size
-    assert Model.load(str(folder), None, "auto", None, is_dummy=True).layout.size == real
+    real = Model.to_generate(folder).layout.size
+    assert Model.to_generate(folder, load_format="dummy").layout.size == real
     assert main(["info", str(folder), "-q", "awq"]) == 0
 
 
@@ -261,7 +261,8 @@ def test_granites_stacked_experts_in_fp8(tmp_path):
             tensors[name] = (64 * tensors[name]).to(torch.float8_e4m3fn)
             tensors[f"{name}_scale"] = torch.full((*tensors[name].shape[:2], 1), 1 / 64)
 
+    plain = tiny.copy_checkpoint(folder, tmp_path / "plain")
     edit_tensors(folder, scaled)
     llm = LLM(folder)
     assert runner_of(llm).model.is_quantized
-    assert np.median(list(map(distance, logits_of(llm, TOKENS), expected))) < 0.05
+    tiny.assert_near_though_rounded(logits_of(llm, TOKENS), expected, plain, TOKENS, 0.05)

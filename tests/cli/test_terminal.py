@@ -10,6 +10,7 @@ import pytest
 
 from forerun import CompletionOutput, RequestOutput, SamplingParams
 from forerun.chat.parser import AnswerParser
+from forerun.chat.turn import Turn
 from forerun.cli import generate
 from forerun.cli.main import main
 from forerun.cli.reply import ChatReply
@@ -91,8 +92,9 @@ def test_pasted_lines_are_one_turn_and_are_remembered(llama, llm, empty_cache):
 
 def test_a_chats_reasoning_is_dim_on_a_terminal(capsys, monkeypatch):
     monkeypatch.setattr(sys.stdout, "isatty", lambda: True)
-    reply = ChatReply(SamplingParams(), False, AnswerParser(HERMES, {}))
+    reply = ChatReply(SamplingParams(), False, turn := Turn(AnswerParser(HERMES, {}), True, True))
     output = CompletionOutput(0, "<think>Hm.</think>\nNoon.", [], None, None, "stop", None)
+    output._raw_text = output.text
     reply.show(each for each in [RequestOutput("0", "", [], None, [output], True, 0, None)])
     assert capsys.readouterr().out == "\x1b[2mHm.\x1b[0m\n\nNoon.\n"
-    assert reply.message() == {"role": "assistant", "content": "Noon.", "reasoning": "Hm."}
+    assert turn.message("") == {"role": "assistant", "content": "Noon.", "reasoning": "Hm."}

@@ -16,8 +16,8 @@ from loopback import serving
 from tiny import answers, greedy, ids, is_idle, random_tokens
 
 from forerun import LLM
-from forerun.runner import entry_folder, prefix_store
-from forerun.runner.entry_folder import EntryFolder
+from forerun.cache import entry_folder, prefix_store
+from forerun.cache.entry_folder import EntryFolder
 
 PROMPT, PARAMS = random_tokens(300), greedy(40, logprobs=1)
 
@@ -196,7 +196,6 @@ def test_sigterm_writes_what_is_pending(llama, tmp_path):
     ("options", "message"),
     [
         ({"enable_prefix_caching": False}, "needs enable_prefix_caching"),
-        ({"backend": "eager"}, "needs the cpu backend"),
         ({"tensor_parallel_size": 2}, "tensor_parallel_size of 1"),
         ({"prefix_cache_dir": __file__}, "is no folder"),
         ({"prefix_cache_dir_bytes": 0}, "prefix_cache_dir_bytes"),

@@ -10,9 +10,9 @@ from strategies import engine_options, requests
 from tiny import answers, greedy, ids, is_idle, random_tokens, runner_of
 
 from forerun import LLM, BeamSearchParams, SamplingParams
-from forerun.config.engine import EngineConfig
+from forerun.cache.sizing import most_held, size_cache
+from forerun.config.arguments import EngineArgs
 from forerun.graph.caches import CacheGroup, KvCache
-from forerun.runner.sizing import most_held, size_cache
 
 
 @pytest.fixture(scope="module", params=["gemma3", "mistral"])
@@ -126,7 +126,7 @@ def test_prompts_hit_where_they_end_and_where_they_branch(tmp_path):
 )
 def test_one_sequence_always_fits_within_the_budget(windows, budget, context):
     groups = [CacheGroup(window, (KvCache(0, 1, 16, window),)) for window in sorted(windows)]
-    config = EngineConfig(kv_cache_memory_bytes=budget)
+    config = EngineArgs("m", kv_cache_memory_bytes=budget)
     pages, length, _ = size_cache(config, context, groups, 0, 1 << 30)
     assert 0 < length <= context and 16 * 64 * sum(pages) <= budget
     assert all(most_held(g, length, config) <= n for g, n in zip(groups, pages, strict=True))

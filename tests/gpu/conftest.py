@@ -1,34 +1,14 @@
-from dataclasses import replace
-from functools import cache
-
 import pytest
 import tiny
 
-
-@pytest.fixture(autouse=True)
-def quicker_interpreter(monkeypatch):
-    """Most of its time goes to patching the language at each call, and to overflow checks."""
-    interpreter = pytest.importorskip("triton.runtime.interpreter")
-    if tiny.GPU not in (None, "cpu"):
-        return
-
-    @cache
-    def patched(function):
-        interpreter._patch_lang(function.fn)
-        return function.rewrite()
-
-    def call(function, *arguments, **options):
-        return patched(function)(*arguments, **options)
-
-    monkeypatch.setattr(interpreter.InterpretedFunction, "__call__", call)
-    options = replace(interpreter.interpreter_builder.options, sanitize_overflow=False)
-    monkeypatch.setattr(interpreter.interpreter_builder, "options", options)
+from forerun.backends.triton.platform import TritonPlatform
 
 
 @pytest.fixture(autouse=True)
-def without_self_test(monkeypatch):
+def without_self_test(monkeypatch, request, quicker_interpreter):
     """On a GPU, its failure would hide what each test can tell."""
-    monkeypatch.setattr("forerun.engine.loading.tested_platform", lambda platform, *_: platform)
+    if request.path.name != "test_self_test.py":
+        monkeypatch.setattr(TritonPlatform, "fault", lambda *_: "")
 
 
 @pytest.fixture(scope="module")

@@ -8,6 +8,7 @@ from on_triton import DEVICE, load, lookup, needs_gpu, oracle
 from tiny import answers, distance, greedy, ids, logits_of, runner_of, same_bits
 
 from forerun.backends.step import Span, StateUse, Step
+from forerun.graph.variants import PLAIN
 
 pytest.importorskip("triton")
 
@@ -38,7 +39,9 @@ def test_splits_add_up_alike_in_one_task_and_in_several(storage, tmp_path):
     backend, tokens = runner_of(llm).backend, tiny.random_tokens(17)
     assert max(task.parts for task in backend.plan(1).tasks) > 1
     backend.install(backend.plan(256))
-    backend._installed[64] = backend._installed[256]  # whose tasks each sum every split
+    backend._installed[64, PLAIN] = backend._installed[
+        256, PLAIN
+    ]  # whose tasks each sum every split
     found = logits_of(llm, tokens)
     assert distance(found, logits_of(oracle(folder, **options), tokens)) < 2e-2
     assert same_bits(logits_of(llm, tokens[:1]), found[:1])

@@ -10,8 +10,8 @@ from pathlib import Path
 import pytest
 from listings import dot_loops, float_sums, matrix_loops
 
+from forerun.backends.backend import BackendConfig
 from forerun.backends.profile import label_of
-from forerun.backends.step import BackendConfig
 from forerun.runner.model import Model
 
 compiling = pytest.importorskip("forerun.backends.triton.compiling")
@@ -25,7 +25,7 @@ SLACK = 0 if version("triton").startswith("3.7.") else 0.01
 
 def program_of(shape, quantization=None, target="sm_90"):
     folder = str(ROOT / "benchmarks/shapes" / shape)
-    model = Model.load(folder, None, "auto", quantization, is_dummy=True)
+    model = Model.to_generate(folder, quantization=quantization, load_format="dummy")
     pages = (1,) * len(model.graph.cache_groups)
     config = BackendConfig(model.graph, model.layout.formats, {}, pages, 16, 256, 1)
     return Program(config, Gpu(target.startswith("gfx"), compiling.TARGETS[target]))

@@ -25,6 +25,7 @@ from tiny import (
 from forerun import LLM, SamplingParams
 from forerun.backends.profile import Recorder
 from forerun.backends.step import Lookup, MultiStep, PageCopy, Span, Step
+from forerun.graph.variants import PLAIN
 from forerun.graph.verifier import verify
 from forerun.quantization.formats import FORMATS
 from forerun.runner import model
@@ -58,7 +59,7 @@ def test_every_family_matches_the_oracle(family):
     backend.cache[:] = backend.scratch[:] = backend.states[:] = float("nan")
     pages = random.Random(0).sample(range(32), 19)
     found = logits_of(llm, TOKENS, len(TOKENS) - 3, pages)
-    assert tiny.typical_distance(found, logits_of(oracle(family), TOKENS)) < 3e-3
+    assert tiny.worst_row(found, logits_of(oracle(family), TOKENS)) < 3e-3
 
 
 @pytest.mark.sweep("mistral")
@@ -188,7 +189,7 @@ def test_drafts_on_the_device_are_counted(tmp_path):
 
 
 def test_a_speculator_runs_on_it(llama, tmp_path):
-    from forerun.runner.speculator import SpeculatorModel, SpeculatorRunner
+    from forerun.speculation.drafters.speculator import SpeculatorModel, SpeculatorRunner
 
     folder, results = tiny.make_speculator(tmp_path), []
     hidden = np.random.default_rng(0).standard_normal((2, 72), np.float32)
@@ -223,7 +224,7 @@ def test_a_launch_that_only_compiles_runs_nothing(shallow):
     backend = runner_of(load(shallow)).backend
     backend.prepare(1)
     backend.scratch[:] = 7
-    backend._compile(backend._installed[1])
+    backend._compile(backend._installed[1, PLAIN])
     assert (backend.scratch == 7).all()
 
 

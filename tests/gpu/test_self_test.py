@@ -8,18 +8,21 @@ import tiny
 import torch
 from on_triton import DEVICE
 
-from forerun.backends.platform import Platform
-from forerun.config.engine import EngineConfig
-from forerun.runner import self_test
+from forerun.backends.choice import able_platform
+from forerun.backends.cpu import CpuPlatform
+from forerun.backends.triton import self_test
+from forerun.backends.triton.platform import TritonPlatform
+from forerun.config.arguments import EngineArgs
 from forerun.runner.model import Model
 
 backend = pytest.importorskip("forerun.backends.triton.backend")
-KERNEL = Platform("triton", device=DEVICE)
+KERNEL = TritonPlatform(device=DEVICE)
 SHAPES = Path(__file__).parents[2] / "benchmarks/shapes"
 
 
 def model_at(folder, dtype="bfloat16"):
-    return Model.load(str(folder), None, dtype, None, is_dummy=True)
+    model = Model.to_generate(folder, dtype=dtype, load_format="dummy")
+    return model.graph, model.layout
 
 
 @pytest.mark.parametrize("name", ["qwen3", "qwen3_5_moe", "gemma4 small"])
@@ -28,7 +31,7 @@ def test_the_kernel_passes(name, tmp_path, tuned):
     tuned(segment=64)
     settings = tiny.ALL_FAMILIES[name] | ({"num_hidden_layers": 1} if name == "qwen3" else {})
     model = model_at(tiny.make_checkpoint(tmp_path, **settings))
-    assert self_test.SelfTest(KERNEL, model, 16).fault() == ""
+    assert self_test.SelfTest(KERNEL, *model, 16).fault() == ""
 
 
 def wrong(logits):
@@ -56,7 +59,7 @@ def test_it_finds_a_flaw(flaw, message, shallow, monkeypatch):
         runs_multi_step = False
 
         def __init__(self, config, device):
-            self._exact = Platform().build(config)
+            self._exact = CpuPlatform().build(config)
 
         def run(self, step):
             result = self._exact.run(step)
@@ -65,11 +68,11 @@ def test_it_finds_a_flaw(flaw, message, shallow, monkeypatch):
             return result._replace(outputs={"logits": flaw(result.logits)})
 
     monkeypatch.setattr(backend, "TritonBackend", Flawed)
-    assert message in self_test.SelfTest(KERNEL, model_at(shallow), 16).fault()
+    assert message in self_test.SelfTest(KERNEL, *model_at(shallow), 16).fault()
 
 
 def test_a_full_gpu_or_disk_is_no_verdict(shallow, monkeypatch):
-    test = self_test.SelfTest(KERNEL, model_at(shallow), 16)
+    test = self_test.SelfTest(KERNEL, *model_at(shallow), 16)
     for cause, kind in [(torch.OutOfMemoryError(), MemoryError), (OSError("no space"), OSError)]:
         monkeypatch.setattr(test, "outputs", Mock(side_effect=cause))
         with pytest.raises(kind):
@@ -78,7 +81,7 @@ def test_a_full_gpu_or_disk_is_no_verdict(shallow, monkeypatch):
 
 @pytest.mark.parametrize(("shape", "layers"), [("qwen3-8b", 2), ("qwen3.5-0.8b", 4)])
 def test_the_miniature_has_few_layers_of_every_kind(shape, layers):
-    graph = self_test.SelfTest(KERNEL, model_at(SHAPES / shape), 16)._miniature.graph
+    graph = self_test.SelfTest(KERNEL, *model_at(SHAPES / shape), 16)._miniature.graph
     assert {w.name.split(".")[2] for w in graph.weights if ".layers." in w.name} == {
         str(index) for index in range(layers)
     }
@@ -90,10 +93,10 @@ def test_a_failure_is_kept_and_only_a_named_backend_raises(
 ):
     faults = ["it melted", ""]
     monkeypatch.setattr(self_test.SelfTest, "fault", lambda _: faults.pop(0))
-    monkeypatch.setattr(Platform, "is_on_host", False)
+    monkeypatch.setattr(TritonPlatform, "is_on_host", False)
 
     def chosen(**settings):
-        return self_test.tested_platform(KERNEL, model_at(shallow), EngineConfig(**settings))
+        return able_platform(KERNEL, *model_at(shallow), EngineArgs("m", **settings))
 
     assert chosen().label == "cpu" and "self-test (it melted" in caplog.text
     assert chosen(device="cuda").label == f"op by op on {DEVICE}"

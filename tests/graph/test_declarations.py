@@ -1,14 +1,16 @@
 """Passes and backends go by what an op declares, and refuse by name what it does not."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 import pytest
 import tiny
 
-from forerun.backends.cpu import CpuBackend
-from forerun.backends.platform import Platform
-from forerun.backends.step import BackendConfig, Span, Step
+from forerun.backends.backend import BackendConfig
+from forerun.backends.cpu import CpuBackend, CpuPlatform
+from forerun.backends.eager.platform import EagerPlatform
+from forerun.backends.step import Span, Step
+from forerun.backends.triton.platform import TritonPlatform
 from forerun.graph.caches import KvCache
 from forerun.graph.fusion import select_early
 from forerun.graph.graph import LOGITS, Graph
@@ -27,7 +29,7 @@ from forerun.quantization.formats import FORMATS
 X = Input("x", 64)
 MATRIX, HEAD = Weight("matrix", (64, 64)), Weight("head", (64, 64))
 FLOATS = dict.fromkeys((MATRIX, HEAD), FORMATS["float32"])
-TRITON = Platform("triton", device=tiny.GPU or "cpu")
+TRITON = TritonPlatform(device=tiny.GPU or "cpu")
 
 
 @dataclass(eq=False)
@@ -62,7 +64,7 @@ def test_what_is_undeclared_is_refused_by_name():
     with pytest.raises(UnsupportedOpError, match="Recurrence declares no lowering"):
         CpuBackend(config_of(Recurrence(X)))
     with pytest.raises(UnsupportedOpError, match="Recurrence declares no reference"):
-        Platform("eager", True).build(config_of(Recurrence(X)))
+        EagerPlatform("eager").build(config_of(Recurrence(X)))
     with pytest.raises(UnsupportedOpError, match="no function for ROPE"):
         TRITON.build(config_of(Rope(X, Input("angles", 16), 16)))
     down = Linear(Recurrence(X), MATRIX, is_row_parallel=True)
@@ -82,7 +84,7 @@ def test_the_verifier_refuses_an_undeclared_use_of_a_cache():
         verify(CpuBackend(config_of(Sneak(X, KvCache(0, 1, 16)))).plan(1))
 
 
-@pytest.mark.parametrize("platform", [Platform(), TRITON], ids=["cpu", "triton"])
+@pytest.mark.parametrize("platform", [CpuPlatform(), TRITON], ids=["cpu", "triton"])
 def test_layers_may_differ_in_their_caches_and_share_them(platform):
     wide = StoreKv(Input("k", 32), Input("v", 32), KvCache(0, 1, 32))
     narrow = StoreKv(wide.values, wide.keys, KvCache(1, 2, 16, window=5))
@@ -94,7 +96,5 @@ def test_layers_may_differ_in_their_caches_and_share_them(platform):
     step = Step((Span((0,) * 20, 0, [[3, 1], [0, 2]], 20),), [LOGITS], inputs=inputs)
     backend = platform.build(config)
     verify(backend.plan(64))
-    expected = (
-        replace(platform, backend="eager", is_op_by_op=True, device=None).build(config).run(step)
-    )
+    expected = EagerPlatform("eager").build(config).run(step)
     assert tiny.distance(backend.run(step).logits, expected.logits) < 2e-3

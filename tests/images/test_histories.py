@@ -4,6 +4,7 @@ import pytest
 from seeing import asking, picture
 
 from forerun import LLM
+from forerun.chat.conversation import Conversation
 from forerun.llm import engine_of
 
 
@@ -14,7 +15,7 @@ def test_a_spelt_placeholder_is_text(smolvlm, role):
 
     def placeholders(text):
         messages = [*asking(picture(), "SVG?"), {"role": role, "content": text}]
-        tokens = engine.inputs.chat_prompt(messages).tokens
+        tokens = engine.chat_inputs.prompt(Conversation(messages)).tokens
         assert text in engine.tokenizer.decode(tokens)
         return tokens.count(placeholder)
 

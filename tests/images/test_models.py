@@ -141,7 +141,6 @@ def test_a_template_of_plain_strings_gets_the_placeholder(seer):
     [
         ({"limit_mm_per_prompt": {"image": 0}}, 1, "limit_mm_per_prompt allows none"),
         ({"limit_mm_per_prompt": {"image": 1}}, 2, "2 images, and limit_mm_per_prompt allows 1"),
-        ({"backend": "eager"}, 1, "need the cpu backend"),
         ({"mm_processor_kwargs": {"image_std": "a"}}, 1, "image_std"),
         ({}, 100, "the first 7 images fill that"),
     ],

@@ -85,7 +85,7 @@ def test_a_projector_beside_the_model_gives_the_folders_rows(seer, tmp_path):
     found, wanted = (
         seeing.logprobs_of(each.chat(question, params)[0])[1][:-1] for each in (llm, LLM(folder))
     )
-    assert np.median(abs(found - wanted)) < 0.03
+    assert np.median(abs(found - wanted)) < 0.03 and abs(found - wanted).max() < 0.3
 
 
 def test_a_missing_or_foreign_projector_leaves_text_working(smolvlm, tmp_path):

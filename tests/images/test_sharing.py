@@ -10,6 +10,7 @@ from seeing import asking, picture
 
 from forerun import LLM
 from forerun.backends import sliced
+from forerun.chat.conversation import Conversation
 from forerun.engine import images
 from forerun.llm import engine_of
 from forerun.runner.vision import VisionRunner
@@ -40,7 +41,9 @@ def qwen(tmp_path_factory):
 
 
 def added(engine, messages, params):
-    request = engine.inputs.request(engine.inputs.chat_prompt(messages), params, object())
+    request = engine.inputs.request(
+        engine.chat_inputs.prompt(Conversation(messages)), params, object()
+    )
     engine.add_requests([request])
     return request
 

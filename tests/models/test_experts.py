@@ -13,11 +13,12 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from scripted import Oracle
-from tiny import EXPERT_FAMILIES, answers, greedy, ids, logits_of, same_bits, typical_distance
+from tiny import EXPERT_FAMILIES, answers, greedy, ids, logits_of, same_bits, worst_row
 
 from forerun import LLM, SamplingParams, machine
+from forerun.backends.backend import BackendConfig
 from forerun.backends.cpu import CpuBackend
-from forerun.backends.step import BackendConfig, Span, Step
+from forerun.backends.step import Span, Step
 from forerun.cli.main import main
 from forerun.evaluation.reference import Reference
 from forerun.graph.graph import Graph
@@ -52,13 +53,14 @@ def with_tensors(source, target, change, **settings):
 @pytest.mark.parametrize("name", EXPERT_FAMILIES)
 def test_logits_match_transformers(made, name, tmp_path, caplog):
     folder = made(name)
-    expected = tiny.reference_logits(folder, TOKENS)
-    found = logits_of(LLM(folder), TOKENS)
-    assert typical_distance(found, expected) < 5e-3
+    with tiny.HalfCache():  # granitemoeshared's scale of 1 makes that rounding show.
+        expected = tiny.reference_logits(folder, TOKENS)
+    found, rows = logits_of(LLM(folder), TOKENS), tiny.decided_rows(folder, TOKENS)
+    assert rows.mean() > 0.95
+    assert worst_row(found, expected, rows) < 5e-3
     on_pytorch = {"backend": "eager", "device": "cpu", "compilation_config": {"custom_ops": "none"}}
     for options in ({"backend": "eager"}, on_pytorch, {"backend": "toychip"}):
-        tolerance = 0.2 if "toychip" in options.values() else 5e-3
-        assert typical_distance(logits_of(LLM(folder, **options), TOKENS), expected) < tolerance
+        assert worst_row(logits_of(LLM(folder, **options), TOKENS), expected, rows) < 5e-3
     assert same_bits(logits_of(LLM(folder, enforce_eager=True), TOKENS), found)
 
     in_memory = with_tensors(
@@ -66,10 +68,10 @@ def test_logits_match_transformers(made, name, tmp_path, caplog):
     )
     assert same_bits(logits_of(LLM(in_memory), TOKENS), found)
     converted = ggufs.convert(folder, tmp_path / "m.gguf")
-    assert typical_distance(logits_of(LLM(converted), TOKENS), expected) < 5e-3
+    assert worst_row(logits_of(LLM(converted), TOKENS), expected, rows) < 5e-3
     rebuilt = Reference(tiny.runner_of(LLM(converted)))  # as `forerun compare` gets it
     rebuilt.model.set_experts_implementation("eager")
-    assert typical_distance(rebuilt.logits(TOKENS), expected) < 1e-3
+    assert worst_row(rebuilt.logits(TOKENS), tiny.reference_logits(folder, TOKENS), rows) < 1e-3
     assert "no use for" not in caplog.text
 
 
@@ -78,10 +80,7 @@ def test_logits_match_transformers(made, name, tmp_path, caplog):
 )
 def test_qwens_other_settings(tmp_path, settings):
     folder = tiny.make_checkpoint(tmp_path, **EXPERT_FAMILIES["qwen3_moe"] | settings)
-    assert (
-        typical_distance(logits_of(LLM(folder), TOKENS), tiny.reference_logits(folder, TOKENS))
-        < 5e-3
-    )
+    assert worst_row(logits_of(LLM(folder), TOKENS), tiny.reference_logits(folder, TOKENS)) < 5e-3
 
 
 @pytest.mark.parametrize("name", EXPERT_FAMILIES)
@@ -89,7 +88,7 @@ def test_quantize_writes_the_weights_that_run(name, tmp_path):
     folder = tiny.make_checkpoint(tmp_path, **tiny.in_round_sizes(name))
     assert main(["quantize", str(folder), "-q", "q4_0", "-o", str(tmp_path / "m.gguf")]) == 0
     found = logits_of(LLM(tmp_path / "m.gguf"), TOKENS)
-    assert typical_distance(found, logits_of(LLM(folder, quantization="q4_0"), TOKENS)) < 0.02
+    assert worst_row(found, logits_of(LLM(folder, quantization="q4_0"), TOKENS)) < 0.02
     kinds = {
         each.name: each.tensor_type.name for each in gguf.GGUFReader(tmp_path / "m.gguf").tensors
     }
@@ -135,9 +134,11 @@ def test_mxfp4_runs_in_its_own_bytes(tmp_path):
     folder = with_tensors(
         source, tmp_path / "mxfp4", lambda _: packed, quantization_config={"quant_method": "mxfp4"}
     )
-    assert typical_distance(logits_of(LLM(folder, backend="eager"), TOKENS), expected) < 1e-5
+    assert worst_row(logits_of(LLM(folder, backend="eager"), TOKENS), expected) < 1e-5
     llm = LLM(folder)
-    assert np.median(list(map(tiny.distance, logits_of(llm, TOKENS), expected))) < 0.06
+    tiny.assert_near_though_rounded(
+        logits_of(llm, TOKENS), expected, tmp_path / "floats", TOKENS, 0.06
+    )
     stored = sum(each.numel() for each in packed.values() if each.dtype == torch.uint8)
     assert tiny.runner_of(llm).model.expert_bytes == stored
 
@@ -155,7 +156,7 @@ def test_gpt_oss_does_not_stop_between_its_messages(made, tmp_path):
         tokens[-3:] = "<|end|>", "<|return|>", "<|call|>"
 
     path = ggufs.convert(made("gpt_oss"), tmp_path / "m.gguf", edit=harmony)
-    assert Model.load(str(path), None, "auto", None).eos_tokens(None) == [tiny.EOS, 331, 332]
+    assert Model.to_generate(path).eos_tokens(None) == [tiny.EOS, 331, 332]
 
 
 @given(
@@ -194,7 +195,7 @@ def test_ranks_split_the_experts(made, name, ranks, tmp_path):
     whole = LLM(made(name))
     with LLM(made(name), tensor_parallel_size=ranks, dump_plan=tmp_path) as llm:
         found, model = logits_of(llm, TOKENS), tiny.runner_of(whole).model
-        assert typical_distance(found, logits_of(whole, TOKENS)) < 2e-3
+        assert worst_row(found, logits_of(whole, TOKENS)) < 2e-3
         assert same_bits(logits_of(llm, TOKENS[:40], chunk=7), found[:40])
     assert model.sharded(ranks - 1, ranks).expert_bytes < 0.6 * model.expert_bytes
     plan = json.loads((tmp_path / "rank-1/plan-256-rows.json").read_text())
@@ -205,7 +206,7 @@ def test_ranks_split_the_experts(made, name, ranks, tmp_path):
 def test_narrow_experts_with_biases_are_dealt_out(tmp_path):
     folder = tiny.make_checkpoint(tmp_path, **EXPERT_FAMILIES["gpt_oss"], intermediate_size=20)
     with LLM(folder, tensor_parallel_size=2, backend="eager") as llm:
-        assert typical_distance(logits_of(llm, TOKENS), logits_of(LLM(folder), TOKENS)) < 2e-3
+        assert worst_row(logits_of(llm, TOKENS), logits_of(LLM(folder), TOKENS)) < 2e-3
 
 
 def test_experts_that_do_not_fit_are_paged(tmp_path, monkeypatch, caplog, capsys):
@@ -254,6 +255,6 @@ def test_a_missing_expert_is_named(made, tmp_path):
 )
 def test_published_configs_have_their_published_sizes(name, tmp_path):
     (tmp_path / "config.json").write_text(tiny.public_data(f"configs/{name}.json").read_text())
-    weights = Model.load(str(tmp_path), None, "auto", None, is_dummy=True).graph.weights
+    weights = Model.to_generate(tmp_path, load_format="dummy").graph.weights
     billions = sum(weight.num_values for weight in weights) / 1e9
     assert round(billions, 1) == {"Q": 30.5, "m": 46.7, "o": 20.9}[name[0]]

@@ -43,7 +43,7 @@ def assert_matches(model, expected, **options):
 
 
 def exported(folder):
-    write_gguf(Model.load(str(folder), None, "auto", None), "float32", {}, folder / "ours.gguf", 2)
+    write_gguf(Model.to_generate(folder), "float32", {}, folder / "ours.gguf", 2)
     return folder / "ours.gguf"
 
 

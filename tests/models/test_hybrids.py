@@ -2,12 +2,11 @@
 
 import json
 
-import numpy as np
 import pytest
 import tiny
 import torch
 import transformers
-from tiny import HYBRID_FAMILIES, logits_of, same_bits, typical_distance
+from tiny import HYBRID_FAMILIES, logits_of, same_bits, worst_row
 
 from forerun import LLM
 from forerun.cli.main import main
@@ -24,19 +23,19 @@ TOKENS = tiny.random_tokens(90)
 def test_logits_match_transformers(name, tmp_path, caplog):
     folder = tiny.make_checkpoint(tmp_path, **HYBRID_FAMILIES[name])
     expected, found = tiny.reference_logits(folder, TOKENS), logits_of(LLM(folder), TOKENS)
-    assert typical_distance(found, expected) < 5e-3
+    assert worst_row(found, expected) < 5e-3
     on_pytorch = {"backend": "eager", "device": "cpu", "compilation_config": {"custom_ops": "none"}}
     for options in ({"backend": "eager"}, on_pytorch):
-        assert typical_distance(logits_of(LLM(folder, **options), TOKENS, 37), expected) < 5e-3
+        assert worst_row(logits_of(LLM(folder, **options), TOKENS, 37), expected) < 5e-3
     assert same_bits(logits_of(LLM(folder, enforce_eager=True), TOKENS), found)
     assert "no use for" not in caplog.text
 
-    write_gguf(Model.load(str(folder), None, "auto", None), "float32", {}, folder / "m.gguf", 2)
+    write_gguf(Model.to_generate(folder), "float32", {}, folder / "m.gguf", 2)
     converted = LLM(folder / "m.gguf", tokenizer=folder)
-    assert typical_distance(logits_of(converted, TOKENS), expected) < 5e-3
+    assert worst_row(logits_of(converted, TOKENS), expected) < 5e-3
     rebuilt = Reference(tiny.runner_of(converted))  # as `forerun compare` gets it
     rebuilt.model.set_experts_implementation("eager")
-    assert typical_distance(rebuilt.logits(TOKENS), expected) < 1e-3
+    assert worst_row(rebuilt.logits(TOKENS), expected) < 1e-3
 
 
 @pytest.mark.parametrize(
@@ -51,10 +50,7 @@ def test_logits_match_transformers(name, tmp_path, caplog):
 )
 def test_rarer_settings(name, settings, tmp_path):
     folder = tiny.make_checkpoint(tmp_path, **HYBRID_FAMILIES[name] | settings)
-    assert (
-        typical_distance(logits_of(LLM(folder), TOKENS), tiny.reference_logits(folder, TOKENS))
-        < 0.01
-    )
+    assert worst_row(logits_of(LLM(folder), TOKENS), tiny.reference_logits(folder, TOKENS)) < 0.01
 
 
 def test_the_text_half_of_multimodal_qwen(tmp_path):
@@ -72,7 +68,7 @@ def test_the_text_half_of_multimodal_qwen(tmp_path):
     tiny.save_tokenizer(tmp_path)
     with torch.inference_mode():
         expected = model(torch.tensor([TOKENS])).logits[0].numpy()
-    assert typical_distance(logits_of(LLM(tmp_path), TOKENS), expected) < 5e-3
+    assert worst_row(logits_of(LLM(tmp_path), TOKENS), expected) < 5e-3
 
 
 @pytest.mark.parametrize("name", HYBRID_FAMILIES)
@@ -83,7 +79,7 @@ def test_quantize_writes_the_weights_that_run(name, tmp_path):
     found, expected = (
         logits_of(LLM(each, quantization="q8_0"), TOKENS) for each in (tmp_path / "m.gguf", folder)
     )
-    assert np.median(list(map(tiny.distance, found, expected))) < 0.05
+    tiny.assert_near_though_rounded(found, expected, folder, TOKENS, 0.05)
 
 
 @pytest.mark.parametrize("name", HYBRID_FAMILIES)
@@ -92,7 +88,7 @@ def test_ranks(name, tmp_path):
     folder = tiny.make_checkpoint(tmp_path, **HYBRID_FAMILIES[name])
     with LLM(folder, tensor_parallel_size=3) as llm:
         found = logits_of(llm, TOKENS)
-        assert typical_distance(found, logits_of(LLM(folder), TOKENS)) < 3e-3
+        assert worst_row(found, logits_of(LLM(folder), TOKENS)) < 3e-3
         assert same_bits(logits_of(llm, TOKENS[:40], chunk=7), found[:40])
         first, again = (llm.generate(tiny.ids(TOKENS), tiny.greedy(5, logprobs=1)) for _ in "12")
         assert tiny.answers(first) == tiny.answers(again) and again[0].num_cached_tokens == 80
@@ -103,7 +99,7 @@ def test_published_configs_load(tmp_path):
     for path in sorted(tiny.public_data("configs").glob("*.json")):
         if json.loads(path.read_text()).get("model_type", "").startswith(kinds):
             (tmp_path / "config.json").write_text(path.read_text())
-            model = Model.load(str(tmp_path), None, "auto", "q4_0", is_dummy=True)
+            model = Model.to_generate(tmp_path, quantization="q4_0", load_format="dummy")
             assert 2e9 < sum(weight.num_values for weight in model.graph.weights) < 6e10, path
             count += 1
     assert count == 13

@@ -10,9 +10,9 @@ from tiny import distance, greedy, logits_of, reference_logits, same_bits
 
 from forerun import LLM, BeamSearchParams
 from forerun.cli.main import main
+from forerun.model_config import ModelConfig
 from forerun.models import FAMILIES, family_of
 from forerun.sampling import generation_config
-from forerun.settings import ModelConfig
 
 TOKENS = tiny.random_tokens(40)
 

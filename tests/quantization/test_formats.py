@@ -5,8 +5,9 @@ import numpy as np
 import pytest
 
 from forerun import native
+from forerun.backends.backend import BackendConfig
 from forerun.backends.cpu import CpuBackend
-from forerun.backends.step import BackendConfig, Span, Step
+from forerun.backends.step import Span, Step
 from forerun.graph.graph import Graph
 from forerun.graph.ops.rows import Embed, Select
 from forerun.graph.weights import Weight

@@ -11,6 +11,7 @@ from openai.types import Completion
 from openai.types.chat import ChatCompletion
 
 from forerun import SamplingParams
+from forerun.chat.conversation import Conversation
 from forerun.llm import engine_of
 
 MESSAGES = [{"role": "user", "content": "the heron stood in the shallows and the otter went under"}]
@@ -294,7 +295,7 @@ def test_models_tokens_and_metrics(client, server, llm):
     assert post("/detokenize", tokens=tokens) == {"prompt": "the é"}
     assert (
         post("/tokenize", messages=MESSAGES)["tokens"]
-        == engine_of(llm).inputs.chat_prompt(MESSAGES).tokens
+        == engine_of(llm).chat_inputs.prompt(Conversation(MESSAGES)).tokens
     )
     before = server.metrics()
     made = chat(client, max_tokens=7).usage.completion_tokens

@@ -48,7 +48,7 @@ def speed_up(folder, plain, costs, drafting, is_right, span=(1, LENGTH)):
             return super().propose(contexts, limits)
 
     llm = LLM(folder, num_threads=1, speculative_config={"proposer": Timed(plain, is_right)})
-    engine_of(llm)._speculation.drafter.clock = lambda: seen[0]
+    engine_of(llm)._speculation.coordinator.clock = lambda: seen[0]
     backend = tiny.runner_of(llm).backend
     run = backend.run
 

@@ -20,7 +20,7 @@ def with_draft(target, draft, **options):
 
 
 def draft_runner(llm):
-    return engine_of(llm)._speculation.drafter.sources[0].proposer.runner
+    return engine_of(llm)._speculation.coordinator.sources[0].proposer.runner
 
 
 def acceptance(llm):
@@ -43,7 +43,7 @@ def test_a_copy_of_the_target_is_always_right(llama, mix, options):
 def test_its_cache_is_right_after_rejections(llama):
     config = {"model": llama, "quantization": "q4_0", "adaptive": False}
     llm, alone = LLM(llama, speculative_config=config), LLM(llama, quantization="q4_0")
-    proposer, seen = engine_of(llm)._speculation.drafter.sources[0].proposer, []
+    proposer, seen = engine_of(llm)._speculation.coordinator.sources[0].proposer, []
     proposer.observe = lambda context, verdict: seen.append(
         (context.tokens[: -verdict.num_accepted - 1], verdict.draft)
     )
@@ -67,7 +67,7 @@ def test_it_stops_where_a_further_token_would_not_pay(llama, tmp_path):
 
     def lengths_with(draft):
         llm = LLM(llama, speculative_config={"model": draft, "quantization": "none"})
-        drafter, now, lengths = engine_of(llm)._speculation.drafter, [0.0], []
+        drafter, now, lengths = engine_of(llm)._speculation.coordinator, [0.0], []
         source, backend = drafter.sources[0], tiny.runner_of(llm).backend
         propose, run = source.proposer.propose, backend.run
 
@@ -78,7 +78,7 @@ def test_it_stops_where_a_further_token_would_not_pay(llama, tmp_path):
             return [made]
 
         backend.run = lambda step: (now.append(now.pop() + 1), run(step))[1]
-        source.proposer.propose, source.reading, drafter.clock = unlimited, None, lambda: now[0]
+        source.proposer.propose, source.prefill, drafter.clock = unlimited, None, lambda: now[0]
         llm.generate(PROMPTS[0], greedy(90))
         return lengths[4:]
 

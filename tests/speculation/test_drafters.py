@@ -95,7 +95,7 @@ def drafts(monkeypatch):
 
     def is_block(draft):
         """Where the free pages end, a block is cut short, and so is not the reference's."""
-        return draft.context._memory.trail.written < len(draft.context.tokens)
+        return draft.context._memory.drafter_progress.written < len(draft.context.tokens)
 
     def noting(self, draft, logits, *rest):
         listed = np.arange(len(logits)) if self._ids is None else self._ids.copy()
@@ -111,7 +111,7 @@ def drafts(monkeypatch):
 @pytest.mark.parametrize("name", KINDS)
 def test_logits_match_the_reference(pairs, name, drafts, caplog, monkeypatch):
     """Among few tokens, some drafts are accepted. The shortlist is shorter than the prompt's."""
-    monkeypatch.setattr("forerun.runner.drafter.SHORTEST", 96)
+    monkeypatch.setattr("forerun.speculation.drafters.runner.SHORTEST", 96)
     pair, few = pairs(name), [300, 301, *pairs(name).reference.ids[5:7].tolist()]
     llm = pair.load(max_num_batched_tokens=20)
     params = [greedy(5), SamplingParams(seed=1, max_tokens=9, allowed_token_ids=few)]

@@ -112,7 +112,7 @@ def test_nothing_is_kept_for_a_sequence_that_has_ended(llama, method):
     stream = llm.stream("c", tiny.greedy(30))
     next(stream), next(stream), stream.close()
     speculation = engine_of(llm)._speculation
-    (source,) = speculation.drafter.sources
+    (source,) = speculation.coordinator.sources
     for holder in (speculation, source.proposer, source.acceptance):
         kept = [name for name, value in vars(holder).items() if isinstance(value, dict) and value]
         assert kept in ([], ["pasts"])  # Suffix decoding learns from outputs.

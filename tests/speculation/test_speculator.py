@@ -11,12 +11,12 @@ from scripted import Oracle
 from tiny import answers, greedy, ids
 
 from forerun import LLM
-from forerun.backends.platform import Platform
-from forerun.config.engine import EngineConfig
+from forerun.backends.choice import chosen_platform
+from forerun.config.arguments import EngineArgs
 from forerun.errors import ModelError
 from forerun.llm import engine_of
 from forerun.runner.model import Model
-from forerun.runner.speculator import SpeculatorModel, SpeculatorRunner
+from forerun.speculation.drafters.speculator import SpeculatorModel, SpeculatorRunner
 from forerun.speculation.speculator import SpeculatorProposer
 
 REFERENCES = ["mlp-tied", "mlp-untied", "sum-rnn", "sum-rnn-deep", "sum-lstm"]
@@ -26,7 +26,7 @@ REFERENCES = ["mlp-tied", "mlp-untied", "sum-rnn", "sum-rnn-deep", "sum-lstm"]
 def their_target(tmp_path_factory):
     sizes = {"vocab_size": 97, "hidden_size": 64, "num_attention_heads": 4}
     folder = tiny.make_checkpoint(tmp_path_factory.mktemp("target"), **sizes)
-    return Model.load(str(folder), None, "auto", None)
+    return Model.to_generate(folder)
 
 
 @pytest.mark.parametrize(
@@ -37,7 +37,7 @@ def test_the_reference_checkpoints(their_target, name, backend, quantization):
     folder = tiny.public_data(f"speculators/{name}")
     expected = np.load(folder / "expected.npz")
     model = SpeculatorModel.load(str(folder), None, their_target, "auto", quantization)
-    runner = SpeculatorRunner(model, Platform.of(EngineConfig.of(backend=backend)), 6, 2)
+    runner = SpeculatorRunner(model, chosen_platform(EngineArgs("m", backend=backend)), 6, 2)
     tokens, states = expected["token"], runner.first_states(expected["hidden"])
     for step in range(3):
         result = runner.run(step, tokens.tolist(), states)
@@ -95,13 +95,13 @@ def test_a_batch_drafts_as_its_sequences_do_alone(llama, speculator, monkeypatch
     llm = pinned(llama, speculator)
     params = [greedy(9), tiny.SamplingParams(seed=1, ignore_eos=True)] * 3
     llm.generate([ids(tiny.random_tokens(5, seed)) for seed in range(6)], params)
-    assert sizes == {1, 2, 3} and not engine_of(llm)._speculation.drafter.sources[0].has_failed
+    assert sizes == {1, 2, 3} and not engine_of(llm)._speculation.coordinator.sources[0].has_failed
 
 
 def test_it_takes_the_targets_format_and_only_its_shortlist(llama, speculator):
     for options, expected in (({}, "float32"), ({"quantization": "q4_0"}, "q4_0")):
         engine = engine_of(pinned(llama, speculator, **options))
-        proposer = engine._speculation.drafter.sources[0].proposer
+        proposer = engine._speculation.coordinator.sources[0].proposer
         formats = proposer.runner.model.layout.formats
         assert {format.name for format in formats.values()} == {expected}
         assert {w.shape[0] for w in formats if w.name.startswith("head")} == {111}

@@ -132,4 +132,5 @@ def test_a_refusal_is_the_text_of_its_turn(llm, message, text):
     given, plain = ([{"role": "assistant", **each}] for each in (message, {"content": text}))
     expected = llm.get_tokenizer().render_chat(plain, add_generation_prompt=True)
     assert llm.chat(given, tiny.greedy(1))[0].prompt == expected
-    assert chat_request(engine_of(llm), ChatRequest(messages=given))[0].prompt.text == expected
+    body = ChatRequest(messages=given)
+    assert chat_request(engine_of(llm), body, body.conversation()).prompt.text == expected

@@ -16,7 +16,7 @@ from forerun import LLM
 from forerun.cli.main import main
 from forerun.engine import Engine
 from forerun.engine.completion import Completion
-from forerun.runner.speculator import SpeculatorModel, SpeculatorRunner
+from forerun.speculation.drafters.speculator import SpeculatorModel, SpeculatorRunner
 from forerun.speculation.picking import Picker
 from forerun.training import fitting, trainer
 from forerun.training.corpus import Corpus

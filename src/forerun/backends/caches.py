@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from forerun.backends.step import BackendConfig
+from forerun.backends.backend import BackendConfig
 from forerun.graph.caches import KvCache
 from forerun.layout import Cache
 

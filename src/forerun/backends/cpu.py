@@ -4,17 +4,19 @@ from __future__ import annotations
 
 import time
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import cached_property, partial
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from forerun import native
+from forerun.backends.backend import Backend, BackendConfig
 from forerun.backends.caches import place_caches
 from forerun.backends.lora import bind
-from forerun.backends.profile import Profile
-from forerun.backends.step import BackendConfig, PageCopy, Step, StepResult
+from forerun.backends.platform import Platform
+from forerun.backends.step import Step, StepResult
 from forerun.graph import lora
 from forerun.graph.cpu_tiles import CpuTiler
 from forerun.graph.fusion import (
@@ -25,11 +27,12 @@ from forerun.graph.fusion import (
     select_early,
 )
 from forerun.graph.graph import LAYER_STATES
-from forerun.graph.images import ImageRules, with_images
+from forerun.graph.images import ImageRules
 from forerun.graph.lowering import LoweredGraph, lower
 from forerun.graph.ops.experts import padded
 from forerun.graph.plan import Plan, pack_records
 from forerun.graph.planner import build_plan, row_bucket
+from forerun.graph.variants import PLAIN, Variant
 from forerun.graph.verifier import dump
 from forerun.graph.weights import Operand, Weight
 from forerun.machine import reserve_memory
@@ -47,17 +50,6 @@ class _NativeWeight(NamedTuple):
     grid: NDArray[np.uint16] = NO_GRID
 
 
-class _Variant(NamedTuple):
-    """Says what a step needs beside the plain graph, so that others pay nothing for that."""
-
-    is_adapted: bool = False
-    layers: tuple[int, ...] = ()
-    image_rules: ImageRules | None = None
-
-
-PLAIN = _Variant()
-
-
 class _Installed(NamedTuple):
     """Holds a plan that is ready to run, with views of its named buffers in scratch memory."""
 
@@ -67,18 +59,29 @@ class _Installed(NamedTuple):
     outputs: dict[str, NDArray[np.float32]]
 
 
-class CpuBackend:
+@dataclass(frozen=True)
+class CpuPlatform(Platform):
+    """The CPU's persistent kernel lacks nothing."""
+
+    name: str = "cpu"
+    maps_weights = True
+
+    def build(self, config: BackendConfig) -> Backend:
+        return CpuBackend(config)
+
+
+class CpuBackend(Backend):
     """Runs steps on the native core, with one plan for each row bucket."""
 
-    runs_multi_step, device_bytes = False, 0
+    has_plans = True
 
     def __init__(self, config: BackendConfig, cache: NDArray[np.uint16] | None = None) -> None:
         """Makes its own KV cache, unless it is to share the `cache` of a graph with the same."""
         self.config = config
         self._kernels = native.kernels()
         self._pool = native.thread_pool(config.num_threads)
-        self._lowered_graphs: dict[_Variant, LoweredGraph] = {}
-        self._programs: dict[tuple[int, _Variant], _Installed] = {}  # by row bucket
+        self._lowered_graphs: dict[Variant, LoweredGraph] = {}
+        self._programs: dict[tuple[int, Variant], _Installed] = {}  # by row bucket
         self._variant = PLAIN  # of the last step
         self._adapters: dict[bytes, tuple[lora.Adapter, dict[ImageRules | None, Adapter]]] = {}
         self._placement = place_caches(config)
@@ -90,15 +93,12 @@ class CpuBackend:
         if all(shape):
             self.states = reserve_memory(4 * shape[0] * shape[1]).view(np.float32).reshape(shape)
         self.scratch: NDArray[np.uint8] = np.empty(0, np.uint8)
-        self._lowered(_Variant(config.takes_adapters))
-        self.native_seconds = 0.0
-        self.profile: Profile | None = None
+        self._lowered(Variant(config.takes_adapters))
 
-    def _lowered(self, variant: _Variant) -> LoweredGraph:
+    def _lowered(self, variant: Variant) -> LoweredGraph:
         if variant not in self._lowered_graphs:
-            config, rules = self.config, variant.image_rules
-            graph = with_images(config.graph, rules) if rules else config.graph
-            graph = select_early(graph.with_layer_outputs(variant.layers), knows_places=True)
+            config = self.config
+            graph = select_early(variant.of(config.graph), knows_places=True)
             graph = pack_activations(graph, lambda weight: config.formats[weight].packing)
             graph = pack_results(fuse_activations(fuse(graph, config.formats)))
             lowered = lower(lora.with_adapters(graph) if variant.is_adapted else graph)
@@ -111,7 +111,7 @@ class CpuBackend:
     def prepare(self, rows: int) -> None:
         self._installed(row_bucket(rows), self._variant)
 
-    def _installed(self, bucket: int, variant: _Variant) -> _Installed:
+    def _installed(self, bucket: int, variant: Variant) -> _Installed:
         if (bucket, variant) not in self._programs:
             self.install(self.plan(bucket, variant), variant)
         return self._programs[bucket, variant]
@@ -121,12 +121,13 @@ class CpuBackend:
         for span in step.spans:
             rows += len(span.tokens)
         adapters = self._adapters_of(step) if step.adapters else ()
-        self._variant = _Variant(bool(adapters), step.layers, step.image_rules)
+        self._variant = step.variant
         program, plan, inputs, outputs = self._installed(row_bucket(rows), self._variant)
         for name, place in inputs.items():
-            place[:rows] = step.input(name)[:rows]
-        for copy in step.page_copies:
-            self._copy_page(copy)
+            place[:rows] = step.input(name, place.shape[1])[:rows]
+        for group, source, target in step.page_copies:
+            for pages in self._pages_by_group[group]:
+                pages[:, target] = pages[:, source]
         timings = self.profile.blank_timings(plan) if self.profile else None
         began = time.perf_counter()
         argmax_ids = program.run(self._pool, step.spans, self.scratch, timings, adapters)
@@ -149,14 +150,15 @@ class CpuBackend:
             for digest, new in step.adapters.items()
         }
         rules = step.image_rules
-        operands = self._lowered(_Variant(True, (), rules)).operands
+        operands = self._lowered(Variant(True, (), rules)).operands
         for adapter, bound in self._adapters.values():
             bound[rules] = bound.get(rules) or bind(adapter, self.config.graph, operands)
         return tuple(self._adapters[s.adapter][1][rules] if s.adapter else None for s in step.spans)
 
-    def page_views(self, group: int, page: int) -> list[NDArray[np.uint16]]:
-        """Returns the memory of one page of a cache group, layer by layer."""
-        return [pages[:, page] for pages in self._pages_by_group[group]]
+    def cache_parts(self, group: int | None, index: int) -> list[NDArray[Any]]:
+        if group is None:
+            return [] if self.states is None else [self.states[index]]
+        return [pages[:, index] for pages in self._pages_by_group[group]]
 
     @cached_property
     def _pages_by_group(self) -> list[list[NDArray[np.uint16]]]:
@@ -168,11 +170,7 @@ class CpuBackend:
             groups[record.group].append(own.reshape(cache.heads, record.pages, -1))
         return groups
 
-    def _copy_page(self, copy: PageCopy) -> None:
-        for pages in self._pages_by_group[copy.group]:
-            pages[:, copy.target] = pages[:, copy.source]
-
-    def plan(self, rows: int, variant: _Variant = PLAIN) -> Plan:
+    def plan(self, rows: int, variant: Variant = PLAIN) -> Plan:
         config, lowered = self.config, self._lowered(variant)
         plan = build_plan(
             lowered, rows, CpuTiler(lowered, config.formats, rows, config.num_threads)
@@ -181,7 +179,7 @@ class CpuBackend:
             dump(plan, config.plan_folder)
         return plan
 
-    def install(self, plan: Plan, variant: _Variant = PLAIN) -> None:
+    def install(self, plan: Plan, variant: Variant = PLAIN) -> None:
         """Makes `plan` the one that runs the steps of its row bucket."""
         program = self._program_maker(plan)(
             tasks=pack_records(plan.tasks), event_sizes=plan.event_sizes

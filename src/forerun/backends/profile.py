@@ -1,24 +1,19 @@
 """Records when each task of each step waited and ran, for Perfetto and for a summary by op."""
 
-import json
 from collections import Counter, defaultdict
 from collections.abc import Iterator
-from contextlib import suppress
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from forerun.files import replacing
 from forerun.graph.plan import Plan
 from forerun.graph.weights import Weight
 from forerun.layout import ABSENT, Instruction, Opcode, Timing
 
 MOST_TRACED_TASKS = 200_000  # Later steps count in the summary only.
 SHORTEST_WAIT = 500  # Nanoseconds. Reading the clock takes a tenth of that.
-TRACE_OPENING = b'{"traceEvents": [\n'
 
 
 def label_of(plan: Plan, op: Instruction) -> str:
@@ -114,7 +109,7 @@ class Profile:
                 place = {"rows": task[1:3], "columns": task[3:5], "signal": task.signal}
                 yield piece(label, worker + 2, began, ended, instruction=task.instruction, **place)
         for track, name in {1: "steps", **{w + 2: f"worker {w}" for w in workers}}.items():
-            yield _name_event("thread_name", name, pid=process, tid=track)
+            yield name_event("thread_name", name, pid=process, tid=track)
 
     @property
     def began(self) -> int:
@@ -127,58 +122,5 @@ class Profile:
         return int(table[totals.labels.index(Opcode.ALL_REDUCE.name), 3])
 
 
-def _name_event(kind: str, name: str, **place: int) -> dict[str, Any]:
+def name_event(kind: str, name: str, **place: int) -> dict[str, Any]:
     return {"name": kind, "ph": "M", **place, "args": {"name": name}}
-
-
-class Recorder:
-    """Profiles the backends of a command, and writes one trace of them all."""
-
-    def __init__(self) -> None:
-        self._own = Profile()  # of the backends in this process
-        self._sharded: list[Any] = []  # the backends that are spread over ranks
-
-    def attach(self, backend: Any) -> None:
-        if hasattr(backend, "on_ranks"):
-            backend.on_ranks(_begin_profile)
-            self._sharded.append(backend)
-        else:
-            _begin_profile(backend, self._own)
-
-    def finish(self, path: Path) -> str:
-        """Writes the trace in Chrome's JSON format, and returns the summary. If no step has run,
-        it writes nothing, and the summary is empty.
-        """
-        tracks = [("forerun", self._own, self._own.began)] if self._own.has_steps else []
-        for backend in self._sharded:
-            ranks = []
-            with suppress(OSError):  # Ctrl-C in a step has ended the ranks, or one has died.
-                ranks = [each for each in backend.on_ranks(_end_profile) if each.has_steps]
-            for rank, each in enumerate(ranks):  # Each machine has a clock of its own.
-                skew = each.first_all_reduce - ranks[0].first_all_reduce
-                tracks.append((f"rank {rank}", each, ranks[0].began + skew))
-        if not tracks:
-            return ""
-        with replacing(path) as file:
-            file.write(TRACE_OPENING)
-            for process, (name, profile, origin) in enumerate(tracks, 1):
-                title = _name_event("process_name", name, pid=process)
-                file.write(b",\n" * (process > 1) + json.dumps(title).encode())
-                for event in profile.events(process, origin):
-                    file.write(b",\n" + json.dumps(event).encode())
-            file.write(b"\n]}\n")
-        if len(tracks) == 1:
-            return tracks[0][1].summary()
-        return "\n".join(f"\n{name}:{profile.summary()}" for name, profile, _ in tracks)
-
-
-def _begin_profile(backend: Any, profile: Profile | None = None) -> None:
-    if not hasattr(backend, "profile"):
-        raise ValueError("--profile needs the persistent kernel")
-    backend.profile = profile or Profile()
-
-
-def _end_profile(backend: Any) -> Profile:
-    profile: Profile = backend.profile
-    backend.profile = None
-    return profile

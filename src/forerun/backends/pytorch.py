@@ -14,10 +14,10 @@ import torch
 from numpy.typing import NDArray
 from torch.nn import functional
 
+from forerun.backends.backend import BackendConfig
 from forerun.backends.eager.attention import PagedAttention
 from forerun.backends.eager.paired import Attention, Gated
 from forerun.backends.eager.reference import Reference
-from forerun.backends.step import BackendConfig
 from forerun.graph.op import Kernel, Op, Tensor
 from forerun.graph.ops.norm import RmsNorm
 from forerun.graph.ops.rope import Rope

@@ -9,8 +9,9 @@ from collections.abc import Generator, Iterator
 import numpy as np
 from numpy.typing import NDArray
 
+from forerun.backends.backend import BackendConfig
 from forerun.backends.cpu import CpuBackend
-from forerun.backends.step import BackendConfig, NamedRows, Span
+from forerun.backends.step import NamedRows, Span
 from forerun.graph.graph import HIDDEN_STATE
 from forerun.graph.plan import pack_records
 from forerun.graph.planner import row_bucket
@@ -34,7 +35,7 @@ class SlicedBackend(CpuBackend):
         for name, buffer in plan.inputs.items():
             self._view(plan, buffer)[:rows] = inputs[name]
         tables = [list(range(pages)) for pages in self.config.num_pages]
-        spans = (Span((0,) * rows, 0, tables, 0, is_block=True),)
+        spans = (Span((0,) * rows, 0, tables, 0, is_bidirectional=True),)
         for tasks in self._slices(rows):
             signals = [task.signal for task in tasks]
             sizes = np.bincount(signals, minlength=len(plan.event_sizes)).tolist()

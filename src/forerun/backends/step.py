@@ -1,18 +1,15 @@
-"""Defines what the engine asks of a backend, and what it gets back."""
+"""Defines a step, which is what a backend runs, and its result."""
 
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
-from pathlib import Path
-from typing import Any, NamedTuple, Protocol
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from forerun.graph.graph import LOGITS, POSITIONS, Graph
-from forerun.graph.images import ImageRules
+from forerun.graph.graph import LOGITS, POSITIONS
+from forerun.graph.images import OF_TEXT, ImageRules
 from forerun.graph.lora import Adapter
-from forerun.graph.weights import Weight
-from forerun.quantization.formats import Format
+from forerun.graph.variants import Variant
 
 NamedRows = Mapping[str, NDArray[np.float32]]  # each [row, feature]
 NO_ROWS: NamedRows = {}
@@ -51,8 +48,8 @@ class Span(NamedTuple):
     num_drafted: int = 0  # This many tokens, the last ones, are a draft.
     state: StateUse | None = None  # for a model with recurrent layers
     adapter: bytes | None = None  # the digest of one of the step's adapters
-    first_seen: int = 0  # On the cpu backend, attention sees no earlier position.
-    is_block: bool = False  # Attention that is not causal lets its rows see each other.
+    first_seen: int = 0  # A drafter's attention sees no earlier position.
+    is_bidirectional: bool = False  # Attention that is not causal lets its rows see each other.
     draw: Draw | None = None  # only for a backend that `runs_multi_step`
 
 
@@ -90,15 +87,20 @@ class Step(NamedTuple):
     multi_step: MultiStep | None = None  # only for a backend that `runs_multi_step`
     # If a span has one, these are all that the backend is to hold. None stands for one that it has.
     adapters: Mapping[bytes, Adapter | None] = {}
-    layers: tuple[int, ...] = ()  # whose inputs make up LAYER_STATES, on the cpu backend
-    image_rules: ImageRules | None = None  # on the cpu backend, if a sequence has an image
+    layers: tuple[int, ...] = ()  # whose inputs make up LAYER_STATES
+    image_rules: ImageRules | None = None  # if a sequence has an image
 
-    def input(self, name: str) -> NDArray[np.float32]:
-        """Returns the rows of one of the graph's inputs. Positions follow from the spans."""
-        if name != POSITIONS or name in self.inputs:
+    @property
+    def variant(self) -> Variant:
+        return Variant(bool(self.adapters), self.layers, self.image_rules)
+
+    def input(self, name: str, width: int) -> NDArray[np.float32]:
+        """Returns the rows of one of the graph's inputs. Those of text follow from the spans."""
+        if name in self.inputs:
             return self.inputs[name]
         runs = [span.start + np.arange(len(span.tokens), dtype=np.float32) for span in self.spans]
-        return np.concatenate(runs)[:, None]
+        positions = np.concatenate(runs)[:, None].repeat(width, axis=1)
+        return positions if name == POSITIONS else np.full_like(positions, OF_TEXT[name])
 
 
 class Iteration(NamedTuple):
@@ -133,43 +135,3 @@ class StepResult(NamedTuple):
             by_span.append([Iteration(start + size - num_outputs, ids, row, draft, num_drafted)])
             row += num_outputs
         return by_span
-
-
-class Ranks(Protocol):
-    """Stands for the processes that hold the other parts of a sharded graph."""
-
-    @property
-    def native_gather(self) -> tuple[int, int, int, int]: ...
-
-    def all_reduce(self, tensor: Any) -> Any:
-        """Returns the sum of an array of NumPy's or PyTorch's over all ranks, in rank order."""
-
-
-@dataclass(frozen=True)
-class BackendConfig:
-    """Holds all that a backend is made from."""
-
-    graph: Graph
-    formats: Mapping[Weight, Format]
-    weights: Mapping[Weight, NDArray[np.uint8]]  # packed
-    num_pages: tuple[int, ...]  # for each of the graph's cache groups
-    page_size: int
-    max_rows: int
-    num_threads: int
-    plan_folder: Path | None = None  # where to write each plan as JSON
-    ranks: Ranks | None = None
-    num_states: int = 0  # slots of recurrent state
-    pages_experts: bool = False  # They do not all fit in memory, and are read as they are chosen.
-    takes_adapters: bool = False
-
-
-class Backend(Protocol):
-    """A Backend holds a model's weights and KV cache, and runs its steps."""
-
-    runs_multi_step: bool
-    device_bytes: int  # that it holds on a device
-
-    def prepare(self, rows: int) -> None:
-        """Does ahead whatever the first step of so many rows would, so that `run` can be timed."""
-
-    def run(self, step: Step) -> StepResult: ...

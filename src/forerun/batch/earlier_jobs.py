@@ -81,7 +81,7 @@ def _second(engine: Engine, settings: JobSettings) -> dict[str, object]:
         "model's weights": list(map(file_digest, model.checkpoint.files)),
         "dtype or quantization": sorted([w.name, f.name] for w, f in model.layout.formats.items()),
         "max_model_len": engine.max_model_len if is_cache_set else context,
-        "backend": [engine.runner.platform.backend, config.tensor_parallel_size],
+        "backend": [engine.placement.platform.name, config.tensor_parallel_size],
         "flags": json.dumps(settings, sort_keys=True),
         "chat template": [dict(tokenizer.templates), tokenizer.special_tokens_map],
         "generation config": _generation(engine),
@@ -106,8 +106,9 @@ def _optional(engine: Engine) -> dict[str, object]:
     settings = {
         "kv_cache_dtype": dtype != "auto" and dtype,
         "adapter": adapter and adapter.digest.hex(),
-        "pooling": pooling and [pooling.task.name, *(getattr(pooling, name) for name in POOLING)],
+        "pooling": pooling
+        and [pooling.capability.name, *(getattr(pooling, name) for name in POOLING)],
         "projector": projector and file_digest(projector),
-        "image settings": encoder and dict(config.mm_processor_kwargs),
+        "image settings": encoder and config.mm_processor_kwargs,
     }
     return {name: value for name, value in settings.items() if value}

@@ -5,17 +5,23 @@ import json
 import logging
 import re
 from collections.abc import Mapping
-from dataclasses import asdict, fields
+from dataclasses import asdict, fields, replace
 from functools import cache
 from typing import Any, NamedTuple
 
-from forerun.batch.openai_rows import COMPLETION_TOKENS, plain_row
-from forerun.engine import Engine, Prompt, Request
+from pydantic import ValidationError
+
+from forerun.chat.conversation import RESERVED, Conversation
+from forerun.engine import Engine, Request
 from forerun.errors import check_flag
 from forerun.files import parse_json
 from forerun.outputs import RequestOutput
-from forerun.rows import PROMPT_COLUMNS, Cell, Row
+from forerun.prompt_files import PROMPT_COLUMNS, Cell, Row
 from forerun.sampling.params import SamplingParams
+from forerun.server import preparing
+from forerun.server.bodies import worst_fault
+from forerun.server.chat.request import ChatRequest
+from forerun.server.completions.request import CompletionRequest
 
 Record = dict[str, Any]
 SAMPLING_KEYS = frozenset(field.name for field in fields(SamplingParams)) - {"output_kind"}
@@ -25,8 +31,8 @@ OPENAI_KEYS = {"max_completion_tokens": "max_tokens", "response_format": "struct
 CHAT_SWITCHES = ("add_generation_prompt", "continue_final_message")
 OTHER_KEYS = PROMPT_COLUMNS | {"id", "custom_id", "sampling_params", "category"}
 OTHER_KEYS |= {"system", "tools", "chat_template_kwargs", "add_special_tokens", *CHAT_SWITCHES}
-# A row's chat_template_kwargs may not replace these. With the first, it could name a file.
-RESERVED_VARIABLES = ("chat_template", "tools", "messages", *CHAT_SWITCHES)
+OTHER_KEYS |= {"reasoning_effort"}
+CHAT_URL, COMPLETION_URL = "/v1/chat/completions", "/v1/completions"
 
 
 class JobSettings(NamedTuple):
@@ -103,74 +109,109 @@ def request_of(engine: Engine, entry: Entry, settings: JobSettings) -> Request:
     if "body" in row and not PROMPT_COLUMNS.intersection(row):
         for key in row.keys() - {"id", "custom_id", "method", "url", "body"}:
             ignore(key)
-        row = plain_row(row, row["body"])
-        if "messages" not in row:  # Its URL asks for a plain completion, whatever the flags say.
-            sampling = {"max_tokens": COMPLETION_TOKENS, **settings.sampling}
-            settings = settings._replace(sampling=sampling, is_chat=False, system=None)
+        return _openai_request(engine, row, _defaults(entry, settings), settings)
     for theirs, ours in OPENAI_KEYS.items():
         if theirs in row:  # To ignore it would change the answer.
             raise ValueError(f"{theirs} is {ours} in a batch job")
     for key in row.keys() - SAMPLING_KEYS - OTHER_KEYS:
         ignore(key)
-    params = _params(engine, row, entry.number, settings)
-    return engine.inputs.request(_prompt(engine, row, settings), params)
+    inputs = engine.inputs
+    checked = inputs.check(_params(engine, row, _defaults(entry, settings)))
+    if conversation := _conversation(row, settings):
+        return engine.chat_inputs.request(_with_flags(conversation, settings), checked)
+    if "prompt_token_ids" in row:
+        ids = meaning("prompt_token_ids", row["prompt_token_ids"])
+        prompt = inputs.prompt({"prompt_token_ids": ids})
+    elif isinstance(text := row.get("prompt"), str):
+        prompt = inputs.text_prompt(text, _switch(row, "add_special_tokens", True))
+    else:
+        prompt = inputs.prompt(text)
+    return inputs.request(prompt, checked)
 
 
-def _params(engine: Engine, row: Record, number: int, settings: JobSettings) -> SamplingParams:
-    """Returns the row's own values, over the flags, over the model's defaults."""
+def _defaults(entry: Entry, settings: JobSettings) -> Record:
+    """Returns the flags' fields of SamplingParams, with a seed of the row's own."""
+    digest = hashlib.sha256(f"{settings.seed} {entry.number}".encode()).digest()
+    return {**settings.sampling, "seed": int.from_bytes(digest[:8], "little")}
+
+
+def _params(engine: Engine, row: Record, defaults: Record) -> SamplingParams:
+    """Returns the row's own values, over `defaults`, over the model's."""
     nested = meaning("sampling_params", row.get("sampling_params", {}))
     if not isinstance(nested, dict) or nested.keys() - SAMPLING_KEYS:
         raise ValueError(f"sampling_params must hold fields of SamplingParams, got {nested!r:.80}")
     own = {key: setting(key, row[key]) for key in SAMPLING_KEYS.intersection(row)} | nested
-    if own.get("seed", -1) in (None, -1):
-        digest = hashlib.sha256(f"{settings.seed} {number}".encode()).digest()
-        own["seed"] = int.from_bytes(digest[:8], "little")
-    fields = {"max_tokens": None, **settings.sampling, **own}
-    return SamplingParams(**engine.inputs.with_defaults(fields))
+    if own.get("seed") in (None, -1):
+        own["seed"] = defaults["seed"]
+    return SamplingParams(**engine.inputs.with_defaults({"max_tokens": None} | defaults | own))
 
 
-def _prompt(engine: Engine, row: Record, settings: JobSettings) -> Prompt:
-    inputs, tokenizer = engine.inputs, engine.tokenizer
+def _conversation(row: Record, settings: JobSettings) -> Conversation | None:
+    """Returns a row's conversation, or None if the row is a plain prompt."""
     messages, system = meaning("messages", row.get("messages")), row.get("system", settings.system)
-    if messages is None and "prompt_token_ids" in row:
-        ids = meaning("prompt_token_ids", row["prompt_token_ids"])
-        return inputs.prompt({"prompt_token_ids": ids})
-    text = row.get("prompt")
-    if messages is None and not (settings.is_chat or system):
-        if isinstance(text, str) and not _switch(row, "add_special_tokens", True):
-            return inputs.text_prompt(text, add_special_tokens=False)
-        return inputs.prompt(text)
     if messages is None:
-        if not text:
+        if "prompt_token_ids" in row or not (settings.is_chat or system):
+            return None
+        if not row.get("prompt"):
             raise ValueError("the prompt is empty")
-        messages = [{"role": "user", "content": text}]
-    if isinstance(messages, list):
-        messages = [_for_template(each, tokenizer.chat_template or "") for each in messages]
-        first = messages[0] if messages else None
-        if system and isinstance(first, dict) and first.get("role") != "system":
-            messages = [{"role": "system", "content": system}, *messages]
+        messages = [{"role": "user", "content": row["prompt"]}]
     variables = meaning("chat_template_kwargs", row.get("chat_template_kwargs", {}))
-    if not isinstance(variables, dict) or variables.keys() & RESERVED_VARIABLES:
-        raise ValueError(
-            f"chat_template_kwargs must be an object without {', '.join(RESERVED_VARIABLES)}"
-        )
-    return inputs.chat_prompt(
-        messages,
+    if not isinstance(variables, dict) or variables.keys() & RESERVED:
+        raise ValueError(f"chat_template_kwargs must be an object without {', '.join(RESERVED)}")
+    return Conversation.of(
+        _with_system(messages, system),
+        tools=meaning("tools", row.get("tools")),
+        reasoning_effort=row.get("reasoning_effort"),
+        chat_template_kwargs=variables,
         add_generation_prompt=_switch(row, "add_generation_prompt", True),
         continue_final_message=_switch(row, "continue_final_message", False),
-        tools=meaning("tools", row.get("tools")),
-        chat_template_kwargs={**(settings.template_variables or {}), **variables},
     )
+
+
+def _with_system(messages: Any, system: object) -> Any:
+    match messages:
+        case [{"role": role}, *_] if system and role not in ("system", "developer"):
+            return [{"role": "system", "content": system}, *messages]
+    return messages
+
+
+def _with_flags(conversation: Conversation, settings: JobSettings) -> Conversation:
+    variables = {**(settings.template_variables or {}), **conversation.variables}
+    return replace(conversation, variables=variables)
 
 
 def _switch(row: Record, key: str, default: bool) -> bool:
     return check_flag(key, setting(key, row.get(key, default)))
 
 
-def _for_template(message: Any, template: str) -> Any:
-    """Gives OpenAI's developer the role of the system, unless the template knows that role."""
-    is_developer = isinstance(message, dict) and message.get("role") == "developer"
-    return message | {"role": "system"} if is_developer and "developer" not in template else message
+def _openai_request(
+    engine: Engine, row: Record, defaults: Record, settings: JobSettings
+) -> Request:
+    """Reads a row of OpenAI's Batch API as the server reads a request."""
+    if not isinstance(given := row["body"], dict):
+        raise ValueError(f"body must be an object, got {given!r:.80}")
+    given = {key: each for key, each in given.items() if each is not None and key != "stream"}
+    url = row.get("url", CHAT_URL if "messages" in given else COMPLETION_URL)
+    if url not in (CHAT_URL, COMPLETION_URL):
+        raise ValueError(f"url must be {CHAT_URL} or {COMPLETION_URL}, got {url!r:.80}")
+    if str(row.get("method", "POST")).upper() != "POST":
+        raise ValueError(f"method must be POST, got {row['method']!r:.80}")
+    try:
+        body = (ChatRequest if url == CHAT_URL else CompletionRequest).model_validate(given)
+    except ValidationError as error:
+        raise worst_fault(error.errors()) from None
+    if body.echo:
+        raise ValueError("echo is not supported in a batch job")
+    body.seed = None if body.seed == -1 else body.seed
+    if isinstance(body, CompletionRequest):
+        if len(body.prompts) > 1:
+            raise ValueError(f"the body has {len(body.prompts)} prompts; give each its own row")
+        return preparing.completion_requests(engine, body, None, defaults)[0]
+    conversation = _with_flags(body.conversation(), settings)
+    if conversation.answer.structure:
+        defaults.pop("structured_outputs", None)
+    conversation.messages = _with_system(conversation.messages, settings.system)
+    return preparing.chat_request(engine, body, conversation, None, defaults, wants_message=True)
 
 
 def record_of(result: RequestOutput) -> Record:
@@ -186,6 +227,7 @@ def record_of(result: RequestOutput) -> Record:
             name: getattr(each, name)
             for name in ("text", "token_ids", "finish_reason", "stop_reason")
         }
+        | ({} if each.message is None else {"message": each.message})
         | ({} if each.logprobs is None else {"logprobs": scores(each.logprobs)})
         for each in result.outputs
     ]

@@ -10,10 +10,10 @@ from functools import cache, partial
 
 from forerun.batch.earlier_jobs import digest, earlier_jobs
 from forerun.batch.entries import Entry, JobSettings
+from forerun.capabilities import Pooling
 from forerun.checkpoints.digest import file_digest
 from forerun.config.significant import significant_settings
 from forerun.engine import Engine
-from forerun.tasks import Pooling
 
 VERSION = 3
 # Saving a model again may change these keys of its files, which decide no answer.
@@ -25,11 +25,8 @@ def describe_job(engine: Engine, settings: JobSettings) -> dict[str, object]:
     "it differs in its ...".
     """
     model, config, inputs = engine.model, engine.config, engine.inputs
-    checkpoint, platform, adapter = (
-        model.checkpoint,
-        engine.runner.platform,
-        inputs.adapters.default,
-    )
+    checkpoint, platform = model.checkpoint, engine.placement.platform
+    adapter = inputs.adapters.default
     # A GGUF file's config is a part of the file, and so of that file's digest.
     values = checkpoint.config.values if checkpoint.path.is_dir() else {}
     # Free memory varies from run to run, so only a limit that the user has set counts.
@@ -42,7 +39,7 @@ def describe_job(engine: Engine, settings: JobSettings) -> dict[str, object]:
         "model's weights": [model.is_dummy, *map(file_digest, checkpoint.files)],
         "dtype or quantization": sorted([w.name, f.name] for w, f in model.layout.formats.items()),
         "max_model_len": engine.max_model_len if is_cache_set else context,
-        "backend": [platform.backend, platform.is_op_by_op, device],
+        "backend": [platform.name, platform.is_op_by_op, device],
         "flags": digest([settings, significant_settings(config)]),
         "chat template": dict(engine.tokenizer.templates),
         "tokenizer": _describe_tokenizer(engine),
@@ -68,7 +65,8 @@ def _describe_tokenizer(engine: Engine) -> list[object]:
 
 def _describe_pooling(pooling: Pooling) -> dict[str, object]:
     """Leaves out the fields that have their defaults, so that a new one changes no fingerprint."""
-    usual, values = Pooling._field_defaults, pooling._asdict() | {"task": pooling.task.name}
+    usual, values = Pooling._field_defaults, pooling._asdict()
+    values["task"] = values.pop("capability").name
     return {name: each for name, each in values.items() if name not in usual or each != usual[name]}
 
 

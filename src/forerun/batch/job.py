@@ -15,7 +15,7 @@ from forerun.batch.workers import RemoteWorker, Worker, work_for_first_rank
 from forerun.engine import Engine
 from forerun.files import check_output
 from forerun.parallel.world import World, patiently
-from forerun.rows import PROMPT_COLUMNS
+from forerun.prompt_files import PROMPT_COLUMNS
 
 # Rows may run this many batches past a slow one. It bounds the memory, and what a kill costs.
 LEAD = 8

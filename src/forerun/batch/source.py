@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterator
 from pathlib import Path
 
 from forerun.batch.entries import Entry
-from forerun.rows import PROMPT_COLUMNS, Row, read_rows
+from forerun.prompt_files import PROMPT_COLUMNS, Row, read_rows
 
 
 def _hash(row: Row) -> int:

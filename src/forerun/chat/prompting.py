@@ -11,7 +11,7 @@ from forerun.chat.history import fitted
 from forerun.chat.images import in_order, without_images
 from forerun.models.answers import AnswerFormat
 from forerun.text.chat_template import IMAGE_MARK, plain_messages, render, select_template
-from forerun.text.shield import Shield, marked_in
+from forerun.text.escaping import Escaper, marked_in
 from forerun.text.tokenizer import Tokenizer
 
 CACHED_TEMPLATES = 8
@@ -24,12 +24,12 @@ class ChatStyle(NamedTuple):
     format: AnswerFormat
     special: dict[str, int]  # the special tokens that are markers of the format
     tags: dict[str, int]  # the markers that are added tokens, but not special ones
-    shield: Shield | None
+    escaper: Escaper | None
     image_tokens: Sequence[str] = ()  # Only an image may make these.
 
 
 class Rendered(NamedTuple):
-    """Holds a prompt's text with the shield's marks in it, and the function that encodes that."""
+    """Holds a prompt's text with the escaper's marks in it, and the function that encodes that."""
 
     text: str
     encode: Callable[[str], list[int]]
@@ -44,7 +44,7 @@ class ChatRenderer:
     ) -> None:
         """`image_text` is what stands for an image in a prompt, if the model reads any."""
         self._image_text = image_text
-        self._tokenizer, self._has_shield = tokenizer, splits_special_tokens
+        self._tokenizer, self._has_escaper = tokenizer, splits_special_tokens
         self._style = lru_cache(CACHED_TEMPLATES)(self._find_style)
 
     def style(self, chosen: str | None = None, has_tools: bool = False) -> ChatStyle:
@@ -66,10 +66,10 @@ class ChatRenderer:
         messages, images = without_images(in_usual_form(messages), bool(self._image_text))
         style, turns = self.style(chat_template, tools is not None), plain_messages(messages)
         offered: Any = tools
-        if shield := style.shield:
-            offered = shield.marked(tools)
+        if escaper := style.escaper:
+            offered = escaper.marked(tools)
             if "documents" in variables:
-                variables["documents"] = shield.marked(variables["documents"])
+                variables["documents"] = escaper.marked(variables["documents"])
 
         def rendered(turns: list[dict[str, Any]]) -> Rendered:
             can_fit = all(isinstance(tool, Mapping) for tool in offered or ())
@@ -86,15 +86,15 @@ class ChatRenderer:
                 | variables
                 | {"tools": shown if can_fit else offered},
             )
-            encode = shield.encode if shield else self._tokenizer.encode_chat
+            encode = escaper.encode if escaper else self._tokenizer.encode_chat
             return Rendered(text, encode, in_order(turns, images))
 
-        if shield is None:
+        if escaper is None:
             return rendered(turns)
         try:
-            return rendered([_marked(turn, style, shield, keeps_own=True) for turn in turns])
+            return rendered([_marked(turn, style, escaper, keeps_own=True) for turn in turns])
         except ValueError:  # A template may refuse a marker that the model wrote out of place.
-            return rendered([_marked(turn, style, shield, keeps_own=False) for turn in turns])
+            return rendered([_marked(turn, style, escaper, keeps_own=False) for turn in turns])
 
     def _find_style(self, template: str) -> ChatStyle:
         tokenizer = self._tokenizer
@@ -115,9 +115,9 @@ class ChatRenderer:
             if not is_special and _is_tag(text) and (text in template or text in markers)
         }
         images = {text: index for text, (index, _) in added.items() if text in self._image_text}
-        shield = Shield(tokenizer, special | tags | images) if self._has_shield else None
+        escaper = Escaper(tokenizer, special | tags | images) if self._has_escaper else None
         own = {text: index for text, index in special.items() if text in markers}
-        return ChatStyle(template, format, own, tags, shield, tuple(images))
+        return ChatStyle(template, format, own, tags, escaper, tuple(images))
 
 
 def _is_tag(text: str) -> bool:
@@ -125,7 +125,7 @@ def _is_tag(text: str) -> bool:
 
 
 def _marked(
-    turn: dict[str, Any], style: ChatStyle, shield: Shield, keeps_own: bool
+    turn: dict[str, Any], style: ChatStyle, escaper: Escaper, keeps_own: bool
 ) -> dict[str, Any]:
     """Marks a message. A system message keeps the tags with which it may teach a format. With
     `keeps_own`, the assistant's words keep all of their tokens but an image's.
@@ -135,7 +135,7 @@ def _marked(
     marked = {
         key: marked_in(each, style.image_tokens)
         if key in own and isinstance(each, str)
-        else shield.marked(each, kept)
+        else escaper.marked(each, kept)
         for key, each in turn.items()
     }
     return marked | {"role": turn["role"]}

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from forerun.errors import ModelError
 from forerun.files import read_json_object
-from forerun.settings import ANY_KEY, Keys, ModelConfig
+from forerun.model_config import ANY_KEY, Keys, ModelConfig
 
 ADAPTER_FILE = "adapter_config.json"
 ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")  # in order of preference

@@ -46,7 +46,7 @@ def converted(
                     return encode(values)
             except OverflowError:
                 problem = f"has values too large for {format_name}"
-            problem += f" in expert {weight.whole.expert}" * bool(weight.experts)
+            problem += f" in expert {weight.whole.expert}" if weight.experts else ""
             raise ModelError(f"{checkpoint.path}: the tensor {weight.name} {problem}")
 
         firsts = range(0, rows, step)

@@ -19,7 +19,7 @@ from forerun.checkpoints.pooling import POOLING_FILES
 from forerun.checkpoints.quantization_config import GPTQ_FILE, MODELOPT_FILE
 from forerun.checkpoints.vision import PROCESSOR_FILES
 from forerun.checkpoints.weight_files import INDEX_FILES, WEIGHT_FILES, shard_names
-from forerun.config.engine import EngineConfig
+from forerun.config.arguments import EngineArgs
 from forerun.errors import ModelError
 from forerun.machine import require_disk_space
 
@@ -50,7 +50,7 @@ NETWORK_MODULES = ("httpx", "httpcore", "socksio")
 Vet = Callable[[Path], object]
 
 
-class Wanted(NamedTuple):
+class DownloadSpec(NamedTuple):
     """Says which files of which repository are to be downloaded."""
 
     repo: str
@@ -64,11 +64,11 @@ class HubAccess:
     """Says where downloads are kept and which token asks for them, if not the hub client's own."""
 
     download_dir: Path | None = None
-    token: str | bool | None = field(default=None, repr=False)
+    hf_token: str | bool | None = field(default=None, repr=False)
 
     @classmethod
-    def of(cls, config: EngineConfig) -> "HubAccess":
-        return cls(config.download_dir and config.download_dir.absolute(), config.hf_token)
+    def of(cls, config: EngineArgs) -> "HubAccess":
+        return cls(config.download_dir, config.hf_token)
 
     def cache(self) -> Path:
         """Returns the folder that holds the downloaded repositories."""
@@ -80,11 +80,11 @@ class HubAccess:
         """Returns the token for the client, which would quote a malformed one in its error."""
         import huggingface_hub as hub
 
-        if self.token is True:
+        if self.hf_token is True:
             return hub.get_token()
-        if not isinstance(self.token, str):
-            return self.token
-        token = self.token.strip()
+        if not isinstance(self.hf_token, str):
+            return self.hf_token
+        token = self.hf_token.strip()
         if not (token.isascii() and token.isprintable()):
             raise ValueError("hf_token holds a line break or a character that no token has")
         return token or None
@@ -94,7 +94,7 @@ class HubRefusalError(ModelError):
     """The hub has answered that it lacks the model, or that this user may not have it."""
 
 
-def download(wanted: Wanted, access: HubAccess, vet: Vet | None) -> tuple[Path, list[str]]:
+def download(wanted: DownloadSpec, access: HubAccess, vet: Vet | None) -> tuple[Path, list[str]]:
     """Downloads what is wanted, and returns the snapshot's folder and the names of the files."""
     with _plain_errors(wanted):
         _start_client()
@@ -108,7 +108,7 @@ def is_small_file(name: str) -> bool:
     return any(fnmatch(name, pattern) for pattern in SMALL_FILES)
 
 
-def _means_gguf(wanted: Wanted, names: Collection[str]) -> bool:
+def _means_gguf(wanted: DownloadSpec, names: Collection[str]) -> bool:
     """Says whether a GGUF file is meant. Without a tag it is, if the repository has no other."""
     if wanted.tag is not None:
         return True
@@ -116,7 +116,7 @@ def _means_gguf(wanted: Wanted, names: Collection[str]) -> bool:
     return bool(gguf_names(names)) and not any(name in names for name in others)
 
 
-def _download_gguf(repository: "_Repository", wanted: Wanted) -> tuple[Path, list[str]]:
+def _download_gguf(repository: "_Repository", wanted: DownloadSpec) -> tuple[Path, list[str]]:
     parts = choose_in_repository(wanted.repo, gguf_names(repository.sizes), wanted.tag or "")
     folder = repository.download(parts)
     projector = projector_in_repository(parts[0], repository.sizes)
@@ -126,7 +126,7 @@ def _download_gguf(repository: "_Repository", wanted: Wanted) -> tuple[Path, lis
 
 
 def _download_folder(
-    repository: "_Repository", wanted: Wanted, vet: Vet | None
+    repository: "_Repository", wanted: DownloadSpec, vet: Vet | None
 ) -> tuple[Path, list[str]]:
     names = repository.sizes.keys()
     files = list(filter(is_small_file, names))
@@ -155,7 +155,7 @@ def _download_folder(
 class _Repository:
     """Lists and downloads the files of one revision of a model."""
 
-    def __init__(self, wanted: Wanted, access: HubAccess) -> None:
+    def __init__(self, wanted: DownloadSpec, access: HubAccess) -> None:
         self._repo, self._revision = wanted.repo, wanted.revision
         self._cache, self._token = access.cache(), access.checked_token()
         self.sizes = list_files(
@@ -212,7 +212,7 @@ def _start_client() -> None:
 
 
 @contextmanager
-def _plain_errors(wanted: Wanted) -> Iterator[None]:
+def _plain_errors(wanted: DownloadSpec) -> Iterator[None]:
     """Turns the client's errors into a HubRefusalError or a ConnectionError, in plain words."""
     from huggingface_hub import errors
 

@@ -5,6 +5,7 @@ from functools import cache
 import numpy as np
 from numpy.typing import NDArray
 
+from forerun.arithmetic import ceil_div
 from forerun.checkpoints.packed import PackedLayout
 from forerun.layout import PANEL_CHANNELS, Header
 from forerun.machine import reserve_memory
@@ -17,7 +18,7 @@ PIECE_CHANNELS = 7 * PANEL_CHANNELS
 
 def _random_blocks(scheme: Scheme, columns: int, generator: np.random.Generator) -> Blocks:
     """Draws quantized blocks directly, since rounding floats would take the native core."""
-    shape, levels = (PIECE_CHANNELS, -(-columns // scheme.unit_values)), 1 << scheme.bits
+    shape, levels = (PIECE_CHANNELS, ceil_div(columns, scheme.unit_values)), 1 << scheme.bits
     scales = generator.uniform(0.5, 1.5, (*shape, 1)) / (levels * columns**0.5)
     if scheme.header == Header.EXPONENT:
         scales = 128 + np.log2(scales)

@@ -33,9 +33,9 @@ from forerun.checkpoints.weight_files import INDEX_FILES, tensors_in, weight_fil
 from forerun.errors import ModelError
 from forerun.files import read_json_object
 from forerun.graph.weights import Weight
+from forerun.model_config import ModelConfig
 from forerun.models.family import Naming
 from forerun.quantization.blocks import Rows
-from forerun.settings import ModelConfig
 
 CONFIG_FILE = "config.json"
 STORED_FORMATS = {"F32": "float32", "F16": "float16", "BF16": "bfloat16", "F64": "float32"}

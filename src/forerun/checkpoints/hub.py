@@ -12,10 +12,10 @@ from typing import NamedTuple
 from forerun.checkpoints.adapter import adapter_weights
 from forerun.checkpoints.download import (
     DEFINING_FILES,
+    DownloadSpec,
     HubAccess,
     HubRefusalError,
     Vet,
-    Wanted,
     download,
 )
 from forerun.checkpoints.gguf.choices import choose_in_repository, has_all_parts, names_in
@@ -36,7 +36,7 @@ class _Receipt(NamedTuple):
         return snapshot / self.files[0] if self.files[0].lower().endswith(".gguf") else snapshot
 
 
-def fetch(wanted: Wanted, access: HubAccess, vet: Vet | None = None) -> Path:
+def fetch(wanted: DownloadSpec, access: HubAccess, vet: Vet | None = None) -> Path:
     """Returns the local folder, or the GGUF file. Once it is complete, the hub is not asked again.
 
     `vet` sees a folder before the weights are fetched, and may refuse the model.
@@ -58,7 +58,7 @@ def fetch(wanted: Wanted, access: HubAccess, vet: Vet | None = None) -> Path:
     return receipt.path_in(snapshot.absolute())
 
 
-def _receipt_path(wanted: Wanted, access: HubAccess) -> Path:
+def _receipt_path(wanted: DownloadSpec, access: HubAccess) -> Path:
     homes = [os.environ.get(name) for name in ("HF_HOME", "HF_HUB_CACHE", "HF_ENDPOINT")]
     if access.download_dir:
         homes.append(str(access.download_dir))
@@ -66,7 +66,7 @@ def _receipt_path(wanted: Wanted, access: HubAccess) -> Path:
     return cache_folder() / "downloads" / f"{key[:32]}.json"
 
 
-def _received(place: Path, wanted: Wanted) -> Path | None:
+def _received(place: Path, wanted: DownloadSpec) -> Path | None:
     """Returns what an earlier download gave, unless a file has gone or a later commit of the same
     model has been downloaded since.
     """
@@ -87,7 +87,7 @@ def _snapshot_of(repository: Path, revision: str) -> Path:
     return repository / "snapshots" / revision
 
 
-def _cached_copy(wanted: Wanted, access: HubAccess) -> Path | None:
+def _cached_copy(wanted: DownloadSpec, access: HubAccess) -> Path | None:
     """Returns what another program, such as `hf download`, has left in the cache, if it will do."""
     repository = access.cache() / f"models--{wanted.repo.replace('/', '--')}"
     latest = _snapshot_of(repository, wanted.revision or "main")
@@ -118,7 +118,7 @@ def _earlier_snapshots(repository: Path) -> list[Path]:
     return sorted(earlier, key=os.path.getmtime, reverse=True)
 
 
-def _copy_in(snapshot: Path, wanted: Wanted) -> Path | None:
+def _copy_in(snapshot: Path, wanted: DownloadSpec) -> Path | None:
     """Returns the wanted folder or GGUF file, if a snapshot has all of it."""
     if wanted.tag is None:
         with suppress(ModelError):

@@ -3,19 +3,20 @@
 import os
 import re
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 from urllib.parse import unquote
 
 from forerun.checkpoints import hub
 from forerun.checkpoints.adapter import ADAPTER_WEIGHTS
-from forerun.checkpoints.download import DEFINING_FILES, HubAccess, Vet, Wanted
+from forerun.checkpoints.download import DEFINING_FILES, DownloadSpec, HubAccess, Vet
 from forerun.checkpoints.folder import ConfigOnly, Folder
 from forerun.checkpoints.gguf.checkpoint import GgufCheckpoint
 from forerun.checkpoints.gguf.choices import choose_in_folder, names_in
 from forerun.checkpoints.presharded import Presharded, rank_files
 from forerun.checkpoints.source import Checkpoint
-from forerun.checkpoints.weight_files import WEIGHT_FILES
+from forerun.checkpoints.weight_files import WEIGHT_FILES, weight_files
 from forerun.errors import ModelError
 from forerun.models import family_of
 
@@ -71,10 +72,10 @@ def locate(
     is_path = name.startswith(("/", ".", "~")) or name.count("/") > 1
     if is_path or name.lower().endswith(".gguf"):
         raise ModelError(f"the file or folder {name} does not exist")
-    return hub.fetch(Wanted(name, revision, weights, tag), access or HubAccess(), vet)
+    return hub.fetch(DownloadSpec(name, revision, weights, tag), access or HubAccess(), vet)
 
 
-def _linked(link: re.Match[str], revision: str | None, weights: bool) -> Wanted:
+def _linked(link: re.Match[str], revision: str | None, weights: bool) -> DownloadSpec:
     """Returns what a link to the hub means. One to a file other than GGUF means the whole model."""
     tag, file = link["tag"], unquote(link["file"] or "")
     if file.lower().endswith(".gguf"):
@@ -86,7 +87,14 @@ def _linked(link: re.Match[str], revision: str | None, weights: bool) -> Wanted:
         )
     if revision is None and link["revision"] not in (None, "main"):
         revision = unquote(link["revision"])
-    return Wanted(link["repo"], revision, weights, "" if tag == "latest" else tag)
+    return DownloadSpec(link["repo"], revision, weights, "" if tag == "latest" else tag)
+
+
+def has_weights(path: Path) -> bool:
+    """Says whether all of a model's weights lie at a path that `locate` has given."""
+    with suppress(ModelError):
+        return path.is_file() or bool(rank_files(path)[0] or weight_files(path))
+    return False
 
 
 def open_checkpoint(path: Path, *, weights: bool, overrides: Mapping[str, Any] = {}) -> Checkpoint:

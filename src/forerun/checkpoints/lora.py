@@ -31,9 +31,9 @@ from forerun.graph.graph import Graph
 from forerun.graph.lora import Adapter, Factors
 from forerun.graph.ops.linear import Linear
 from forerun.graph.weights import Weight
+from forerun.model_config import ModelConfig
 from forerun.models import GGUF_ARCHITECTURES
 from forerun.models.family import Naming
-from forerun.settings import ModelConfig
 
 PEFT_FACTOR = re.compile(r"(.*)\.lora_([AB])(?:\.\w+)?\.weight")
 EMBEDDING_COPY = re.compile(r"\.(lm_head\.base_layer|embed_tokens|embeddings)\.weight$")

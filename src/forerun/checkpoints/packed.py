@@ -67,6 +67,9 @@ class PackedLayout:
             extents[weight] = begin, end
         return cls(formats, extents, end)
 
+    def views(self, packed: NDArray[np.uint8]) -> dict[Weight, NDArray[np.uint8]]:
+        return {weight: packed[begin:end] for weight, (begin, end) in self.extents.items()}
+
     def bytes_of(self, weight: Weight) -> int:
         begin, end = self.extents[weight]
         return end - begin

@@ -8,6 +8,7 @@ import re
 from collections.abc import Collection
 from typing import Any, NamedTuple
 
+from forerun.arithmetic import ceil_div
 from forerun.graph.weights import Weight
 from forerun.models.family import Naming
 
@@ -50,17 +51,19 @@ def place_of(weight: Weight, names: Collection[str], naming: Naming) -> Place:
     if weight.expert is None:
         if f"{fused_name}.{kind}" not in names:
             return Place(weight.name, weight.shape)
-        return Place(f"{fused_name}.{kind}", (fused_rows, *columns), rows * (part == "up"))
+        return Place(f"{fused_name}.{kind}", (fused_rows, *columns), rows if part == "up" else 0)
 
     name = fused_name if columns else f"{fused_name}_bias"
     shape, expert = (weight.experts, fused_rows, *columns), (weight.expert,)
     if naming.interleaves_experts:
         place = Place(name, shape, int(part == "up"), fused_rows // rows, expert)
         if name + BLOCKS in names:
-            return place._replace(name=name + BLOCKS, shape=(*shape[:2], -(-shape[2] // 32), 16))
+            return place._replace(
+                name=name + BLOCKS, shape=(*shape[:2], ceil_div(shape[2], 32), 16)
+            )
         return place._replace(shape=(shape[0], *shape[:0:-1]), is_transposed=bool(columns))
     if name in names:
-        return Place(name, shape, rows * (part == "up"), expert=expert)
+        return Place(name, shape, rows if part == "up" else 0, expert=expert)
     if f"{module}.{part}_proj" in names:
         return Place(f"{module}.{part}_proj", weight.stored_shape, expert=expert)
     return Place(f"{module}.{weight.expert}.{part}_proj.{kind}", weight.shape)

@@ -2,11 +2,11 @@
 
 from pathlib import Path
 
+from forerun.capabilities import IF_IT_FITS, Capability, Pooling
 from forerun.checkpoints.gguf.checkpoint import GgufCheckpoint
 from forerun.checkpoints.sentence_files import MODEL_FILE, MODULES_FILE, TEXT_FILES, SentenceFiles
 from forerun.checkpoints.source import Checkpoint
-from forerun.settings import ModelConfig
-from forerun.tasks import IF_IT_FITS, Pooling, Task
+from forerun.model_config import ModelConfig
 
 POOLING_FILES = (MODULES_FILE, *TEXT_FILES, MODEL_FILE, "1_Pooling/config.json")
 GGUF_MODES = {1: "mean", 2: "cls", 3: "lasttoken"}  # by pooling_type
@@ -21,7 +21,7 @@ def read_pooling(checkpoint: Checkpoint, is_encoder: bool, is_forced: bool) -> P
     named = config.architectures
     if any(name.endswith("ForSequenceClassification") for name in named):
         return _classifying(config, folder, is_encoder)
-    usual = Pooling(Task.EMBED, "mean" if is_encoder else "lasttoken", not is_encoder)
+    usual = Pooling(Capability.EMBED, "mean" if is_encoder else "lasttoken", not is_encoder)
     if isinstance(checkpoint, GgufCheckpoint):
         own = checkpoint.metadata.prefixed(f"{checkpoint.metadata.get('general.architecture')}.")
         mode = GGUF_MODES.get(own.choice("pooling_type", [0, *GGUF_MODES], 0))
@@ -38,7 +38,7 @@ def read_pooling(checkpoint: Checkpoint, is_encoder: bool, is_forced: bool) -> P
 def _embedding(files: SentenceFiles) -> Pooling:
     files.require_modules(["Transformer", "Pooling"], ["Transformer", "Pooling", "Normalize"])
     return Pooling(
-        Task.EMBED,
+        Capability.EMBED,
         files.pooling_mode(),
         "Normalize" in files.kinds,
         truncate_dim=files.model.size("truncate_dim", 0, least=0),
@@ -71,7 +71,7 @@ def _classifying(config: ModelConfig, path: Path, is_encoder: bool) -> Pooling:
         "": activation,
     }
     return Pooling(
-        Task.SCORE if labels == 1 else Task.CLASSIFY,
+        Capability.SCORE if labels == 1 else Capability.CLASSIFY,
         "cls" if is_encoder else "lasttoken",
         activation == "sigmoid",
         labels=labels,

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
+from forerun.arithmetic import ceil_div
 from forerun.checkpoints.folder import ConfigOnly, Folder
 from forerun.checkpoints.source import RowReader
 from forerun.errors import ModelError
@@ -59,7 +60,7 @@ class Presharded(ConfigOnly):
         first_row = weight.shard.first_row if weight.shard else 0
         axis = int(piece.shape[1:] != whole.shape[1:])
         size, begin = piece.shape[axis], (first_row, first_column)[axis]
-        needed = range(begin // size, -(-(begin + weight.shape[axis]) // size))
+        needed = range(begin // size, ceil_div(begin + weight.shape[axis], size))
         with ExitStack() as stack:
             if piece == whole:
                 yield stack.enter_context(self._any.reading(whole))

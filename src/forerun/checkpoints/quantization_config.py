@@ -7,8 +7,8 @@ from typing import Any
 
 from forerun.files import read_json_object
 from forerun.graph.weights import Weight
+from forerun.model_config import ModelConfig
 from forerun.quantization.choice import FP8
-from forerun.settings import ModelConfig
 
 METHODS = (
     "awq",

@@ -13,15 +13,16 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from forerun.arithmetic import ceil_div
 from forerun.checkpoints.file_array import FileArray
 from forerun.checkpoints.quantization_config import weight_schemes
 from forerun.errors import ModelError
 from forerun.layout import BLOCK_VALUES
+from forerun.model_config import ModelConfig
 from forerun.quantization.bit_fields import fields
 from forerun.quantization.blocks import SCHEMES, Blocks, Rows
 from forerun.quantization.choice import FP8
 from forerun.quantization.rounding import narrow
-from forerun.settings import ModelConfig
 
 # A quantized matrix `x.weight` may be stored under one of these names, and have the rest beside it.
 PACKED_ENDINGS = ("qweight", "weight_packed")
@@ -137,7 +138,7 @@ def _group_size(module: Module, groups: int) -> int:
     """Returns the inputs of a group. The last group may be short, so the config is asked first."""
     inputs = module.shape[1]
     stated = module.settings.get("group_size", module.settings.get("q_group_size"))
-    if isinstance(stated, int) and stated > 0 and -(-inputs // stated) == groups:
+    if isinstance(stated, int) and stated > 0 and ceil_div(inputs, stated) == groups:
         return stated
     if inputs % groups:
         raise module.error(f"scales has {groups} groups")
@@ -204,11 +205,11 @@ def _has_zeros(module: Module) -> bool:
 def _awq(module: Module) -> Quantized:
     """Reads [input, output / 8] words, whose nibbles are out of order."""
     outputs, inputs = module.shape
-    stored = module.stored("qweight", "int32", (inputs, -(-outputs // 8)))
+    stored = module.stored("qweight", "int32", (inputs, ceil_div(outputs, 8)))
     words, scales = _later(stored), _group_scales(module)
 
     def by_output(words: Array, rows: slice) -> Array:
-        own = words[:, rows.start // 8 : -(-rows.stop // 8)]
+        own = words[:, rows.start // 8 : ceil_div(rows.stop, 8)]
         nibbles = _unpacked(own, 4).reshape(*own.shape, 8)[..., AWQ_ORDER]
         return nibbles.reshape(len(own), -1).T[rows.start % 8 :][: rows.stop - rows.start]
 
@@ -223,7 +224,7 @@ def _gptq(module: Module) -> Quantized:
     shapes = {(inputs * b // 32, outputs): b for b in (2, 3, 4, 8) if inputs * b % 32 == 0}
     stored = module.stored("qweight", "int32", *shapes)
     bits, words, scales = shapes[len(stored), outputs], _later(stored), _group_scales(module)
-    zeros = module.tensor("qzeros", "int32", (scales.shape[1], -(-outputs * bits // 32)))
+    zeros = module.tensor("qzeros", "int32", (scales.shape[1], ceil_div(outputs * bits, 32)))
     version = module.settings.get("checkpoint_format", module.settings.get("format"))
     if version != "gptq_v2" and bits != 3:  # Whole words were lowered, so a zero of 0 borrowed.
         zeros = zeros.view(np.uint32) + np.uint32(0xFFFFFFFF // ((1 << bits) - 1))
@@ -249,14 +250,14 @@ def _channel_scales(module: Module) -> _Scales:
 def _packed(module: Module) -> Quantized:
     """Reads compressed-tensors' [output, input * bits / 32] words. Zeros are packed by output."""
     outputs, inputs = module.shape
-    shapes = {(outputs, -(-inputs * bits // 32)): bits for bits in (2, 8, 4)}
+    shapes = {(outputs, ceil_div(inputs * bits, 32)): bits for bits in (2, 8, 4)}
     words, scales = module.stored("weight_packed", "int32", *shapes), _channel_scales(module)
     bits = shapes[outputs, words.shape[1]]
     zeros: Array | int = 1 << bits - 1
     if (stored := module.find("weight_zero_point")) is not None and stored.dtype == np.int8:
         zeros = module.tensor("weight_zero_point", "int8", scales.shape).astype(np.int16) + zeros
     elif _has_zeros(module):
-        shape = -(-outputs * bits // 32), scales.shape[1]
+        shape = ceil_div(outputs * bits, 32), scales.shape[1]
         zeros = _unpacked(module.tensor("weight_zero_point", "int32", shape).T, bits).T[:outputs]
     groups = _groups_of(module, "weight_g_idx")
     return _integers(module, bits, lambda r: _unpacked(words[r], bits), scales, zeros, groups)
@@ -320,8 +321,8 @@ def _fp8(module: Module) -> Quantized:
 
     def owners(axis: int) -> Array:
         length, count = module.shape[axis], scales.shape[axis]
-        sizes = [*(each[axis] for each in stated), length // count * (length % count == 0), 128]
-        fitting = [each for each in sizes if each > 0 and -(-length // each) == count]
+        sizes = [*(each[axis] for each in stated), 0 if length % count else length // count, 128]
+        fitting = [each for each in sizes if each > 0 and ceil_div(length, each) == count]
         if not fitting:
             raise module.error(f"{ending} has the shape {list(scales.shape)}")
         result: Array = np.arange(length) // fitting[0]

@@ -5,7 +5,7 @@ from typing import Any
 
 from forerun.errors import ModelError
 from forerun.files import parse_json, read_json_object, read_text
-from forerun.settings import ANY_KEY, LARGEST_SIZE, Keys, ModelConfig
+from forerun.model_config import ANY_KEY, LARGEST_SIZE, Keys, ModelConfig
 
 MODULES_FILE, MODEL_FILE = "modules.json", "config_sentence_transformers.json"
 # The Transformer module's settings are in the first of these that exists.

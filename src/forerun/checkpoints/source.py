@@ -8,8 +8,8 @@ from typing import Any, Protocol
 
 from forerun.checkpoints.model_file import ModelFile
 from forerun.graph.weights import Weight
+from forerun.model_config import ModelConfig
 from forerun.quantization.blocks import Rows
-from forerun.settings import ModelConfig
 
 RowReader = Callable[[int, int], Rows]  # It takes a range of a weight's rows.
 

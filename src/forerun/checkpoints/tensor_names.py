@@ -4,8 +4,8 @@ import re
 from collections.abc import Iterable
 
 from forerun.errors import ModelError
+from forerun.model_config import ModelConfig
 from forerun.models.family import Naming
-from forerun.settings import ModelConfig
 
 # torch.compile, DistributedDataParallel, FSDP, activation checkpointing and Lightning each hold a
 # module as an attribute, whose name then appears in the name of every tensor below it.

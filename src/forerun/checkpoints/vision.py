@@ -8,7 +8,7 @@ from forerun.checkpoints.gguf.projector import Projector, may_read_images
 from forerun.checkpoints.source import Checkpoint
 from forerun.errors import ModelError
 from forerun.files import read_json_object
-from forerun.settings import ModelConfig
+from forerun.model_config import ModelConfig
 
 PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")
 

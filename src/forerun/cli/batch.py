@@ -2,18 +2,18 @@
 
 import argparse
 
-from forerun.backends.platform import Platform
+from forerun.backends.choice import chosen_platform
 from forerun.batch.embeddings import INPUT_COLUMNS
 from forerun.batch.entries import JobSettings
 from forerun.batch.job import run_job
+from forerun.capabilities import Capability
 from forerun.cli import flags
 from forerun.cli.terminal import print_err
-from forerun.config.engine import EngineConfig
+from forerun.config.arguments import EngineArgs, checked
 from forerun.engine import Engine
 from forerun.parallel.launcher import launched
 from forerun.parallel.world import World
-from forerun.rows import PROMPT_COLUMNS
-from forerun.tasks import Task
+from forerun.prompt_files import PROMPT_COLUMNS
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
@@ -38,7 +38,9 @@ def run(args: argparse.Namespace) -> int:
     )
 
 
-def run_with(args: argparse.Namespace, settings: JobSettings, task: Task | None = None) -> int:
+def run_with(
+    args: argparse.Namespace, settings: JobSettings, capability: Capability | None = None
+) -> int:
     if not (args.input and args.output):
         raise ValueError("a batch job needs both --input and --output")
     world = None
@@ -52,15 +54,15 @@ def run_with(args: argparse.Namespace, settings: JobSettings, task: Task | None 
 
     def load() -> Engine:
         if world:
-            config = EngineConfig.of(backend=args.backend, device=args.device)
-            platform = Platform.of(config, world.local_rank)
+            config = checked(EngineArgs(args.model, backend=args.backend, device=args.device))
+            platform = chosen_platform(config, world.local_rank)
             args.device = args.device if platform.is_on_host else platform.device
-        engine = flags.load_engine(args, "auto", task=task)
-        if engine.model.task is not Task.EMBED:
-            engine.inputs.require(Task.GENERATE)
+        engine = flags.load_engine(args, "auto", capability=capability)
+        if engine.model.capability is not Capability.EMBED:
+            engine.inputs.require(Capability.GENERATE)
         return engine
 
-    columns = INPUT_COLUMNS if task is Task.EMBED else PROMPT_COLUMNS
+    columns = INPUT_COLUMNS if capability is Capability.EMBED else PROMPT_COLUMNS
     results = run_job(load, args.input, args.output, settings, world, columns)
     if results is None:  # The first rank reports.
         return 0

@@ -5,9 +5,10 @@ import logging
 import time
 from typing import Any
 
+from forerun.chat.conversation import Conversation
 from forerun.cli import flags
 from forerun.cli.terminal import print_err, print_out
-from forerun.llm import LLM, engine_of
+from forerun.engine import BlockingClient, Engine, search_beams
 from forerun.sampling.params import BeamSearchParams
 
 logger = logging.getLogger("forerun")
@@ -62,10 +63,11 @@ def _flag(name: str) -> str:
     return "--" + name.replace("_", "-")
 
 
-def search(llm: LLM, prompt: Any, args: argparse.Namespace) -> None:
+def search(engine: Engine, given: Any, args: argparse.Namespace) -> None:
     """Prints the best -n beams, then the figures of the best one."""
-    engine, tokenizer = engine_of(llm), llm.get_tokenizer()
-    length = len(engine.inputs.prompt(prompt).tokens)
+    is_chat = isinstance(given, Conversation)
+    prompt = engine.chat_inputs.prompt(given) if is_chat else engine.inputs.prompt(given)
+    length, tokenizer = len(prompt.tokens), engine.tokenizer
     params = BeamSearchParams(
         beam_width=args.num_beams,
         max_tokens=args.max_tokens or engine.max_model_len,
@@ -75,7 +77,7 @@ def search(llm: LLM, prompt: Any, args: argparse.Namespace) -> None:
         length_penalty=1.0 if args.length_penalty is None else args.length_penalty,
     )
     began = time.perf_counter()
-    beams = llm.beam_search(prompt, params)[0].sequences
+    beams = search_beams(BlockingClient(engine), [prompt], params, False)[0].sequences
     seconds = time.perf_counter() - began
     for rank, beam in enumerate(beams[: args.n or 1], 1):
         if rank > 1:

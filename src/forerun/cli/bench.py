@@ -60,7 +60,7 @@ def _setting(args: argparse.Namespace, llm: LLM) -> dict[str, Any]:
         "model": args.model,
         "weights": runner.model.format_name,
         "backend": runner.platform.label,
-        "isa": native.isa_name() if runner.platform.backend == "cpu" else None,
+        "isa": native.isa_name() if runner.platform.maps_weights else None,
         "threads": runner.num_threads,
         "rounds": args.rounds,
         "max_tokens": args.max_tokens,

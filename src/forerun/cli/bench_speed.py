@@ -44,8 +44,8 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     )
     add("--prompt-tokens", type=flags.positive, default=256, metavar="N", help="to prefill (256)")
     add("--context-tokens", type=flags.positive, metavar="N", help="of long and turn (4000)")
-    add("--thread-sweep", type=flags.integers, metavar="N,N", help="also run with so many threads")
-    add("--rank-sweep", type=flags.integers, metavar="N,N", help="also run on so many ranks")
+    add("--thread-sweep", type=flags.integers, metavar="N,N", help="also run with N threads")
+    add("--rank-sweep", type=flags.integers, metavar="N,N", help="also run on N ranks")
 
 
 def chosen_measures(args: argparse.Namespace) -> list[str]:
@@ -130,7 +130,7 @@ def _contenders(args: argparse.Namespace, llm: LLM, folder: Path) -> dict[str, C
         threads = max(1, runner.num_threads // max(1, count))
         changed = arguments | {"tensor_parallel_size": count, "num_threads": threads}
         other = LLM(**changed)
-        share = engine_of(other).runner.weight_bytes / runner.model.layout.size
+        share = engine_of(other).placement.weight_bytes / runner.model.layout.size
         contender = contenders[f"{count} ranks"] = Forerun(other, changed)
         contender.description = (
             f"each with {threads} threads and at most {share:.0%} of the weights"

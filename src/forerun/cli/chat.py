@@ -5,13 +5,10 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from forerun.chat.answering import AnswerPlan, Demands
-from forerun.chat.prompting import Rendered
 from forerun.cli import flags
 from forerun.cli.reply import ChatReply
 from forerun.cli.terminal import print_err
-from forerun.llm import LLM, engine_of, pieces_of
-from forerun.sampling.params import SamplingParams
+from forerun.engine import BlockingClient, Engine
 
 KEYS = "Alt-Enter adds a line; Ctrl-C stops a reply; /clear starts over; /exit or Ctrl-D leaves."
 
@@ -30,48 +27,41 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     flags.add_group(parser, "speculation", {**flags.SPECULATION_FLAGS, **flags.REPLY_FLAGS})
 
 
-class Conversation:
-    """Holds a chat's turns. Each sends them all; the prefix cache makes the old part free."""
+class Chat:
+    """Holds a chat's messages. Each turn sends all, and the prefix cache has the old ones."""
 
-    def __init__(self, llm: LLM, params: SamplingParams, args: argparse.Namespace) -> None:
-        self._llm, self._params, self._show_drafts = llm, params, args.show_drafts
-        self._system, self._variables = flags.system_messages(args), args.chat_template_kwargs
-        self.turns: list[dict[str, Any]] = []  # user and assistant in turn
+    def __init__(self, engine: Engine, args: argparse.Namespace) -> None:
+        self._engine, self._client, self._args = engine, BlockingClient(engine), args
+        self._checked = engine.inputs.check(flags.sampling_params(args, engine))
+        self.messages: list[dict[str, Any]] = []  # the user's and the assistant's in turn
         self.images: list[dict[str, Any]] = []  # that go with the next message
 
-    def tokens(self, turns: list[dict[str, Any]]) -> list[int]:
-        return engine_of(self._llm).inputs.rendered_tokens(self._rendered(turns))
+    def length(self, messages: list[dict[str, Any]]) -> int:
+        inputs = self._engine.chat_inputs
+        return len(inputs.tokens(inputs.rendered(flags.conversation(self._args, messages))))
 
-    def answer(self, message: str) -> None:
-        turns = self._fitted([*self.turns, flags.user_message(message, self.images)])
-        engine = engine_of(self._llm)
-        prompt = engine.inputs.rendered_prompt(self._rendered(turns))
-        demands = Demands(structure=self._params.structured_outputs)
-        plan = AnswerPlan(engine.tokenizer, engine.inputs.chat.style(), demands, prompt.text or "")
-        request = engine.inputs.request(prompt, self._params, rules=plan.rules(), is_streamed=True)
-        if dropped := (len(self.turns) + 1 - len(turns)) // 2:
+    def answer(self, text: str) -> None:
+        messages = self._fitted([*self.messages, flags.user_message(text, self.images)])
+        conversation = flags.conversation(self._args, messages)
+        request = self._engine.request(conversation, self._checked, is_streamed=True)
+        if dropped := (len(self.messages) + 1 - len(messages)) // 2:
             print(f"[the context is full: dropped the oldest {dropped} turn(s)]", file=sys.stderr)
-        reply = ChatReply(self._params, self._show_drafts, plan.parser(request.may_reason))
+        reply = ChatReply(request.params, self._args.show_drafts, turn := request.new_turn())
         try:
-            reply.show(pieces_of(self._llm, request))
+            reply.show(self._client.pieces(request))
             reply.report()
         except KeyboardInterrupt:
             print("\n[stopped]", file=sys.stderr)
-        self.turns, self.images = [*turns, reply.message()], []
+        self.messages, self.images = [*messages, turn.message("")], []
 
-    def _rendered(self, turns: list[dict[str, Any]]) -> Rendered:
-        return engine_of(self._llm).inputs.chat.render(
-            self._system + turns, **self._variables or {}
-        )
-
-    def _fitted(self, turns: list[dict[str, Any]]) -> list[dict[str, Any]]:
-        context = engine_of(self._llm).max_model_len
-        limit = context - min(self._params.max_tokens or context // 4, context // 2)
-        if len(self.tokens(turns)) > limit:
+    def _fitted(self, messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
+        context = self._engine.max_model_len
+        limit = context - min(self._checked.params.max_tokens or context // 4, context // 2)
+        if self.length(messages) > limit:
             # Dropping a turn makes all later ones miss the cache, so drop enough for a while.
-            while len(turns) > 1 and len(self.tokens(turns)) > limit * 3 // 4:
-                turns = turns[2:]
-        return turns
+            while len(messages) > 1 and self.length(messages) > limit * 3 // 4:
+                messages = messages[2:]
+        return messages
 
 
 def run(args: argparse.Namespace) -> int:
@@ -80,10 +70,9 @@ def run(args: argparse.Namespace) -> int:
     if not sys.stdin:
         raise ValueError("a chat needs standard input, which is closed")
     images = flags.image_parts(args)
-    llm = flags.load_llm(args, "auto")
-    conversation = Conversation(llm, flags.sampling_params(args, llm), args)
-    conversation.images = images
-    conversation.tokens([flags.user_message("Hello", images)])  # A bad template fails now.
+    chat = Chat(flags.load_engine(args, "auto"), args)
+    chat.images = images
+    chat.length([flags.user_message("Hello", images)])  # A bad template fails now.
     interactive = sys.stdin.isatty()
     read: Callable[[], str] = input
     if interactive:
@@ -104,10 +93,10 @@ def run(args: argparse.Namespace) -> int:
         if message in ("/exit", "/quit"):
             return 0
         if message == "/clear":
-            conversation.turns.clear()
+            chat.messages.clear()
         elif message:
             try:
-                conversation.answer(message)
+                chat.answer(message)
             except ValueError as error:
                 if not interactive:
                     raise

@@ -4,15 +4,15 @@ import argparse
 import json
 
 from forerun.batch.entries import JobSettings
+from forerun.capabilities import Capability
 from forerun.cli import batch, flags
-from forerun.tasks import Task
 
 EMBEDDING_FLAGS: flags.Flags = {
     "truncate_prompt_tokens": (
         int,
-        "keep so many tokens of a longer text, or with -1 all that fit",
+        "cut a longer text to this length, or with -1 to what fits",
     ),
-    "dimensions": (int, "keep only so many values, for a model that is trained for that"),
+    "dimensions": (int, "cut each vector to this length, for a model that is trained for that"),
 }
 
 
@@ -29,7 +29,7 @@ def run(args: argparse.Namespace) -> int:
     if bool(args.texts) == bool(args.input or args.output or args.data_parallel):
         raise ValueError("give either texts after the model, or --input and --output")
     if not args.texts:
-        return batch.run_with(args, JobSettings(options, 0, False, None, None), Task.EMBED)
-    for result in flags.load_llm(args, task=Task.EMBED).embed(args.texts, **options):
+        return batch.run_with(args, JobSettings(options, 0, False, None, None), Capability.EMBED)
+    for result in flags.load_llm(args, capability=Capability.EMBED).embed(args.texts, **options):
         print(json.dumps(result.outputs.embedding))
     return 0

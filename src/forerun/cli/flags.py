@@ -3,6 +3,8 @@
 import argparse
 from typing import Any
 
+from forerun.capabilities import Capability
+from forerun.chat.conversation import Conversation
 from forerun.config.arguments import ENGINE_FLAGS, MODEL_HELP
 from forerun.config.flags import Flags as Flags
 from forerun.config.flags import add_group as add_group
@@ -16,7 +18,6 @@ from forerun.images import read_image
 from forerun.llm import LLM, engine_of
 from forerun.parallel.launcher import launched
 from forerun.sampling.params import SamplingParams
-from forerun.tasks import Task
 
 # A command has its own flags for the seed and for speculation.
 MODEL_FLAGS: Flags = {
@@ -109,13 +110,13 @@ def load_llm(
     args: argparse.Namespace,
     speculation: str = "none",
     seed: int | None = None,
-    task: Task | None = Task.GENERATE,
+    capability: Capability | None = Capability.GENERATE,
 ) -> LLM:
-    """Loads a model that can do any `task`. `speculation` is the method that flags may override."""
+    """Loads a model that has any `capability`. Flags may override the method of `speculation`."""
     speculative = speculative_config(args, speculation) if "spec_decode" in args else None
     llm = LLM(seed=seed, speculative_config=speculative, **model_arguments(args))
-    if task:
-        engine_of(llm).inputs.require(task)
+    if capability:
+        engine_of(llm).inputs.require(capability)
     for backend in engine_of(llm).backends if args.recorder else ():
         args.recorder.attach(backend)
     return llm
@@ -125,10 +126,10 @@ def load_engine(
     args: argparse.Namespace,
     speculation: str = "none",
     seed: int | None = None,
-    task: Task | None = Task.GENERATE,
+    capability: Capability | None = Capability.GENERATE,
 ) -> Engine:
     """Loads an engine for a command that steps it by itself."""
-    return engine_of(load_llm(args, speculation, seed, task))
+    return engine_of(load_llm(args, speculation, seed, capability))
 
 
 def refuse_adapter(llm: LLM, what: str) -> None:
@@ -137,14 +138,15 @@ def refuse_adapter(llm: LLM, what: str) -> None:
         raise ValueError(f"{what} needs a model without an adapter; merge the adapter first")
 
 
-def sampling_params(args: argparse.Namespace, llm: LLM | None = None) -> SamplingParams:
+def sampling_params(args: argparse.Namespace, engine: Engine | None = None) -> SamplingParams:
     """Returns the flags over the model's defaults. Without a model, it only checks them."""
     fields: dict[str, Any] = {"max_tokens": None} | given(args, SAMPLING_FLAGS)
-    return SamplingParams(**engine_of(llm).inputs.with_defaults(fields) if llm else fields)
+    return SamplingParams(**engine.inputs.with_defaults(fields) if engine else fields)
 
 
-def system_messages(args: argparse.Namespace) -> list[dict[str, str]]:
-    return [] if args.system is None else [{"role": "system", "content": args.system}]
+def conversation(args: argparse.Namespace, messages: list[dict[str, Any]]) -> Conversation:
+    system = [] if args.system is None else [{"role": "system", "content": args.system}]
+    return Conversation.of([*system, *messages], chat_template_kwargs=args.chat_template_kwargs)
 
 
 def image_parts(args: argparse.Namespace) -> list[dict[str, Any]]:

@@ -5,12 +5,12 @@ import logging
 import os
 import select
 import sys
-from typing import Any
 
+from forerun.chat.conversation import Conversation
 from forerun.cli import batch, beams, flags
 from forerun.cli.reply import Reply
+from forerun.engine import BlockingClient
 from forerun.files import decode_text
-from forerun.llm import engine_of
 from forerun.parallel.launcher import launched
 
 logger = logging.getLogger("forerun")
@@ -37,23 +37,21 @@ def run(args: argparse.Namespace) -> int:
             raise ValueError("a batch job reads --input, and does not take --stdin or --image")
         return batch.run(args)
     text, images = _prompt_text(args), flags.image_parts(args)
-    llm = flags.load_llm(args, "none" if args.num_beams else "auto")
+    engine = flags.load_engine(args, "none" if args.num_beams else "auto")
     if args.prompt is not None and not args.stdin and _may_have_piped_text():
         logger.warning("standard input is not read beside a PROMPT; add --stdin to use both")
-    prompt: Any = text
+    prompt: str | Conversation = text
     if args.chat or images or flags.given(args, flags.CHAT_FLAGS):
-        messages = [*flags.system_messages(args), flags.user_message(text, images)]
-        prompt = engine_of(llm).inputs.chat_prompt(
-            messages, chat_template_kwargs=args.chat_template_kwargs
-        )
+        prompt = flags.conversation(args, [flags.user_message(text, images)])
     if args.num_beams:
-        beams.search(llm, prompt, args)
+        beams.search(engine, prompt, args)
         return 0
-    params = flags.sampling_params(args, llm)
+    params = flags.sampling_params(args, engine)
     if params.n > 1 and params.max_tokens is None:  # In llama.cpp, -n is the length.
         logger.info("-n asks for %d samples; --max-tokens limits their length", params.n)
     reply = Reply(params, args.show_drafts)
-    reply.show(llm.stream(prompt, params))
+    request = engine.request(prompt, engine.inputs.check(params), is_streamed=True)
+    reply.show(BlockingClient(engine).pieces(request))
     reply.report()
     return 0
 

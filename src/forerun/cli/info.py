@@ -1,103 +1,130 @@
-"""Show the instruction set, threads and weight cache, and what a model needs."""
+"""Show the instruction set, threads and weight cache, and where a model would go."""
 
 import argparse
-import sys
+import json
+from dataclasses import replace
+from typing import Any
 
 from forerun import __version__, machine, native
-from forerun.backends.platform import Platform
+from forerun.backends.choice import chosen_platform
+from forerun.cache.sizing import sequence_bytes
 from forerun.checkpoints.download import HubAccess
+from forerun.checkpoints.locate import has_weights, locate
 from forerun.checkpoints.quantization_config import refuse_unknown_quantization
 from forerun.checkpoints.weight_cache import cached_files
 from forerun.cli import flags
 from forerun.cli.terminal import print_out
-from forerun.config.engine import EngineConfig
+from forerun.config.arguments import EngineArgs, checked
+from forerun.engine import Deployment, describe, place
 from forerun.graph.ops.experts import Route
 from forerun.machine import format_bytes
 from forerun.quantization.formats import QUANTIZATIONS
-from forerun.runner.model import Model
-from forerun.runner.sizing import experts_on_disk, sequence_bytes, size_cache
+from forerun.runner.placement import Placement
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
     flags.add_model(parser, optional=True)
+    parser.add_argument("--json", action="store_true", help="print the model's placement as JSON")
+    flags.add_group(parser, "speculation", flags.SPECULATION_FLAGS)
 
 
 def run(args: argparse.Namespace) -> int:
-    settings = flags.given(args, flags.MODEL_FLAGS)
-    config = EngineConfig.of(**{k: v for k, v in settings.items() if hasattr(EngineConfig, k)})
-    target = Platform.of(config)
-    memory = target.available_memory(config.gpu_memory_utilization)
-    cached = [file.size for file in cached_files()]
+    if args.json and args.model is None:
+        raise ValueError("--json needs a model")
+    arguments: dict[str, Any] = flags.model_arguments(args) | {"model": args.model or ""}
+    speculation = flags.speculative_config(args, "auto")
+    config = checked(EngineArgs(**arguments, speculative_config=speculation))
+    deployment = None if args.model is None else _described(config)
+    platform = deployment.platform if deployment else chosen_platform(config)
+    if args.json and deployment:
+        print(json.dumps(_summary(deployment, place(deployment, deployment.free_memory()))))
+        return 0
+    cached = sum(file.size for file in cached_files())
     lines: dict[str, object] = {
         "forerun": __version__,
         "instruction set": f"{native.isa_name()} (of {', '.join(native.core().supported_isas())})",
         "threads": config.num_threads or machine.usable_cores(),
-        "backend": target.label,
-        "available memory": format_bytes(memory),
-        "weight cache": f"{machine.cache_folder()} ({format_bytes(sum(cached))})",
+        "backend": platform.label,
+        "available memory": format_bytes(platform.available_memory(config.gpu_memory_utilization)),
+        "weight cache": f"{machine.cache_folder()} ({format_bytes(cached)})",
     }
-    if args.model is not None:
-        access = HubAccess.of(config)
-        model = Model.load(
-            args.model,
-            args.revision,
-            config.dtype,
-            None,
-            is_dummy=True,
-            access=access,
-            runner=config.runner,
-            overrides=config.hf_overrides,
-        ).with_cache_dtype(config.kv_cache_dtype)
-        refuse_unknown_quantization(model.checkpoint.config)
-        target = target.for_graph(model.graph, config)
-        memory = target.available_memory(config.gpu_memory_utilization)
-        lines |= {"backend": target.label, "available memory": format_bytes(memory)}
-        lines |= {"model": args.model} | _needs(model, config, memory, target.backend == "cpu")
-    for name, value in lines.items():
+    for name, value in (lines | (_needs(deployment) if deployment else {})).items():
         print_out(f"{name:<18}{value}")
     return 0
 
 
-def _needs(model: Model, config: EngineConfig, memory: int, can_page: bool) -> dict[str, object]:
-    graph = model.graph
-    lossless = "stored" if model.is_quantized else model.format_name
-    sizes = {lossless: model.layout.size}
-    sizes |= {name: model.converted(config.dtype, name).layout.size for name in QUANTIZATIONS}
-    chosen = config.quantization if config.quantization in QUANTIZATIONS else lossless
-    groups, per_token = graph.cache_groups, sum(cache.position_bytes for cache in graph.caches)
-    length = config.max_model_len or model.context_length
-    state = 4 * graph.state_floats
-    own = model.converted(config.dtype, config.quantization)
-    paged = experts_on_disk(own.layout.size, own.expert_bytes, memory) if can_page else 0
-    reservable = machine.reservable_memory(own.layout.size) if can_page else sys.maxsize
-    try:
-        cache = size_cache(
-            config, model.context_length, groups, sizes[chosen] - paged, memory, state, reservable
+def _described(config: EngineArgs) -> Deployment:
+    """Describes a model. If its weights are not here, its config says what they would take."""
+    path = locate(str(config.model), config.revision, weights=False, access=HubAccess.of(config))
+    if config.is_dummy or has_weights(path):
+        return describe(config, may_join=False)
+    deployment = describe(replace(config, load_format="dummy"), may_join=False)
+    refuse_unknown_quantization(deployment.model.checkpoint.config)
+    return replace(deployment, model=replace(deployment.model, is_dummy=False))
+
+
+def _summary(deployment: Deployment, placement: Placement) -> dict[str, object]:
+    ranks, proposers, draft = (
+        placement.config.tensor_parallel_size,
+        deployment.proposers,
+        placement.draft,
+    )
+    weights = ranks * (placement.weight_bytes - placement.disk_bytes)
+    caches = placement.cache_bytes + (draft.cache_bytes if draft else 0)
+    own, on_cpu = weights + caches, deployment.cpu_bytes
+    if proposers:
+        own += proposers.weight_bytes
+        on_cpu += (
+            proposers.position_bytes * placement.size.num_pages[0] * placement.config.block_size
         )
-        tokens = max(cache.num_pages[0] * config.block_size, cache.max_model_len)
+    is_on_host = placement.platform.is_on_host
+    return {
+        "backend": placement.platform.label,
+        "quantization": placement.model.format_name,
+        "max_model_len": placement.size.max_model_len,
+        "gpu_bytes": 0 if is_on_host else own,
+        "cpu_bytes": on_cpu + own if is_on_host else on_cpu,
+        "disk_bytes": ranks * placement.disk_bytes,
+        "cache_bytes": caches,
+    }
+
+
+def _needs(deployment: Deployment) -> dict[str, object]:
+    model, config, graph = deployment.model, deployment.config, deployment.model.graph
+    stored, paged = model.converted(config.dtype, None), 0
+    lossless = "stored" if stored.is_quantized else stored.format_name
+    sizes = {lossless: stored.layout.size}
+    sizes |= {name: model.converted(config.dtype, name).layout.size for name in QUANTIZATIONS}
+    try:
+        placement = place(deployment, deployment.free_memory())
+        size, paged = placement.size, placement.disk_bytes * config.tensor_parallel_size
+        tokens = max(size.num_pages[0] * config.block_size, size.max_model_len)
         verdict = f"yes, with a cache of up to {tokens} tokens"
     except ValueError as error:
         verdict = f"no: {error}"
-    layers = model.config.size("num_hidden_layers")
+    length, layers = (
+        config.max_model_len or model.context_length,
+        model.config.size("num_hidden_layers"),
+    )
     parameters = sum(weight.num_values for weight in graph.weights)
-    return {
-        "can": model.task.value[0],
+    lines: dict[str, object] = {
+        "model": config.model,
+        "can": model.capability.value[0],
         "parameters": f"{parameters / 1e6:,.0f} million, in {layers} layers",
         "weights": ", ".join(f"{format_bytes(size)} as {name}" for name, size in sizes.items()),
-        **(_experts(own, paged) if own.expert_bytes else {}),
-        "KV cache": f"{format_bytes(per_token)} a token; "
-        f"{format_bytes(sequence_bytes(groups, length, config))} for a context of {length}",
-        **({"recurrent state": f"{format_bytes(state)} a sequence or snapshot"} if state else {}),
-        f"fits as {chosen}": verdict,
     }
-
-
-def _experts(model: Model, paged: int) -> dict[str, str]:
-    route = next(op for op in model.graph.ops if isinstance(op, Route))
-    return {
-        "experts": f"{route.choices} of {route.scores.width} for each token, which reads "
-        f"{format_bytes(model.bytes_read(1))}",
-        "resident": f"{format_bytes(model.layout.size - paged)}, with "
-        f"{format_bytes(model.expert_bytes - paged)} of the experts",
-        "paged from disk": f"{format_bytes(paged)} of the experts" if paged else "nothing",
-    }
+    if route := next((op for op in graph.ops if isinstance(op, Route)), None):
+        lines |= {
+            "experts": f"{route.choices} of {route.scores.width} for each token, which reads "
+            f"{format_bytes(model.bytes_read(1))}",
+            "resident": f"{format_bytes(model.layout.size - paged)}, with "
+            f"{format_bytes(model.expert_bytes - paged)} of the experts",
+            "paged from disk": f"{format_bytes(paged)} of the experts" if paged else "nothing",
+        }
+    per_token = format_bytes(sum(cache.position_bytes for cache in graph.caches))
+    whole = format_bytes(sequence_bytes(graph.cache_groups, length, config))
+    lines["KV cache"] = f"{per_token} a token; {whole} for a context of {length}"
+    if graph.state_floats:
+        lines["recurrent state"] = f"{format_bytes(4 * graph.state_floats)} a sequence or snapshot"
+    chosen = config.quantization if config.quantization in QUANTIZATIONS else lossless
+    return lines | {f"fits as {chosen}": verdict}

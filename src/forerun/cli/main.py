@@ -12,7 +12,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from forerun import __version__
-from forerun.backends.profile import TRACE_OPENING, Recorder
+from forerun.backends.recorder import TRACE_OPENING, Recorder
 from forerun.cli import (
     bench,
     cache,

@@ -2,12 +2,10 @@
 
 import argparse
 
-from forerun.checkpoints.adapter import LoneAdapterError
-from forerun.checkpoints.download import HubAccess
 from forerun.cli import flags
 from forerun.cli.terminal import print_out
-from forerun.config.engine import EngineConfig
-from forerun.runner.model import Model
+from forerun.config.arguments import EngineArgs, checked
+from forerun.engine import model_and_adapter
 
 FLAGS = {name: flags.MODEL_FLAGS[name] for name in ("revision", "download_dir", "hf_token")}
 
@@ -17,18 +15,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    access = HubAccess.of(EngineConfig.of(download_dir=args.download_dir, hf_token=args.hf_token))
-
-    def pull(name: str, revision: str | None) -> None:
-        model = Model.load(
-            name, revision, "auto", None, access=access, applies_adapter=True, runner="auto"
-        )
-        print_out(str(model.checkpoint.path))
-
-    try:
-        pull(args.model, args.revision)
-    except LoneAdapterError as lone:
-        print_out(str(lone.folder))
-        revision = lone.config.get("revision")
-        pull(lone.config.text("base_model_name_or_path"), revision and str(revision))
+    model, adapter = model_and_adapter(checked(EngineArgs(args.model, **flags.given(args, FLAGS))))
+    for path in filter(None, [adapter, model.checkpoint.path]):
+        print_out(str(path))
     return 0

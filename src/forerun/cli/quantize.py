@@ -5,28 +5,17 @@ import logging
 from pathlib import Path
 
 from forerun import machine
-from forerun.checkpoints.download import HubAccess
 from forerun.checkpoints.gguf.header import MAGIC
 from forerun.checkpoints.locate import locate
 from forerun.cli import flags
 from forerun.cli.terminal import print_err
-from forerun.config.engine import EngineConfig
 from forerun.engine import tokenizer_of
 from forerun.files import check_output
 from forerun.quantization.formats import FLOAT_FORMATS, QUANTIZATIONS
 from forerun.runner.model import Model
 
-FLAGS = {
-    name: flags.MODEL_FLAGS[name]
-    for name in (
-        "tokenizer",
-        "revision",
-        "download_dir",
-        "hf_token",
-        "chat_template",
-        "num_threads",
-    )
-}
+_NAMES = "tokenizer revision download_dir hf_token chat_template num_threads"
+FLAGS = {name: flags.MODEL_FLAGS[name] for name in _NAMES.split()}
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
@@ -57,12 +46,8 @@ def run(args: argparse.Namespace) -> int:
     from forerun.export.vocabulary import tokenizer_metadata
 
     output: Path = args.output
-    config = EngineConfig.of(
-        num_threads=args.num_threads, download_dir=args.download_dir, hf_token=args.hf_token
-    )
-    threads = config.num_threads or machine.usable_cores()
     _check_output(output, args.overwrite)
-    model = Model.load(args.model, args.revision, "auto", None, access=HubAccess.of(config))
+    model = Model.to_generate(args.model, **flags.given(args, FLAGS))
     source = model.checkpoint.path
     if args.tokenizer:
         source = locate(args.tokenizer, None, weights=False, access=model.access)
@@ -77,6 +62,8 @@ def run(args: argparse.Namespace) -> int:
     tokenizer = tokenizer_of(model, args.tokenizer, args.chat_template)
     metadata = tokenizer_metadata(tokenizer, source, model)
     _check_output(output, args.overwrite)  # A download may have taken hours.
-    write_gguf(model, args.quantization, metadata, output, threads)
+    write_gguf(
+        model, args.quantization, metadata, output, args.num_threads or machine.usable_cores()
+    )
     print_err(f"Wrote {output} ({machine.format_bytes(output.stat().st_size)})")
     return 0

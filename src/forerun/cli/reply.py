@@ -2,10 +2,11 @@
 
 import sys
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Generator, Iterable, Mapping
+from contextlib import closing
 
 from forerun.chat.calls import Kind
-from forerun.chat.parser import AnswerParser
+from forerun.chat.turn import Stage, Turn
 from forerun.cli.terminal import escaped
 from forerun.outputs import CompletionOutput, Logprob, RequestOutput
 from forerun.sampling.params import SamplingParams
@@ -22,8 +23,8 @@ class Reply:
         self._scored: defaultdict[int, list[Mapping[int, Logprob]]] = defaultdict(list)
         self._last: RequestOutput | None = None
 
-    def show(self, stream: Iterator[RequestOutput]) -> None:
-        try:
+    def show(self, stream: Generator[RequestOutput, None, None]) -> None:
+        with closing(stream):
             for self._last in stream:
                 for output in self._last.outputs:
                     self._scored[output.index] += output.logprobs or ()
@@ -31,8 +32,6 @@ class Reply:
                     self._shown[output.index] += piece
                     if output.index == 0:
                         print(piece, end="", flush=True)
-        finally:
-            stream.close()  # type: ignore[attr-defined]
         print(flush=True)
         for index in range(1, self._params.n):
             print(f"\n--- sample {index + 1} ---\n{self._shown[index]}", flush=True)
@@ -40,7 +39,9 @@ class Reply:
     def _printed(self, output: CompletionOutput) -> str:
         if not self._params.detokenize:
             return "".join(f"{token} " for token in output.token_ids)
-        return _printable(output.text, output._drafted if self._show_drafts else [])
+        if self._show_drafts:
+            return _printable(output._raw_text, output._drafted)
+        return escaped(output.text, sys.stdout)
 
     def report(self) -> None:
         """Prints any logprobs and the request's figures, or raises if it failed."""
@@ -60,28 +61,21 @@ class Reply:
 class ChatReply(Reply):
     """Prints one sample of a chat. On a terminal its reasoning is dim, and has no markers."""
 
-    def __init__(
-        self, params: SamplingParams, show_drafts: bool | None, parser: AnswerParser
-    ) -> None:
+    def __init__(self, params: SamplingParams, show_drafts: bool | None, turn: Turn) -> None:
         super().__init__(params, show_drafts)
-        self._parser, self._texts = parser, dict.fromkeys((Kind.REASONING, Kind.CONTENT), "")
-
-    def message(self) -> dict[str, str]:
-        """Returns the reply as a turn of the history."""
-        reasoning, content = self._texts.values()
-        return {"role": "assistant", "content": content, "reasoning": reasoning}
+        self._turn = turn
 
     def _printed(self, output: CompletionOutput) -> str:
         pieces = []
-        for kind, text in self._parser.feed(output.text, output.finish_reason):
-            if kind is Kind.REASONING:
-                pieces.append(DIM + escaped(text, sys.stdout) + PLAIN)
-            else:
-                is_first = self._texts[Kind.REASONING] and not self._texts[kind]
-                pieces.append(("\n\n" if is_first else "") + escaped(text, sys.stdout))
-            self._texts[kind] += text
-        is_raw = self._show_drafts or not sys.stdout.isatty()
-        return super()._printed(output) if is_raw else "".join(pieces)
+        for stage, block, text in self._turn.feed(output._raw_text, output.finish_reason):
+            if stage is Stage.BEGIN and block.index:
+                pieces.append("\n\n")
+            elif text:
+                shown = escaped(text, sys.stdout)
+                pieces.append(DIM + shown + PLAIN if block.kind is Kind.REASONING else shown)
+        if self._show_drafts or not sys.stdout.isatty():
+            return _printable(output._raw_text, output._drafted if self._show_drafts else [])
+        return "".join(pieces)
 
 
 def _printable(text: str, drafted: list[tuple[int, int]]) -> str:

@@ -76,7 +76,7 @@ def run(args: argparse.Namespace) -> int:
     requests = _lora_requests(args.lora_modules or [], names)
     args.enable_lora = True if requests else args.enable_lora
     with running.bound_socket(args.host, args.port) as listener:  # A taken port shows at once.
-        engine = flags.load_engine(args, "auto", args.seed, task=None)
+        engine = flags.load_engine(args, "auto", args.seed, capability=None)
         adapters = {each.lora_name: engine.inputs.adapters.read(each) for each in requests}
         truncation = args.truncate_prompt_tokens
         if truncation is not None and not engine.model.pooling:

@@ -1,43 +1,49 @@
-"""Defines the arguments that an engine is made from, as users give them. Each is also a flag."""
+"""Defines the engine's arguments. Each is declared once, with its default, check and flag."""
 
 import argparse
 import os
 from collections.abc import Callable, Mapping
-from dataclasses import KW_ONLY, dataclass, field, fields
+from dataclasses import KW_ONLY, dataclass, field, fields, replace
+from functools import partial
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
-from forerun.config import flags
-from forerun.config.devices import AttentionConfig, CompilationConfig, kernel_settings
-from forerun.config.engine import EngineConfig
+from forerun.config import checks, flags
+from forerun.config.devices import AttentionConfig, CompilationConfig, KernelChoice, kernel_choice
 from forerun.config.flags import json_object, size
-from forerun.config.vllm_arguments import (
-    ENGINE_ARGUMENTS,
-    Call,
-    adapted_by,
-    add_vllm_flags,
-    check_vllm_arguments,
-)
+from forerun.config.vllm_arguments import ENGINE_ARGUMENTS, accepting, add_vllm_flags
+from forerun.errors import check_choice, check_flag, check_float, check_int
+from forerun.layout import SLAB_POSITIONS
 
 Parser = TypeVar("Parser", bound=argparse.ArgumentParser)
 MODEL_HELP = "a folder, a GGUF file, a hub id, or ID:Q4_K_M"
+USUAL_STEP_TOKENS = 256
 
 
 def _argument(
-    parse: Callable[[str], Any], help: str, default: Any = None, *, is_secret: bool = False
+    parse: Callable[[str], Any],
+    help: str,
+    check: Callable[[str, Any], Any] = lambda _, value: value,
+    default: Any = None,
 ) -> Any:
-    """Declares an argument, with the parser and the help of its flag."""
-    return field(default=default, repr=not is_secret, metadata={"flag": (parse, help)})
+    """Declares an argument: its flag's parser and help, and a check that returns its usual form."""
+    metadata = {"flag": (parse, help), "check": check}
+    return field(default=default, repr=check is not checks.token, metadata=metadata)
 
 
-def _without_vllm_arguments(*values: Any, **named: Any) -> Call:
-    """Checks and removes the arguments that only vLLM has."""
-    own = {each.name for each in fields(EngineArgs)}
-    check_vllm_arguments({name: value for name, value in named.items() if name not in own})
-    return values, {name: value for name, value in named.items() if name in own}
+def _count(help: str, default: int | None = None, most: int | None = None) -> Any:
+    return _argument(size, help, partial(check_int, least=1, most=most), default)
 
 
-@adapted_by(_without_vllm_arguments)
+def _switch(help: str, default: bool | None) -> Any:
+    return _argument(bool, help, check_flag, default)
+
+
+def _choice(help: str, *choices: str) -> Any:
+    return _argument(str, help, partial(check_choice, choices=choices), choices[0])
+
+
+@accepting(ENGINE_ARGUMENTS)
 @dataclass
 class EngineArgs:
     """Holds the arguments of `LLM`, which docs/api.md describes. They are checked at loading."""
@@ -46,74 +52,48 @@ class EngineArgs:
     _: KW_ONLY
     tokenizer: str | Path | None = _argument(str, "a folder or hub id, if not the model's")
     revision: str | None = _argument(str, "a branch, tag or commit on the hub")
-    download_dir: str | Path | None = _argument(
-        str, "where downloads are kept, if not in the Hugging Face cache"
-    )
-    hf_token: str | bool | None = _argument(
-        str, "a token for the hub, if not the saved one or HF_TOKEN", is_secret=True
-    )
+    download_dir: Path | None = _argument(str, "a folder in place of the hub's cache", checks.path)
+    hf_token: str | bool | None = _argument(str, "a token for the hub", checks.token)
     hf_overrides: Mapping[str, Any] | None = _argument(
-        json_object, "values that replace those of the model's config"
+        json_object, "values that replace those of the model's config", checks.json_object
     )
     chat_template: str | Path | None = _argument(str, "a Jinja template, or a file that holds one")
-    seed: int | None = _argument(int, "seeds the requests that have no seed", 0)
-    dtype: Any = _argument(str, "weight storage: auto, float16, bfloat16 or float32", "auto")
-    quantization: str | None = _argument(
-        str, "q8_0 or q4_0; without it, the weights stay as stored"
-    )
-    load_format: str | None = _argument(
-        str, "dummy fills the weights at random, and needs only a config"
-    )
-    runner: str | None = _argument(
-        str, "pooling makes a decoder embed; by default, the checkpoint tells"
-    )
+    seed: int | None = _argument(int, "seeds the requests that have no seed", checks.seed, 0)
+    dtype: Any = _argument(str, "weight storage: float16, bfloat16, float32", checks.dtype, "auto")
+    quantization: str | None = _argument(str, "q8_0 or q4_0, if not as stored", checks.quantization)
+    load_format: str = _choice("dummy needs only a config", *checks.LOAD_FORMATS)
+    runner: str = _choice("pooling makes a decoder embed", "auto", "generate", "pooling")
     max_model_len: int | None = _argument(
-        flags.size_or_auto, "the most tokens of a prompt and its output, as 8192 or 8K"
+        flags.size_or_auto, "the most tokens of a prompt and its output, as 8K", checks.context
     )
-    max_num_seqs: int | None = _argument(int, "the most sequences in a step")
-    max_num_batched_tokens: int | None = _argument(size, "the most tokens in a step")
-    block_size: int | None = _argument(int, "tokens in a page of the cache, a multiple of 16")
-    num_gpu_blocks_override: int | None = _argument(int, "pages in the cache")
-    kv_cache_memory_bytes: int | None = _argument(size, "the size of the cache, such as 2G")
-    kv_cache_dtype: str | None = _argument(
-        str, "auto is float16; int8 takes a little over half the memory"
-    )
-    enable_prefix_caching: bool | None = _argument(
-        bool, "reuse the pages of earlier prompts (on by default)"
-    )
-    prefix_cache_dir: str | Path | None = _argument(
-        str, "a folder in which those pages outlive the process"
-    )
-    prefix_cache_dir_bytes: int | None = _argument(size, "the most that the folder holds (10G)")
-    split_special_tokens: bool | None = _argument(
-        bool, "a message's text makes no control tokens (on by default)"
-    )
-    generation_config: str | None = _argument(str, "vllm ignores the model's sampling defaults")
-    speculative_config: Mapping[str, Any] | None = _argument(
-        json_object, "all settings of speculation, as JSON"
-    )
-    mmproj: str | Path | None = _argument(
-        str, "a GGUF model's projector file, if it does not lie beside that"
-    )
+    max_num_seqs: int = _count("the most sequences in a step", 64)
+    max_num_batched_tokens: int | None = _count("the most tokens in a step")
+    block_size: int = _argument(int, "tokens in a page", checks.page_size, SLAB_POSITIONS)
+    num_gpu_blocks_override: int | None = _count("pages in the cache")
+    kv_cache_memory_bytes: int | None = _count("the size of the cache, such as 2G")
+    kv_cache_dtype: str = _argument(str, "int8 nearly halves the cache", checks.cache_dtype, "auto")
+    enable_prefix_caching: bool = _switch("reuse earlier prompts' pages (on by default)", True)
+    prefix_cache_dir: Path | None = _argument(str, "keeps those pages on disk", checks.path)
+    prefix_cache_dir_bytes: int = _count("the most that the folder holds (10G)", 10 << 30)
+    split_special_tokens: bool = _switch("messages make no control tokens (on by default)", True)
+    generation_config: str = _choice("vllm ignores the model's sampling defaults", "auto", "vllm")
+    speculative_config: Mapping[str, Any] | None = _argument(json_object, "speculation's settings")
+    mmproj: Path | None = _argument(str, "a GGUF model's projector, if not beside it", checks.path)
     limit_mm_per_prompt: Mapping[str, Any] | None = _argument(
-        flags.json_object_or_pairs, "the most images of a prompt, as '{\"image\": 2}'"
+        flags.json_object_or_pairs, "the most images, as '{\"image\": 2}'", checks.json_object
     )
     mm_processor_kwargs: Mapping[str, Any] | None = _argument(
-        json_object, "settings that replace those of the image processor"
+        json_object, "settings that replace those of the image processor", checks.json_object
     )
-    enable_lora: bool | None = _argument(bool, "let requests name LoRA adapters")
-    max_lora_rank: int | None = _argument(int, "refuse adapters of a higher rank")
-    tensor_parallel_size: int | None = _argument(
-        int, "ranks that share the model; under mpiexec, all of them"
+    enable_lora: bool | None = _switch("let requests name LoRA adapters", None)
+    max_lora_rank: int | None = _argument(int, "refuse higher ranks", partial(check_int, least=0))
+    tensor_parallel_size: int = _count("ranks that share the model; under mpiexec, all", 1, 1024)
+    backend: str | None = _argument(str, "cpu, triton, eager or a plug-in's name", checks.name)
+    device: Any = _argument(str, "PyTorch's name, as cpu, cuda:1, xpu or mps", checks.name, "auto")
+    gpu_memory_utilization: float = _argument(
+        float, "the share of a GPU to take", partial(check_float, least=0, most=1, above=True), 1.0
     )
-    backend: str | None = _argument(
-        str, "cpu, triton, eager or a plug-in's name; by default the device's fastest"
-    )
-    device: Any = _argument(str, "auto, or PyTorch's name for one, such as cpu, cuda:1, xpu or mps")
-    gpu_memory_utilization: float | None = _argument(
-        float, "the most of a GPU's memory to take, from 0 to 1"
-    )
-    enforce_eager: bool | None = _argument(bool, "run op by op, and not as one kernel")
+    enforce_eager: bool = _switch("run op by op, and not as one kernel", False)
     compilation_config: CompilationConfig | Mapping[str, Any] | int | None = _argument(
         flags.json_object_or_level, argparse.SUPPRESS
     )
@@ -121,8 +101,27 @@ class EngineArgs:
         json_object, argparse.SUPPRESS
     )
     attention_backend: str | None = _argument(str, "CPU, EAGER, TRITON or a plug-in's name")
-    num_threads: int | None = _argument(int, "by default, the cores that this process may use")
-    dump_plan: str | Path | None = _argument(str, "a folder that gets each plan as JSON")
+    num_threads: int | None = _count("by default, the cores that this process may use", None, 1024)
+    dump_plan: Path | None = _argument(str, "a folder that gets each plan as JSON", checks.path)
+
+    @property
+    def is_dummy(self) -> bool:
+        return self.load_format == "dummy"
+
+    @property
+    def step_tokens(self) -> int:
+        return self.max_num_batched_tokens or USUAL_STEP_TOKENS
+
+    @property
+    def kernels(self) -> KernelChoice:
+        return kernel_choice(self.compilation_config, self.attention_config, self.attention_backend)
+
+    @property
+    def max_images(self) -> int | None:
+        """Returns the most images of a prompt. vLLM's limit is a number, or a dict that has one."""
+        limit = (self.limit_mm_per_prompt or {}).get("image")
+        limit = limit.get("count") if isinstance(limit, Mapping) else limit
+        return None if limit is None else check_int("limit_mm_per_prompt", limit, 0)
 
     @classmethod
     def add_cli_args(cls, parser: Parser) -> Parser:
@@ -151,11 +150,19 @@ ENGINE_FLAGS: flags.Flags = {
 }
 
 
-def engine_config(args: EngineArgs) -> EngineConfig:
+def checked(args: EngineArgs) -> EngineArgs:
+    """Returns a copy with each value in its usual form. None is the default, but for `seed`."""
     if not isinstance(args.model, str | os.PathLike):
         raise ValueError(f"model must be {MODEL_HELP}, got {args.model!r:.80}")
-    kernels = kernel_settings(
-        args.compilation_config, args.attention_config, args.attention_backend
-    )
-    names = {each.name for each in fields(EngineConfig)}
-    return EngineConfig.of(**{n: value for n, value in vars(args).items() if n in names}, **kernels)
+    values = {}
+    for each in fields(args)[1:]:
+        if (value := getattr(args, each.name)) is not None:
+            values[each.name] = each.metadata["check"](each.name, value)
+        elif each.name != "seed":
+            values[each.name] = each.default
+    own = replace(args, **values)
+    if own.prefix_cache_dir and (not own.enable_prefix_caching or own.tensor_parallel_size > 1):
+        raise ValueError(
+            "prefix_cache_dir needs enable_prefix_caching, and a tensor_parallel_size of 1"
+        )
+    return own

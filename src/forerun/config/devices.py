@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from enum import EnumType, StrEnum
-from typing import Any
+from typing import Any, NamedTuple
 
 ENTRY_POINT_GROUP = "forerun.devices"
 OP_NAMES = (
@@ -115,10 +115,16 @@ def _read_custom_ops(entries: object) -> frozenset[str]:
     return frozenset(((ALL_OPS if starts_full else set()) | signed["+"]) - signed["-"])
 
 
-def kernel_settings(
+class KernelChoice(NamedTuple):
+    """Says which ops run on tuned kernels, and which backend runs attention, if one is named."""
+
+    tuned_ops: frozenset[str] = ALL_OPS
+    attention: str | None = None
+
+
+def kernel_choice(
     compilation_config: object, attention_config: object, attention_backend: str | None
-) -> dict[str, Any]:
-    """Returns the fields of `EngineConfig` that these arguments of `LLM` decide."""
+) -> KernelChoice:
     ops = tuned_ops(compilation_config)
     names = [_configured_attention(attention_config), attention_backend]
     chosen = {str(AttentionBackendEnum[name]) for name in names if name is not None}
@@ -126,8 +132,8 @@ def kernel_settings(
         raise ValueError("attention_backend and attention_config name different backends")
     attention = chosen.pop() if chosen else None
     if attention == AttentionBackendEnum.FLASH_ATTN:
-        return {"tuned_ops": ops | {"Attention"}, "attention": None}
-    return {"tuned_ops": ops, "attention": attention}
+        return KernelChoice(ops | {"Attention"})
+    return KernelChoice(ops, attention)
 
 
 def tuned_ops(config: object) -> frozenset[str]:

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, fields
 from typing import Any
 
-from forerun.config.engine import check_quantization
+from forerun.config import checks
 from forerun.errors import check_flag, check_float, check_int
 
 METHOD_ALIASES = {
@@ -93,7 +93,7 @@ class SpeculativeConfig:
             setattr(self, key, check_float(key, getattr(self, key), 0, largest))
         for name in ("adaptive", "enable_suffix_decoding", "skip_model_check"):
             setattr(self, name, check_flag(name, getattr(self, name)))
-        self.quantization = check_quantization(self.quantization)
+        self.quantization = checks.quantization("quantization", self.quantization)
         if self.model is not None:
             if not isinstance(self.model, str | os.PathLike):
                 raise ValueError(f"the draft model must be a folder or hub id, got {self.model!r}")

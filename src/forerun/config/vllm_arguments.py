@@ -7,7 +7,7 @@ tables serve the Python API and the flags. A name that is in none of them is an 
 import argparse
 import logging
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from functools import wraps
 from typing import Any, TypeVar
 
@@ -16,7 +16,6 @@ from forerun.config.flags import flag_of, has_flag, json_object
 logger = logging.getLogger("forerun")
 
 Class = TypeVar("Class", bound=type[Any])
-Call = tuple[tuple[Any, ...], dict[str, Any]]  # the positional arguments, and the named ones
 
 
 @dataclass(frozen=True)
@@ -237,15 +236,15 @@ def _check_keys(name: str, settings: object, keys: Table) -> None:
         _check(f"{name}.{key}", value, keys[key])
 
 
-def adapted_by(adapt: Callable[..., Call]) -> Callable[[Class], Class]:
-    """Makes a dataclass pass its constructor's arguments through `adapt` first."""
+def accepting(table: Table) -> Callable[[Class], Class]:
+    """Has a dataclass's constructor check and drop the named arguments that only vLLM's has."""
 
     def decorate(cls: Class) -> Class:
-        initialize = cls.__init__
+        initialize, own = cls.__init__, {each.name for each in fields(cls)}
 
         @wraps(initialize)
         def adapted(self: Any, *values: Any, **named: Any) -> None:
-            values, named = adapt(*values, **named)
+            check_vllm_arguments({name: named.pop(name) for name in named.keys() - own}, table)
             initialize(self, *values, **named)
 
         cls.__init__ = adapted

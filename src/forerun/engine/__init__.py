@@ -1,11 +1,13 @@
 """Exports the engine's interface. Code outside this package imports only these names."""
 
+from forerun.engine.adapters import model_and_adapter
 from forerun.engine.asynchronous import AsyncClient, OutputStream
 from forerun.engine.beam_search import search_beams
 from forerun.engine.blocking import BlockingClient
+from forerun.engine.deployment import Deployment, describe, tokenizer_of
 from forerun.engine.engine import TOTALS, Engine
 from forerun.engine.inputs import InputProcessor
-from forerun.engine.loading import load_engine, tokenizer_of
+from forerun.engine.loading import load, load_engine, place
 from forerun.engine.lock import EngineLock
 from forerun.engine.mailbox import AllSamples, joined
 from forerun.engine.request import Prompt, Request, Update
@@ -15,6 +17,7 @@ __all__ = [
     "AllSamples",
     "AsyncClient",
     "BlockingClient",
+    "Deployment",
     "Engine",
     "EngineLock",
     "InputProcessor",
@@ -22,8 +25,12 @@ __all__ = [
     "Prompt",
     "Request",
     "Update",
+    "describe",
     "joined",
+    "load",
     "load_engine",
+    "model_and_adapter",
+    "place",
     "search_beams",
     "tokenizer_of",
 ]

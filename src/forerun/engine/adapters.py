@@ -2,7 +2,7 @@
 
 import os
 import threading
-from collections.abc import Callable
+from dataclasses import replace
 from functools import lru_cache, partial
 from pathlib import Path
 
@@ -17,7 +17,7 @@ from forerun.checkpoints.adapter import (
 from forerun.checkpoints.locate import locate
 from forerun.checkpoints.lora import Base, adapter_files, read_adapter
 from forerun.checkpoints.model_file import Identity, ModelFile
-from forerun.config.engine import EngineConfig
+from forerun.config.arguments import EngineArgs
 from forerun.errors import ModelError, ParameterError
 from forerun.files import read_json_object
 from forerun.graph.lora import Adapter
@@ -30,7 +30,7 @@ from forerun.runner.runner import IDLE_ADAPTERS
 class Adapters:
     """Reads a model's adapters, on any thread. One whose files have changed is read again."""
 
-    def __init__(self, model: Model, config: EngineConfig, default: Path | None = None) -> None:
+    def __init__(self, model: Model, config: EngineArgs, default: Path | None = None) -> None:
         # A quantized model rounds its activations far more than float16 rounds the factors.
         dtype = "float16" if model.is_quantized else "float32"
         most_rank = min(config.max_lora_rank or MAX_LORA_RANK, MAX_LORA_RANK)
@@ -56,6 +56,10 @@ class Adapters:
         path = locate(name, None, weights=True, access=self._access)
         return self._at(path.parent if path.name in (ADAPTER_FILE, *ADAPTER_WEIGHTS) else path)
 
+    def close(self) -> None:
+        self._read.cache_clear()
+        self.default = None
+
     def _at(self, path: Path) -> Adapter:
         with self._lock:
             return self._read(path, _identities(path))
@@ -72,22 +76,20 @@ def _read_unchanged(base: Base, path: Path, identities: tuple[Identity, ...]) ->
     return adapter
 
 
-def model_and_adapter(
-    read_model: Callable[[str, str | None], Model], name: str, revision: str | None, adapts: bool
-) -> tuple[Model, Path | None]:
-    """Returns the model that `name` means, and the folder of any adapter that goes on it.
+def model_and_adapter(args: EngineArgs) -> tuple[Model, Path | None]:
+    """Returns the model that the arguments name, and the folder of any adapter that goes on it.
 
     An adapter goes on the base model that it names, and never on weights that lie beside it, since
-    nothing tells whether those have it merged in already. Unless it `adapts`, they run as they are.
+    nothing tells whether those have it merged in already. With enable_lora off, they are used.
     """
     try:
-        model = read_model(name, revision)
-        if not adapts or not adapter_weights(folder := model.checkpoint.path):
+        model = Model.of(args)
+        if args.enable_lora is False or not adapter_weights(folder := model.checkpoint.path):
             return model, None
         advice = (
-            f"The weights in {name} may have the adapter merged in already. To run them as they "
-            "are, set enable_lora to false. If they lack it, move its two files to a folder of "
-            f"their own, {HOW_TO_APPLY}."
+            f"The weights in {args.model} may have the adapter merged in already. To run them as "
+            "they are, set enable_lora to false. If they lack it, move its two files to a folder "
+            f"of their own, {HOW_TO_APPLY}."
         )
     except LoneAdapterError as lone:
         folder = lone.folder
@@ -97,16 +99,14 @@ def model_and_adapter(
         )
     config = adapter_config(folder)
     try:
-        base_revision = config.get("revision")
-        base = read_model(
-            config.text("base_model_name_or_path"), base_revision and str(base_revision)
-        )
+        name, revision = config.text("base_model_name_or_path"), config.get("revision")
+        base = Model.of(replace(args, model=name, revision=revision and str(revision)))
         if base.checkpoint.path.samefile(folder):
             raise ModelError("it is the adapter's own folder")
     except (ModelError, ConnectionError) as error:
         kind = ConnectionError if isinstance(error, ConnectionError) else ModelError
         cause = str(error).rstrip(".")
-        raise kind(f"the base model of the adapter {name}: {cause}. {advice}") from None
+        raise kind(f"the base model of the adapter {args.model}: {cause}. {advice}") from None
     own = read_json_object(folder / "generation_config.json", optional=True)
     base.checkpoint.generation_config |= own
     return base, folder

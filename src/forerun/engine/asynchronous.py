@@ -89,7 +89,7 @@ class AsyncClient:
         self._has_orders.set()
 
     def close(self) -> None:
-        """Waits for the step under way, and fails the requests that are unfinished."""
+        """Waits for the step under way, fails the unfinished requests, and closes the engine."""
         self._is_closed = True
         self._has_orders.set()
         if threading.current_thread() is not self._thread:  # The garbage collector may call it.
@@ -109,7 +109,7 @@ class AsyncClient:
                     self.failure = f"the engine failed: {str(error) or type(error).__name__}"
                     self._fail_all(self.failure)
         self._fail_all("the engine has been shut down")
-        self.engine.save_prefixes()
+        self.engine.close()
 
     def _deliver(self, updates: list[Update]) -> None:
         for update in updates:

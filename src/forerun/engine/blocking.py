@@ -7,7 +7,7 @@ from tqdm import tqdm
 
 from forerun.engine.engine import Engine
 from forerun.engine.lock import EngineLock
-from forerun.engine.mailbox import Mailbox
+from forerun.engine.mailbox import AllSamples, Mailbox
 from forerun.engine.request import Request, Update
 from forerun.outputs import RequestOutput
 
@@ -18,6 +18,7 @@ class BlockingClient:
     def __init__(self, engine: Engine) -> None:
         self.engine, self.lock = engine, EngineLock()
         self._mailboxes: dict[Request, Mailbox] = {}
+        self._is_closing = False
 
     def stream(self, requests: Sequence[Request]) -> Generator[list[Update], None, None]:
         """Yields the requests' updates as they come. However the caller leaves, they end."""
@@ -44,6 +45,15 @@ class BlockingClient:
             # The garbage collector can close an abandoned stream in the middle of a step.
             if mailbox.num_unfinished and not self.lock.held_here:
                 self.lock.run(lambda: self._deliver(self.engine.flush))
+            if self._is_closing:
+                self.close()
+
+    def pieces(self, request: Request) -> Generator[RequestOutput, None, None]:
+        """Yields what is new for a streamed request, with an output for every sample."""
+        samples = AllSamples(request)
+        with closing(self.stream([request])) as batches:
+            for (update,) in batches:
+                yield samples.filled(update.output)
 
     def run(self, requests: Sequence[Request], progress: bool = False) -> list[RequestOutput]:
         """Returns the results of requests that are not streamed, in their order."""
@@ -54,6 +64,12 @@ class BlockingClient:
                 updates = tqdm(updates, label, len(requests), unit="prompt", delay=1)
             results = dict(list(updates))
         return [results[request] for request in requests]
+
+    def close(self) -> None:
+        """Closes the engine, once any open stream has ended."""
+        self._is_closing = True
+        if not self._mailboxes and not self.lock.held_here:
+            self.lock.run(self.engine.close)
 
     def _deliver(self, advance: Callable[[], list[Update]]) -> None:
         for update in advance():

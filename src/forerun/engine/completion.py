@@ -36,7 +36,8 @@ class Completion:
         self.finish_reason: str | None = None
         self.awaits_guide = False  # Whether its newest token ends it is not yet known.
         self._stop_reason: int | str | None = None
-        self._text = ""
+        self.text = ""  # with the special tokens that mark a chat's reasoning and calls
+        self._markers: list[tuple[int, int]] = []  # their ranges, which an output's text skips
         self._logprobs: list[dict[int, Logprob]] = []
         self._cumulative_logprob = 0.0
         self._taken_tokens = self._taken_text = 0
@@ -55,7 +56,7 @@ class Completion:
         """Appends a token, and ends the sample if a stop condition is met."""
         if hidden_state is not None:
             self._hidden_states.append(hidden_state)
-        text_begin = len(self._text)
+        text_begin = len(self.text)
         self.token_ids.append(token)
         if logprobs:
             self._logprobs.append(logprobs)
@@ -67,9 +68,12 @@ class Completion:
             piece = self._detokenizer.push(token)
         if self.guide and not stops:
             self.guide.advance(token, piece)
+        if self._detokenizer and (name := self._detokenizer.marker_name(token)):
+            end = text_begin + len(piece)
+            self._markers.append((max(text_begin, end - len(name)), end))
         self._add_text(piece, token)
         if drafted:
-            self._drafted.append((text_begin, len(self._text)))
+            self._drafted.append((text_begin, len(self.text)))
         if stops:
             self.finish("stop", None if is_eos else token)
         else:
@@ -119,9 +123,9 @@ class Completion:
         return self.guide.answer_begin if self.guide else 0
 
     def _add_text(self, piece: str, token: int | None = None) -> None:
-        self._text += piece
+        self.text += piece
         if (matcher := self._stop_matcher) and (begin := self._answer_begin) is not None:
-            self._stop_at(matcher.add(self._text[begin + matcher.length :]), begin)
+            self._stop_at(matcher.add(self.text[begin + matcher.length :]), begin)
             reader = self._detokenizer
             if reader and token is not None and (name := reader.skipped_name(token)):
                 self._stop_at(matcher.skip(name), begin)
@@ -129,12 +133,12 @@ class Completion:
     def _stop_at(self, stop: Stop | None, answer_begin: int) -> None:
         if stop and len(self.token_ids) > self._params.min_tokens:
             kept = stop.string if self._params.include_stop_str_in_output else ""
-            self._text = self._text[: answer_begin + stop.begin] + kept
+            self.text = self.text[: answer_begin + stop.begin] + kept
             self.finish_reason, self._stop_reason = "stop", stop.string
 
     def take(self) -> CompletionOutput:
         """Returns what is new since the last call, less text that may yet become a stop string."""
-        end = len(self._text)
+        end = len(self.text)
         if self._stop_matcher and self.finish_reason is None:
             if (begin := self._answer_begin) is not None:
                 end = begin + self._stop_matcher.safe_length
@@ -143,13 +147,15 @@ class Completion:
         has_logprobs = self._params.logprobs is not None
         output = CompletionOutput(
             index=self.index,
-            text=self._text[self._taken_text : end],
+            text=self._without_markers(self._taken_text, end),
             token_ids=self.token_ids[self._taken_tokens :],
             cumulative_logprob=self._cumulative_logprob if has_logprobs else None,
             logprobs=self._logprobs[self._taken_tokens :] if has_logprobs else None,
             finish_reason=self.finish_reason,
             stop_reason=self._stop_reason,
             spec_decode_metrics=self._draft_counts,
+            num_reasoning_tokens=self.guide.num_reasoning_tokens if self.guide else 0,
+            _raw_text=self.text[self._taken_text : end],
             _error=self.error,
         )
         if self._hidden_states:
@@ -160,3 +166,11 @@ class Completion:
             self._drafted = [(a, b) for a, b in self._drafted if b > end]
         self._taken_tokens, self._taken_text = len(self.token_ids), end
         return output
+
+    def _without_markers(self, begin: int, end: int) -> str:
+        pieces = []
+        for first, last in self._markers:
+            pieces.append(self.text[begin : min(first, end)])
+            begin = max(begin, last)
+        self._markers = [each for each in self._markers if each[1] > end]
+        return "".join(pieces) + self.text[begin:end]

@@ -2,16 +2,19 @@
 
 import time
 from collections import Counter, deque
-from collections.abc import Iterable
+from collections.abc import Hashable, Iterable
 
-from forerun.backends.step import Backend, MultiStep
+from forerun.backends.backend import Backend
+from forerun.backends.step import MultiStep
+from forerun.chat.conversation import Conversation
 from forerun.engine import multi_step
 from forerun.engine.adapters import Adapters
+from forerun.engine.chat_inputs import ChatInputs
 from forerun.engine.completion import Completion
 from forerun.engine.decoding import TokenCommitter
 from forerun.engine.image_encoding import ImageEncoder
 from forerun.engine.images import ImageInputs
-from forerun.engine.inputs import InputProcessor
+from forerun.engine.inputs import CheckedParams, InputProcessor
 from forerun.engine.layer_states import StateRequest
 from forerun.engine.pooling_inputs import PoolingInputs
 from forerun.engine.request import Request, Update
@@ -24,6 +27,8 @@ from forerun.engine.step_inputs import (
     with_encoder_inputs,
     with_image_inputs,
 )
+from forerun.errors import EngineError
+from forerun.graph.lora import Adapter
 from forerun.runner.layer_states import StateReader
 from forerun.runner.runner import Runner
 from forerun.speculation.protocol import Verdict
@@ -45,27 +50,28 @@ TOTALS = (
 class Engine:
     """Advances requests one step at a time, and reports what is new.
 
-    Any thread may make requests with `inputs`, add them, abort them, and read the facts and the
-    metrics. Only one at a time may call the other methods, which the two clients see to.
+    Any thread may make requests, add them, abort them, and read the facts and the metrics. Only
+    one at a time may call the other methods, which the two clients see to.
     """
 
     def __init__(
         self,
         runner: Runner,
         tokenizer: Tokenizer,
+        adapters: Adapters,
+        images: ImageInputs,
         speculation: Speculation | None = None,
-        adapters: Adapters | None = None,
         reader: StateReader | None = None,
-        images: ImageInputs | None = None,
     ) -> None:
-        self.runner, self.model, self.config = runner, runner.model, runner.config
+        self.runner = runner  # Only measuring and training may reach for it.
+        self.placement, self.model, self.config = runner.placement, runner.model, runner.config
+        self.is_closed = False
         self.tokenizer, self.speller = tokenizer, Speller(tokenizer)
         self.max_model_len, self.speculates = runner.max_model_len, speculation is not None
-        adapters = adapters or Adapters(runner.model, runner.config)
-        images = images or ImageInputs(runner, tokenizer, "it has no image encoder")
         self.inputs = InputProcessor(runner, tokenizer, adapters, images, self.speculates)
+        self.chat_inputs = ChatInputs(self.inputs, tokenizer, self.config.split_special_tokens)
         self.pooling_inputs = PoolingInputs(runner, tokenizer, self.inputs)
-        self._speculation, self._reader = speculation, reader
+        self._speculation, self._reader = speculation, speculation.reader if speculation else reader
         self._scheduler = Scheduler(runner.config.max_num_seqs, runner.max_rows)
         self._image_encoder = ImageEncoder(images.encoder, images.rows) if images.encoder else None
         self._step_seconds = 0.0  # of the last step, which is what images may take before the next
@@ -85,8 +91,29 @@ class Engine:
         scheduler = self._scheduler
         return bool(scheduler.running or scheduler.waiting or self._arrived or self._aborted)
 
+    def request(
+        self,
+        given: object,
+        checked: CheckedParams,
+        caller: Hashable = None,
+        request_id: str | None = None,
+        *,
+        adapter: Adapter | None = None,
+        is_streamed: bool = False,
+    ) -> Request:
+        """Makes a request of a Conversation, or of a prompt in any form that `LLM` takes."""
+        common = checked, caller, request_id
+        if isinstance(given, Conversation):
+            return self.chat_inputs.request(
+                given, *common, adapter=adapter, is_streamed=is_streamed
+            )
+        prompt = self.inputs.prompt(given)._replace(adapter=adapter)
+        return self.inputs.request(prompt, *common, is_streamed=is_streamed)
+
     def add_requests(self, requests: Iterable[Request]) -> None:
         """Queues requests, which join the batch from the next step on."""
+        if self.is_closed:
+            raise EngineError("the engine is closed")
         self._arrived.append(list(requests))
 
     def abort(self, requests: Iterable[Request]) -> None:
@@ -122,17 +149,27 @@ class Engine:
         self.runner.forget_prefixes()
         self.inputs.images.forget()
         if self._speculation:  # The proposers forget all that ended sequences have taught them.
-            self._speculation.drafter.reset()
+            self._speculation.coordinator.reset()
 
-    def save_prefixes(self) -> None:
-        """Waits until the prefixes that are on their way to prefix_cache_dir are there."""
-        if self.runner.prefix_store:
-            self.runner.prefix_store.flush()
+    def check(self) -> None:
+        """Raises if the engine can no longer run, as when one of its ranks has died."""
+        self.runner.backend.check()
+
+    def close(self) -> None:
+        """Gives back all memory, threads and files, once pending prefixes are on disk."""
+        if not self.is_closed:
+            self.is_closed = True
+            if self._speculation:
+                self._speculation.close()
+            self._speculation = self._reader = self._image_encoder = None
+            self.inputs.images.close()
+            self.inputs.adapters.close()
+            self.runner.close()
 
     def without_speculation(self, reader: StateReader | None = None) -> "Engine":
         """Returns an engine on the same weights and cache, for use while this one is idle."""
         adapters, images = self.inputs.adapters, self.inputs.images
-        return Engine(self.runner, self.tokenizer, None, adapters, reader, images)
+        return Engine(self.runner, self.tokenizer, adapters, images, None, reader)
 
     def metrics(self) -> dict[str, float]:
         arrived = sum(map(len, list(self._arrived)))
@@ -207,9 +244,9 @@ class Engine:
             step = with_image_inputs(step, batch, encoder)
         if reading := self._reader and StateRequest.of(self._reader, batch):
             step = reading.added_to(step)
-        if drafts or (speculation and not speculation.drafter.controller.costs.is_known):
+        if drafts or (speculation and not speculation.coordinator.controller.costs.is_known):
             backend.prepare(sum([len(span.tokens) for span in step.spans]))
-        clock = speculation.drafter.clock if speculation else time.perf_counter
+        clock = speculation.coordinator.clock if speculation else time.perf_counter
         began = clock()
         adapters = [each for row in batch.rows if (each := row.request.prompt.adapter)]
         result = self.runner.run_adapted(step, adapters) if adapters else backend.run(step)

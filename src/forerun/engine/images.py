@@ -10,12 +10,14 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import NamedTuple
 
-from forerun.config.engine import EngineConfig
+from forerun.backends.platform import Platform
+from forerun.cache.memory import ImageMark
+from forerun.config.arguments import EngineArgs
 from forerun.engine.image_cache import ImageCache
 from forerun.errors import ModelError, ParameterError, PromptTooLongError
+from forerun.graph.variants import Variant
 from forerun.images import read_image
 from forerun.models.vision.parts import Cut, Pixels, Rows, Vision
-from forerun.runner.memory import ImageMark
 from forerun.runner.model import Model
 from forerun.runner.runner import Runner
 from forerun.runner.vision import VisionModel, VisionRunner
@@ -60,7 +62,7 @@ class _Prepared(NamedTuple):
 
 
 def find_vision(
-    model: Model, config: EngineConfig, tokenizer: Tokenizer | None
+    model: Model, config: EngineArgs, platform: Platform, tokenizer: Tokenizer | None
 ) -> VisionModel | str:
     """Returns the model's image encoder, or else why it reads no images. Text needs no encoder, so
     a fault in one is raised at once only if the user has named its file.
@@ -84,16 +86,16 @@ def find_vision(
         if config.mmproj:
             raise
         return str(error)
-    return found or f"it has no image encoder, and can only {model.task.value[0]}"
+    if not found:
+        return f"it has no image encoder, and can only {model.capability.value[0]}"
+    missing = platform.lacks(model.graph, Variant(image_rules=found.vision.rules))
+    return f"the {platform.name} backend cannot run {missing}" if missing else found
 
 
 class ImageInputs:
     """Holds a model's image encoder, and the latest images. Any thread may prepare more."""
 
     def __init__(self, runner: Runner, tokenizer: Tokenizer, found: VisionModel | str) -> None:
-        platform = runner.platform
-        if not isinstance(found, str) and (platform.backend != "cpu" or platform.is_op_by_op):
-            found = f"they need the cpu backend's persistent kernel, and not: {platform.label}"
         self.obstacle = found if isinstance(found, str) else ""
         self.encoder = None if isinstance(found, str) else VisionRunner(found, runner.num_threads)
         self.marker = self.encoder.vision.marker if self.encoder else ""
@@ -147,6 +149,11 @@ class ImageInputs:
     def forget(self) -> None:
         for cache in (self._layouts, self._cuts, self.rows):
             cache.clear()
+
+    def close(self) -> None:
+        self.forget()
+        if self.encoder:
+            self.encoder.close()
 
     def _prepared(self, encoder: VisionRunner, given: object, salt: str | None) -> _Prepared:
         """Reads an image, unless it is known by its data, as those of a history are."""

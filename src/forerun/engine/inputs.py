@@ -6,8 +6,8 @@ import random
 from collections.abc import Hashable, Iterable, Mapping, Sequence, Sized
 from typing import Any, NamedTuple
 
-from forerun.chat.prompting import ChatRenderer, Rendered
-from forerun.config.engine import EngineConfig
+from forerun.capabilities import Capability
+from forerun.config.arguments import EngineArgs
 from forerun.engine.adapters import Adapters
 from forerun.engine.completion import Completion
 from forerun.engine.images import ImageInputs
@@ -17,12 +17,10 @@ from forerun.runner.model import Model
 from forerun.runner.runner import Runner
 from forerun.sampling.generation_config import Generation, read_generation
 from forerun.sampling.grammar import GrammarCompiler
-from forerun.sampling.guide import Guide, Opening, Rules
+from forerun.sampling.guide import Continuation, Guide, Rules
 from forerun.sampling.params import SamplingParams
 from forerun.sampling.sampler import Sampler
-from forerun.tasks import Task
 from forerun.text.detokenizer import Detokenizer
-from forerun.text.shield import unmarked
 from forerun.text.tokenizer import Tokenizer
 
 MEDIA = "multi_modal_data"
@@ -36,10 +34,10 @@ def _images_in(media: object) -> Sequence[object]:
     return images if isinstance(images, list | tuple) else [images]
 
 
-def generation_of(model: Model, config: EngineConfig) -> Generation:
+def generation_of(model: Model, config: EngineArgs) -> Generation:
     """Returns the model's sampling defaults and bans, and raises if it asks for more."""
     takes_defaults = config.generation_config == "auto" and not model.pooling
-    dropped = {key for key, value in config.hf_overrides.items() if value is None}
+    dropped = {key for key, value in (config.hf_overrides or {}).items() if value is None}
     stated = {k: v for k, v in model.checkpoint.generation_config.items() if k not in dropped}
     return read_generation(stated, model.config, model.vocabulary, takes_defaults)
 
@@ -64,18 +62,17 @@ class InputProcessor:
     ) -> None:
         model, config, self.adapters = runner.model, runner.config, adapters
         self._tokenizer, self._vocabulary = tokenizer, model.vocabulary
-        self._max_model_len, self._counts_drafts = runner.max_model_len, counts_drafts
+        self.max_model_len, self._counts_drafts = runner.max_model_len, counts_drafts
         self._seeds, self._seeded_process = random.Random(config.seed), os.getpid()
-        self._ids, self._task = itertools.count(), model.task
+        self._ids, self._capability = itertools.count(), model.capability
         self.model_defaults, self.bans = generation_of(model, config)
         self.eos_tokens = frozenset(model.eos_tokens(tokenizer.eos_token_id))
         self._grammars = GrammarCompiler(tokenizer.backend, model.vocabulary, self.eos_tokens)
-        self.chat = ChatRenderer(tokenizer, config.split_special_tokens, images.marker)
         self.images = images
 
-    def require(self, task: Task) -> None:
+    def require(self, capability: Capability) -> None:
         """Raises an error that says what the model can do, unless it can do this."""
-        self._task.require(task, "this model")
+        self._capability.require(capability, "this model")
 
     def with_defaults(self, fields: Mapping[str, Any]) -> dict[str, Any]:
         """Returns fields of SamplingParams over the model's defaults. A default minimum length
@@ -94,15 +91,13 @@ class InputProcessor:
 
     def prompt(self, given: object) -> Prompt:
         """Reads a string, {"prompt": string} or {"prompt_token_ids": ids}, with any images."""
-        if isinstance(given, Prompt):  # One of Forerun's commands has read it already.
-            return given
         salt = None
         if isinstance(given, Mapping):
             if unknown := given.keys() - {"prompt", "prompt_token_ids", "cache_salt", MEDIA}:
                 raise ParameterError(f"a prompt's key {unknown.pop()!r} is not supported", "prompt")
             if (media := given.get(MEDIA)) is not None:
                 plain = self.prompt({key: given[key] for key in given.keys() - {MEDIA}})
-                return self._with_images(plain, _images_in(media))
+                return self.with_images(plain, _images_in(media))
             salt = self.salt(given.get("cache_salt"))
             if isinstance(tokens := given.get("prompt_token_ids"), Iterable):
                 return Prompt(given.get("prompt"), self.token_ids("prompt_token_ids", tokens), salt)
@@ -117,50 +112,17 @@ class InputProcessor:
     def text_prompt(
         self, text: str, add_special_tokens: bool = True, salt: str | None = None
     ) -> Prompt:
-        self.require(Task.GENERATE)
-        self._refuse_long_text(text)
+        self.require(Capability.GENERATE)
+        self.refuse_long_text(text)
         return Prompt(text, self._tokenizer.encode(text, add_special_tokens) if text else [], salt)
 
-    def chat_prompt(
-        self,
-        conversation: Any,
-        *,
-        chat_template: str | None = None,
-        add_generation_prompt: bool = True,
-        continue_final_message: bool = False,
-        tools: Sequence[Mapping[str, Any]] | None = None,
-        chat_template_kwargs: Mapping[str, Any] | None = None,
-        chat_template_content_format: str = "auto",
-    ) -> Prompt:
-        self.require(Task.GENERATE)
-        options = {
-            "chat_template": chat_template,
-            "add_generation_prompt": add_generation_prompt,
-            "continue_final_message": continue_final_message,
-            "chat_template_content_format": chat_template_content_format,
-            "tools": tools,
-            **(chat_template_kwargs or {}),
-        }
-        return self.rendered_prompt(self.chat.render(conversation, **options))
-
-    def rendered_prompt(self, rendered: Rendered, salt: str | None = None) -> Prompt:
-        self._refuse_long_text(text := unmarked(rendered.text))
-        return self._with_images(
-            Prompt(text, rendered.encode(rendered.text), salt), rendered.images
-        )
-
-    def rendered_tokens(self, rendered: Rendered) -> list[int]:
-        """Returns a chat prompt's ids, however long its text is."""
-        prompt = Prompt(None, rendered.encode(rendered.text))
-        return self._with_images(prompt, rendered.images).tokens
-
-    def _with_images(self, prompt: Prompt, images: Sequence[object]) -> Prompt:
+    def with_images(self, prompt: Prompt, images: Sequence[object]) -> Prompt:
         if not images:
             return prompt
         tokens, pieces = self.images.placed(prompt.tokens, images, prompt.salt)
-        is_block = self.images.encoder and self.images.encoder.vision.rules.is_block
-        blocks = [(mark.begin, mark.end) for mark, _ in pieces if is_block]
-        return prompt._replace(tokens=tokens, images=pieces, blocks=blocks)
+        is_bidirectional = self.images.encoder and self.images.encoder.vision.rules.is_bidirectional
+        spans = [(mark.begin, mark.end) for mark, _ in pieces if is_bidirectional]
+        return prompt._replace(tokens=tokens, images=pieces, bidirectional_spans=spans)
 
     def adapted(self, prompt: Prompt, lora_request: object) -> Prompt:
         return prompt._replace(adapter=self.adapters.of(lora_request))
@@ -192,12 +154,12 @@ class InputProcessor:
         caller: Hashable = None,
         request_id: str | None = None,
         rules: Rules | None = None,
-        **options: bool,
+        **options: Any,
     ) -> Request:
         """Makes a request. Any `rules` take the place of the parameters' structured_outputs, and
-        the `options` are the switches of `Request`.
+        the `options` are further fields of `Request`.
         """
-        self.require(Task.GENERATE)
+        self.require(Capability.GENERATE)
         checked = given if isinstance(given, CheckedParams) else self.check(given)
         room = self.room_after(prompt)
         return self.assembled(prompt, checked, room, caller, request_id, rules, **options)
@@ -212,7 +174,7 @@ class InputProcessor:
         rules: Rules | None = None,
         **options: Any,
     ) -> Request:
-        """Makes a request of any task, whose samples may have up to `room` tokens."""
+        """Makes a request of any capability, whose samples may have up to `room` tokens."""
         params, sampler = checked
         prompt = prompt._replace(adapter=prompt.adapter or self.adapters.default)
         if prompt.images and prompt.adapter and prompt.adapter.adapts_images:
@@ -224,7 +186,7 @@ class InputProcessor:
         self.token_ids("the token ids of the prompt", [max(prompt.tokens)])
         seed = self._new_seed() if params.seed is None or params.seed == -1 else params.seed
         if rules is None and params.structured_outputs:
-            rules = Rules([Opening((), params.structured_outputs)])
+            rules = Rules([Continuation((), params.structured_outputs)])
         eos_tokens = self.eos_tokens | (rules.endings if rules else frozenset())
         stops = params.stop_token_ids or ()
         completions = [
@@ -247,24 +209,24 @@ class InputProcessor:
         """Returns how many tokens can follow a prompt, and raises if none can."""
         if not prompt.tokens:
             raise ParameterError("the prompt is empty", "prompt")
-        if len(prompt.tokens) >= self._max_model_len:
+        if len(prompt.tokens) >= self.max_model_len:
             raise self._too_long(str(len(prompt.tokens)))
-        return self._max_model_len - len(prompt.tokens)
+        return self.max_model_len - len(prompt.tokens)
 
-    def _refuse_long_text(self, text: str) -> None:
+    def refuse_long_text(self, text: str) -> None:
         """Refuses a text whose beginning is too long already. Encoding megabytes takes seconds."""
-        size = 8 * self._max_model_len
+        size = 8 * self.max_model_len
         while 2 * size < len(text):
-            if (count := len(self._tokenizer.encode(text[:size], False))) > 2 * self._max_model_len:
+            if (count := len(self._tokenizer.encode(text[:size], False))) > 2 * self.max_model_len:
                 raise self._too_long(f"over {count}")
             size *= 2
 
     def _too_long(self, count: str) -> PromptTooLongError:
         return PromptTooLongError(
             # Agents know this error by its first words, and then shorten their history.
-            f"This model's maximum context length is {self._max_model_len} tokens, but the prompt "
+            f"This model's maximum context length is {self.max_model_len} tokens, but the prompt "
             f"has {count} tokens, which leaves no room for output within max_model_len "
-            f"({self._max_model_len})",
+            f"({self.max_model_len})",
             "prompt",
         )
 

@@ -8,10 +8,11 @@ from forerun.outputs import CompletionOutput, Logprob, RequestOutput
 
 
 def _joined_sample(earlier: CompletionOutput, later: CompletionOutput) -> CompletionOutput:
-    shift = len(earlier.text)
+    shift = len(earlier._raw_text)
     return replace(
         later,
         text=earlier.text + later.text,
+        _raw_text=earlier._raw_text + later._raw_text,
         token_ids=earlier.token_ids + later.token_ids,
         logprobs=None if later.logprobs is None else (earlier.logprobs or []) + later.logprobs,
         _drafted=earlier._drafted + [(begin + shift, end + shift) for begin, end in later._drafted],
@@ -61,5 +62,6 @@ class AllSamples:
                 self._resting[each.index] = CompletionOutput(
                     *(each.index, "", [], each.cumulative_logprob, logprobs),
                     *(each.finish_reason, each.stop_reason, each.spec_decode_metrics),
+                    num_reasoning_tokens=each.num_reasoning_tokens,
                 )
         return piece

@@ -6,7 +6,7 @@ from decimal import Context, Decimal
 import numpy as np
 from numpy.typing import NDArray
 
-from forerun.tasks import Pooling
+from forerun.capabilities import Pooling
 
 
 class Pooler:

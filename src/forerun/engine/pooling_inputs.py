@@ -4,13 +4,13 @@ from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
+from forerun.capabilities import Capability, Pooling
 from forerun.engine.inputs import InputProcessor
 from forerun.engine.pooler import Pooler
 from forerun.engine.request import Prompt, Request
 from forerun.errors import ParameterError, check_flag, check_int
 from forerun.runner.runner import Runner
 from forerun.sampling.params import SamplingParams
-from forerun.tasks import Pooling, Task
 from forerun.text.templated import TemplateFramer, TextTemplate
 from forerun.text.tokenizer import Tokenizer
 from forerun.text.truncation import Framer, too_long
@@ -27,7 +27,7 @@ class PoolingInputs:
         self._params = inputs.check(SamplingParams(temperature=0, max_tokens=1, detokenize=False))
         self._templates: dict[int, TextTemplate | None] = {}  # by the number of an input's texts
         if pooling := self._model.pooling:  # A template that does not fit is then refused at once.
-            self._framer(pooling, 2 if pooling.task is Task.SCORE else 1, None)
+            self._framer(pooling, 2 if pooling.capability is Capability.SCORE else 1, None)
 
     def embeddings(
         self,
@@ -37,7 +37,7 @@ class PoolingInputs:
         use_activation: object = None,
     ) -> list[Request]:
         """Returns a request for each text, which may also be a prompt's dict."""
-        pooling, width = self._pooling(Task.EMBED), self._model.hidden_size
+        pooling, width = self._pooling(Capability.EMBED), self._model.hidden_size
         size = None if dimensions is None else check_int("dimensions", dimensions, 1, width)
         pooling = pooling._replace(normalizes=_switch(use_activation, pooling.normalizes))
         read = partial(self._text, pooling, self._framer(pooling, 1, truncation))
@@ -50,7 +50,7 @@ class PoolingInputs:
         use_activation: object = None,
     ) -> list[Request]:
         """Returns a request for each query and its document."""
-        pooling = self._pooling(Task.SCORE)
+        pooling = self._pooling(Capability.SCORE)
         has_sigmoid = _switch(use_activation, True) and pooling.normalizes
         pooling = pooling._replace(activation="sigmoid" if has_sigmoid else "identity")
         read = partial(self._framed, pooling, self._framer(pooling, 2, truncation))
@@ -60,14 +60,14 @@ class PoolingInputs:
         self, texts: Sequence[object], truncation: object = None, use_activation: object = None
     ) -> list[Request]:
         """Returns a request for each text, whose result has a value for each label."""
-        pooling = self._pooling(Task.CLASSIFY)
+        pooling = self._pooling(Capability.CLASSIFY)
         if not _switch(use_activation, True):
             pooling = pooling._replace(activation="identity")
         read = partial(self._text, pooling, self._framer(pooling, 1, truncation))
         return self._requests("text", texts, read, pooling)
 
-    def _pooling(self, task: Task) -> Pooling:
-        self._inputs.require(task)
+    def _pooling(self, capability: Capability) -> Pooling:
+        self._inputs.require(capability)
         assert self._model.pooling
         return self._model.pooling
 
@@ -129,7 +129,7 @@ class PoolingInputs:
         if not prompt.tokens:
             raise ParameterError("it is empty")
         if self._model.graph.is_encoder:
-            prompt = prompt._replace(blocks=[(0, len(prompt.tokens))])
+            prompt = prompt._replace(bidirectional_spans=[(0, len(prompt.tokens))])
         pooler = Pooler(pooling, len(prompt.tokens), dimensions)
         return self._inputs.assembled(prompt, self._params, 1, caller, pooler=pooler)
 

@@ -8,12 +8,14 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from forerun.chat.answering import AnswerPlan
+from forerun.chat.turn import Turn
 from forerun.engine.completion import Completion
 from forerun.engine.images import PlacedPiece
 from forerun.engine.pooler import Pooler
 from forerun.graph.lora import Adapter
 from forerun.graph.weights import Range
-from forerun.outputs import Logprob, RequestMetrics, RequestOutput
+from forerun.outputs import CompletionOutput, Logprob, RequestMetrics, RequestOutput
 from forerun.sampling.params import SamplingParams
 from forerun.sampling.sampler import Sampler
 
@@ -26,7 +28,7 @@ class Prompt(NamedTuple):
     salt: str | None = None  # Only prompts with the same one share caches.
     adapter: Adapter | None = None
     token_types: Sequence[int] = ()  # for an encoder; without them, all are 0
-    blocks: Sequence[Range] = ()  # The tokens of each see each other, so they run in one step.
+    bidirectional_spans: Sequence[Range] = ()  # Each one's tokens see each other, in one step.
     images: Sequence[PlacedPiece] = ()  # in order of position
 
 
@@ -45,6 +47,8 @@ class Request:
     # A beam continues an earlier request by one token, so it reuses even a partly filled page.
     is_beam: bool = False
     pooler: Pooler | None = None  # With one, it ends once that has its result, with no token.
+    plan: AnswerPlan | None = None  # of a chat
+    wants_message: bool = False  # Each sample's last output has it, parsed by the plan.
     num_cached_tokens: int | None = None
     metrics: RequestMetrics = field(
         default_factory=lambda: RequestMetrics(time.time(), time.perf_counter())
@@ -56,11 +60,11 @@ class Request:
             None if self.params.prompt_logprobs is None else [None]
         )
 
-    @property
-    def may_reason(self) -> bool:
-        """Says whether a marker at the start of its samples opens reasoning."""
+    def new_turn(self) -> Turn:
+        """Returns a reader for the `_raw_text` of one of a chat's samples."""
         guide = self.completions[0].guide
-        return guide is not None and guide.may_reason
+        assert self.plan and guide
+        return self.plan.new_turn(guide.may_reason)
 
     def pooled(self) -> NDArray[np.float32]:
         """Returns the embedding or the score of a request that has ended, or raises its error."""
@@ -76,11 +80,19 @@ class Request:
             prompt=self.prompt.text,
             prompt_token_ids=self.prompt.tokens,
             prompt_logprobs=self.prompt_logprobs,
-            outputs=[completion.take() for completion in completions],
+            outputs=list(map(self._take, completions)),
             finished=not self.num_unfinished,
             num_cached_tokens=self.num_cached_tokens or 0,
             metrics=RequestMetrics(**vars(self.metrics)),
         )
+
+    def _take(self, completion: Completion) -> CompletionOutput:
+        output = completion.take()
+        if self.wants_message and output.finished():
+            turn = self.new_turn()
+            turn.feed(completion.text, output.finish_reason)
+            output.message = turn.message(f"{self.prompt.tokens} {output.index}")
+        return output
 
 
 class Update(NamedTuple):

@@ -8,6 +8,7 @@ from collections import Counter
 from collections.abc import Hashable, Mapping
 from typing import NamedTuple
 
+from forerun.arithmetic import ceil_div
 from forerun.backends.step import PageCopy
 from forerun.engine.sequence import Sequence
 from forerun.engine.waiting import WaitingQueue
@@ -73,14 +74,15 @@ class Scheduler:
 
     def share_rows(self, limits: Mapping[Sequence, int]) -> dict[Sequence, int]:
         """Gives a row to each decoding sequence, half the rest to the oldest prompt, so that it
-        ends, and all that is left to the prompts that are nearest their ends. A block is never cut.
+        ends, and all that is left to the prompts that are nearest their ends. A bidirectional span
+        is never cut.
 
         A sequence in `limits` can run only the rows before that position, for now.
         """
         pending = {sequence: sequence.num_pending() for sequence in self.running}
         for sequence, limit in limits.items():
             ready = min(pending[sequence], limit - sequence.memory.num_cached)
-            if ready <= 0 or (ready < pending[sequence] and sequence.is_at_block()):
+            if ready <= 0 or (ready < pending[sequence] and sequence.is_at_bidirectional_span()):
                 del pending[sequence]
             else:
                 pending[sequence] = ready
@@ -90,14 +92,14 @@ class Scheduler:
         prompts = [sequence for sequence, count in pending.items() if count > 1]
         budget = self._max_rows - sum(rows.values())
         oldest = prompts[0]
-        if not oldest.is_at_block():
-            rows[oldest] = min(pending[oldest], -(-budget // 2))
+        if not oldest.is_at_bidirectional_span():
+            rows[oldest] = min(pending[oldest], ceil_div(budget, 2))
         elif pending[oldest] <= budget:
             rows[oldest] = pending[oldest]
         budget -= rows[oldest]
         for sequence in sorted(prompts, key=lambda each: pending[each] - rows[each]):
             more = min(pending[sequence] - rows[sequence], budget)
-            if more == pending[sequence] or not sequence.is_at_block():
+            if more == pending[sequence] or not sequence.is_at_bidirectional_span():
                 rows[sequence] += more
                 budget -= more
         return {sequence: count for sequence, count in rows.items() if count}

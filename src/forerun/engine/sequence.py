@@ -7,10 +7,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from forerun.backends.step import Draw
+from forerun.cache.memory import SequenceMemory
 from forerun.engine.completion import Completion
 from forerun.engine.request import Request
 from forerun.graph.graph import HIDDEN_STATE, LOGITS
-from forerun.runner.memory import SequenceMemory
 
 
 class Sequence:
@@ -78,14 +78,16 @@ class Sequence:
         return length if self.memory.uses_long_rope else min(length, self._short_rope_limit)
 
     def num_pending(self) -> int:
-        """Returns how many of its tokens can run next. A block runs with no other of them."""
+        """Returns how many of its tokens can run next. A bidirectional span runs alone."""
         cached, end = self.memory.num_cached, self.runnable(len(self.tokens))
-        for first, last in self.request.prompt.blocks:
+        for first, last in self.request.prompt.bidirectional_spans:
             if cached < last:
                 return min(end, first if cached < first else last) - cached
         return end - cached
 
-    def is_at_block(self) -> bool:
+    def is_at_bidirectional_span(self) -> bool:
         """Says whether its pending tokens must all run in one step."""
         cached = self.memory.num_cached
-        return any(first <= cached < last for first, last in self.request.prompt.blocks)
+        return any(
+            first <= cached < last for first, last in self.request.prompt.bidirectional_spans
+        )

@@ -1,30 +1,40 @@
-"""Joins a drafter to the engine's sequences."""
+"""Joins a coordinator to the engine's sequences."""
 
-from collections.abc import Collection, Iterable, Mapping
+import time
+from collections.abc import Iterable, Mapping
 from collections.abc import Sequence as Tokens
 
-from forerun.backends.step import Backend, Lookup
+from forerun.backends.step import Lookup
 from forerun.engine.sequence import Sequence
-from forerun.speculation.drafter import Drafter, Outcome
+from forerun.runner.runner import Runner
+from forerun.speculation.coordinator import Coordinator, Outcome
+from forerun.speculation.costs import StepCosts
+from forerun.speculation.methods import ProposerFactory, lookup_range
+from forerun.speculation.prefill_budget import PrefillBudget
 from forerun.speculation.protocol import Context, Verdict
+from forerun.speculation.source import GuardedReader, Source
 
 
 class Speculation:
-    """Gets drafts for the decoding sequences, and tells the drafter how they fared."""
+    """Gets drafts for the decoding sequences, and tells the coordinator how they fared."""
 
-    def __init__(
-        self,
-        drafter: Drafter,
-        vocabulary: int,
-        needs_hidden_states: bool,
-        lookup: Lookup | None,
-        backends: Collection[Backend],
-    ) -> None:
-        """Takes the drafter, and the `backends` that run its models. With `lookup`, a multi-step
-        drafts in the drafter's place.
-        """
-        self.drafter, self._vocabulary = drafter, vocabulary
-        self.needs_hidden_states, self.lookup, self.backends = needs_hidden_states, lookup, backends
+    def __init__(self, factory: ProposerFactory, runner: Runner) -> None:
+        config, made = factory.config, factory.built(runner)
+        longest = config.num_speculative_tokens or factory.longest_draft
+        self._vocabulary, self.backends = runner.model.vocabulary, made.backends
+        self.needs_hidden_states = factory.needs_hidden_states
+        sources = [Source(each, longest, self._vocabulary) for each in made.model_free]
+        self.reader = None  # of the target's states, for a drafter
+        if made.of_model:
+            prefiller = made.prefiller if config.adaptive else None
+            prefill = prefiller and PrefillBudget(prefiller, time.perf_counter)
+            sources.append(Source(made.of_model, longest, self._vocabulary, True, prefill or None))
+            self.reader = made.state_reader and GuardedReader(made.state_reader, sources[-1])
+        costs = StepCosts(runner.max_rows, runner.model.bytes_read)
+        self.coordinator = Coordinator(sources, longest, config.adaptive, runner.max_rows, costs)
+        self.lookup = None  # With one, a multi-step drafts in the proposers' place.
+        if config.method == "ngram":
+            self.lookup = Lookup(*lookup_range(config), longest, config.adaptive)
         # A proposer gets a copy of the tokens, so that it cannot touch the real ones.
         self._contexts: dict[Sequence, Context] = {}
         self._decoding: dict[Sequence, int] = {}  # in this step, with their lengths before it
@@ -54,7 +64,7 @@ class Speculation:
                 rooms[context] = room
                 if (guide := sequence.completion.guide) and (tokens := guide.forced()):
                     forced[context] = tokens[:room]
-        proposed = self.drafter.draft(rooms, self._rows, forced)
+        proposed = self.coordinator.draft(rooms, self._rows, forced)
         drafts = {}
         for sequence, length in self._decoding.items() if proposed else ():
             draft = proposed.get(self._contexts[sequence], ())
@@ -73,7 +83,7 @@ class Speculation:
             self._contexts[sequence]: Outcome(sequence.tokens[length:], verdicts.get(sequence))
             for sequence, length in self._decoding.items()
         }
-        self.drafter.settle(outcomes, self._rows, None if self._has_prompt_rows else seconds)
+        self.coordinator.settle(outcomes, self._rows, None if self._has_prompt_rows else seconds)
         self.release_finished(self._decoding)
         self._decoding, self._scheduled = {}, {}
 
@@ -86,7 +96,11 @@ class Speculation:
     def release_finished(self, sequences: Iterable[Sequence] | None = None) -> None:
         for sequence in list(self._contexts) if sequences is None else sequences:
             if sequence.completion.finish_reason:
-                self.drafter.release(self._contexts.pop(sequence))
+                self.coordinator.release(self._contexts.pop(sequence))
+
+    def close(self) -> None:
+        for backend in self.backends:
+            backend.close()
 
     def _begin(self, sequence: Sequence) -> Context:
         request, index = sequence.request, sequence.completion.index

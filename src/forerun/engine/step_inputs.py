@@ -23,8 +23,10 @@ def step_for(batch: Batch, drafts: Mapping[Sequence, Tokens[int]], multi: MultiS
         tokens = (*sequence.tokens[begin : begin + rows], *draft)
         wanted = max(0, begin + len(tokens) - max(begin, sequence.first_wanted()))
         span = memory.span(tokens, begin, wanted, begin + rows, len(draft))
-        if sequence.request.prompt.blocks or sequence.draw:
-            span = span._replace(is_block=sequence.is_at_block(), draw=sequence.draw)
+        if sequence.request.prompt.bidirectional_spans or sequence.draw:
+            span = span._replace(
+                is_bidirectional=sequence.is_at_bidirectional_span(), draw=sequence.draw
+            )
         spans.append(span)
         outputs |= sequence.outputs
     return Step(tuple(spans), outputs, batch.page_copies, {}, multi)

@@ -7,7 +7,6 @@ from copy import deepcopy
 from pathlib import Path
 from typing import Any, Protocol
 
-from forerun.backends.cpu import CpuBackend
 from forerun.engine import Prompt
 from forerun.evaluation.llama_cpp import BATCH_ROWS, Handle, LlamaCpp, library
 from forerun.evaluation.reference import Reference
@@ -69,7 +68,7 @@ class Forerun:
             unstarted = set(requests)
             while unstarted:
                 unstarted -= {update.request for update in next(batches)}
-            native_before = backend.native_seconds if isinstance(backend, CpuBackend) else 0
+            native_before = backend.native_seconds
             began, made = time.perf_counter(), 0  # A multi-step makes several tokens for each.
             while made < steps * len(prompts):
                 updates = next(batches, [])
@@ -79,7 +78,7 @@ class Forerun:
                     )
                 made += sum(len(update.output.outputs[0].token_ids) for update in updates)
             seconds = time.perf_counter() - began
-        if isinstance(backend, CpuBackend):
+        if backend.native_seconds:
             self.python_share = 1 - (backend.native_seconds - native_before) / seconds
         return seconds * steps * len(prompts) / made
 

@@ -32,9 +32,7 @@ class Limits(NamedTuple):
         """Measures the limits with the model's threads. It reads the model's weights in several
         ways, and keeps the best.
         """
-        if runner.platform.device and (
-            runner.platform.backend != "cpu" or not runner.platform.is_on_host
-        ):
+        if runner.platform.device:
             return cls.of_device(runner.platform.device)
         kernels, pool = native.kernels(), native.thread_pool(runner.num_threads)
         data = runner.packed[:BYTES_PER_PROBE]

@@ -3,8 +3,9 @@
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from forerun.chat.conversation import Conversation
 from forerun.engine import Engine, Prompt
-from forerun.rows import read_rows
+from forerun.prompt_files import read_rows
 
 
 class Sample(NamedTuple):
@@ -21,7 +22,7 @@ def built_in(name: str) -> Path:
 def tokenized(engine: Engine, sample: Sample) -> Prompt:
     if isinstance(sample.prompt, str):
         return engine.inputs.prompt(sample.prompt)
-    return engine.inputs.chat_prompt(sample.prompt)
+    return engine.chat_inputs.prompt(Conversation(sample.prompt))
 
 
 def read_prompts(path: Path) -> list[Sample]:

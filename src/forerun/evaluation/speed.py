@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from tqdm import tqdm
 
+from forerun.arithmetic import ceil_div
 from forerun.evaluation.contenders import Contender
 from forerun.evaluation.limits import Demand, Limits
 from forerun.evaluation.startup import start
@@ -51,9 +52,9 @@ def workloads(prompt_tokens: int, context_tokens: int, steps: int) -> dict[str, 
     return {
         "decode": Work(1, SHORT_PROMPT, steps),
         "prefill": Work(1, prompt_tokens, 0),
-        "batch4": Work(4, SHORT_PROMPT, -(-steps // 2)),
-        "batch16": Work(16, SHORT_PROMPT, -(-steps // 4)),
-        "long": Work(1, context_tokens, -(-steps // 2)),
+        "batch4": Work(4, SHORT_PROMPT, ceil_div(steps, 2)),
+        "batch16": Work(16, SHORT_PROMPT, ceil_div(steps, 4)),
+        "long": Work(1, context_tokens, ceil_div(steps, 2)),
     }
 
 

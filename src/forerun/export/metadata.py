@@ -18,10 +18,10 @@ from forerun.graph.ops.experts import Route
 from forerun.graph.ops.norm import RmsNorm
 from forerun.graph.ops.recurrent import Scan
 from forerun.graph.ops.rope import RopeCosSin
+from forerun.model_config import ModelConfig
 from forerun.models import GGUF_ARCHITECTURES, family_of, gguf
 from forerun.models.rope import SCALINGS, Rotary
 from forerun.runner.model import Model
-from forerun.settings import ModelConfig
 
 PART_NAMES = {RopeCosSin: "RoPE", Attend: "Attention", StoreKv: "Attention"}
 # These keys of a generation config tell of its origin, or are written with the tokenizer.

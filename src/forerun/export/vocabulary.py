@@ -12,9 +12,9 @@ from forerun.checkpoints.gguf.naming import ENDING_KEYS, ending_texts
 from forerun.checkpoints.gguf.origin import EXACT_TOKENIZER_KEY, has_exact_tokenizer
 from forerun.errors import ModelError
 from forerun.export.metadata import architecture_of
+from forerun.model_config import ModelConfig
 from forerun.models import GGUF_ARCHITECTURES
 from forerun.runner.model import Model
-from forerun.settings import ModelConfig
 from forerun.text.from_gguf import (
     LSTRIP_KEY,
     PHI3_NAME,

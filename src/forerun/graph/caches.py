@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+from forerun.arithmetic import ceil_div
 from forerun.layout import BLOCK_VALUES
 
 
@@ -17,7 +18,7 @@ class KvCache(NamedTuple):
     @property
     def position_bytes(self) -> int:
         """Returns the bytes that one token takes. A head is padded to whole vectors."""
-        padded, blocks = self.head_dim + -self.head_dim % 16, -(-self.head_dim // BLOCK_VALUES)
+        padded, blocks = self.head_dim + -self.head_dim % 16, ceil_div(self.head_dim, BLOCK_VALUES)
         return self.heads * 2 * (padded + 4 * blocks if self.is_int8 else 2 * padded)
 
 

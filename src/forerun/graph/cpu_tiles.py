@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from itertools import pairwise
 from math import gcd
 
+from forerun.arithmetic import ceil_div
 from forerun.graph.lowering import LoweredGraph
 from forerun.graph.planner import bands_of
 from forerun.graph.weights import Range, Weight
@@ -21,12 +22,12 @@ from forerun.quantization.formats import Format, panel_bytes
 
 # Each run of weights that a task streams is long enough for the hardware's prefetcher.
 STREAM_BYTES = 64 << 10
-FEW_ROWS = 16  # Up to so many, attention is shared out by positions, and not by rows.
+FEW_ROWS = 16  # Up to this number, attention is shared out by positions, and not by rows.
 
 
 def _share_out(total: int, parts: int, unit: int = 1) -> list[Range]:
     """Returns up to `parts` nearly equal ranges that begin at multiples of `unit`."""
-    units = -(-total // unit)
+    units = ceil_div(total, unit)
     parts = min(parts, units)
     return list(pairwise(min(units * part // parts * unit, total) for part in range(parts + 1)))
 
@@ -54,7 +55,7 @@ class CpuTiler:
             panel = panel_bytes(self._formats[weight], inputs)
             streams = STREAMS if self._is_streaming else 2
             side_by_side = streams if op.gate == ABSENT else streams // 2
-            groups = -(-channels // (side_by_side * PANEL_CHANNELS))
+            groups = ceil_div(channels, side_by_side * PANEL_CHANNELS)
             rounds = groups // (self._workers * max(1, STREAM_BYTES // panel))
             if not self._is_streaming:  # Small tasks even out best, but each takes time to plan.
                 rounds = min(groups // self._workers, max(rounds // 4, 8 // self._bands))
@@ -68,7 +69,7 @@ class CpuTiler:
             return _share_out(self._caches[op.cache].heads, parts)
         if access.columns == Columns.STATE_HEADS:
             parts = self._workers * (4 if op.opcode == Opcode.SCAN else 1)
-            return _share_out(-(-self._buffers[op.output].width // op.size), parts)
+            return _share_out(ceil_div(self._buffers[op.output].width, op.size), parts)
         return [(0, 0)]
 
     def _expert_columns(self, op: Instruction) -> list[Range]:
@@ -79,7 +80,7 @@ class CpuTiler:
         chosen = min(weight.experts, self._rows * choices)
         parts = self._workers // gcd(choices, self._workers)  # One row's then share out evenly.
         if self._rows > 1:  # Experts differ in their rows, so small tasks must even that out.
-            parts = max(parts, -(-16 * self._workers // chosen))
+            parts = max(parts, ceil_div(16 * self._workers, chosen))
         tiles = _share_out(channels, parts, PANEL_CHANNELS)
         firsts = range(0, chosen * channels, channels)
         return [(first + begin, first + end) for first in firsts for begin, end in tiles]
@@ -89,10 +90,10 @@ class CpuTiler:
             return band_rows
         if op.opcode == Opcode.ATTEND and self._rows <= FEW_ROWS:
             return band_rows
-        row_tiles = -(-self._workers // (column_tiles * self._bands))
+        row_tiles = ceil_div(self._workers, column_tiles * self._bands)
         if op.opcode == Opcode.ATTEND:
             # Rows of one sequence share a pass over its cache; those of different ones are uneven.
-            row_tiles = -(-4 * self._workers // (column_tiles * self._bands))
+            row_tiles = ceil_div(4 * self._workers, column_tiles * self._bands)
             return max(1, min(32, band_rows // row_tiles))
         return max(4, band_rows // row_tiles)
 

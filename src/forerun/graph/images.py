@@ -12,6 +12,7 @@ from forerun.graph.ops.rows import Input
 
 IMAGE_ROWS = "image_rows"  # This input has zeros for text.
 IS_TEXT = "is_text"  # This one has a column of ones, with zeros for an image's rows.
+OF_TEXT = {IMAGE_ROWS: 0, IS_TEXT: 1}
 NUM_AXES = 3  # time, height and width
 
 
@@ -19,7 +20,9 @@ class ImageRules(NamedTuple):
     """Says how a decoder treats an image's rows, beyond taking them in."""
 
     sections: tuple[int, ...] = ()  # M-RoPE: the rotary pairs of each axis, which take turns
-    is_block: bool = False  # In layers with a window, the rows of one image all see each other.
+    is_bidirectional: bool = (
+        False  # In layers with a window, the rows of one image all see each other.
+    )
 
 
 def with_images(graph: Graph, rules: ImageRules) -> Graph:
@@ -36,7 +39,7 @@ def with_images(graph: Graph, rules: ImageRules) -> Graph:
         if isinstance(op, RopeCosSin) and rules.sections:
             axes = tuple(map(axis_of, range(len(op.frequencies))))
             return replace(op, positions=positions, axes=axes)
-        if isinstance(op, Attend) and op.cache.window and rules.is_block:
+        if isinstance(op, Attend) and op.cache.window and rules.is_bidirectional:
             return replace(op, is_causal=False)
         return op
 

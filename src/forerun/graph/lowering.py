@@ -3,6 +3,7 @@
 from collections import defaultdict
 from typing import Any, NamedTuple
 
+from forerun.arithmetic import ceil_div
 from forerun.graph.caches import KvCache
 from forerun.graph.graph import LOGITS, Graph
 from forerun.graph.op import Op
@@ -75,9 +76,9 @@ def lower(graph: Graph, reuses_late: bool = False) -> LoweredGraph:
 
 def _stride(width: int, encoding: Encoding) -> int:
     block_bytes = PACKED_INT8_BYTES if encoding >= Encoding.PACKED_INT8 else 4 * BLOCK_VALUES
-    blocks = -(-width // BLOCK_VALUES)
+    blocks = ceil_div(width, BLOCK_VALUES)
     blocks += -blocks % UNIT_BLOCKS if encoding == Encoding.PACKED_UNITS else 0
-    lines = -(-blocks * block_bytes // CACHE_LINE)
+    lines = ceil_div(blocks * block_bytes, CACHE_LINE)
     return (lines | 1) * CACHE_LINE  # An odd count spreads a column over the cache's sets.
 
 

@@ -6,11 +6,12 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from enum import Enum, auto
 from itertools import pairwise
-from typing import Any, ClassVar, Protocol, Self
+from typing import Any, ClassVar, Protocol, Self, runtime_checkable
 
 import numpy as np
 from numpy.typing import NDArray
 
+from forerun.arithmetic import ceil_div
 from forerun.errors import ModelError
 from forerun.graph.caches import KvCache
 from forerun.graph.weights import Operand, Range, Weight
@@ -51,6 +52,14 @@ class ReferenceContext(Protocol):
 
     def compiled(self, function: Callable[..., Tensor]) -> Callable[..., Tensor]:
         """Returns the function as one kernel where the device can fuse it, or else as it is."""
+
+
+@runtime_checkable
+class CachingKernel(Protocol):
+    """A CachingKernel keeps something of a sequence from step to step."""
+
+    def cache_parts(self, group: int | None, index: int) -> list[Tensor]:
+        """Returns views of its part of a page of a cache group, or for None of a state's slot."""
 
 
 class Call:
@@ -129,8 +138,8 @@ class Op:
 def shares(total: int, count: int, *units: int) -> list[Range]:
     """Returns nearly equal ranges, in the first of the units of which there are enough."""
     unit = next((each for each in units if total > each * (count - 1)), 1)
-    pieces = -(-total // unit)
-    return list(pairwise(min(-(-pieces * i // count) * unit, total) for i in range(count + 1)))
+    pieces = ceil_div(total, unit)
+    return list(pairwise(min(ceil_div(pieces * i, count) * unit, total) for i in range(count + 1)))
 
 
 def cast(x: Tensor, dtype: Any) -> Tensor:

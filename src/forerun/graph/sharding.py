@@ -12,6 +12,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from functools import cache
 
+from forerun.arithmetic import ceil_div
 from forerun.graph.graph import LOGITS, Graph
 from forerun.graph.op import Op, shares
 from forerun.graph.ops.elementwise import Add, Pad, ScaleRows
@@ -34,7 +35,7 @@ def shard(graph: Graph, formats: Mapping[Weight, Format], rank: int, ranks: int)
         x = narrow(op.x, (begin, end))
         # Blocks keep their values. One that two ranks share meets zeros for the other's inputs.
         unit = 1 if format.name in FLOAT_FORMATS else format.unit_values
-        columns = begin // unit * unit, min(-(-end // unit) * unit, op.x.width)
+        columns = begin // unit * unit, min(ceil_div(end, unit) * unit, op.x.width)
         if columns != (begin, end):
             x = Pad(x, begin - columns[0], columns[1] - columns[0])
         weight = op.weight.sliced((0, op.width), columns)

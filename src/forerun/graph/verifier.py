@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from forerun.arithmetic import ceil_div
 from forerun.files import check_output, replacing
 from forerun.graph.plan import Plan, sources_of
 from forerun.graph.planner import uses_partials
@@ -95,7 +96,7 @@ def _columns(plan: Plan, op: Instruction) -> int:
     if kind == Columns.CHANNELS:
         return plan.buffers[op.output].width
     if kind == Columns.STATE_HEADS:
-        return -(-plan.buffers[op.output].width // op.size)
+        return ceil_div(plan.buffers[op.output].width, op.size)
     if kind == Columns.EXPERT_CHANNELS:
         choices, weight = plan.buffers[op.routes].width // 2, plan.operands[op.weight]
         assert isinstance(weight, Weight)

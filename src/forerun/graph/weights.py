@@ -28,11 +28,11 @@ class Weight(NamedTuple):
     stacked_rows: int = 0
     zero_centered: bool = False  # Hugging Face's checkpoints store it with 1 taken off.
     shard: Shard | None = None
-    experts: int = 0  # It is so many tensors of this shape, one for each expert.
+    experts: int = 0  # If not 0, it is a tensor of this shape for each of these experts.
     expert: int | None = None  # It is only this one of them.
     is_sensitive: bool = False  # It is never quantized: it is small, and routes or gates much.
     is_rate: bool = False  # Hugging Face's checkpoints store the logarithm of its negation.
-    run: int = 0  # GGUF files store this vector as a table, with so many values in a row.
+    run: int = 0  # GGUF files store this vector as a table, whose rows have this length.
     is_sorted: bool = False  # Its columns are in the order of their groups, which act-order mixes.
     is_reshaped: bool = False  # Files store its values in this order, but in another shape.
     is_bound: bool = False  # It may be infinite, and then the largest float stands for that.

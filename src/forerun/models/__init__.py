@@ -4,8 +4,8 @@ import re
 from dataclasses import replace
 from importlib import import_module
 
+from forerun.model_config import ModelConfig
 from forerun.models.family import Family
-from forerun.settings import ModelConfig
 
 MODULES = [
     "bert",

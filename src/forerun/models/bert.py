@@ -10,12 +10,12 @@ from forerun.graph.ops.elementwise import Activate, Add
 from forerun.graph.ops.rows import Embed, Input, Lookup, Select
 from forerun.graph.weights import Weight
 from forerun.layout import Activation
+from forerun.model_config import Keys, ModelConfig
 from forerun.models import gguf
 from forerun.models.blocks import linear, sensitive_linear
 from forerun.models.encoder import Encoder, table
 from forerun.models.family import Family, Naming
 from forerun.models.keys import ANY_MODEL
-from forerun.settings import Keys, ModelConfig
 
 DEFAULTS = {"hidden_act": "gelu", "layer_norm_eps": 1e-12, "max_position_embeddings": 512}
 KEYS = Keys(

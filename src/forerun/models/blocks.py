@@ -18,7 +18,7 @@ from forerun.graph.ops.rope import Rope
 from forerun.graph.ops.rows import Embed, Select
 from forerun.graph.weights import Weight
 from forerun.layout import MAX_HEAD_DIM, Activation
-from forerun.settings import ModelConfig
+from forerun.model_config import ModelConfig
 
 ACTIVATIONS = {
     "silu": Activation.SILU,
@@ -31,7 +31,7 @@ ACTIVATIONS = {
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 SLIDING, FULL = "sliding_attention", "full_attention"
 Norm = Callable[[Op, Weight, float], Op]  # It takes a weight and an epsilon.
-Block = Callable[["Decoder", Op, int], Op]  # It builds a part of a layer, on its normed input.
+Sublayer = Callable[["Decoder", Op, int], Op]  # It builds a part of a layer, on its normed input.
 
 
 def linear(
@@ -239,10 +239,10 @@ class Decoder:
             return Multiply(Activate(gate, self.activation), up)
         return Activate(up, self.activation)
 
-    def added(self, x: Op, layer: int, block: Block, norms: Norms) -> Op:
+    def added(self, x: Op, layer: int, sublayer: Sublayer, norms: Norms) -> Op:
         """Returns the residual after one part of a layer."""
         name = f"model.layers.{layer}"
-        y = block(self, self.norm(x, f"{name}.{norms.before}") if norms.before else x, layer)
+        y = sublayer(self, self.norm(x, f"{name}.{norms.before}") if norms.before else x, layer)
         y = self.norm(y, f"{name}.{norms.after}") if norms.after else y
         return Add(x, scaled(y, self.residual_scale))
 
@@ -251,8 +251,8 @@ class Decoder:
         x: Op,
         angles: Op | Sequence[Op | None] | None,
         windows: Sequence[int] = (),
-        mlp: Block | None = None,
-        mixers: Mapping[int, Block] | None = None,
+        mlp: Sublayer | None = None,
+        mixers: Mapping[int, Sublayer] | None = None,
         first: int = 0,
     ) -> list[Op]:
         """Applies the usual layers, and returns each one's input and then the last one's output.

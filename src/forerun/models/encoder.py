@@ -10,9 +10,9 @@ from forerun.graph.ops.attention import Attend, StoreKv
 from forerun.graph.ops.elementwise import Activate
 from forerun.graph.weights import Weight
 from forerun.layout import MAX_HEAD_DIM, Activation
+from forerun.model_config import ModelConfig
 from forerun.models import blocks
 from forerun.models.blocks import layer_norm, linear
-from forerun.settings import ModelConfig
 
 ACTIVATIONS = blocks.ACTIVATIONS | {"gelu": Activation.GELU}
 

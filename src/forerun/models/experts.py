@@ -7,8 +7,8 @@ from forerun.graph.ops.elementwise import Activate, Add, ClampedSwiglu, ScaleRow
 from forerun.graph.ops.experts import Combine, ExpertLinear, Route
 from forerun.graph.weights import Weight
 from forerun.layout import MAX_EXPERTS, Activation
+from forerun.model_config import Keys, ModelConfig
 from forerun.models.blocks import Decoder, linear, scaled, sensitive_linear
-from forerun.settings import Keys, ModelConfig
 
 COUNT_KEYS = ("num_experts", "num_local_experts", "n_routed_experts")
 MLX_NAMES = {r"\.switch_mlp\.": ".experts."}  # MLX stacks each matrix of all experts.

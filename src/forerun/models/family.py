@@ -8,13 +8,15 @@ from forerun.graph.graph import HIDDEN_STATE, Graph
 from forerun.graph.op import Op
 from forerun.graph.ops.elementwise import Activate
 from forerun.layout import Activation
+from forerun.model_config import Keys, ModelConfig
 from forerun.models import gguf, rope
 from forerun.models.answers import AnswerFormat
-from forerun.models.blocks import Block, Decoder, concatenated, sensitive_linear
+from forerun.models.blocks import Decoder, Sublayer, concatenated, sensitive_linear
 from forerun.models.keys import check_keys, check_overrides
-from forerun.settings import Keys, ModelConfig
 
-MtpLayer = tuple[Decoder, Op | None, Block | None]  # with its angles, and what stands for its MLP
+MtpLayer = tuple[
+    Decoder, Op | None, Sublayer | None
+]  # with its angles, and what stands for its MLP
 
 
 class Naming(NamedTuple):

@@ -5,6 +5,7 @@ from collections.abc import Collection
 from dataclasses import replace
 
 from forerun.graph.graph import Graph
+from forerun.model_config import Keys, ModelConfig
 from forerun.models import gguf
 from forerun.models.blocks import (
     FULL,
@@ -18,7 +19,6 @@ from forerun.models.blocks import (
 from forerun.models.family import Family
 from forerun.models.keys import DECODER, WITH_IMAGES
 from forerun.models.rope import Rotary, rope_of_kind, rotary_angles
-from forerun.settings import Keys, ModelConfig
 
 LAYERS_OF_27B = 62
 SCALED_CONTEXT = 131072  # Every Gemma 3 with this context has linear scaling by 8.

@@ -13,6 +13,7 @@ from forerun.graph.ops.norm import Normalize, RmsNorm
 from forerun.graph.ops.rope import Rope
 from forerun.graph.ops.rows import Embed
 from forerun.graph.weights import Weight
+from forerun.model_config import ANY_KEY, Keys, ModelConfig
 from forerun.models import gemma3, gguf
 from forerun.models.answers import (
     NAME,
@@ -36,7 +37,6 @@ from forerun.models.experts import EXPERT_KEYS, Experts
 from forerun.models.family import Family, Naming
 from forerun.models.keys import DECODER, WITH_IMAGES
 from forerun.models.rope import rope_of_kind, rotary_angles
-from forerun.settings import ANY_KEY, Keys, ModelConfig
 
 DEFAULTS = {
     "head_dim": 256,

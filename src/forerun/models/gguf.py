@@ -14,7 +14,7 @@ from forerun.graph.caches import KvCache
 from forerun.graph.graph import Graph
 from forerun.graph.ops.attention import Attend
 from forerun.graph.weights import Weight
-from forerun.settings import ModelConfig
+from forerun.model_config import ModelConfig
 
 Values = dict[str, Any]  # of a config, or of an architecture's keys
 HEADS, KV_HEADS = "attention.head_count", "attention.head_count_kv"

@@ -4,6 +4,7 @@ from collections.abc import Collection
 from dataclasses import replace
 
 from forerun.graph.graph import Graph
+from forerun.model_config import Keys, ModelConfig
 from forerun.models import gguf, llama
 from forerun.models.answers import (
     NAME,
@@ -17,7 +18,6 @@ from forerun.models.blocks import layer_windows
 from forerun.models.experts import EXPERT_KEYS, Experts
 from forerun.models.family import Family, Naming
 from forerun.models.rope import rotary_angles
-from forerun.settings import Keys, ModelConfig
 
 DEFAULTS = {
     "head_dim": 64,

@@ -5,12 +5,12 @@ from collections.abc import Collection, Mapping
 from dataclasses import replace
 
 from forerun.graph.graph import Graph
+from forerun.model_config import Keys, ModelConfig
 from forerun.models import gguf, llama
 from forerun.models.answers import listed_calls
-from forerun.models.blocks import Block, require_full_attention, scaled
+from forerun.models.blocks import Sublayer, require_full_attention, scaled
 from forerun.models.family import Family
 from forerun.models.rope import rotary_angles
-from forerun.settings import Keys, ModelConfig
 
 DEFAULTS = llama.DEFAULTS
 KEYS = Keys(
@@ -23,8 +23,8 @@ KEYS = Keys(
 def build(
     config: ModelConfig,
     tensors: Collection[str],
-    mlp: Block | None = None,
-    mixers: Mapping[int, Block] | None = None,
+    mlp: Sublayer | None = None,
+    mixers: Mapping[int, Sublayer] | None = None,
     has_rope: bool = True,
 ) -> Graph:
     model = replace(

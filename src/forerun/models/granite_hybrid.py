@@ -7,6 +7,7 @@ from forerun.graph.graph import Graph
 from forerun.graph.ops.experts import Route
 from forerun.graph.ops.recurrent import Scan
 from forerun.graph.ops.rope import RopeCosSin
+from forerun.model_config import Keys, ModelConfig
 from forerun.models import gguf, granite, granite_moe
 from forerun.models.blocks import FULL, layer_kinds
 from forerun.models.experts import Experts
@@ -19,7 +20,6 @@ from forerun.models.recurrent import (
     gguf_tensors,
     step_limits,
 )
-from forerun.settings import Keys, ModelConfig
 
 DEFAULTS = granite.DEFAULTS | {
     "num_local_experts": 8,

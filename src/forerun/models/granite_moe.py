@@ -4,10 +4,10 @@ from collections.abc import Collection
 from dataclasses import replace
 
 from forerun.graph.graph import Graph
+from forerun.model_config import Keys, ModelConfig
 from forerun.models import gguf, granite
 from forerun.models.experts import EXPERT_KEYS, MLX_NAMES, Experts
 from forerun.models.family import Family, Naming
-from forerun.settings import Keys, ModelConfig
 
 DEFAULTS = granite.DEFAULTS | {"num_experts_per_tok": 2}
 KEYS = Keys(granite.KEYS, EXPERT_KEYS, read="shared_intermediate_size")

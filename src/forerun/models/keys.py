@@ -8,7 +8,7 @@ other code may read it: the model's own, or a later transformers.
 import re
 from collections.abc import Mapping
 
-from forerun.settings import CHECKED_TRANSFORMERS, Keys, ModelConfig
+from forerun.model_config import CHECKED_TRANSFORMERS, Keys, ModelConfig
 
 ANY_MODEL = Keys(
     read="""architectures model_type dtype torch_dtype quantization_config tokenizer_class

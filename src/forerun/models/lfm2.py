@@ -7,6 +7,7 @@ from re import escape
 from forerun.graph.graph import Graph
 from forerun.graph.ops.experts import Route
 from forerun.layout import MAX_TAPS
+from forerun.model_config import Keys, ModelConfig
 from forerun.models import gguf
 from forerun.models.answers import (
     AnswerFormat,
@@ -26,7 +27,6 @@ from forerun.models.family import Family, Naming
 from forerun.models.keys import DECODER
 from forerun.models.recurrent import RECURRENT, ShortConvolution
 from forerun.models.rope import rotary_angles
-from forerun.settings import Keys, ModelConfig
 
 DEFAULTS = {
     "max_position_embeddings": 128000,

@@ -4,13 +4,13 @@ from collections.abc import Collection
 from dataclasses import replace
 
 from forerun.graph.graph import Graph
+from forerun.model_config import Keys, ModelConfig
 from forerun.models import gguf
 from forerun.models.answers import HERMES
 from forerun.models.blocks import Decoder, require_full_attention
 from forerun.models.family import Family, Naming
 from forerun.models.keys import DECODER, WITH_IMAGES
 from forerun.models.rope import rotary_angles
-from forerun.settings import Keys, ModelConfig
 
 LLAMA3_END_OF_TURN = 128009
 DEFAULTS = {"max_position_embeddings": 2048}

@@ -4,6 +4,7 @@ from collections.abc import Collection
 from dataclasses import replace
 
 from forerun.graph.graph import Graph
+from forerun.model_config import Keys, ModelConfig
 from forerun.models.answers import (
     NAME,
     AnswerFormat,
@@ -17,7 +18,6 @@ from forerun.models.blocks import Decoder, layer_windows
 from forerun.models.family import Family
 from forerun.models.keys import DECODER
 from forerun.models.rope import rotary_angles
-from forerun.settings import Keys, ModelConfig
 
 DEFAULTS = {"max_position_embeddings": 131072, "num_key_value_heads": 8, "sliding_window": 4096}
 KEYS = Keys(

@@ -3,12 +3,12 @@
 from collections.abc import Collection
 
 from forerun.graph.graph import Graph
+from forerun.model_config import Keys, ModelConfig
 from forerun.models.blocks import Decoder, layer_windows
 from forerun.models.experts import EXPERT_KEYS, MLX_NAMES, NUMBERED_NAMES, Experts
 from forerun.models.family import Family, Naming
 from forerun.models.keys import DECODER
 from forerun.models.rope import rotary_angles
-from forerun.settings import Keys, ModelConfig
 
 DEFAULTS = {
     "max_position_embeddings": 131072,

@@ -5,9 +5,10 @@ from dataclasses import replace
 
 from forerun.graph.graph import Graph
 from forerun.graph.ops.experts import Route
+from forerun.model_config import Keys, ModelConfig
 from forerun.models import gguf
 from forerun.models.answers import listed_calls
-from forerun.models.blocks import FULL, Block, Decoder, layer_kinds
+from forerun.models.blocks import FULL, Decoder, Sublayer, layer_kinds
 from forerun.models.experts import EXPERT_KEYS, Experts
 from forerun.models.family import Family, MtpLayer, Naming
 from forerun.models.keys import DECODER
@@ -19,7 +20,6 @@ from forerun.models.recurrent import (
     gguf_tensors,
     step_limits,
 )
-from forerun.settings import Keys, ModelConfig
 
 DEFAULTS = {
     "max_position_embeddings": 4096,
@@ -76,7 +76,7 @@ def pattern_of(config: ModelConfig) -> str:
     return pattern
 
 
-def block_of(config: ModelConfig, kind: str) -> Block:
+def sublayer_of(config: ModelConfig, kind: str) -> Sublayer:
     if kind == "M":
         config = _usual_names(config)
         config.choice("mamba_hidden_act", ["silu"], "silu")
@@ -110,7 +110,7 @@ def build(config: ModelConfig, tensors: Collection[str]) -> Graph:
     residuals = [model.embed()]
     for layer, kind in enumerate(pattern_of(config)):
         residuals.append(
-            model.added(residuals[-1], layer, block_of(config, kind), model.mixer_norms)
+            model.added(residuals[-1], layer, sublayer_of(config, kind), model.mixer_norms)
         )
     return model.head(residuals)
 
@@ -120,7 +120,7 @@ def _mtp_layer(config: ModelConfig, tensors: Collection[str]) -> MtpLayer:
     kinds = layer_kinds(config, KINDS, [FULL, "moe"], "mtp_layers_block_type")
     if kinds != ["*", "E"]:
         raise config.error("mtp_layers_block_type must list attention and then moe")
-    return decoder(config, tensors), None, block_of(config, "E")
+    return decoder(config, tensors), None, sublayer_of(config, "E")
 
 
 def _from_gguf(file: gguf.Stored) -> gguf.Values:

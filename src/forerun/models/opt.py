@@ -6,11 +6,11 @@ from dataclasses import replace
 from forerun.graph.graph import POSITIONS, Graph
 from forerun.graph.ops.elementwise import Add
 from forerun.graph.ops.rows import Input, Lookup
+from forerun.model_config import Keys, ModelConfig
 from forerun.models.blocks import Decoder, layer_norm
 from forerun.models.encoder import table
 from forerun.models.family import Family, Naming
 from forerun.models.keys import ANY_MODEL
-from forerun.settings import Keys, ModelConfig
 
 DEFAULTS = {
     "max_position_embeddings": 2048,

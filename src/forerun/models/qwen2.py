@@ -4,12 +4,12 @@ from collections.abc import Collection
 from dataclasses import replace
 
 from forerun.graph.graph import Graph
+from forerun.model_config import Keys, ModelConfig
 from forerun.models import gguf
 from forerun.models.blocks import Decoder, layer_windows
 from forerun.models.family import Family
 from forerun.models.keys import DECODER
 from forerun.models.rope import rotary_angles
-from forerun.settings import Keys, ModelConfig
 
 DEFAULTS = {"max_position_embeddings": 32768, "sliding_window": 4096, "max_window_layers": 28}
 WINDOW_KEYS = Keys(read="use_sliding_window sliding_window max_window_layers layer_types")

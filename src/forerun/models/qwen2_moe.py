@@ -4,12 +4,12 @@ from collections.abc import Collection
 from dataclasses import replace
 
 from forerun.graph.graph import Graph
+from forerun.model_config import Keys, ModelConfig
 from forerun.models import gguf, qwen2, qwen3_moe
 from forerun.models.blocks import Decoder, layer_windows
 from forerun.models.experts import MLX_NAMES
 from forerun.models.family import Family, Naming
 from forerun.models.rope import rotary_angles
-from forerun.settings import Keys, ModelConfig
 
 DEFAULTS = qwen2.DEFAULTS | {
     "num_key_value_heads": 16,
@@ -26,7 +26,9 @@ def build(config: ModelConfig, tensors: Collection[str]) -> Graph:
     experts = replace(
         qwen3_moe.experts_of(config, 60), shared_width=shared_width, gates_shared=True
     )
-    end = config.size("max_window_layers", least=0) * config.flag("use_sliding_window", False)
+    end = (
+        config.size("max_window_layers", least=0) if config.flag("use_sliding_window", False) else 0
+    )
     windows = layer_windows(config, [n % 2 == 0 and n < end for n in range(model.num_layers)])
     angles = rotary_angles(config, model.head_dim)
     return model.head(model.layers(model.embed(), angles, windows, mlp=experts))

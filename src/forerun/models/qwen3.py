@@ -4,9 +4,9 @@ from collections.abc import Collection
 from dataclasses import replace
 
 from forerun.graph.graph import Graph
+from forerun.model_config import Keys, ModelConfig
 from forerun.models import gguf, llama, qwen2
 from forerun.models.family import Family
-from forerun.settings import Keys, ModelConfig
 
 DEFAULTS = qwen2.DEFAULTS | {"head_dim": 128}
 KEYS = Keys(llama.BIASED, qwen2.WINDOW_KEYS, harmless="use_qk_norm", only={"qk_norm": [True]})

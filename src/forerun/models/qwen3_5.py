@@ -13,6 +13,7 @@ from forerun.graph.ops.recurrent import Scan
 from forerun.graph.ops.rope import RopeCosSin
 from forerun.graph.weights import Weight
 from forerun.layout import Activation
+from forerun.model_config import Keys, ModelConfig
 from forerun.models import gguf, llama, qwen3_moe
 from forerun.models.answers import (
     NAME,
@@ -29,7 +30,6 @@ from forerun.models.family import Family, Naming
 from forerun.models.keys import WITH_IMAGES
 from forerun.models.recurrent import RECURRENT, GatedDeltaNet, ScanSizes, gguf_sizes, gguf_tensors
 from forerun.models.rope import rotary_angles
-from forerun.settings import Keys, ModelConfig
 
 DEFAULTS = {
     "max_position_embeddings": 32768,

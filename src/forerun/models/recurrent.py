@@ -10,6 +10,7 @@ from forerun.graph.ops.norm import GroupRmsNorm, RmsNorm
 from forerun.graph.ops.recurrent import Convolve, Scan
 from forerun.graph.weights import Weight
 from forerun.layout import MAX_STATE_DIM, MAX_TAPS, Activation
+from forerun.model_config import ModelConfig
 from forerun.models.blocks import (
     Decoder,
     linear,
@@ -17,7 +18,6 @@ from forerun.models.blocks import (
     stacked_linears,
     stacked_weights,
 )
-from forerun.settings import ModelConfig
 
 RECURRENT = "linear_attention"  # as a kind of layer
 

@@ -7,7 +7,7 @@ from decimal import Context, Decimal
 from typing import Any
 
 from forerun.graph.ops.rope import RopeCosSin
-from forerun.settings import ANY_KEY, LARGEST_SIZE, Keys, ModelConfig
+from forerun.model_config import ANY_KEY, LARGEST_SIZE, Keys, ModelConfig
 
 # Every key of these sections is about the maths, so one that is not listed is refused.
 KEYS = Keys(
@@ -134,7 +134,7 @@ def _proportional(rope: Rotary, frequencies: list[float]) -> RopeCosSin:
     """Turns only the first pairs, at the frequencies that they have in the whole head."""
     count, factor = int(len(frequencies) * rope.share + 1e-6), rope.scaling.number("factor", 1)
     return RopeCosSin(
-        tuple(each / factor * (pair < count) for pair, each in enumerate(frequencies))
+        tuple(each / factor if pair < count else 0.0 for pair, each in enumerate(frequencies))
     )
 
 

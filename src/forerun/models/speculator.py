@@ -15,8 +15,8 @@ from forerun.graph.ops.norm import Normalize, RmsNorm
 from forerun.graph.ops.rows import Embed, Input, Select
 from forerun.graph.weights import Weight
 from forerun.layout import Activation
+from forerun.model_config import ModelConfig
 from forerun.models.blocks import linear
-from forerun.settings import ModelConfig
 
 MLP_ARCHITECTURES = ("MLPSpeculatorPreTrainedModel", "ArcticMLPSpeculatorPreTrainedModel")
 STACKED_ARCHITECTURES = (

@@ -5,9 +5,9 @@ import json
 
 import forerun
 from forerun.checkpoints.presharded import Presharded
-from forerun.config.engine import EngineConfig
 from forerun.quantization.blocks import floats_of
 from forerun.runner.model import Model
+from forerun.runner.placement import Placement
 
 
 def weights_digest(model: Model) -> str:
@@ -24,8 +24,9 @@ def weights_digest(model: Model) -> str:
     return digest.hexdigest()
 
 
-def describe(model: Model, config: EngineConfig) -> dict[str, object]:
+def describe(placement: Placement) -> dict[str, object]:
     """Returns what the ranks compare. Each key completes the message "it differs in its ..."."""
+    model, config, platform = placement.model, placement.config, placement.platform
     settings = {key: value for key, value in model.config.values.items() if key[:1] != "_"}
     return {
         "version of Forerun": forerun.__version__,
@@ -35,4 +36,8 @@ def describe(model: Model, config: EngineConfig) -> dict[str, object]:
         "max_model_len": config.max_model_len,
         "enable_lora": config.enable_lora,
         "kv_cache_dtype": config.kv_cache_dtype,
+        "backend": platform.name,
+        "block_size": config.block_size,
+        "max_num_batched_tokens": config.step_tokens,
+        "way to run ops": platform.is_op_by_op and (platform.device is None,),
     }

@@ -8,38 +8,41 @@ from typing import Any, NoReturn, TypeVar
 
 import numpy as np
 
+from forerun.backends.backend import Backend
 from forerun.backends.platform import Platform
-from forerun.backends.step import Backend, NamedRows, Step, StepResult
-from forerun.config.engine import EngineConfig
+from forerun.backends.step import NamedRows, Step, StepResult
+from forerun.cache.sizing import CacheSize
+from forerun.config.arguments import EngineArgs
 from forerun.graph.graph import LOGITS
 from forerun.parallel.identity import describe
+from forerun.parallel.team import Team
 from forerun.parallel.world import World, patiently
-from forerun.runner.loading import backend_config, cache_size, paged_bytes
-from forerun.runner.model import Model
-from forerun.runner.runner import Runner
-from forerun.runner.self_test import tested_platform
-from forerun.runner.sizing import CacheSize
+from forerun.runner.placement import Placement
+from forerun.runner.runner import Runner, build_backend
 
 Result = TypeVar("Result")
 _is_taken = False
 
 
-class LeadingBackend:
+class LeadingBackend(Backend):
     """Sends each step to all ranks, and joins their slices of the logits."""
 
-    runs_multi_step = False
+    is_sharded = True
 
     def __init__(self, world: World, own: Backend, first_token: int) -> None:
         self._world, self._own, self._first_token = world, own, first_token
         self.device_bytes = sum(world.gathered(own.device_bytes))
         if not world.rank:
-            self.close = weakref.finalize(self, _send, world, None)
+            self._dismiss = weakref.finalize(self, _send, world, None)
+
+    def close(self) -> None:
+        self._dismiss()
+        self._own.close()
 
     def prepare(self, rows: int) -> None:
         self.on_ranks(methodcaller("prepare", rows))
 
     def on_ranks(self, action: Callable[[Backend], Result]) -> list[Result]:
-        """Calls `action` with each rank's own backend, and returns what it gave on each."""
         try:
             _send(self._world, action)
             return self._world.gathered(action(self._own))
@@ -95,10 +98,10 @@ def _send(world: World, order: Step | Callable[[Backend], object] | None) -> Non
         world.comm.send(order, rank)
 
 
-class Member:
-    """A Member is this process as one of the ranks."""
+class LaunchedTeam(Team):
+    """A LaunchedTeam is the ranks that a launcher has started, of which this process is one."""
 
-    def __init__(self, config: EngineConfig) -> None:
+    def __init__(self, config: EngineArgs) -> None:
         global _is_taken
         if _is_taken:
             raise ValueError("the ranks of an MPI job serve one LLM, and an earlier one took them")
@@ -111,46 +114,24 @@ class Member:
             )
         folder = config.dump_plan and config.dump_plan / f"rank-{world.rank}"
         threads = world.take_cores(config.num_threads)
-        self._given = config
-        self._own: dict[str, Any] = {"num_threads": threads, "dump_plan": folder}
+        self.config = replace(config, num_threads=threads, dump_plan=folder)
+        self.rank, self.local_rank = world.rank, world.local_rank
 
-    def start(self, load: Callable[[], tuple[Model, int]]) -> Runner:
-        """Loads this rank's shard, and returns the runner. It returns on the first rank only.
+    def together(self, action: Callable[[], Result]) -> Result:
+        return self.world.together(action)
 
-        `load` gives the whole model, and the memory that others on this rank have spoken for.
-        """
+    def memory(self, platform: Platform) -> int:
+        return super().memory(platform) // (self.world.local_size if platform.is_on_host else 1)
+
+    def start(self, placement: Placement) -> Runner:
         world = self.world
-
-        def plan() -> tuple[Model, Model, Platform, EngineConfig, int]:
-            platform = Platform.of(self._given, world.local_rank)
-            page_size = platform.page_size(self._given.block_size)
-            whole, other_bytes = load()  # It enables LoRA for a model that comes with an adapter.
-            config = replace(self._given, block_size=page_size, **self._own)
-            platform = tested_platform(platform, whole, config)
-            own = whole.sharded(world.rank, world.size)
-            memory = platform.available_memory(config.gpu_memory_utilization) - other_bytes
-            memory //= world.local_size if platform.is_on_host else 1
-            return whole, own, platform, config, memory
-
-        whole, own, platform, config, memory = world.together(plan)
-        size = world.together(lambda: cache_size(own, config, platform, memory))
-        settings = {"backend": platform.backend, "block_size": config.block_size}
-        settings |= {"max_num_batched_tokens": config.max_num_batched_tokens}
-        settings |= {"way to run ops": platform.is_op_by_op and (platform.device is None,)}
-        world.require_same(world.together(lambda: describe(whole, config)) | settings)
-        pages, lengths, states = zip(*world.gathered(size), strict=True)
-        size = CacheSize(tuple(map(min, zip(*pages, strict=True))), min(lengths), min(states))
-
-        def build() -> Backend:
-            is_paged = paged_bytes(own, platform, memory) > 0
-            packed = own.packed_weights(config.num_threads or 1, is_paged)
-            parts = backend_config(own, config, size, packed, is_paged)
-            return platform.build(replace(parts, ranks=world))
-
-        head = own.graph.head and own.graph.head.shard
-        assert head
-        backend = LeadingBackend(world, world.together(build), head.first_row)
-        weight_bytes = max(world.gathered(own.layout.size))
+        world.require_same(world.together(lambda: describe(placement)))
+        sizes, rules = zip(*world.gathered((placement.size, placement.image_rules)), strict=True)
+        placement = replace(placement, size=CacheSize.least(sizes), image_rules=rules[0])
+        shard = placement.model.sharded(world.rank, world.size)
+        own, _ = world.together(lambda: build_backend(placement, shard, world))
+        assert shard.graph.head and shard.graph.head.shard
+        backend = LeadingBackend(world, own, shard.graph.head.shard.first_row)
         if world.rank:
             backend.follow()
-        return Runner(whole, backend, size, config, platform, weight_bytes)
+        return Runner(placement, backend)

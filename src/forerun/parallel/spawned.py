@@ -25,15 +25,20 @@ from pathlib import Path
 from typing import Any
 
 from forerun import machine
+from forerun.backends.backend import Backend
+from forerun.backends.choice import able_platform, chosen_platform
 from forerun.backends.platform import Platform
-from forerun.backends.step import Backend, Step, StepResult
-from forerun.config.engine import EngineConfig
+from forerun.backends.step import Step, StepResult
+from forerun.config.arguments import EngineArgs
 from forerun.errors import ModelError, missing_extra
-from forerun.parallel.ranks import Member
+from forerun.parallel.ranks import LaunchedTeam
+from forerun.parallel.team import Team
 from forerun.runner.model import Model
+from forerun.runner.placement import Placement
 from forerun.runner.runner import Runner
 
 PARTING_SECONDS = 3
+DECISIONS = ("size", "weight_bytes", "disk_bytes", "image_rules")  # that the ranks are given
 # By these a launcher finds a scheduler's hosts, and would start ranks there.
 SCHEDULER_PREFIXES = ("SLURM_", "PBS_", "LSB_", "LSF_", "PE_HOSTFILE", "HYDRA_HOST_FILE")
 # Open MPI 4 and 5 would bind each of two ranks to one core, and refuse more ranks than cores.
@@ -67,10 +72,10 @@ def _stop(process: subprocess.Popen[bytes], connection: Connection | None, owner
     process.wait()
 
 
-class SpawnedBackend:
+class SpawnedBackend(Backend):
     """Starts the ranks with mpiexec, and passes each call on to the first of them."""
 
-    runs_multi_step, device_bytes = False, 0
+    is_sharded = True
 
     def __init__(self, count: int) -> None:
         environment = OPEN_MPI_SETTINGS | {
@@ -100,7 +105,10 @@ class SpawnedBackend:
                 raise
             self._connection = Connection(listener.accept()[0].detach())
         self._owner = os.getpid()
-        self.close = weakref.finalize(self, _stop, self.process, self._connection, self._owner)
+        self._stop = weakref.finalize(self, _stop, self.process, self._connection, self._owner)
+
+    def close(self) -> None:
+        self._stop()
 
     def prepare(self, rows: int) -> None:
         self.ask(methodcaller("prepare", rows))
@@ -125,7 +133,6 @@ class SpawnedBackend:
             raise
 
     def check(self) -> None:
-        """Raises if the ranks have died. It is for a caller that may be idle for long."""
         if self.process.poll() is not None:
             raise self._death()
 
@@ -142,25 +149,40 @@ def _version(model: Model) -> object:
     return config, [file.identity for file in model.checkpoint.files]
 
 
-def spawn(model: Model, config: EngineConfig, platform: Platform, other_bytes: int) -> Runner:
-    model.sharded(0, config.tensor_parallel_size)  # Refuses at once what cannot be cut.
-    backend = SpawnedBackend(config.tensor_parallel_size)
-    shared = replace(config, hf_token=None)  # The ranks read local files, and need no token.
-    path = str(model.checkpoint.path.absolute())
-    answer = backend.ask((path, _version(model), shared, other_bytes, model.drafter_bytes))
-    if isinstance(answer, Exception):
-        backend.close()
-        raise answer
-    size, threads, weight_bytes, backend.device_bytes = answer
-    own = replace(config, block_size=platform.page_size(config.block_size))
-    return Runner(
-        model,
-        backend,
-        size,
-        replace(own, num_threads=threads * config.tensor_parallel_size),
-        platform,
-        weight_bytes,
-    )
+class SpawnedTeam(Team):
+    """A SpawnedTeam is ranks on this machine that the caller's process starts, once it has placed
+    the model for them.
+    """
+
+    def __init__(self, config: EngineArgs) -> None:
+        super().__init__(config)
+        self._threads = config.num_threads  # for each rank, if the user has set them
+
+    def memory(self, platform: Platform) -> int:
+        count = self.config.tensor_parallel_size
+        if platform.is_on_host:
+            return super().memory(platform) // count
+        return min(map(super().memory, (chosen_platform(self.config, n) for n in range(count))))
+
+    def start(self, placement: Placement) -> Runner:
+        model, config = placement.model, placement.config
+        # The ranks read only the model's local files.
+        shared = replace(
+            config,
+            model=model.checkpoint.path.absolute(),
+            num_threads=self._threads,
+            hf_token=None,
+            speculative_config=None,
+        )
+        decided = {name: getattr(placement, name) for name in DECISIONS}
+        backend = SpawnedBackend(config.tensor_parallel_size)
+        answer = backend.ask((shared, _version(model), decided))
+        if isinstance(answer, Exception):
+            backend.close()
+            raise answer
+        threads, backend.device_bytes = answer
+        config = replace(config, num_threads=threads * config.tensor_parallel_size)
+        return Runner(replace(placement, config=config), backend)
 
 
 def _exit_when_closed(connection: Connection, is_loaded: threading.Event) -> None:
@@ -178,30 +200,24 @@ def _serve(address: str) -> None:
         client = socket.socket(socket.AF_UNIX)
         client.connect(address)
         connection = Connection(client.detach())
-    order = comm.bcast(connection and connection.recv())
-    path, version, config, other_bytes, drafter_bytes = order
+    config, version, decided = comm.bcast(connection and connection.recv())
     if connection:
         threading.Thread(
             target=_exit_when_closed, args=(connection, is_loaded), daemon=True
         ).start()
 
-    def load() -> tuple[Model, int]:
-        model = Model.load(
-            path,
-            None,
-            config.dtype,
-            config.quantization,
-            is_dummy=config.is_dummy,
-            applies_adapter=True,
-            overrides=config.hf_overrides,
-        )
+    def placed() -> Placement:
+        model = Model.of(config)
         if _version(model) != version:
-            raise ModelError(f"{path} was changed while the ranks started. Load the model again.")
-        model = model.with_cache_dtype(config.kv_cache_dtype)
-        return replace(model, drafter_bytes=drafter_bytes), other_bytes
+            raise ModelError(f"{model.name} was changed while the ranks started. Load it again.")
+        chosen = chosen_platform(config, team.local_rank)
+        return Placement(
+            model, team.config, able_platform(chosen, model.graph, model.layout, config), **decided
+        )
 
     try:
-        runner = Member(config).start(load)
+        team = LaunchedTeam(config)
+        runner = team.start(team.together(placed))
     except ModelError as error:
         assert connection
         return connection.send(error)
@@ -210,9 +226,7 @@ def _serve(address: str) -> None:
     assert connection
     with suppress(EOFError, ConnectionError):
         backend = runner.backend
-        connection.send(
-            (runner.size, runner.num_threads, runner.weight_bytes, backend.device_bytes)
-        )
+        connection.send((runner.num_threads, backend.device_bytes))
         while True:
             connection.send(connection.recv()(backend))
 

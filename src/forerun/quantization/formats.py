@@ -13,6 +13,7 @@ from typing import Any, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
+from forerun.arithmetic import ceil_div
 from forerun.layout import BLOCK_VALUES, PANEL_CHANNELS, Encoding, Header
 from forerun.quantization import grids
 from forerun.quantization.blocks import SCHEMES, Blocks, Rows, Scheme, floats_of
@@ -225,16 +226,16 @@ def bits_per_weight(format: Format) -> float:
 
 
 def panel_bytes(format: Format, columns: int) -> int:
-    return -(-columns // format.unit_values) * format.unit_bytes
+    return ceil_div(columns, format.unit_values) * format.unit_bytes
 
 
 def matrix_bytes(format: Format, channels: int, columns: int) -> int:
-    return -(-channels // PANEL_CHANNELS) * panel_bytes(format, columns)
+    return ceil_div(channels, PANEL_CHANNELS) * panel_bytes(format, columns)
 
 
 def channel_offsets(format: Format, columns: int) -> NDArray[np.intp]:
     """Returns where each channel's bytes lie in a panel, as [channel, byte]."""
-    owners = np.tile(format.byte_channels, -(-columns // format.unit_values))
+    owners = np.tile(format.byte_channels, ceil_div(columns, format.unit_values))
     return np.array([np.flatnonzero(np.isin(owners, (-1, i))) for i in range(PANEL_CHANNELS)])
 
 

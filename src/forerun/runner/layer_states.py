@@ -6,7 +6,7 @@ from typing import NamedTuple, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from forerun.runner.memory import SequenceMemory
+from forerun.cache.memory import SequenceMemory
 
 
 class LayerStates(NamedTuple):

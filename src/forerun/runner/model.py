@@ -1,8 +1,7 @@
 """Represents a model as its files describe it, before any weight is read."""
 
 import logging
-from collections import Counter
-from collections.abc import Mapping
+import os
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -11,16 +10,16 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from forerun.capabilities import Capability, Pooling
 from forerun.checkpoints.adapter import adapter_weights, warn_of_adapter
 from forerun.checkpoints.download import HubAccess
-from forerun.checkpoints.dummy import random_weights
 from forerun.checkpoints.folder import Folder
 from forerun.checkpoints.locate import locate, open_checkpoint
-from forerun.checkpoints.packed import PackedLayout, WeightFile
+from forerun.checkpoints.packed import PackedLayout
 from forerun.checkpoints.pooling import read_pooling
 from forerun.checkpoints.quantization_config import refuse_unknown_quantization
 from forerun.checkpoints.quantized import IRREGULAR
-from forerun.checkpoints.source import Checkpoint
+from forerun.config.arguments import EngineArgs, checked
 from forerun.graph.graph import HIDDEN_STATE, LOGITS, Graph
 from forerun.graph.op import Op
 from forerun.graph.ops.attention import StoreKv
@@ -31,54 +30,37 @@ from forerun.graph.ops.rows import Embed
 from forerun.graph.sharding import shard
 from forerun.graph.weights import Weight
 from forerun.machine import format_bytes
+from forerun.model_config import ModelConfig
 from forerun.models import family_of
 from forerun.models.blocks import EMBEDDING, HEAD
 from forerun.models.family import Family
-from forerun.quantization.choice import choose_format
 from forerun.quantization.formats import FLOAT_FORMATS, FORMATS, QUANTIZATIONS, bits_per_weight
-from forerun.settings import ModelConfig
-from forerun.tasks import Pooling, Task
+from forerun.runner.component import Component, choose_layout, stored_formats
 
 
 @dataclass(frozen=True)
-class Model:
-    """A Model is a checkpoint with its graph, and the layout that its weights are packed in."""
+class Model(Component):
+    """A Model is the component that answers: a decoder, or an encoder of text."""
 
-    name: str
-    checkpoint: Checkpoint
     family: Family
     config: ModelConfig
     graph: Graph
     stored: dict[Weight, str]  # the format that each weight has in the checkpoint
-    layout: PackedLayout
-    is_dummy: bool  # Its weights are random, and only its config is read.
-    access: HubAccess | None = None  # Its tokenizer and any model that drafts are fetched likewise.
-    drafter_bytes: int = 0  # that a drafter keeps for each position of the first cache group
-    pooling: Pooling | None = None  # if it does not generate
+    access: HubAccess  # Its tokenizer and any model that drafts are fetched likewise.
+    pooling: Pooling | None  # if it does not generate
 
     @classmethod
-    def load(
-        cls,
-        name: str,
-        revision: str | None,
-        dtype: str,
-        quantization: str | None,
-        *,
-        is_dummy: bool = False,
-        access: HubAccess | None = None,
-        applies_adapter: bool = False,
-        runner: str = "generate",
-        overrides: Mapping[str, Any] | None = None,
-    ) -> "Model":
+    def of(cls, args: EngineArgs) -> "Model":
         """Finds or downloads a model, and checks its config against its tensors' shapes.
 
-        An adapter beside it gets a warning, unless the caller `applies_adapter`. With the
-        `runner` auto, the checkpoint tells whether it pools. `overrides` change its config.
+        An adapter beside it gets a warning, unless `enable_lora` leaves it to the caller.
         """
+        name, runner, quantization = os.fspath(args.model), args.runner, args.quantization
+        access, is_dummy = HubAccess.of(args), args.is_dummy
 
         def describe(path: Path, is_config_only: bool = True) -> Model:
             checkpoint = open_checkpoint(
-                path, weights=not is_config_only, overrides=overrides or {}
+                path, weights=not is_config_only, overrides=args.hf_overrides or {}
             )
             if not is_dummy:  # Random weights take the formats that the settings give.
                 refuse_unknown_quantization(checkpoint.config)
@@ -92,41 +74,37 @@ class Model:
                 pooling = read_pooling(checkpoint, graph.is_encoder, runner == "pooling")
             if pooling:
                 if runner == "generate":
-                    pooling.task.require(Task.GENERATE, name)
+                    pooling.capability.require(Capability.GENERATE, name)
                 graph = family.for_pooling(graph, config, pooling.labels)
-            stored = {weight: checkpoint.stored_format(weight) for weight in graph.weights}
+            stored = stored_formats(checkpoint, graph.weights)
             has_head = unpruned.head and unpruned.head.name in checkpoint.names
             checkpoint.check_unused([*graph.weights, *(unpruned.weights if has_head else ())])
-            if quantization not in (None, *QUANTIZATIONS) and {*stored.values()} <= {
-                *FLOAT_FORMATS
-            }:
+            is_plain = all(format in FLOAT_FORMATS for format in stored.values())
+            if is_plain and quantization not in (None, *QUANTIZATIONS):
                 raise config.error(
                     f"quantization={quantization!r} is for a checkpoint that is quantized so, and "
                     f"this one is not. To quantize it, use {' or '.join(QUANTIZATIONS)}."
                 )
-            layout = choose_layout(stored, dtype, quantization, graph.head)
-            parts = name, checkpoint, family, config, graph, stored, layout
-            return cls(*parts, is_dummy, access, pooling=pooling)
+            layout = choose_layout(stored, args.dtype, quantization, graph.head)
+            graph = graph.rewritten(_with_int8_cache) if args.kv_cache_dtype == "int8" else graph
+            return cls(
+                name, checkpoint, layout, is_dummy, family, config, graph, stored, access, pooling
+            )
 
-        path = locate(name, revision, weights=not is_dummy, vet=describe, access=access)
+        path = locate(name, args.revision, weights=not is_dummy, vet=describe, access=access)
         model = describe(path, is_dummy)
-        if not is_dummy and not (applies_adapter and adapter_weights(path)):
+        if not is_dummy and (args.enable_lora is False or not adapter_weights(path)):
             warn_of_adapter(path, name)
         return model
+
+    @classmethod
+    def to_generate(cls, name: str | Path, **arguments: Any) -> "Model":
+        """Returns a model that generates, for a use that applies no adapter."""
+        return cls.of(checked(EngineArgs(name, runner="generate", enable_lora=False, **arguments)))
 
     def converted(self, dtype: str, quantization: str | None) -> "Model":
         layout = choose_layout(self.stored, dtype, quantization, self.graph.head)
         return replace(self, layout=layout)
-
-    def with_cache_dtype(self, dtype: str) -> "Model":
-        """Returns the model whose KV caches are kept in `dtype`, which is auto or int8."""
-
-        def rule(_: Op, op: Op) -> Op:
-            if isinstance(op, StoreKv):
-                return replace(op, cache=op.cache._replace(is_int8=True))
-            return op
-
-        return replace(self, graph=self.graph.rewritten(rule)) if dtype == "int8" else self
 
     def with_sorted_columns(self) -> "Model":
         """Returns the model in which act-order matrices run in their own bytes.
@@ -165,8 +143,8 @@ class Model:
         return replace(self, graph=graph, stored=stored, layout=layout)
 
     @property
-    def task(self) -> Task:
-        return self.pooling.task if self.pooling else Task.GENERATE
+    def capability(self) -> Capability:
+        return self.pooling.capability if self.pooling else Capability.GENERATE
 
     @property
     def vocabulary(self) -> int:
@@ -186,14 +164,6 @@ class Model:
     @property
     def context_length(self) -> int:
         return self.family.context_length(self.config)
-
-    @property
-    def format_name(self) -> str:
-        """Returns the format of most matrices."""
-        names = (
-            each.name for weight, each in self.layout.formats.items() if not weight.is_sensitive
-        )
-        return Counter(names).most_common(1)[0][0]
 
     @property
     def is_quantized(self) -> bool:
@@ -226,15 +196,6 @@ class Model:
             )
         return list(dict.fromkeys(valid))
 
-    def require_current(self) -> None:
-        """Raises if a file of the weights has been replaced since it was opened."""
-        for file in self.checkpoint.files:
-            file.require_current()
-
-    def weight_file(self) -> WeightFile:
-        label = f"{Path(self.name).resolve().name}-{self.format_name}"
-        return WeightFile(label, self.checkpoint, self.layout)
-
     def packed_weights(self, threads: int, is_paged: bool = False) -> NDArray[np.uint8]:
         formats = self.layout.formats
         if foreign := [weight for weight in formats if self.stored[weight] not in FORMATS]:
@@ -247,25 +208,11 @@ class Model:
                 format_bytes(sum(map(self.layout.bytes_of, foreign))),
                 format_bytes(self.layout.size),
             )
-        if self.is_dummy:
-            return random_weights(self.layout)
         # The tokenizer and the other small files are read by now, and must be this version's.
-        self.require_current()
-        return self.weight_file().map(threads, is_paged)
+        for file in self.checkpoint.files:
+            file.require_current()
+        return super().packed_weights(threads, is_paged)
 
 
-def choose_layout(
-    stored: dict[Weight, str], dtype: str, quantization: str | None, head: Weight | None = None
-) -> PackedLayout:
-    """Lays weights out in the order of `stored`, and chooses a format for each matrix.
-
-    Vectors stay float32.
-    """
-    formats = {
-        w: choose_format(
-            format, dtype, None if w.is_sensitive else quantization, w.shape[1], w == head
-        )
-        for w, format in stored.items()
-        if len(w.shape) == 2
-    }
-    return PackedLayout.of(list(stored), formats)
+def _with_int8_cache(_: Op, op: Op) -> Op:
+    return replace(op, cache=op.cache._replace(is_int8=True)) if isinstance(op, StoreKv) else op

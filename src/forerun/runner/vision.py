@@ -2,44 +2,40 @@
 
 import math
 import threading
-from collections.abc import Callable, Generator, Mapping
+from collections.abc import Callable, Generator
 from dataclasses import dataclass
-from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
 
+from forerun.arithmetic import ceil_div
+from forerun.backends.backend import BackendConfig
 from forerun.backends.sliced import SlicedBackend
-from forerun.backends.step import BackendConfig, NamedRows
-from forerun.checkpoints.dummy import random_weights
+from forerun.backends.step import NamedRows
 from forerun.checkpoints.gguf.projector import Projector
-from forerun.checkpoints.packed import PackedLayout, WeightFile
-from forerun.checkpoints.source import Checkpoint
 from forerun.checkpoints.vision import open_vision
-from forerun.config.engine import EngineConfig
+from forerun.config.arguments import EngineArgs
 from forerun.errors import ModelError
 from forerun.graph.graph import Graph
 from forerun.graph.planner import row_bucket
 from forerun.layout import SLAB_POSITIONS
 from forerun.models.vision import VISIONS
 from forerun.models.vision.parts import SQUARES, Pixels, Rows, Vision, VisionSettings
-from forerun.runner.model import Model, choose_layout
+from forerun.runner.component import Component, choose_layout, stored_formats
+from forerun.runner.model import Model
 
 Encoding = Generator[None, None, Rows]  # Each call of `next` runs a slice of the work.
 
 
 @dataclass(frozen=True)
-class VisionModel:
-    """A VisionModel is an image encoder as its files describe it, before any weight is read."""
+class VisionModel(Component):
+    """A VisionModel is an image encoder as its files describe it."""
 
     vision: Vision
-    checkpoint: Checkpoint
-    layout: PackedLayout
-    decoder: Model
 
     @classmethod
     def of(
-        cls, model: Model, config: EngineConfig, spell: Callable[[object, str], str]
+        cls, model: Model, config: EngineArgs, spell: Callable[[object, str], str]
     ) -> "VisionModel | None":
         """Returns None for a model that has no such part, and raises if that cannot be run.
 
@@ -51,20 +47,18 @@ class VisionModel:
         whole, kind = checkpoint.config, str(checkpoint.config.get("model_type"))
         if kind not in VISIONS:
             raise ModelError(f"the image encoder of {kind:.80} is not supported")
-        if not isinstance(config.mm_processor_kwargs, Mapping):
-            raise ValueError("mm_processor_kwargs must be a dict")
-        settings = VisionSettings(
-            whole, model.config, processor.changed(**config.mm_processor_kwargs)
-        )
+        processor = processor.changed(**config.mm_processor_kwargs or {})
+        settings = VisionSettings(whole, model.config, processor)
         tokens = {key: spell(whole.get(key), text) for key, text in VISIONS[kind].TOKENS.items()}
         vision = VISIONS[kind](settings, tokens)
         weights = [*vision.trunk.weights, *vision.head.weights]
-        stored = {weight: checkpoint.stored_format(weight) for weight in weights}
+        stored = stored_formats(checkpoint, weights)
         if isinstance(checkpoint, Projector):
             checkpoint.check_unused(weights)
         # At 4 bits an encoder loses much and gains little, since arithmetic bounds it.
         quantization = "q8_0" if config.quantization == "q4_0" else config.quantization
-        return cls(vision, checkpoint, choose_layout(stored, config.dtype, quantization), model)
+        layout = choose_layout(stored, config.dtype, quantization)
+        return cls(f"{model.name}-vision", checkpoint, layout, model.is_dummy, vision)
 
 
 class VisionRunner:
@@ -85,7 +79,7 @@ class VisionRunner:
         """Packs and maps the weights, on the caller's thread, so that no step waits for that."""
         with self._loading:
             if self._weights is None:
-                self._weights = self._packed()
+                self._weights = self._model.packed_weights(self._threads)
             return self._weights
 
     def begin(self, piece: Pixels) -> Encoding:
@@ -105,6 +99,9 @@ class VisionRunner:
         """Frees the scratch memory that the last piece has left for the next."""
         self._spare = {}
 
+    def close(self) -> None:
+        self._spare, self._weights = {}, None
+
     def _encoding(self, trunk: SlicedBackend, head: SlicedBackend, inputs: NamedRows) -> Encoding:
         patches = yield from trunk.encode(inputs)
         squares = patches.reshape(len(patches) // self.vision.merge**2, -1)
@@ -112,16 +109,9 @@ class VisionRunner:
         self._spare = {trunk.config.max_rows: (trunk, head)}
         return rows
 
-    def _packed(self) -> NDArray[np.uint8]:
-        model = self._model
-        if model.decoder.is_dummy:
-            return random_weights(model.layout)
-        label = f"{Path(model.decoder.name).resolve().name}-vision"
-        return WeightFile(label, model.checkpoint, model.layout).map(self._threads)
-
     def _backend(self, graph: Graph, rows: int) -> SlicedBackend:
-        layout, packed, pages = self._model.layout, self.load(), -(-rows // SLAB_POSITIONS)
-        weights = {weight: packed[slice(*layout.extents[weight])] for weight in graph.weights}
+        layout, packed, pages = self._model.layout, self.load(), ceil_div(rows, SLAB_POSITIONS)
+        weights = layout.views(packed)
         num_pages = (pages,) * len(graph.cache_groups)
         sizes = num_pages, SLAB_POSITIONS, rows, self._threads
         return SlicedBackend(BackendConfig(graph, layout.formats, weights, *sizes))

@@ -6,9 +6,9 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from forerun.errors import check_int
+from forerun.model_config import CHECKED_TRANSFORMERS, Keys, ModelConfig
 from forerun.sampling.params import SamplingParams
 from forerun.sampling.sampler import Bans
-from forerun.settings import CHECKED_TRANSFORMERS, Keys, ModelConfig
 
 # This maps the keys that are defaults to the fields of SamplingParams that they set.
 FIELDS = {

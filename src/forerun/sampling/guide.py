@@ -21,8 +21,8 @@ GAPS = ("\n", "\n\n")  # Models write one of these between their reasoning and t
 MOST_GAP_TOKENS = 2
 
 
-class Opening(NamedTuple):
-    """An Opening is one form that the whole answer may take: some tokens, then a grammar."""
+class Continuation(NamedTuple):
+    """A Continuation is one form that the whole answer may take: some tokens, then a grammar."""
 
     lead: Tokens
     structure: StructuredOutputsParams
@@ -51,7 +51,7 @@ class ReasoningRules(NamedTuple):
 class Rules(NamedTuple):
     """Holds all that guides the samples of one request."""
 
-    openings: Sequence[Opening] = ()  # With none, the answer is free.
+    continuations: Sequence[Continuation] = ()  # With none, the answer is free.
     triggers: Sequence[Trigger] = ()
     reasoning: ReasoningRules | None = None
     endings: frozenset[int] = frozenset()  # tokens that end the answer, beside EOS
@@ -88,27 +88,32 @@ class Guide:
         self._eos_tokens, self._endings = list(eos_tokens), [*eos_tokens, *rules.endings]
         self._stop_tokens = list(set(stop_tokens).difference(self._endings))
         self.is_open = False  # The grammar could not end where the newest token was picked.
-        self._openings = [_Branch(lead, compiler.matcher(each)) for lead, each in rules.openings]
+        self._continuations = [
+            _Branch(lead, compiler.matcher(each)) for lead, each in rules.continuations
+        ]
         self._triggers = [(pattern, compiler.matcher(each)) for pattern, each in rules.triggers]
-        self._branches, self._masks = self._openings, list[Mask]()
-        self._has_grammar = bool(rules.openings or rules.triggers)
+        self._branches, self._masks = self._continuations, list[Mask]()
+        self._has_grammar = bool(rules.continuations or rules.triggers)
         self.may_mask = self._has_grammar or (
             reasoning is not None and reasoning.budget is not None
         )
-        self.may_reason = reasoning is not None and not self._openings
+        self.may_reason = reasoning is not None and not self._continuations
         self.num_reasoning_tokens = self._gap_tokens = self._searched = 0
         self.answer_begin: int | None = None if reasoning else 0  # in the sample's text
         self._text, self._offset = "", 0  # the text of this phase, and where that began
         self._phase = _Phase.UNDECIDED if reasoning else _Phase.ANSWER
         if reasoning and reasoning.is_open:
             self._begin_reasoning(reasoning, 0)
-        elif reasoning and reasoning.opener and self._openings:
+        elif reasoning and reasoning.opener and self._continuations:
             # A grammar that has a use for the marker keeps it.
             first = reasoning.opener[:1]
             self.may_reason = not any(
-                m and not lead and m.takes(first) for lead, m in self._openings
+                m and not lead and m.takes(first) for lead, m in self._continuations
             )
-            self._branches = [*self._openings, *[_Branch(reasoning.opener)] * self.may_reason]
+            self._branches = [
+                *self._continuations,
+                *([_Branch(reasoning.opener)] if self.may_reason else []),
+            ]
 
     @property
     def is_finished(self) -> bool:
@@ -150,7 +155,7 @@ class Guide:
         ):
             if likeliest not in self._endings:
                 return ~self._mask_of(self._endings)
-            if not self._openings and self._ends_soundly():
+            if not self._continuations and self._ends_soundly():
                 return None
             self._branches = [_Branch(self._rules.encode(reasoning.close))]
         if not self._branches:
@@ -252,10 +257,12 @@ class Guide:
                 return
             text = text.removeprefix(reasoning.resume)
         text = text.lstrip() if reasoning.skips_space or self._offset else text
-        may_reason = self.may_reason and not (self._offset and self._openings)
+        may_reason = self.may_reason and not (self._offset and self._continuations)
         if may_reason and text.startswith(reasoning.open):
             self._begin_reasoning(reasoning, len(self._text) - len(text) + len(reasoning.open))
-        elif not any(each.startswith(text) for each in (reasoning.open * may_reason, lead)):
+        elif not any(
+            each.startswith(text) for each in (reasoning.open if may_reason else "", lead)
+        ):
             text = text.removeprefix(lead) if self._offset or lead else self._text
             self._enter(_Phase.ANSWER, len(self._text) - len(text))
             self.answer_begin = self._offset
@@ -269,12 +276,12 @@ class Guide:
         close = reasoning.close
         found = self._text.find(close, max(0, len(self._text) - added - len(close)))
         if found < 0:
-            self.num_reasoning_tokens += not self._branches
+            self.num_reasoning_tokens += 0 if self._branches else 1
             self._keep_to_budget(reasoning)
             return
         self._enter(_Phase.UNDECIDED, found + len(close))
-        resume = self._rules.encode(reasoning.resume) if self._openings else ()
-        self._branches = [_Branch(resume + lead, matcher) for lead, matcher in self._openings]
+        resume = self._rules.encode(reasoning.resume) if self._continuations else ()
+        self._branches = [_Branch(resume + lead, matcher) for lead, matcher in self._continuations]
         if self._branches and (begun := self._text.lstrip()):  # It shares the marker's last token.
             tokens = self._rules.encode(begun)
             self._branches = [b for b in self._branches if _began(b, tokens)] or self._branches

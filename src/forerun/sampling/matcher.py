@@ -19,7 +19,7 @@ from forerun.errors import import_extra
 
 Mask = NDArray[np.bool_]
 SLOW_SECONDS = 0.02  # of a core's time, for one mask
-QUICK_MASKS = 64  # After so many quick ones in a row, a grammar is no longer slow.
+QUICK_MASKS = 64  # After a run of quick ones of this length, a grammar is no longer slow.
 
 
 class Pace:

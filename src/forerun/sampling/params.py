@@ -3,13 +3,11 @@
 from collections.abc import Iterable, Mapping
 from dataclasses import KW_ONLY, dataclass, replace
 from enum import Enum
-from functools import partial
 from typing import Any
 
-from forerun.config.vllm_arguments import POOLING_ARGUMENTS, SAMPLING_ARGUMENTS, adapted_by
+from forerun.config.vllm_arguments import POOLING_ARGUMENTS, SAMPLING_ARGUMENTS, accepting
 from forerun.errors import ParameterError, check_flag, check_float, check_int
 from forerun.sampling.structured import StructuredOutputsParams, read_structured_outputs
-from forerun.sampling.vllm_forms import in_either_beam_order, without_vllm_fields
 
 GREEDY_BELOW = 1e-5
 
@@ -55,7 +53,7 @@ def _biases(values: object) -> dict[int, float]:
     return biases
 
 
-@adapted_by(partial(without_vllm_fields, SAMPLING_ARGUMENTS))
+@accepting(SAMPLING_ARGUMENTS)
 @dataclass(kw_only=True)
 class SamplingParams:
     """Holds a request's sampling parameters. docs/api.md describes each field.
@@ -157,7 +155,6 @@ class SamplingParams:
         return replace(self)
 
 
-@adapted_by(in_either_beam_order)
 @dataclass
 class BeamSearchParams:
     """These are the settings of a beam search. docs/api.md describes each field."""
@@ -165,10 +162,10 @@ class BeamSearchParams:
     beam_width: int
     max_tokens: int
     ignore_eos: bool = False
-    length_penalty: float = 1.0
-    _: KW_ONLY
     temperature: float = 0.0  # vLLM has it; only 0 is supported.
+    length_penalty: float = 1.0
     include_stop_str_in_output: bool = False
+    _: KW_ONLY
     min_tokens: int = 0
 
     def __post_init__(self) -> None:
@@ -183,7 +180,7 @@ class BeamSearchParams:
         self.min_tokens = check_int("min_tokens", self.min_tokens, 0, self.max_tokens)
 
 
-@adapted_by(partial(without_vllm_fields, POOLING_ARGUMENTS))
+@accepting(POOLING_ARGUMENTS)
 @dataclass
 class PoolingParams:
     """These are the settings of an embedding, a score or a classification."""

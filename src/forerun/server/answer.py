@@ -43,7 +43,7 @@ class Answer(ABC):
         return ""
 
     def ping(self, silence: float) -> str:
-        """Returns what keeps a stream alive that has had no news for so many seconds. A comment
+        """Returns what keeps a stream alive that has had no news for `silence` seconds. A comment
         will do for a proxy, but some clients time the wait for an event that they parse.
         """
         return ": ping\n\n"

@@ -1,6 +1,5 @@
 """Builds the server's FastAPI application."""
 
-import re
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from contextlib import asynccontextmanager, closing
 from typing import Any, NamedTuple
@@ -13,6 +12,7 @@ from starlette.exceptions import HTTPException
 from forerun import __version__
 from forerun.engine import Engine
 from forerun.graph.lora import Adapter
+from forerun.server.bodies import worst_fault
 from forerun.server.errors import AnthropicErrorBody, ApiError, ErrorBody
 from forerun.server.gate import Gate
 from forerun.server.request_log import RequestLog
@@ -38,16 +38,8 @@ class Options(NamedTuple):
 
 def _api_error(error: Exception) -> ApiError:
     if isinstance(error, RequestValidationError):
-        # Of a union's alternatives, the one that came furthest says the most.
-        fault = max(
-            error.errors(), key=lambda each: (len(each["loc"]), "_type" not in each["type"])
-        )
-        path = [str(part) for part in fault["loc"][1:] if re.fullmatch(r"\w+", str(part))]
-        if fault["type"] == "json_invalid" or (not path and fault["type"] != "value_error"):
-            return ApiError("the body must be a JSON object, sent as application/json")
-        message = fault["msg"].removeprefix("Value error, ")
-        place = f"{'.'.join(path)}: " if path else ""
-        return ApiError(place + message, param=path[0] if path else message.split()[0])
+        fault = worst_fault(error.errors(), depth=1)
+        return ApiError(str(fault), param=fault.param)
     if isinstance(error, HTTPException):
         return ApiError(str(error.detail), error.status_code)
     return error if isinstance(error, ApiError) else ApiError("internal error", 500)

@@ -1,7 +1,8 @@
 """Defines what the protocols' requests share, and the limits. The engine checks other ranges."""
 
-from collections.abc import Callable, Mapping
-from typing import Annotated, Any, ClassVar, Literal
+import re
+from collections.abc import Callable, Mapping, Sequence
+from typing import Annotated, Any, ClassVar
 
 from pydantic import (
     BaseModel,
@@ -13,7 +14,9 @@ from pydantic import (
     model_validator,
 )
 
-from forerun.chat.answering import Demands
+from forerun.chat.answering import AnswerOptions
+from forerun.chat.answering import Effort as Effort
+from forerun.errors import ParameterError
 from forerun.server.fields import GENERATION_FIELDS, HARMLESS, Unsupported, check_unread
 from forerun.server.synonyms import with_usual_names
 
@@ -39,13 +42,24 @@ def _validate_in_pieces(value: Any, validate: Callable[[Any], Any]) -> Any:
     return validate(value)
 
 
+def worst_fault(faults: Sequence[Any], depth: int = 0) -> ParameterError:
+    """Words one of pydantic's errors, for a body that lies at a `depth` in what it has checked."""
+    # Of a union's alternatives, the one that came furthest says the most.
+    fault = max(faults, key=lambda each: (len(each["loc"]), "_type" not in each["type"]))
+    path = [str(part) for part in fault["loc"][depth:] if re.fullmatch(r"\w+", str(part))]
+    if fault["type"] == "json_invalid" or (not path and fault["type"] != "value_error"):
+        return ParameterError("the body must be a JSON object, sent as application/json")
+    message = fault["msg"].removeprefix("Value error, ")
+    place = f"{'.'.join(path)}: " if path else ""
+    return ParameterError(place + message, path[0] if path else message.split()[0])
+
+
 InPieces = WrapValidator(_validate_in_pieces)
 Alternatives = Annotated[int, Field(ge=0, le=20)]
 Phrase = Annotated[str, Field(max_length=256)]
 Phrases = Annotated[list[Phrase], Field(max_length=32)]
 TokenIds = Annotated[list[StrictInt], InPieces]
 ToolName = Annotated[str, Field(pattern=r"^[\w.:/-]{1,128}$")]
-Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 Budget = Annotated[int, Field(ge=-1)]  # of reasoning tokens; -1 for no limit
 
 
@@ -153,13 +167,7 @@ class Steering(Open):
         ]
         return given | dict.fromkeys(unset)
 
-    @property
-    def shows_reasoning(self) -> bool:
-        is_excluded = self.reasoning is not None and self.reasoning.exclude
-        is_omitted = self.thinking is not None and self.thinking.display == "omitted"
-        return self.include_reasoning is not False and not is_excluded and not is_omitted
-
-    def demands(self, effort: Effort | None = None) -> Demands:
+    def answer_options(self, effort: Effort | None = None) -> AnswerOptions:
         options, thinking = self.reasoning or ReasoningOptions(), self.thinking
         think = self.think
         switches = [
@@ -170,7 +178,9 @@ class Steering(Open):
         budgets = [self.thinking_token_budget, self.thinking_budget_tokens, options.max_tokens]
         budgets += [self.reasoning_budget, self.thinking_budget]
         budgets.append(thinking.budget_tokens if thinking else None)
-        return Demands(
+        is_hidden = options.exclude or (thinking and thinking.display == "omitted")
+        return AnswerOptions(
+            shows_reasoning=self.include_reasoning is not False and not is_hidden,
             thinks=next((each for each in switches if isinstance(each, bool)), None),
             effort=next((each for each in efforts if isinstance(each, str)), None),
             budget=next((each for each in budgets if each is not None and each >= 0), None),

@@ -8,14 +8,14 @@ from collections.abc import Callable, Iterator
 from typing import Any, ClassVar
 
 from forerun.engine import Engine, Request, Update
-from forerun.outputs import CompletionOutput, Logprob, RequestOutput, SpecDecodeMetrics
+from forerun.outputs import CompletionOutput, Logprob, RequestOutput
 from forerun.server.answer import Answer, Json, compact
 from forerun.server.completions.request import ChoicesRequest, StreamOptions
 from forerun.server.errors import ApiError
 from forerun.server.jobs import Job
 
 LEAST_LOGPROB = -9999.0  # JSON has no infinity.
-FEW_SCORES = 128  # So many positions take a few milliseconds to write.
+FEW_SCORES = 128  # This number of positions takes a few milliseconds to write.
 
 
 def finite(entry: Logprob) -> float:
@@ -46,9 +46,8 @@ class ChoicesAnswer(Answer):
         }
         self._numbers = {request: number for number, request in enumerate(job.requests)}
         self._latest: dict[int, RequestOutput] = {}
-        self._drafts: dict[int, SpecDecodeMetrics] = {}  # by choice
+        self._outputs: dict[int, CompletionOutput] = {}  # the latest of each choice
         self._prompt_scores: dict[int, list[Any]] = {}  # by prompt; its samples share them
-        self._begun: set[int] = set()
         self._unfinished = set(range(sum(request.params.n for request in job.requests)))
 
     def choice(
@@ -60,8 +59,9 @@ class ChoicesAnswer(Answer):
         results = self._latest.values()
         prompt = sum(len(result.prompt_token_ids) for result in results)
         made = sum(result.metrics.num_generation_tokens for result in results)
-        made *= not self._is_only_scoring
-        drafts = self._drafts.values()
+        made = 0 if self._is_only_scoring else made
+        outputs = self._outputs.values()
+        drafts = [each.spec_decode_metrics for each in outputs if each.spec_decode_metrics]
         accepted = sum(each.num_accepted_tokens for each in drafts)
         return {
             "prompt_tokens": prompt,
@@ -69,7 +69,7 @@ class ChoicesAnswer(Answer):
             "total_tokens": prompt + made,
             "prompt_tokens_details": {"cached_tokens": sum(r.num_cached_tokens for r in results)},
             "completion_tokens_details": {
-                "reasoning_tokens": self.job.reasoning_tokens,
+                "reasoning_tokens": sum(each.num_reasoning_tokens for each in outputs),
                 "accepted_prediction_tokens": accepted,
                 "rejected_prediction_tokens": sum(d.num_draft_tokens for d in drafts) - accepted,
             },
@@ -115,7 +115,7 @@ class ChoicesAnswer(Answer):
         return f"data: {json.dumps(chunk)}\n\n"
 
     async def _written(self, write: Callable[[list[Update]], str], batch: list[Update]) -> str:
-        """Calls `write`, on another thread if there are so many logprobs that others would wait."""
+        """Calls `write`, on another thread if its logprobs would hold up other requests."""
         scores = sum(
             len(output.logprobs or ())
             + len(result.prompt_logprobs or ()) * self._is_first(request, output)
@@ -128,18 +128,16 @@ class ChoicesAnswer(Answer):
         return self._numbers[request] * request.params.n + output.index
 
     def _is_first(self, request: Request, output: CompletionOutput) -> bool:
-        return self._index(request, output) not in self._begun
+        return self._index(request, output) not in self._outputs
 
     def _choices(self, batch: list[Update]) -> Iterator[Json]:
         for request, result in batch:
             self._latest[self._numbers[request]] = result
             for output in result.outputs:
                 index, is_first = self._index(request, output), self._is_first(request, output)
-                self._begun.add(index)
+                self._outputs[index] = output
                 if output.finished():
                     self._unfinished.discard(index)
-                if output.spec_decode_metrics:
-                    self._drafts[index] = output.spec_decode_metrics
                 if is_first and self.job.is_streamed and self.first_choice:
                     yield {
                         "index": index,

@@ -89,7 +89,7 @@ class Gate:
 
     async def _serve(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
-            most = MOST_BODY_BYTES + MOST_IMAGE_BYTES * (scope["path"] in self._image_paths)
+            most = MOST_BODY_BYTES + (MOST_IMAGE_BYTES if scope["path"] in self._image_paths else 0)
             self._check(scope["path"], Headers(scope=scope), most)
             async with asyncio.timeout(BODY_SECONDS):
                 unread = [await _whole_body(receive, most)]

@@ -12,7 +12,7 @@ from forerun.errors import EngineError, LogitsError
 from forerun.server.errors import ApiError
 
 Result = TypeVar("Result")
-QUIET_SECONDS = 10  # A stream that has been silent for so long gets a ping.
+QUIET_SECONDS = 10  # A stream that has been silent for this long gets a ping.
 SMALL_BODY_BYTES = 64 << 10
 # Tokenizing takes over a hundred times a text's size in memory.
 MOST_BYTES_IN_PREPARATION = 3 << 20
@@ -24,7 +24,7 @@ SLOW_CONTENTS = {
 }
 
 
-class Places:
+class QueueSlots:
     """Counts the sequences that are being prepared, waiting, running or not yet read."""
 
     def __init__(self, most: int) -> None:
@@ -95,7 +95,7 @@ class Job:
     """Runs the engine's requests for one HTTP request, and holds their places until it closes."""
 
     def __init__(
-        self, client: AsyncClient, requests: list[Request], places: Places, count: int = 0
+        self, client: AsyncClient, requests: list[Request], places: QueueSlots, count: int = 0
     ) -> None:
         """Takes a place for each sample, unless there is another `count`."""
         self.requests, self.is_streamed = requests, requests[0].is_streamed
@@ -103,11 +103,6 @@ class Job:
         self._num_places = count or sum(request.params.n for request in requests)
         places.take(self._num_places)
         self._stream = client.submit(requests)
-
-    @property
-    def reasoning_tokens(self) -> int:
-        guides = (each.guide for request in self.requests for each in request.completions)
-        return sum(guide.num_reasoning_tokens for guide in guides if guide)
 
     async def updates(self) -> AsyncIterator[list[Update]]:
         """Yields the updates, and an empty list whenever there has been none for a while."""

@@ -19,7 +19,7 @@ MOST_TEXTS = 2048  # of one request, as at OpenAI
 Several = Field(min_length=1, max_length=MOST_TEXTS)
 Texts = str | Annotated[list[str], Several, InPieces]
 Count = Annotated[StrictInt, Field(ge=0)]  # 0 for no limit, as in vLLM
-CUT_TOKENS = 8  # So many tokens before a cut may be encoded otherwise.
+CUT_TOKENS = 8  # The last tokens before a cut may be encoded otherwise.
 FOREIGN_IDS = (
     "the token ids cannot be this model's encoding of a text. LangChain's OpenAIEmbeddings sends "
     "another tokenizer's, unless it gets check_embedding_ctx_length=False. To embed ids as they "
@@ -167,7 +167,7 @@ class PairsRequest(PoolingRequest):
 
 
 def _beginnings(engine: Engine, texts: list[str], most_tokens: int | None) -> list[str]:
-    """Cuts each text after so many tokens."""
+    """Cuts each text after `most_tokens` tokens."""
     if not most_tokens:
         return texts
     for text in texts:

@@ -11,6 +11,8 @@ from fastapi.responses import StreamingResponse
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
 from forerun import __version__
+from forerun.arithmetic import ceil_div
+from forerun.chat.conversation import Conversation
 from forerun.engine import AsyncClient, Engine
 from forerun.engine import Request as EngineRequest
 from forerun.errors import ParameterError, PromptTooLongError
@@ -23,7 +25,8 @@ from forerun.server.chat.request import ChatRequest, DetokenizeRequest, Tokenize
 from forerun.server.completions.answer import CompletionAnswer
 from forerun.server.completions.request import CompletionRequest
 from forerun.server.errors import ApiError, Json
-from forerun.server.jobs import Job, Places, Preparer
+from forerun.server.gate import MOST_BODY_BYTES
+from forerun.server.jobs import Job, Preparer, QueueSlots
 from forerun.server.messages.answer import MessagesAnswer
 from forerun.server.messages.request import MessagesRequest
 from forerun.server.metrics import Metrics
@@ -31,7 +34,7 @@ from forerun.server.pooling import EmbeddingRequest, PoolingRequest, RerankReque
 from forerun.server.request_log import REQUESTS
 from forerun.server.responses.answer import ResponsesAnswer
 from forerun.server.responses.request import ResponsesRequest
-from forerun.server.turn import Turn
+from forerun.text.escaping import unmarked
 
 Result = TypeVar("Result")
 WAKE_SECONDS = 0.004  # With 16 streams, each then gets its tokens 15 times a second.
@@ -53,7 +56,7 @@ class Routes:
         self._engine, self._names, self._adapters = engine, names, adapters
         self._created, self._metrics = int(time.time()), Metrics(engine, names[0])
         self.client = AsyncClient(engine, self._metrics.observe, WAKE_SECONDS)
-        self._places, self._preparer = Places(max_queue), Preparer()
+        self._places, self._preparer = QueueSlots(max_queue), Preparer()
         self._watchers: set[asyncio.Task[None]] = set()
 
     async def home(self, http: Request) -> Response:
@@ -86,20 +89,20 @@ class Routes:
         return Json(self._card(name))
 
     async def chat_completions(self, body: ChatRequest, http: Request) -> Response:
-        job, name, new_turn = await self._start_chat(body, http)
-        return await _respond(ChatAnswer(body, job, name, self._engine, new_turn))
+        job, name = await self._start_chat(body, http)
+        return await _respond(ChatAnswer(body, job, name, self._engine))
 
     async def responses(self, body: ResponsesRequest, http: Request) -> Response:
-        job, name, new_turn = await self._start_chat(body, http)
-        return await _respond(ResponsesAnswer(body, job, name, new_turn()))
+        job, name = await self._start_chat(body, http)
+        return await _respond(ResponsesAnswer(body, job, name))
 
     async def messages(self, body: MessagesRequest, http: Request) -> Response:
-        job, name, new_turn = await self._start_chat(body, http)
-        return await _respond(MessagesAnswer(job, name, new_turn()))
+        job, name = await self._start_chat(body, http)
+        return await _respond(MessagesAnswer(job, name))
 
     async def count_tokens(self, body: MessagesRequest, http: Request) -> Response:
         def work() -> Response:
-            tokens = preparing.chat_tokens(self._engine, body.conversation())
+            tokens = self._chat_tokens(body.conversation())
             return Json({"input_tokens": len(tokens)})
 
         return await self._prepare(body, 1, work, http)
@@ -134,7 +137,7 @@ class Routes:
             if (body.prompt is None) == (body.messages is None):
                 raise ParameterError("one of prompt, content and messages is needed", "prompt")
             if body.prompt is None:
-                tokens = preparing.chat_tokens(self._engine, body.conversation())
+                tokens = self._chat_tokens(body.conversation())
             else:
                 tokens = tokenizer.encode(body.prompt, body.add_special_tokens)
             texts = tokenizer.convert_ids_to_tokens(tokens) if body.return_token_strs else None
@@ -188,18 +191,26 @@ class Routes:
 
     async def _start_chat(
         self, body: ChatRequest | ResponsesRequest | MessagesRequest, http: Request
-    ) -> tuple[Job, str, Callable[[], Turn]]:
-        """Returns the job, the model's name, and a maker of a turn for each sample."""
+    ) -> tuple[Job, str]:
+        """Returns the job, and the model's name."""
         name, adapter = self._chosen(body)
-        work = partial(preparing.chat_request, self._engine, body, adapter)
-        request, new_turn = await self._prepare(body, _places(body, 1), work, http)
-        return self._start([request], http), name, new_turn
+
+        def work() -> EngineRequest:
+            return preparing.chat_request(self._engine, body, body.conversation(), adapter)
+
+        return self._start([await self._prepare(body, _places(body, 1), work, http)], http), name
+
+    def _chat_tokens(self, conversation: Conversation) -> list[int]:
+        prompt = self._engine.chat_inputs.rendered(conversation)
+        if len(unmarked(prompt.text)) > 2 * MOST_BODY_BYTES:  # It passed the gate as an image.
+            raise ApiError(f"the messages have over {MOST_BODY_BYTES >> 19} MiB of text", 413)
+        return self._engine.chat_inputs.tokens(prompt)
 
     async def _pool(self, body: PoolingRequest, http: Request) -> Response:
         """Answers a request for embeddings or scores. A text is little work, so several of them
         share a place in the queue.
         """
-        places = -(-len(body.texts) // TEXTS_IN_A_PLACE)
+        places = ceil_div(len(body.texts), TEXTS_IN_A_PLACE)
         work = partial(body.requests, self._engine, self._truncation)
         requests = await self._prepare(body, places, work, http)
         name, adapter = self._chosen(body)

@@ -125,12 +125,11 @@ def serve(engine: Engine, listener: socket.socket, options: Options) -> None:
         ws="none",
         timeout_graceful_shutdown=DRAIN_SECONDS,
     )
-    check_ranks = getattr(engine.runner.backend, "check", lambda: None)
 
     class Server(uvicorn.Server):
         async def on_tick(self, counter: int) -> bool:
             try:
-                check_ranks()
+                engine.check()
             except OSError:
                 return True
             return await super().on_tick(counter)
@@ -151,4 +150,4 @@ def serve(engine: Engine, listener: socket.socket, options: Options) -> None:
         port,
     )
     server.run([listener])
-    check_ranks()
+    engine.check()

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 from pydantic import BeforeValidator
 
+from forerun.chat.conversation import Json, function_tool
 from forerun.chat.dialects import CUSTOM_KEY
-from forerun.server.conversation import Json, function_tool
 from forerun.server.fields import log_ignored
 
 # Tools whose types begin so run at their providers. Agents offer some of them unasked.

@@ -3,20 +3,23 @@
 from abc import abstractmethod
 from collections.abc import Iterable
 
+from forerun.chat.turn import Change
 from forerun.engine import Update
 from forerun.outputs import CompletionOutput, RequestOutput
 from forerun.server.answer import Answer, Json, compact, named_events
 from forerun.server.jobs import Job
-from forerun.server.turn import Change, Turn
 
 
 class TurnAnswer(Answer):
     """Writes the one sample of a job."""
 
-    def __init__(self, job: Job, turn: Turn) -> None:
+    def __init__(self, job: Job) -> None:
         super().__init__(job)
-        self.turn, self.prompt_tokens = turn, len(job.requests[0].prompt.tokens)
-        self.cached_tokens = self.output_tokens = 0
+        self.turn, self.prompt_tokens = (
+            job.requests[0].new_turn(),
+            len(job.requests[0].prompt.tokens),
+        )
+        self.cached_tokens = self.output_tokens = self.reasoning_tokens = 0
         self.output: CompletionOutput | None = None  # the latest
 
     @abstractmethod
@@ -40,4 +43,5 @@ class TurnAnswer(Answer):
         self.cached_tokens = result.num_cached_tokens
         self.output_tokens = result.metrics.num_generation_tokens
         (self.output,) = result.outputs
-        return self.turn.feed(self.output)
+        self.reasoning_tokens = self.output.num_reasoning_tokens
+        return self.turn.feed(self.output._raw_text, self.output.finish_reason)

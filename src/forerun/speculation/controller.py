@@ -15,7 +15,7 @@ PROBE_SHARE_OF_TIME, PROBE_SHARE_OF_GAIN = 0.01, 0.15
 FIRST_LIMIT = 3
 # Time is priced this much too high: of bets that only just pay, we pick the overrated.
 CAUTION = 1.08
-# While the gain is below this, a plain step follows so many with drafts. Only that shows what the
+# While the gain is below this, a plain step follows each run of drafts. Only that shows what the
 # drafts' rows really add, once the machine's speed has changed.
 DOUBTFUL_GAIN, MOST_DRAFTED_STEPS = 1.3, 10
 MEMORY = 0.9  # What is left of an average after a step.
@@ -110,7 +110,7 @@ class Controller:
         self.row_price = self.tokens_per_second * (seconds[more] - seconds[0]) / more
 
     def price_at(self, draft_rows: int) -> float:
-        """Returns the price of one more row, in a step that has so many rows of drafts."""
+        """Returns the price of one more row, in a step that has `draft_rows` rows of drafts."""
         seconds = self._seconds[draft_rows : draft_rows + 2]
         return self.tokens_per_second * (seconds[-1] - seconds[0]) if seconds else 1
 

@@ -1,4 +1,4 @@
-"""Learns what a step of so many rows costs, from the steps that run anyway."""
+"""Learns what a step costs by its rows, from the steps that run anyway."""
 
 import math
 from collections.abc import Callable

@@ -4,13 +4,13 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 from forerun.backends.step import Span, Step
+from forerun.cache.memory import SequenceMemory
 from forerun.graph.graph import LOGITS
-from forerun.runner.memory import SequenceMemory
 from forerun.runner.runner import Runner
 from forerun.sampling.sampler import Logits
 from forerun.speculation.picking import GrowingDraft, Picker
+from forerun.speculation.prefill_budget import TIMED_TOKENS
 from forerun.speculation.protocol import Context, Draft, Proposer
-from forerun.speculation.reading_budget import TIMED_TOKENS
 
 KEPT_START = 4  # These first tokens are never skipped, since attention rests on them.
 

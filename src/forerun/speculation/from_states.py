@@ -5,26 +5,28 @@ from collections.abc import Sequence
 from forerun.backends.step import Span
 from forerun.graph.graph import HIDDEN_STATE, LOGITS, Graph
 from forerun.models.drafters.parts import CONFIDENCE
-from forerun.runner.drafter import DrafterRunner, Result, Work
 from forerun.runner.runner import Runner
+from forerun.speculation.drafters.cache import DrafterCache
+from forerun.speculation.drafters.runner import DrafterRunner, Result, Work
 from forerun.speculation.picking import GrowingDraft, Picker
 from forerun.speculation.protocol import Context, Draft, Proposer
-from forerun.speculation.trails import Trails
 
 MOST_LISTED = 2048  # of a prompt's last tokens, which join the shortlist
-Going = list[tuple[GrowingDraft, Result]]  # the drafts that have not ended, with their blocks
+ActiveDrafts = list[
+    tuple[GrowingDraft, Result]
+]  # the drafts that have not ended, with their blocks
 
 
 class StateProposer(Proposer):
-    """Drafts for the sequences whose states its `trails` have read."""
+    """Drafts for the sequences whose states its `cache` has read."""
 
     def __init__(self, runner: DrafterRunner, target: Runner, is_adaptive: bool) -> None:
-        self.runner, self.trails = runner, Trails(runner, target, is_adaptive)
+        self.runner, self.cache = runner, DrafterCache(runner, target, is_adaptive)
         self._picker = Picker(runner.ids, target.model.vocabulary)
 
     def propose(self, contexts: Sequence[Context], limits: Sequence[int]) -> list[Draft]:
         drafts = list(map(GrowingDraft, contexts, limits))
-        ready = [d for d in drafts if self.trails.is_current(d.context._memory, d.context.tokens)]
+        ready = [d for d in drafts if self.cache.is_current(d.context._memory, d.context.tokens)]
         for draft in ready:
             self._list_tokens(draft.context)
         self._draft(ready)
@@ -37,9 +39,9 @@ class StateProposer(Proposer):
     def _list_tokens(self, context: Context) -> None:
         """Adds a sequence's new tokens to the shortlist. All share that, so a salt adds none."""
         if (shortlist := self.runner.shortlist) and not context.cache_salt:
-            trail, length = context._memory.trail, len(context.tokens)
-            shortlist.add(context.tokens[max(trail.num_listed, length - MOST_LISTED) :])
-            trail.num_listed = length
+            progress, length = context._memory.drafter_progress, len(context.tokens)
+            shortlist.add(context.tokens[max(progress.num_listed, length - MOST_LISTED) :])
+            progress.num_listed = length
 
     def _draft(self, drafts: list[GrowingDraft]) -> None:
         raise NotImplementedError
@@ -49,12 +51,12 @@ class ChainProposer(StateProposer):
     """Drafts token by token, each from the state that gave the one before."""
 
     def _draft(self, drafts: list[GrowingDraft]) -> None:
-        graph, active = self.runner.graphs.reading, []
+        graph, active = self.runner.graphs.filling, []
         for draft in drafts:
             memory, tokens = draft.context._memory, draft.context.tokens
             memory.reserve(len(tokens) + draft.limit - 1)
             draft.limit = min(draft.limit, memory.capacity - len(tokens) + 1)
-            if work := self.trails.unread(memory, tokens, len(tokens), 1):
+            if work := self.cache.unread(memory, tokens, len(tokens), 1):
                 active.append((draft, work))
         while active:
             results = self.runner.run(graph, [work for _, work in active])
@@ -70,7 +72,7 @@ class ChainProposer(StateProposer):
 
     def _following(self, draft: GrowingDraft, result: Result) -> Work:
         position = len(draft.context.tokens) + len(draft.tokens) - 1
-        span = self.trails.span(draft.context._memory, [draft.newest], position, 1)
+        span = self.cache.span(draft.context._memory, [draft.newest], position, 1)
         return Work(span, result.outputs[HIDDEN_STATE])
 
 
@@ -87,19 +89,19 @@ class BlockProposer(StateProposer):
             memory.reserve(start + block.size)
             rows = min(block.size, memory.capacity - start)
             if wanted := rows - block.first_row:
-                unread.append(self.trails.unread(memory, tokens, start, 0))
+                unread.append(self.cache.unread(memory, tokens, start, 0))
                 masked = [tokens[-1], *[block.mask_token] * (rows - 1)]
-                blocks.append(Work(self.trails.span(memory, masked, start, wanted)))
+                blocks.append(Work(self.cache.span(memory, masked, start, wanted)))
                 draft.limit = min(draft.limit, wanted)
                 active.append(draft)
-        list(self.runner.run(graphs.reading, [work for work in unread if work]))
+        list(self.runner.run(graphs.filling, [work for work in unread if work]))
         going = list(zip(active, self.runner.run(graphs.drafting, blocks), strict=True))
         while going:
             going = (
                 self._extend_by_markov(going, block.markov) if block.markov else self._extend(going)
             )
 
-    def _extend(self, going: Going) -> Going:
+    def _extend(self, going: ActiveDrafts) -> ActiveDrafts:
         return [
             (draft, Result(ids, outputs))
             for draft, (ids, outputs) in going
@@ -108,7 +110,7 @@ class BlockProposer(StateProposer):
             )
         ]
 
-    def _extend_by_markov(self, going: Going, markov: Graph) -> Going:
+    def _extend_by_markov(self, going: ActiveDrafts, markov: Graph) -> ActiveDrafts:
         row, kept = len(going[0][0].tokens), []
         work = [
             Work(Span((draft.newest,), 0, (), 1), result.outputs[HIDDEN_STATE][row : row + 1])

@@ -6,7 +6,8 @@ from dataclasses import fields, replace
 from pathlib import Path
 from typing import NamedTuple
 
-from forerun.backends.step import Backend
+from forerun.backends.backend import Backend
+from forerun.backends.platform import Platform
 from forerun.checkpoints.download import HubAccess
 from forerun.checkpoints.folder import CONFIG_FILE, ConfigOnly
 from forerun.checkpoints.gguf.checkpoint import GgufCheckpoint
@@ -16,19 +17,24 @@ from forerun.errors import ModelError, check_choice
 from forerun.models.drafters import dflash, eagle3
 from forerun.models.speculator import is_speculator
 from forerun.quantization.formats import QUANTIZATIONS
-from forerun.runner.drafter import DrafterRunner
-from forerun.runner.drafter_model import Builder, DrafterModel, DrafterSource, mtp_part, target_of
 from forerun.runner.layer_states import StateReader
-from forerun.runner.loading import start_beside
 from forerun.runner.model import Model
 from forerun.runner.runner import Runner
-from forerun.runner.speculator import SpeculatorModel, SpeculatorRunner
 from forerun.speculation.draft_model import DraftModelProposer
+from forerun.speculation.drafters.model import (
+    Builder,
+    DrafterModel,
+    DrafterSource,
+    mtp_part,
+    target_of,
+)
+from forerun.speculation.drafters.runner import DrafterRunner
+from forerun.speculation.drafters.speculator import SpeculatorModel, SpeculatorRunner
 from forerun.speculation.from_states import BlockProposer, ChainProposer
 from forerun.speculation.lookahead import LookaheadProposer
 from forerun.speculation.ngram import NgramProposer
+from forerun.speculation.prefill_budget import Prefiller
 from forerun.speculation.protocol import Proposer
-from forerun.speculation.reading_budget import Reader
 from forerun.speculation.speculator import SpeculatorProposer
 from forerun.speculation.suffix import SuffixProposer
 from forerun.text.loading import has_tokenizer, load_tokenizer
@@ -44,24 +50,45 @@ class Proposers(NamedTuple):
     model_free: list[Proposer]
     of_model: Proposer | None = None
     backends: Sequence[Backend] = ()  # that run that model
-    prompt_reader: Reader | None = None
+    prefiller: Prefiller | None = None
     state_reader: StateReader | None = None
 
 
 class ProposerFactory(NamedTuple):
     """Builds a method's proposers. Its files have passed their checks, but no weight is read."""
 
+    config: SpeculativeConfig
     build: Callable[[Runner], Proposers]  # from the target's runner
     longest_draft: int = LONGEST_DRAFT
-    weight_bytes: int = 0
+    weight_bytes: int = 0  # on the target's platform
+    cpu_bytes: int = 0  # of a drafter that reads states, which runs on the CPU
+    position_bytes: int = 0  # of that drafter, for each token of the target's cache
     needs_hidden_states: bool = False
-    position_bytes: int = 0  # of a drafter that reads states, for each token of the target's cache
+    draft: Model | None = None  # a draft model, which is placed with the target
+
+    def built(self, main: Runner) -> Proposers:
+        """Builds the proposers. `auto` goes without an MTP layer that cannot run."""
+        try:
+            return self.build(main)
+        except (ModelError, OSError) as error:
+            if self.config.method != "auto":
+                raise
+            logging.getLogger("forerun").warning("the MTP layer is not used: %s", error)
+            return Proposers(_lookups(self.config))
+
+
+class Target(NamedTuple):
+    """Holds what a method is prepared for."""
+
+    model: Model
+    tokenizer: Tokenizer
+    platform: Platform
 
 
 class Method(NamedTuple):
     """A Method is one kind of speculation: how to prepare it, and the config keys that it takes."""
 
-    prepare: Callable[[SpeculativeConfig, Model, Tokenizer], ProposerFactory]  # with the target's
+    prepare: Callable[[SpeculativeConfig, Target], ProposerFactory]
     keys: tuple[str, ...]
     required: tuple[str, ...] = ()
 
@@ -96,36 +123,38 @@ def _model_free(
     longest: int = LONGEST_DRAFT,
 ) -> Method:
     return Method(
-        lambda config, *_: ProposerFactory(lambda _: Proposers(build(config)), longest), keys
+        lambda config, *_: ProposerFactory(config, lambda _: Proposers(build(config)), longest),
+        keys,
     )
 
 
-def _draft_model(config: SpeculativeConfig, target: Model, tokenizer: Tokenizer) -> ProposerFactory:
+def _draft_model(config: SpeculativeConfig, given: Target) -> ProposerFactory:
     assert config.model is not None
+    target, tokenizer, _ = given
     path = locate(config.model, config.revision, weights=False, access=target.access)
     if has_tokenizer(path):  # A model made for drafting may come without one.
         require_same_tokenizer(tokenizer, load_tokenizer(path), f"the draft model {config.model}")
-    draft = Model.load(
+    draft = Model.to_generate(
         config.model,
-        config.revision,
-        "auto",
-        config.quantization,
-        is_dummy=target.is_dummy,
-        access=target.access,
+        revision=config.revision,
+        quantization=config.quantization,
+        load_format="dummy" if target.is_dummy else None,
+        **vars(target.access),
     )
 
     def build(main: Runner) -> Proposers:
-        runner = start_beside(main, draft)
+        assert main.placement.draft
+        runner = Runner(main.placement.draft)
         proposer = DraftModelProposer(runner)
         return Proposers(_suffix_if_enabled(config), proposer, [runner.backend], proposer)
 
     longest = LONGEST_DRAFT if config.enable_suffix_decoding else LONGEST_CHAIN
-    return ProposerFactory(build, longest, draft.layout.size)
+    return ProposerFactory(config, build, longest, draft.layout.size, draft=draft)
 
 
-def _speculator(config: SpeculativeConfig, target: Model, _: Tokenizer) -> ProposerFactory:
+def _speculator(config: SpeculativeConfig, given: Target) -> ProposerFactory:
     assert config.model is not None
-    dtype, quantization = "auto", config.quantization
+    target, dtype, quantization = given.model, "auto", config.quantization
     if "quantization" not in config.given and not target.is_quantized:
         dtype, quantization = target.format_name, None
     elif "quantization" not in config.given and target.format_name in QUANTIZATIONS:
@@ -146,8 +175,8 @@ def _speculator(config: SpeculativeConfig, target: Model, _: Tokenizer) -> Propo
         proposer = SpeculatorProposer(runner)
         return Proposers(_suffix_if_enabled(config), proposer, list(runner.backends.values()))
 
-    longest = max(steps, LONGEST_DRAFT * config.enable_suffix_decoding)
-    return ProposerFactory(build, longest, model.layout.size, needs_hidden_states=True)
+    longest = max(steps, LONGEST_DRAFT if config.enable_suffix_decoding else 0)
+    return ProposerFactory(config, build, longest, model.layout.size, needs_hidden_states=True)
 
 
 def _source(config: SpeculativeConfig, target: Model) -> DrafterSource:
@@ -164,42 +193,34 @@ def _from_states(config: SpeculativeConfig, model: DrafterModel) -> ProposerFact
         runner = DrafterRunner(model, main)
         proposer = (BlockProposer if block else ChainProposer)(runner, main, config.adaptive)
         backends = list(runner.backends.values())
-        return Proposers(_suffix_if_enabled(config), proposer, backends, None, proposer.trails)
+        return Proposers(_suffix_if_enabled(config), proposer, backends, None, proposer.cache)
 
-    longest = max(longest, LONGEST_DRAFT * config.enable_suffix_decoding)
-    return ProposerFactory(build, longest, model.layout.size, position_bytes=model.position_bytes)
+    longest = max(longest, LONGEST_DRAFT if config.enable_suffix_decoding else 0)
+    return ProposerFactory(config, build, longest, 0, model.layout.size, model.position_bytes)
 
 
-def _mtp(config: SpeculativeConfig, target: Model, _: Tokenizer) -> ProposerFactory:
-    return _from_states(config, DrafterModel.of_mtp(_source(config, target), target))
+def _mtp(config: SpeculativeConfig, target: Target) -> ProposerFactory:
+    return _from_states(config, DrafterModel.of_mtp(_source(config, target.model), target.model))
 
 
 def _published(build: Builder) -> Method:
-    def prepare(config: SpeculativeConfig, target: Model, _: Tokenizer) -> ProposerFactory:
-        return _from_states(config, DrafterModel.load(build, _source(config, target), target))
+    def prepare(config: SpeculativeConfig, target: Target) -> ProposerFactory:
+        return _from_states(
+            config, DrafterModel.load(build, _source(config, target.model), target.model)
+        )
 
     return Method(prepare, (*MODEL_KEYS, "skip_model_check"), required=("model",))
 
 
-def _auto(config: SpeculativeConfig, target: Model, tokenizer: Tokenizer) -> ProposerFactory:
-    """Returns suffix decoding, together with the model's MTP layer if it has one."""
-    if mtp_part(target.checkpoint, target_of(target).num_layers):
+def _auto(config: SpeculativeConfig, target: Target) -> ProposerFactory:
+    """Returns suffix decoding, and any MTP layer of a model that runs on the drafters' kernels."""
+    model = target.model
+    if target.platform.maps_weights and mtp_part(model.checkpoint, target_of(model).num_layers):
         try:
-            return _mtp(replace(config, enable_suffix_decoding=True), target, tokenizer)
+            return _mtp(replace(config, enable_suffix_decoding=True), target)
         except ModelError as error:
             logging.getLogger("forerun").warning("the MTP layer is not used: %s", error)
-    return ProposerFactory(lambda _: Proposers(_lookups(config)))
-
-
-def build_proposers(config: SpeculativeConfig, factory: ProposerFactory, main: Runner) -> Proposers:
-    """Builds a method's proposers. `auto` goes without an MTP layer that cannot run."""
-    try:
-        return factory.build(main)
-    except (ModelError, OSError) as error:
-        if config.method != "auto":
-            raise
-        logging.getLogger("forerun").warning("the MTP layer is not used: %s", error)
-        return Proposers(_lookups(config))
+    return ProposerFactory(config, lambda _: Proposers(_lookups(config)))
 
 
 COMMON_KEYS = ("num_speculative_tokens", "adaptive")

@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Sequence
 
+from forerun.arithmetic import ceil_div
 from forerun.speculation.protocol import Context, Draft, Proposer
 
 
@@ -28,7 +29,7 @@ class NgramProposer(Proposer):
             return Draft(())
         # A match near the end is a loop, and goes on round it.
         period = tokens[follows : follows + limit]
-        drafted = (period * -(-limit // len(period)))[:limit]
+        drafted = (period * ceil_div(limit, len(period)))[:limit]
         return Draft(drafted, [run / (run + 2.5) for run in range(matched, matched + limit)])
 
     def _longest_match(self, text: str) -> tuple[int, int]:

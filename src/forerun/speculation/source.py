@@ -6,12 +6,12 @@ from collections.abc import Callable, Iterable, Sequence
 from itertools import islice, takewhile
 from typing import Any
 
+from forerun.cache.memory import SequenceMemory
 from forerun.runner.layer_states import LayerStates, StateReader
-from forerun.runner.memory import SequenceMemory
 from forerun.speculation.acceptance import AcceptanceEstimator
 from forerun.speculation.controller import DraftBudget
+from forerun.speculation.prefill_budget import PrefillBudget
 from forerun.speculation.protocol import Context, Draft, Proposer
-from forerun.speculation.reading_budget import ReadingBudget
 
 logger = logging.getLogger("forerun")
 MOST_MISSES = 20
@@ -20,17 +20,24 @@ MOST_MISSES = 20
 class Source:
     """A Source is one guarded proposer, with its acceptance rates and its draft budget."""
 
-    def __init__(self, proposer: Proposer, longest: int, vocabulary: int) -> None:
+    def __init__(
+        self,
+        proposer: Proposer,
+        longest: int,
+        vocabulary: int,
+        is_a_model: bool = False,
+        prefill: PrefillBudget | None = None,
+    ) -> None:
         self.proposer, self._vocabulary = proposer, vocabulary
         self.acceptance, self.budget = AcceptanceEstimator(), DraftBudget(longest)
         self.has_failed = False
-        self.is_a_model = False  # Its drafts take time, and it is a fault if none comes true.
+        self.is_a_model = is_a_model  # Its drafts take time, and it is a fault if none comes true.
         self._first_misses: int | None = 0  # until a draft comes true, or the misses are reported
-        self.reading: ReadingBudget | None = None  # if it must read a sequence before it drafts
+        self.prefill = prefill  # if it must prefill a sequence before it drafts
 
     def ready(self, contexts: Iterable[Context], step_seconds: float) -> list[Context]:
         """Returns the contexts that it can draft for now."""
-        if not (budget := self.reading):
+        if not (budget := self.prefill):
             return list(contexts)
         return self.attempt(lambda: [c for c in contexts if budget.is_ready(c, step_seconds)]) or []
 

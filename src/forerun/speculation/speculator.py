@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from forerun.runner.speculator import SpeculatorRunner
+from forerun.speculation.drafters.speculator import SpeculatorRunner
 from forerun.speculation.picking import GrowingDraft, Picker
 from forerun.speculation.protocol import Context, Draft, Proposer
 

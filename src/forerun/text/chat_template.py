@@ -144,9 +144,11 @@ def _rendered(
 
 def _parts(text: str) -> list[dict[str, str]]:
     first, *rest = IMAGE_MARK.split(text)[::2]
-    parts = [{"type": "text", "text": first}] * bool(first or not rest)
+    parts = [{"type": "text", "text": first}] if first or not rest else []
     for each in rest:
-        parts += [{"type": "image"}, *[{"type": "text", "text": each}] * bool(each)]
+        parts += (
+            [{"type": "image"}, {"type": "text", "text": each}] if each else [{"type": "image"}]
+        )
     return parts
 
 

@@ -70,6 +70,11 @@ class Detokenizer:
         """Returns the name of a special token that `push` leaves out, and None for any other."""
         return self._tokenizer.convert_ids_to_tokens(token) if self._is_skipped(token) else None
 
+    def marker_name(self, token: int) -> str | None:
+        """Returns the name of a special token that `push` keeps only because it is `shown`."""
+        is_marker = token in self._shown and token in self._special
+        return self._tokenizer.convert_ids_to_tokens(token) if is_marker else None
+
     def flush(self) -> str:
         """Returns what is still held back, now that no token will complete it."""
         rest = self._decode(self._window)[self._emitted :]

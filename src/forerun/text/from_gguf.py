@@ -15,7 +15,7 @@ from forerun.checkpoints.gguf.keys import keys_under, refuse_if_set
 from forerun.checkpoints.gguf.naming import ENDING_TOKENS, INFILL_TOKENS, OTHER_ENDING_TOKENS
 from forerun.checkpoints.gguf.origin import has_exact_tokenizer
 from forerun.errors import ModelError
-from forerun.settings import ModelConfig
+from forerun.model_config import ModelConfig
 from forerun.text.encoders import unigram, word_pieces
 from forerun.text.splitting import SPLITTINGS
 from forerun.text.vocabulary import SPACE, Kind, Normalization, Vocabulary, scores_by_rank

@@ -7,7 +7,7 @@ from tokenizers import normalizers, pre_tokenizers
 
 from forerun.errors import ModelError
 from forerun.files import refuse_lfs_pointer
-from forerun.settings import ModelConfig
+from forerun.model_config import ModelConfig
 from forerun.text.tokenizer_config import TokenizerConfig
 from forerun.text.vocabulary import SPACE, Kind, Vocabulary, sentencepiece_decoder
 

@@ -10,7 +10,7 @@ import tokenizers
 from forerun.checkpoints.gguf.origin import has_exact_tokenizer
 from forerun.errors import ModelError
 from forerun.files import read_text
-from forerun.settings import LARGEST_SIZE, ModelConfig
+from forerun.model_config import LARGEST_SIZE, ModelConfig
 from forerun.text import from_gguf, from_merges, from_sentencepiece
 from forerun.text.chat_template import find_templates, template_text
 from forerun.text.encoders import WORD_PIECES_FILE, word_pieces

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from itertools import takewhile
 
+from forerun.capabilities import IF_IT_FITS, Pooling
 from forerun.errors import ModelError, ParameterError
-from forerun.tasks import IF_IT_FITS, Pooling
 from forerun.text.chat_template import render, select_template
 from forerun.text.tokenizer import Tokenizer
 from forerun.text.truncation import Framed, kept_part, too_long
@@ -29,7 +29,7 @@ class TextTemplate:
             select_template(tokenizer.templates, name, False),
         )
         self._roles = ["user"] if count == 1 else ["query", "document"]
-        self._system = [{"role": "system", "content": pooling.prefix}] * bool(pooling.prefix)
+        self._system = [{"role": "system", "content": pooling.prefix}] if pooling.prefix else []
         self._opens_answer = bool(options.pop("add_generation_prompt", False))
         self._variables = tokenizer.special_tokens_map | options
         self._has_parts = pooling.message_format == "structured" or (

@@ -9,7 +9,7 @@ import tokenizers
 from tokenizers import AddedToken
 
 from forerun.files import read_json_object
-from forerun.settings import ModelConfig
+from forerun.model_config import ModelConfig
 from forerun.text.vocabulary import framing
 
 CONFIG_FILE = "tokenizer_config.json"

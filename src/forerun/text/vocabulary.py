@@ -51,7 +51,7 @@ class Normalization(NamedTuple):
 def framing(prefix: Mapping[str, int], suffix: Mapping[str, int]) -> processors.PostProcessor:
     """Returns the step that puts tokens, given by text and id, before and after each text."""
     return processors.TemplateProcessing(
-        single=["first"] * bool(prefix) + ["$A"] + ["last"] * bool(suffix),
+        single=[*(["first"] if prefix else []), "$A", *(["last"] if suffix else [])],
         special_tokens=[
             {"id": name, "ids": list(added.values()), "tokens": list(added)}
             for name, added in {"first": prefix, "last": suffix}.items()

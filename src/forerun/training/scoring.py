@@ -7,9 +7,9 @@ from numpy.typing import NDArray
 
 from forerun.backends.step import Span
 from forerun.graph.graph import HIDDEN_STATE
-from forerun.runner.drafter import DrafterRunner, Work
 from forerun.runner.runner import Runner
-from forerun.runner.speculator import SpeculatorRunner
+from forerun.speculation.drafters.runner import DrafterRunner, Work
+from forerun.speculation.drafters.speculator import SpeculatorRunner
 from forerun.training.corpus import Corpus
 
 ROWS_AT_ONCE = 64
@@ -82,7 +82,7 @@ def score_chain(
 
     def draft_at(at: int, tokens: list[int], state: NDArray[Any], is_answer: bool) -> None:
         """Reads one token and, in an answer, drafts for as long as it is right."""
-        graph = runner.graphs.reading
+        graph = runner.graphs.filling
         for step, place in enumerate(range(at, min(at + steps, len(tokens) - 1))):
             (((top,), outputs),) = runner.run(graph, work(tokens[place], place, state))
             tried[step] += is_answer

@@ -25,12 +25,12 @@ from forerun.machine import available_memory, format_bytes
 from forerun.models.drafters.eagle3 import build as build_eagle3
 from forerun.parallel.identity import weights_digest
 from forerun.quantization.formats import panel_bytes, unpack_matrix
-from forerun.runner.drafter import DrafterRunner
-from forerun.runner.drafter_model import DrafterModel, DrafterSource, target_of
 from forerun.runner.model import Model
 from forerun.runner.runner import Runner
-from forerun.runner.speculator import SpeculatorModel, SpeculatorRunner
 from forerun.sampling.params import SamplingParams
+from forerun.speculation.drafters.model import DrafterModel, DrafterSource, target_of
+from forerun.speculation.drafters.runner import DrafterRunner
+from forerun.speculation.drafters.speculator import SpeculatorModel, SpeculatorRunner
 from forerun.training import eagle3, scoring
 from forerun.training.corpus import Corpus
 from forerun.training.eagle3 import Eagle3Drafter
@@ -123,8 +123,6 @@ def train(
     prompts = [each for each in prompts if tuple(each.tokens) not in reserved]
     if not prompts:
         raise ValueError("no prompt is left to train on, once some are held out")
-    if options.is_eagle3:
-        runner.require_layer_states("--kind eagle3")
     _require_memory(model, options)
     origin = {
         "model": _digest([weights_digest(model), model.format_name]),

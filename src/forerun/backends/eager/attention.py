@@ -4,11 +4,12 @@ from typing import NamedTuple
 
 import numpy as np
 
+from forerun.backends.backend import BackendConfig
 from forerun.backends.eager.kernels import Rows
 from forerun.backends.eager.paired import Attention
 from forerun.backends.eager.spaces import Arrays
-from forerun.backends.step import BackendConfig, Span
-from forerun.graph.op import Tensor, UnsupportedOpError, cast
+from forerun.backends.step import Span
+from forerun.graph.op import Tensor, cast
 
 LARGEST_HALF = float(np.finfo(np.float16).max)
 
@@ -24,8 +25,6 @@ class PagedAttention:
     """Holds one layer's KV cache. A call stores the step's keys and values, and attends."""
 
     def __init__(self, arrays: Arrays, config: BackendConfig, op: Attention) -> None:
-        if op.cache.is_int8:
-            raise UnsupportedOpError("kv_cache_dtype='int8' needs the cpu backend's attention")
         self._arrays, self._page_size = arrays, config.page_size
         self.scale, self._window, self._group = op.scale, op.cache.window, op.group
         self._is_causal = op.is_causal
@@ -57,6 +56,13 @@ class PagedAttention:
             begin = end
         return cast(xp.concatenate(results), queries.dtype)
 
+    def cache_parts(self, group: int | None, index: int) -> list[Tensor]:
+        return (
+            [self.cache[index * self._page_size :][: self._page_size]]
+            if group == self._group
+            else []
+        )
+
     def mix(self, queries: Tensor, keys: Tensor, values: Tensor, visible: Tensor) -> Tensor:
         """Attends with queries [head, group, row, feature] over [head, slot, feature]."""
         xp = self._arrays.xp
@@ -72,9 +78,9 @@ class PagedAttention:
     def _view(self, span: Span) -> _View:
         end = span.start + len(span.tokens)
         window = self._window or end
-        seen = np.arange(max(0, span.start + 1 - window), end)
+        seen = np.arange(max(span.first_seen, span.start + 1 - window), end)
         slots = np.array(span.page_tables[self._group])[seen // self._page_size] * self._page_size
         distance = np.arange(span.start, end)[:, None] - seen
-        sees_ahead = span.is_block and not self._is_causal
+        sees_ahead = span.is_bidirectional and not self._is_causal
         visible = ((distance >= 0) | sees_ahead) & (distance < window)
         return _View(self._arrays.put(slots + seen % self._page_size), self._arrays.put(visible))

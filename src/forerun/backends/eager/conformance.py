@@ -5,12 +5,13 @@ from typing import NamedTuple
 
 import numpy as np
 
+from forerun.backends.backend import BackendConfig
 from forerun.backends.eager.kernels import Rows
 from forerun.backends.eager.paired import Attention, Gated
 from forerun.backends.eager.plugin import Device, PluginKernels
 from forerun.backends.eager.reference import Reference
 from forerun.backends.eager.spaces import HOST
-from forerun.backends.step import BackendConfig, PageCopy, Span, Step
+from forerun.backends.step import PageCopy, Span, Step
 from forerun.graph.caches import KvCache
 from forerun.graph.graph import Graph
 from forerun.graph.op import Op

@@ -1,14 +1,16 @@
 """Calls a persistent backend's kernels op by op, by making each op a graph of its own."""
 
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
+from forerun.backends.backend import Backend, BackendConfig
 from forerun.backends.eager.kernels import Rows, Space
 from forerun.backends.eager.paired import Attention, unpaired
-from forerun.backends.step import Backend, BackendConfig, PageCopy, Span, Step
+from forerun.backends.step import PageCopy, Span, Step
 from forerun.graph.graph import Graph
 from forerun.graph.op import Kernel, Op, Tensor
+from forerun.graph.ops.recurrent import Recurrent
 from forerun.graph.ops.rows import Input
 
 RESULT = "result"
@@ -19,7 +21,9 @@ def _step_of(rows: Rows, is_selected: bool, groups: tuple[int, ...]) -> Step:
     if is_selected:
         return Step((Span((0,) * len(rows.selected), 0, (), 0),), [RESULT])
     spans = tuple(
-        span._replace(page_tables=[span.page_tables[group] for group in groups], num_outputs=0)
+        span._replace(
+            page_tables=[span.page_tables[group] for group in groups], num_outputs=0, adapter=None
+        )
         for span in rows.step.spans
     )
     copies = [PageCopy(0, *pages) for group in groups for pages in rows.page_copies(group)]
@@ -44,12 +48,25 @@ class OneOpPlans:
         graph = Graph({RESULT: unpaired(replace(op, **inputs))})
         groups = (op.group,) if isinstance(op, Attention) else ()
         pages = tuple(self._config.num_pages[group] for group in groups)
-        backend = self._build(replace(self._config, graph=graph, num_pages=pages))
+        config = replace(self._config, graph=graph, num_pages=pages, takes_adapters=False)
+        backend = self._build(config)
         self.space.held_bytes += backend.device_bytes
+        return _OneOp(op, groups, backend)
 
-        def kernel(rows: Rows, *values: Tensor) -> Tensor:
-            step = rows.once((op.selected, groups), lambda: _step_of(rows, op.selected, groups))
-            named = dict(zip(inputs, values, strict=True))
-            return backend.run(step._replace(inputs=named)).outputs[RESULT]
 
-        return kernel
+@dataclass
+class _OneOp:
+    op: Op
+    groups: tuple[int, ...]  # of the model's caches
+    backend: Backend
+
+    def __call__(self, rows: Rows, *values: Tensor) -> Tensor:
+        key = self.op.selected, self.groups
+        step = rows.once(key, lambda: _step_of(rows, *key))
+        named = dict(zip(self.op.inputs(), values, strict=True))
+        return self.backend.run(step._replace(inputs=named)).outputs[RESULT]
+
+    def cache_parts(self, group: int | None, index: int) -> list[Tensor]:
+        if group is None:
+            return self.backend.cache_parts(None, index) if isinstance(self.op, Recurrent) else []
+        return self.backend.cache_parts(0, index) if group in self.groups else []

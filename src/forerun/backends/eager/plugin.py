@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from forerun.backends.backend import BackendConfig
 from forerun.backends.eager.kernels import Rows
 from forerun.backends.eager.paired import Attention, Gated
-from forerun.backends.step import BackendConfig
 from forerun.config.devices import OP_NAMES, installed_plugins
 from forerun.errors import check_int
 from forerun.graph.op import Kernel, Op, Tensor
@@ -28,7 +28,7 @@ class Device:
     """A Device is what a plug-in provides: its types, its ops, and copies to and from it."""
 
     dtypes: tuple[str, ...] = ("float32",)  # that it computes in, the preferred one first
-    block_size: int = 1  # A page of the cache holds a multiple of so many tokens.
+    block_size: int = 1  # A page of the cache holds a multiple of this number of tokens.
     ops: Mapping[str, Callable[..., Any]] = MappingProxyType({})
 
     def upload(self, array: NDArray[np.float32], dtype: str) -> Any:

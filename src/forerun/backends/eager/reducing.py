@@ -2,8 +2,8 @@
 
 from typing import NamedTuple
 
+from forerun.backends.backend import Ranks
 from forerun.backends.eager.kernels import Space
-from forerun.backends.step import Ranks
 from forerun.graph.op import Kernel, Op
 from forerun.graph.ops.rows import AllReduce
 

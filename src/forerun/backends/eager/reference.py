@@ -10,10 +10,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from forerun.backends.backend import BackendConfig
 from forerun.backends.eager.attention import PagedAttention
 from forerun.backends.eager.paired import Attention
 from forerun.backends.eager.spaces import Arrays
-from forerun.backends.step import BackendConfig
 from forerun.graph.op import Kernel, Op, Tensor, cast
 from forerun.graph.weights import Weight
 from forerun.layout import PANEL_CHANNELS

@@ -3,6 +3,7 @@
 import logging
 import math
 from bisect import bisect_left, bisect_right
+from collections.abc import Iterator
 from contextlib import nullcontext
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -11,9 +12,9 @@ import numpy as np
 import torch
 import triton
 
-from forerun.backends.profile import Profile
+from forerun.backends.backend import Backend, BackendConfig
 from forerun.backends.pytorch import to_device
-from forerun.backends.step import BackendConfig, PageCopy, Step, StepResult
+from forerun.backends.step import Step, StepResult
 from forerun.backends.triton import records as r
 from forerun.backends.triton import steps, weights
 from forerun.backends.triton.attention import PARTIAL_HEADER
@@ -23,9 +24,12 @@ from forerun.backends.triton.kernel import persistent
 from forerun.backends.triton.program import Gpu, Program, for_kernel, launch_options
 from forerun.backends.triton.tiling import LARGE_ROWS, SMALL_ROWS, TUNING
 from forerun.files import replacing
+from forerun.graph.graph import LAYER_STATES
+from forerun.graph.op import UnsupportedOpError
 from forerun.graph.ops.rows import Embed
 from forerun.graph.plan import Plan
 from forerun.graph.planner import row_bucket
+from forerun.graph.variants import PLAIN, Variant
 from forerun.graph.verifier import dump
 from forerun.layout import Instruction, Opcode
 
@@ -55,8 +59,10 @@ class _Installed(NamedTuple):
     reductions: list[tuple[Instruction, int, int]]  # each ALL_REDUCE, and the range of its tasks
 
 
-class TritonBackend:
+class TritonBackend(Backend):
     """Runs steps on the persistent Triton kernel, with one plan for each row bucket."""
+
+    has_plans = True
 
     def __init__(self, config: BackendConfig, device: str, result_type: Any = None) -> None:
         """Uploads the weights. With a `result_type`, results stay on the device, in that type."""
@@ -65,8 +71,8 @@ class TritonBackend:
         self._multiprocessors = gpu.multiprocessors
         # With recurrent layers, the host plans each step's snapshots.
         self.runs_multi_step = not config.graph.state_floats
-        self._installed: dict[int, _Installed] = {}  # by row bucket
-        self.profile: Profile | None = None
+        self._programs, self._variant = {PLAIN: self.program}, PLAIN  # of the last step
+        self._installed: dict[tuple[int, Variant], _Installed] = {}  # by row bucket
         self.most_polls = MOST_POLLS
         tables = (op.table.shape[0] for op in config.graph.ops if isinstance(op, Embed))
         self._vocabulary = min(tables, default=1 << 31)
@@ -89,7 +95,7 @@ class TritonBackend:
         self.device_bytes = sum(
             x.nbytes for x in (self._weights, self.cache, self.scratch, self.states)
         )
-        self._compiled: set[r.Tile] = set()
+        self._compiled: set[tuple[r.Tile, Variant]] = set()
         if not IS_INTERPRETED:
             self.prepare(1)
 
@@ -97,11 +103,22 @@ class TritonBackend:
         return self._multiprocessors * (1 if tile.is_large else TUNING.blocks)
 
     def prepare(self, rows: int) -> None:
-        if (bucket := row_bucket(rows)) not in self._installed:
+        bucket, variant = row_bucket(rows), self._variant
+        if (bucket, variant) not in self._installed:
             self.install(self.plan(bucket))
-            if not IS_INTERPRETED and (tile := self.program.tile(bucket)) not in self._compiled:
-                self._compile(self._installed[bucket])
-                self._compiled.add(tile)
+            if not IS_INTERPRETED and (self.program.tile(bucket), variant) not in self._compiled:
+                self._compile(self._installed[bucket, variant])
+                self._compiled.add((self.program.tile(bucket), variant))
+
+    def _switch_to(self, variant: Variant) -> None:
+        """Makes `program` that of a variant, which shares the weights and the cache."""
+        config, operands = self._config, self.program.operands
+        if variant not in self._programs:
+            program = Program(config, gpu_of(str(self._device)), variant, operands)
+            if (size := row_bucket(config.max_rows) * program.row_bytes // 4) > len(self.scratch):
+                self.scratch = torch.empty(size, device=self._device)
+            self._programs[variant] = program
+        self.program, self._variant = self._programs[variant], variant
 
     def _compile(self, installed: _Installed) -> None:
         """Compiles by a launch that claims no task, so that no timed step has to."""
@@ -131,38 +148,51 @@ class TritonBackend:
             for index, op in enumerate(plan.instructions)
             if op.opcode == Opcode.ALL_REDUCE
         ]
-        self._installed[plan.rows] = _Installed(plan, tables, counters, reductions)
+        self._installed[plan.rows, self._variant] = _Installed(plan, tables, counters, reductions)
 
     def run(self, step: Step) -> StepResult:
         config, rows = self._config, sum(len(span.tokens) for span in step.spans)
         steps.check(step, config, self._vocabulary)
+        if any(span.first_seen for span in step.spans):
+            raise UnsupportedOpError("the Triton kernel cannot run a span with first_seen")
         lookup = step.multi_step and step.multi_step.lookup
         most_rows = rows * (1 + lookup.length) if lookup else rows
+        self._switch_to(step.variant)
         self.prepare(most_rows)
-        installed = self._installed[row_bucket(most_rows)]
+        installed = self._installed[row_bucket(most_rows), self._variant]
         plan = installed.plan
         for name, buffer in plan.inputs.items():
-            values = torch.as_tensor(step.input(name)[:rows], device=self._device)
+            values = torch.as_tensor(
+                step.input(name, plan.buffers[buffer].width)[:rows], device=self._device
+            )
             self._view(plan, buffer)[:rows] = values
-        for copy in step.page_copies:
-            self._copy_page(copy)
+        for group, source, target in step.page_copies:
+            for pages in self._pages(group):
+                pages[:, target] = pages[:, source]
         words = self._execute(installed, step, rows)
         if step.multi_step:
             return StepResult([], {}, steps.iterations_of(words, step))
         argmax_ids = steps.argmax_ids_of(words)
 
-        def output(buffer: int) -> Any:
-            count = len(argmax_ids) if plan.buffers[buffer].selected else rows
-            view = self._view(plan, buffer)[:count]
+        def output(name: str) -> Any:
+            if name == LAYER_STATES:
+                return np.concatenate([output(str(layer)) for layer in step.layers], axis=1)
+            count = len(argmax_ids) if plan.buffers[plan.outputs[name]].selected else rows
+            view = self._view(plan, plan.outputs[name])[:count]
             return view.to(self._result_type) if self._result_type else view.cpu().numpy()
 
-        return StepResult(argmax_ids, {name: output(plan.outputs[name]) for name in step.outputs})
+        return StepResult(argmax_ids, {name: output(name) for name in step.outputs})
 
-    def _copy_page(self, copy: PageCopy) -> None:
-        for record in self.program.placement.in_group(copy.group).values():
+    def cache_parts(self, group: int | None, index: int) -> list[Any]:
+        if group is None:
+            size = self._config.graph.state_floats
+            return [self.states[index * size :][:size]]
+        return [pages[:, index] for pages in self._pages(group)]
+
+    def _pages(self, group: int) -> Iterator[Any]:
+        for record in self.program.placement.in_group(group).values():
             shape = 2 * record.heads, record.pages, self._config.page_size * record.head_dim
-            pages = self.cache[record.offset :][: math.prod(shape)].view(shape)
-            pages[:, copy.target] = pages[:, copy.source]
+            yield self.cache[record.offset :][: math.prod(shape)].view(shape)
 
     def _launch(self, installed: _Installed, table: Any, timings: Any, end: int) -> None:
         plan, tables, counters, _ = installed

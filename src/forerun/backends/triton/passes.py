@@ -65,7 +65,7 @@ class StoreAndAttend(Op):
 
 
 def split_columns(weight: Weight, tasks: int) -> int:
-    """Returns the inputs of each split, so that one row's product has up to so many tasks."""
+    """Returns the inputs of each split, so that one row's product has up to `tasks` tasks."""
     channels, columns = weight.shape
     count = min(int(r.MOST_SPLITS), tasks // -(-channels // int(r.PANEL)), columns // LEAST_SPLIT)
     return -(-columns // (max(count, 1) * WHOLE_STEPS)) * WHOLE_STEPS

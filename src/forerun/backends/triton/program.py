@@ -1,6 +1,7 @@
 """Turns a model's graph into the kernel's tables and the constants that it is compiled with."""
 
 import struct
+from collections.abc import Sequence
 from dataclasses import astuple, replace
 from functools import cache
 from typing import Any, NamedTuple
@@ -9,8 +10,8 @@ import numpy as np
 import triton
 from numpy.typing import NDArray
 
+from forerun.backends.backend import BackendConfig
 from forerun.backends.caches import place_caches
-from forerun.backends.step import BackendConfig
 from forerun.backends.triton import elementwise, passes, rowwise, tiling, weights
 from forerun.backends.triton import records as r
 from forerun.backends.triton.records import Heads, Kind, Recurrence, RowOp, Table, Tile
@@ -18,9 +19,13 @@ from forerun.graph.graph import LOGITS, Graph
 from forerun.graph.lowering import LoweredGraph, lower
 from forerun.graph.op import UnsupportedOpError
 from forerun.graph.ops.experts import first_expert
+from forerun.graph.ops.norm import LayerNorm
+from forerun.graph.ops.rope import RopeCosSin
+from forerun.graph.ops.rows import Lookup
 from forerun.graph.plan import Plan
 from forerun.graph.planner import build_plan, cut
-from forerun.graph.weights import Weight
+from forerun.graph.variants import PLAIN, Variant
+from forerun.graph.weights import Operand, Weight
 from forerun.layout import ABSENT, Encoding, Instruction, Opcode, Task
 
 TABLES = {"KINDS": Kind, "HEADS": Heads, "RECURRENCES": Recurrence, "ROW_OPS": RowOp}
@@ -66,10 +71,17 @@ def for_kernel(value: Any) -> Any:
     return value
 
 
-def lacking(graph: Graph) -> str:
+def lacking(graph: Graph, variant: Variant = PLAIN) -> str:
     """Returns the part of a model that the kernel cannot run, or "" if there is none."""
+    graph = variant.of(graph)
+    if variant.is_adapted:
+        return "LoRA adapters"
     if graph.is_encoder:
-        return "an encoder"
+        return "attention that sees later rows, as an encoder's does"
+    if any(isinstance(op, RopeCosSin) and op.positions for op in graph.ops):
+        return "positions on several axes"
+    if graph.has(Lookup) or graph.has(LayerNorm):
+        return "a table of positions, or LayerNorm"
     if any(cache.is_int8 for cache in graph.caches):
         return "a KV cache in int8"
     if any(first_expert(w) or w.experts != w.whole.experts for w in graph.weights):
@@ -77,7 +89,7 @@ def lacking(graph: Graph) -> str:
     return ""
 
 
-class _Variant(NamedTuple):
+class _Lowering(NamedTuple):
     """Holds the graph as one kind of plan runs it, and what each instruction is compiled for."""
 
     lowered: LoweredGraph
@@ -88,17 +100,27 @@ class _Variant(NamedTuple):
 class Program:
     """Holds a graph lowered for the GPU, and makes the plan and tables for any number of rows."""
 
-    def __init__(self, config: BackendConfig, gpu: Gpu) -> None:
-        self._config, self._gpu, self._tasks = config, gpu, tiling.TUNING.tasks
-        if missing := lacking(config.graph):
+    def __init__(
+        self,
+        config: BackendConfig,
+        gpu: Gpu,
+        variant: Variant = PLAIN,
+        operands: Sequence[Operand] = (),
+    ) -> None:
+        """A `variant` takes the `operands` of the plain program, in their order on the device."""
+        if missing := lacking(config.graph, variant):
             raise UnsupportedOpError(f"the Triton kernel cannot run {missing}")
+        self._config = config = replace(config, graph=variant.of(config.graph))
+        self._gpu, self._tasks = gpu, tiling.TUNING.tasks
         self.placement = place_caches(config)
         sizes = 1, tiling.SMALL_ROWS, tiling.LARGE_ROWS
-        self._variants = [self._lowered(rows) for rows in sizes]
-        self.operands = list(dict.fromkeys(o for v in self._variants for o in v.lowered.operands))
+        self._lowerings = [self._lowered(rows) for rows in sizes]
+        self.operands = list(
+            operands or dict.fromkeys(o for v in self._lowerings for o in v.lowered.operands)
+        )
         self._offsets, _ = weights.place(self.operands, config)
-        self.row_bytes = max(each.lowered.row_bytes for each in self._variants)
-        self.heads: list[Heads] = self._variants[0].tables[Heads]
+        self.row_bytes = max(each.lowered.row_bytes for each in self._lowerings)
+        self.heads: list[Heads] = self._lowerings[0].tables[Heads]
         vocabulary = logits.width if (logits := config.graph.outputs.get(LOGITS)) else 0
         self.argmax_parts = cut(0, vocabulary, max(1024, triton.cdiv(vocabulary, int(r.PEAKS))))
 
@@ -106,12 +128,12 @@ class Program:
         return tiling.tile_for(rows, self._gpu.is_amd)
 
     def constants(self, rows: int, is_timed: bool = False) -> dict[str, Any]:
-        tables = self._variant(rows).tables
+        tables = self._lowering(rows).tables
         constants = {name: Table(tuple(tables[t]), len(tables[t])) for name, t in TABLES.items()}
         return {**constants, "TILE": self.tile(rows), "IS_TIMED": is_timed}
 
     def plan(self, rows: int) -> Plan:
-        lowered, kinds, _ = self._variant(rows)
+        lowered, kinds, _ = self._lowering(rows)
         splits = {op: self._splits(lowered, op)[0] for op in kinds if op.opcode == Opcode.LINEAR}
         tiler = tiling.GpuTiler(lowered, kinds, splits, self.argmax_parts, rows)
         return build_plan(lowered, rows, tiler, tiling.LARGE_ROWS)
@@ -125,10 +147,10 @@ class Program:
             np.array([self._record(plan, op) for op in plan.instructions], np.int64),
         )
 
-    def _variant(self, rows: int) -> _Variant:
-        return self._variants[(rows > 1) + (rows > tiling.SMALL_ROWS)]
+    def _lowering(self, rows: int) -> _Lowering:
+        return self._lowerings[(rows > 1) + (rows > tiling.SMALL_ROWS)]
 
-    def _lowered(self, rows: int) -> _Variant:
+    def _lowered(self, rows: int) -> _Lowering:
         config, tile = self._config, self.tile(rows)
         graph = passes.fused(config.graph, config.formats, tile.is_large, rows == 1, self._tasks)
         lowered = lower(graph, reuses_late=True)
@@ -136,7 +158,7 @@ class Program:
         # In one order, so that any models with the same kinds share a compiled kernel.
         every = sorted(set(kinds.values()), key=repr)
         tables = {t: [each for each in every if isinstance(each, t)] for t in TABLES.values()}
-        return _Variant(lowered, kinds, tables)
+        return _Lowering(lowered, kinds, tables)
 
     def _kind(self, lowered: LoweredGraph, op: Instruction, tile: Tile) -> tiling.AnyKind:
         """Returns what the kernel must be compiled for to run an instruction, if anything."""
@@ -175,7 +197,7 @@ class Program:
         return -(-weight.shape[1] // size), size
 
     def _record(self, plan: Plan, op: Instruction) -> list[int]:
-        _, kinds, tables = self._variant(plan.rows)
+        _, kinds, tables = self._lowering(plan.rows)
         kind, record = kinds[op], []
         buffers = op.output, op.input, op.second, op.angles, op.routes, op.queries, op.keys
         for index in (*buffers, op.strengths):

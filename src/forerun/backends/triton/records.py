@@ -145,7 +145,7 @@ class Heads:
     queries: int  # that a task takes at a time
     segment: int  # positions that have a softmax of their own
     stages: int
-    grain: int = 1  # It divides the number of turned pairs, so that so many can load at once.
+    grain: int = 1  # It divides the number of turned pairs, so that they load in runs of it.
 
 
 @dataclass(frozen=True)

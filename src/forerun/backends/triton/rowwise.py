@@ -56,7 +56,7 @@ def _norm(
     GROUPS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
-    """Norms a row, taking so many groups, and columns of each, at a time."""
+    """Norms a row, a tile of groups and columns at a time."""
     inputs = row_of(scratch, record + r.INPUT, row)
     outputs = row_of(scratch, record + r.OUTPUT, row)
     size, width = field(record, r.SIZE), field(record, r.OUTPUT + r.WIDTH)

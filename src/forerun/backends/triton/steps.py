@@ -6,7 +6,8 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from forerun.backends.step import BackendConfig, Iteration, Span, Step
+from forerun.backends.backend import BackendConfig
+from forerun.backends.step import Iteration, Span, Step
 from forerun.backends.triton import records as r
 from forerun.layout import MAX_LOGGED
 
@@ -58,7 +59,7 @@ def _draw_words(span: Span) -> tuple[int, ...]:
 
 
 def encode(step: Step, rows: int, segments: int, slot_floats: int) -> NDArray[np.int32]:
-    """Returns the step's table, with room for so many rows."""
+    """Returns the step's table, with room for the rows of its plan."""
     words = [0] * (HEADER + rows * ROW)
 
     def add(values: Sequence[int]) -> int:

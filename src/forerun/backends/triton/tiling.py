@@ -23,7 +23,7 @@ AnyKind = Kind | Heads | Recurrence | RowOp | None
 class Tuning:
     """Holds the settings that a benchmark may sweep. The first two change the order of sums."""
 
-    # One row's op should have so many: two for each of an H100's multiprocessors.
+    # One row's op should have this number: two for each of an H100's multiprocessors.
     tasks: int = 8 if IS_INTERPRETED else 264
     segment: int = 512  # positions
     most_stages: int = 6

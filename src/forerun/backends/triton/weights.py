@@ -19,8 +19,8 @@ import triton
 import triton.language as tl
 from torch.nn import functional
 
+from forerun.backends.backend import BackendConfig
 from forerun.backends.pytorch import to_device
-from forerun.backends.step import BackendConfig
 from forerun.backends.triton import records as r
 from forerun.backends.triton.common import IS_INTERPRETED, widened
 from forerun.backends.triton.records import Kind

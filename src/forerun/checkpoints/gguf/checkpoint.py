@@ -150,7 +150,7 @@ class GgufCheckpoint:
                 if name not in self._tensors and fused in self._tensors:
                     own = weight.stacked_rows or weight.shape[0]
                     rows = max(own + 1, (0, *self._tensors[fused].shape)[-2])
-                    first = weight.first_row + (rows - own) * is_second
+                    first = weight.first_row + (rows - own if is_second else 0)
                     return fused, weight._replace(first_row=first, stacked_rows=rows)
         return name, weight
 

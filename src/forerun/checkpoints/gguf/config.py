@@ -7,9 +7,9 @@ from typing import Any
 from forerun.checkpoints.gguf import naming
 from forerun.checkpoints.gguf.generation import ending_tokens
 from forerun.checkpoints.gguf.keys import check_keys
+from forerun.model_config import ModelConfig
 from forerun.models import GGUF_ARCHITECTURES
 from forerun.models.gguf import EXPERT_WIDTH, FREQUENCIES, Architecture, Stored, size_of_layers
-from forerun.settings import ModelConfig
 
 RANKING = 4  # as a value of pooling_type
 

@@ -5,7 +5,7 @@ from typing import Any
 from forerun.checkpoints.gguf import naming
 from forerun.checkpoints.gguf.origin import has_exact_tokenizer
 from forerun.files import parse_json
-from forerun.settings import ModelConfig
+from forerun.model_config import ModelConfig
 
 SUPPRESSED_KEY = "tokenizer.ggml.suppress_tokens"
 ALL_ENDINGS_KEY = "eos_token_ids"  # under tokenizer.ggml. Ollama writes it, and llama.cpp does not.

@@ -12,8 +12,8 @@ from forerun.checkpoints.gguf.choices import PART
 from forerun.checkpoints.model_file import ModelFile
 from forerun.errors import ModelError
 from forerun.files import refuse_lfs_pointer
+from forerun.model_config import ModelConfig
 from forerun.quantization.ggml import TensorType, tensor_type
-from forerun.settings import ModelConfig
 
 MAGIC = b"GGUF"
 # These are `struct`'s codes, by GGUF's number for a value's type.

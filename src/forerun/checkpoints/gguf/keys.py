@@ -9,8 +9,8 @@ from collections.abc import Collection
 from typing import Any
 
 from forerun.checkpoints.gguf import naming
+from forerun.model_config import ModelConfig
 from forerun.models import GGUF_ARCHITECTURES
-from forerun.settings import ModelConfig
 
 # These are read under the prefix of every architecture, beside its own.
 READ = """

@@ -7,9 +7,9 @@ Forerun sees only llama.cpp's form. Ollama lists the differences in its folder l
 import re
 
 from forerun.checkpoints.gguf.header import Header, Tensor
+from forerun.model_config import ModelConfig
 from forerun.models import FAMILIES
 from forerun.models.gguf import ARCHITECTURE, OLLAMA_MARKS, Dialect, has, own_keys
-from forerun.settings import ModelConfig
 
 ENCODER_TENSORS = re.compile(r"(v|a|mm|model\.vision_tower)\.")
 DIALECTS = [

@@ -1,6 +1,6 @@
 """Tells whether Forerun wrote a GGUF file, since other writers leave things to the reader."""
 
-from forerun.settings import ModelConfig
+from forerun.model_config import ModelConfig
 
 EXACT_TOKENIZER_KEY = "forerun.exact_tokenizer"
 

@@ -11,7 +11,7 @@ from pathlib import Path
 from forerun.checkpoints.gguf.choices import DRAFTER, QUANTIZATION, gguf_names, stem_of
 from forerun.checkpoints.gguf.header import read_header
 from forerun.errors import ModelError
-from forerun.settings import ModelConfig
+from forerun.model_config import ModelConfig
 
 PROJECTOR = re.compile(r"[^/]*mmproj[^/]*\.gguf", re.IGNORECASE)
 FORMAT = re.compile(QUANTIZATION.pattern.removesuffix("$") + r"\b", re.IGNORECASE)  # anywhere

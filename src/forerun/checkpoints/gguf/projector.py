@@ -15,7 +15,7 @@ from forerun.checkpoints.gguf.header import Tensor, read_header
 from forerun.checkpoints.source import RowReader, has_shape
 from forerun.errors import ModelError
 from forerun.graph.weights import Weight
-from forerun.settings import ModelConfig
+from forerun.model_config import ModelConfig
 
 KERNEL, SECOND_KERNEL = "v.patch_embd.weight", "v.patch_embd.weight.1"
 # This leads from the last parts of Hugging Face's name for a module to the file's.

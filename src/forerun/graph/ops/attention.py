@@ -6,6 +6,7 @@ eager backend pairs them, and their reference is in backends/eager/attention.py.
 
 from dataclasses import dataclass, replace
 
+from forerun.arithmetic import ceil_div
 from forerun.graph.caches import KvCache
 from forerun.graph.op import Call, Narrow, Op, RowUse, shares
 from forerun.graph.weights import Range, Weight
@@ -51,7 +52,9 @@ class Attend(Op):
     scale: float
     angles: Op | None = None  # Fusion has it rotate the queries as it reads them.
     sinks: Weight | None = None  # for each head, one more score, which has no value
-    is_causal: bool = True  # Otherwise a row of a span that `is_block` sees all of that span.
+    is_causal: bool = (
+        True  # Otherwise a row of a span that `is_bidirectional` sees all of that span.
+    )
 
     row_use = RowUse.OWN_PLACE
 
@@ -84,7 +87,7 @@ class Attend(Op):
 
     def sharded(self, columns: Range, narrow: Narrow) -> Op:
         size, group_width = self.cache.head_dim, self.width // self.cache.heads
-        keys = columns[0] // group_width * size, -(-columns[1] // group_width) * size
+        keys = columns[0] // group_width * size, ceil_div(columns[1], group_width) * size
         own = self.with_inputs(lambda x: narrow(x, keys if x is self.stored else columns))
         heads = columns[0] // size, columns[1] // size
         return replace(own, sinks=self.sinks and self.sinks.sliced(heads))

@@ -91,7 +91,7 @@ class ExpertLinear(Op):
         return self.choices * padded(self.weight.shape[0])
 
     def expected_share(self, rows: float) -> float:
-        """Returns the share of the experts that so many rows choose, if they choose at random."""
+        """Returns the share of the experts that `rows` rows choose, if they choose at random."""
         return 1 - math.pow(1 - self.choices / self.weight.whole.experts, rows)
 
     def reference(self, on: ReferenceContext) -> Kernel:

@@ -82,9 +82,7 @@ class FusedLinear(Op):
     packing: tuple[Encoding, int] = Encoding.ROWS, 0  # of its result, for the next product
     shrunk: Op | None = None  # An adapter adds B @ shrunk to the weight's product.
     shrunk_gate: Op | None = None
-    splits: int = (
-        1  # On a GPU, so many tasks may share its inputs, and keep their sums in its rows.
-    )
+    splits: int = 1  # On a GPU, these tasks share its inputs, and keep their sums in its rows.
 
     row_use = RowUse.OWN
 

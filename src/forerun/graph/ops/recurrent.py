@@ -41,27 +41,39 @@ class Recurrent(Op):
         raise NotImplementedError
 
     def reference(self, on: ReferenceContext) -> Kernel:
-        initial, rule = self.rule(on)
-        states: dict[int, Tensor] = {ABSENT: initial}
-        logs: dict[int, list[Any]] = {}
+        return _Recurrence(on.xp, *self.rule(on))
 
-        def recur(rows: Any, *inputs: Tensor) -> Tensor:
-            tokens, outputs = zip(*(cast(x, on.xp.float32) * 1 for x in inputs), strict=True), []
-            for span in rows.step.spans:
-                source, target, first, committed, snapshots = span.state
-                entries = logs.get(source, [])[: span.start - first]
-                entries += [next(tokens) for _ in span.tokens]
-                state = states[target] = states[source]
-                for end, entry in enumerate(entries, first + 1):
-                    state, output = rule(state, *entry)
-                    outputs += [output] * (end > span.start)
-                    states.update(
-                        (s, state) for p, s in (*snapshots, (committed, target)) if p == end
-                    )
-                logs[target] = entries[committed - first :]
-            return cast(on.xp.stack(outputs), inputs[0].dtype)
 
-        return recur
+class _Recurrence:
+    """Applies a rule token by token, and keeps each slot's state and log."""
+
+    def __init__(self, xp: Any, initial: Tensor, rule: Rule) -> None:
+        self._xp, self._rule = xp, rule
+        self._states: dict[int, Tensor] = {ABSENT: initial}
+        self._logs: dict[int, list[Any]] = {}
+
+    def __call__(self, rows: Any, *inputs: Tensor) -> Tensor:
+        tokens = zip(*(cast(x, self._xp.float32) * 1 for x in inputs), strict=True)
+        states, outputs = self._states, []
+        for span in rows.step.spans:
+            source, target, first, committed, snapshots = span.state
+            entries = self._logs.get(source, [])[: span.start - first]
+            entries += [next(tokens) for _ in span.tokens]
+            state = states[target] = states[source]
+            for end, entry in enumerate(entries, first + 1):
+                state, output = self._rule(state, *entry)
+                if end > span.start:
+                    outputs.append(output)
+                states.update((s, state) for p, s in (*snapshots, (committed, target)) if p == end)
+            self._logs[target] = entries[committed - first :]
+        return cast(self._xp.stack(outputs), inputs[0].dtype)
+
+    def cache_parts(self, group: int | None, index: int) -> list[Tensor]:
+        if group is not None:
+            return []
+        # Slots may share one tensor, so this one gets a copy that can be written.
+        self._states[index] = self._states[index if index in self._states else ABSENT] * 1
+        return [self._states[index]]
 
 
 @dataclass(eq=False)

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from forerun.graph.op import Call, Kernel, Narrow, Op, ReferenceContext, RowUse, Tensor, cast
+from forerun.graph.ops.rows import Input
 from forerun.graph.weights import Range
 from forerun.layout import Opcode
 
@@ -38,13 +39,15 @@ class RopeCosSin(Op):
         return 2 * len(self.frequencies)
 
     def reference(self, on: ReferenceContext) -> Kernel:
-        if self.positions:
-            raise self.lacks("reference for positions on several axes")
         xp, sets = on.xp, on.put(np.array(self._both_sets(), np.float32).reshape(2, -1))
 
-        def angles(rows: Any) -> Tensor:
-            frequencies = sets[on.put(rows.rope_sets)]
-            turns = on.put(rows.positions.astype(np.float32))[:, None] * frequencies
+        def angles(rows: Any, *_: Tensor) -> Tensor:
+            places = rows.positions.astype(np.float32)[:, None]
+            if self.positions:  # A device's 16-bit copy of them would be rounded.
+                assert isinstance(self.positions, Input)
+                named = rows.step.input(self.positions.name, self.positions.width)
+                places = named[: len(places), list(self.axes)]
+            turns = on.put(places) * sets[on.put(rows.rope_sets)]
             return xp.concatenate([xp.cos(turns), xp.sin(turns)], axis=1) * self.amplitude
 
         return angles

@@ -11,6 +11,7 @@ from forerun.graph.ops.linear import Linear
 from forerun.graph.ops.rows import Embed, Input, Select
 from forerun.graph.weights import Weight
 from forerun.layout import Activation
+from forerun.model_config import ModelConfig
 from forerun.models.blocks import (
     Decoder,
     concatenated,
@@ -23,7 +24,6 @@ from forerun.models.blocks import (
 from forerun.models.drafters import parts
 from forerun.models.drafters.parts import CONFIDENCE, BlockShape, DrafterGraphs, Target
 from forerun.models.rope import rotary_angles
-from forerun.settings import ModelConfig
 
 LARGEST_BLOCK = 256
 

@@ -6,10 +6,10 @@ from forerun.errors import ModelError
 from forerun.graph.graph import HIDDEN_STATE, LAYER_STATES, Graph
 from forerun.graph.op import Op
 from forerun.graph.ops.rows import Input
+from forerun.model_config import ModelConfig
 from forerun.models.blocks import concatenated, linear
 from forerun.models.drafters.parts import SHARED, DrafterGraphs, Target, chain_step
 from forerun.models.family import Family
-from forerun.settings import ModelConfig
 
 
 def build(family: Family, config: ModelConfig, target: Target) -> DrafterGraphs:

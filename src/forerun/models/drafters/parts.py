@@ -9,10 +9,10 @@ from forerun.graph.op import Op
 from forerun.graph.ops.linear import Linear
 from forerun.graph.ops.rows import Select
 from forerun.graph.weights import Weight
+from forerun.model_config import Keys, ModelConfig
 from forerun.models import llama
 from forerun.models.blocks import EMBEDDING, HEAD, Decoder
 from forerun.models.family import Naming
-from forerun.settings import Keys, ModelConfig
 
 SHARED = "target."  # It begins the name of a weight that is the target's.
 CONFIDENCE = "confidence"  # DSpark's guess at the chance that a token is accepted
@@ -74,13 +74,13 @@ class DrafterGraphs(NamedTuple):
     """
 
     layers: tuple[int, ...]  # of the target
-    reading: Graph  # It takes the target's LAYER_STATES.
+    filling: Graph  # It fills the cache from the target's LAYER_STATES.
     drafting: Graph
     block: BlockShape | None = None
 
     @property
     def all(self) -> list[Graph]:
-        return [self.reading, self.drafting, *filter(None, [self.block and self.block.markov])]
+        return [self.filling, self.drafting, *filter(None, [self.block and self.block.markov])]
 
 
 def layer_settings(config: ModelConfig) -> ModelConfig:

@@ -15,6 +15,7 @@ from forerun.graph.ops.norm import Normalize, RmsNorm
 from forerun.graph.ops.rope import Rope
 from forerun.graph.ops.rows import Input, Lookup
 from forerun.graph.weights import Weight
+from forerun.model_config import Keys
 from forerun.models.blocks import linear
 from forerun.models.encoder import table
 from forerun.models.vision.parts import (
@@ -28,7 +29,6 @@ from forerun.models.vision.parts import (
     Vision,
     VisionSettings,
 )
-from forerun.settings import Keys
 
 ROOT = "model.vision_tower"
 
@@ -72,7 +72,9 @@ class Gemma4(Vision):
         self._squares = self.processor.size("max_soft_tokens", 280, MOST_PATCHES // self.merge**2)
         self.most_patches = self._squares * self.merge**2
         self.filler = settings.text.size("pad_token_id", 0, least=0)
-        self.rules = ImageRules(is_block=bool(settings.text.get("use_bidirectional_attention")))
+        self.rules = ImageRules(
+            is_bidirectional=bool(settings.text.get("use_bidirectional_attention"))
+        )
 
     def cut(self, image: Image) -> Cut:
         unit, (width, height) = self.patch_size * self.merge, image.size

@@ -21,10 +21,10 @@ from forerun.graph.ops.linear import Linear
 from forerun.graph.ops.rope import RopeCosSin
 from forerun.graph.ops.rows import Input
 from forerun.graph.weights import Weight
+from forerun.model_config import ANY_KEY, Keys, ModelConfig
 from forerun.models.encoder import Encoder
 from forerun.models.keys import ANY_MODEL, check_keys, check_overrides
 from forerun.models.rope import Rotary
-from forerun.settings import ANY_KEY, Keys, ModelConfig
 
 PATCHES, SQUARES = "patches", "squares"  # the inputs of the trunk and of the head
 Image = Any  # Pillow's, whose resizing is in integers, and so the same on every CPU

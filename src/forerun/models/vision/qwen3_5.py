@@ -16,6 +16,7 @@ from forerun.graph.ops.elementwise import Activate, Add, ScaleRows, Slice
 from forerun.graph.ops.rope import Rope
 from forerun.graph.ops.rows import Input, Lookup
 from forerun.layout import Activation
+from forerun.model_config import Keys
 from forerun.models.blocks import linear, stacked_linears
 from forerun.models.encoder import table
 from forerun.models.vision.parts import (
@@ -29,7 +30,6 @@ from forerun.models.vision.parts import (
     Vision,
     VisionSettings,
 )
-from forerun.settings import Keys
 
 # A patch's position embedding is a blend of four rows of a square table. These inputs say which.
 CORNERS, SHARES = "corners", "shares"

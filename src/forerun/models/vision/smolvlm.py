@@ -6,10 +6,12 @@ from typing import ClassVar
 
 import numpy as np
 
+from forerun.arithmetic import ceil_div
 from forerun.graph.graph import POSITIONS
 from forerun.graph.op import Op
 from forerun.graph.ops.elementwise import Add
 from forerun.graph.ops.rows import Input, Lookup
+from forerun.model_config import Keys
 from forerun.models.blocks import linear
 from forerun.models.encoder import table
 from forerun.models.vision.parts import (
@@ -22,7 +24,6 @@ from forerun.models.vision.parts import (
     Vision,
     VisionSettings,
 )
-from forerun.settings import Keys
 
 FENCE, WHOLE = "<fake_token_around_image>", "<global-img>"
 LONGEST_EDGE = 4096
@@ -60,7 +61,7 @@ class SmolVlm(Vision):
         image = self.resized(image, *_fitted(image.size, longest, 2))
         pieces, text = [], ""
         if self._splits:
-            image = self.resized(image, *_fitted(image.size, -(-longest // tile) * tile, tile))
+            image = self.resized(image, *_fitted(image.size, ceil_div(longest, tile) * tile, tile))
         if self._splits and max(image.size) > tile:
             pixels = np.asarray(image)
             for row in range(image.height // tile):
@@ -106,5 +107,5 @@ def _fitted(size: tuple[int, int], longest: int, unit: int) -> tuple[int, int]:
     """Returns the size whose longer side is `longest`, and whose other is in whole units."""
     aspect = size[0] / size[1]
     shorter = int(longest / aspect if aspect >= 1 else longest * aspect)
-    shorter = max(-(-shorter // unit) * unit, 1 if unit == 2 else unit)
+    shorter = max(ceil_div(shorter, unit) * unit, 1 if unit == 2 else unit)
     return (longest, shorter) if aspect >= 1 else (shorter, longest)

@@ -1,19 +1,17 @@
 """Writes the choices of /v1/chat/completions."""
 
 from collections import defaultdict
-from collections.abc import Callable
 from typing import ClassVar
 
 from forerun.chat.calls import Kind
+from forerun.chat.turn import Change, ContentBlock, Stage, Turn, function_call
 from forerun.engine import Engine
 from forerun.outputs import CompletionOutput, Logprob, RequestOutput
 from forerun.server.answer import Json
 from forerun.server.chat.request import ChatRequest
 from forerun.server.choices import ChoicesAnswer, finite
-from forerun.server.conversation import function_call
 from forerun.server.jobs import Job
 from forerun.server.tools import custom_input
-from forerun.server.turn import Block, Change, Stage, Turn
 
 
 class ChatAnswer(ChoicesAnswer):
@@ -21,18 +19,17 @@ class ChatAnswer(ChoicesAnswer):
     first_choice: ClassVar[Json] = {"delta": {"role": "assistant", "content": ""}}
     empty_choice: ClassVar[Json] = {"delta": {"content": ""}}
 
-    def __init__(
-        self, body: ChatRequest, job: Job, model: str, engine: Engine, new_turn: Callable[[], Turn]
-    ) -> None:
+    def __init__(self, body: ChatRequest, job: Job, model: str, engine: Engine) -> None:
         super().__init__(body, job, model, engine)
-        self._chat, self._turns = body, defaultdict[int, Turn](new_turn)
+        self._chat, self._turns = body, defaultdict[int, Turn](job.requests[0].new_turn)
         self._custom = {tool.name for tool in body.tools or () if tool.custom}
 
     def choice(
         self, index: int, result: RequestOutput, output: CompletionOutput, is_first: bool
     ) -> Json:
         body, is_streamed, turn = self._chat, self.job.is_streamed, self._turns[index]
-        changes = [each for each in turn.feed(output) if is_streamed or not each.block.has_failed]
+        changes = turn.feed(output._raw_text, output.finish_reason)
+        changes = [each for each in changes if is_streamed or not each.block.has_failed]
         content, last = _text(changes, Kind.CONTENT), body.messages[-1]
         if is_first and body.echo and last.role == "assistant" and isinstance(last.content, str):
             content = last.content + content
@@ -55,7 +52,7 @@ class ChatAnswer(ChoicesAnswer):
         """Returns one entry for each call that has begun or grown. A custom tool's call comes whole
         at its end, since its text must be taken out of the JSON.
         """
-        calls: dict[Block, Json] = {}
+        calls: dict[ContentBlock, Json] = {}
         for stage, block, text in changes:
             if block.kind is not Kind.CALL:
                 continue

@@ -4,6 +4,7 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Field, StrictInt, model_validator
 
+from forerun.chat.conversation import Conversation, Json
 from forerun.errors import ParameterError
 from forerun.server.bodies import (
     MOST_MESSAGES,
@@ -17,7 +18,6 @@ from forerun.server.bodies import (
     ToolName,
 )
 from forerun.server.completions.request import ChoicesRequest
-from forerun.server.conversation import Conversation, Json
 from forerun.server.fields import HARMLESS, PROMPT_FIELDS
 from forerun.server.parts import content_of
 from forerun.server.tools import callable_tools, custom_tool
@@ -98,8 +98,8 @@ class _Chat(Steering):
     def _conversation(self, messages: list[Message]) -> Conversation:
         return Conversation(
             [message.as_turn() for message in messages],
-            [tool.as_function() for tool in self.tools or ()],
-            self.demands(),
+            [tool.as_function() for tool in self.tools] if self.tools else None,
+            self.answer_options(),
             add_generation_prompt=self.add_generation_prompt,
             continue_final_message=self.continue_final_message,
             variables=self.chat_template_kwargs or {},
@@ -124,7 +124,7 @@ class ChatRequest(ChoicesRequest, _Chat):
         if self.top_logprobs and not self.logprobs:
             raise ParameterError("top_logprobs needs logprobs to be true", "top_logprobs")
         conversation = self._conversation(self.messages)
-        conversation.demands.structure = self.structure()
+        conversation.answer.structure = self.structure()
         conversation.sampling["logprobs"] = (self.top_logprobs or 0) if self.logprobs else None
         if self.max_completion_tokens is not None:
             conversation.sampling["max_tokens"] = self.max_completion_tokens

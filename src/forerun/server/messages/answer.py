@@ -3,10 +3,10 @@
 from collections.abc import Iterator
 
 from forerun.chat.calls import Kind
+from forerun.chat.turn import Change, ContentBlock, Stage, new_id
 from forerun.server.answer import Json, compact, named_events
 from forerun.server.errors import ApiError
 from forerun.server.jobs import Job
-from forerun.server.turn import Block, Change, Stage, Turn, new_id
 from forerun.server.turn_answer import TurnAnswer
 
 # Claude Code ends a stream that has had only pings for 90 seconds or more, by its version.
@@ -19,8 +19,8 @@ DELTAS = {
 
 
 class MessagesAnswer(TurnAnswer):
-    def __init__(self, job: Job, model: str, turn: Turn) -> None:
-        super().__init__(job, turn)
+    def __init__(self, job: Job, model: str) -> None:
+        super().__init__(job)
         self._heading: Json = {
             "id": new_id("msg"),
             "type": "message",
@@ -99,7 +99,7 @@ class MessagesAnswer(TurnAnswer):
         }
 
 
-def _content(block: Block, text: str) -> Json:
+def _content(block: ContentBlock, text: str) -> Json:
     if block.kind is Kind.CALL:
         return {"type": "tool_use", "id": f"toolu_{block.key}", "name": block.name, "input": {}}
     if block.kind is Kind.REASONING:  # Clients drop a block that has no signature.

@@ -4,6 +4,12 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
+from forerun.chat.conversation import (
+    BILLING_LINE,
+    Conversation,
+    Json,
+)
+from forerun.chat.turn import function_call
 from forerun.errors import ParameterError
 from forerun.server.bodies import (
     MOST_MESSAGES,
@@ -13,12 +19,6 @@ from forerun.server.bodies import (
     Open,
     Phrases,
     Steering,
-)
-from forerun.server.conversation import (
-    BILLING_LINE,
-    Conversation,
-    Json,
-    function_call,
 )
 from forerun.server.formats import Format
 from forerun.server.messages.tools import Tools
@@ -71,15 +71,15 @@ class MessagesRequest(Generation, Steering):
         config = self.output_config or OutputConfig()
         conversation = Conversation(
             messages,
-            tools,
-            self.demands(config.effort),
+            tools or None,
+            self.answer_options(config.effort),
             {"stop": self.stop_sequences} if self.stop_sequences else {},
             add_generation_prompt=not is_prefilled,
             continue_final_message=is_prefilled,
             variables=self.chat_template_kwargs or {},
         )
         if format := config.format or self.output_format:
-            conversation.demands.structure = format.structure("output_config")
+            conversation.answer.structure = format.structure("output_config")
         choice = self.tool_choice or ToolChoice(type="auto")
         names = {"none": [], "tool": [str(choice.name)]}.get(choice.type)
         is_many = not choice.disable_parallel_tool_use and choice.type != "tool"

@@ -6,11 +6,11 @@ from collections.abc import Iterator
 from typing import Any
 
 from forerun.chat.calls import Kind
+from forerun.chat.turn import Change, ContentBlock, Stage, new_id
 from forerun.server.answer import Json, named_events
 from forerun.server.errors import ApiError
 from forerun.server.jobs import Job
 from forerun.server.responses.request import ResponsesRequest
-from forerun.server.turn import Block, Change, Stage, Turn, new_id
 from forerun.server.turn_answer import TurnAnswer
 
 ID_PREFIXES = {Kind.REASONING: "rs", Kind.CONTENT: "msg", Kind.CALL: "fc"}
@@ -22,10 +22,10 @@ TEXT_EVENTS = {
 
 
 class ResponsesAnswer(TurnAnswer):
-    def __init__(self, body: ResponsesRequest, job: Job, model: str, turn: Turn) -> None:
-        super().__init__(job, turn)
+    def __init__(self, body: ResponsesRequest, job: Job, model: str) -> None:
+        super().__init__(job)
         self._tools = body.offered_tools()
-        self._done: list[Block] = []  # those whose items a stream has finished
+        self._done: list[ContentBlock] = []  # those whose items a stream has finished
         self._numbers, params = itertools.count(), job.requests[0].params
         echoed = body.model_dump(
             include={
@@ -71,7 +71,7 @@ class ResponsesAnswer(TurnAnswer):
             "input_tokens": self.prompt_tokens,
             "input_tokens_details": {"cached_tokens": self.cached_tokens, "cache_write_tokens": 0},
             "output_tokens": self.output_tokens,
-            "output_tokens_details": {"reasoning_tokens": self.job.reasoning_tokens},
+            "output_tokens_details": {"reasoning_tokens": self.reasoning_tokens},
             "total_tokens": self.prompt_tokens + self.output_tokens,
         }
         return response
@@ -116,11 +116,11 @@ class ResponsesAnswer(TurnAnswer):
                 yield self._event("content_part.done", **place, part=_part(block.kind, block.text))
             yield self._finish(block)
 
-    def _comes_whole(self, block: Block) -> bool:
+    def _comes_whole(self, block: ContentBlock) -> bool:
         """Says whether it is a call whose item can be made only once its arguments are complete."""
         return block.kind is Kind.CALL and self._tools[block.name].type != "function"
 
-    def _whole_call_events(self, block: Block) -> Iterator[Json]:
+    def _whole_call_events(self, block: ContentBlock) -> Iterator[Json]:
         item, index = self._item(block), len(self._done)
         is_custom = item["type"] == "custom_tool_call"
         begun = item | {"status": "in_progress"} | ({"input": ""} if is_custom else {})
@@ -131,7 +131,7 @@ class ResponsesAnswer(TurnAnswer):
             yield self._event("custom_tool_call_input.done", **place, input=item["input"])
         yield self._finish(block)
 
-    def _finish(self, block: Block) -> Json:
+    def _finish(self, block: ContentBlock) -> Json:
         index = len(self._done)
         self._done.append(block)
         return self._event("output_item.done", output_index=index, item=self._item(block))
@@ -150,7 +150,7 @@ class ResponsesAnswer(TurnAnswer):
     def _event(self, kind: str, **fields: Any) -> Json:
         return {"type": f"response.{kind}", "sequence_number": next(self._numbers), **fields}
 
-    def _item(self, block: Block) -> Json:
+    def _item(self, block: ContentBlock) -> Json:
         is_cut = self._is_cut and block is self.turn.blocks[-1] and block.kind is not Kind.CALL
         status = "incomplete" if block.has_failed or is_cut else "completed"
         item: Json = {"id": _id_of(block), "status": status}
@@ -163,7 +163,7 @@ class ResponsesAnswer(TurnAnswer):
         return item | {"type": "message", "role": "assistant"}
 
 
-def _id_of(block: Block) -> str:
+def _id_of(block: ContentBlock) -> str:
     return f"{ID_PREFIXES[block.kind]}_{block.key}"
 
 

@@ -2,10 +2,11 @@
 
 from typing import Annotated, Any
 
+from forerun.chat.conversation import Json
 from forerun.chat.dialects import CUSTOM_KEY
+from forerun.chat.turn import function_call
 from forerun.errors import ParameterError
 from forerun.server.bodies import InPieces, Open
-from forerun.server.conversation import Json, function_call
 from forerun.server.fields import STATELESS
 from forerun.server.parts import content_of, record_of, text_of
 from forerun.server.responses.tools import BUILT_IN, CALL_FIELDS, Tools, full_name

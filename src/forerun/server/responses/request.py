@@ -4,9 +4,9 @@ from typing import Annotated, ClassVar, Literal
 
 from pydantic import Field
 
+from forerun.chat.conversation import Conversation, Json
 from forerun.errors import ParameterError
 from forerun.server.bodies import MOST_MESSAGES, MOST_TOOLS, Generation, InPieces, Open, Steering
-from forerun.server.conversation import Conversation, Json
 from forerun.server.fields import GENERATION_FIELDS, STATELESS, Unsupported
 from forerun.server.formats import Format
 from forerun.server.responses.items import TOOL_LISTS, Item, add_item
@@ -69,13 +69,13 @@ class ResponsesRequest(Generation, Steering):
             raise ParameterError("input has no message", "input")
         conversation = Conversation(
             messages,
-            [tool.as_function() for tool in self.offered_tools().values()],
-            self.demands(),
+            [tool.as_function() for tool in self.offered_tools().values()] or None,
+            self.answer_options(),
             variables=self.chat_template_kwargs or {},
             may_shorten=self.truncation == "auto",
         )
         if self.text and self.text.format:
-            conversation.demands.structure = self.text.format.structure("text")
+            conversation.answer.structure = self.text.format.structure("text")
         if self.max_output_tokens is not None:
             conversation.sampling["max_tokens"] = self.max_output_tokens
         mode, chosen = self.tool_choice, None

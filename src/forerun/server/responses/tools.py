@@ -5,8 +5,8 @@ from typing import Annotated, Any
 
 from pydantic import BeforeValidator, Field, model_validator
 
+from forerun.chat.conversation import Json, function_tool
 from forerun.server.bodies import MOST_TOOLS, InPieces, Open, ToolName
-from forerun.server.conversation import Json, function_tool
 from forerun.server.tools import (
     INTEGER,
     TEXT,

@@ -21,7 +21,7 @@ SUFFIX, JOURNAL = ".prefix", ".prefix-journal"
 NAME = re.compile(r"[0-9a-f]{32}")
 CHECK_BYTES = 16
 LINE_BYTES = 50  # A line of the journal has an entry's name, a space, a random mark and its end.
-SPARE_LINES = 4096  # The journal is emptied once it has so many more lines than twice the entries.
+SPARE_LINES = 4096  # The journal is emptied once it has two lines an entry, and these.
 _owner_only = partial(os.open, mode=0o600)
 
 

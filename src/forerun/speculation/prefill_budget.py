@@ -1,6 +1,6 @@
-"""Decides when a draft model reads a sequence, and how much of it.
+"""Decides when a draft model prefills a sequence, and how much of it.
 
-No one knows how long an answer will be. So reading may take only a small share of the time that the
+No one knows how long an answer will be. So prefill may take only a small share of the time that the
 sequence has had so far, and even an answer that ends at once loses no more than that.
 """
 
@@ -9,45 +9,45 @@ from typing import Protocol
 
 from forerun.speculation.protocol import Context
 
-READING_SHARE = 0.03
-FREE_ROWS = 16  # So many cost little more than the draft's first token, and go with that.
+PREFILL_SHARE = 0.03
+FREE_ROWS = 16  # These few cost little more than the draft's first token, and go with that.
 SHORTEST_END, LONGEST_END = 24, 1024  # in tokens, where only a sequence's end is read
 TIMED_TOKENS = 64  # Fewer say little about the price of one.
-DOUBLING_LENGTH = 2048  # Attention doubles the cost of reading a text that is about this long.
-SHORTEST_ANSWER = 4  # that may repay any reading
+DOUBLING_LENGTH = 2048  # Attention doubles the cost of prefill for a text that is about this long.
+SHORTEST_ANSWER = 4  # that may repay any prefill
 HOPED_SAVING = 0.3  # of the steps that are left
 
 
-class Reader(Protocol):
-    """A Reader is a proposer that must run a sequence's tokens before it can draft."""
+class Prefiller(Protocol):
+    """A Prefiller is a proposer that must run a sequence's tokens before it can draft."""
 
     longest: int  # text that it can hold
 
     def seconds_per_token(self, clock: Callable[[], float]) -> float: ...
 
     def backlog(self, context: Context) -> tuple[int, int]:
-        """Returns how many tokens it has yet to read, and how many others it has skipped."""
+        """Returns how many tokens it has yet to prefill, and how many others it has skipped."""
 
     def read(self, context: Context, skipped: int) -> bool:
-        """Reads a sequence without so many tokens after its first few, if it has the room."""
+        """Prefills a sequence, less `skipped` tokens after its first few, if it has the room."""
 
 
-class ReadingBudget:
-    """Has a reader read all of a sequence, or its end, once the sequence can afford that."""
+class PrefillBudget:
+    """Has a draft model prefill a sequence, or its end, once the sequence can afford that."""
 
-    def __init__(self, reader: Reader, clock: Callable[[], float]) -> None:
+    def __init__(self, reader: Prefiller, clock: Callable[[], float]) -> None:
         self._reader, self._clock = reader, clock
         self._price = reader.seconds_per_token(clock)
         self._spent: dict[Context, float] = {}
 
     def is_ready(self, context: Context, step_seconds: float) -> bool:
-        """Reads what can be afforded now, and says whether the reader can draft."""
+        """Prefills what can be afforded now, and says whether the model can draft."""
         (unread, skipped), length = self._reader.backlog(context), len(context.tokens)
         if unread <= FREE_ROWS and not skipped:
             return True
         if (left := context._max_length - length) < SHORTEST_ANSWER:
             return unread <= FREE_ROWS
-        credit = READING_SHARE * context._seconds - self._spent.get(context, 0)
+        credit = PREFILL_SHARE * context._seconds - self._spent.get(context, 0)
         credit = min(credit, HOPED_SAVING * step_seconds * left)
         whole = length if skipped else unread  # Without the gap, every position is another.
         if length < self._reader.longest and self._cost(whole, length) <= credit:

@@ -16,11 +16,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from forerun import machine
+from forerun.backends.backend import Backend, BackendConfig
+from forerun.backends.eager.platform import EagerPlatform
 from forerun.backends.platform import Platform
-from forerun.backends.step import Backend, BackendConfig, MultiStep, Span, StateUse, Step
+from forerun.backends.step import MultiStep, Span, StateUse, Step
 from forerun.checkpoints.dummy import random_weights
 from forerun.checkpoints.packed import PackedLayout
-from forerun.config.engine import EngineConfig
+from forerun.config.devices import KernelChoice
 from forerun.files import read_text, replacing
 from forerun.graph.graph import HIDDEN_STATE, LOGITS, Graph
 from forerun.graph.op import Op
@@ -28,70 +30,53 @@ from forerun.graph.ops.attention import Attend
 from forerun.graph.ops.linear import Linear
 from forerun.graph.ops.rows import Embed
 from forerun.graph.weights import Weight
-from forerun.runner.model import Model
 
 VOCABULARY = 2048
 TOLERANCE = 0.05  # The kernel rounds activations to bfloat16, which gives about 1%.
 MOST_ROWS = 256
 
 
-def tested_platform(platform: Platform, model: Model, config: EngineConfig) -> Platform:
-    """Returns a platform that can run the model, and whose GPU kernel, if any, has passed."""
-    platform = platform.for_graph(model.graph, config)
-    if platform.backend != "triton" or platform.is_op_by_op or platform.is_on_host:
-        return platform
-    test = SelfTest(platform, model, platform.page_size(config.block_size))
-    verdict = machine.cache_folder() / "self-tests" / test.key
-    if not verdict.exists():
-        logging.getLogger("forerun").info("testing the kernel on this GPU, once")
-        fault = test.fault()
-        verdict.parent.mkdir(parents=True, exist_ok=True)
-        with replacing(verdict) as file:
-            file.write(fault.encode())
-    if not (fault := read_text(verdict)):
-        return platform
-    cause = f"the triton backend failed its self-test ({fault}; delete {verdict} to test again)"
-    other = platform.without_kernel(cause, config)
-    if other.device:
-        from forerun.backends.pytorch import checked_device
-
-        try:
-            checked_device(other.device)
-        except ValueError:
-            raise ValueError(
-                f"{cause}. This process can no longer use the GPU; run it again"
-            ) from None
-    return other
-
-
 class SelfTest:
     """Holds the smallest miniature of a model that is compiled into the same kernel."""
 
-    def __init__(self, platform: Platform, model: Model, page_size: int) -> None:
+    def __init__(
+        self, platform: Platform, graph: Graph, layout: PackedLayout, page_size: int
+    ) -> None:
         from forerun.backends.triton import backend, tiling
 
-        self._platform, self._model, self._page_size = platform, model, page_size
+        self._platform, self._formats, self._page_size = platform, layout.formats, page_size
         self._length = tiling.TUNING.segment + 40  # so that attention has two segments
-        wanted = backend.identity(self._config(model.graph), platform.device)
+        wanted = backend.identity(self._config(graph), platform.device)
         self._miniature = next(
             each
-            for each in map(self._config, _miniatures(model.graph))
+            for each in map(self._config, _miniatures(graph))
             if backend.identity(each, platform.device) == wanted
         )
         self.key = hashlib.sha256(wanted.encode()).hexdigest()[:32]
+
+    def verdict(self) -> str:
+        """Returns the fault that the test has found, now or at an earlier start, or else ""."""
+        note = machine.cache_folder() / "self-tests" / self.key
+        if not note.exists():
+            logging.getLogger("forerun").info("testing the kernel on this GPU, once")
+            fault = self.fault()
+            note.parent.mkdir(parents=True, exist_ok=True)
+            with replacing(note) as file:
+                file.write(fault.encode())
+        return (fault := read_text(note)) and f"{fault}; delete {note} to test again"
 
     def with_weights(self) -> BackendConfig:
         config = self._miniature
         layout = PackedLayout.of(config.graph.weights, dict(config.formats))
         packed = random_weights(layout)
-        return replace(config, weights={w: packed[a:b] for w, (a, b) in layout.extents.items()})
+        return replace(config, weights=layout.views(packed))
 
     def fault(self) -> str:
         """Returns what is wrong with the kernel, or "" if nothing is. Passing troubles raise."""
         import torch
 
         config = self.with_weights()
-        eager = Platform("eager", True, self._platform.device, "float32", frozenset())
+        eager = EagerPlatform("eager", self._platform.device, "float32", KernelChoice(frozenset()))
         try:
             expected = self.outputs(eager.build(config), _chunks(self._length, MOST_ROWS))
             return self._fault(self._platform.build(config), expected)
@@ -136,8 +121,7 @@ class SelfTest:
         return picked == best and (ahead == best or not kernel.runs_multi_step)
 
     def _config(self, graph: Graph) -> BackendConfig:
-        named = {weight.name: each for weight, each in self._model.layout.formats.items()}
-        whole = self._model.layout.formats
+        whole, named = self._formats, {weight.name: each for weight, each in self._formats.items()}
         formats = {w: whole.get(w, named[w.name]) for w in graph.weights if len(w.shape) == 2}
         pages = (1 + -(-self._length // self._page_size),) * len(graph.cache_groups)
         return BackendConfig(graph, formats, {}, pages, self._page_size, MOST_ROWS, 1, num_states=1)
@@ -145,7 +129,7 @@ class SelfTest:
     def outputs(self, backend: Backend, chunks: Sequence[int]) -> NDArray[Any]:
         """Returns the miniature's results for some fixed tokens, which it runs in these chunks."""
         config, results = self._miniature, []
-        vocabulary = min(VOCABULARY, self._model.vocabulary)
+        vocabulary = min(op.table.shape[0] for op in config.graph.ops if isinstance(op, Embed))
         tokens = np.random.default_rng(0).integers(vocabulary, size=self._length).tolist()
         name = LOGITS if LOGITS in config.graph.outputs else HIDDEN_STATE
         pages = [range(count)[::-1] for count in config.num_pages]

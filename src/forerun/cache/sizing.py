@@ -6,11 +6,12 @@ from bisect import bisect_right
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from forerun.config.engine import EngineConfig
+from forerun.arithmetic import ceil_div
+from forerun.cache.states import SNAPSHOT_TOKENS
+from forerun.config.arguments import EngineArgs
 from forerun.errors import ModelError
 from forerun.graph.caches import CacheGroup
 from forerun.machine import format_bytes
-from forerun.runner.states import SNAPSHOT_TOKENS
 
 logger = logging.getLogger("forerun")
 
@@ -21,7 +22,7 @@ SHARE_OF_ADDRESS_SPACE = 0.5  # Threads, their heaps and a step's scratch reserv
 # By default a windowed group has room for this share of a context, for concurrent requests.
 WINDOWED_SHARE = 1 / 16
 FEWEST_STATES = 2  # One is the sequence's own, and one the snapshot that it begins with.
-USUAL_STATES = 16  # The default budget grows to hold so many, beside a whole context.
+USUAL_STATES = 16  # The default budget grows to hold these, beside a whole context.
 # It grows further, within this share of the free memory, until each sequence has a snapshot too.
 STATES_SHARE = 1 / 4
 # Experts that do not fit get this share of what the other weights leave. The cache has the rest.
@@ -33,6 +34,12 @@ class CacheSize(NamedTuple):
     max_model_len: int
     num_states: int = 0  # slots of recurrent state, for running sequences and for snapshots
 
+    @classmethod
+    def least(cls, sizes: Sequence["CacheSize"]) -> "CacheSize":
+        """Returns the size that fits on every rank."""
+        pages, lengths, states = zip(*sizes, strict=True)
+        return cls(tuple(map(min, zip(*pages, strict=True))), min(lengths), min(states))
+
 
 def experts_on_disk(weight_bytes: int, expert_bytes: int, memory: int) -> int:
     """Returns the bytes of experts that memory has no room for. All other weights must fit."""
@@ -40,28 +47,28 @@ def experts_on_disk(weight_bytes: int, expert_bytes: int, memory: int) -> int:
     return max(0, expert_bytes - int(room * EXPERTS_SHARE))
 
 
-def most_held(group: CacheGroup, length: int, config: EngineConfig) -> int:
+def most_held(group: CacheGroup, length: int, config: EngineArgs) -> int:
     """Returns the most pages of a group that a sequence of `length` tokens holds at once.
 
     With a window, those are the window's and one step's, and a partly used page at each end.
     """
-    pages = -(-length // config.block_size)
-    reach = -(-(group.window + config.max_num_batched_tokens) // config.block_size) + 2
+    pages = ceil_div(length, config.block_size)
+    reach = ceil_div(group.window + config.step_tokens, config.block_size) + 2
     return min(pages, reach) if group.window else pages
 
 
-def sequence_bytes(groups: Sequence[CacheGroup], length: int, config: EngineConfig) -> int:
+def sequence_bytes(groups: Sequence[CacheGroup], length: int, config: EngineArgs) -> int:
     """Returns the memory that one sequence of `length` tokens needs."""
     return _bytes(groups, [most_held(group, length, config) for group in groups], config)
 
 
-def _bytes(groups: Sequence[CacheGroup], pages: Sequence[int], config: EngineConfig) -> int:
+def _bytes(groups: Sequence[CacheGroup], pages: Sequence[int], config: EngineArgs) -> int:
     sizes = (group.position_bytes * count for group, count in zip(groups, pages, strict=True))
     return config.block_size * sum(sizes)
 
 
 def size_cache(
-    config: EngineConfig,
+    config: EngineArgs,
     context_length: int,
     groups: Sequence[CacheGroup],
     weight_bytes: int,
@@ -104,7 +111,7 @@ def size_cache(
         return _accepted(found, length, cost(length, 0), "num_gpu_blocks_override", config)
     budget, limit = config.kv_cache_memory_bytes or 0, "kv_cache_memory_bytes"
     if not budget:
-        useful = -(-length // size) * config.max_num_seqs * page_bytes
+        useful = ceil_div(length, size) * config.max_num_seqs * page_bytes
         useful += 2 * num_states(memory) * state_bytes
         affordable = int((memory - weight_bytes) * SHARE_OF_FREE_MEMORY)
         limit = "the available memory"
@@ -132,7 +139,7 @@ def size_cache(
     )
 
 
-def idle_share(config: EngineConfig, cache_bytes: int, weight_bytes: int, memory: int) -> float:
+def idle_share(config: EngineArgs, cache_bytes: int, weight_bytes: int, memory: int) -> float:
     """Returns the share of a cache in the host's memory that idle pages may grow into."""
     if not (config.kv_cache_memory_bytes or config.num_gpu_blocks_override):
         return min(1, USUAL_CACHE_BYTES / cache_bytes)
@@ -148,7 +155,7 @@ def idle_share(config: EngineConfig, cache_bytes: int, weight_bytes: int, memory
 
 
 def _accepted(
-    found: CacheSize, length: int, needed: int, limit: str, config: EngineConfig
+    found: CacheSize, length: int, needed: int, limit: str, config: EngineArgs
 ) -> CacheSize:
     """Returns `found`, unless it has less than a `length` that the user asked for."""
     capacity = found.max_model_len

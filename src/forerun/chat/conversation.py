@@ -1,14 +1,15 @@
-"""Defines the one model of a conversation, into which each protocol translates its request."""
+"""Defines the conversation, which every front end and protocol makes of what it is given."""
 
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, get_args
 
-from forerun.chat.answering import Demands, Function
-from forerun.errors import ParameterError
+from forerun.chat.answering import AnswerOptions, Effort, Function
+from forerun.errors import ParameterError, check_choice
 
 Json = dict[str, Any]
-# `chat_template_kwargs` may not replace these. With the first, a request could name a file.
+# A client's `chat_template_kwargs` may not replace these. With the first, it could name a file.
 RESERVED = ("chat_template", "tools", "messages", "add_generation_prompt", "continue_final_message")
 # Claude Code begins its system text with this line, which changes with each request.
 BILLING_LINE = re.compile(r"\Ax-anthropic-billing-header:[^\n]*\n*")
@@ -18,34 +19,59 @@ BILLING_LINE = re.compile(r"\Ax-anthropic-billing-header:[^\n]*\n*")
 class Conversation:
     """Holds messages and tools in the form of chat completions, and what the answer must be."""
 
-    messages: list[Json]
-    tools: list[Json] = field(default_factory=list)
-    demands: Demands = field(default_factory=Demands)
-    sampling: Json = field(default_factory=dict)  # fields of SamplingParams, over the body's
+    messages: Any
+    tools: Any = None
+    answer: AnswerOptions = field(default_factory=AnswerOptions)
+    sampling: Json = field(default_factory=dict)  # fields of SamplingParams, over a body's
     add_generation_prompt: bool = True
     continue_final_message: bool = False
     variables: Json = field(default_factory=dict)  # for the template
     may_shorten: bool = False  # If it is too long, its oldest messages are dropped.
+    chat_template: str | None = None  # if not the model's
+    chat_template_content_format: str = "auto"
 
     def __post_init__(self) -> None:
         if reserved := [name for name in RESERVED if name in self.variables]:
             raise ParameterError(
                 f"chat_template_kwargs cannot set {reserved[0]}", "chat_template_kwargs"
             )
-        first = self.messages[0] if self.messages else {}
-        if first.get("role") == "system":
-            first["content"] = _without_billing(first.get("content"))
+        match self.messages:
+            case [{"role": "system", "content": content} as first, *rest]:
+                self.messages = [{**first, "content": _without_billing(content)}, *rest]
+
+    @classmethod
+    def of(
+        cls,
+        messages: Any,
+        *,
+        tools: Any = None,
+        reasoning_effort: str | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        **options: Any,
+    ) -> "Conversation":
+        """Reads the options of `LLM.chat`, which as in vLLM its template's variables override."""
+        variables = dict(chat_template_kwargs or {})
+        options |= {name: variables.pop(name) for name in RESERVED if name in variables}
+        if reasoning_effort is not None:
+            reasoning_effort = check_choice("reasoning_effort", reasoning_effort, get_args(Effort))
+        answer = AnswerOptions(effort=reasoning_effort)
+        conversation = cls(
+            messages, answer=answer, variables=variables, **{"tools": tools} | options
+        )
+        conversation.allow_calls(None, must_call=False, may_call_many=True)
+        return conversation
 
     def allow_calls(self, names: list[str] | None, must_call: bool, may_call_many: bool) -> None:
         """Lets the answer call the named tools, or all for None."""
-        functions = [tool["function"] for tool in self.tools]
-        self.demands.functions = [
+        functions = [t.get("function", t) for t in self.tools or () if isinstance(t, Mapping)]
+        self.answer.functions = [
             Function(each["name"], each.get("parameters"), bool(each.get("strict")))
             for each in functions
+            if isinstance(each, Mapping) and isinstance(each.get("name"), str)
             if names is None or each["name"] in names
         ]
-        self.demands.must_call, self.demands.may_call_many = must_call, may_call_many
-        if must_call and not self.demands.functions:
+        self.answer.must_call, self.answer.may_call_many = must_call, may_call_many
+        if must_call and not self.answer.functions:
             raise ParameterError(
                 "tool_choice asks for a tool that is not among the tools", "tool_choice"
             )
@@ -65,7 +91,3 @@ def function_tool(name: str, description: str | None, parameters: Any, strict: b
     given = {"name": name, "description": description, "parameters": parameters}
     function = {key: value for key, value in given.items() if value is not None}
     return {"type": "function", "function": function | ({"strict": True} if strict else {})}
-
-
-def function_call(id: str, name: str, arguments: object) -> Json:
-    return {"id": id, "type": "function", "function": {"name": name, "arguments": arguments}}

@@ -33,7 +33,7 @@ def _any_of(texts: Collection[str]) -> str:
     return "|".join(map(re.escape, sorted(texts, key=len, reverse=True))) or "(?!)"
 
 
-class Shield:
+class Escaper:
     """Marks text, and encodes a prompt in which only what is unmarked makes control tokens."""
 
     def __init__(self, tokenizer: Tokenizer, controls: Mapping[str, int]) -> None:

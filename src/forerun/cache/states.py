@@ -6,12 +6,13 @@ end of a page, and published under that page's key. docs/hybrids.md explains the
 
 from collections.abc import Callable
 
+from forerun.arithmetic import ceil_div
 from forerun.backends.step import StateUse
+from forerun.cache.pages import Pool
 from forerun.layout import ABSENT
-from forerun.runner.pages import Pool
 
-SNAPSHOT_TOKENS = 256  # between a prompt's snapshots, if the pool has room for so many
-PROMPT_END_TOKENS = 8  # A chat's next turn may differ in so many, such as an opening <think>.
+SNAPSHOT_TOKENS = 256  # between a prompt's snapshots, if the pool has room for them all
+PROMPT_END_TOKENS = 8  # A chat's next turn may differ in these, such as an opening <think>.
 
 
 class SequenceState:
@@ -35,7 +36,7 @@ class SequenceState:
         ends = (branch, prompt_length - 1, prompt_length - 1 - PROMPT_END_TOKENS)
         self._prompt_length, self._anchors = prompt_length, set(map(self._boundary, ends))
         places = range(SNAPSHOT_TOKENS, prompt_length, SNAPSHOT_TOKENS)
-        step = -(-len(places) // max(1, self._pool.num_pages // 2 - 2)) or 1
+        step = ceil_div(len(places), max(1, self._pool.num_pages // 2 - 2)) or 1
         self._regular = set(map(self._boundary, [*places[step - 1 :: step], *places[-2:]]))
 
     def move_to(self, source: int, position: int) -> None:

@@ -1,55 +1,18 @@
 """Saves pages and recurrent states in a folder, so that prefixes outlive the process."""
 
 import hashlib
-import json
 import os
-from collections.abc import Callable, Mapping, Sequence
-from functools import cache, partial
-from pathlib import Path
-from typing import Any
+from collections.abc import Mapping, Sequence
+from functools import partial
 
-import numpy as np
-from numpy.typing import NDArray
+from forerun.backends.backend import Backend
+from forerun.cache.backlog import Backlog
+from forerun.cache.entry_folder import EntryFolder
+from forerun.cache.pages import Pool
 
-import forerun
-from forerun import native
-from forerun.checkpoints.digest import file_digest
-from forerun.config.engine import EngineConfig
-from forerun.config.significant import significant_settings
-from forerun.runner.backlog import Backlog
-from forerun.runner.entry_folder import EntryFolder
-from forerun.runner.model import Model
-from forerun.runner.pages import Pool
-
-Views = Callable[[int], Sequence[NDArray[Any]]]  # It gives the memory of a page or a slot.
-MOST_PENDING_BYTES = 256 << 20  # Beyond so many, pages go unsaved until the disk has caught up.
+MOST_PENDING_BYTES = 256 << 20  # Beyond these, pages go unsaved until the disk has caught up.
 TOUCH_BYTES = 512  # that a pending note of an entry's use counts as
 STAMP_STEP = 1000  # nanoseconds between one page's stamp and the next one's
-
-
-@cache
-def _code_digest() -> str:
-    """Hashes Forerun's own code, since a change of it may change bits while the version stays."""
-    files = [
-        *sorted(Path(forerun.__file__).parent.rglob("*.py")),
-        Path(str(native.core().__file__)),
-    ]
-    return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()
-
-
-def identity_of(model: Model, config: EngineConfig) -> bytes:
-    """Hashes all that decides a page's bits, beside the tokens, salt and adapter in its key."""
-    # A GGUF file's config is a part of the file, and so of that file's digest.
-    values = model.config.values if model.checkpoint.path.is_dir() else {}
-    facts = [
-        _code_digest(),
-        list(map(file_digest, model.checkpoint.files)),
-        {key: value for key, value in values.items() if key[:1] != "_"},
-        [format.name for format in model.layout.formats.values()],
-        [model.is_dummy, config.block_size],
-        significant_settings(config),
-    ]
-    return hashlib.sha256(json.dumps(facts, sort_keys=True, default=str).encode()).digest()
 
 
 class PrefixStore:
@@ -58,9 +21,16 @@ class PrefixStore:
     A later page has an earlier stamp, so the folder drops a prefix from its end.
     """
 
-    def __init__(self, folder: EntryFolder, identity: bytes, views: Mapping[Pool, Views]) -> None:
-        self._folder, self._views = folder, views
-        self._tags = {pool: identity + bytes([number]) for number, pool in enumerate(views)}
+    def __init__(
+        self,
+        folder: EntryFolder,
+        identity: bytes,
+        backend: Backend,
+        groups: Mapping[Pool, int | None],
+    ) -> None:
+        """`groups` has each pool's cache group, or None for that of recurrent states."""
+        self._folder, self._backend, self._groups = folder, backend, groups
+        self._tags = {pool: identity + bytes([number]) for number, pool in enumerate(groups)}
         self._backlog: Backlog | None = None
 
     def has(self, pool: Pool, key: bytes) -> bool:
@@ -80,8 +50,7 @@ class PrefixStore:
         if name in backlog or (is_hit and name in self._folder):
             backlog.add(partial(self._folder.touch, name, stamp), "", TOUCH_BYTES)
         elif (page := pool.find(key)) is not None:
-            parts = [view.view(np.uint8) for view in self._views[pool](page)]
-            data = np.concatenate(parts, axis=None).data
+            data = self._backend.read(self._groups[pool], page).data
             backlog.add(partial(self._folder.write, name, data, stamp), name, len(data))
 
     def restore(self, entries: Mapping[Pool, Sequence[bytes]]) -> tuple[Pool, bytes] | None:
@@ -115,14 +84,10 @@ class PrefixStore:
 
     def _load(self, pool: Pool, key: bytes, page: int) -> bool:
         """Fills a page that the caller holds, and says whether its entry was sound."""
-        data = self._folder.read(self._name(pool, key), pool.page_bytes)
-        if data is None:
-            return False
-        offset = 0
-        for view in self._views[pool](page):
-            view[...] = np.frombuffer(data, view.dtype, view.size, offset).reshape(view.shape)
-            offset += view.nbytes
-        return True
+        size = sum(part.nbytes for part in self._backend.cache_parts(self._groups[pool], page))
+        if (data := self._folder.read(self._name(pool, key), size)) is not None:
+            self._backend.write(self._groups[pool], page, data)
+        return data is not None
 
     def flush(self) -> None:
         """Waits until all that is pending has been written."""

@@ -1,24 +1,28 @@
-"""Gathers a sample's text into the blocks of an assistant's turn, for every protocol."""
+"""Gathers a sample's text into the blocks of an assistant's turn."""
 
+import hashlib
 import uuid
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from enum import Enum
 from itertools import groupby
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from forerun.chat.calls import Delta, Kind
 from forerun.chat.parser import AnswerParser
-from forerun.outputs import CompletionOutput
 
 
 def new_id(prefix: str) -> str:
     return f"{prefix}_{uuid.uuid4().hex[:24]}"
 
 
+def function_call(id: str, name: str, arguments: object) -> dict[str, Any]:
+    return {"id": id, "type": "function", "function": {"name": name, "arguments": arguments}}
+
+
 @dataclass(eq=False)
-class Block:
-    """A Block is a run of reasoning or of content, or one call with its arguments as the text."""
+class ContentBlock:
+    """A ContentBlock is a run of reasoning or of content, or a call with its arguments as text."""
 
     kind: Kind
     index: int  # in the turn
@@ -42,7 +46,7 @@ class Change(NamedTuple):
     """A Change is one thing that has happened to a block."""
 
     stage: Stage
-    block: Block
+    block: ContentBlock
     text: str = ""
 
 
@@ -52,11 +56,11 @@ class Turn:
     def __init__(self, parser: AnswerParser, may_call_many: bool, shows_reasoning: bool) -> None:
         self._parser, self._may_call_many = parser, may_call_many
         self._hidden = set() if shows_reasoning else {Kind.REASONING}
-        self.blocks: list[Block] = []
-        self._open: Block | None = None
+        self.blocks: list[ContentBlock] = []
+        self._open: ContentBlock | None = None
 
     @property
-    def sound_blocks(self) -> list[Block]:
+    def sound_blocks(self) -> list[ContentBlock]:
         """Returns the blocks less any failed call, which only a stream cannot take back."""
         return [block for block in self.blocks if not block.has_failed]
 
@@ -64,14 +68,27 @@ class Turn:
     def has_calls(self) -> bool:
         return any(block.kind is Kind.CALL for block in self.sound_blocks)
 
-    def feed(self, output: CompletionOutput) -> list[Change]:
+    def feed(self, text: str, finish_reason: str | None) -> list[Change]:
         changes: list[Change] = []
-        for kind, run in groupby(self._parser.feed(output.text, output.finish_reason), _kind_of):
+        for kind, run in groupby(self._parser.feed(text, finish_reason), _kind_of):
             if kind not in self._hidden:
                 changes += self._apply(kind, "".join(delta.text for delta in run))
-        if output.finished():
+        if finish_reason:
             changes += self._close()
         return changes
+
+    def message(self, salt: str) -> dict[str, Any]:
+        """Returns the turn as a message of a history. The calls' ids follow from `salt`."""
+        message: dict[str, Any] = {"role": "assistant", "content": ""}
+        for block in self.sound_blocks:
+            if block.kind is Kind.CALL:
+                key = hashlib.sha256(f"{salt} {block.index}".encode()).hexdigest()[:24]
+                call = function_call(f"call_{key}", block.name, block.text)
+                message.setdefault("tool_calls", []).append(call)
+            else:
+                name = "reasoning" if block.kind is Kind.REASONING else "content"
+                message[name] = message.get(name, "") + block.text
+        return message
 
     def grow_by_nothing(self) -> list[Change]:
         """Adds empty text to the open block, or else to a new block of content."""
@@ -83,7 +100,7 @@ class Turn:
         is_text = kind in (Kind.REASONING, Kind.CONTENT)
         if kind is Kind.CALL or (is_text and not (self._open and self._open.kind is kind)):
             yield from self._close()
-            self._open = Block(kind, len(self.blocks), "" if is_text else text)
+            self._open = ContentBlock(kind, len(self.blocks), "" if is_text else text)
             self.blocks.append(self._open)
             yield Change(Stage.BEGIN, self._open)
         if self._open and (is_text or kind is Kind.ARGUMENTS):

@@ -11,8 +11,8 @@ from forerun.checkpoints.packed import PackedLayout
 from forerun.graph.weights import Weight
 from forerun.llm import engine_of
 from forerun.quantization.formats import FORMATS, unpack_matrix
-from forerun.runner.shortlist import Shortlist
-from forerun.speculation.reading_budget import ReadingBudget
+from forerun.speculation.drafters.shortlist import Shortlist
+from forerun.speculation.prefill_budget import PrefillBudget
 
 
 def timed(folder, prompt, answer, share, draft=None):
@@ -30,9 +30,9 @@ def timed(folder, prompt, answer, share, draft=None):
         backend.run = run
 
     charge(engine.backends[0], 1), charge(engine.backends[1], share)
-    drafter = engine._speculation.drafter
+    drafter = engine._speculation.coordinator
     drafter.clock = lambda: now[0]
-    drafter.sources[0].reading = ReadingBudget(drafter.sources[0].proposer, drafter.clock)
+    drafter.sources[0].prefill = PrefillBudget(drafter.sources[0].proposer, drafter.clock)
     now[0], longest[0], asked = 0, 0, (ids(tiny.random_tokens(prompt)), greedy(answer))
     assert answers(llm.generate(*asked)) == answers(LLM(folder).generate(*asked))
     plain = max(1, prompt / 10) + answer - 1

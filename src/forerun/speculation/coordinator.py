@@ -1,16 +1,16 @@
 """Defines all that the engine sees of speculation: drafts before a step, and its outcome after."""
 
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import NamedTuple
 
 from forerun.speculation.controller import Controller
 from forerun.speculation.costs import StepCosts
-from forerun.speculation.protocol import Context, Draft, Proposer, Verdict
+from forerun.speculation.protocol import Context, Draft, Verdict
 from forerun.speculation.source import Source
 
-# A model is not asked where a cheaper draft is expected to give so many tokens.
+# A model is not asked where a cheaper draft is expected to give this number of tokens.
 GOOD_ENOUGH = 2.0
 NEXT_RATE = 0.65  # A model's next token is about this likely to be right, if those before it are.
 
@@ -22,21 +22,14 @@ class Outcome(NamedTuple):
     verdict: Verdict | None  # if a draft ran
 
 
-class Drafter:
+class Coordinator:
     """Asks the proposers for drafts, chooses those to run, and learns from each step's outcome."""
 
     def __init__(
-        self,
-        proposers: Sequence[Proposer],
-        longest: int,
-        adaptive: bool,
-        vocabulary: int,
-        max_rows: int,
-        bytes_read: Callable[[float], float],
+        self, sources: list[Source], longest: int, adaptive: bool, max_rows: int, costs: StepCosts
     ) -> None:
-        self.sources = [Source(proposer, longest, vocabulary) for proposer in proposers]
+        self.sources, self.controller = sources, Controller(costs)
         self.longest, self._adaptive, self._max_rows = longest, adaptive, max_rows
-        self.controller = Controller(StepCosts(max_rows, bytes_read))
         self.clock = time.perf_counter
         self._offers: list[tuple[Source, Context, Draft]] = []
         self._drafting_seconds: float | None = None  # None if the step was not priced
@@ -143,8 +136,8 @@ class Drafter:
         for source in self.sources:
             source.acceptance.release(context)
             source.tell("release", context)
-            if source.reading:
-                source.reading.release(context)
+            if source.prefill:
+                source.prefill.release(context)
 
     def reset(self) -> None:
         for source in self.sources:

@@ -11,20 +11,20 @@ import numpy as np
 from numpy.typing import NDArray
 
 from forerun.backends.step import Span
+from forerun.cache.memory import SequenceMemory
 from forerun.graph.fusion import select_early
 from forerun.graph.graph import Graph
 from forerun.graph.ops.experts import ExpertLinear
 from forerun.graph.ops.linear import Linear
-from forerun.runner.drafter import DrafterRunner, Work
 from forerun.runner.layer_states import LayerStates
-from forerun.runner.memory import SequenceMemory
 from forerun.runner.runner import Runner
-from forerun.speculation.reading_budget import READING_SHARE, SHORTEST_ANSWER
+from forerun.speculation.drafters.runner import DrafterRunner, Work
+from forerun.speculation.prefill_budget import PREFILL_SHARE, SHORTEST_ANSWER
 
 
 @dataclass
-class Trail:
-    """A Trail is what a drafter has of one sequence."""
+class DrafterProgress:
+    """A DrafterProgress says which positions of one sequence a drafter's cache has."""
 
     first: int  # the first position that has an entry
     written: int  # The entries up to here are made from the target's own states.
@@ -41,7 +41,7 @@ def _work_per_token(graph: Graph) -> int:
     )
 
 
-class Trails:
+class DrafterCache:
     """Reads the target's states for a drafter, and makes the spans of its passes."""
 
     def __init__(self, runner: DrafterRunner, target: Runner, is_adaptive: bool) -> None:
@@ -49,12 +49,15 @@ class Trails:
         self._lag = 0 if runner.graphs.block else 1  # of an entry's state, behind its token
         graph = target.model.graph
         work = _work_per_token(graph.with_layer_outputs(self.layers))
-        cost = (work + _work_per_token(runner.graphs.reading)) / _work_per_token(graph) - 1
-        # The states pass, so reading cannot wait. Where it is dear, it skips a prompt's start.
-        self._share = READING_SHARE / cost if is_adaptive else 1
+        cost = (work + _work_per_token(runner.graphs.filling)) / _work_per_token(graph) - 1
+        # A step's states are gone after it, so the cache is filled at once or never. If that would
+        # slow prefill by more than PREFILL_SHARE, only the last share of a prompt is taken in.
+        self._share = PREFILL_SHARE / cost if is_adaptive else 1
 
     def wants(self, memory: SequenceMemory, rows: int, num_tokens: int, num_left: int) -> bool:
-        if memory.trail or self._share >= 1:  # Later requests may draft from these pages.
+        if (
+            memory.drafter_progress or self._share >= 1
+        ):  # Later requests may draft from these pages.
             return True
         is_near_end = num_tokens - memory.num_cached - rows < num_tokens * self._share
         return is_near_end and num_left >= SHORTEST_ANSWER
@@ -63,16 +66,16 @@ class Trails:
         """Notes the rows. They are run once they fill a page, or with the next draft."""
         size, work = self._pool.page_size, []
         for _, memory, tokens, start, rows in states:
-            trail = self._ending_at(memory, start) or self._begin(memory, start, rows[:0])
-            trail.states = np.concatenate([trail.states, rows])
+            progress = self._ending_at(memory, start) or self._begin(memory, start, rows[:0])
+            progress.states = np.concatenate([progress.states, rows])
             ends = range(start + size - start % size, memory.num_cached + 1, size)
             if ends and (unread := self.unread(memory, tokens, memory.num_cached, 0)):
                 work.append(unread)
             for end in ends:
-                if trail.first <= max(self._lag, end - size):
+                if progress.first <= max(self._lag, end - size):
                     page = memory.page_tables[0][end // size - 1]
                     self._pool.last_states[page] = rows[end - start - 1 :][: self._lag].copy()
-        list(self._runner.run(self._runner.graphs.reading, work))
+        list(self._runner.run(self._runner.graphs.filling, work))
 
     def is_current(self, memory: SequenceMemory, tokens: Sequence[int]) -> bool:
         """Says whether the target has given the states of all tokens but the newest."""
@@ -82,14 +85,16 @@ class Trails:
         self, memory: SequenceMemory, tokens: Sequence[int], end: int, num_outputs: int
     ) -> Work | None:
         """Returns the work that makes the entries before position `end`, which must then be run."""
-        trail, size = memory.trail, self._pool.page_size
+        progress, size = memory.drafter_progress, self._pool.page_size
         # The target gives up the pages that lie behind its window.
-        trail.first = max(trail.first, self._pool.first_needed(memory.num_cached // size) * size)
-        start = max(trail.first, trail.written)
+        progress.first = max(
+            progress.first, self._pool.first_needed(memory.num_cached // size) * size
+        )
+        start = max(progress.first, progress.written)
         if start >= end:
             return None
-        states = trail.states[start - trail.written : end - trail.written]
-        trail.states, trail.written = trail.states[end - trail.written :].copy(), end
+        states = progress.states[start - progress.written : end - progress.written]
+        progress.states, progress.written = progress.states[end - progress.written :].copy(), end
         return Work(self.span(memory, tokens[start:end], start, num_outputs), states)
 
     def span(
@@ -97,22 +102,30 @@ class Trails:
     ) -> Span:
         pages = memory.page_tables[0]
         pages = [max(page, 0) for page in pages] if self._pool.group.window else pages
-        first = memory.trail.first
-        return Span(tuple(tokens), start, [pages], num_outputs, first_seen=first, is_block=True)
+        first = memory.drafter_progress.first
+        return Span(
+            tuple(tokens), start, [pages], num_outputs, first_seen=first, is_bidirectional=True
+        )
 
-    def _ending_at(self, memory: SequenceMemory, end: int) -> Trail | None:
-        trail: Trail | None = memory.trail
-        return trail if trail and trail.written - self._lag + len(trail.states) == end else None
+    def _ending_at(self, memory: SequenceMemory, end: int) -> DrafterProgress | None:
+        progress: DrafterProgress | None = memory.drafter_progress
+        return (
+            progress
+            if progress and progress.written - self._lag + len(progress.states) == end
+            else None
+        )
 
-    def _begin(self, memory: SequenceMemory, start: int, no_rows: NDArray[np.float32]) -> Trail:
-        """Begins a trail, after as many pages of a prefix hit as the drafter has read."""
+    def _begin(
+        self, memory: SequenceMemory, start: int, no_rows: NDArray[np.float32]
+    ) -> DrafterProgress:
+        """Begins a sequence, after as many pages of a prefix hit as the drafter has read."""
         size, pages, known = self._pool.page_size, memory.page_tables[0], self._pool.last_states
         first = last = 0 if start % size else start // size
         while first and pages[first - 1] in known:
             first -= 1
         if first < last:
-            trail = Trail(max(self._lag, first * size), start, known[pages[last - 1]])
+            progress = DrafterProgress(max(self._lag, first * size), start, known[pages[last - 1]])
         else:
-            trail = Trail(start + self._lag, start + self._lag, no_rows)
-        memory.trail = trail
-        return trail
+            progress = DrafterProgress(start + self._lag, start + self._lag, no_rows)
+        memory.drafter_progress = progress
+        return progress

@@ -8,7 +8,7 @@ from forerun.errors import ParameterError
 IF_IT_FITS = "if it fits"  # As a message format: a pair takes any template that shows both texts.
 
 
-class Task(Enum):
+class Capability(Enum):
     """Each value completes "this model can ...", and then says how to ask for it."""
 
     GENERATE = "generate text", "LLM.generate, LLM.chat, forerun chat or /v1/chat/completions"
@@ -16,12 +16,12 @@ class Task(Enum):
     SCORE = "score documents for a query", "LLM.score or /v1/rerank"
     CLASSIFY = "classify texts", "LLM.classify"
 
-    def require(self, wanted: "Task", model: str) -> None:
-        """Raises unless this task, which is the model's, is the one that is wanted."""
-        if self is wanted or (self, wanted) == (Task.SCORE, Task.CLASSIFY):
+    def require(self, wanted: "Capability", model: str) -> None:
+        """Raises unless this capability, which is the model's, is the one that is wanted."""
+        if self is wanted or (self, wanted) == (Capability.SCORE, Capability.CLASSIFY):
             return
         message = f"{model} cannot {wanted.value[0]}. It can {', with '.join(self.value)}."
-        if (self, wanted) == (Task.GENERATE, Task.EMBED):
+        if (self, wanted) == (Capability.GENERATE, Capability.EMBED):
             message += " To embed with it all the same, load it with runner='pooling'."
         raise ParameterError(message, "model")
 
@@ -29,7 +29,7 @@ class Task(Enum):
 class Pooling(NamedTuple):
     """Says how a text's rows become its one result."""
 
-    task: Task
+    capability: Capability
     mode: str  # as sentence-transformers names it
     normalizes: bool  # an embedding to the length 1, or a score by the sigmoid
     max_length: int | None = None  # of the texts that the model is meant for
@@ -37,6 +37,6 @@ class Pooling(NamedTuple):
     lowercases: bool = False
     message_format: str = ""  # With one, each input goes through the chat template.
     template_options: dict[str, Any] | None = None
-    truncate_dim: int = 0  # An embedding keeps so many values, and is not normalized again.
+    truncate_dim: int = 0  # An embedding is cut to this length, and is not normalized again.
     labels: int = 0  # of a classifier
     activation: str = ""  # of a classification: identity, sigmoid or softmax

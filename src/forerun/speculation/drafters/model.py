@@ -10,22 +10,22 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from forerun.checkpoints.dummy import random_weights
 from forerun.checkpoints.folder import ConfigOnly, Folder
 from forerun.checkpoints.locate import locate, open_checkpoint
-from forerun.checkpoints.packed import PackedLayout, WeightFile
+from forerun.checkpoints.packed import PackedLayout
 from forerun.checkpoints.shortlisted import SHORTLIST, token_ids
 from forerun.checkpoints.source import Checkpoint
 from forerun.checkpoints.tensor_names import mtp_name
 from forerun.errors import ModelError
 from forerun.graph.graph import LAYER_STATES
 from forerun.layout import SLAB_POSITIONS
+from forerun.model_config import ModelConfig
 from forerun.models.blocks import EMBEDDING, HEAD
 from forerun.models.drafters import mtp
 from forerun.models.drafters.parts import NAMING, SHARED, DrafterGraphs, Target
-from forerun.runner.model import Model, choose_layout
-from forerun.runner.speculator import require_architecture
-from forerun.settings import ModelConfig
+from forerun.runner.component import Component, choose_layout, stored_formats
+from forerun.runner.model import Model
+from forerun.speculation.drafters.speculator import require_architecture
 
 Builder = Callable[[ModelConfig, Collection[str], Target], DrafterGraphs]
 DRAFT_TO_TARGET = "d2t"  # For each row of a short head, this tensor has its id less its number.
@@ -53,13 +53,10 @@ def mtp_part(checkpoint: Checkpoint, layer: int) -> Checkpoint | None:
 
 
 @dataclass(frozen=True)
-class DrafterModel:
-    """Holds a drafter's checkpoint, graphs and layout, before any weight is packed."""
+class DrafterModel(Component):
+    """A DrafterModel is a drafter that has a cache. Its layout has only its own weights."""
 
-    checkpoint: Checkpoint
     graphs: DrafterGraphs
-    layout: PackedLayout  # of its own weights
-    is_dummy: bool
     head_ids: NDArray[np.int64] | None = None  # the tokens of a head that has only some
     common: NDArray[np.int64] | None = None  # tokens by their frequency, the commonest first
 
@@ -79,7 +76,7 @@ class DrafterModel:
                 f"{source.name or target.name} has no MTP layer. Some files leave it out; "
                 "if another file has it, give that as the speculative model."
             )
-        return cls(part, graphs, _layout(part, graphs, source), target.is_dummy)
+        return cls("mtp", part, _layout(part, graphs, source), target.is_dummy, graphs)
 
     @classmethod
     def load(cls, build: Builder, source: DrafterSource, target: Model) -> "DrafterModel":
@@ -101,7 +98,7 @@ class DrafterModel:
             only = ConfigOnly(folder)
             is_short = only.config.get("draft_vocab_size")
             graphs = build(only.config, (EMBEDDING, HEAD) if is_short else (), facts)
-            return cls(only, graphs, _layout(only, graphs, source), is_dummy=True)
+            return cls(name, only, _layout(only, graphs, source), True, graphs)
         checkpoint = Folder(folder, NAMING)
         graphs = build(checkpoint.config, checkpoint.names, facts)
         layout = _layout(checkpoint, graphs, source)
@@ -112,29 +109,19 @@ class DrafterModel:
             )
         head_ids = _head_ids(checkpoint, graphs, target.vocabulary)
         common = token_ids(checkpoint, SHORTLIST, target.vocabulary)
-        return cls(checkpoint, graphs, layout, False, head_ids, common)
+        return cls(name, checkpoint, layout, False, graphs, head_ids, common)
 
     @property
     def position_bytes(self) -> int:
         """Returns what a token takes in its cache, with its share of its page's last state."""
-        reading = self.graphs.reading
-        state = 0 if self.graphs.block else 4 * reading.inputs[LAYER_STATES].width // SLAB_POSITIONS
-        return state + sum(cache.position_bytes for cache in reading.caches)
-
-    def packed_weights(self, threads: int) -> NDArray[np.uint8]:
-        if self.is_dummy:
-            return random_weights(self.layout)
-        return WeightFile("drafter", self.checkpoint, self.layout).map(threads)
+        filling = self.graphs.filling
+        state = 0 if self.graphs.block else 4 * filling.inputs[LAYER_STATES].width // SLAB_POSITIONS
+        return state + sum(cache.position_bytes for cache in filling.caches)
 
 
 def _layout(checkpoint: Checkpoint, graphs: DrafterGraphs, source: DrafterSource) -> PackedLayout:
-    stored = {
-        weight: checkpoint.stored_format(weight)
-        for graph in graphs.all
-        for weight in graph.weights
-        if not weight.name.startswith(SHARED)
-    }
-    return choose_layout(stored, "auto", source.quantization)
+    own = (w for graph in graphs.all for w in graph.weights if not w.name.startswith(SHARED))
+    return choose_layout(stored_formats(checkpoint, own), "auto", source.quantization)
 
 
 def _head_ids(folder: Folder, graphs: DrafterGraphs, vocabulary: int) -> NDArray[np.int64] | None:

@@ -4,9 +4,9 @@ import time
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+from forerun.arithmetic import ceil_div
 from forerun.backends.step import PageCopy, Span
-from forerun.layout import ABSENT, MAX_LOGGED
-from forerun.runner.pages import (
+from forerun.cache.pages import (
     PagePool,
     Pool,
     adapter_key,
@@ -15,9 +15,10 @@ from forerun.runner.pages import (
     page_key,
     salt_key,
 )
-from forerun.runner.prefix_store import PrefixStore
-from forerun.runner.states import SequenceState
-from forerun.settings import LARGEST_SIZE
+from forerun.cache.prefix_store import PrefixStore
+from forerun.cache.states import SequenceState
+from forerun.layout import ABSENT, MAX_LOGGED
+from forerun.model_config import LARGEST_SIZE
 
 # A chat's next turn may differ from this one a little before its prompt's end.
 ANCHOR_SLACK_PAGES = 4
@@ -59,7 +60,7 @@ class SequenceMemory:
         self._images = images
         self._store, self._began = store, 0
         self._state_pool = state_pool
-        # A recurrent layer can undo only so many rows, among them a draft model's last token.
+        # A recurrent layer can undo only its logged rows, among them a draft model's last token.
         self.longest_draft = MAX_LOGGED - 1 if state_pool else LARGEST_SIZE
         self._pools, self._page_size, self._shares = pools, pools[0].page_size, shares_prefixes
         self._root = salt_key(salt) if salt else bytes(16)
@@ -76,7 +77,7 @@ class SequenceMemory:
         self._num_whole = 0  # the pages that those tokens fill
         self._anchors: set[int] = set()  # lengths in pages, at which later prompts may branch
         self._state: SequenceState | None = None
-        self.trail: Any = None  # what a drafter has read of these pages
+        self.drafter_progress: Any = None  # what a drafter has read of these pages
 
     def switch_to_long_rope(self) -> None:
         """Releases the pages, whose keys were turned by the short factors, and starts anew."""
@@ -131,7 +132,7 @@ class SequenceMemory:
             first = pool.first_needed(prefix.length)
             found = map(pool.find, self._keys[first : prefix.length])
             hits.append([page for page in found if page is not None])
-            wanted = min(-(-length // self._page_size) - first, pool.most_held)
+            wanted = min(ceil_div(length, self._page_size) - first, pool.most_held)
             if wanted - sum(map(pool.is_held, hits[-1])) > pool.num_free:
                 return False
         if self._state_pool and not self._open_state(self._state_pool, prefix, length):
@@ -151,7 +152,7 @@ class SequenceMemory:
         return self.reserve(length)
 
     def _entries(self, length: int) -> dict[Pool, list[bytes]]:
-        """Returns the keys that each pool must have for a prefix of so many pages."""
+        """Returns the keys that each pool must have for a prefix of `length` pages."""
         entries: dict[Pool, list[bytes]] = {
             pool: self._keys[pool.first_needed(length) : length] for pool in self._pools
         }
@@ -193,7 +194,7 @@ class SequenceMemory:
         """
         if length <= self.capacity:
             return True
-        missing, pages = [], -(-length // self._page_size)
+        missing, pages = [], ceil_div(length, self._page_size)
         for pool, table in zip(self._pools, self.page_tables, strict=True):
             end = min(pages, pool.first_needed(self._num_whole) + pool.most_held)
             missing.append(end - len(table))
@@ -205,7 +206,7 @@ class SequenceMemory:
         return True
 
     def commit(self, tokens: Sequence[int], num_cached: int) -> None:
-        """Records that so many tokens are cached for good.
+        """Records that the first `num_cached` tokens are cached for good.
 
         It publishes the pages that they fill, and frees those that no window reaches any more.
         """

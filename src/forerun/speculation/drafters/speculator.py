@@ -9,19 +9,20 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from forerun.backends.backend import BackendConfig
 from forerun.backends.platform import Platform
-from forerun.backends.step import BackendConfig, NamedRows, Span, Step, StepResult
+from forerun.backends.step import NamedRows, Span, Step, StepResult
 from forerun.checkpoints.folder import ConfigOnly
 from forerun.checkpoints.locate import locate
-from forerun.checkpoints.packed import PackedLayout, WeightFile
 from forerun.checkpoints.shortlisted import ShortlistedFolder
 from forerun.errors import ModelError
 from forerun.graph.graph import HIDDEN_STATE, Graph
 from forerun.layout import SLAB_POSITIONS
+from forerun.model_config import ModelConfig
 from forerun.models import FAMILIES
 from forerun.models.speculator import Speculator
-from forerun.runner.model import Model, choose_layout
-from forerun.settings import ModelConfig
+from forerun.runner.component import Component, choose_layout, stored_formats
+from forerun.runner.model import Model
 
 
 def _require_fit(config: ModelConfig, target: Model, checks_architecture: bool) -> Speculator:
@@ -55,13 +56,12 @@ def require_architecture(config: ModelConfig, named: Any, target: Model) -> None
 
 
 @dataclass(frozen=True)
-class SpeculatorModel:
-    """Holds a speculator's checkpoint, graphs and layout, before any weight is packed."""
+class SpeculatorModel(Component):
+    """A SpeculatorModel is a drafter without a cache."""
 
-    shape: Speculator
     checkpoint: ShortlistedFolder
+    shape: Speculator
     graphs: list[Graph]  # by step
-    layout: PackedLayout
 
     @classmethod
     def load(
@@ -91,8 +91,10 @@ class SpeculatorModel:
         graphs = shape.graphs(
             shape.vocabulary if checkpoint.shortlist is None else len(checkpoint.shortlist)
         )
-        stored = {w: checkpoint.stored_format(w) for graph in graphs for w in graph.weights}
-        return cls(shape, checkpoint, graphs, choose_layout(stored, dtype, quantization))
+        stored = stored_formats(checkpoint, (w for graph in graphs for w in graph.weights))
+        return cls(
+            name, checkpoint, choose_layout(stored, dtype, quantization), False, shape, graphs
+        )
 
 
 class SpeculatorRunner:
@@ -102,15 +104,10 @@ class SpeculatorRunner:
         self, model: SpeculatorModel, platform: Platform, max_rows: int, threads: int
     ) -> None:
         self.model, layout = model, model.layout
-        packed = WeightFile("speculator", model.checkpoint, layout).map(threads)
-
-        def config(graph: Graph) -> BackendConfig:
-            weights = {w: packed[slice(*layout.extents[w])] for w in graph.weights}
-            return BackendConfig(
-                graph, layout.formats, weights, (), SLAB_POSITIONS, max_rows, threads
-            )
-
-        self.backends = {g: platform.build(config(g)) for g in dict.fromkeys(model.graphs)}
+        weights = layout.views(model.packed_weights(threads))
+        shared = layout.formats, weights, (), SLAB_POSITIONS, max_rows, threads
+        graphs = dict.fromkeys(model.graphs)
+        self.backends = {graph: platform.build(BackendConfig(graph, *shared)) for graph in graphs}
 
     def first_states(self, hidden: NDArray[np.float32]) -> NamedRows:
         """Returns the target's hidden states, with zeros for any others."""

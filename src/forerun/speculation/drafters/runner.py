@@ -1,4 +1,4 @@
-"""Runs a drafter that reads its target's states. Its cache has a page for each of the target's."""
+"""Runs a drafter on the CPU, wherever its target runs. Its cache has the target's page numbers."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -7,17 +7,18 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from forerun.backends.backend import BackendConfig
 from forerun.backends.cpu import CpuBackend
-from forerun.backends.step import BackendConfig, NamedRows, Span, Step
+from forerun.backends.step import NamedRows, Span, Step
 from forerun.graph.graph import Graph
 from forerun.graph.op import Op
 from forerun.graph.ops.linear import Linear
 from forerun.layout import PANEL_CHANNELS
 from forerun.models.drafters.parts import SHARED
 from forerun.quantization.formats import panel_bytes
-from forerun.runner.drafter_model import DrafterModel
 from forerun.runner.runner import Runner
-from forerun.runner.shortlist import Shortlist
+from forerun.speculation.drafters.model import DrafterModel
+from forerun.speculation.drafters.shortlist import Shortlist
 
 # A shortlist takes this share of the bytes that a step of the target reads, within these tokens.
 SHORTLIST_SHARE, SHORTEST, LONGEST = 0.035, 8192, 32768
@@ -41,11 +42,10 @@ class DrafterRunner:
     """Holds a backend for each of a drafter's graphs, and the shortlist that their heads have."""
 
     def __init__(self, model: DrafterModel, target: Runner) -> None:
-        target.require_layer_states("this drafter")
         self.graphs, layout, shared = model.graphs, model.layout, target.model.layout
         packed = model.packed_weights(target.num_threads)
         self._formats = dict(layout.formats)
-        self._weights = {w: packed[begin:end] for w, (begin, end) in layout.extents.items()}
+        self._weights = layout.views(packed)
         used = {weight for graph in self.graphs.all for weight in graph.weights}
         for alias in used - layout.extents.keys():
             weight = alias._replace(name=alias.name.removeprefix(SHARED))
@@ -63,7 +63,7 @@ class DrafterRunner:
             pages = (pool.num_pages,) * len(graph.cache_groups)
             sizes = pages, pool.page_size, self.max_rows, target.num_threads
             config = BackendConfig(short, self._formats, self._weights, *sizes)
-            first = self.backends.get(self.graphs.reading)
+            first = self.backends.get(self.graphs.filling)
             self.backends[graph] = CpuBackend(config, first.cache if first else None)
         if self.shortlist:
             self.shortlist.reset()

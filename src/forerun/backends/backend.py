@@ -1,0 +1,97 @@
+"""Defines what a backend is made from, and all that its callers may ask of it."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Protocol, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from forerun.backends.profile import Profile
+from forerun.backends.step import Step, StepResult
+from forerun.graph.graph import Graph
+from forerun.graph.images import ImageRules
+from forerun.graph.op import Tensor
+from forerun.graph.weights import Weight
+from forerun.quantization.formats import Format
+
+Result = TypeVar("Result")
+
+
+class Ranks(Protocol):
+    """Stands for the processes that hold the other parts of a sharded graph."""
+
+    @property
+    def native_gather(self) -> tuple[int, int, int, int]: ...
+
+    def all_reduce(self, tensor: Any) -> Any:
+        """Returns the sum of an array of NumPy's or PyTorch's over all ranks, in rank order."""
+
+
+@dataclass(frozen=True)
+class BackendConfig:
+    """Holds all that a backend is made from."""
+
+    graph: Graph
+    formats: Mapping[Weight, Format]
+    weights: Mapping[Weight, NDArray[np.uint8]]  # packed
+    num_pages: tuple[int, ...]  # for each of the graph's cache groups
+    page_size: int
+    max_rows: int
+    num_threads: int
+    plan_folder: Path | None = None  # where to write each plan as JSON
+    ranks: Ranks | None = None
+    num_states: int = 0  # slots of recurrent state
+    pages_experts: bool = False  # They do not all fit in memory, and are read as they are chosen.
+    takes_adapters: bool = False
+    image_rules: ImageRules | None = None  # of any images that steps will have
+
+
+class Backend:
+    """A Backend holds a graph's weights and caches, and runs its steps.
+
+    It raises for a step that has something which its platform `lacks`.
+    """
+
+    runs_multi_step = has_plans = is_sharded = False
+    device_bytes = 0  # that it holds on a device
+    native_seconds = 0.0  # that it has spent in the native core
+    profile: Profile | None = None  # One that `has_plans` records each task's times there.
+
+    def prepare(self, rows: int) -> None:
+        """Does ahead whatever the first step with `rows` rows would, so that `run` can be timed."""
+
+    def run(self, step: Step) -> StepResult:
+        raise NotImplementedError
+
+    def cache_parts(self, group: int | None, index: int) -> list[Tensor]:
+        """Returns views of a page of a cache group, or for None of a slot of recurrent state."""
+        raise NotImplementedError
+
+    def read(self, group: int | None, index: int) -> NDArray[np.uint8]:
+        """Returns a copy of a page or a slot."""
+        parts = map(_on_host, self.cache_parts(group, index))
+        return np.concatenate([part.ravel().view(np.uint8) for part in parts])
+
+    def write(self, group: int | None, index: int, data: memoryview) -> None:
+        """Fills a page or a slot with what `read` gave."""
+        for part in self.cache_parts(group, index):
+            values = np.frombuffer(data[: part.nbytes], _on_host(part).dtype).reshape(part.shape)
+            part[...] = values if isinstance(part, np.ndarray) else part.new_tensor(values)
+            data = data[part.nbytes :]
+
+    def on_ranks(self, action: Callable[["Backend"], Result]) -> list[Result]:
+        """Calls `action` with each rank's own backend, and returns what it gave on each."""
+        return [action(self)]
+
+    def check(self) -> None:
+        """Raises if it can no longer run. It is for a caller that may be idle for long."""
+
+    def close(self) -> None:
+        """Lets go of its memory, threads and files, even if something still refers to it."""
+        vars(self).clear()
+
+
+def _on_host(tensor: Tensor) -> NDArray[Any]:
+    return tensor if isinstance(tensor, np.ndarray) else tensor.cpu().numpy()

@@ -1,0 +1,1 @@
+"""Keeps the memory of sequences: pages of the KV cache, recurrent states, and their prefixes."""

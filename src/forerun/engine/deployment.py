@@ -1,0 +1,126 @@
+"""Describes all that an engine will hold, from small files alone: no weight is read.
+
+So a fault in any file shows before the weights are packed.
+"""
+
+import os
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from forerun.backends.choice import able_platform, chosen_platform
+from forerun.backends.platform import Platform
+from forerun.checkpoints.download import HubAccess
+from forerun.checkpoints.gguf.checkpoint import GgufCheckpoint
+from forerun.checkpoints.locate import locate
+from forerun.config.arguments import EngineArgs, checked
+from forerun.config.speculative import SpeculativeConfig
+from forerun.engine.adapters import Adapters, model_and_adapter
+from forerun.engine.images import find_vision
+from forerun.engine.inputs import generation_of
+from forerun.parallel.launcher import launched
+from forerun.parallel.team import Team
+from forerun.runner.model import Model
+from forerun.runner.vision import VisionModel
+from forerun.speculation.methods import ProposerFactory, Target, method_of
+from forerun.text.loading import byte_tokenizer, has_tokenizer, load_tokenizer
+from forerun.text.tokenizer import Tokenizer
+
+ENCODER_ROWS = 512  # Whole texts fill a step of this size well.
+
+
+@dataclass(frozen=True)
+class Deployment:
+    """A Deployment is a model with all that goes with it, and the settings that they settle."""
+
+    config: EngineArgs
+    team: Team
+    platform: Platform
+    model: Model
+    adapters: Adapters
+    vision: VisionModel | str  # or else why it reads no images
+    # Only the first rank has these.
+    tokenizer: Tokenizer | None
+    proposers: ProposerFactory | None
+
+    @property
+    def cpu_bytes(self) -> int:
+        """Returns the weights that run on the CPU, wherever the model does."""
+        encoder = 0 if isinstance(self.vision, str) else self.vision.layout.size
+        return encoder + (self.proposers.cpu_bytes if self.proposers else 0)
+
+    def free_memory(self) -> int:
+        """Returns what each of its ranks may take now, on its platform's device."""
+        return self.team.memory(self.platform)
+
+
+def describe(args: EngineArgs, may_join: bool = True) -> Deployment:
+    """Finds or downloads the files, and checks them. Under a launcher, every rank calls this,
+    unless the deployment is only to be looked at.
+    """
+    config = checked(args)
+    team = Team(config)
+    if config.tensor_parallel_size > 1:  # These modules are slow to import.
+        from forerun.parallel.ranks import LaunchedTeam
+        from forerun.parallel.spawned import SpawnedTeam
+
+        team = (LaunchedTeam if may_join and launched()[0] > 1 else SpawnedTeam)(config)
+    return team.together(lambda: _describe(team))
+
+
+def _describe(team: Team) -> Deployment:
+    config = team.config
+    chosen = chosen_platform(config, team.local_rank)
+    speculative = None if team.rank else SpeculativeConfig.of(config.speculative_config)
+    method = speculative and method_of(speculative, HubAccess.of(config))
+    model, adapter = model_and_adapter(config)
+    generation_of(model, config)  # It raises if the model asks for what is not supported.
+    config = replace(config, enable_lora=bool(config.enable_lora or adapter))
+    config = _fitted_to_pooling(config, model) if model.pooling else config
+    platform = able_platform(chosen, model.graph, model.layout, config)
+    if platform.maps_weights and config.tensor_parallel_size == 1:
+        model = model.with_sorted_columns()
+    tokenizer = proposers = None
+    if not team.rank:
+        beside = adapter if adapter and has_tokenizer(adapter) else None  # with a new template
+        tokenizer = tokenizer_of(model, config.tokenizer or beside, config.chat_template)
+        if speculative and method and not model.pooling:
+            proposers = method.prepare(speculative, Target(model, tokenizer, platform))
+    vision = find_vision(model, config, platform, tokenizer)
+    rows = config.max_num_batched_tokens
+    rows = rows or (config.step_tokens if team.local_rank is not None else platform.step_tokens())
+    if not isinstance(vision, str) and vision.vision.rules.is_bidirectional:
+        # A step must hold a whole image, beside a row for each sequence that decodes.
+        rows = max(rows, vision.vision.most_patches // vision.vision.merge**2 + config.max_num_seqs)
+    config = replace(
+        config, max_num_batched_tokens=rows, block_size=platform.page_size(config.block_size)
+    )
+    adapters = Adapters(model, config, adapter)
+    return Deployment(config, team, platform, model, adapters, vision, tokenizer, proposers)
+
+
+def _fitted_to_pooling(config: EngineArgs, model: Model) -> EngineArgs:
+    if config.tensor_parallel_size > 1:
+        raise ValueError("a model that pools needs a tensor_parallel_size of 1")
+    length = model.context_length
+    if (meant := model.pooling and model.pooling.max_length) and meant < length:
+        config = replace(config, max_model_len=config.max_model_len or meant)
+    if not model.graph.is_encoder:
+        return config
+    # A text runs whole, and no other can reuse its keys.
+    rows = max(config.step_tokens, config.max_model_len or length, ENCODER_ROWS)
+    return replace(
+        config, max_num_batched_tokens=rows, enable_prefix_caching=False, prefix_cache_dir=None
+    )
+
+
+def tokenizer_of(
+    model: Model, name: str | Path | None, chat_template: str | Path | None
+) -> Tokenizer:
+    """Returns the tokenizer that `name` has, or else the model's own."""
+    if name is not None and os.fspath(name) != model.name:
+        path = locate(os.fspath(name), None, weights=False, access=model.access)
+        return load_tokenizer(path, chat_template)
+    if model.is_dummy and not has_tokenizer(model.checkpoint.path):
+        return byte_tokenizer(model.vocabulary, chat_template)
+    metadata = model.checkpoint.metadata if isinstance(model.checkpoint, GgufCheckpoint) else None
+    return load_tokenizer(model.checkpoint.path, chat_template, metadata)

@@ -1,0 +1,97 @@
+"""Decides what a model takes of the memory that it is given, before any weight is mapped."""
+
+import sys
+from dataclasses import dataclass, replace
+
+from forerun import machine
+from forerun.arithmetic import ceil_div
+from forerun.backends.platform import Platform
+from forerun.cache.sizing import CacheSize, experts_on_disk, idle_share, size_cache
+from forerun.config.arguments import EngineArgs
+from forerun.errors import ModelError
+from forerun.graph.images import ImageRules
+from forerun.runner.model import Model
+
+
+@dataclass(frozen=True)
+class Placement:
+    """A Placement says where a model will run, and what it will take there."""
+
+    model: Model
+    config: EngineArgs  # with its page size and threads settled
+    platform: Platform
+    size: CacheSize
+    weight_bytes: int  # of the rank that has the most, with any on disk
+    disk_bytes: int  # of its experts that memory has no room for
+    idle_share: float = 1  # of the cache, which idle pages may grow into
+    image_rules: ImageRules | None = None
+    draft: "Placement | None" = None  # of a draft model
+
+    @property
+    def max_rows(self) -> int:
+        return min(self.config.step_tokens, min(self.size.num_pages) * self.config.block_size)
+
+    @property
+    def cache_bytes(self) -> int:
+        """Returns the most that the pages and the recurrent states take, on all ranks together."""
+        graph = self.model.graph
+        groups = zip(graph.cache_groups, self.size.num_pages, strict=True)
+        positions = sum(group.position_bytes * pages for group, pages in groups)
+        return positions * self.config.block_size + 4 * graph.state_floats * self.size.num_states
+
+
+def place_model(
+    model: Model, config: EngineArgs, platform: Platform, memory: int, drafter_bytes: int = 0
+) -> Placement:
+    """Places a model whose ranks each have `memory`. A drafter keeps `drafter_bytes` for each
+    position of the first cache group.
+    """
+    ranks = config.tensor_parallel_size
+    shards = [model.sharded(rank, ranks) for rank in range(ranks)] if ranks > 1 else [model]
+    weight_bytes, disk_bytes, sizes = 0, 0, []
+    for shard in shards:
+        total, paged = platform.weight_bytes(shard.layout), 0
+        if platform.maps_weights and not model.is_dummy:
+            paged = experts_on_disk(total, shard.expert_bytes, memory)
+        first, *others = shard.graph.cache_groups
+        groups = [first._replace(drafter_bytes=drafter_bytes), *others]
+        reservable = machine.reservable_memory(total) if platform.is_on_host else sys.maxsize
+        needs = groups, total - paged, max(0, memory), 4 * shard.graph.state_floats, reservable
+        try:
+            sizes.append(size_cache(config, model.context_length, *needs))
+        except ModelError as error:
+            if platform.is_on_host:
+                raise
+            raise ModelError(f"on {platform.device}, {error} Or choose device='cpu'.") from None
+        weight_bytes, disk_bytes = max(weight_bytes, total), max(disk_bytes, paged)
+    placed = Placement(model, config, platform, CacheSize.least(sizes), weight_bytes, disk_bytes)
+    if not platform.is_on_host:  # A device's cache takes all of its memory from the start.
+        return placed
+    share = idle_share(config, placed.cache_bytes, ranks * weight_bytes, ranks * memory)
+    return replace(placed, idle_share=share)
+
+
+def place_draft(main: Placement, draft: Model, memory: int) -> Placement:
+    """Places a draft model in the first rank's `memory`, with as many pages as `main` if it can."""
+    config, page_size = main.config, main.config.block_size
+    # Experts that are paged make way.
+    weights = main.weight_bytes - (main.model.expert_bytes if main.disk_bytes else 0)
+    taken = max(0, weights) + main.cache_bytes // config.tensor_parallel_size
+    spare = memory - taken
+    if main.platform.is_on_host:
+        spare = min(spare, machine.reservable_memory(taken) // 2)
+    page_bytes = page_size * sum(cache.position_bytes for cache in draft.graph.caches)
+    wanted = max(*main.size.num_pages, ceil_div(main.size.max_model_len, page_size))
+    pages = max(1, min(wanted, (spare - draft.layout.size) // page_bytes))
+    own = replace(
+        config,
+        enable_lora=False,
+        tensor_parallel_size=1,
+        prefix_cache_dir=None,
+        num_gpu_blocks_override=pages,
+        max_model_len=min(main.size.max_model_len, draft.context_length, pages * page_size),
+        dump_plan=config.dump_plan and config.dump_plan / "draft",
+    )
+    draft = draft.with_sorted_columns() if main.platform.maps_weights else draft
+    placed = place_model(draft, own, main.platform, memory - weights)
+    return replace(placed, idle_share=min(placed.idle_share, main.idle_share))

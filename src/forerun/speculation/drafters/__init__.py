@@ -1,0 +1,1 @@
+"""Loads and runs the small networks that draft from the states of the target."""
