@@ -140,16 +140,17 @@ def tensors_of(model, arch):
             yield names.get_name(theirs, (".weight", ".bias")), values
 
 
-def convert(folder, path, encode=None, edit=None, **splitting):
+def convert(folder, path, encode=None, edit=None, arch=None, interleaves=False, **splitting):
     """`encode(name, matrix)` gives (data, type). `edit(writer)` sees it before it is written."""
     model = tiny.reference_model(folder)
     config = model.config
-    arch = ARCHITECTURES.get(config.model_type, config.model_type.replace("_", ""))
+    arch = arch or ARCHITECTURES.get(config.model_type, config.model_type.replace("_", ""))
+    interleaves |= arch.startswith(("llama", "granite"))
     writer = gguf.GGUFWriter(path, arch, **splitting)
     add_settings(writer, model)
     add_tokenizer(writer, folder)
     for name, values in tensors_of(model, arch):
-        if arch.startswith(("llama", "granite")) and ("attn_q" in name or "attn_k" in name):
+        if interleaves and ("attn_q" in name or "attn_k" in name):
             halves = values.reshape(-1, 2, config.head_dim // 2, *values.shape[1:])
             values = halves.swapaxes(1, 2).reshape(values.shape)
         if arch == "gemma3" and "norm" in name:

@@ -15,20 +15,7 @@ from forerun.sampling.structured import StructuredOutputsParams
 
 __version__ = "0.2.0"
 __all__ = [
-    "LLM",
-    "AsyncEngineArgs",
-    "AsyncLLM",
-    "AsyncLLMEngine",
-    "BeamSearchParams",
-    "CompletionOutput",
-    "EngineArgs",
-    "LoRARequest",
-    "Logprob",
-    "PoolingParams",
-    "RequestOutput",
-    "RequestOutputKind",
-    "SamplingParams",
-    "StructuredOutputsParams",
-    "TextPrompt",
-    "TokensPrompt",
-]
+    "LLM", "AsyncEngineArgs", "AsyncLLM", "AsyncLLMEngine", "BeamSearchParams", "CompletionOutput",
+    "EngineArgs", "LoRARequest", "Logprob", "PoolingParams", "RequestOutput", "RequestOutputKind",
+    "SamplingParams", "StructuredOutputsParams", "TextPrompt", "TokensPrompt",
+]  # fmt: skip

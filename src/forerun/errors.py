@@ -49,12 +49,7 @@ def check_int(name: str, value: object, least: int, most: int | None = None) -> 
 
 
 def check_float(
-    name: str,
-    value: Any,
-    least: float = -math.inf,
-    most: float = math.inf,
-    *,
-    above: bool = False,
+    name: str, value: Any, least: float = -math.inf, most: float = math.inf, *, above: bool = False
 ) -> float:
     """Returns `value` as a finite float. With `above`, `least` itself is not allowed."""
     is_number = isinstance(value, numbers.Real) and not isinstance(value, bool)

@@ -19,7 +19,7 @@ MAX_HEAD_DIM = 512
 MAX_PARTS = 64  # The most tasks that share the positions of one tile of attention.
 MAX_STATE_DIM = 256  # of a recurrent head's keys, and of its values
 MAX_TAPS = 8  # of a convolution
-CONVOLVED_CHANNELS = 128  # A convolution's channels are taken in heads of so many.
+CONVOLVED_CHANNELS = 128  # A convolution's channels are taken in heads of this size.
 MAX_LOGGED = 16  # The most rows that a recurrent layer runs without committing its state to them.
 MAX_EXPERTS = 1024
 MAX_LORA_RANK = 512
@@ -80,7 +80,7 @@ class Columns(IntEnum):
     KV_HEADS = 2  # of its cache
     TOKENS = 3  # of its input, where a backend cuts a row at all
     # The channels of the lowest expert that any row has chosen, then of the next, and so on. Such a
-    # task takes all of the step's rows, and has nothing to do if so many experts were not chosen.
+    # task takes all of the step's rows, and has nothing to do if fewer experts were chosen.
     EXPERT_CHANNELS = 4
     STATE_HEADS = 5  # of `size` columns each. A task takes all of the step's rows, in order.
 

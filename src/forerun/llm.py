@@ -6,26 +6,11 @@ from itertools import cycle
 from pathlib import Path
 from typing import Any, Self
 
+from forerun import outputs
 from forerun.chat.conversation import Conversation
 from forerun.config.arguments import EngineArgs
 from forerun.config.vllm_arguments import CALL_ARGUMENTS, check_vllm_arguments
-from forerun.engine import (
-    BlockingClient,
-    Engine,
-    Request,
-    load_engine,
-    search_beams,
-)
-from forerun.outputs import (
-    BeamSearchOutput,
-    ClassificationOutput,
-    EmbeddingOutput,
-    Metric,
-    Pooled,
-    PoolingRequestOutput,
-    RequestOutput,
-    ScoringOutput,
-)
+from forerun.engine import BlockingClient, Engine, Request, load_engine, search_beams
 from forerun.prompts import LoRARequest
 from forerun.sampling.params import BeamSearchParams, PoolingParams, SamplingParams
 from forerun.text.chat_template import Message, is_batch
@@ -42,12 +27,8 @@ class LLM:
     """
 
     # It lets help() and an editor's console show each argument.
-    __signature__ = Signature(
-        [
-            *signature(EngineArgs).parameters.values(),
-            Parameter("vllm_arguments", Parameter.VAR_KEYWORD),
-        ]
-    )
+    _others = Parameter("vllm_arguments", Parameter.VAR_KEYWORD)
+    __signature__ = Signature([*signature(EngineArgs).parameters.values(), _others])
 
     def __init__(self, model: str | Path, **arguments: Any) -> None:
         engine = load_engine(EngineArgs(model, **arguments))
@@ -61,7 +42,7 @@ class LLM:
         use_tqdm: bool = True,
         lora_request: LoRAInput = None,
         **vllm_arguments: Any,
-    ) -> list[RequestOutput]:
+    ) -> list[outputs.RequestOutput]:
         """Completes the prompts in one batch. Results are in the prompts' order."""
         check_vllm_arguments(vllm_arguments, CALL_ARGUMENTS)
         return self._run(_listed(prompts), sampling_params, lora_request, use_tqdm)
@@ -81,7 +62,7 @@ class LLM:
         chat_template_content_format: str = "auto",
         reasoning_effort: str | None = None,
         **vllm_arguments: Any,
-    ) -> list[RequestOutput]:
+    ) -> list[outputs.RequestOutput]:
         """Answers one conversation, or a list of them."""
         check_vllm_arguments(vllm_arguments, CALL_ARGUMENTS)
         conversations = [
@@ -106,7 +87,7 @@ class LLM:
         *,
         lora_request: LoRARequest | None = None,
         **chat_options: Any,
-    ) -> Iterator[RequestOutput]:
+    ) -> Iterator[outputs.RequestOutput]:
         """Yields what is new as it comes, for one prompt or one conversation (with `chat`'s
         options). The pieces join to the unstreamed result. Closing the iterator ends the request.
         """
@@ -129,13 +110,14 @@ class LLM:
         use_tqdm: bool = False,
         lora_request: LoRAInput = None,
         **vllm_arguments: Any,
-    ) -> list[BeamSearchOutput]:
+    ) -> list[outputs.BeamSearchOutput]:
         check_vllm_arguments(vllm_arguments, CALL_ARGUMENTS)
         if not isinstance(params, BeamSearchParams):
             raise ValueError(f"params must be a BeamSearchParams, got {params!r:.80}")
         inputs, given = engine_of(self).inputs, _listed(prompts)
         adapters = _for_each(given, lora_request, "lora_request")
-        prepared = list(map(inputs.adapted, map(inputs.prompt, given), adapters))
+        pairs = zip(given, map(inputs.adapters.of, adapters), strict=True)
+        prepared = [inputs.prompt(each)._replace(adapter=adapter) for each, adapter in pairs]
         return search_beams(client_of(self), prepared, params, bool(use_tqdm))
 
     def embed(
@@ -147,14 +129,14 @@ class LLM:
         pooling_params: PoolingParams | None = None,
         use_tqdm: bool = True,
         **vllm_arguments: Any,
-    ) -> list[PoolingRequestOutput[EmbeddingOutput]]:
+    ) -> list[outputs.PoolingRequestOutput[outputs.EmbeddingOutput]]:
         """Returns each text's embedding, whose bits do not depend on the other texts."""
         params = _pooling_params(pooling_params, vllm_arguments, takes_dimensions=True)
         dimensions = params.dimensions if dimensions is None else dimensions
         requests = engine_of(self).pooling_inputs.embeddings(
             _listed(texts), truncate_prompt_tokens, dimensions, params.use_activation
         )
-        return self._pool(requests, EmbeddingOutput, use_tqdm)
+        return self._pool(requests, outputs.EmbeddingOutput, use_tqdm)
 
     def classify(
         self,
@@ -164,13 +146,13 @@ class LLM:
         pooling_params: PoolingParams | None = None,
         use_tqdm: bool = True,
         **vllm_arguments: Any,
-    ) -> list[PoolingRequestOutput[ClassificationOutput]]:
+    ) -> list[outputs.PoolingRequestOutput[outputs.ClassificationOutput]]:
         """Returns the probability of each of the model's labels, for each text."""
         params = _pooling_params(pooling_params, vllm_arguments)
         requests = engine_of(self).pooling_inputs.classifications(
             _listed(texts), truncate_prompt_tokens, params.use_activation
         )
-        return self._pool(requests, ClassificationOutput, use_tqdm)
+        return self._pool(requests, outputs.ClassificationOutput, use_tqdm)
 
     def score(
         self,
@@ -181,7 +163,7 @@ class LLM:
         pooling_params: PoolingParams | None = None,
         use_tqdm: bool = True,
         **vllm_arguments: Any,
-    ) -> list[PoolingRequestOutput[ScoringOutput]]:
+    ) -> list[outputs.PoolingRequestOutput[outputs.ScoringOutput]]:
         """Returns how well each document answers the query, or its own query from a list."""
         params = _pooling_params(pooling_params, vllm_arguments)
         queries, texts = _listed(query), _listed(documents)
@@ -190,7 +172,7 @@ class LLM:
         requests = engine_of(self).pooling_inputs.scores(
             list(zip(cycle(queries), texts)), truncate_prompt_tokens, params.use_activation
         )
-        return self._pool(requests, lambda values: ScoringOutput(*values), use_tqdm)
+        return self._pool(requests, lambda values: outputs.ScoringOutput(*values), use_tqdm)
 
     def get_tokenizer(self) -> Tokenizer:
         return engine_of(self).tokenizer
@@ -203,9 +185,9 @@ class LLM:
         client_of(self).lock.run(engine_of(self).reset_prefix_cache)
         return True
 
-    def get_metrics(self) -> list[Metric]:
+    def get_metrics(self) -> list[outputs.Metric]:
         values = engine_of(self).metrics()
-        return [Metric(f"forerun:{name}", value) for name, value in values.items()]
+        return [outputs.Metric(f"forerun:{name}", value) for name, value in values.items()]
 
     def close(self) -> None:
         """Frees the weights, cache and threads, once any open stream has ended."""
@@ -220,11 +202,14 @@ class LLM:
         self.close()
 
     def _pool(
-        self, requests: list[Request], output_of: Callable[[list[float]], Pooled], progress: bool
-    ) -> list[PoolingRequestOutput[Pooled]]:
+        self,
+        requests: list[Request],
+        output_of: Callable[[list[float]], outputs.Pooled],
+        progress: bool,
+    ) -> list[outputs.PoolingRequestOutput[outputs.Pooled]]:
         client_of(self).run(requests, bool(progress))
         return [
-            PoolingRequestOutput(
+            outputs.PoolingRequestOutput(
                 each.id,
                 output_of(each.pooled().tolist()),
                 each.prompt.tokens,
@@ -235,7 +220,7 @@ class LLM:
 
     def _run(
         self, prompts: list[Any], given: ParamsInput, lora_request: LoRAInput, progress: bool
-    ) -> list[RequestOutput]:
+    ) -> list[outputs.RequestOutput]:
         engine, inputs, caller = engine_of(self), engine_of(self).inputs, object()
         given = self.get_default_sampling_params() if given is None else given
         all_params = _for_each(prompts, given, "sampling_params")
@@ -250,9 +235,8 @@ class LLM:
                 if id(lora) not in adapters:
                     adapters[id(lora)] = inputs.adapters.of(lora)
                 adapter = adapters[id(lora)]
-                requests.append(
-                    engine.request(prompt, checked[id(params)], caller, adapter=adapter)
-                )
+                request = engine.request(prompt, checked[id(params)], caller, adapter=adapter)
+                requests.append(request)
             except ValueError as error:
                 if len(prompts) > 1:
                     error.args = (f"prompt {index}: {error}",)

@@ -36,9 +36,8 @@ def _words(path: Path) -> list[str]:
 def _sysctl(name: str) -> str:
     """Returns one of macOS's kernel values, or "" if there is no such value."""
     try:
-        output = subprocess.check_output(
-            ["/usr/sbin/sysctl", "-n", name], stderr=subprocess.DEVNULL, text=True
-        )
+        command = ["/usr/sbin/sysctl", "-n", name]
+        output = subprocess.check_output(command, stderr=subprocess.DEVNULL, text=True)
     except (OSError, subprocess.SubprocessError):
         return ""
     return output.strip()
@@ -78,17 +77,14 @@ def divide_cores(count: int, root: Path = Path("/")) -> list[set[int]]:
     A share is empty if there are too few cores.
     """
     system, cpus = root / "sys/devices/system", affinity()
-    nodes = [_cpu_list(system / f"node/node{n}/cpulist") & cpus for n in memory_nodes(root)] or [
-        cpus
-    ]
+    nodes = [_cpu_list(system / f"node/node{n}/cpulist") & cpus for n in memory_nodes(root)]
+    nodes = nodes or [cpus]
     if count <= len(nodes):
         return [set().union(*nodes[share::count]) for share in range(count)]
     shares: list[set[int]] = []
     for index, node in enumerate(nodes):
-        siblings = (
-            _cpu_list(system / f"cpu/cpu{cpu}/topology/thread_siblings_list") | {cpu}
-            for cpu in node
-        )
+        lists = {cpu: system / f"cpu/cpu{cpu}/topology/thread_siblings_list" for cpu in node}
+        siblings = (_cpu_list(path) | {cpu} for cpu, path in lists.items())
         cores = sorted({tuple(sorted(each & node)) for each in siblings})
         ranks = len(range(index, count, len(nodes)))
         bounds = [len(cores) * rank // ranks * (len(cores) >= ranks) for rank in range(ranks + 1)]
@@ -114,9 +110,8 @@ def _performance_cores(root: Path) -> int:
     cpus = os.sched_getaffinity(0)
     cpus = cpus & _cpu_list(root / "sys/devices/cpu_core/cpus") or cpus  # Intel's hybrid CPUs
     folders = {cpu: root / f"sys/devices/system/cpu/cpu{cpu}" for cpu in cpus}
-    capacity = {
-        cpu: max(_numbers(folders[cpu] / "cpu_capacity"), default=1) for cpu in cpus
-    }  # Arm's
+    # Arm's kernels tell each core's capacity.
+    capacity = {cpu: max(_numbers(folders[cpu] / "cpu_capacity"), default=1) for cpu in cpus}
     fast = [cpu for cpu in cpus if capacity[cpu] >= FAST_SHARE * max(capacity.values())]
     siblings = (_cpu_list(folders[cpu] / "topology/thread_siblings_list") or {cpu} for cpu in fast)
     return len(set(map(min, siblings)))
@@ -135,9 +130,8 @@ def usable_cores(root: Path = Path("/")) -> int:
     """Counts the physical performance cores of the affinity mask, capped by any cgroup quota."""
     cores = _performance_cores(root)
     for group in _cgroups("cpu", root):
-        quota = _numbers(group / "cpu.max") or _numbers(
-            group / "cpu.cfs_quota_us", group / "cpu.cfs_period_us"
-        )
+        of_version_1 = group / "cpu.cfs_quota_us", group / "cpu.cfs_period_us"
+        quota = _numbers(group / "cpu.max") or _numbers(*of_version_1)
         if len(quota) == 2:
             cores = min(cores, math.ceil(quota[0] / quota[1]))
     return max(cores, 1)

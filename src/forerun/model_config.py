@@ -190,9 +190,8 @@ class Keys:
         self.only: Mapping[str, Collection[Any]] = {
             key: values for each in bases for key, values in each.only.items()
         } | dict(only or {})
-        self.unsupported: set[str] = set(unsupported.split()).union(
-            *(each.unsupported for each in bases)
-        )
+        inherited = (each.unsupported for each in bases)
+        self.unsupported: set[str] = set(unsupported.split()).union(*inherited)
 
     def knows(self, key: str) -> bool:
         return any(key in each for each in (self.read, self.harmless, self.only, self.unsupported))

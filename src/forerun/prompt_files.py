@@ -13,14 +13,8 @@ from forerun.files import encoding_of, parse_json, refuse_lfs_pointer
 
 JSON_SUFFIXES, TABLE_SUFFIXES = (".json", ".jsonl", ".ndjson"), (".csv", ".tsv", ".tab")
 PROMPT_COLUMNS = frozenset({"prompt", "messages", "prompt_token_ids"})
-TEXT_COLUMNS = (
-    "prompt",
-    "text",
-    "input",
-    "system",
-    "stop",
-    "bad_words",
-)  # Quotes keep their outer spaces.
+# In these columns, quotes keep a text's outer spaces.
+TEXT_COLUMNS = ("prompt", "text", "input", "system", "stop", "bad_words")
 MOST_NESTING = 64
 DELIMITERS = ",;\t|"
 LINES_ABOVE_HEADER = 20  # such as a title, or Excel's "sep=;"
@@ -79,9 +73,8 @@ def _looks_like_json(start: str) -> bool:
 def _is_too_deep(value: Any) -> bool:
     level = [value]
     for _ in range(MOST_NESTING):
-        inner = (
-            v.values() if isinstance(v, dict) else v for v in level if isinstance(v, dict | list)
-        )
+        nested = (each for each in level if isinstance(each, dict | list))
+        inner = (each.values() if isinstance(each, dict) else each for each in nested)
         if not (level := list(chain.from_iterable(inner))):
             return False
     return True

@@ -14,7 +14,6 @@ import torch
 from tiny import logits_of, runner_of, same_bits
 
 from forerun import LLM, native
-from forerun.backends import cpu
 from forerun.backends.step import Span, Step
 from forerun.graph.planner import row_bucket
 from forerun.graph.verifier import verify
@@ -112,7 +111,7 @@ def test_batch_mates(load, expected):
 
 def test_fusion(load, expected, monkeypatch):
     fused = len(runner_of(load()).backend.plan(1).instructions)
-    monkeypatch.setattr(cpu, "fuse", lambda graph, formats: graph)
+    monkeypatch.setattr("forerun.graph.fusion.fuse", lambda graph, formats: graph)
     llm = load()
     assert len(runner_of(llm).backend.plan(1).instructions) > fused
     assert same_bits(logits_of(llm, TOKENS, 70), expected)

@@ -47,7 +47,9 @@ def test_a_new_setting_counts_unless_it_has_its_default(monkeypatch):
     monkeypatch.setattr(significant, "EngineArgs", Later)
     assert significant.significant_settings(Later("m", num_threads=1, max_num_seqs=3)) == {}
     assert significant.significant_settings(Later("m", novelty=1)) == {"novelty": 1}
-    assert {each.name for each in fields(Later)} >= significant.INCIDENTAL | significant.RESOLVED
+    assert {each.name for each in fields(Later)} >= {
+        *(significant.INCIDENTAL + significant.RESOLVED).split()
+    }
 
 
 def described(llm):

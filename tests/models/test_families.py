@@ -3,18 +3,15 @@
 import json
 
 import ggufs
-import numpy as np
 import pytest
 import tiny
 import torch
 import transformers
+from families import TOKENS, assert_matches, check_folder, check_gguf, exported
 from tiny import FAMILIES, logits_of, rope, same_bits
 
 from forerun import LLM
-from forerun.export.gguf_file import write_gguf
-from forerun.runner.model import Model
 
-TOKENS = tiny.random_tokens(300)
 CASES = FAMILIES | {
     "linear": rope("linear", factor=3.0),
     "llama with longrope": tiny.longrope(10),
@@ -36,24 +33,11 @@ FURTHER_CASES = {
 UNWRITABLE = {"yarn untruncated": "RoPE frequencies", "gemma3's scale": "Attention scale"}
 
 
-def assert_matches(model, expected, **options):
-    for backend in ("cpu", "eager"):
-        llm = LLM(model, backend=backend, **options)
-        np.testing.assert_allclose(logits_of(llm, TOKENS[: len(expected)]), expected, atol=0.03)
-
-
-def exported(folder):
-    write_gguf(Model.to_generate(folder), "float32", {}, folder / "ours.gguf", 2)
-    return folder / "ours.gguf"
-
-
 @pytest.mark.parametrize("name", CASES)
 def test_logits_match_transformers(tmp_path, name):
     folder = tiny.make_checkpoint(tmp_path, **CASES[name])
-    expected = tiny.reference_logits(folder, TOKENS)
-    assert_matches(folder, expected)
-    assert_matches(ggufs.convert(folder, folder / "theirs.gguf"), expected)
-    assert_matches(exported(folder), expected, tokenizer=folder)
+    check_folder(folder)
+    check_gguf(folder)
 
 
 @pytest.mark.parametrize("name", FURTHER_CASES)

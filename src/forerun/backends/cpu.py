@@ -17,15 +17,8 @@ from forerun.backends.caches import place_caches
 from forerun.backends.lora import bind
 from forerun.backends.platform import Platform
 from forerun.backends.step import Step, StepResult
-from forerun.graph import lora
+from forerun.graph import fusion, lora
 from forerun.graph.cpu_tiles import CpuTiler
-from forerun.graph.fusion import (
-    fuse,
-    fuse_activations,
-    pack_activations,
-    pack_results,
-    select_early,
-)
 from forerun.graph.graph import LAYER_STATES
 from forerun.graph.images import ImageRules
 from forerun.graph.lowering import LoweredGraph, lower
@@ -98,9 +91,9 @@ class CpuBackend(Backend):
     def _lowered(self, variant: Variant) -> LoweredGraph:
         if variant not in self._lowered_graphs:
             config = self.config
-            graph = select_early(variant.of(config.graph), knows_places=True)
-            graph = pack_activations(graph, lambda weight: config.formats[weight].packing)
-            graph = pack_results(fuse_activations(fuse(graph, config.formats)))
+            graph = fusion.select_early(variant.of(config.graph), knows_places=True)
+            graph = fusion.pack_activations(graph, lambda weight: config.formats[weight].packing)
+            graph = fusion.pack_results(fusion.fuse_activations(fusion.fuse(graph, config.formats)))
             lowered = lower(lora.with_adapters(graph) if variant.is_adapted else graph)
             self._lowered_graphs[variant] = lowered
             if (size := row_bucket(config.max_rows) * lowered.row_bytes) > self.scratch.size:
@@ -172,18 +165,16 @@ class CpuBackend(Backend):
 
     def plan(self, rows: int, variant: Variant = PLAIN) -> Plan:
         config, lowered = self.config, self._lowered(variant)
-        plan = build_plan(
-            lowered, rows, CpuTiler(lowered, config.formats, rows, config.num_threads)
-        )
+        tiler = CpuTiler(lowered, config.formats, rows, config.num_threads)
+        plan = build_plan(lowered, rows, tiler)
         if config.plan_folder:
             dump(plan, config.plan_folder)
         return plan
 
     def install(self, plan: Plan, variant: Variant = PLAIN) -> None:
         """Makes `plan` the one that runs the steps of its row bucket."""
-        program = self._program_maker(plan)(
-            tasks=pack_records(plan.tasks), event_sizes=plan.event_sizes
-        )
+        tasks = pack_records(plan.tasks)
+        program = self._program_maker(plan)(tasks=tasks, event_sizes=plan.event_sizes)
         inputs = {name: self._view(plan, buffer) for name, buffer in plan.inputs.items()}
         outputs = {name: self._view(plan, buffer) for name, buffer in plan.outputs.items()}
         self._programs[plan.rows, variant] = _Installed(program, plan, inputs, outputs)
@@ -214,9 +205,8 @@ class CpuBackend(Backend):
 
     def _native_weight(self, operand: Operand) -> _NativeWeight:
         if not isinstance(operand, Weight):
-            return _NativeWeight(
-                np.array(operand, np.float32).view(np.uint8), None, 1, len(operand)
-            )
+            values = np.array(operand, np.float32)
+            return _NativeWeight(values.view(np.uint8), None, 1, len(values))
         data, format = self.config.weights[operand], self.config.formats.get(operand)
         if format is None:
             return _NativeWeight(data, None, 1, operand.num_values)

@@ -103,9 +103,8 @@ class Profile:
             ):
                 workers.add(worker)
                 if began - claimed >= SHORTEST_WAIT:
-                    yield piece(
-                        "wait", worker + 2, claimed, began, events=totals.plan.waits_of(task)
-                    )
+                    waits = totals.plan.waits_of(task)
+                    yield piece("wait", worker + 2, claimed, began, events=waits)
                 place = {"rows": task[1:3], "columns": task[3:5], "signal": task.signal}
                 yield piece(label, worker + 2, began, ended, instruction=task.instruction, **place)
         for track, name in {1: "steps", **{w + 2: f"worker {w}" for w in workers}}.items():

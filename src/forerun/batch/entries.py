@@ -222,11 +222,9 @@ def record_of(result: RequestOutput) -> Record:
 
     if failed := [each for each in result.outputs if each.finish_reason == "error"]:
         return {"error": failed[0].stop_reason}
+    names = "text", "token_ids", "finish_reason", "stop_reason"
     outputs = [
-        {
-            name: getattr(each, name)
-            for name in ("text", "token_ids", "finish_reason", "stop_reason")
-        }
+        {name: getattr(each, name) for name in names}
         | ({} if each.message is None else {"message": each.message})
         | ({} if each.logprobs is None else {"logprobs": scores(each.logprobs)})
         for each in result.outputs

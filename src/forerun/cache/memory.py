@@ -169,9 +169,8 @@ class SequenceMemory:
         if pool.num_free < 1 + (found is not None and not pool.is_held(found)):
             return False
         size = self._page_size
-        self._state = SequenceState(
-            pool, size, ABSENT if found is None else found, prefix.length * size
-        )
+        slot = ABSENT if found is None else found
+        self._state = SequenceState(pool, size, slot, prefix.length * size)
         if self._shares:
             self._state.leave_snapshots(length, prefix.matched * size)
         return True

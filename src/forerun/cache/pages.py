@@ -19,9 +19,8 @@ def page_key(previous: bytes, tokens: Sequence[int]) -> bytes:
 
 def salt_key(salt: str) -> bytes:
     """Returns the key before the first page. It is another hash, so no salt can pose as a page."""
-    return hashlib.blake2b(
-        salt.encode(errors="surrogatepass"), digest_size=16, person=b"salt"
-    ).digest()
+    text = salt.encode(errors="surrogatepass")
+    return hashlib.blake2b(text, digest_size=16, person=b"salt").digest()
 
 
 def adapter_key(root: bytes, digest: bytes) -> bytes:

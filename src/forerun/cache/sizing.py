@@ -130,13 +130,9 @@ def size_cache(
         measure = (lambda each: cost(each, 0)) if config.max_model_len else roomy_cost
         tokens = bisect_right(range(1, length), budget, key=measure)
     least = bisect_right(range(1, budget // page_bytes + 1), budget, key=lambda n: cost(tokens, n))
-    return _accepted(
-        CacheSize(pages_for(tokens, least), tokens, slots),
-        length,
-        cost(length, 0) + FEWEST_STATES * state_bytes,
-        limit,
-        config,
-    )
+    least_bytes = cost(length, 0) + FEWEST_STATES * state_bytes
+    shortened = CacheSize(pages_for(tokens, least), tokens, slots)
+    return _accepted(shortened, length, least_bytes, limit, config)
 
 
 def idle_share(config: EngineArgs, cache_bytes: int, weight_bytes: int, memory: int) -> float:

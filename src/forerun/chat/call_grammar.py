@@ -7,13 +7,7 @@ from typing import Any, NamedTuple
 
 from forerun.errors import ParameterError, import_extra
 from forerun.models.answers import CallSyntax, Pairs
-from forerun.sampling.schemas import (
-    LENIENT,
-    alternatives,
-    constants_of,
-    is_checkable,
-    loosened,
-)
+from forerun.sampling.schemas import LENIENT, alternatives, constants_of, is_checkable, loosened
 from forerun.sampling.structured import JSON_STYLE
 
 ANY_TEXT = "/(?s:.*)/"
@@ -70,9 +64,8 @@ class _Writer:
 
     def text(self, text: str) -> str:
         pieces = filter(None, re.split(f"({self._splitter})", text))
-        return " ".join(
-            f"<[{self._special[p]}]>" if p in self._special else _quoted(p) for p in pieces
-        )
+        special = self._special
+        return " ".join(f"<[{special[p]}]>" if p in special else _quoted(p) for p in pieces)
 
     def call(self, syntax: CallSyntax, tool: Signature) -> str:
         heads = [

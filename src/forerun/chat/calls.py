@@ -60,9 +60,8 @@ class CallReader:
             case [(open, close)] if open == close:
                 keys = self._tools.get(name, {}).get("properties")
                 ending = rf"{region.close}|{region.open}|\Z"
-                return LooseValueReader(
-                    self._scanner, open, ending, keys if isinstance(keys, Mapping) else ()
-                )
+                known = keys if isinstance(keys, Mapping) else ()
+                return LooseValueReader(self._scanner, open, ending, known)
         return ValueReader(self._scanner, body.quotes)
 
     def _begin(self, name: object) -> None:

@@ -55,9 +55,8 @@ class Conversation:
         if reasoning_effort is not None:
             reasoning_effort = check_choice("reasoning_effort", reasoning_effort, get_args(Effort))
         answer = AnswerOptions(effort=reasoning_effort)
-        conversation = cls(
-            messages, answer=answer, variables=variables, **{"tools": tools} | options
-        )
+        options = {"tools": tools} | options
+        conversation = cls(messages, answer=answer, variables=variables, **options)
         conversation.allow_calls(None, must_call=False, may_call_many=True)
         return conversation
 

@@ -13,7 +13,7 @@ from typing import Any
 from forerun.chat.abilities import REASONING_KEYS, SHORT_ID, Abilities
 from forerun.models.answers import AnswerFormat, CallSyntax, Pairs
 
-Turn = dict[str, Any]
+Message = dict[str, Any]
 FILLER = " "  # the text of a turn that only a template needs
 # These keys of a tool tell the server what to do, and the model nothing.
 SERVING_KEYS = ("strict", "cache_control", "defer_loading", "eager_input_streaming")
@@ -29,8 +29,8 @@ If you need no function, or have its result, answer in plain words."""
 
 
 def fitted(
-    turns: list[Turn], tools: list[Turn] | None, can: Abilities, format: AnswerFormat
-) -> tuple[list[Turn], list[Turn] | None]:
+    turns: list[Message], tools: list[Message] | None, can: Abilities, format: AnswerFormat
+) -> tuple[list[Message], list[Message] | None]:
     """Returns the messages and tools for the template. It may change the dicts that it is given."""
     syntax = format.syntaxes[0]
     # An agent cannot take back what a model or a tool wrote, so it must not be refused.
@@ -72,7 +72,7 @@ def _joined(earlier: str, later: str, separator: str = "\n\n") -> str:
     return separator.join(filter(None, (earlier, later)))
 
 
-def _append(turn: Turn, text: str) -> None:
+def _append(turn: Message, text: str) -> None:
     turn["content"] = _joined(turn["content"], text)
 
 
@@ -85,14 +85,14 @@ def _valid_unicode(value: Any) -> Any:
     return SURROGATE.sub("\ufffd", value) if isinstance(value, str) else value
 
 
-def _without_serving_keys(tool: Mapping[str, Any]) -> Turn:
+def _without_serving_keys(tool: Mapping[str, Any]) -> Message:
     shown = {key: each for key, each in tool.items() if key not in SERVING_KEYS}
     if isinstance(shown.get("function"), Mapping):
         shown["function"] = _without_serving_keys(shown["function"])
     return shown
 
 
-def _settle_calls(turns: list[Turn], can: Abilities) -> None:
+def _settle_calls(turns: list[Message], can: Abilities) -> None:
     """Gives each call an object as its arguments and a usable id, and each result a name."""
     names: dict[str, str] = {}
     latest = None  # A result that names no call is taken for that of the latest.
@@ -111,9 +111,8 @@ def _settle_calls(turns: list[Turn], can: Abilities) -> None:
                 raise ValueError(f"a tool call must have a function with a name, got {call!r:.80}")
             if not isinstance(arguments := function.get("arguments") or {}, dict):
                 arguments = {"input": arguments}  # A model wrote something else, and was told so.
-            settled = (
-                {"type": "function"} | call | {"function": function | {"arguments": arguments}}
-            )
+            function = function | {"arguments": arguments}
+            settled = {"type": "function"} | call | {"function": function}
             if "id" in call or not can.long_ids:
                 settled["id"] = usable(call.get("id"))
                 names[str(settled["id"])] = function["name"]
@@ -127,7 +126,7 @@ def _settle_calls(turns: list[Turn], can: Abilities) -> None:
             turn.setdefault("name", name)
 
 
-def _settle_reasoning(turns: list[Turn], can: Abilities, format: AnswerFormat) -> None:
+def _settle_reasoning(turns: list[Message], can: Abilities, format: AnswerFormat) -> None:
     """Gives a turn's reasoning each of the names that templates read it by."""
     last_user = max((i for i, turn in enumerate(turns) if turn["role"] == "user"), default=-1)
     for index, turn in enumerate(turns):
@@ -138,19 +137,18 @@ def _settle_reasoning(turns: list[Turn], can: Abilities, format: AnswerFormat) -
             text, turn["content"] = _joined(text, turn["content"]), ""
         turn.update(dict.fromkeys(REASONING_KEYS, text))
         if not can.reasoning and format.keeps_reasoning_inline and index > last_user:
-            turn["content"] = (
-                format.reasoning.open + text + format.reasoning.close + turn["content"]
-            )
+            markers = format.reasoning
+            turn["content"] = markers.open + text + markers.close + turn["content"]
 
 
-def _as_user(result: Turn) -> Turn:
+def _as_user(result: Message) -> Message:
     return {"role": "user", "content": f"<tool_response>\n{result['content']}\n</tool_response>"}
 
 
-def _with_results_in_place(turns: list[Turn]) -> list[Turn]:
+def _with_results_in_place(turns: list[Message]) -> list[Message]:
     """Moves each result to its call's turn. One that has no call becomes a user's message."""
-    groups: list[list[Turn]] = []
-    callers: dict[str, list[Turn]] = {}  # by a call's id
+    groups: list[list[Message]] = []
+    callers: dict[str, list[Message]] = {}  # by a call's id
     for turn in turns:
         group = callers.get(str(turn.get("tool_call_id")))
         if turn["role"] != "tool":
@@ -175,7 +173,7 @@ def _with_text_defaults(value: Any) -> Any:
     return result
 
 
-def _one_call_a_turn(turns: list[Turn]) -> Iterator[Turn]:
+def _one_call_a_turn(turns: list[Message]) -> Iterator[Message]:
     """Gives each of a turn's calls a turn of its own, which its result follows."""
     pending = turns[::-1]
     while pending:
@@ -194,9 +192,9 @@ def _one_call_a_turn(turns: list[Turn]) -> Iterator[Turn]:
         yield from results[len(calls) :]
 
 
-def _with_system_in_place(turns: list[Turn], can: Abilities) -> list[Turn]:
+def _with_system_in_place(turns: list[Message], can: Abilities) -> list[Message]:
     """Joins a system message that the template has no place for to the message before it."""
-    result: list[Turn] = []
+    result: list[Message] = []
     for turn in turns:
         is_developer = turn["role"] == "developer" and not can.developer
         before = result[-1]["role"] if result else None
@@ -212,16 +210,16 @@ def _with_system_in_place(turns: list[Turn], can: Abilities) -> list[Turn]:
     return result
 
 
-def _with_system_text(turns: list[Turn], text: str) -> list[Turn]:
+def _with_system_text(turns: list[Message], text: str) -> list[Message]:
     if turns[0]["role"] != "system":
         turns.insert(0, {"role": "system", "content": ""})
     _append(turns[0], text)
     return turns
 
 
-def _alternating(turns: list[Turn]) -> list[Turn]:
+def _alternating(turns: list[Message]) -> list[Message]:
     """Has the user and the assistant take turns. A tool's calls and results count as neither."""
-    result, due = list[Turn](), "user"
+    result, due = list[Message](), "user"
     for turn in turns:
         if turn["role"] in ("user", "assistant") and "tool_calls" not in turn:
             if result and result[-1]["role"] == turn["role"] and "tool_calls" not in result[-1]:
@@ -236,13 +234,13 @@ def _alternating(turns: list[Turn]) -> list[Turn]:
     return result
 
 
-def _tool_guide(tools: list[Turn], syntax: CallSyntax) -> str:
+def _tool_guide(tools: list[Message], syntax: CallSyntax) -> str:
     lines = [json.dumps(tool.get("function", tool), ensure_ascii=False) for tool in tools]
     example = written_calls(syntax, [{"name": "function_name", "arguments": {"key": "value"}}])
     return TOOL_GUIDE.format(tools="\n".join(lines), example=example)
 
 
-def written_calls(syntax: CallSyntax, functions: list[Turn]) -> str:
+def written_calls(syntax: CallSyntax, functions: list[Message]) -> str:
     """Returns calls as the model would write them."""
 
     def pairs_of(values: dict[str, Any], pairs: Pairs) -> str:

@@ -98,10 +98,8 @@ class ChatRenderer:
 
     def _find_style(self, template: str) -> ChatStyle:
         tokenizer = self._tokenizer
-        added = {
-            token.content: (index, token.special)
-            for index, token in tokenizer.backend.get_added_tokens_decoder().items()
-        }
+        tokens = tokenizer.backend.get_added_tokens_decoder().items()
+        added = {token.content: (index, token.special) for index, token in tokens}
         format = family_format(template, added)
         if tokenizer._response_template:
             from forerun.chat.response_template import with_response_template  # It brings `regex`.

@@ -7,22 +7,15 @@ from typing import Any
 
 import regex
 
-from forerun.models.answers import (
-    AnswerFormat,
-    CallRegion,
-    CallSyntax,
-    JsonArguments,
-    JsonCalls,
-    PythonCalls,
-    Reasoning,
-    TaggedArguments,
-)
+from forerun.models import answers
 
 REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking")
 _VALUE_GROUP = regex.compile(r"\(\?P?<value>(?:[^()\\]|\\.)*\)")
 
 
-def with_response_template(format: AnswerFormat, template: Mapping[str, Any]) -> AnswerFormat:
+def with_response_template(
+    format: answers.AnswerFormat, template: Mapping[str, Any]
+) -> answers.AnswerFormat:
     """Returns the format with the template's fields before its own. A field that cannot be used
     is passed over with a warning, since the model still answers without it.
     """
@@ -37,22 +30,24 @@ def with_response_template(format: AnswerFormat, template: Mapping[str, Any]) ->
     return format
 
 
-def _with_field(format: AnswerFormat, name: str, field: Mapping[str, Any]) -> AnswerFormat:
+def _with_field(
+    format: answers.AnswerFormat, name: str, field: Mapping[str, Any]
+) -> answers.AnswerFormat:
     open, close = _pattern(field, "open"), _pattern(field, "close")
     if name in REASONING_FIELDS:
         markers = _literal(field, "open").rstrip(), _literal(field, "close").strip()
         if markers == format.reasoning[:2]:
             return format
-        return replace(format, reasoning=Reasoning(*markers))
+        return replace(format, reasoning=answers.Reasoning(*markers))
     if name == "content":
         return replace(format, hidden=(*format.hidden, *filter(None, (open, close))))
     if name != "tool_calls":
         return format
     if not open:
         raise ValueError("it has no opener")
-    region = CallRegion(open, _body(field, open), close)
+    region = answers.CallRegion(open, _body(field, open), close)
     syntaxes = format.syntaxes
-    if isinstance(region.body, JsonCalls) and "open" in field:
+    if isinstance(region.body, answers.JsonCalls) and "open" in field:
         own = _json_syntax(field, region.body)
         if _literal(field, "open").strip() not in format.markers:
             syntaxes = own, *syntaxes
@@ -84,7 +79,7 @@ def _literal(field: Mapping[str, Any], key: str) -> str:
 def _body(field: Mapping[str, Any], open: str) -> Any:
     kind, options = field.get("content"), field.get("content_args", {})
     if kind == "python-call-list":
-        return PythonCalls()
+        return answers.PythonCalls()
     function = field.get("transform") or {}
     function = function.get("function", function)
     name, arguments = (
@@ -95,27 +90,27 @@ def _body(field: Mapping[str, Any], open: str) -> Any:
         if kind != "json":
             raise ValueError("its opener does not capture the tool's name")
         name, arguments = (each.removeprefix("content.") for each in (name, arguments))
-        return JsonCalls((name,), (arguments, "parameters"))
+        return answers.JsonCalls((name,), (arguments, "parameters"))
     if name != "name":
         raise ValueError("the group that captures the tool's name must be called name")
     if kind == "json":
-        return JsonArguments(tuple(map(tuple, options.get("string_delims", ()))))
+        return answers.JsonArguments(tuple(map(tuple, options.get("string_delims", ()))))
     if kind == "kv-lines":
         middle, end = options.get("kv_sep", ":"), regex.escape(options.get("line_sep", "\n"))
         closer = _pattern(field, "close") or r"\Z"
         key = rf"(?P<key>[\w.-]+) *{regex.escape(middle)} *"
-        return TaggedArguments(key, rf" *(?:{end}|(?={closer})|\Z)")
+        return answers.TaggedArguments(key, rf" *(?:{end}|(?={closer})|\Z)")
     if kind == "xml-inline":
         before, after = _VALUE_GROUP.split(options["tag_pattern"])
         regex.compile(before), regex.compile(after)
-        return TaggedArguments(before, after)
+        return answers.TaggedArguments(before, after)
     raise ValueError(f"its content is {kind!r}")
 
 
-def _json_syntax(field: Mapping[str, Any], body: JsonCalls) -> CallSyntax:
+def _json_syntax(field: Mapping[str, Any], body: answers.JsonCalls) -> answers.CallSyntax:
     open, close = _literal(field, "open"), _literal(field, "close") if "close" in field else ""
     head = f'{{"{body.name_keys[0]}": "NAME", "{body.argument_keys[0]}": '
     trigger = regex.escape(open.strip()[:-1] or open)
     if field.get("transform_each"):
-        return CallSyntax(trigger, (head,), "}", ", ", f"{open}[", f"]{close}")
-    return CallSyntax(trigger, (open + head,), f"}}{close}")
+        return answers.CallSyntax(trigger, (head,), "}", ", ", f"{open}[", f"]{close}")
+    return answers.CallSyntax(trigger, (open + head,), f"}}{close}")

@@ -26,22 +26,11 @@ from forerun.machine import require_disk_space
 # A folder that has one of these can serve as a tokenizer's, or as that of dummy weights.
 DEFINING_FILES = (CONFIG_FILE, "tokenizer.json", "tokenizer.model", "vocab.json")
 SMALL_FILES = (
-    *DEFINING_FILES,
-    ADAPTER_FILE,
-    GPTQ_FILE,
-    MODELOPT_FILE,
-    *POOLING_FILES,
-    *PROCESSOR_FILES,
-    "generation_config.json",
-    "vocab.txt",
-    "merges.txt",
-    "added_tokens.json",
-    "tokenizer_config.json",
-    "special_tokens_map.json",
-    "chat_template.jinja",
-    "chat_template.json",
+    *DEFINING_FILES, ADAPTER_FILE, GPTQ_FILE, MODELOPT_FILE, *POOLING_FILES, *PROCESSOR_FILES,
+    "generation_config.json", "vocab.txt", "merges.txt", "added_tokens.json",
+    "tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja", "chat_template.json",
     "additional_chat_templates/*.jinja",
-)
+)  # fmt: skip
 USUAL_FILES = tuple(
     name for name in (*SMALL_FILES, *WEIGHT_FILES, *ADAPTER_WEIGHTS) if "*" not in name
 )
@@ -94,30 +83,30 @@ class HubRefusalError(ModelError):
     """The hub has answered that it lacks the model, or that this user may not have it."""
 
 
-def download(wanted: DownloadSpec, access: HubAccess, vet: Vet | None) -> tuple[Path, list[str]]:
-    """Downloads what is wanted, and returns the snapshot's folder and the names of the files."""
-    with _plain_errors(wanted):
+def download(spec: DownloadSpec, access: HubAccess, vet: Vet | None) -> tuple[Path, list[str]]:
+    """Downloads what `spec` names, and returns the snapshot's folder and the names of the files."""
+    with _plain_errors(spec):
         _start_client()
-        repository = _Repository(wanted, access)
-        if _means_gguf(wanted, repository.sizes):
-            return _download_gguf(repository, wanted)
-        return _download_folder(repository, wanted, vet)
+        repository = _Repository(spec, access)
+        if _means_gguf(spec, repository.sizes):
+            return _download_gguf(repository, spec)
+        return _download_folder(repository, spec, vet)
 
 
 def is_small_file(name: str) -> bool:
     return any(fnmatch(name, pattern) for pattern in SMALL_FILES)
 
 
-def _means_gguf(wanted: DownloadSpec, names: Collection[str]) -> bool:
+def _means_gguf(spec: DownloadSpec, names: Collection[str]) -> bool:
     """Says whether a GGUF file is meant. Without a tag it is, if the repository has no other."""
-    if wanted.tag is not None:
+    if spec.tag is not None:
         return True
-    others = (*WEIGHT_FILES, *ADAPTER_WEIGHTS) if wanted.weights else DEFINING_FILES
+    others = (*WEIGHT_FILES, *ADAPTER_WEIGHTS) if spec.weights else DEFINING_FILES
     return bool(gguf_names(names)) and not any(name in names for name in others)
 
 
-def _download_gguf(repository: "_Repository", wanted: DownloadSpec) -> tuple[Path, list[str]]:
-    parts = choose_in_repository(wanted.repo, gguf_names(repository.sizes), wanted.tag or "")
+def _download_gguf(repository: "_Repository", spec: DownloadSpec) -> tuple[Path, list[str]]:
+    parts = choose_in_repository(spec.repo, gguf_names(repository.sizes), spec.tag or "")
     folder = repository.download(parts)
     projector = projector_in_repository(parts[0], repository.sizes)
     if projector and may_read_images(read_header(folder / parts[0]).metadata):
@@ -126,23 +115,23 @@ def _download_gguf(repository: "_Repository", wanted: DownloadSpec) -> tuple[Pat
 
 
 def _download_folder(
-    repository: "_Repository", wanted: DownloadSpec, vet: Vet | None
+    repository: "_Repository", spec: DownloadSpec, vet: Vet | None
 ) -> tuple[Path, list[str]]:
     names = repository.sizes.keys()
     files = list(filter(is_small_file, names))
     weights = [name for name in WEIGHT_FILES if name in names][:1]
-    if ADAPTER_FILE in names and wanted.weights:
+    if ADAPTER_FILE in names and spec.weights:
         files = [name for name in ADAPTER_WEIGHTS if name in names][:1] + files
         if not weights:  # It is an adapter alone.
             return repository.download(files), files
-    if not files or (wanted.weights and not weights):
+    if not files or (spec.weights and not weights):
         lacks = f"weights ({', '.join(WEIGHT_FILES)})" if files else "config.json or tokenizer.json"
-        raise ModelError(f"{wanted.repo} has no {lacks}")
+        raise ModelError(f"{spec.repo} has no {lacks}")
     # The defining files come last, so that a download that broke off does not pass for a copy.
     folder = repository.download(sorted(files, key=DEFINING_FILES.__contains__))
     if vet:
         vet(folder)
-    if not wanted.weights:
+    if not spec.weights:
         return folder, files
     repository.download(weights)
     if weights[0] in INDEX_FILES:
@@ -155,12 +144,11 @@ def _download_folder(
 class _Repository:
     """Lists and downloads the files of one revision of a model."""
 
-    def __init__(self, wanted: DownloadSpec, access: HubAccess) -> None:
-        self._repo, self._revision = wanted.repo, wanted.revision
+    def __init__(self, spec: DownloadSpec, access: HubAccess) -> None:
+        self._repo, self._revision = spec.repo, spec.revision
         self._cache, self._token = access.cache(), access.checked_token()
-        self.sizes = list_files(
-            wanted.repo, wanted.revision, self._token, () if wanted.tag else USUAL_FILES
-        )
+        usual = () if spec.tag else USUAL_FILES
+        self.sizes = list_files(spec.repo, spec.revision, self._token, usual)
 
     def download(self, names: list[str]) -> Path:
         """Downloads those of the files that the cache lacks, and returns the snapshot's folder."""
@@ -212,11 +200,11 @@ def _start_client() -> None:
 
 
 @contextmanager
-def _plain_errors(wanted: DownloadSpec) -> Iterator[None]:
+def _plain_errors(spec: DownloadSpec) -> Iterator[None]:
     """Turns the client's errors into a HubRefusalError or a ConnectionError, in plain words."""
     from huggingface_hub import errors
 
-    repo = wanted.repo
+    repo = spec.repo
     try:
         yield
     except errors.GatedRepoError:
@@ -230,7 +218,7 @@ def _plain_errors(wanted: DownloadSpec) -> Iterator[None]:
             "Check the spelling; for a private model, log in with `hf auth login`."
         ) from None
     except errors.RevisionNotFoundError:
-        raise HubRefusalError(f"{repo} has no revision {wanted.revision!r}") from None
+        raise HubRefusalError(f"{repo} has no revision {spec.revision!r}") from None
     except errors.HfHubHTTPError as error:
         status = error.response.status_code
         if status >= 500 or status == 429:

@@ -27,13 +27,9 @@ def _random_blocks(scheme: Scheme, columns: int, generator: np.random.Generator)
     if scheme.index_bits:
         indices = generator.integers(0, 256, (*shape, scheme.unit_values * scheme.bits // 16))
         codes = grids.join(indices, codes & 1, scheme.index_bits)
-    return Blocks(
-        scheme,
-        codes,
-        (scales * [1, -levels / 2][: scheme.num_scales]).astype(scheme.scale_type),
-        generator.integers(0, 2, (*shape, scheme.num_factors), np.int8)
-        + np.int8(lowest.get(scheme.header, 1)),
-    )
+    factors = generator.integers(0, 2, (*shape, scheme.num_factors), np.int8)
+    scales = (scales * [1, -levels / 2][: scheme.num_scales]).astype(scheme.scale_type)
+    return Blocks(scheme, codes, scales, factors + np.int8(lowest.get(scheme.header, 1)))
 
 
 def random_weights(layout: PackedLayout) -> NDArray[np.uint8]:
@@ -59,8 +55,7 @@ def random_weights(layout: PackedLayout) -> NDArray[np.uint8]:
             for first in range(begin, end, panels.size):
                 memory[first:end][: panels.size] = panels[: end - first]
         else:
-            memory[begin:end].view(np.float32)[:] = 0.5 + generator.random(
-                weight.num_values, np.float32
-            )
+            noise = generator.random(weight.num_values, np.float32)
+            memory[begin:end].view(np.float32)[:] = 0.5 + noise
             memory[begin:end].view(np.float32)[:] *= -1 if weight.is_rate else 1
     return memory

@@ -110,9 +110,8 @@ class ConfigOnly:
             return lambda begin, end: matrix.read(slice(first + begin, first + end))
         stored = _rows_at(place, self._entry(place.name))
         if place.name.endswith(BLOCKS):
-            own = place._replace(
-                name=place.name.removesuffix(BLOCKS) + SCALES, shape=place.shape[:-1]
-            )
+            name = place.name.removesuffix(BLOCKS) + SCALES
+            own = place._replace(name=name, shape=place.shape[:-1])
             scales = _rows_at(own, self._entry(own.name))
             return lambda *span: paired_fp4("mxfp4", stored(*span), scales(*span))
 
@@ -151,9 +150,8 @@ class ConfigOnly:
 
     @cached_property
     def _has_scales(self) -> bool:
-        return any(
-            name.endswith(("weight_scale", "_proj_scale", "_scale_inv")) for name in self.names
-        )
+        endings = "weight_scale", "_proj_scale", "_scale_inv"
+        return any(name.endswith(endings) for name in self.names)
 
     def _place(self, weight: Weight) -> Place:
         return place_of(weight, self._entries, self._naming)

@@ -36,18 +36,18 @@ class _Receipt(NamedTuple):
         return snapshot / self.files[0] if self.files[0].lower().endswith(".gguf") else snapshot
 
 
-def fetch(wanted: DownloadSpec, access: HubAccess, vet: Vet | None = None) -> Path:
+def fetch(spec: DownloadSpec, access: HubAccess, vet: Vet | None = None) -> Path:
     """Returns the local folder, or the GGUF file. Once it is complete, the hub is not asked again.
 
     `vet` sees a folder before the weights are fetched, and may refuse the model.
     """
-    place = _receipt_path(wanted, access)
-    if path := _received(place, wanted):
+    place = _receipt_path(spec, access)
+    if path := _received(place, spec):
         return path
     try:
-        snapshot, files = download(wanted, access, vet)
+        snapshot, files = download(spec, access, vet)
     except (ConnectionError, HubRefusalError):
-        if path := _cached_copy(wanted, access):
+        if path := _cached_copy(spec, access):
             return path
         raise
     receipt = _Receipt(str(snapshot.absolute()), files)
@@ -58,23 +58,23 @@ def fetch(wanted: DownloadSpec, access: HubAccess, vet: Vet | None = None) -> Pa
     return receipt.path_in(snapshot.absolute())
 
 
-def _receipt_path(wanted: DownloadSpec, access: HubAccess) -> Path:
+def _receipt_path(spec: DownloadSpec, access: HubAccess) -> Path:
     homes = [os.environ.get(name) for name in ("HF_HOME", "HF_HUB_CACHE", "HF_ENDPOINT")]
     if access.download_dir:
         homes.append(str(access.download_dir))
-    key = hashlib.sha256(json.dumps([wanted, homes]).encode()).hexdigest()
+    key = hashlib.sha256(json.dumps([spec, homes]).encode()).hexdigest()
     return cache_folder() / "downloads" / f"{key[:32]}.json"
 
 
-def _received(place: Path, wanted: DownloadSpec) -> Path | None:
+def _received(place: Path, spec: DownloadSpec) -> Path | None:
     """Returns what an earlier download gave, unless a file has gone or a later commit of the same
     model has been downloaded since.
     """
     with suppress(OSError, ValueError, TypeError, IndexError):
         receipt = _Receipt(**read_json_object(place))
         snapshot = Path(receipt.snapshot)
-        latest = _snapshot_of(snapshot.parents[1], wanted.revision or "main")
-        is_outdated = latest != snapshot and _copy_in(latest, wanted) == receipt.path_in(latest)
+        latest = _snapshot_of(snapshot.parents[1], spec.revision or "main")
+        is_outdated = latest != snapshot and _copy_in(latest, spec) == receipt.path_in(latest)
         if not is_outdated and all((snapshot / name).is_file() for name in receipt.files):
             return receipt.path_in(snapshot)
     return None
@@ -87,19 +87,19 @@ def _snapshot_of(repository: Path, revision: str) -> Path:
     return repository / "snapshots" / revision
 
 
-def _cached_copy(wanted: DownloadSpec, access: HubAccess) -> Path | None:
+def _cached_copy(spec: DownloadSpec, access: HubAccess) -> Path | None:
     """Returns what another program, such as `hf download`, has left in the cache, if it will do."""
-    repository = access.cache() / f"models--{wanted.repo.replace('/', '--')}"
-    latest = _snapshot_of(repository, wanted.revision or "main")
-    if path := _copy_in(latest, wanted):
-        _note_cached_copy(wanted.repo)
+    repository = access.cache() / f"models--{spec.repo.replace('/', '--')}"
+    latest = _snapshot_of(repository, spec.revision or "main")
+    if path := _copy_in(latest, spec):
+        _note_cached_copy(spec.repo)
         return path
-    if wanted.revision in (None, "main") and (repository / "refs" / "main").is_file():
+    if spec.revision in (None, "main") and (repository / "refs" / "main").is_file():
         for snapshot in _earlier_snapshots(repository):
-            if path := _copy_in(snapshot, wanted):
+            if path := _copy_in(snapshot, spec):
                 logging.getLogger("forerun").warning(
                     "the hub is not at hand, so %s is taken as it was at commit %.7s",
-                    wanted.repo,
+                    spec.repo,
                     snapshot.name,
                 )
                 return path
@@ -118,18 +118,18 @@ def _earlier_snapshots(repository: Path) -> list[Path]:
     return sorted(earlier, key=os.path.getmtime, reverse=True)
 
 
-def _copy_in(snapshot: Path, wanted: DownloadSpec) -> Path | None:
+def _copy_in(snapshot: Path, spec: DownloadSpec) -> Path | None:
     """Returns the wanted folder or GGUF file, if a snapshot has all of it."""
-    if wanted.tag is None:
+    if spec.tag is None:
         with suppress(ModelError):
             if adapter_weights(snapshot):
                 return snapshot
-            if wanted.weights:
+            if spec.weights:
                 weight_files(snapshot)  # This raises if one is missing.
             if any((snapshot / name).is_file() for name in DEFINING_FILES):
                 return snapshot
     with suppress(ModelError):
-        parts = choose_in_repository(wanted.repo, names_in(snapshot), wanted.tag or "")
+        parts = choose_in_repository(spec.repo, names_in(snapshot), spec.tag or "")
         if has_all_parts(parts):
             return snapshot / parts[0]
     return None

@@ -80,9 +80,6 @@ def _noting(refusals: list[Exception]) -> Iterator[None]:
     except errors.HFValidationError:
         raise
     except (ValueError, KeyError, TypeError):  # The client could not parse the answer.
-        refusals.append(
-            ConnectionError(
-                "something else answers in its place, such as a login page. "
-                "Check the network, the proxy and HF_ENDPOINT."
-            )
-        )
+        advice = "Check the network, the proxy and HF_ENDPOINT."
+        cause = "something else answers in its place, such as a login page"
+        refusals.append(ConnectionError(f"{cause}. {advice}"))

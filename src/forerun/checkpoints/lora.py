@@ -10,14 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from forerun.checkpoints.adapter import (
-    ADAPTER_FILE,
-    ADAPTER_WEIGHTS,
-    HOW_TO_MERGE,
-    adapter_config,
-    adapter_weights,
-    require_plain_lora,
-)
+from forerun.checkpoints import adapter
 from forerun.checkpoints.folder import STORED_FORMATS
 from forerun.checkpoints.gguf import naming
 from forerun.checkpoints.gguf.checkpoint import floats_in
@@ -80,9 +73,11 @@ def adapter_files(path: Path) -> list[Path]:
     """Returns the files that an adapter is read from, and raises if there is none at `path`."""
     if path.is_file():
         return [path]
-    if weights := adapter_weights(path):
-        return [path / ADAPTER_FILE, weights]
-    raise ModelError(f"{path} is no adapter: it needs {ADAPTER_FILE} and {ADAPTER_WEIGHTS[0]}")
+    if weights := adapter.adapter_weights(path):
+        return [path / adapter.ADAPTER_FILE, weights]
+    raise ModelError(
+        f"{path} is no adapter: it needs {adapter.ADAPTER_FILE} and {adapter.ADAPTER_WEIGHTS[0]}"
+    )
 
 
 def read_adapter(path: Path, base: Base) -> Adapter:
@@ -141,8 +136,8 @@ def _paired(
 
 
 def _read_peft(folder: Path, base: Base) -> tuple[dict[str, _Pair], dict[Weight, _Use], bool]:
-    file, config = adapter_files(folder)[1], adapter_config(folder)
-    require_plain_lora(config)
+    file, config = adapter_files(folder)[1], adapter.adapter_config(folder)
+    adapter.require_plain_lora(config)
     halves, modules = {}, {}
     for saved, tensor in tensors_in(ModelFile(file)).items():
         if _is_copy(saved, tensor.shape, config, base):
@@ -150,7 +145,7 @@ def _read_peft(folder: Path, base: Base) -> tuple[dict[str, _Pair], dict[Weight,
         if not (found := PEFT_FACTOR.fullmatch(saved)) or tensor.dtype not in STORED_FORMATS:
             raise ModelError(
                 f"{file} has {saved:.200}, but only the float matrices lora_A and lora_B are "
-                f"supported, and no modules_to_save or embeddings. {HOW_TO_MERGE}"
+                f"supported, and no modules_to_save or embeddings. {adapter.HOW_TO_MERGE}"
             )
         name = text_name(f"{found[1]}.weight", base.naming)
         modules[name] = found[1].removeprefix("base_model.model.")

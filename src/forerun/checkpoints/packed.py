@@ -116,9 +116,8 @@ class WeightFile:
                 mapping = self._created(threads)
             except OSError as error:
                 problem = f"cannot write the weight cache in {self.path.parent}: "
-                problem += (
-                    f"{error.strerror}. Fix that, or {REMEDY}." if error.errno else str(error)
-                )
+                remedy = f"{error.strerror}. Fix that, or {REMEDY}."
+                problem += remedy if error.errno else str(error)
                 if is_paged:
                     raise OSError(problem) from None
                 logging.getLogger("forerun").warning("%s Until then, loading is slower.", problem)

@@ -58,9 +58,8 @@ def place_of(weight: Weight, names: Collection[str], naming: Naming) -> Place:
     if naming.interleaves_experts:
         place = Place(name, shape, int(part == "up"), fused_rows // rows, expert)
         if name + BLOCKS in names:
-            return place._replace(
-                name=name + BLOCKS, shape=(*shape[:2], ceil_div(shape[2], 32), 16)
-            )
+            blocks = *shape[:2], ceil_div(shape[2], 32), 16
+            return place._replace(name=name + BLOCKS, shape=blocks)
         return place._replace(shape=(shape[0], *shape[:0:-1]), is_transposed=bool(columns))
     if name in names:
         return Place(name, shape, rows if part == "up" else 0, expert=expert)

@@ -11,15 +11,8 @@ from forerun.model_config import ModelConfig
 from forerun.quantization.choice import FP8
 
 METHODS = (
-    "awq",
-    "gptq",
-    "auto-round",
-    "compressed-tensors",
-    "fp8",
-    "fbgemm_fp8",
-    "modelopt",
-    "mxfp4",
-)
+    "awq", "gptq", "auto-round", "compressed-tensors", "fp8", "fbgemm_fp8", "modelopt", "mxfp4",
+)  # fmt: skip
 AUTO_ROUND_LAYOUTS = ("auto_round:auto_gptq", "auto_round:auto_awq")
 GPTQ_FILE, MODELOPT_FILE = "quantize_config.json", "hf_quant_config.json"
 
@@ -31,9 +24,8 @@ def with_side_files(config: dict[str, Any], folder: Path) -> dict[str, Any]:
         side = read_json_object(folder / GPTQ_FILE, optional=True)
         side = {"quant_method": "gptq"} | side if "bits" in side else {}
     own = config.get("quantization_config") or {}
-    return (
-        config | {"quantization_config": side | own} if side and isinstance(own, dict) else config
-    )
+    is_merged = side and isinstance(own, dict)
+    return config | {"quantization_config": side | own} if is_merged else config
 
 
 def weight_schemes(settings: ModelConfig, name: str | None = None) -> list[ModelConfig]:

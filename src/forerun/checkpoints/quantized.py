@@ -197,9 +197,8 @@ def _groups_of(module: Module, ending: str, is_needed: bool = False) -> Array | 
 def _has_zeros(module: Module) -> bool:
     """Says whether a matrix has zero points, or must have them as no scheme is symmetric."""
     is_symmetric = [each.get("symmetric", True) for each in weight_schemes(module.settings)]
-    return module.find("weight_zero_point") is not None or (
-        bool(is_symmetric) and not any(is_symmetric)
-    )
+    is_asymmetric = bool(is_symmetric) and not any(is_symmetric)
+    return is_asymmetric or module.find("weight_zero_point") is not None
 
 
 def _awq(module: Module) -> Quantized:

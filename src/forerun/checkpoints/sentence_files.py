@@ -80,9 +80,8 @@ class SentenceFiles:
 
     def __init__(self, folder: Path) -> None:
         self._folder, self.model = folder, _settings(folder / MODEL_FILE)
-        is_newer = self.model.section("__version__").is_newer(
-            "sentence_transformers", CHECKED_VERSION
-        )
+        versions = self.model.section("__version__")
+        is_newer = versions.is_newer("sentence_transformers", CHECKED_VERSION)
         MODEL_KEYS.check(self.model, ANY_KEY if is_newer else None)
         name = next((name for name in TEXT_FILES if (folder / name).is_file()), TEXT_FILES[0])
         self.text = _settings(folder / name)

@@ -51,9 +51,8 @@ def mtp_name(layer: int, name: str) -> str | None:
 
 def is_spare(name: str, config: ModelConfig) -> bool:
     """Says whether a model may well have no use for this tensor of a layer, in any kind of file."""
-    shares_caches = (config.section("text_config").values or config.values).get(
-        "num_kv_shared_layers"
-    )
+    text = config.section("text_config").values or config.values
+    shares_caches = text.get("num_kv_shared_layers")
     is_of_shared_cache = shares_caches and re.search(r"[._][kv](_proj|_norm)?\.weight", name)
     return bool(is_of_shared_cache) or name.endswith("inv_freq")
 

@@ -30,8 +30,6 @@ def open_vision(model: Checkpoint, mmproj: Path | None) -> tuple[Checkpoint, Mod
         raise ModelError(f"mmproj is for a GGUF file, and {model.path} is a folder")
     if not model.config.get("vision_config"):
         return None
-    older, newer = (
-        ModelConfig(read_json_object(model.path / name, optional=True), str(model.path / name))
-        for name in PROCESSOR_FILES
-    )
+    paths = [model.path / name for name in PROCESSOR_FILES]
+    older, newer = (ModelConfig(read_json_object(p, optional=True), str(p)) for p in paths)
     return model, newer.section("image_processor") if newer.get("image_processor") else older

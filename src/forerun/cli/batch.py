@@ -18,13 +18,9 @@ from forerun.prompt_files import PROMPT_COLUMNS
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("batch job").add_argument
-    add(
-        "--input", type=flags.path, metavar="FILE", help="prompts, as text lines, JSON Lines or CSV"
-    )
+    add("--input", type=flags.path, metavar="FILE", help="prompts, as text, JSON Lines or CSV")
     add("--output", type=flags.path, metavar="FILE", help="JSON Lines; the same command resumes")
-    add(
-        "--data-parallel", action="store_true", help="under mpiexec, spread the rows over the ranks"
-    )
+    add("--data-parallel", action="store_true", help="under mpiexec, share the rows among ranks")
 
 
 def run(args: argparse.Namespace) -> int:
@@ -33,9 +29,8 @@ def run(args: argparse.Namespace) -> int:
         raise ValueError("a batch job takes neither a PROMPT nor --num-beams")
     sampling = flags.given(args, flags.SAMPLING_FLAGS)
     seed, is_chat = sampling.pop("seed", 0), args.chat or bool(flags.given(args, flags.CHAT_FLAGS))
-    return run_with(
-        args, JobSettings(sampling, seed, is_chat, args.system, args.chat_template_kwargs)
-    )
+    settings = JobSettings(sampling, seed, is_chat, args.system, args.chat_template_kwargs)
+    return run_with(args, settings)
 
 
 def run_with(

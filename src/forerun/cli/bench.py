@@ -24,9 +24,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     add("--max-tokens", type=flags.positive, default=64, metavar="N", help="to decode (64)")
     add("--rounds", type=flags.positive, default=5, metavar="N", help="to take medians of (5)")
     add("--json", type=flags.path, metavar="FILE", help="also write the results here")
-    add(
-        "--plot", type=flags.path, metavar="FILE", help="draw a comparison here, as PNG, SVG or PDF"
-    )
+    add("--plot", type=flags.path, metavar="FILE", help="draw a comparison, as PNG, SVG or PDF")
     add(
         "--prompts",
         action="append",
@@ -84,9 +82,8 @@ def _plain_speed(args: argparse.Namespace) -> dict[str, Any]:
 def _speculation(args: argparse.Namespace) -> dict[str, Any]:
     if args.peer or args.thread_sweep or args.rank_sweep or args.measure:
         raise ValueError("--peer, the sweeps and --measure are for speed without speculation")
-    files = [
-        built_in("drafts") if p == BUILT_IN else flags.path(p) for p in args.prompts or [BUILT_IN]
-    ]
+    names = args.prompts or [BUILT_IN]
+    files = [built_in("drafts") if name == BUILT_IN else flags.path(name) for name in names]
     samples = [sample for file in files for sample in read_prompts(file)]
     params = SamplingParams(
         temperature=args.temperature, seed=args.seed, max_tokens=args.max_tokens

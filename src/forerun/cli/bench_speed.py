@@ -132,9 +132,8 @@ def _contenders(args: argparse.Namespace, llm: LLM, folder: Path) -> dict[str, C
         other = LLM(**changed)
         share = engine_of(other).placement.weight_bytes / runner.model.layout.size
         contender = contenders[f"{count} ranks"] = Forerun(other, changed)
-        contender.description = (
-            f"each with {threads} threads and at most {share:.0%} of the weights"
-        )
+        held = f"at most {share:.0%} of the weights"
+        contender.description = f"each with {threads} threads and {held}"
     if "eager" in (args.peer or ()):
         changed = arguments | {"enforce_eager": True, "dump_plan": None}
         contenders["eager"] = Forerun(LLM(**changed), changed)
@@ -142,9 +141,8 @@ def _contenders(args: argparse.Namespace, llm: LLM, folder: Path) -> dict[str, C
         llama_cpp.library()
         model = runner.model
         path = model.checkpoint.path
-        is_changed = any(
-            model.stored[w] != format.name for w, format in model.layout.formats.items()
-        )
+        formats = model.layout.formats
+        is_changed = any(model.stored[weight] != each.name for weight, each in formats.items())
         if model.is_dummy or (path.is_file() and is_changed and (args.quantization or args.dtype)):
             raise ValueError("llama.cpp needs real weights, and runs a GGUF file only as it is")
         if path.is_dir():

@@ -28,20 +28,11 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     flags.add_model(parser)
     flags.add_group(parser, "speculation", flags.SPECULATION_FLAGS)
     add = parser.add_argument
-    add(
-        "--prompts",
-        type=flags.path,
-        metavar="FILE",
-        help="text lines or JSON Lines; ten are built in",
-    )
+    add("--prompts", type=flags.path, metavar="FILE", help="text or JSON Lines; ten are built in")
     add("--num-prompts", type=flags.positive, metavar="N", help="cycles through the prompts")
     add("--max-tokens", type=flags.integers, default=[32], metavar="N,N", help="cycled over them")
-    add(
-        "--tolerance",
-        type=float,
-        metavar="MARGIN",
-        help=f"the largest near-tie: {FLOAT_TOLERANCE}, or {QUANTIZED_TOLERANCE} if quantized",
-    )
+    usual = f"{FLOAT_TOLERANCE}, or {QUANTIZED_TOLERANCE} if quantized"
+    add("--tolerance", type=float, metavar="MARGIN", help=f"the largest near-tie: {usual}")
     add("--text", type=flags.path, metavar="FILE", help="measure quantization's cost on this text")
     add("--text-tokens", type=flags.positive, default=4096, metavar="N", help="of it (4096)")
     add("--reference", metavar="MODEL", help="the unquantized model, if MODEL is a quantized GGUF")

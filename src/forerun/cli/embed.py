@@ -8,10 +8,7 @@ from forerun.capabilities import Capability
 from forerun.cli import batch, flags
 
 EMBEDDING_FLAGS: flags.Flags = {
-    "truncate_prompt_tokens": (
-        int,
-        "cut a longer text to this length, or with -1 to what fits",
-    ),
+    "truncate_prompt_tokens": (int, "cut a longer text to this length, or with -1 to what fits"),
     "dimensions": (int, "cut each vector to this length, for a model that is trained for that"),
 }
 

@@ -122,14 +122,9 @@ def load_llm(
     return llm
 
 
-def load_engine(
-    args: argparse.Namespace,
-    speculation: str = "none",
-    seed: int | None = None,
-    capability: Capability | None = Capability.GENERATE,
-) -> Engine:
+def load_engine(args: argparse.Namespace, speculation: str = "none", **options: Any) -> Engine:
     """Loads an engine for a command that steps it by itself."""
-    return engine_of(load_llm(args, speculation, seed, capability))
+    return engine_of(load_llm(args, speculation, **options))
 
 
 def refuse_adapter(llm: LLM, what: str) -> None:
@@ -163,7 +158,5 @@ def image_parts(args: argparse.Namespace) -> list[dict[str, Any]]:
 
 
 def user_message(text: str, images: list[dict[str, Any]]) -> dict[str, Any]:
-    return {
-        "role": "user",
-        "content": [*images, {"type": "text", "text": text}] if images else text,
-    }
+    content = [*images, {"type": "text", "text": text}] if images else text
+    return {"role": "user", "content": content}

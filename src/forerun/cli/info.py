@@ -64,19 +64,14 @@ def _described(config: EngineArgs) -> Deployment:
 
 
 def _summary(deployment: Deployment, placement: Placement) -> dict[str, object]:
-    ranks, proposers, draft = (
-        placement.config.tensor_parallel_size,
-        deployment.proposers,
-        placement.draft,
-    )
+    config, proposers, draft = placement.config, deployment.proposers, placement.draft
+    ranks = config.tensor_parallel_size
     weights = ranks * (placement.weight_bytes - placement.disk_bytes)
     caches = placement.cache_bytes + (draft.cache_bytes if draft else 0)
     own, on_cpu = weights + caches, deployment.cpu_bytes
     if proposers:
         own += proposers.weight_bytes
-        on_cpu += (
-            proposers.position_bytes * placement.size.num_pages[0] * placement.config.block_size
-        )
+        on_cpu += proposers.position_bytes * placement.size.num_pages[0] * config.block_size
     is_on_host = placement.platform.is_on_host
     return {
         "backend": placement.platform.label,
@@ -102,10 +97,8 @@ def _needs(deployment: Deployment) -> dict[str, object]:
         verdict = f"yes, with a cache of up to {tokens} tokens"
     except ValueError as error:
         verdict = f"no: {error}"
-    length, layers = (
-        config.max_model_len or model.context_length,
-        model.config.size("num_hidden_layers"),
-    )
+    length = config.max_model_len or model.context_length
+    layers = model.config.size("num_hidden_layers")
     parameters = sum(weight.num_values for weight in graph.weights)
     lines: dict[str, object] = {
         "model": config.model,

@@ -9,27 +9,12 @@ import signal
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
+from importlib import import_module
 from pathlib import Path
 
 from forerun import __version__
 from forerun.backends.recorder import TRACE_OPENING, Recorder
-from forerun.cli import (
-    bench,
-    cache,
-    chat,
-    check_device,
-    compare,
-    embed,
-    generate,
-    info,
-    list_models,
-    pull,
-    quantize,
-    rm,
-    serve,
-    train_speculator,
-    vllm_flags,
-)
+from forerun.cli import vllm_flags
 from forerun.cli.flags import model_arguments
 from forerun.cli.parser import Parser
 from forerun.cli.terminal import LogFormatter, print_err
@@ -38,22 +23,10 @@ from forerun.llm import LLM
 from forerun.parallel.launcher import launched
 from forerun.parallel.world import import_mpi
 
-COMMANDS = {
-    "generate": generate,
-    "chat": chat,
-    "embed": embed,
-    "serve": serve,
-    "pull": pull,
-    "list": list_models,
-    "rm": rm,
-    "info": info,
-    "cache": cache,
-    "bench": bench,
-    "compare": compare,
-    "quantize": quantize,
-    "train-speculator": train_speculator,
-    "check-device": check_device,
-}
+# Each command is the module of its name, which has `add_flags` and `run`.
+NAMES = """generate chat embed serve pull list rm info cache bench compare quantize train-speculator
+check-device"""
+COMMANDS = {name: import_module(f"forerun.cli.{name.replace('-', '_')}") for name in NAMES.split()}
 
 
 def build_parser() -> tuple[Parser, dict[str, Parser]]:
@@ -62,9 +35,8 @@ def build_parser() -> tuple[Parser, dict[str, Parser]]:
     subparsers = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     commands = {}
     for name, module in COMMANDS.items():
-        commands[name] = subparsers.add_parser(
-            name, help=module.__doc__, description=module.__doc__
-        )
+        summary = module.__doc__
+        commands[name] = subparsers.add_parser(name, help=summary, description=summary)
         module.add_flags(commands[name])
     return parser, commands
 

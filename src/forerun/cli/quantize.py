@@ -24,9 +24,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
         "-q", "--quantization", required=True, type=str.lower, choices=QUANTIZATIONS
     )
     parser.add_argument("-o", "--output", required=True, type=flags.path, metavar="FILE")
-    parser.add_argument(
-        "--overwrite", action="store_true", help="replace a GGUF file that is there"
-    )
+    parser.add_argument("--overwrite", action="store_true", help="replace an existing GGUF file")
 
 
 def _check_output(output: Path, may_overwrite: bool) -> None:
@@ -62,8 +60,7 @@ def run(args: argparse.Namespace) -> int:
     tokenizer = tokenizer_of(model, args.tokenizer, args.chat_template)
     metadata = tokenizer_metadata(tokenizer, source, model)
     _check_output(output, args.overwrite)  # A download may have taken hours.
-    write_gguf(
-        model, args.quantization, metadata, output, args.num_threads or machine.usable_cores()
-    )
+    threads = args.num_threads or machine.usable_cores()
+    write_gguf(model, args.quantization, metadata, output, threads)
     print_err(f"Wrote {output} ({machine.format_bytes(output.stat().st_size)})")
     return 0

@@ -18,37 +18,20 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     add("--host", default="127.0.0.1", help="the address to listen on (127.0.0.1)")
     add("--port", type=int, default=8000, metavar="N", help="0 takes any free one (8000)")
     add("--served-model-name", nargs="+", metavar="NAME", help="by default, MODEL as it is typed")
-    add(
-        "--lora-modules",
-        nargs="+",
-        action="extend",
-        metavar="NAME=PATH",
-        help="adapters to serve too",
-    )
+    served = "adapters to serve too"
+    add("--lora-modules", nargs="+", action="extend", metavar="NAME=PATH", help=served)
     add("--api-key", action="append", metavar="KEY", help=f"or set {API_KEY_VARIABLE}")
     add("--allowed-origins", nargs="+", metavar="URL", help="whose web pages may call it, or *")
     add("--allowed-hosts", nargs="+", metavar="NAME", help="a proxy's names for it, or *")
     add("--max-queue", type=flags.positive, default=1024, metavar="N", help="of sequences (1024)")
     add("--seed", type=int, metavar="N", help="for requests that have none")
-    add(
-        "--truncate-prompt-tokens",
-        type=int,
-        metavar="N",
-        help="cut each text to embed or score to N tokens, or with -1 to what fits",
-    )
-    add(
-        "--enable-log-requests",
-        action=argparse.BooleanOptionalAction,
-        default=True,
-        help="log each request's counts and times (on by default)",
-    )
+    cut = "cut each text to embed or score to N tokens, or with -1 to what fits"
+    add("--truncate-prompt-tokens", type=int, metavar="N", help=cut)
+    switch, logged = argparse.BooleanOptionalAction, "log each request's counts and times"
+    add("--enable-log-requests", action=switch, default=True, help=f"{logged} (on by default)")
     add("--disable-log-requests", action=argparse.BooleanOptionalAction, help=argparse.SUPPRESS)
     add("--uvicorn-log-level", choices=LOG_LEVELS, default="warning", help="info lists clients too")
-    add(
-        "--disable-uvicorn-access-log",
-        action=argparse.BooleanOptionalAction,
-        help=argparse.SUPPRESS,
-    )
+    add("--disable-uvicorn-access-log", action=switch, help=argparse.SUPPRESS)
     add("--enable-auto-tool-choice", action="store_true", help=argparse.SUPPRESS)
     for name in ("--tool-call-parser", "--reasoning-parser"):  # vLLM's; ours are always on
         add(name, help=argparse.SUPPRESS)
@@ -76,7 +59,7 @@ def run(args: argparse.Namespace) -> int:
     requests = _lora_requests(args.lora_modules or [], names)
     args.enable_lora = True if requests else args.enable_lora
     with running.bound_socket(args.host, args.port) as listener:  # A taken port shows at once.
-        engine = flags.load_engine(args, "auto", args.seed, capability=None)
+        engine = flags.load_engine(args, "auto", seed=args.seed, capability=None)
         adapters = {each.lora_name: engine.inputs.adapters.read(each) for each in requests}
         truncation = args.truncate_prompt_tokens
         if truncation is not None and not engine.model.pooling:

@@ -27,22 +27,15 @@ COUNTS = {
 def add_flags(parser: argparse.ArgumentParser) -> None:
     flags.add_model(parser)
     add = parser.add_argument
-    add(
-        "--prompts", required=True, type=flags.path, metavar="FILE", help="like those it will serve"
-    )
+    add("--prompts", required=True, type=flags.path, metavar="FILE", help="like those to serve")
     add("-o", "--output", required=True, type=flags.path, metavar="DIR")
     add("--held-out", type=flags.path, metavar="FILE", help="prompts to score on; by default a few")
     add("--kind", choices=("lstm", "eagle3"), default="lstm", help="eagle3 drafts better (lstm)")
     add("--minutes", type=float, default=30, metavar="X", help="the time budget (30)")
     for name, (default, description) in COUNTS.items():
         text = f"{description} ({default})" if default else description
-        add(
-            f"--{name.replace('_', '-')}",
-            type=flags.positive,
-            default=default,
-            metavar="N",
-            help=text,
-        )
+        flag = f"--{name.replace('_', '-')}"
+        add(flag, type=flags.positive, default=default, metavar="N", help=text)
     add("--seed", type=int, default=0, metavar="N")
 
 

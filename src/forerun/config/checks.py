@@ -24,13 +24,8 @@ DTYPE_ALIASES = {
 LOAD_FORMATS = ("auto", "safetensors", "gguf", "dummy", "hf", "pt", "fastsafetensors")
 # With these names, vLLM's users say how a checkpoint is stored. Its own tensors tell that here.
 STORED_QUANTIZATIONS = {"awq", "awq_marlin", "gptq", "gptq_marlin", "moe_wna16", "fp8", "mxfp4"}
-STORED_QUANTIZATIONS |= {
-    "auto-round",
-    "compressed-tensors",
-    "fbgemm_fp8",
-    "modelopt",
-    "modelopt_fp4",
-}
+STORED_QUANTIZATIONS |= {"auto-round", "compressed-tensors", "fbgemm_fp8"}
+STORED_QUANTIZATIONS |= {"modelopt", "modelopt_fp4"}
 
 
 def dtype(label: str, value: object) -> str:

@@ -8,15 +8,9 @@ from typing import Any, NamedTuple
 
 ENTRY_POINT_GROUP = "forerun.devices"
 OP_NAMES = (
-    "Embedding",
-    "RMSNorm",
-    "Linear",
-    "RotaryEmbedding",
-    "Attention",
-    "SiluAndMul",
-    "GeluAndMul",
+    "Embedding", "RMSNorm", "Linear", "RotaryEmbedding", "Attention", "SiluAndMul", "GeluAndMul",
     "Elementwise",
-)
+)  # fmt: skip
 ALL_OPS = frozenset(OP_NAMES)
 # These keys say how vLLM compiles and captures graphs, and change nothing here.
 IGNORED_KEYS = re.compile(

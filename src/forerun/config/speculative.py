@@ -67,9 +67,8 @@ class SpeculativeConfig:
                 )
         if chosen.get("model") in ("ngram", "[ngram]"):  # as older vLLM scripts say it
             chosen.setdefault("method", chosen.pop("model"))
-        implied = (
-            "custom" if "proposer" in chosen else "draft_model" if "model" in chosen else "auto"
-        )
+        by_model = "draft_model" if "model" in chosen else "auto"
+        implied = "custom" if "proposer" in chosen else by_model
         method = str(chosen.pop("method", implied)).lower()
         if method == "none":
             return None

@@ -1,36 +1,18 @@
 """Exports the engine's interface. Code outside this package imports only these names."""
 
 from forerun.engine.adapters import model_and_adapter
-from forerun.engine.asynchronous import AsyncClient, OutputStream
+from forerun.engine.asynchronous import AsyncClient
 from forerun.engine.beam_search import search_beams
 from forerun.engine.blocking import BlockingClient
 from forerun.engine.deployment import Deployment, describe, tokenizer_of
 from forerun.engine.engine import TOTALS, Engine
-from forerun.engine.inputs import InputProcessor
 from forerun.engine.loading import load, load_engine, place
 from forerun.engine.lock import EngineLock
 from forerun.engine.mailbox import AllSamples, joined
 from forerun.engine.request import Prompt, Request, Update
 
 __all__ = [
-    "TOTALS",
-    "AllSamples",
-    "AsyncClient",
-    "BlockingClient",
-    "Deployment",
-    "Engine",
-    "EngineLock",
-    "InputProcessor",
-    "OutputStream",
-    "Prompt",
-    "Request",
-    "Update",
-    "describe",
-    "joined",
-    "load",
-    "load_engine",
-    "model_and_adapter",
-    "place",
-    "search_beams",
-    "tokenizer_of",
-]
+    "TOTALS", "AllSamples", "AsyncClient", "BlockingClient", "Deployment", "Engine", "EngineLock",
+    "Prompt", "Request", "Update", "describe", "joined", "load", "load_engine", "model_and_adapter",
+    "place", "search_beams", "tokenizer_of",
+]  # fmt: skip

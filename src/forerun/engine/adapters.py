@@ -34,9 +34,8 @@ class Adapters:
         # A quantized model rounds its activations far more than float16 rounds the factors.
         dtype = "float16" if model.is_quantized else "float32"
         most_rank = min(config.max_lora_rank or MAX_LORA_RANK, MAX_LORA_RANK)
-        base = Base(
-            model.graph, model.config, model.family.naming, model.checkpoint.names, dtype, most_rank
-        )
+        names = model.checkpoint.names
+        base = Base(model.graph, model.config, model.family.naming, names, dtype, most_rank)
         self._read = lru_cache(IDLE_ADAPTERS)(partial(_read_unchanged, base))
         self._is_enabled, self._access = config.enable_lora, model.access
         self._lock = threading.Lock()

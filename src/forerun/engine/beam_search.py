@@ -86,10 +86,7 @@ class _Search:
 
 
 def search_beams(
-    client: BlockingClient,
-    prompts: list[Prompt],
-    params: BeamSearchParams,
-    progress: bool,
+    client: BlockingClient, prompts: list[Prompt], params: BeamSearchParams, progress: bool
 ) -> list[BeamSearchOutput]:
     engine, inputs, caller = client.engine, client.engine.inputs, object()
     params = replace(params)  # Checks fields that were set after it was made.
@@ -118,8 +115,7 @@ def search_beams(
     def sequence(beam: _Beam) -> BeamSearchSequence:
         hides_eos = beam.ended and not params.include_stop_str_in_output
         text = engine.tokenizer.decode(beam.tokens[:-1] if hides_eos else beam.tokens)
-        return BeamSearchSequence(
-            beam.tokens, text, beam.logprob, "stop" if beam.ended else "length"
-        )
+        reason = "stop" if beam.ended else "length"
+        return BeamSearchSequence(beam.tokens, text, beam.logprob, reason)
 
     return [BeamSearchOutput([sequence(beam) for beam in search.results()]) for search in searches]

@@ -31,9 +31,8 @@ class TokenCommitter:
         tokens, completion = sequence.tokens, sequence.completion
         first, argmax_ids, first_row, draft, num_drafted = iteration
         if pooler := sequence.request.pooler:
-            self._pool(
-                sequence, pooler, first, outputs[HIDDEN_STATE][first_row:][: len(argmax_ids)]
-            )
+            states = outputs[HIDDEN_STATE][first_row:][: len(argmax_ids)]
+            self._pool(sequence, pooler, first, states)
             return 0
         accepted = 0
         for offset, argmax in enumerate(argmax_ids):

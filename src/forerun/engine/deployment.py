@@ -91,9 +91,8 @@ def _describe(team: Team) -> Deployment:
     if not isinstance(vision, str) and vision.vision.rules.is_bidirectional:
         # A step must hold a whole image, beside a row for each sequence that decodes.
         rows = max(rows, vision.vision.most_patches // vision.vision.merge**2 + config.max_num_seqs)
-    config = replace(
-        config, max_num_batched_tokens=rows, block_size=platform.page_size(config.block_size)
-    )
+    page_size = platform.page_size(config.block_size)
+    config = replace(config, max_num_batched_tokens=rows, block_size=page_size)
     adapters = Adapters(model, config, adapter)
     return Deployment(config, team, platform, model, adapters, vision, tokenizer, proposers)
 
@@ -108,9 +107,8 @@ def _fitted_to_pooling(config: EngineArgs, model: Model) -> EngineArgs:
         return config
     # A text runs whole, and no other can reuse its keys.
     rows = max(config.step_tokens, config.max_model_len or length, ENCODER_ROWS)
-    return replace(
-        config, max_num_batched_tokens=rows, enable_prefix_caching=False, prefix_cache_dir=None
-    )
+    config = replace(config, enable_prefix_caching=False, prefix_cache_dir=None)
+    return replace(config, max_num_batched_tokens=rows)
 
 
 def tokenizer_of(

@@ -7,7 +7,7 @@ from collections.abc import Hashable, Iterable
 from forerun.backends.backend import Backend
 from forerun.backends.step import MultiStep
 from forerun.chat.conversation import Conversation
-from forerun.engine import multi_step
+from forerun.engine import multi_step, step_inputs
 from forerun.engine.adapters import Adapters
 from forerun.engine.chat_inputs import ChatInputs
 from forerun.engine.completion import Completion
@@ -21,12 +21,6 @@ from forerun.engine.request import Request, Update
 from forerun.engine.scheduler import Batch, Scheduler
 from forerun.engine.sequence import Sequence
 from forerun.engine.speculating import Speculation
-from forerun.engine.step_inputs import (
-    needs_images,
-    step_for,
-    with_encoder_inputs,
-    with_image_inputs,
-)
 from forerun.errors import EngineError
 from forerun.graph.lora import Adapter
 from forerun.runner.layer_states import StateReader
@@ -37,14 +31,9 @@ from forerun.text.tokenizer import Tokenizer
 
 PAUSE_SECONDS = 0.001  # of a step in which all sequences wait for work in the background
 TOTALS = (
-    "prompt_tokens",
-    "generation_tokens",
-    "prefix_cache_hits",
-    "steps",
-    "spec_decode_num_drafts",
-    "spec_decode_num_draft_tokens",
-    "spec_decode_num_accepted_tokens",
-)
+    "prompt_tokens", "generation_tokens", "prefix_cache_hits", "steps", "spec_decode_num_drafts",
+    "spec_decode_num_draft_tokens", "spec_decode_num_accepted_tokens",
+)  # fmt: skip
 
 
 class Engine:
@@ -104,9 +93,8 @@ class Engine:
         """Makes a request of a Conversation, or of a prompt in any form that `LLM` takes."""
         common = checked, caller, request_id
         if isinstance(given, Conversation):
-            return self.chat_inputs.request(
-                given, *common, adapter=adapter, is_streamed=is_streamed
-            )
+            chats = self.chat_inputs
+            return chats.request(given, *common, adapter=adapter, is_streamed=is_streamed)
         prompt = self.inputs.prompt(given)._replace(adapter=adapter)
         return self.inputs.request(prompt, *common, is_streamed=is_streamed)
 
@@ -237,13 +225,13 @@ class Engine:
         backend, speculation = self.runner.backend, self._speculation
         multi = self._multi_step(batch) if backend.runs_multi_step else None
         drafts = speculation.drafts(batch.rows) if speculation and not multi else {}
-        step = step_for(batch, drafts, multi)
+        step = step_inputs.step_for(batch, drafts, multi)
         if self.model.graph.is_encoder:
-            step = with_encoder_inputs(step, batch)
-        elif (encoder := self._image_encoder) and needs_images(batch, encoder):
-            step = with_image_inputs(step, batch, encoder)
-        if reading := self._reader and StateRequest.of(self._reader, batch):
-            step = reading.added_to(step)
+            step = step_inputs.with_encoder_inputs(step, batch)
+        elif (encoder := self._image_encoder) and step_inputs.needs_images(batch, encoder):
+            step = step_inputs.with_image_inputs(step, batch, encoder)
+        if states := self._reader and StateRequest.of(self._reader, batch):
+            step = states.added_to(step)
         if drafts or (speculation and not speculation.coordinator.controller.costs.is_known):
             backend.prepare(sum([len(span.tokens) for span in step.spans]))
         clock = speculation.coordinator.clock if speculation else time.perf_counter
@@ -263,8 +251,8 @@ class Engine:
                     break
             if completion.finish_reason or len(sequence.tokens) > length:
                 self._note(sequence.request, completion)
-        if reading:
-            reading.deliver(step, result)
+        if states:
+            states.deliver(step, result)
         for sequence in ended:
             self._scheduler.retire(sequence)
         if speculation and multi:

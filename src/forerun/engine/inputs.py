@@ -124,9 +124,6 @@ class InputProcessor:
         spans = [(mark.begin, mark.end) for mark, _ in pieces if is_bidirectional]
         return prompt._replace(tokens=tokens, images=pieces, bidirectional_spans=spans)
 
-    def adapted(self, prompt: Prompt, lora_request: object) -> Prompt:
-        return prompt._replace(adapter=self.adapters.of(lora_request))
-
     def check(self, given: SamplingParams) -> CheckedParams:
         if not isinstance(given, SamplingParams):
             raise ParameterError(f"sampling_params must be a SamplingParams, got {given!r:.80}")

@@ -23,9 +23,8 @@ def place(deployment: Deployment, memory: int) -> Placement:
     if platform.is_on_host:
         others += deployment.cpu_bytes
         drafter_bytes = proposers.position_bytes if proposers else 0
-    placement = place_model(
-        deployment.model, deployment.config, platform, memory - others, drafter_bytes
-    )
+    model, config = deployment.model, deployment.config
+    placement = place_model(model, config, platform, memory - others, drafter_bytes)
     draft = proposers and proposers.draft and place_draft(placement, proposers.draft, memory)
     rules = None if isinstance(vision, str) else vision.vision.rules
     return replace(placement, image_rules=rules, draft=draft or None)

@@ -12,11 +12,8 @@ FREE_ROWS = 16  # The matrix units take as long for one row as for these.
 
 def is_plain_decoding(sequence: Sequence) -> bool:
     """Says whether a sequence needs only the argmax, or its draw, after its newest token."""
-    return (
-        not sequence.outputs
-        and bool(sequence.completion.token_ids)
-        and sequence.memory.num_cached + 1 == len(sequence.tokens)
-    )
+    is_decoding = sequence.memory.num_cached + 1 == len(sequence.tokens)
+    return is_decoding and bool(sequence.completion.token_ids) and not sequence.outputs
 
 
 def reserve(sequences: Collection[Sequence], lookup: Lookup | None, max_rows: int) -> MultiStep:
@@ -34,9 +31,6 @@ def reserve(sequences: Collection[Sequence], lookup: Lookup | None, max_rows: in
         rows = min(max_rows, FREE_ROWS) if lookup.takes_only_free_rows else max_rows
         length = min(lookup.length, MOST_TOKENS - 1, rows // len(sequences) - 1)
         lookup = lookup._replace(length=length) if length > 0 else None
-    return MultiStep(
-        [each.tokens if lookup else each.tokens[-1:] for each in sequences],
-        limits,
-        [each.completion.ending_tokens for each in sequences],
-        lookup,
-    )
+    histories = [each.tokens if lookup else each.tokens[-1:] for each in sequences]
+    stops = [each.completion.ending_tokens for each in sequences]
+    return MultiStep(histories, limits, stops, lookup)

@@ -36,9 +36,8 @@ class Sequence:
         has_logprobs = scores_prompt or request.params.logprobs is not None
         may_mask = completion.guide is not None and completion.guide.may_mask
         needs_logits = has_logprobs or may_mask
-        draw = (
-            request.sampler.draw(completion.index) if backend_draws and not needs_logits else None
-        )
+        may_draw = backend_draws and not needs_logits
+        draw = request.sampler.draw(completion.index) if may_draw else None
         self.draw = draw and Draw(*draw)
         if needs_logits or not (draw or request.sampler.is_plain_argmax):
             self.outputs.add(LOGITS)
@@ -88,6 +87,5 @@ class Sequence:
     def is_at_bidirectional_span(self) -> bool:
         """Says whether its pending tokens must all run in one step."""
         cached = self.memory.num_cached
-        return any(
-            first <= cached < last for first, last in self.request.prompt.bidirectional_spans
-        )
+        spans = self.request.prompt.bidirectional_spans
+        return any(first <= cached < last for first, last in spans)

@@ -104,13 +104,9 @@ class Speculation:
 
     def _begin(self, sequence: Sequence) -> Context:
         request, index = sequence.request, sequence.completion.index
-        context = self._contexts[sequence] = Context(
-            sequence.tokens.tolist(),
-            len(request.prompt.tokens),
-            self._vocabulary,
-            request.sampler,
-            index,
-        )
+        tokens, num_prompt = sequence.tokens.tolist(), len(request.prompt.tokens)
+        context = Context(tokens, num_prompt, self._vocabulary, request.sampler, index)
+        self._contexts[sequence] = context
         context.cache_salt, context._memory = request.prompt.salt, sequence.memory
         context._max_length = len(request.prompt.tokens) + sequence.completion.max_tokens
         return context

@@ -24,9 +24,8 @@ def step_for(batch: Batch, drafts: Mapping[Sequence, Tokens[int]], multi: MultiS
         wanted = max(0, begin + len(tokens) - max(begin, sequence.first_wanted()))
         span = memory.span(tokens, begin, wanted, begin + rows, len(draft))
         if sequence.request.prompt.bidirectional_spans or sequence.draw:
-            span = span._replace(
-                is_bidirectional=sequence.is_at_bidirectional_span(), draw=sequence.draw
-            )
+            is_bidirectional = sequence.is_at_bidirectional_span()
+            span = span._replace(is_bidirectional=is_bidirectional, draw=sequence.draw)
         spans.append(span)
         outputs |= sequence.outputs
     return Step(tuple(spans), outputs, batch.page_copies, {}, multi)
@@ -53,10 +52,8 @@ def needs_images(batch: Batch, encoder: ImageEncoder) -> bool:
 def with_image_inputs(step: Step, batch: Batch, encoder: ImageEncoder) -> Step:
     """Adds the rows of the images that the step's spans touch."""
     vision, total = encoder.vision, sum(len(span.tokens) for span in step.spans)
-    rows, is_text = (
-        np.zeros((total, vision.text_width), np.float32),
-        np.ones((total, 1), np.float32),
-    )
+    rows = np.zeros((total, vision.text_width), np.float32)
+    is_text = np.ones((total, 1), np.float32)
     spans, positions, first_row = [], [], 0
     for sequence, span in zip(batch.rows, step.spans, strict=True):
         pieces, tokens = sequence.request.prompt.images, np.array(span.tokens)

@@ -22,9 +22,8 @@ def draw_ratios(
     path: Path, title: str, label: str, bars: Mapping[str, tuple[float, float, float]]
 ) -> None:
     """Draws a bar chart of ratios to `path`. A bar is (its value, least, most)."""
-    figure = import_extra("matplotlib.figure", "plot").Figure(
-        figsize=(7.5, 1.2 + 0.3 * len(bars)), layout="constrained"
-    )
+    size = 7.5, 1.2 + 0.3 * len(bars)
+    figure = import_extra("matplotlib.figure", "plot").Figure(figsize=size, layout="constrained")
     axes = figure.subplots()
     values = [value for value, _, _ in bars.values()]
     whiskers = [

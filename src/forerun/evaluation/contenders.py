@@ -92,10 +92,8 @@ class LlamaCppPeer:
     def in_each_setting(cls, path: Path, threads: int) -> dict[str, "LlamaCppPeer"]:
         """Returns a peer for each attention setting. They share one copy of the weights."""
         model = LlamaCpp.load(path)
-        return {
-            setting: cls(path, model, threads, flash_attention)
-            for setting, flash_attention in ATTENTION_SETTINGS.items()
-        }
+        settings = ATTENTION_SETTINGS.items()
+        return {name: cls(path, model, threads, is_flash) for name, is_flash in settings}
 
     def __init__(self, path: Path, model: Handle, threads: int, flash_attention: bool) -> None:
         self._model, self._threads, self._flash_attention = model, threads, flash_attention
@@ -114,9 +112,8 @@ class LlamaCppPeer:
         """Returns a context of just the right size for this kind of work."""
         shape, room = (sequences, prompt_tokens, steps), prompt_tokens + steps + 1
         if shape not in self._contexts:
-            self._contexts[shape] = LlamaCpp(
-                self._model, self._threads, room, sequences, self._flash_attention
-            )
+            is_flash = self._flash_attention
+            self._contexts[shape] = LlamaCpp(self._model, self._threads, room, sequences, is_flash)
         return self._contexts[shape]
 
     def prefill(self, tokens: list[int]) -> float:

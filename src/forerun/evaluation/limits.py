@@ -106,11 +106,8 @@ class Demand(NamedTuple):
                 cache_bytes += sequences * min(cached, window) * op.cache.position_bytes
         scans = [op for op in graph.ops if isinstance(op, Scan)]
         cache_bytes += outputs * sum(4 * op.width * op.key_dim for op in scans)
-        return cls(
-            cache_bytes + runner.model.bytes_read(rows),
-            sum(size * (outputs if op.selected else rows) for op, size in sizes.items()),
-            attention,
-        )
+        products = sum(size * (outputs if op.selected else rows) for op, size in sizes.items())
+        return cls(cache_bytes + runner.model.bytes_read(rows), products, attention)
 
     def shares(self, limits: Limits, seconds: float) -> tuple[float, float]:
         """Returns the shares of the read bandwidth and of the arithmetic limit that were used."""

@@ -90,21 +90,15 @@ class LlamaCpp:
         params.n_threads = params.n_threads_batch = threads
         params.n_batch = BATCH_ROWS
         params.type_k = params.type_v = getattr(api, f"GGML_TYPE_{cache_type}")
-        params.flash_attn_type = (
-            api.LLAMA_FLASH_ATTN_TYPE_ENABLED
-            if flash_attention
-            else api.LLAMA_FLASH_ATTN_TYPE_DISABLED
-        )
+        setting = "ENABLED" if flash_attention else "DISABLED"
+        params.flash_attn_type = getattr(api, f"LLAMA_FLASH_ATTN_TYPE_{setting}")
         self._context = api.llama_init_from_model(model.pointer, params)
         if not self._context:
             raise ValueError(f"llama.cpp cannot make a context of {params.n_ctx} tokens")
         self._batch = api.llama_batch_init(BATCH_ROWS, 0, 1)
         # A tuple lets go of its last item first, so the model outlives the context.
-        self._owned = (
-            model,
-            Handle(self._context, api.llama_free),
-            Handle(self._batch, api.llama_batch_free),
-        )
+        batch = Handle(self._batch, api.llama_batch_free)
+        self._owned = model, Handle(self._context, api.llama_free), batch
         self.vocabulary: int = api.llama_vocab_n_tokens(api.llama_model_get_vocab(model.pointer))
 
     def forget(self, from_position: int = 0) -> bool:

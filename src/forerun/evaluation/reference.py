@@ -38,13 +38,7 @@ def _config_of(model: Model, transformers: Any) -> Any:
     kind = model.family.model_type
     if model.family.architecture.endswith("ForConditionalGeneration"):
         kind += "_text"
-    unwanted: tuple[str, ...] = (
-        "model_type",
-        "text_config",
-        "vision_config",
-        "architectures",
-        "eos_token_id",
-    )
+    unwanted = ["model_type", "text_config", "vision_config", "architectures", "eos_token_id"]
     unwanted += ("quantization_config",)
     kept = {key: value for key, value in values.items() if key not in unwanted}
     kept |= {"sliding_window": model.config.get("sliding_window"), "pad_token_id": None}
@@ -91,9 +85,8 @@ class Reference:
             with torch.device(device):
                 self.model = loader.from_config(**options).eval()
         naming = model.family.naming
-        parameters = {
-            text_name(name, naming): each for name, each in self.model.state_dict().items()
-        }
+        tensors = self.model.state_dict()
+        parameters = {text_name(name, naming): each for name, each in tensors.items()}
         for weight, (begin, end) in model.layout.extents.items():
             format, data = model.layout.formats.get(weight), runner.packed[begin:end]
             if is_loaded and (not format or format.name in ("float32", model.stored[weight])):
@@ -107,14 +100,12 @@ class Reference:
                         order = model.checkpoint.column_order(weight._replace(is_sorted=False))
                         values = values[:, np.argsort(np.asarray(order))]
                 else:
-                    values = torch.from_numpy(
-                        own.view(np.float32) - np.float32(weight.zero_centered)
-                    )
+                    lowered = own.view(np.float32) - np.float32(weight.zero_centered)
+                    values = torch.from_numpy(lowered)
                 place = place_of(part, parameters, naming)
                 target = parameters[place.name].view(place.shape)
-                place.rows(target, 0, len(values)).copy_(
-                    (-values).log() if weight.is_rate else values
-                )
+                stored = (-values).log() if weight.is_rate else values
+                place.rows(target, 0, len(values)).copy_(stored)
         if model.config.get("heads_take_turns"):
             _group_heads(model, parameters)
 

@@ -112,9 +112,8 @@ def _tensors(model: Model, format_name: str) -> list[_Tensor]:
             format = choose_format("float32", "auto", format, columns, is_head).name
             if columns % TYPES[NUMBERS[format]].unit_values:
                 format, unblocked = "float16", unblocked + 1
-        whole = part._replace(
-            shape=part.stored_shape[-len(part.shape) :], first_row=0, stacked_rows=0
-        )
+        shape = part.stored_shape[-len(part.shape) :]
+        whole = part._replace(shape=shape, first_row=0, stacked_rows=0)
         tensors[whole] = _Tensor(whole, format)
     if unblocked:
         logging.getLogger("forerun").warning(

@@ -26,12 +26,8 @@ from forerun.runner.model import Model
 PART_NAMES = {RopeCosSin: "RoPE", Attend: "Attention", StoreKv: "Attention"}
 # These keys of a generation config tell of its origin, or are written with the tokenizer.
 NO_SETTINGS = (
-    "transformers_version",
-    "_from_model_config",
-    "bos_token_id",
-    "eos_token_id",
-    "pad_token_id",
-)
+    "transformers_version", "_from_model_config", "bos_token_id", "eos_token_id", "pad_token_id",
+)  # fmt: skip
 
 
 class Description(NamedTuple):
@@ -62,9 +58,8 @@ def describe(model: Model) -> Description:
         ),
     }
     own |= {key: config.number(theirs, 1) for key, theirs in architecture.numbers.items()}
-    own |= {
-        key: config.size(theirs) for key, theirs in architecture.sizes.items() if config.get(theirs)
-    }
+    sizes = architecture.sizes.items()
+    own |= {key: config.size(theirs) for key, theirs in sizes if config.get(theirs)}
     if route := next((op for op in graph.ops if isinstance(op, Route)), None):
         own |= {"expert_count": route.scores.width, "expert_used_count": route.choices}
         sizes = architecture.expert_sizes.items()
@@ -128,10 +123,8 @@ def _rope(rope: Rotary, head_dim: int) -> tuple[dict[str, Any], dict[str, list[f
     if rope.kind == "llama3":
         lists = {gguf.FREQUENCIES: angles.frequencies}
     if rope.kind == "longrope":
-        lists = {
-            naming.SHORT_FREQUENCIES: angles.frequencies,
-            naming.LONG_FREQUENCIES: angles.long_frequencies,
-        }
+        lists[naming.SHORT_FREQUENCIES] = angles.frequencies
+        lists[naming.LONG_FREQUENCIES] = angles.long_frequencies
     divisors = {name: np.divide(plain, scaled).tolist() for name, scaled in lists.items()}
     if rope.kind == "proportional":
         divisors = {gguf.FREQUENCIES: [1.0 if each else 1e30 for each in angles.frequencies]}

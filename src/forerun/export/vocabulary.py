@@ -15,15 +15,7 @@ from forerun.export.metadata import architecture_of
 from forerun.model_config import ModelConfig
 from forerun.models import GGUF_ARCHITECTURES
 from forerun.runner.model import Model
-from forerun.text.from_gguf import (
-    LSTRIP_KEY,
-    PHI3_NAME,
-    ROLE_KEYS,
-    RSTRIP_KEY,
-    SCHEME_KEY,
-    TEMPLATE_KEY,
-    read_metadata,
-)
+from forerun.text import from_gguf
 from forerun.text.from_sentencepiece import MODEL_FILE, read_model
 from forerun.text.splitting import SPLITTINGS
 from forerun.text.tokenizer import Tokenizer
@@ -40,13 +32,13 @@ PROBE = (
 def tokenizer_metadata(tokenizer: Tokenizer, source: Path, model: Model) -> dict[str, Any]:
     """Describes a tokenizer that came from `source`, padded or cut to the model's vocabulary."""
     if source.is_file():
-        stored = read_metadata(source)
+        stored = from_gguf.read_metadata(source)
         own, is_exact = _copied(stored, model.vocabulary), has_exact_tokenizer(stored)
     else:
         own, is_exact = _translated(tokenizer, source, model), True
     metadata = {f"tokenizer.ggml.{key}": value for key, value in own.items()}
     added = tokenizer.backend.get_added_tokens_decoder().items()
-    for key, side in (LSTRIP_KEY, "lstrip"), (RSTRIP_KEY, "rstrip"):
+    for key, side in (from_gguf.LSTRIP_KEY, "lstrip"), (from_gguf.RSTRIP_KEY, "rstrip"):
         if stripping := [index for index, token in added if getattr(token, side)]:
             metadata[key] = stripping
     name = _name(Path(model.name).resolve().name, tokenizer, own["tokens"])
@@ -62,8 +54,8 @@ def _name(name: str, tokenizer: Tokenizer, tokens: list[str]) -> str:
     added = tokenizer.backend.get_added_tokens_decoder().values()
     has_tokens = all(token in tokens for token in ("<s>", "</s>", "<unk>", "<|endoftext|>"))
     if has_tokens and any(token.rstrip for token in added):
-        return name if PHI3_NAME.search(name) else f"{name} (Phi-3 tokenizer)"
-    return PHI3_NAME.sub("Phi 3", name)
+        return name if from_gguf.PHI3_NAME.search(name) else f"{name} (Phi-3 tokenizer)"
+    return from_gguf.PHI3_NAME.sub("Phi 3", name)
 
 
 def _copied(metadata: ModelConfig, size: int) -> dict[str, Any]:
@@ -95,12 +87,12 @@ def _translated(tokenizer: Tokenizer, source: Path, model: Model) -> dict[str, A
         **{f"normalizer.{key}": each for key, each in vocabulary.normalization._asdict().items()},
     }
     if vocabulary.prepend_scheme:
-        own[SCHEME_KEY] = vocabulary.prepend_scheme
+        own[from_gguf.SCHEME_KEY] = vocabulary.prepend_scheme
     if vocabulary.splitting or by_rank:
         own["merges"] = [" ".join(pair) for pair in vocabulary.merges]
     else:
         own["scores"] = [float(score) for score in vocabulary.scores]
-    for role, key in ROLE_KEYS.items():
+    for role, key in from_gguf.ROLE_KEYS.items():
         token = tokenizer.convert_tokens_to_ids(tokenizer.special_tokens_map.get(role, ""))
         if token is not None and token < size:
             own[key] = token
@@ -126,7 +118,9 @@ def _translated(tokenizer: Tokenizer, source: Path, model: Model) -> dict[str, A
 def _templates(tokenizer: Tokenizer) -> dict[str, Any]:
     metadata: dict[str, Any] = {}
     for name, template in tokenizer.templates.items():
-        metadata[TEMPLATE_KEY if name == "default" else f"{TEMPLATE_KEY}.{name}"] = template
+        metadata[
+            from_gguf.TEMPLATE_KEY if name == "default" else f"{from_gguf.TEMPLATE_KEY}.{name}"
+        ] = template
     if named := [name for name in tokenizer.templates if name != "default"]:
         metadata["tokenizer.chat_templates"] = named
     return metadata

@@ -4,20 +4,11 @@ from collections.abc import Mapping
 from itertools import pairwise
 from math import gcd
 
+from forerun import layout
 from forerun.arithmetic import ceil_div
 from forerun.graph.lowering import LoweredGraph
 from forerun.graph.planner import bands_of
 from forerun.graph.weights import Range, Weight
-from forerun.layout import (
-    ABSENT,
-    ACCESS_OF,
-    MAX_PARTS,
-    PANEL_CHANNELS,
-    STREAMS,
-    Columns,
-    Instruction,
-    Opcode,
-)
 from forerun.quantization.formats import Format, panel_bytes
 
 # Each run of weights that a task streams is long enough for the hardware's prefetcher.
@@ -36,43 +27,41 @@ class CpuTiler:
     """Chooses tiles that keep all workers busy, and each stream of weights long."""
 
     def __init__(
-        self,
-        lowered: LoweredGraph,
-        formats: Mapping[Weight, Format],
-        rows: int,
-        workers: int,
+        self, lowered: LoweredGraph, formats: Mapping[Weight, Format], rows: int, workers: int
     ) -> None:
         self._operands, self._caches, self._formats = lowered.operands, lowered.caches, formats
         self._bands, self._workers = len(bands_of(rows)), workers
         self._buffers, self._rows = lowered.buffers, rows
         self._is_streaming = rows <= 4  # bound by memory, not by arithmetic
 
-    def columns(self, op: Instruction) -> list[Range]:
-        if op.opcode == Opcode.LINEAR:
+    def columns(self, op: layout.Instruction) -> list[Range]:
+        if op.opcode == layout.Opcode.LINEAR:
             weight = self._operands[op.weight]
             assert isinstance(weight, Weight)
             channels, inputs = weight.shape
             panel = panel_bytes(self._formats[weight], inputs)
-            streams = STREAMS if self._is_streaming else 2
-            side_by_side = streams if op.gate == ABSENT else streams // 2
-            groups = ceil_div(channels, side_by_side * PANEL_CHANNELS)
+            streams = layout.STREAMS if self._is_streaming else 2
+            side_by_side = streams if op.gate == layout.ABSENT else streams // 2
+            groups = ceil_div(channels, side_by_side * layout.PANEL_CHANNELS)
             rounds = groups // (self._workers * max(1, STREAM_BYTES // panel))
             if not self._is_streaming:  # Small tasks even out best, but each takes time to plan.
                 rounds = min(groups // self._workers, max(rounds // 4, 8 // self._bands))
             if rounds < 4:  # Too few to even out: whole groups would leave a worker idle.
-                return _share_out(channels, max(rounds, 1) * self._workers, PANEL_CHANNELS)
-            return _share_out(channels, rounds * self._workers, side_by_side * PANEL_CHANNELS)
-        if op.opcode == Opcode.EXPERTS:
+                return _share_out(channels, max(rounds, 1) * self._workers, layout.PANEL_CHANNELS)
+            return _share_out(
+                channels, rounds * self._workers, side_by_side * layout.PANEL_CHANNELS
+            )
+        if op.opcode == layout.Opcode.EXPERTS:
             return self._expert_columns(op)
-        if (access := ACCESS_OF[op.opcode]).columns == Columns.KV_HEADS:
+        if (access := layout.ACCESS_OF[op.opcode]).columns == layout.Columns.KV_HEADS:
             parts = (4 if access.reads_cache else 1) * self._workers  # Reading is the uneven part.
             return _share_out(self._caches[op.cache].heads, parts)
-        if access.columns == Columns.STATE_HEADS:
-            parts = self._workers * (4 if op.opcode == Opcode.SCAN else 1)
+        if access.columns == layout.Columns.STATE_HEADS:
+            parts = self._workers * (4 if op.opcode == layout.Opcode.SCAN else 1)
             return _share_out(ceil_div(self._buffers[op.output].width, op.size), parts)
         return [(0, 0)]
 
-    def _expert_columns(self, op: Instruction) -> list[Range]:
+    def _expert_columns(self, op: layout.Instruction) -> list[Range]:
         """Cuts each expert that the rows could choose. How many they do is not known ahead."""
         weight, choices = self._operands[op.weight], self._buffers[op.routes].width // 2
         assert isinstance(weight, Weight)
@@ -81,23 +70,23 @@ class CpuTiler:
         parts = self._workers // gcd(choices, self._workers)  # One row's then share out evenly.
         if self._rows > 1:  # Experts differ in their rows, so small tasks must even that out.
             parts = max(parts, ceil_div(16 * self._workers, chosen))
-        tiles = _share_out(channels, parts, PANEL_CHANNELS)
+        tiles = _share_out(channels, parts, layout.PANEL_CHANNELS)
         firsts = range(0, chosen * channels, channels)
         return [(first + begin, first + end) for first in firsts for begin, end in tiles]
 
-    def rows(self, op: Instruction, band_rows: int, column_tiles: int) -> int:
-        if op.opcode in (Opcode.LINEAR, Opcode.STORE_KV):
+    def rows(self, op: layout.Instruction, band_rows: int, column_tiles: int) -> int:
+        if op.opcode in (layout.Opcode.LINEAR, layout.Opcode.STORE_KV):
             return band_rows
-        if op.opcode == Opcode.ATTEND and self._rows <= FEW_ROWS:
+        if op.opcode == layout.Opcode.ATTEND and self._rows <= FEW_ROWS:
             return band_rows
         row_tiles = ceil_div(self._workers, column_tiles * self._bands)
-        if op.opcode == Opcode.ATTEND:
+        if op.opcode == layout.Opcode.ATTEND:
             # Rows of one sequence share a pass over its cache; those of different ones are uneven.
             row_tiles = ceil_div(4 * self._workers, column_tiles * self._bands)
             return max(1, min(32, band_rows // row_tiles))
         return max(4, band_rows // row_tiles)
 
-    def parts(self, op: Instruction, column_tiles: int) -> int:
-        if op.opcode != Opcode.ATTEND or self._rows > FEW_ROWS:
+    def parts(self, op: layout.Instruction, column_tiles: int) -> int:
+        if op.opcode != layout.Opcode.ATTEND or self._rows > FEW_ROWS:
             return 1
-        return min(MAX_PARTS, self._workers // gcd(column_tiles, self._workers))
+        return min(layout.MAX_PARTS, self._workers // gcd(column_tiles, self._workers))

@@ -20,9 +20,7 @@ class ImageRules(NamedTuple):
     """Says how a decoder treats an image's rows, beyond taking them in."""
 
     sections: tuple[int, ...] = ()  # M-RoPE: the rotary pairs of each axis, which take turns
-    is_bidirectional: bool = (
-        False  # In layers with a window, the rows of one image all see each other.
-    )
+    is_bidirectional: bool = False  # In layers with a window, an image's rows all see each other.
 
 
 def with_images(graph: Graph, rules: ImageRules) -> Graph:

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from typing import Any, NamedTuple
 
+from forerun import layout
 from forerun.arithmetic import ceil_div
 from forerun.graph.caches import KvCache
 from forerun.graph.graph import LOGITS, Graph
@@ -10,16 +11,7 @@ from forerun.graph.op import Op
 from forerun.graph.ops.linear import FusedLinear, PackActivations
 from forerun.graph.ops.recurrent import Recurrent
 from forerun.graph.weights import Operand
-from forerun.layout import (
-    ABSENT,
-    BLOCK_VALUES,
-    PACKED_INT8_BYTES,
-    UNIT_BLOCKS,
-    Buffer,
-    Encoding,
-    Instruction,
-    Opcode,
-)
+from forerun.layout import Buffer, Encoding, Instruction, Opcode
 
 CACHE_LINE = 64
 
@@ -58,26 +50,23 @@ def lower(graph: Graph, reuses_late: bool = False) -> LoweredGraph:
             }
             if isinstance(op, Recurrent):
                 fields["state"], state_end = state_end, state_end + op.state_floats
-            instructions.append(Instruction(call.opcode, buffer_of.get(op, ABSENT), **fields))
+            instructions.append(
+                Instruction(call.opcode, buffer_of.get(op, layout.ABSENT), **fields)
+            )
     inputs = {name: buffer_of[op] for name, op in graph.inputs.items()}
     outputs = {name: buffer_of[op] for name, op in graph.outputs.items() if op.width}
     if LOGITS in outputs:
         instructions.append(Instruction(Opcode.ARGMAX, input=outputs[LOGITS]))
-    return LoweredGraph(
-        list(buffers.values()),
-        instructions,
-        list(operands),
-        graph.caches,
-        row_bytes,
-        inputs,
-        outputs,
-    )
+    tables = list(buffers.values()), instructions, list(operands), graph.caches
+    return LoweredGraph(*tables, row_bytes, inputs, outputs)
 
 
 def _stride(width: int, encoding: Encoding) -> int:
-    block_bytes = PACKED_INT8_BYTES if encoding >= Encoding.PACKED_INT8 else 4 * BLOCK_VALUES
-    blocks = ceil_div(width, BLOCK_VALUES)
-    blocks += -blocks % UNIT_BLOCKS if encoding == Encoding.PACKED_UNITS else 0
+    block_bytes = (
+        layout.PACKED_INT8_BYTES if encoding >= Encoding.PACKED_INT8 else 4 * layout.BLOCK_VALUES
+    )
+    blocks = ceil_div(width, layout.BLOCK_VALUES)
+    blocks += -blocks % layout.UNIT_BLOCKS if encoding == Encoding.PACKED_UNITS else 0
     lines = ceil_div(blocks * block_bytes, CACHE_LINE)
     return (lines | 1) * CACHE_LINE  # An odd count spreads a column over the cache's sets.
 
@@ -114,5 +103,5 @@ def _form(op: Op) -> tuple[int, tuple[Encoding, int]]:
     packing = op.packing if isinstance(op, PackActivations | FusedLinear) else (Encoding.ROWS, 0)
     width = op.width
     if isinstance(op, FusedLinear) and op.splits > 1:
-        width = (width + -width % BLOCK_VALUES) * (1 + op.splits)
+        width = (width + -width % layout.BLOCK_VALUES) * (1 + op.splits)
     return _stride(width, packing[0]), packing

@@ -109,9 +109,8 @@ class Op:
         """`knows_places` says that the backend can tell the position of a selected row."""
         if not hasattr(self, "row_use"):
             raise self.lacks("row_use")
-        return self.row_use is not RowUse.OWN and not (
-            knows_places and self.row_use is RowUse.OWN_PLACE
-        )
+        is_placed = knows_places and self.row_use is RowUse.OWN_PLACE
+        return self.row_use is not RowUse.OWN and not is_placed
 
     def reference(self, on: ReferenceContext) -> Kernel:
         """Returns its definition, which the eager backend runs and the kernels are tested by."""

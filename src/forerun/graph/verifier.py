@@ -16,14 +16,7 @@ from forerun.files import check_output, replacing
 from forerun.graph.plan import Plan, sources_of
 from forerun.graph.planner import uses_partials
 from forerun.graph.weights import Weight
-from forerun.layout import (
-    ABSENT,
-    ACCESS_OF,
-    Columns,
-    Instruction,
-    Opcode,
-    Task,
-)
+from forerun.layout import ABSENT, ACCESS_OF, Columns, Instruction, Opcode, Task
 
 ALL_COLUMNS = 1 << 30
 

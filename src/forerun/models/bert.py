@@ -40,9 +40,8 @@ def context_length(config: ModelConfig) -> int:
 def _embedded(model: Encoder, config: ModelConfig) -> Op:
     places = config.size("max_position_embeddings")
     words = Weight("embeddings.word_embeddings.weight", (config.size("vocab_size"), model.width))
-    types = table(
-        "embeddings.token_type_embeddings.weight", config.size("type_vocab_size", 2), model.width
-    )
+    kinds = config.size("type_vocab_size", 2)
+    types = table("embeddings.token_type_embeddings.weight", kinds, model.width)
     positions = table("embeddings.position_embeddings.weight", places, model.width)
     x = Add(Embed(words), Lookup(types, Input(TOKEN_TYPES, 1)))
     x = Add(x, Lookup(positions, Input(POSITIONS, 1), first=places - context_length(config)))
@@ -69,9 +68,8 @@ def build(config: ModelConfig, tensors: Collection[str]) -> Graph:
 def classified(config: ModelConfig, hidden: Op, labels: int) -> Op:
     """Applies a classifier's head, whose result for the first token is the input's logits."""
     is_roberta = _is_roberta(config)
-    pooled = sensitive_linear(
-        hidden, "classifier.dense" if is_roberta else "pooler.dense", hidden.width, bias=True
-    )
+    dense = "classifier.dense" if is_roberta else "pooler.dense"
+    pooled = sensitive_linear(hidden, dense, hidden.width, bias=True)
     name = "classifier.out_proj" if is_roberta else "classifier"
     return sensitive_linear(Activate(pooled, Activation.TANH), name, labels, bias=True)
 

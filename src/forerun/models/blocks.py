@@ -49,14 +49,9 @@ def sensitive_linear(x: Op, name: str, channels: int, bias: bool = False) -> Op:
 
 def stacked_linears(x: Op, name: str, channels: Sequence[int], bias: bool = False) -> list[Op]:
     """Applies several matrices that the checkpoint stores as one, each below the last."""
-    return [
-        Linear(
-            x,
-            weight,
-            weight._replace(name=f"{name}.bias", shape=weight.shape[:1]) if bias else None,
-        )
-        for weight in stacked_weights(f"{name}.weight", channels, x.width)
-    ]
+    weights = stacked_weights(f"{name}.weight", channels, x.width)
+    biases = [each._replace(name=f"{name}.bias", shape=each.shape[:1]) for each in weights]
+    return [Linear(x, w, b if bias else None) for w, b in zip(weights, biases, strict=True)]
 
 
 def stacked_weights(name: str, sizes: Sequence[int], *columns: int) -> list[Weight]:

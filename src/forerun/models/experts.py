@@ -65,9 +65,8 @@ class Experts:
         routes = self.routes(x, name)
         if self.latent_width:
             latent = linear(x, f"{name}.fc1_latent_proj", self.latent_width)
-            mixed = linear(
-                self.mixed(model, latent, routes, name), f"{name}.fc2_latent_proj", x.width
-            )
+            mixed = self.mixed(model, latent, routes, name)
+            mixed = linear(mixed, f"{name}.fc2_latent_proj", x.width)
         else:
             mixed = self.mixed(model, x, routes, name)
         if not self.shared_width:
@@ -99,9 +98,8 @@ class Experts:
         def product(source: Op, part: str, *shape: int) -> Op:
             module = f"{name}.experts.{part}_proj"
             weight = Weight(f"{module}.weight", shape, experts=self.count)
-            bias = (
-                Weight(f"{module}.bias", shape[:1], experts=self.count) if self.has_bias else None
-            )
+            offsets = Weight(f"{module}.bias", shape[:1], experts=self.count)
+            bias = offsets if self.has_bias else None
             return ExpertLinear(source, routes, weight, bias, has_input_per_choice=part == "down")
 
         gate, up = (product(x, part, self.width, x.width) for part in ("gate", "up"))

@@ -14,9 +14,7 @@ from forerun.models.answers import AnswerFormat
 from forerun.models.blocks import Decoder, Sublayer, concatenated, sensitive_linear
 from forerun.models.keys import check_keys, check_overrides
 
-MtpLayer = tuple[
-    Decoder, Op | None, Sublayer | None
-]  # with its angles, and what stands for its MLP
+MtpLayer = tuple[Decoder, Op | None, Sublayer | None]  # with its angles, and its MLP
 
 
 class Naming(NamedTuple):

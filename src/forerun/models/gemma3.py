@@ -6,16 +6,7 @@ from dataclasses import replace
 
 from forerun.graph.graph import Graph
 from forerun.model_config import Keys, ModelConfig
-from forerun.models import gguf
-from forerun.models.blocks import (
-    FULL,
-    SLIDING,
-    Decoder,
-    Norms,
-    layer_windows,
-    scaled,
-    zero_centered_norm,
-)
+from forerun.models import blocks, gguf
 from forerun.models.family import Family
 from forerun.models.keys import DECODER, WITH_IMAGES
 from forerun.models.rope import Rotary, rope_of_kind, rotary_angles
@@ -51,7 +42,7 @@ KEYS = Keys(
 def rope_settings(config: ModelConfig, kind: str) -> ModelConfig:
     """Returns the config as the layers of one kind see it."""
     values = {**config.values, "rope_parameters": rope_of_kind(config, kind)}
-    if kind == SLIDING:
+    if kind == blocks.SLIDING:
         values |= {"rope_scaling": None, "rope_theta": config.number("rope_local_base_freq", 1e4)}
     return ModelConfig(values, config.source)
 
@@ -59,22 +50,24 @@ def rope_settings(config: ModelConfig, kind: str) -> ModelConfig:
 def build(config: ModelConfig, tensors: Collection[str]) -> Graph:
     bias = config.flag("attention_bias", False)
     model = replace(
-        Decoder.read(config, tensors, "hidden_activation"),
+        blocks.Decoder.read(config, tensors, "hidden_activation"),
         attention_scale=1 / math.sqrt(config.number("query_pre_attn_scalar")),
         qkv_bias=bias,
         output_bias=bias,
         qk_norm="head",
-        normalization=zero_centered_norm,
-        mixer_norms=Norms("input_layernorm", "post_attention_layernorm"),
-        mlp_norms=Norms("pre_feedforward_layernorm", "post_feedforward_layernorm"),
+        normalization=blocks.zero_centered_norm,
+        mixer_norms=blocks.Norms("input_layernorm", "post_attention_layernorm"),
+        mlp_norms=blocks.Norms("pre_feedforward_layernorm", "post_feedforward_layernorm"),
     )
-    local, wide = (
-        rotary_angles(rope_settings(config, kind), model.head_dim) for kind in (SLIDING, FULL)
-    )
+    local = rotary_angles(rope_settings(config, blocks.SLIDING), model.head_dim)
+    wide = rotary_angles(rope_settings(config, blocks.FULL), model.head_dim)
     period = config.size("sliding_window_pattern", 6)
     slides = [(layer + 1) % period > 0 for layer in range(model.num_layers)]
     config.size("sliding_window")  # Without one, local layers could not be told from the others.
-    windows, x = layer_windows(config, slides), scaled(model.embed(), math.sqrt(model.width))
+    windows, x = (
+        blocks.layer_windows(config, slides),
+        blocks.scaled(model.embed(), math.sqrt(model.width)),
+    )
     return model.head(model.layers(x, [local if each else wide for each in windows], windows))
 
 
@@ -92,7 +85,7 @@ def _from_gguf(file: gguf.Stored) -> gguf.Values:
 
 
 def to_gguf(model: gguf.Built) -> gguf.Values:
-    return {"rope.freq_base_swa": Rotary.read(rope_settings(model.config, SLIDING)).base}
+    return {"rope.freq_base_swa": Rotary.read(rope_settings(model.config, blocks.SLIDING)).base}
 
 
 def _is_ollamas(file: gguf.Header) -> bool:
@@ -122,7 +115,7 @@ GGUF = gguf.Architecture(
     read=_from_gguf,
     read_keys="rope.freq_base_swa",
     write=to_gguf,
-    global_rope=lambda config: rope_settings(config, FULL),
+    global_rope=lambda config: rope_settings(config, blocks.FULL),
 )
 TEMPLATE = """{{- bos_token }}
 {%- set has_system = messages[0].role == 'system' %}

@@ -14,25 +14,8 @@ from forerun.graph.ops.rope import Rope
 from forerun.graph.ops.rows import Embed
 from forerun.graph.weights import Weight
 from forerun.model_config import ANY_KEY, Keys, ModelConfig
-from forerun.models import gemma3, gguf
-from forerun.models.answers import (
-    NAME,
-    AnswerFormat,
-    CallRegion,
-    CallSyntax,
-    JsonArguments,
-    Pairs,
-    Reasoning,
-    trigger_of,
-)
-from forerun.models.blocks import (
-    FULL,
-    SLIDING,
-    Decoder,
-    layer_windows,
-    linear,
-    scaled,
-)
+from forerun.models import answers, gemma3, gguf
+from forerun.models.blocks import FULL, SLIDING, Decoder, layer_windows, linear, scaled
 from forerun.models.experts import EXPERT_KEYS, Experts
 from forerun.models.family import Family, Naming
 from forerun.models.keys import DECODER, WITH_IMAGES
@@ -72,9 +55,8 @@ def layer_settings(config: ModelConfig, layer: int, kind: str) -> ModelConfig:
     own = {"rope_parameters": rope_of_kind(config, kind)}
     if config.get("per_layer_config") is not None:
         layers = config.section("per_layer_config")
-        key = next(
-            (each for each in layers.values if str(each).lstrip("0") == str(layer or "")), ""
-        )
+        keys = (each for each in layers.values if str(each).lstrip("0") == str(layer or ""))
+        key = next(keys, "")
         LAYER_KEYS.check(layers.section(key), ANY_KEY)
         own |= layers.section(key).values
     elif kind == FULL:
@@ -111,22 +93,17 @@ def feed_forward(model: Decoder, config: ModelConfig, x: Op, layer: int) -> Op:
     routed = RmsNorm(x, Weight(f"{name}.mlp.gate.scale", (x.width,)), model.epsilon)
     routes = experts.routes(routed, f"{name}.mlp", 1 / math.sqrt(x.width))
     normed = model.norm(x, f"{name}.pre_feedforward_layernorm_2")
-    return Add(
-        model.norm(dense, f"{name}.post_feedforward_layernorm_1"),
-        model.norm(
-            experts.mixed(model, normed, routes, f"{name}.mlp"),
-            f"{name}.post_feedforward_layernorm_2",
-        ),
-    )
+    mixed = experts.mixed(model, normed, routes, f"{name}.mlp")
+    dense = model.norm(dense, f"{name}.post_feedforward_layernorm_1")
+    return Add(dense, model.norm(mixed, f"{name}.post_feedforward_layernorm_2"))
 
 
 def layer_inputs(model: Decoder, embedded: Op, size: int) -> Op:
     """Returns the small models' further embedding, which has `size` columns for each layer."""
     width = model.num_layers * size
     table = Embed(Weight("model.embed_tokens_per_layer.weight", (model.vocabulary, width)))
-    projected = scaled(
-        linear(embedded, "model.per_layer_model_projection", width), 1 / math.sqrt(model.width)
-    )
+    projected = linear(embedded, "model.per_layer_model_projection", width)
+    projected = scaled(projected, 1 / math.sqrt(model.width))
     normed = model.norm(projected, "model.per_layer_projection_norm", size)
     return scaled(Add(normed, scaled(table, math.sqrt(size))), math.sqrt(0.5))
 
@@ -145,10 +122,8 @@ def build(config: ModelConfig, tensors: Collection[str]) -> Graph:
     angles: dict[int, Op] = {}
     residuals = [x]
     for layer, window in enumerate(windows):
-        name, own = (
-            f"model.layers.{layer}",
-            layer_settings(config, layer, SLIDING if window else FULL),
-        )
+        name = f"model.layers.{layer}"
+        own = layer_settings(config, layer, SLIDING if window else FULL)
         model = Decoder.read(own, tensors, "hidden_activation")
         angles[window] = angles.get(window) or rotary_angles(own, model.head_dim)
         normed = model.norm(x, f"{name}.input_layernorm")
@@ -162,10 +137,8 @@ def build(config: ModelConfig, tensors: Collection[str]) -> Graph:
             model = replace(model, mlp_width=2 * model.mlp_width)
         attended = attention(model, normed, f"{name}.self_attn", stores[window], angles[window])
         x = Add(x, model.norm(attended, f"{name}.post_attention_layernorm"))
-        x = Add(
-            x,
-            model.norm(feed_forward(model, config, x, layer), f"{name}.post_feedforward_layernorm"),
-        )
+        fed = feed_forward(model, config, x, layer)
+        x = Add(x, model.norm(fed, f"{name}.post_feedforward_layernorm"))
         if extra:
             gate = Activate(linear(x, f"{name}.per_layer_input_gate", size), model.activation)
             gated = Multiply(gate, Slice(extra, layer * size, size))
@@ -278,18 +251,20 @@ RENAMINGS = {
     r"(layers\.\d+)\.router(\.proj)?\.": r"\1.mlp.gate.",
 }
 QUOTE = '<|"|>'
-_CALL = CallRegion(rf"<\|tool_call>call:{NAME}", JsonArguments(((QUOTE, QUOTE),)), r"<tool_call\|>")
-_SYNTAX = CallSyntax(
-    trigger_of("<|tool_call>"),
+_CALL = answers.CallRegion(
+    rf"<\|tool_call>call:{answers.NAME}", answers.JsonArguments(((QUOTE, QUOTE),)), r"<tool_call\|>"
+)
+_SYNTAX = answers.CallSyntax(
+    answers.trigger_of("<|tool_call>"),
     ("<|tool_call>call:NAME{",),
     "}<tool_call|>",
     "",
-    pairs=Pairs("KEY:", "", ",", QUOTE),
+    pairs=answers.Pairs("KEY:", "", ",", QUOTE),
 )
-ANSWERS = AnswerFormat(
+ANSWERS = answers.AnswerFormat(
     (_CALL,),
     (_SYNTAX,),
-    Reasoning("<|channel>thought", "<channel|>"),
+    answers.Reasoning("<|channel>thought", "<channel|>"),
     endings=("<|tool_response>", "<turn|>"),
 )
 

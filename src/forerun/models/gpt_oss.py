@@ -5,15 +5,7 @@ from dataclasses import replace
 
 from forerun.graph.graph import Graph
 from forerun.model_config import Keys, ModelConfig
-from forerun.models import gguf, llama
-from forerun.models.answers import (
-    NAME,
-    AnswerFormat,
-    CallRegion,
-    CallSyntax,
-    JsonArguments,
-    Reasoning,
-)
+from forerun.models import answers, gguf, llama
 from forerun.models.blocks import layer_windows
 from forerun.models.experts import EXPERT_KEYS, Experts
 from forerun.models.family import Family, Naming
@@ -87,16 +79,16 @@ RENAMINGS = {
     r"_blocks_(blocks|scales)$": r"_\1",
     r"\.sinks$": ".sinks.weight",
 }
-HARMONY = AnswerFormat(
+HARMONY = answers.AnswerFormat(
     (
-        CallRegion(
-            rf"(<\|channel\|>\w+)? ?to=functions\.{NAME}"
+        answers.CallRegion(
+            rf"(<\|channel\|>\w+)? ?to=functions\.{answers.NAME}"
             r"(<\|channel\|>\w+)? ?(<\|constrain\|>)? ?\w*<\|message\|>",
-            JsonArguments(),
+            answers.JsonArguments(),
         ),
     ),
     (
-        CallSyntax(
+        answers.CallSyntax(
             r"(\A|<\|channel\|>\w+|<\|start\|>assistant) ?(?P<call>to=functions)",
             (
                 "to=functions.NAME <|constrain|>json<|message|>",
@@ -107,7 +99,7 @@ HARMONY = AnswerFormat(
             lead="<|channel|>commentary ",
         ),
     ),
-    Reasoning("<|channel|>analysis<|message|>", "<|end|>", "<|start|>assistant"),
+    answers.Reasoning("<|channel|>analysis<|message|>", "<|end|>", "<|start|>assistant"),
     hidden=(
         r"<\|channel\|>(final|commentary)( ?<\|constrain\|> ?\w+)?<\|message\|>",
         r"<\|start\|>assistant",

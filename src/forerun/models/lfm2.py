@@ -8,20 +8,8 @@ from forerun.graph.graph import Graph
 from forerun.graph.ops.experts import Route
 from forerun.layout import MAX_TAPS
 from forerun.model_config import Keys, ModelConfig
-from forerun.models import gguf
-from forerun.models.answers import (
-    AnswerFormat,
-    CallRegion,
-    CallSyntax,
-    Pairs,
-    PythonCalls,
-    trigger_of,
-)
-from forerun.models.blocks import (
-    FULL,
-    Decoder,
-    layer_kinds,
-)
+from forerun.models import answers, gguf
+from forerun.models.blocks import FULL, Decoder, layer_kinds
 from forerun.models.experts import EXPERT_KEYS, MLX_NAMES, NUMBERED_NAMES, Experts
 from forerun.models.family import Family, Naming
 from forerun.models.keys import DECODER
@@ -133,16 +121,18 @@ RENAMINGS = {
     r"\.feed_forward\.": ".mlp.",
 }
 _START, _END = "<|tool_call_start|>", "<|tool_call_end|>"
-_SYNTAX = CallSyntax(
-    trigger_of(_START),
+_SYNTAX = answers.CallSyntax(
+    answers.trigger_of(_START),
     ("NAME(",),
     ")",
     ", ",
     f"{_START}[",
     f"]{_END}",
-    Pairs("KEY=", "", ", ", None),
+    answers.Pairs("KEY=", "", ", ", None),
 )
-ANSWERS = AnswerFormat((CallRegion(escape(_START), PythonCalls(), escape(_END)),), (_SYNTAX,))
+ANSWERS = answers.AnswerFormat(
+    (answers.CallRegion(escape(_START), answers.PythonCalls(), escape(_END)),), (_SYNTAX,)
+)
 
 FAMILY = Family(
     {"Lfm2ForCausalLM": "lfm2", "Lfm2MoeForCausalLM": "lfm2_moe"},

@@ -28,9 +28,8 @@ KEYS = Keys(
 def decoder(config: ModelConfig, tensors: Collection[str]) -> Decoder:
     bias, mlp_bias = config.flag("attention_bias", False), config.flag("mlp_bias", False)
     config.refuse([] if bias else ["bias", "qkv_bias"])  # vLLM has these for InternLM.
-    return replace(
-        Decoder.read(config, tensors), qkv_bias=bias, output_bias=bias, mlp_bias=mlp_bias
-    )
+    model = Decoder.read(config, tensors)
+    return replace(model, qkv_bias=bias, output_bias=bias, mlp_bias=mlp_bias)
 
 
 def build(config: ModelConfig, tensors: Collection[str]) -> Graph:

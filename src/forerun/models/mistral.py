@@ -5,15 +5,7 @@ from dataclasses import replace
 
 from forerun.graph.graph import Graph
 from forerun.model_config import Keys, ModelConfig
-from forerun.models.answers import (
-    NAME,
-    AnswerFormat,
-    CallRegion,
-    CallSyntax,
-    JsonArguments,
-    listed_calls,
-    trigger_of,
-)
+from forerun.models import answers
 from forerun.models.blocks import Decoder, layer_windows
 from forerun.models.family import Family
 from forerun.models.keys import DECODER
@@ -34,14 +26,15 @@ def build(config: ModelConfig, tensors: Collection[str]) -> Graph:
     return model.head(model.layers(model.embed(), angles, windows))
 
 
-def _answers(head: str | None = None) -> AnswerFormat:
+def _answers(head: str | None = None) -> answers.AnswerFormat:
     """Returns the format whose calls each begin with `head`, or else are a list. It reads both."""
-    listed = listed_calls("[TOOL_CALLS]")
-    named = CallRegion(rf"\[TOOL_CALLS\]\s*{NAME}(\[CALL_ID\]\w*)?\[ARGS\]", JsonArguments())
-    own = CallSyntax(trigger_of("[TOOL_CALLS]"), (f"[TOOL_CALLS]{head}",), "", "")
-    return replace(
-        listed, regions=(named, *listed.regions), syntaxes=(own,) if head else listed.syntaxes
+    listed = answers.listed_calls("[TOOL_CALLS]")
+    named = answers.CallRegion(
+        rf"\[TOOL_CALLS\]\s*{answers.NAME}(\[CALL_ID\]\w*)?\[ARGS\]", answers.JsonArguments()
     )
+    own = answers.CallSyntax(answers.trigger_of("[TOOL_CALLS]"), (f"[TOOL_CALLS]{head}",), "", "")
+    syntaxes = (own,) if head else listed.syntaxes
+    return replace(listed, regions=(named, *listed.regions), syntaxes=syntaxes)
 
 
 ANSWERS = {

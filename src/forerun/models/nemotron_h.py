@@ -89,9 +89,7 @@ def sublayer_of(config: ModelConfig, kind: str) -> Sublayer:
             shared_width=config.size("moe_shared_expert_intermediate_size"),
             latent_width=config.size("moe_latent_size", 0, least=0),
         )
-    return (
-        Decoder.mlp if kind == "-" else lambda model, x, layer: model.attention(x, layer, None, 0)
-    )
+    return Decoder.mlp if kind == "-" else lambda model, x, n: model.attention(x, n, None, 0)
 
 
 def decoder(config: ModelConfig, tensors: Collection[str]) -> Decoder:
@@ -109,9 +107,8 @@ def build(config: ModelConfig, tensors: Collection[str]) -> Graph:
     model = decoder(config, tensors)
     residuals = [model.embed()]
     for layer, kind in enumerate(pattern_of(config)):
-        residuals.append(
-            model.added(residuals[-1], layer, sublayer_of(config, kind), model.mixer_norms)
-        )
+        sublayer = sublayer_of(config, kind)
+        residuals.append(model.added(residuals[-1], layer, sublayer, model.mixer_norms))
     return model.head(residuals)
 
 
@@ -124,10 +121,8 @@ def _mtp_layer(config: ModelConfig, tensors: Collection[str]) -> MtpLayer:
 
 
 def _from_gguf(file: gguf.Stored) -> gguf.Values:
-    own, layers = (
-        file.own,
-        zip(file.by_layer(gguf.KV_HEADS), file.by_layer(gguf.MLP_WIDTH), strict=False),
-    )
+    own, widths = file.own, file.by_layer(gguf.MLP_WIDTH)
+    layers = zip(file.by_layer(gguf.KV_HEADS), widths, strict=False)
     mlp = "E" if own.get("expert_count") else "-"
     return {
         "hybrid_override_pattern": "".join(

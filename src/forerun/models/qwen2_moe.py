@@ -23,12 +23,10 @@ KEYS = Keys(qwen2.KEYS, qwen3_moe.ROUTING_KEYS, read="qkv_bias shared_expert_int
 def build(config: ModelConfig, tensors: Collection[str]) -> Graph:
     model = replace(Decoder.read(config, tensors), qkv_bias=config.flag("qkv_bias", True))
     shared_width = config.size("shared_expert_intermediate_size")
-    experts = replace(
-        qwen3_moe.experts_of(config, 60), shared_width=shared_width, gates_shared=True
-    )
-    end = (
-        config.size("max_window_layers", least=0) if config.flag("use_sliding_window", False) else 0
-    )
+    experts = qwen3_moe.experts_of(config, 60)
+    experts = replace(experts, shared_width=shared_width, gates_shared=True)
+    slides = config.flag("use_sliding_window", False)
+    end = config.size("max_window_layers", least=0) if slides else 0
     windows = layer_windows(config, [n % 2 == 0 and n < end for n in range(model.num_layers)])
     angles = rotary_angles(config, model.head_dim)
     return model.head(model.layers(model.embed(), angles, windows, mlp=experts))

@@ -14,16 +14,7 @@ from forerun.graph.ops.rope import RopeCosSin
 from forerun.graph.weights import Weight
 from forerun.layout import Activation
 from forerun.model_config import Keys, ModelConfig
-from forerun.models import gguf, llama, qwen3_moe
-from forerun.models.answers import (
-    NAME,
-    AnswerFormat,
-    CallRegion,
-    CallSyntax,
-    Pairs,
-    TaggedArguments,
-    trigger_of,
-)
+from forerun.models import answers, gguf, llama, qwen3_moe
 from forerun.models.blocks import FULL, Decoder, layer_kinds, zero_centered_norm
 from forerun.models.experts import EXPERT_KEYS, MLX_NAMES, Experts
 from forerun.models.family import Family, Naming
@@ -149,11 +140,11 @@ OLLAMA = gguf.Dialect(
     values={"feed_forward_length": lambda width: width or None},
     tensors={"ssm_dt": "ssm_dt.bias", r"mtp\..+": None},
 )
-ANSWERS = AnswerFormat(
+ANSWERS = answers.AnswerFormat(
     (
-        CallRegion(
-            rf"(<tool_call>\s*)?<function={NAME}>",  # Models often leave out the outer tag.
-            TaggedArguments(
+        answers.CallRegion(
+            rf"(<tool_call>\s*)?<function={answers.NAME}>",  # Models often leave out the outer tag.
+            answers.TaggedArguments(
                 r"<parameter=(?P<key>[^>\n]*)>\n?",
                 r"\n?</parameter>(?=\s*(<parameter=|</function>|\Z))",
             ),
@@ -161,14 +152,14 @@ ANSWERS = AnswerFormat(
         ),
     ),
     tuple(
-        CallSyntax(
+        answers.CallSyntax(
             trigger,
             (f"{before}<function=NAME>\n",),
             f"</function>{after}",
-            pairs=Pairs("<parameter=KEY>\n", "\n</parameter>\n"),
+            pairs=answers.Pairs("<parameter=KEY>\n", "\n</parameter>\n"),
         )
         for trigger, before, after in (
-            (trigger_of("<tool_call>"), "<tool_call>\n", "\n</tool_call>"),
+            (answers.trigger_of("<tool_call>"), "<tool_call>\n", "\n</tool_call>"),
             ("<function=", "", ""),
         )
     ),

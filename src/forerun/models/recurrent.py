@@ -11,13 +11,7 @@ from forerun.graph.ops.recurrent import Convolve, Scan
 from forerun.graph.weights import Weight
 from forerun.layout import MAX_STATE_DIM, MAX_TAPS, Activation
 from forerun.model_config import ModelConfig
-from forerun.models.blocks import (
-    Decoder,
-    linear,
-    sensitive_linear,
-    stacked_linears,
-    stacked_weights,
-)
+from forerun.models import blocks
 
 RECURRENT = "linear_attention"  # as a kind of layer
 
@@ -40,8 +34,8 @@ def convolved(
     parts: Sequence[Op], name: str, taps: int, bias: bool, activation: Activation | None
 ) -> list[Op]:
     """Applies one convolution to several values that lie side by side in the checkpoint."""
-    weights = stacked_weights(f"{name}.weight", [part.width * taps for part in parts])
-    biases = stacked_weights(f"{name}.bias", [part.width for part in parts])
+    weights = blocks.stacked_weights(f"{name}.weight", [part.width * taps for part in parts])
+    biases = blocks.stacked_weights(f"{name}.bias", [part.width for part in parts])
     return [
         Convolve(part, weight._replace(run=taps), offsets if bias else None, activation)
         for part, weight, offsets in zip(parts, weights, biases, strict=True)
@@ -87,10 +81,12 @@ class GatedDeltaNet:
     heads_take_turns: bool  # in their keys, as GGUF files order them. If not, neighbours share one.
     gate: Activation
 
-    def __call__(self, model: Decoder, x: Op, layer: int) -> Op:
+    def __call__(self, model: blocks.Decoder, x: Op, layer: int) -> Op:
         name, sizes = f"model.layers.{layer}.linear_attn", self.sizes
         value_width, key_width = sizes.widths
-        parts = stacked_linears(x, f"{name}.in_proj_qkv", [key_width, key_width, value_width])
+        parts = blocks.stacked_linears(
+            x, f"{name}.in_proj_qkv", [key_width, key_width, value_width]
+        )
         queries, keys, values = convolved(
             parts, f"{name}.conv1d", sizes.taps, False, model.activation
         )
@@ -98,16 +94,16 @@ class GatedDeltaNet:
             values,
             queries,
             keys,
-            sensitive_linear(x, f"{name}.in_proj_a", sizes.heads),
+            blocks.sensitive_linear(x, f"{name}.in_proj_a", sizes.heads),
             sizes.key_dim,
             sizes.key_head_of(self.heads_take_turns),
             Weight(f"{name}.A_log", (sizes.heads,), is_rate=True),
             Weight(f"{name}.dt_bias", (sizes.heads,)),
-            strengths=sensitive_linear(x, f"{name}.in_proj_b", sizes.heads),
+            strengths=blocks.sensitive_linear(x, f"{name}.in_proj_b", sizes.heads),
         )
         normed = RmsNorm(mixed, Weight(f"{name}.norm.weight", (sizes.value_dim,)), model.epsilon)
-        gate = Activate(linear(x, f"{name}.in_proj_z", value_width), self.gate)
-        return linear(Multiply(normed, gate), f"{name}.out_proj", x.width, row_parallel=True)
+        gate = Activate(blocks.linear(x, f"{name}.in_proj_z", value_width), self.gate)
+        return blocks.linear(Multiply(normed, gate), f"{name}.out_proj", x.width, row_parallel=True)
 
 
 @dataclass(frozen=True)
@@ -119,13 +115,14 @@ class Mamba2:
     has_convolution_bias: bool
     step_limits: tuple[float, float]
 
-    def __call__(self, model: Decoder, x: Op, layer: int) -> Op:
+    def __call__(self, model: blocks.Decoder, x: Op, layer: int) -> Op:
         name, sizes = f"model.layers.{layer}.mamba", self.sizes
         width, key_width = sizes.widths
         widths = [width, width, key_width, key_width, sizes.heads]
-        gate, *parts, steps = stacked_linears(x, f"{name}.in_proj", widths, self.has_bias)
+        gate, *parts, steps = blocks.stacked_linears(x, f"{name}.in_proj", widths, self.has_bias)
+        bias = self.has_convolution_bias
         values, keys, queries = convolved(
-            parts, f"{name}.conv1d", sizes.taps, self.has_convolution_bias, Activation.SILU
+            parts, f"{name}.conv1d", sizes.taps, bias, Activation.SILU
         )
         mixed = Scan(
             values,
@@ -140,10 +137,9 @@ class Mamba2:
             self.step_limits,
         )
         size, gated = width // sizes.key_heads, Multiply(mixed, Activate(gate, Activation.SILU))
-        normed = GroupRmsNorm(
-            gated, Weight(f"{name}.norm.weight", (width,), run=size), model.epsilon, size
-        )
-        return linear(normed, f"{name}.out_proj", x.width, self.has_bias, row_parallel=True)
+        weight = Weight(f"{name}.norm.weight", (width,), run=size)
+        normed = GroupRmsNorm(gated, weight, model.epsilon, size)
+        return blocks.linear(normed, f"{name}.out_proj", x.width, self.has_bias, row_parallel=True)
 
 
 def step_limits(config: ModelConfig) -> tuple[float, float]:
@@ -164,8 +160,10 @@ class ShortConvolution:
     taps: int
     has_bias: bool
 
-    def __call__(self, model: Decoder, x: Op, layer: int) -> Op:
+    def __call__(self, model: blocks.Decoder, x: Op, layer: int) -> Op:
         name, bias = f"model.layers.{layer}.conv", self.has_bias
-        before, after, values = stacked_linears(x, f"{name}.in_proj", [x.width] * 3, bias)
+        before, after, values = blocks.stacked_linears(x, f"{name}.in_proj", [x.width] * 3, bias)
         (mixed,) = convolved([Multiply(before, values)], f"{name}.conv", self.taps, bias, None)
-        return linear(Multiply(after, mixed), f"{name}.out_proj", x.width, bias, row_parallel=True)
+        return blocks.linear(
+            Multiply(after, mixed), f"{name}.out_proj", x.width, bias, row_parallel=True
+        )

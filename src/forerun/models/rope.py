@@ -86,9 +86,8 @@ def _llama3(rope: Rotary, frequencies: list[float]) -> RopeCosSin:
     slow, fast = rope.scaling.number("low_freq_factor"), rope.scaling.number("high_freq_factor")
     if fast < slow:
         raise rope.scaling.error("high_freq_factor is below low_freq_factor")
-    kept = [
-        (rope.trained * each / math.tau - slow) / max(fast - slow, 1e-9) for each in frequencies
-    ]
+    span = max(fast - slow, 1e-9)
+    kept = [(rope.trained * each / math.tau - slow) / span for each in frequencies]
     return RopeCosSin(tuple(_blend(rope, *pair) for pair in zip(frequencies, kept, strict=True)))
 
 
@@ -102,10 +101,8 @@ def _yarn(rope: Rotary, frequencies: list[float]) -> RopeCosSin:
     def gain(slope: float) -> float:
         return 1 + 0.1 * slope * _log(max(rope.stretch, 1))
 
-    first, last = (
-        pair_with(settings.number("beta_fast", 32)),
-        pair_with(settings.number("beta_slow", 1)),
-    )
+    first = pair_with(settings.number("beta_fast", 32))
+    last = pair_with(settings.number("beta_slow", 1))
     if settings.flag("truncate", True):
         first, last = math.floor(first), math.ceil(last)
     first, last = max(first, 0), min(last, 2 * pairs - 1)
@@ -133,9 +130,8 @@ def _longrope(rope: Rotary, frequencies: list[float]) -> RopeCosSin:
 def _proportional(rope: Rotary, frequencies: list[float]) -> RopeCosSin:
     """Turns only the first pairs, at the frequencies that they have in the whole head."""
     count, factor = int(len(frequencies) * rope.share + 1e-6), rope.scaling.number("factor", 1)
-    return RopeCosSin(
-        tuple(each / factor if pair < count else 0.0 for pair, each in enumerate(frequencies))
-    )
+    turned = (each / factor if pair < count else 0.0 for pair, each in enumerate(frequencies))
+    return RopeCosSin(tuple(turned))
 
 
 SCALINGS: dict[str, Callable[[Rotary, list[float]], RopeCosSin]] = {

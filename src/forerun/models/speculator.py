@@ -29,9 +29,8 @@ CELL = "cell"  # an LSTM's second state, beside the hidden one
 
 
 def is_speculator(config: ModelConfig) -> bool:
-    return config.get("model_type") == "mlp_speculator" or "Speculator" in str(
-        config.get("architectures")
-    )
+    is_named = "Speculator" in str(config.get("architectures"))
+    return is_named or config.get("model_type") == "mlp_speculator"
 
 
 def embedding_weight(steps: int, width: int) -> float:
@@ -106,9 +105,8 @@ class Speculator:
 
     def graphs(self, head_rows: int) -> list[Graph]:
         """Returns each step's graph; tied steps share one. The head may have only some tokens."""
-        distinct = [
-            self._graph(step, head_rows) for step in range(2 if self.ties_steps else self.steps)
-        ]
+        count = 2 if self.ties_steps else self.steps
+        distinct = [self._graph(step, head_rows) for step in range(count)]
         return [distinct[min(step, len(distinct) - 1)] for step in range(self.steps)]
 
     def _graph(self, step: int, head_rows: int) -> Graph:
@@ -137,9 +135,8 @@ class Speculator:
             return x
 
         first = "" if self.kind == "mlp" else ".0"
-        embedded = deepened(
-            self._embedded(f"emb.{own}{first}"), f"emb.{own}", self.embedding_widths
-        )
+        embedded = self._embedded(f"emb.{own}{first}")
+        embedded = deepened(embedded, f"emb.{own}", self.embedding_widths)
         projected = linear(state, f"proj.{step}{first}", self.projection_widths[0])
         projected = deepened(projected, f"proj.{step}", self.projection_widths)
         x = _norm(Add(self._weighted(embedded), projected), f"ln.{own}{first}")

@@ -18,6 +18,7 @@ import weakref
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from importlib.util import find_spec
 from multiprocessing.connection import Connection
 from operator import methodcaller
@@ -78,11 +79,8 @@ class SpawnedBackend(Backend):
     is_sharded = True
 
     def __init__(self, count: int) -> None:
-        environment = OPEN_MPI_SETTINGS | {
-            name: value
-            for name, value in os.environ.items()
-            if not name.startswith(SCHEDULER_PREFIXES)
-        }
+        kept = {k: v for k, v in os.environ.items() if not k.startswith(SCHEDULER_PREFIXES)}
+        environment = OPEN_MPI_SETTINGS | kept
         if count > machine.usable_cores():  # MPICH's waits would spin on cores that others need.
             environment.setdefault("MPIR_CVAR_ENABLE_HEAVY_YIELD", "1")
         with tempfile.TemporaryDirectory() as folder, socket.socket(socket.AF_UNIX) as listener:
@@ -202,18 +200,16 @@ def _serve(address: str) -> None:
         connection = Connection(client.detach())
     config, version, decided = comm.bcast(connection and connection.recv())
     if connection:
-        threading.Thread(
-            target=_exit_when_closed, args=(connection, is_loaded), daemon=True
-        ).start()
+        watch = partial(_exit_when_closed, connection, is_loaded)
+        threading.Thread(target=watch, daemon=True).start()
 
     def placed() -> Placement:
         model = Model.of(config)
         if _version(model) != version:
             raise ModelError(f"{model.name} was changed while the ranks started. Load it again.")
         chosen = chosen_platform(config, team.local_rank)
-        return Placement(
-            model, team.config, able_platform(chosen, model.graph, model.layout, config), **decided
-        )
+        platform = able_platform(chosen, model.graph, model.layout, config)
+        return Placement(model, team.config, platform, **decided)
 
     try:
         team = LaunchedTeam(config)

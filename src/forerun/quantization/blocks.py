@@ -120,9 +120,8 @@ class Blocks(NamedTuple):
         """Returns the dequantized weights, as [channel, input]."""
         scales = self.group_scales(xp)
         groups = self.plain_codes(xp).reshape(*scales.shape[:3], -1)
-        values = (
-            xp.asarray(groups, dtype=xp.float32, device=groups.device) - self.scheme.zero_point
-        ) * scales[..., :1]
+        wide = xp.asarray(groups, dtype=xp.float32, device=groups.device)
+        values = (wide - self.scheme.zero_point) * scales[..., :1]
         if self.scheme.has_minimum:
             values += scales[..., 1:]
         matrix: NDArray[np.float32] = values.reshape(len(scales), -1)

@@ -124,9 +124,8 @@ class BlockFormat:
 
     @property
     def byte_channels(self) -> NDArray[np.intp]:
-        runs = zip(
-            self._field_bytes, (np.dtype(self.scheme.scale_type).itemsize, 1, 4), strict=True
-        )
+        item_sizes = np.dtype(self.scheme.scale_type).itemsize, 1, 4
+        runs = zip(self._field_bytes, item_sizes, strict=True)
         fields = [np.arange(size) // run % PANEL_CHANNELS for size, run in runs]
         if self._scale_channels == 1:
             fields[0][:] = -1

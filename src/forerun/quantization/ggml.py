@@ -96,8 +96,6 @@ def write_rows(name: str, rows: Rows) -> NDArray[np.uint8]:
         low, high = join_fields(codes, 4, 64), join_fields(codes >> np.uint8(4), 2, 32)
         fields = [low, high, factors.view(np.uint8), scale_bytes]
     else:
-        fields = [
-            scale_bytes,
-            codes ^ np.uint8(128) if name == "q8_0" else join_fields(codes, 4, 16),
-        ]
+        code_bytes = codes ^ np.uint8(128) if name == "q8_0" else join_fields(codes, 4, 16)
+        fields = [scale_bytes, code_bytes]
     return np.concatenate(fields, axis=2).reshape(len(codes), -1)

@@ -53,7 +53,6 @@ def _nearest(
     values: NDArray[np.float32], steps: NDArray[np.float32], least: int, most: int
 ) -> NDArray[np.int8]:
     counts = values * np.divide(np.float32(1), steps, out=np.zeros_like(steps), where=steps != 0)
-    codes: NDArray[np.int8] = (
-        np.rint(counts, out=counts).clip(least, most, out=counts).astype(np.int8)
-    )
+    rounded = np.rint(counts, out=counts).clip(least, most, out=counts)
+    codes: NDArray[np.int8] = rounded.astype(np.int8)
     return codes

@@ -27,9 +27,8 @@ class Component:
     @property
     def format_name(self) -> str:
         """Returns the format of most matrices."""
-        names = (
-            each.name for weight, each in self.layout.formats.items() if not weight.is_sensitive
-        )
+        formats = self.layout.formats.items()
+        names = (each.name for weight, each in formats if not weight.is_sensitive)
         return Counter(names).most_common(1)[0][0]
 
     def packed_weights(self, threads: int, is_paged: bool = False) -> NDArray[np.uint8]:

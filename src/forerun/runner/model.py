@@ -59,9 +59,8 @@ class Model(Component):
         access, is_dummy = HubAccess.of(args), args.is_dummy
 
         def describe(path: Path, is_config_only: bool = True) -> Model:
-            checkpoint = open_checkpoint(
-                path, weights=not is_config_only, overrides=args.hf_overrides or {}
-            )
+            overrides = args.hf_overrides or {}
+            checkpoint = open_checkpoint(path, weights=not is_config_only, overrides=overrides)
             if not is_dummy:  # Random weights take the formats that the settings give.
                 refuse_unknown_quantization(checkpoint.config)
             family = family_of(checkpoint.config)
@@ -128,12 +127,10 @@ class Model(Component):
             return replace(op, x=x, weight=weight)
 
         graph = self.graph.rewritten(rule)
-        layout = PackedLayout.of(
-            graph.weights, {w: formats[w] for w in graph.weights if w in formats}
-        )
-        return replace(
-            self, graph=graph, stored={w: stored[w] for w in graph.weights}, layout=layout
-        )
+        formats = {weight: formats[weight] for weight in graph.weights if weight in formats}
+        layout = PackedLayout.of(graph.weights, formats)
+        stored = {weight: stored[weight] for weight in graph.weights}
+        return replace(self, graph=graph, stored=stored, layout=layout)
 
     def sharded(self, rank: int, ranks: int) -> "Model":
         graph = shard(self.graph, self.layout.formats, rank, ranks)

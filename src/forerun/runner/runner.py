@@ -94,9 +94,8 @@ class Runner:
         self.prefix_store = self._store_in(folder) if folder else None
         self._held_adapters: list[bytes] = []  # by the backend, the last used first
         if used := backend.device_bytes:
-            logger.info(
-                "%s takes %s of the device's memory", model.name, machine.format_bytes(used)
-            )
+            size_there = machine.format_bytes(used)
+            logger.info("%s takes %s of the device's memory", model.name, size_there)
 
     @cached_property
     def packed(self) -> NDArray[np.uint8]:
@@ -118,9 +117,8 @@ class Runner:
     ) -> SequenceMemory:
         shares = self.config.enable_prefix_caching or always_shares
         digest = adapter.digest if adapter else None
-        return SequenceMemory(
-            self.pools, self.state_pool, shares, salt, digest, self.prefix_store, images
-        )
+        store = self.prefix_store
+        return SequenceMemory(self.pools, self.state_pool, shares, salt, digest, store, images)
 
     def run_adapted(self, step: Step, adapters: Iterable[Adapter]) -> StepResult:
         """Runs a step whose spans use these adapters. Only those that are new go to the backend."""
@@ -152,10 +150,8 @@ class Runner:
 @cache
 def _code_digest() -> str:
     """Hashes Forerun's own code, since a change of it may change bits while the version stays."""
-    files = [
-        *sorted(Path(forerun.__file__).parent.rglob("*.py")),
-        Path(str(native.core().__file__)),
-    ]
+    sources = sorted(Path(forerun.__file__).parent.rglob("*.py"))
+    files = [*sources, Path(str(native.core().__file__))]
     return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()
 
 

@@ -94,9 +94,8 @@ class Guide:
         self._triggers = [(pattern, compiler.matcher(each)) for pattern, each in rules.triggers]
         self._branches, self._masks = self._continuations, list[Mask]()
         self._has_grammar = bool(rules.continuations or rules.triggers)
-        self.may_mask = self._has_grammar or (
-            reasoning is not None and reasoning.budget is not None
-        )
+        has_budget = reasoning is not None and reasoning.budget is not None
+        self.may_mask = self._has_grammar or has_budget
         self.may_reason = reasoning is not None and not self._continuations
         self.num_reasoning_tokens = self._gap_tokens = self._searched = 0
         self.answer_begin: int | None = None if reasoning else 0  # in the sample's text
@@ -107,13 +106,10 @@ class Guide:
         elif reasoning and reasoning.opener and self._continuations:
             # A grammar that has a use for the marker keeps it.
             first = reasoning.opener[:1]
-            self.may_reason = not any(
-                m and not lead and m.takes(first) for lead, m in self._continuations
-            )
-            self._branches = [
-                *self._continuations,
-                *([_Branch(reasoning.opener)] if self.may_reason else []),
-            ]
+            matchers = (m for lead, m in self._continuations if m and not lead)
+            self.may_reason = not any(each.takes(first) for each in matchers)
+            if self.may_reason:
+                self._branches = [*self._continuations, _Branch(reasoning.opener)]
 
     @property
     def is_finished(self) -> bool:

@@ -108,16 +108,9 @@ class Sampler:
         if self._is_greedy:
             return self._kernels.argmax(logits)
         params = self._params
-        return self._kernels.sample(
-            logits,
-            params.temperature,
-            params.min_p,
-            min(params.top_k, len(logits)),
-            params.top_p,
-            self._seed,
-            sample_index,
-            len(tokens),
-        )
+        filters = params.min_p, min(params.top_k, len(logits)), params.top_p
+        noise = self._seed, sample_index, len(tokens)
+        return self._kernels.sample(logits, params.temperature, *filters, *noise)
 
     def logprobs(self, logits: Logits, token: int, top: int) -> list[tuple[int, float, int]]:
         """Returns (token, logprob, rank) of `token`, then of the `top` best, or all for -1."""

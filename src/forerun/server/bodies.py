@@ -158,13 +158,11 @@ class Steering(Open):
         """Reads a switch or an effort that stands in place of an object."""
         if not isinstance(given, dict):
             return given
-        short = [
-            name for name in ("reasoning", "thinking") if isinstance(given.get(name), bool | str)
-        ]
+        names = "reasoning", "thinking"
+        short = [name for name in names if isinstance(given.get(name), bool | str)]
         given = given | ({"think": given[short[0]]} if short else {}) | dict.fromkeys(short)
-        unset = [
-            n for n in ("reasoning_effort", "think") if given.get(n) in ("default", "auto", "")
-        ]
+        efforts = "reasoning_effort", "think"
+        unset = [name for name in efforts if given.get(name) in ("default", "auto", "")]
         return given | dict.fromkeys(unset)
 
     def answer_options(self, effort: Effort | None = None) -> AnswerOptions:

@@ -139,12 +139,8 @@ class ChoicesAnswer(Answer):
                 if output.finished():
                     self._unfinished.discard(index)
                 if is_first and self.job.is_streamed and self.first_choice:
-                    yield {
-                        "index": index,
-                        "finish_reason": None,
-                        "logprobs": None,
-                        **self.first_choice,
-                    }
+                    blank = {"index": index, "finish_reason": None, "logprobs": None}
+                    yield blank | self.first_choice
                 choice: Json = {"index": index, "finish_reason": output.finish_reason}
                 choice |= {"stop_reason": output.stop_reason}
                 choice |= self.choice(index, result, output, is_first)

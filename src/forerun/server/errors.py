@@ -52,9 +52,8 @@ class ApiError(Exception):
         """`is_overflow` says that the prompt is too long, which agents must be able to tell."""
         self.message, self.status, self._is_overflow = message, status, is_overflow
         self._kind = TYPES.get(status, "invalid_request_error")
-        self.body = {
-            "error": {"message": message, "type": self._kind, "param": param, "code": status}
-        }
+        error = {"message": message, "type": self._kind, "param": param, "code": status}
+        self.body = {"error": error}
 
     def anthropic_body(self) -> dict[str, Any]:
         kind = "request_too_large" if self.status == 413 else self._kind.replace("server", "api")

@@ -92,16 +92,16 @@ class Preparer:
 
 
 class Job:
-    """Runs the engine's requests for one HTTP request, and holds their places until it closes."""
+    """Runs the engine's requests for one HTTP request, and holds their slots until it closes."""
 
     def __init__(
-        self, client: AsyncClient, requests: list[Request], places: QueueSlots, count: int = 0
+        self, client: AsyncClient, requests: list[Request], slots: QueueSlots, count: int = 0
     ) -> None:
-        """Takes a place for each sample, unless there is another `count`."""
+        """Takes a slot for each sample, unless there is another `count`."""
         self.requests, self.is_streamed = requests, requests[0].is_streamed
-        self._client, self._places = client, places
-        self._num_places = count or sum(request.params.n for request in requests)
-        places.take(self._num_places)
+        self._client, self._slots = client, slots
+        self._num_slots = count or sum(request.params.n for request in requests)
+        slots.take(self._num_slots)
         self._stream = client.submit(requests)
 
     async def updates(self) -> AsyncIterator[list[Update]]:
@@ -129,5 +129,5 @@ class Job:
 
     def close(self) -> None:
         self._client.abort(self.requests)
-        self._places.give_back(self._num_places)
-        self._num_places = 0
+        self._slots.give_back(self._num_slots)
+        self._num_slots = 0

@@ -65,10 +65,8 @@ def completion_requests(
     ]
     _limit_repeated_scores(checked.params, prompts)
     caller, is_streamed = object(), bool(body.stream)
-    return [
-        inputs.request(each._replace(adapter=adapter), checked, caller, is_streamed=is_streamed)
-        for each in prompts
-    ]
+    adapted = (each._replace(adapter=adapter) for each in prompts)
+    return [inputs.request(each, checked, caller, is_streamed=is_streamed) for each in adapted]
 
 
 def _limit_schemas(schemas: list[Any]) -> None:
@@ -100,11 +98,7 @@ def _params(
 ) -> SamplingParams:
     """Returns the route's `own` fields, over the body's, over `defaults`, over the model's."""
     given = {name: getattr(body, name) for name in bodies.Sampling.model_fields}
-    given = {
-        name: value
-        for name, value in given.items()
-        if value is not None and (name, value) != ("stop", "")
-    }
+    given = {k: v for k, v in given.items() if v is not None and (k, v) != ("stop", "")}
     own = {name: value for name, value in own.items() if value is not None}
     fields = engine.inputs.with_defaults(defaults | given | own)
     fields.setdefault("max_tokens", max_tokens)

@@ -38,7 +38,7 @@ from forerun.text.escaping import unmarked
 
 Result = TypeVar("Result")
 WAKE_SECONDS = 0.004  # With 16 streams, each then gets its tokens 15 times a second.
-TEXTS_IN_A_PLACE = 16
+TEXTS_IN_A_SLOT = 16
 
 
 class Routes:
@@ -56,7 +56,7 @@ class Routes:
         self._engine, self._names, self._adapters = engine, names, adapters
         self._created, self._metrics = int(time.time()), Metrics(engine, names[0])
         self.client = AsyncClient(engine, self._metrics.observe, WAKE_SECONDS)
-        self._places, self._preparer = QueueSlots(max_queue), Preparer()
+        self._slots, self._preparer = QueueSlots(max_queue), Preparer()
         self._watchers: set[asyncio.Task[None]] = set()
 
     async def home(self, http: Request) -> Response:
@@ -80,9 +80,8 @@ class Routes:
         return Response(generate_latest(self._metrics.registry), media_type=CONTENT_TYPE_LATEST)
 
     async def models(self) -> Response:
-        return Json(
-            {"object": "list", "data": list(map(self._card, [*self._names, *self._adapters]))}
-        )
+        cards = list(map(self._card, [*self._names, *self._adapters]))
+        return Json({"object": "list", "data": cards})
 
     async def model(self, name: str) -> Response:
         self._require_model(name)
@@ -110,10 +109,9 @@ class Routes:
     async def completions(self, body: CompletionRequest, http: Request) -> Response:
         name, adapter = self._chosen(body)
         work = partial(preparing.completion_requests, self._engine, body, adapter)
-        requests = await self._prepare(body, _places(body, len(body.prompts)), work, http)
-        return await _respond(
-            CompletionAnswer(body, self._start(requests, http), name, self._engine)
-        )
+        requests = await self._prepare(body, _slots(body, len(body.prompts)), work, http)
+        job = self._start(requests, http)
+        return await _respond(CompletionAnswer(body, job, name, self._engine))
 
     async def embeddings(self, body: EmbeddingRequest, http: Request) -> Response:
         return await self._pool(body, http)
@@ -174,11 +172,11 @@ class Routes:
             )
 
     async def _prepare(
-        self, body: Body, places: int, work: Callable[[], Result], http: Request
+        self, body: Body, slots: int, work: Callable[[], Result], http: Request
     ) -> Result:
-        """Does the work on a thread, and holds places in the queue meanwhile."""
+        """Does the work on a thread, and holds slots in the queue meanwhile."""
         self._require_model(body.model)
-        self._places.take(places)
+        self._slots.take(slots)
         try:
             return await self._preparer.run(work, await http.body())
         except ValueError as error:
@@ -187,7 +185,7 @@ class Routes:
             is_overflow = isinstance(error, PromptTooLongError)
             raise ApiError(f"{error!s:.1000}", param=param, is_overflow=is_overflow) from None
         finally:
-            self._places.give_back(places)
+            self._slots.give_back(slots)
 
     async def _start_chat(
         self, body: ChatRequest | ResponsesRequest | MessagesRequest, http: Request
@@ -198,7 +196,7 @@ class Routes:
         def work() -> EngineRequest:
             return preparing.chat_request(self._engine, body, body.conversation(), adapter)
 
-        return self._start([await self._prepare(body, _places(body, 1), work, http)], http), name
+        return self._start([await self._prepare(body, _slots(body, 1), work, http)], http), name
 
     def _chat_tokens(self, conversation: Conversation) -> list[int]:
         prompt = self._engine.chat_inputs.rendered(conversation)
@@ -208,22 +206,22 @@ class Routes:
 
     async def _pool(self, body: PoolingRequest, http: Request) -> Response:
         """Answers a request for embeddings or scores. A text is little work, so several of them
-        share a place in the queue.
+        share a slot in the queue.
         """
-        places = ceil_div(len(body.texts), TEXTS_IN_A_PLACE)
+        slots = ceil_div(len(body.texts), TEXTS_IN_A_SLOT)
         work = partial(body.requests, self._engine, self._truncation)
-        requests = await self._prepare(body, places, work, http)
+        requests = await self._prepare(body, slots, work, http)
         name, adapter = self._chosen(body)
         for request in requests if adapter else ():
             request.prompt = request.prompt._replace(adapter=adapter)
-        async for _ in self._start(requests, http, places).updates():
+        async for _ in self._start(requests, http, slots).updates():
             pass
         if any(each.completions[0].finish_reason == "abort" for each in requests):
             raise ApiError("the request was cancelled", 499)
         return await asyncio.to_thread(lambda: Json(body.answer(requests, name)))
 
-    def _start(self, requests: list[EngineRequest], http: Request, places: int = 0) -> Job:
-        job, http.scope[REQUESTS] = Job(self.client, requests, self._places, places), requests
+    def _start(self, requests: list[EngineRequest], http: Request, slots: int = 0) -> Job:
+        job, http.scope[REQUESTS] = Job(self.client, requests, self._slots, slots), requests
         watcher = asyncio.create_task(self._cancel_on_leaving(job, http))
         self._watchers.add(watcher)
         watcher.add_done_callback(self._watchers.discard)
@@ -238,7 +236,7 @@ class Routes:
         job.close()
 
 
-def _places(body: Generation, prompts: int) -> int:
+def _slots(body: Generation, prompts: int) -> int:
     if (count := prompts * (body.n or 1)) > MOST_SEQUENCES:
         raise ApiError(f"n times the prompts is over {MOST_SEQUENCES}", param="n")
     return count

@@ -143,11 +143,7 @@ def serve(engine: Engine, listener: socket.socket, options: Options) -> None:
     listener.listen(config.backlog)
     if not options.api_keys and not is_loopback:
         logger.warning("anyone who can reach %s can use this server; see --api-key", host)
-    logger.info(
-        "serving %s at http://%s:%d/v1",
-        options.names[0],
-        f"[{host}]" if ":" in host else host,
-        port,
-    )
+    address = f"[{host}]" if ":" in host else host
+    logger.info("serving %s at http://%s:%d/v1", options.names[0], address, port)
     server.run([listener])
     engine.check()

@@ -15,10 +15,8 @@ class TurnAnswer(Answer):
 
     def __init__(self, job: Job) -> None:
         super().__init__(job)
-        self.turn, self.prompt_tokens = (
-            job.requests[0].new_turn(),
-            len(job.requests[0].prompt.tokens),
-        )
+        (request,) = job.requests
+        self.turn, self.prompt_tokens = request.new_turn(), len(request.prompt.tokens)
         self.cached_tokens = self.output_tokens = self.reasoning_tokens = 0
         self.output: CompletionOutput | None = None  # the latest
 

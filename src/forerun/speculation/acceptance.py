@@ -6,7 +6,7 @@ from forerun.speculation.protocol import Context, Draft
 
 LEVELS = 10  # of confidence
 DEPTHS = 4  # told apart where a proposer gives no confidences
-# What is left of a count after each new one: over all sequences, and for one sequence.
+# The counts decay by these factors with each new token: over all sequences, and for one.
 LONG_MEMORY, SHORT_MEMORY = 0.98, 0.8
 PRIOR_WEIGHT, RECENT_PRIOR_WEIGHT = 3.0, 0.6
 SUREST = 0.98
@@ -20,7 +20,7 @@ class AcceptanceEstimator:
         priors = [(level + 0.5) / LEVELS for level in range(LEVELS)] * 2 + [0.5] * DEPTHS
         self._rates, self._counts = priors, [PRIOR_WEIGHT] * len(priors)
         self._recent: dict[Context, tuple[float, float]] = {}  # hits, and those expected
-        # A running regression of surprises on form: luck alone makes streaks that foretell nothing.
+        # These regress prediction errors on recent form, so that mere lucky streaks get no weight.
         self._form_covariance = self._form_variance = 0.0
 
     def chances(self, context: Context, draft: Draft) -> list[float]:

@@ -13,12 +13,12 @@ from forerun.speculation.costs import StepCosts
 # What a proposer may spend on drafts that are not expected to pay, to find out whether they would.
 PROBE_SHARE_OF_TIME, PROBE_SHARE_OF_GAIN = 0.01, 0.15
 FIRST_LIMIT = 3
-# Time is priced this much too high: of bets that only just pay, we pick the overrated.
+# Time is overpriced by this factor, since a draft that only just pays is usually overrated.
 CAUTION = 1.08
 # While the gain is below this, a plain step follows each run of drafts. Only that shows what the
 # drafts' rows really add, once the machine's speed has changed.
 DOUBTFUL_GAIN, MOST_DRAFTED_STEPS = 1.3, 10
-MEMORY = 0.9  # What is left of an average after a step.
+MEMORY = 0.9  # the decay of the running averages, for each step
 
 
 class DraftBudget:

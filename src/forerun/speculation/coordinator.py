@@ -74,9 +74,7 @@ class Coordinator:
             return {}
         lengths = self.controller.lengths([each for each, _ in best.values()], not self._adaptive)
         chosen = zip(best.items(), lengths, strict=True)
-        return {
-            context: draft.tokens[:length] for (context, (_, draft)), length in chosen if length
-        }
+        return {context: draft.tokens[:n] for (context, (_, draft)), n in chosen if n}
 
     def _ask(
         self, source: Source, rooms: Mapping[Context, int], spare_rows: int

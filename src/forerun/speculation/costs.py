@@ -26,9 +26,8 @@ class StepCosts:
 
     def __init__(self, max_rows: int, bytes_read: Callable[[float], float]) -> None:
         """Starts from a guess, in which further rows read further experts, if there are any."""
-        doublings = (
-            np.arange(int(math.log2(max_rows) * KNOTS_PER_DOUBLING) + 2) / KNOTS_PER_DOUBLING
-        )
+        knots = int(math.log2(max_rows) * KNOTS_PER_DOUBLING) + 2
+        doublings = np.arange(knots) / KNOTS_PER_DOUBLING
         self._knots = np.arange(len(doublings))
         self._places = np.log2(np.arange(1, max_rows + 1)) * KNOTS_PER_DOUBLING
         reads = np.array([bytes_read(rows) for rows in 2**doublings])

@@ -12,7 +12,7 @@ from forerun.speculation.picking import GrowingDraft, Picker
 from forerun.speculation.prefill_budget import TIMED_TOKENS
 from forerun.speculation.protocol import Context, Draft, Proposer
 
-KEPT_START = 4  # These first tokens are never skipped, since attention rests on them.
+KEPT_START = 4  # These first tokens are never skipped, since they are attention's sinks.
 
 
 @dataclass
@@ -42,9 +42,8 @@ class _Follower:
         """Returns the tokens to run next, or None if a window's pages have run out."""
         tokens, start, memory = self.tokens, self.num_run, self.memory
         pending = tokens[start : start + most_rows]
-        pending += self.draft.tokens[max(0, start - self.num_committed) :][
-            : most_rows - len(pending)
-        ]
+        drafted = self.draft.tokens[max(0, start - self.num_committed) :]
+        pending += drafted[: most_rows - len(pending)]
         end = start + len(pending)
         memory.commit(tokens, min(start, len(tokens) - 1))
         if not memory.reserve(end) or end > memory.capacity:
@@ -72,8 +71,9 @@ class DraftModelProposer(Proposer):
         }
         active = list(batch.values())
         while active:
+            results = self._run(active)
             active = [
-                f for f, logits, top in self._run(active) if self._extend(f.draft, logits, top)
+                each for each, logits, top in results if self._extend(each.draft, logits, top)
             ]
         followers = map(batch.get, contexts)
         return [f.draft.finished() if f else Draft(()) for f in followers]
@@ -87,7 +87,7 @@ class DraftModelProposer(Proposer):
         self.runner.forget_prefixes()
 
     def seconds_per_token(self, clock: Callable[[], float]) -> float:
-        """Times the reading of some tokens, twice, since the first step also maps the weights."""
+        """Times a short prefill. It runs twice, since the first step also maps the weights."""
         runner, timings = self.runner, []
         tokens = (0,) * min(TIMED_TOKENS, runner.max_rows, runner.max_model_len)
         for _ in range(2):
@@ -106,7 +106,7 @@ class DraftModelProposer(Proposer):
         hit = self.runner.new_memory(context.cache_salt).find_prefix(context.tokens, length - 1)
         return length - hit.length * self.runner.config.block_size, 0
 
-    def read(self, context: Context, skipped: int) -> bool:
+    def prefill(self, context: Context, skipped: int) -> bool:
         follower = self._prepare(context, 1, [context], skipped)
         return bool(follower and list(self._run([follower])))
 

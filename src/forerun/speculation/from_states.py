@@ -12,9 +12,7 @@ from forerun.speculation.picking import GrowingDraft, Picker
 from forerun.speculation.protocol import Context, Draft, Proposer
 
 MOST_LISTED = 2048  # of a prompt's last tokens, which join the shortlist
-ActiveDrafts = list[
-    tuple[GrowingDraft, Result]
-]  # the drafts that have not ended, with their blocks
+ActiveDrafts = list[tuple[GrowingDraft, Result]]  # those that have not ended, with their blocks
 
 
 class StateProposer(Proposer):
@@ -56,19 +54,17 @@ class ChainProposer(StateProposer):
             memory, tokens = draft.context._memory, draft.context.tokens
             memory.reserve(len(tokens) + draft.limit - 1)
             draft.limit = min(draft.limit, memory.capacity - len(tokens) + 1)
-            if work := self.cache.unread(memory, tokens, len(tokens), 1):
+            if work := self.cache.pending(memory, tokens, len(tokens), 1):
                 active.append((draft, work))
         while active:
             results = self.runner.run(graph, [work for _, work in active])
-            graph, active = (
-                self.runner.graphs.drafting,
-                [
-                    (draft, self._following(draft, result))
-                    for (draft, _), result in zip(active, results, strict=True)
-                    if self._picker.extend(draft, result.outputs[LOGITS][0], result.argmax_ids[0])
-                    and draft.is_worth_a_pass
-                ],
-            )
+            graph = self.runner.graphs.drafting
+            active = [
+                (draft, self._following(draft, result))
+                for (draft, _), result in zip(active, results, strict=True)
+                if self._picker.extend(draft, result.outputs[LOGITS][0], result.argmax_ids[0])
+                and draft.is_worth_a_pass
+            ]
 
     def _following(self, draft: GrowingDraft, result: Result) -> Work:
         position = len(draft.context.tokens) + len(draft.tokens) - 1
@@ -82,41 +78,39 @@ class BlockProposer(StateProposer):
     def _draft(self, drafts: list[GrowingDraft]) -> None:
         graphs, block = self.runner.graphs, self.runner.graphs.block
         assert block
-        unread, active, blocks = [], [], []
+        fills, active, blocks = [], [], []
         for draft in drafts:
             memory, tokens = draft.context._memory, draft.context.tokens
             start = len(tokens) - 1
             memory.reserve(start + block.size)
             rows = min(block.size, memory.capacity - start)
             if wanted := rows - block.first_row:
-                unread.append(self.cache.unread(memory, tokens, start, 0))
+                fills.append(self.cache.pending(memory, tokens, start, 0))
                 masked = [tokens[-1], *[block.mask_token] * (rows - 1)]
                 blocks.append(Work(self.cache.span(memory, masked, start, wanted)))
                 draft.limit = min(draft.limit, wanted)
                 active.append(draft)
-        list(self.runner.run(graphs.filling, [work for work in unread if work]))
-        going = list(zip(active, self.runner.run(graphs.drafting, blocks), strict=True))
-        while going:
-            going = (
-                self._extend_by_markov(going, block.markov) if block.markov else self._extend(going)
-            )
+        list(self.runner.run(graphs.filling, [work for work in fills if work]))
+        pending = list(zip(active, self.runner.run(graphs.drafting, blocks), strict=True))
+        while pending:
+            markov = block.markov
+            pending = self._extend_by_markov(pending, markov) if markov else self._extend(pending)
 
-    def _extend(self, going: ActiveDrafts) -> ActiveDrafts:
+    def _extend(self, pending: ActiveDrafts) -> ActiveDrafts:
+        row = len(pending[0][0].tokens)
         return [
-            (draft, Result(ids, outputs))
-            for draft, (ids, outputs) in going
-            if self._picker.extend(
-                draft, outputs[LOGITS][len(draft.tokens)], ids[len(draft.tokens)]
-            )
+            (draft, result)
+            for draft, result in pending
+            if self._picker.extend(draft, result.outputs[LOGITS][row], result.argmax_ids[row])
         ]
 
-    def _extend_by_markov(self, going: ActiveDrafts, markov: Graph) -> ActiveDrafts:
-        row, kept = len(going[0][0].tokens), []
+    def _extend_by_markov(self, pending: ActiveDrafts, markov: Graph) -> ActiveDrafts:
+        row, kept = len(pending[0][0].tokens), []
         work = [
             Work(Span((draft.newest,), 0, (), 1), result.outputs[HIDDEN_STATE][row : row + 1])
-            for draft, result in going
+            for draft, result in pending
         ]
-        for (draft, result), (_, added) in zip(going, self.runner.run(markov, work), strict=True):
+        for (draft, result), (_, added) in zip(pending, self.runner.run(markov, work), strict=True):
             logits = result.outputs[LOGITS][row] + added[LOGITS][0]
             confidence = added[CONFIDENCE].item() if CONFIDENCE in added else None
             if self._picker.extend(draft, logits, int(logits.argmax()), confidence):

@@ -159,9 +159,8 @@ def _speculator(config: SpeculativeConfig, given: Target) -> ProposerFactory:
         dtype, quantization = target.format_name, None
     elif "quantization" not in config.given and target.format_name in QUANTIZATIONS:
         quantization = target.format_name
-    model = SpeculatorModel.load(
-        config.model, config.revision, target, dtype, quantization, not config.skip_model_check
-    )
+    checks = not config.skip_model_check
+    model = SpeculatorModel.load(config.model, config.revision, target, dtype, quantization, checks)
     steps = model.shape.steps
     if (config.num_speculative_tokens or 0) > steps and not config.enable_suffix_decoding:
         raise ValueError(
@@ -205,9 +204,8 @@ def _mtp(config: SpeculativeConfig, target: Target) -> ProposerFactory:
 
 def _published(build: Builder) -> Method:
     def prepare(config: SpeculativeConfig, target: Target) -> ProposerFactory:
-        return _from_states(
-            config, DrafterModel.load(build, _source(config, target.model), target.model)
-        )
+        source = _source(config, target.model)
+        return _from_states(config, DrafterModel.load(build, source, target.model))
 
     return Method(prepare, (*MODEL_KEYS, "skip_model_check"), required=("model",))
 

@@ -10,12 +10,12 @@ from typing import Protocol
 from forerun.speculation.protocol import Context
 
 PREFILL_SHARE = 0.03
-FREE_ROWS = 16  # These few cost little more than the draft's first token, and go with that.
-SHORTEST_END, LONGEST_END = 24, 1024  # in tokens, where only a sequence's end is read
-TIMED_TOKENS = 64  # Fewer say little about the price of one.
+FREE_ROWS = 16  # A backlog this short runs with the draft's first token, at little extra cost.
+SHORTEST_END, LONGEST_END = 24, 1024  # in tokens, where only a sequence's end is prefilled
+TIMED_TOKENS = 64  # A shorter prefill is too noisy to price a token by.
 DOUBLING_LENGTH = 2048  # Attention doubles the cost of prefill for a text that is about this long.
-SHORTEST_ANSWER = 4  # that may repay any prefill
-HOPED_SAVING = 0.3  # of the steps that are left
+SHORTEST_ANSWER = 4  # With fewer tokens left, no prefill can pay for itself.
+HOPED_SAVING = 0.3  # the share of the remaining steps that drafts are expected to save
 
 
 class Prefiller(Protocol):
@@ -28,37 +28,37 @@ class Prefiller(Protocol):
     def backlog(self, context: Context) -> tuple[int, int]:
         """Returns how many tokens it has yet to prefill, and how many others it has skipped."""
 
-    def read(self, context: Context, skipped: int) -> bool:
+    def prefill(self, context: Context, skipped: int) -> bool:
         """Prefills a sequence, less `skipped` tokens after its first few, if it has the room."""
 
 
 class PrefillBudget:
     """Has a draft model prefill a sequence, or its end, once the sequence can afford that."""
 
-    def __init__(self, reader: Prefiller, clock: Callable[[], float]) -> None:
-        self._reader, self._clock = reader, clock
-        self._price = reader.seconds_per_token(clock)
+    def __init__(self, model: Prefiller, clock: Callable[[], float]) -> None:
+        self._model, self._clock = model, clock
+        self._price = model.seconds_per_token(clock)
         self._spent: dict[Context, float] = {}
 
     def is_ready(self, context: Context, step_seconds: float) -> bool:
         """Prefills what can be afforded now, and says whether the model can draft."""
-        (unread, skipped), length = self._reader.backlog(context), len(context.tokens)
-        if unread <= FREE_ROWS and not skipped:
+        (pending, skipped), length = self._model.backlog(context), len(context.tokens)
+        if pending <= FREE_ROWS and not skipped:
             return True
         if (left := context._max_length - length) < SHORTEST_ANSWER:
-            return unread <= FREE_ROWS
+            return pending <= FREE_ROWS
         credit = PREFILL_SHARE * context._seconds - self._spent.get(context, 0)
         credit = min(credit, HOPED_SAVING * step_seconds * left)
-        whole = length if skipped else unread  # Without the gap, every position is another.
-        if length < self._reader.longest and self._cost(whole, length) <= credit:
-            return self._read(context, 0, whole)
-        if unread <= FREE_ROWS:
+        whole = length if skipped else pending  # Closing a gap moves every later position.
+        if length < self._model.longest and self._cost(whole, length) <= credit:
+            return self._prefill(context, 0, whole)
+        if pending <= FREE_ROWS:
             return True
-        if skipped and self._cost(unread, length - skipped) <= credit:
-            return self._read(context, skipped, unread)
+        if skipped and self._cost(pending, length - skipped) <= credit:
+            return self._prefill(context, skipped, pending)
         end = int(credit / self._cost(1, min(length, LONGEST_END) // 2))
-        end = min(end, LONGEST_END, self._reader.longest // 2)
-        return SHORTEST_END <= end < unread and self._read(context, length - end, end)
+        end = min(end, LONGEST_END, self._model.longest // 2)
+        return SHORTEST_END <= end < pending and self._prefill(context, length - end, end)
 
     def release(self, context: Context) -> None:
         self._spent.pop(context, None)
@@ -66,9 +66,9 @@ class PrefillBudget:
     def _cost(self, tokens: int, length: int) -> float:
         return self._price * tokens * (1 + length / DOUBLING_LENGTH)
 
-    def _read(self, context: Context, skipped: int, tokens: int) -> bool:
+    def _prefill(self, context: Context, skipped: int, tokens: int) -> bool:
         began = self._clock()
-        if not self._reader.read(context, skipped):
+        if not self._model.prefill(context, skipped):
             return False
         seconds = self._clock() - began
         self._spent[context] = self._spent.get(context, 0) + seconds

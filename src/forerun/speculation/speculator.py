@@ -22,10 +22,10 @@ class SpeculatorProposer(Proposer):
         for step in range(self.runner.model.shape.steps):
             result = self.runner.run(step, [each.newest for each in active], states)
             has_room = map(self._picker.extend, active, result.logits, result.argmax_ids)
-            going = [
-                row for row, each in enumerate(has_room) if each and active[row].is_worth_a_pass
+            kept = [
+                row for row, fits in enumerate(has_room) if fits and active[row].is_worth_a_pass
             ]
-            if not going:
+            if not kept:
                 break
-            active, states = [active[row] for row in going], self.runner.next_states(result, going)
+            active, states = [active[row] for row in kept], self.runner.next_states(result, kept)
         return [each.finished() for each in drafts]

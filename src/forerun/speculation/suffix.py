@@ -32,10 +32,8 @@ class SuffixProposer(Proposer):
     def __init__(self, config: SpeculativeConfig) -> None:
         self._depth = config.suffix_decoding_max_tree_depth
         self._most_outputs = config.suffix_decoding_max_cached_requests
-        self._bounds = (
-            config.suffix_decoding_max_spec_factor,
-            config.suffix_decoding_min_token_prob,
-        )
+        factor = config.suffix_decoding_max_spec_factor
+        self._bounds = factor, config.suffix_decoding_min_token_prob
         self._own: dict[Context, SuffixIndex] = {}
         self.reset()
 
@@ -68,8 +66,5 @@ class SuffixProposer(Proposer):
             own = self._own[context] = native.core().SuffixIndex()
         own.extend(context.tokens[len(own) :])
         past = self.pasts.get(context.cache_salt or None)
-        return Draft(
-            *own.continuation(
-                past.tokens if past else self._nothing, self._depth, limit, *self._bounds
-            )
-        )
+        others = past.tokens if past else self._nothing
+        return Draft(*own.continuation(others, self._depth, limit, *self._bounds))

@@ -146,9 +146,8 @@ def _parts(text: str) -> list[dict[str, str]]:
     first, *rest = IMAGE_MARK.split(text)[::2]
     parts = [{"type": "text", "text": first}] if first or not rest else []
     for each in rest:
-        parts += (
-            [{"type": "image"}, {"type": "text", "text": each}] if each else [{"type": "image"}]
-        )
+        parts.append({"type": "image"})
+        parts += [{"type": "text", "text": each}] if each else []
     return parts
 
 
@@ -194,10 +193,8 @@ def _call_form(template: str) -> _CallForm:
     call = {"id": "a1b2c3d4e", "type": "function", "function": function}
     for form in (_CallForm(null, text) for null in (False, True) for text in (False, True)):
         turn = {"role": "assistant", "content": None if form.has_null_content else ""}
-        turns: list[Any] = [
-            {"role": "user", "content": "Hello"},
-            turn | {"tool_calls": [_call_in(form, call)]},
-        ]
+        called = turn | {"tool_calls": [_call_in(form, call)]}
+        turns: list[Any] = [{"role": "user", "content": "Hello"}, called]
         with suppress(ValueError):
             if "Sample" in _rendered(template, turns, False, _BLANK_TOKENS):
                 return form
@@ -253,10 +250,8 @@ def _parsed_call(call: Any) -> Any:
         arguments = parse_json(function["arguments"] or "{}", "arguments")
     except ValueError:  # A model wrote them, and the history has them as they were.
         return call
-    return {
-        **call,
-        "function": {**function, "arguments": arguments, _WRITTEN: function["arguments"]},
-    }
+    both = {"arguments": arguments, _WRITTEN: function["arguments"]}
+    return {**call, "function": {**function, **both}}
 
 
 def part_text(part: object) -> str:

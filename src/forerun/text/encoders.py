@@ -40,9 +40,8 @@ def unigram(
     backend = tokenizers.Tokenizer(models.Unigram(scored, unknown[1], False))
     if character_map:
         backend.normalizer = normalizers.Precompiled(character_map)
-    backend.pre_tokenizer = pre_tokenizers.Sequence(
-        [pre_tokenizers.WhitespaceSplit(), pre_tokenizers.Metaspace(SPACE)]
-    )
+    steps = [pre_tokenizers.WhitespaceSplit(), pre_tokenizers.Metaspace(SPACE)]
+    backend.pre_tokenizer = pre_tokenizers.Sequence(steps)
     backend.post_processor = processors.RobertaProcessing(separator, first)
     backend.decoder = decoders.Metaspace(SPACE)
     return backend

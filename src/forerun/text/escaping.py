@@ -79,9 +79,7 @@ class Escaper:
         if token not in self._ids:
             return [token]
         backend = self._tokenizer.backend
-        pieces = (
-            backend.model.tokenize(character) for character in backend.id_to_token(token) or ""
-        )
+        pieces = map(backend.model.tokenize, backend.id_to_token(token) or "")
         return [each.id for piece in pieces for each in piece]
 
     @cached_property
@@ -100,9 +98,8 @@ class Escaper:
             for index, token in own.get_added_tokens_decoder().items()
         }
         backend.add_tokens(list(added.values()))
-        return backend, {
-            backend.token_to_id(each.content): [index] for index, each in added.items()
-        }
+        ids = {backend.token_to_id(each.content): [index] for index, each in added.items()}
+        return backend, ids
 
 
 def _alias(token: int) -> str:

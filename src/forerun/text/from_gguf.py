@@ -173,9 +173,8 @@ def _is_phi3(metadata: ModelConfig, tokens: list[str]) -> bool:
 def _kinds(own: ModelConfig, tokens: list[str], is_exact: bool) -> list[int]:
     """Returns the tokens' types. Converters often mistype the markers that llama.cpp knows."""
     is_stored = bool(own.get("token_type"))
-    kinds = (
-        _items(own, "token_type", int, len(tokens)) if is_stored else [Kind.NORMAL] * len(tokens)
-    )
+    usual: list[int] = [Kind.NORMAL] * len(tokens)
+    kinds = _items(own, "token_type", int, len(tokens)) if is_stored else usual
     markers = ENDING_TOKENS if is_exact else ENDING_TOKENS | OTHER_ENDING_TOKENS | INFILL_TOKENS
     for text in markers.intersection(tokens):
         kinds[tokens.index(text)] = Kind.CONTROL

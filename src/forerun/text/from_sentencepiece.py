@@ -65,7 +65,6 @@ def mark_spaces(backend: tokenizers.Tokenizer, settings: ModelConfig, adds_space
     # Only the older behaviour puts a space after each special token too.
     scheme = "always" if settings.flag("legacy", False) else "first"
     backend.normalizer = normalizers.Sequence([])
-    backend.pre_tokenizer = pre_tokenizers.Metaspace(
-        SPACE, scheme if adds_space else "never", split=False
-    )
+    prepends = scheme if adds_space else "never"
+    backend.pre_tokenizer = pre_tokenizers.Metaspace(SPACE, prepends, split=False)
     backend.decoder = sentencepiece_decoder(adds_space)

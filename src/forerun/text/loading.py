@@ -42,10 +42,8 @@ def load_tokenizer(
             backend, special_tokens, chat_adds_bos = _from_gguf(metadata)
         templates = chosen or from_gguf.read_templates(metadata)
         response_template: object = None
-        length, side = (
-            metadata.get(f"{metadata.get('general.architecture')}.context_length"),
-            "right",
-        )
+        length = metadata.get(f"{metadata.get('general.architecture')}.context_length")
+        side = "right"
     else:
         config = TokenizerConfig(path)
         with _blaming(f"the tokenizer in {path}"):
@@ -94,9 +92,8 @@ def _from_gguf(metadata: ModelConfig) -> tuple[tokenizers.Tokenizer, dict[str, s
     vocabulary, roles = from_gguf.read_vocabulary(metadata)
     backend = vocabulary.backend()
     if is_encoder and vocabulary.prefix and vocabulary.suffix:  # RoBERTa frames pairs its own way.
-        last, first = (
-            (vocabulary.tokens[end[0]], end[0]) for end in (vocabulary.suffix, vocabulary.prefix)
-        )
+        ends = vocabulary.suffix[0], vocabulary.prefix[0]
+        last, first = ((vocabulary.tokens[token], token) for token in ends)
         backend.post_processor = tokenizers.processors.RobertaProcessing(last, first)
     return backend, roles, bool(vocabulary.prefix) and not has_exact_tokenizer(metadata)
 

@@ -24,10 +24,8 @@ class TextTemplate:
                 "this model's texts go through a chat template, but it has none that is named "
                 f"{name!r:.80}; pass one as chat_template"
             )
-        self.tokenizer, self._template = (
-            tokenizer,
-            select_template(tokenizer.templates, name, False),
-        )
+        self.tokenizer = tokenizer
+        self._template = select_template(tokenizer.templates, name, False)
         self._roles = ["user"] if count == 1 else ["query", "document"]
         self._system = [{"role": "system", "content": pooling.prefix}] if pooling.prefix else []
         self._opens_answer = bool(options.pop("add_generation_prompt", False))
@@ -39,9 +37,8 @@ class TextTemplate:
         for index, role in enumerate(self._roles):
             if self.rendered([*plain[:index], "1", *plain[index + 1 :]]) == self.rendered(plain):
                 raise ModelError(f"the chat template leaves out a message with the role {role!r}")
-        first, second = (
-            tokenizer.encode(self.rendered([filler] * count), False) for filler in ("0", "1 2 3 4")
-        )
+        texts = (self.rendered([filler] * count) for filler in ("0", "1 2 3 4"))
+        first, second = (tokenizer.encode(text, False) for text in texts)
         pairs = zip(reversed(first), reversed(second), strict=False)
         # These tokens follow any text, and a model that pools its last token needs them.
         self.ending = [token for token, _ in takewhile(lambda p: p[0] == p[1], pairs)][::-1]

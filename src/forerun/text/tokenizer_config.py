@@ -102,9 +102,8 @@ class TokenizerConfig:
         ends: list[dict[str, int]] = []
         for role, default in (("bos_token", bos), ("eos_token", False)):
             text = roles.get(role, "")
-            token = (
-                backend.token_to_id(text) if self.settings.flag(f"add_{role}", default) else None
-            )
+            is_added = self.settings.flag(f"add_{role}", default)
+            token = backend.token_to_id(text) if is_added else None
             ends.append({} if token is None else {text: token})
         backend.post_processor = framing(*ends)
 

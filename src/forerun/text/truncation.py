@@ -42,7 +42,8 @@ class Framer:
         if (total := sum(map(len, parts))) > room:
             if not self.truncates:
                 is_cut = max(map(len, parts)) > 2 * self.limit
-                raise too_long(f"{'at least ' * is_cut}{total + self.limit - room}", self.limit)
+                count = total + self.limit - room
+                raise too_long(f"at least {count}" if is_cut else str(count), self.limit)
             *shorter, longest = sorted(parts, key=len)
             for part in shorter:
                 self._shorten(part, room // 2)

@@ -60,10 +60,8 @@ def framing(prefix: Mapping[str, int], suffix: Mapping[str, int]) -> processors.
 
 
 def sentencepiece_decoder(adds_space: bool) -> decoders.Decoder:
-    return decoders.Sequence(
-        [decoders.Replace(SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
-        + [decoders.Strip(" ", 1, 0)] * adds_space
-    )
+    steps = [decoders.Replace(SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
+    return decoders.Sequence([*steps, decoders.Strip(" ", 1, 0)] if adds_space else steps)
 
 
 def scores_by_rank(tokens: Sequence[str], ranked: Iterable[str]) -> list[float]:
@@ -113,9 +111,8 @@ class Vocabulary:
             backend.pre_tokenizer = splitting.pre_tokenizer()
             backend.decoder = decoders.ByteLevel()
         self.normalization.apply_to(backend)
-        backend.add_tokens(
-            [self._added(token) for token, kind in enumerate(self.kinds) if kind in ADDED_KINDS]
-        )
+        added = [token for token, kind in enumerate(self.kinds) if kind in ADDED_KINDS]
+        backend.add_tokens(list(map(self._added, added)))
         backend.post_processor = framing(
             *({self.tokens[token]: token for token in end} for end in (self.prefix, self.suffix))
         )
@@ -131,16 +128,14 @@ class Vocabulary:
         )
 
     def _sentencepiece(self, ids: dict[str, int]) -> tokenizers.Tokenizer:
-        unknown = (
-            self.tokens[self.kinds.index(Kind.UNKNOWN)] if Kind.UNKNOWN in self.kinds else None
-        )
+        has_unknown = Kind.UNKNOWN in self.kinds
+        unknown = self.tokens[self.kinds.index(Kind.UNKNOWN)] if has_unknown else None
         merges = list(self.merges) if self.merges_by_rank else self._merges_by_score(ids)
         bpe = models.BPE(ids, merges, unk_token=unknown, fuse_unk=True, byte_fallback=True)
         backend = tokenizers.Tokenizer(bpe)
         if self.adds_space and self.prepend_scheme:
-            backend.pre_tokenizer = pre_tokenizers.Metaspace(
-                SPACE, self.prepend_scheme, split=False
-            )
+            scheme = self.prepend_scheme
+            backend.pre_tokenizer = pre_tokenizers.Metaspace(SPACE, scheme, split=False)
         else:
             backend.normalizer = normalizers.Sequence(
                 [normalizers.Prepend(SPACE)] * self.adds_space + [normalizers.Replace(" ", SPACE)]

@@ -52,9 +52,8 @@ class Corpus:
         return max((float(_read(file, "seconds")[0]) for file in files), default=0)
 
     def passages(self, files: Sequence[Path]) -> Passages:
-        return Passages._make(
-            np.concatenate([_read(f, n) for f in files]) for n in Passages._fields
-        )
+        columns = ([_read(file, name) for file in files] for name in Passages._fields)
+        return Passages._make(map(np.concatenate, columns))
 
     def groups(self, most_bytes: int, order: Sequence[int] | None = None) -> Iterator[list[Path]]:
         """Yields the files in groups, each of as many as fit in `most_bytes`."""

@@ -106,13 +106,11 @@ class Eagle3Drafter(nn.Module):  # type: ignore[misc]
         self.register_buffer("gain", torch.ones(()))
 
         inner, mlp_width = COPYING_HEADS * HEAD_DIM, mlp_width or width
-        self.embedding_change = nn.Embedding.from_pretrained(
-            torch.zeros(len(self._shortlist) + 1, width), freeze=False
-        )
+        zeros = torch.zeros(len(self._shortlist) + 1, width)
+        self.embedding_change = nn.Embedding.from_pretrained(zeros, freeze=False)
         self.fc = nn.Linear(self.state_scales.numel(), width, bias=False)
-        self.direct = nn.Linear(
-            2 * width, width
-        )  # It is written as heads that see only their token.
+        # This is written as heads that see only their own token.
+        self.direct = nn.Linear(2 * width, width)
         self.q, self.k, self.v = (nn.Linear(2 * width, inner, bias=False) for _ in "qkv")
         self.o = nn.Linear(inner, width, bias=False)
         self.gate, self.up = (nn.Linear(width, mlp_width, bias=False) for _ in range(2))
@@ -138,11 +136,8 @@ class Eagle3Drafter(nn.Module):  # type: ignore[misc]
         states = torch.from_numpy(passages.states[span]).to(device).float()
         states = states.unflatten(1, (len(self.layers) + 1, -1))
         hidden = states[:, -1]
-        return (
-            torch.from_numpy(passages.tokens[span]).to(device),
-            states[:, :-1],
-            hidden[hidden.any(1)],
-        )
+        tokens = torch.from_numpy(passages.tokens[span]).to(device)
+        return tokens, states[:, :-1], hidden[hidden.any(1)]
 
     def _first_state(self, states: Tensor) -> Tensor:
         return _normed(self.fc((_normed(states) * self.state_scales).flatten(1)))
@@ -195,9 +190,8 @@ class Eagle3Drafter(nn.Module):  # type: ignore[misc]
         sees, both, state = positions <= positions[-rows:, None], both[-rows:], state[-rows:]
         for left in reversed(range(min(steps, rows))):
             queries = _turned(self.q(both), positions[-rows:])
-            mixed = functional.scaled_dot_product_attention(
-                queries[None], keys[None], values[None], sees
-            )
+            batched = queries[None], keys[None], values[None]
+            mixed = functional.scaled_dot_product_attention(*batched, sees)
             x = state + self.direct(both) + self.o(mixed[0].transpose(0, 1).flatten(1))
             normed = _normed(x)
             x = x + self.down(functional.silu(self.gate(normed)) * self.up(normed))

@@ -74,16 +74,14 @@ def fit(
 
     def save() -> None:
         with replacing(path) as file:
-            torch.save(
-                state | {"model": model.state_dict(), "optimizer": optimizer.state_dict()}, file
-            )
+            learnt = {"model": model.state_dict(), "optimizer": optimizer.state_dict()}
+            torch.save(state | learnt, file)
 
     def update() -> None:
         optimizer.step()
         state["steps"], state["seconds"] = state["steps"] + 1, clock.seconds
-        state["progress"] = min(
-            1, max(state["steps"] / total_steps, clock.seconds / schedule.seconds)
-        )
+        by_steps, by_time = state["steps"] / total_steps, clock.seconds / schedule.seconds
+        state["progress"] = min(1, max(by_steps, by_time))
 
     batches = _batches(model, corpus, schedule.seed, state["steps"])
     style = "{l_bar}{bar}| {elapsed}<{remaining}{postfix}"

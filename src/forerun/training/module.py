@@ -67,9 +67,8 @@ class LstmSpeculator(nn.Module):  # type: ignore[misc]
         self._head_gain = 1 / (float((short_head - self.head_mean).std()) * math.sqrt(hidden))
 
         self.from_embedding = nn.Linear(hidden, width, bias=False)
-        self.embedding_change = nn.Embedding(
-            count + 1, width, _weight=torch.zeros(count + 1, width)
-        )
+        zeros = torch.zeros(count + 1, width)
+        self.embedding_change = nn.Embedding(count + 1, width, _weight=zeros)
         self.projections = nn.ModuleList(
             nn.Linear(inputs, len(GATES) * width, bias=False) for inputs in (hidden, width)
         )
@@ -79,9 +78,8 @@ class LstmSpeculator(nn.Module):  # type: ignore[misc]
 
     def _embedded(self, tokens: Tensor) -> Tensor:
         known = _normalized(self.embedding[tokens].float() - self.embedding_mean)
-        return self.from_embedding(known) + EMBEDDING_PACE * self.embedding_change(
-            self.places[tokens]
-        )
+        change = self.embedding_change(self.places[tokens])
+        return self.from_embedding(known) + EMBEDDING_PACE * change
 
     def forward(self, hidden: Tensor, tokens: list[Tensor]) -> Iterator[Tensor]:
         """Yields each step's logits over the shortlist. A later step may have fewer rows."""
@@ -119,9 +117,8 @@ class LstmSpeculator(nn.Module):  # type: ignore[misc]
 
         Head i at position p gets token p + i, and is taught the distribution of the one after.
         """
-        index = np.minimum(
-            starts[:, None] + np.arange(RUN_TOKENS + self.steps), len(passages.tokens) - 1
-        )
+        places = starts[:, None] + np.arange(RUN_TOKENS + self.steps)
+        index = np.minimum(places, len(passages.tokens) - 1)
         device = self.short_head.device
         tokens, remaining, states = (torch.from_numpy(each[index]).to(device) for each in passages)
         states = states.float()

@@ -66,13 +66,8 @@ class Options:
 def find_device(name: str) -> Any:
     """Returns the device that `name` means, and raises unless PyTorch can train there."""
     if name == "auto":
-        name = (
-            "cuda"
-            if torch.cuda.is_available()
-            else "mps"
-            if torch.backends.mps.is_available()
-            else "cpu"
-        )
+        found = {"cuda": torch.cuda.is_available(), "mps": torch.backends.mps.is_available()}
+        name = next((kind for kind, is_there in found.items() if is_there), "cpu")
     return torch.device(checked_device(name))
 
 
@@ -173,12 +168,10 @@ def _score(
 ) -> scoring.Acceptance:
     """Loads what was written, and scores it as the engine runs it."""
     if options.is_eagle3:
-        model = DrafterModel.load(
-            build_eagle3, DrafterSource(str(output), None, "q8_0"), runner.model
-        )
-        return scoring.score_chain(
-            DrafterRunner(model, runner), runner, test, corpus, options.n_predict
-        )
+        source = DrafterSource(str(output), None, "q8_0")
+        model = DrafterModel.load(build_eagle3, source, runner.model)
+        drafter = DrafterRunner(model, runner)
+        return scoring.score_chain(drafter, runner, test, corpus, options.n_predict)
     written = SpeculatorModel.load(str(output), None, runner.model, "auto", None)
     scorer = SpeculatorRunner(written, runner.platform, scoring.ROWS_AT_ONCE, runner.num_threads)
     return scoring.score(scorer, test, corpus)
@@ -213,10 +206,8 @@ def _matrix(runner: Runner, weight: Weight) -> Any:
     format, (channels, columns) = runner.model.layout.formats[weight], weight.shape
     data = runner.packed[slice(*runner.model.layout.extents[weight])]
     step = ROWS_AT_ONCE // PANEL_CHANNELS * panel_bytes(format, columns)
-    pieces = (
-        unpack_matrix(format, data[at : at + step], channels, columns)
-        for at in range(0, data.size, step)
-    )
+    starts = range(0, data.size, step)
+    pieces = (unpack_matrix(format, data[at : at + step], channels, columns) for at in starts)
     return torch.cat([torch.from_numpy(piece).bfloat16() for piece in pieces])[:channels]
 
 
@@ -236,10 +227,8 @@ def _new_speculator(runner: Runner, corpus: Corpus, options: Options) -> Trainab
         speculator = Eagle3Drafter(tables, ranking, *sizes)
         speculator.start_from(corpus.passages(next(corpus.groups(MEMORY_BYTES))))
     else:
-        shortlist, width = (
-            ranking[: options.shortlist].sort().values,
-            options.width or model.hidden_size,
-        )
+        shortlist = ranking[: options.shortlist].sort().values
+        width = options.width or model.hidden_size
         speculator = LstmSpeculator(*tables, shortlist, width, options.n_predict)
     speculator.to(options.device)
     return speculator

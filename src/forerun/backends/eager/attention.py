@@ -48,20 +48,16 @@ class PagedAttention:
             end = begin + len(visible)
             self.cache[slots[begin - end :]] = entries[begin:end].reshape(-1, 2, heads, head_dim)
             seen = xp.moveaxis(self.cache[slots], 0, 2)
-            grouped = xp.moveaxis(
-                queries[begin:end].reshape(end - begin, heads, -1, head_dim), 0, 2
-            )
+            by_head = queries[begin:end].reshape(end - begin, heads, -1, head_dim)
+            grouped = xp.moveaxis(by_head, 0, 2)
             mixed = self.mix(grouped, seen[0], seen[1], visible)
             results.append(xp.moveaxis(mixed, 2, 0).reshape(end - begin, -1))
             begin = end
         return cast(xp.concatenate(results), queries.dtype)
 
     def cache_parts(self, group: int | None, index: int) -> list[Tensor]:
-        return (
-            [self.cache[index * self._page_size :][: self._page_size]]
-            if group == self._group
-            else []
-        )
+        size = self._page_size
+        return [self.cache[index * size :][:size]] if group == self._group else []
 
     def mix(self, queries: Tensor, keys: Tensor, values: Tensor, visible: Tensor) -> Tensor:
         """Attends with queries [head, group, row, feature] over [head, slot, feature]."""

@@ -12,6 +12,7 @@ import numpy as np
 import torch
 import triton
 
+from forerun.arithmetic import ceil_div
 from forerun.backends.backend import Backend, BackendConfig
 from forerun.backends.pytorch import to_device
 from forerun.backends.step import Step, StepResult
@@ -246,7 +247,7 @@ class TritonBackend(Backend):
         """Makes room for what the parts of attention leave each other, and returns its segments."""
         positions, most = steps.most_positions(step), 0
         for heads in self.program.heads:
-            most = max(most, -(-positions // heads.segment))
+            most = max(most, ceil_div(positions, heads.segment))
             floats = (
                 SMALL_ROWS * heads.number * heads.group * (int(PARTIAL_HEADER) + heads.padded_size)
             )

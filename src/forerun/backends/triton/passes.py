@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, fields, replace
 
+from forerun.arithmetic import ceil_div
 from forerun.backends.triton import records as r
 from forerun.backends.triton.weights import WHOLE_STEPS
 from forerun.graph.caches import KvCache
@@ -67,8 +68,10 @@ class StoreAndAttend(Op):
 def split_columns(weight: Weight, tasks: int) -> int:
     """Returns the inputs of each split, so that one row's product has up to `tasks` tasks."""
     channels, columns = weight.shape
-    count = min(int(r.MOST_SPLITS), tasks // -(-channels // int(r.PANEL)), columns // LEAST_SPLIT)
-    return -(-columns // (max(count, 1) * WHOLE_STEPS)) * WHOLE_STEPS
+    count = min(
+        int(r.MOST_SPLITS), tasks // ceil_div(channels, int(r.PANEL)), columns // LEAST_SPLIT
+    )
+    return ceil_div(columns, max(count, 1) * WHOLE_STEPS) * WHOLE_STEPS
 
 
 def fused(
@@ -87,7 +90,7 @@ def fused(
     def with_splits(op: Op) -> Op:
         if not isinstance(op, FusedLinear) or op.gate or op.routes:
             return op
-        return replace(op, splits=-(-op.weight.shape[1] // split_columns(op.weight, tasks)))
+        return replace(op, splits=ceil_div(op.weight.shape[1], split_columns(op.weight, tasks)))
 
     return _each(graph, with_splits)
 

@@ -10,6 +10,7 @@ import numpy as np
 import triton
 from numpy.typing import NDArray
 
+from forerun.arithmetic import ceil_div
 from forerun.backends.backend import BackendConfig
 from forerun.backends.caches import place_caches
 from forerun.backends.triton import elementwise, passes, rowwise, tiling, weights
@@ -194,7 +195,7 @@ class Program:
         """Returns the number of a matrix's splits, and the inputs of each."""
         weight, is_split = _matrix(lowered, op), (op.opcode, op.gate) == (Opcode.LINEAR, ABSENT)
         size = passes.split_columns(weight, self._tasks if is_split else 1)
-        return -(-weight.shape[1] // size), size
+        return ceil_div(weight.shape[1], size), size
 
     def _record(self, plan: Plan, op: Instruction) -> list[int]:
         _, kinds, tables = self._lowering(plan.rows)

@@ -16,6 +16,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from forerun import machine
+from forerun.arithmetic import ceil_div
 from forerun.backends.backend import Backend, BackendConfig
 from forerun.backends.eager.platform import EagerPlatform
 from forerun.backends.platform import Platform
@@ -123,7 +124,7 @@ class SelfTest:
     def _config(self, graph: Graph) -> BackendConfig:
         whole, named = self._formats, {weight.name: each for weight, each in self._formats.items()}
         formats = {w: whole.get(w, named[w.name]) for w in graph.weights if len(w.shape) == 2}
-        pages = (1 + -(-self._length // self._page_size),) * len(graph.cache_groups)
+        pages = (1 + ceil_div(self._length, self._page_size),) * len(graph.cache_groups)
         return BackendConfig(graph, formats, {}, pages, self._page_size, MOST_ROWS, 1, num_states=1)
 
     def outputs(self, backend: Backend, chunks: Sequence[int]) -> NDArray[Any]:
@@ -154,9 +155,7 @@ def _miniatures(graph: Graph) -> Iterator[Graph]:
     def shrunk(_: Op, op: Op) -> Op:
         if isinstance(op, Embed):
             return replace(op, table=cut(op.table))
-        if isinstance(
-            op, Attend
-        ):  # Gemma 4's own scale, with random norms, would magnify rounding.
+        if isinstance(op, Attend):  # Gemma 4's scale, with random norms, would magnify rounding.
             return replace(op, scale=min(op.scale, op.cache.head_dim**-0.5))
         if isinstance(op, Linear) and op.weight == graph.head:
             return replace(op, weight=cut(op.weight))

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import triton
 
+from forerun.arithmetic import ceil_div
 from forerun.backends.triton import records as r
 from forerun.backends.triton.common import IS_INTERPRETED
 from forerun.backends.triton.records import Heads, Kind, Recurrence, RowOp, Tile
@@ -91,7 +92,7 @@ class GpuTiler(NamedTuple):
         if columns == Columns.KV_HEADS:
             return cut(0, self.lowered.caches[op.cache].heads, 1)
         if columns == Columns.STATE_HEADS:
-            return cut(0, -(-self.lowered.buffers[op.output].width // op.size), 1)
+            return cut(0, ceil_div(self.lowered.buffers[op.output].width, op.size), 1)
         return self.argmax_parts if columns == Columns.TOKENS else [(0, 0)]
 
     def rows(self, op: Instruction, band_rows: int, column_tiles: int) -> int:
@@ -106,7 +107,7 @@ class GpuTiler(NamedTuple):
         if op.opcode == Opcode.LINEAR and self.plan_rows <= LARGE_ROWS:
             return self.splits[op]
         if op.opcode == Opcode.SCAN:
-            return -(-op.size // int(r.STRIP))
+            return ceil_div(op.size, int(r.STRIP))
         if op.opcode != Opcode.ATTEND:
             return 1
         rows = self.rows(op, 0, column_tiles)

@@ -19,6 +19,7 @@ import triton
 import triton.language as tl
 from torch.nn import functional
 
+from forerun.arithmetic import ceil_div
 from forerun.backends.backend import BackendConfig
 from forerun.backends.pytorch import to_device
 from forerun.backends.triton import records as r
@@ -52,7 +53,7 @@ def panel_size(format: Format, columns: int) -> int:
 
 
 def size_of(format: Format, channels: int, columns: int) -> int:
-    return -(-channels // PANEL) * panel_size(format, columns)
+    return ceil_div(channels, PANEL) * panel_size(format, columns)
 
 
 def place(operands: Iterable[Operand], config: BackendConfig) -> tuple[dict[Operand, int], int]:

@@ -70,10 +70,9 @@ class GgufCheckpoint:
         self.generation_config = generation_config_of(metadata)
         # Only these three are looked for: the config says what else there is.
         mtp = f"model.layers.{self.config.size('num_hidden_layers')}.eh_proj.weight"
+        sought = "model.embed_tokens.weight", "lm_head.weight", mtp
         self.names = [
-            each
-            for each in ("model.embed_tokens.weight", "lm_head.weight", mtp)
-            if naming.tensor_name(self._architecture, each) in self._tensors
+            n for n in sought if naming.tensor_name(self._architecture, n) in self._tensors
         ]
 
     @property

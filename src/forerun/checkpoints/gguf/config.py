@@ -36,9 +36,8 @@ def config_of(
     own.choice("attention.value_length", [head_dim], head_dim)
     layers = own.size("block_count") - own.size("nextn_predict_layers", 0, least=0)
     window = own.size("attention.sliding_window", 0, least=0)
-    epsilon = own.number(
-        "attention.layer_norm_rms_epsilon", own.get("attention.layer_norm_epsilon")
-    )
+    of_layer_norm = own.get("attention.layer_norm_epsilon")
+    epsilon = own.number("attention.layer_norm_rms_epsilon", of_layer_norm)
     config: dict[str, Any] = {
         "model_type": architecture.model_types[-1 if window else 0],
         "vocab_size": vocabulary,
@@ -100,10 +99,8 @@ def _rope_scaling(own: ModelConfig, divisors: Mapping[str, list[float]]) -> dict
     trained = {"original_max_position_embeddings": rope.size("original_context_length", context)}
     amplitude = rope.number("attn_factor", 1)
     if divisors or kind == "longrope":
-        short, long = (
-            divisors.get(FREQUENCIES, divisors.get(name))
-            for name in (naming.SHORT_FREQUENCIES, naming.LONG_FREQUENCIES)
-        )
+        names = naming.SHORT_FREQUENCIES, naming.LONG_FREQUENCIES
+        short, long = (divisors.get(FREQUENCIES, divisors.get(name)) for name in names)
         if short is None or long is None:
             raise own.error("longrope needs the tensors rope_factors_short and rope_factors_long")
         if factor != 1 and kind != "longrope":

@@ -32,8 +32,5 @@ def _thirds(fused: Tensor, queries: int) -> Iterator[Tensor]:
         return
     row_bytes, keys = fused.size // total, (total - queries) // 2
     for begin, end in (0, queries), (queries, queries + keys), (queries + keys, total):
-        yield fused._replace(
-            shape=(end - begin, *columns),
-            offset=fused.offset + begin * row_bytes,
-            size=(end - begin) * row_bytes,
-        )
+        offset, rows = fused.offset + begin * row_bytes, end - begin
+        yield fused._replace(shape=(rows, *columns), offset=offset, size=rows * row_bytes)

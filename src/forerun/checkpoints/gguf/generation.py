@@ -15,14 +15,12 @@ OTHER_SETTINGS_KEY = "forerun.generation_config"
 
 def generation_config_of(metadata: ModelConfig) -> dict[str, Any]:
     """Returns the settings that the model's generation_config.json had."""
-    others = parse_json(
-        metadata.text(OTHER_SETTINGS_KEY, "{}"), f"{metadata.source}: {OTHER_SETTINGS_KEY}"
-    )
+    text = metadata.text(OTHER_SETTINGS_KEY, "{}")
+    others = parse_json(text, f"{metadata.source}: {OTHER_SETTINGS_KEY}")
     if not isinstance(others, dict):
         raise metadata.error(f"{OTHER_SETTINGS_KEY} must hold a JSON object")
-    stored = {
-        to: metadata.get(f"general.sampling.{key}") for key, to in naming.SAMPLING_KEYS.items()
-    }
+    sampling = metadata.prefixed("general.sampling.")
+    stored = {to: sampling.get(key) for key, to in naming.SAMPLING_KEYS.items()}
     stored["suppress_tokens"] = metadata.get(SUPPRESSED_KEY)
     # A float32 such as 0.699999988 stands for the 0.7 of the model's own config.
     return others | {

@@ -46,39 +46,19 @@ SAMPLING_KEYS = {
 }
 ENDING_KEYS = [f"{role}_token_id" for role in ("eos", "eot", "eom")]  # under tokenizer.ggml
 # Many files have no key for the end of a turn, so llama.cpp knows these by their text too.
-ENDING_TOKENS = frozenset(
-    {
-        "<|eot_id|>",
-        "<|eom_id|>",
-        "<|im_end|>",
-        "<|end|>",
-        "<end_of_turn>",
-        "<|endoftext|>",
-        "<|end_of_text|>",
-    }
-)
+ENDING_TOKENS = frozenset({
+    "<|eot_id|>", "<|eom_id|>", "<|im_end|>", "<|end|>", "<end_of_turn>", "<|endoftext|>",
+    "<|end_of_text|>",
+})  # fmt: skip
 # In a vocabulary that has these two, gpt-oss's, they end the output, and <|end|> only a message.
 HARMONY_ENDINGS = frozenset({"<|return|>", "<|call|>"})
 # It also stops where an infill's file ends, and at these rarer texts.
 INFILL_ENDING_KEYS = [f"fim_{role}_token_id" for role in ("pad", "rep", "sep")]
-OTHER_ENDING_TOKENS = frozenset(
-    {
-        "<eos>",
-        "<turn|>",
-        "<|tool_response>",
-        "<EOT>",
-        "<|eot|>",
-        "<end_of_utterance>",
-        "<\uff5cend\u2581of\u2581sentence\uff5c>",
-        "<|fim_pad|>",
-        "<fim_pad>",
-        "<fim-pad>",
-        "<|fim_repo|>",
-        "<|repo_name|>",
-        "<reponame>",
-        "<|file_sep|>",
-    }
-)
+OTHER_ENDING_TOKENS = frozenset({
+    "<eos>", "<turn|>", "<|tool_response>", "<EOT>", "<|eot|>", "<end_of_utterance>",
+    "<\uff5cend\u2581of\u2581sentence\uff5c>", "<|fim_pad|>", "<fim_pad>", "<fim-pad>",
+    "<|fim_repo|>", "<|repo_name|>", "<reponame>", "<|file_sep|>",
+})  # fmt: skip
 # This one ends the output only as a control or user-defined token: to Qwen it is a piece of HTML.
 MARKED_ENDING_TOKEN, MARKED_TYPES = "</s>", (3, 4)
 # It takes these for control tokens too, whatever their stated type.

@@ -52,9 +52,7 @@ class Attend(Op):
     scale: float
     angles: Op | None = None  # Fusion has it rotate the queries as it reads them.
     sinks: Weight | None = None  # for each head, one more score, which has no value
-    is_causal: bool = (
-        True  # Otherwise a row of a span that `is_bidirectional` sees all of that span.
-    )
+    is_causal: bool = True  # Otherwise the rows of a bidirectional span all see each other.
 
     row_use = RowUse.OWN_PLACE
 

@@ -105,9 +105,8 @@ class ExpertLinear(Op):
             inputs = x.reshape(*ids.shape, -1) if self.has_input_per_choice else None
             for expert in np.intersect1d(ids, range(count)).tolist():
                 rows, places = (on.put(each.copy()) for each in np.nonzero(ids == expert))
-                own = matrices[expert].times(
-                    x[rows] if inputs is None else inputs[rows, places, :columns]
-                )
+                chosen = x[rows] if inputs is None else inputs[rows, places, :columns]
+                own = matrices[expert].times(chosen)
                 own = own if biases is None else own + cast(biases[expert], x.dtype)
                 result[rows, places, :channels] = own
             return result.reshape(len(x), -1)

@@ -9,17 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from forerun.graph.op import (
-    Call,
-    Kernel,
-    Narrow,
-    Op,
-    ReferenceContext,
-    RowUse,
-    Tensor,
-    cast,
-    shares,
-)
+from forerun.graph import op
+from forerun.graph.op import Call, Kernel, Narrow, Op, ReferenceContext, RowUse, Tensor
 from forerun.graph.ops.elementwise import activate
 from forerun.graph.weights import Range, Weight
 from forerun.layout import ABSENT, CONVOLVED_CHANNELS, MAX_LOGGED, Activation, Opcode
@@ -53,7 +44,7 @@ class _Recurrence:
         self._logs: dict[int, list[Any]] = {}
 
     def __call__(self, rows: Any, *inputs: Tensor) -> Tensor:
-        tokens = zip(*(cast(x, self._xp.float32) * 1 for x in inputs), strict=True)
+        tokens = zip(*(op.cast(x, self._xp.float32) * 1 for x in inputs), strict=True)
         states, outputs = self._states, []
         for span in rows.step.spans:
             source, target, first, committed, snapshots = span.state
@@ -66,7 +57,7 @@ class _Recurrence:
                     outputs.append(output)
                 states.update((s, state) for p, s in (*snapshots, (committed, target)) if p == end)
             self._logs[target] = entries[committed - first :]
-        return cast(self._xp.stack(outputs), inputs[0].dtype)
+        return op.cast(self._xp.stack(outputs), inputs[0].dtype)
 
     def cache_parts(self, group: int | None, index: int) -> list[Tensor]:
         if group is not None:
@@ -159,9 +150,8 @@ class Scan(Recurrent):
             step = xp.logaddexp(token[2] + bias, xp.zeros_like(bias)).clip(*self.step_limits)
             state = state * xp.exp(step * rates)[:, None, None]
             if self.strengths:
-                query, key = (
-                    x / xp.sqrt((x * x).sum(axis=1, keepdims=True) + 1e-6) for x in (query, key)
-                )
+                query = query / xp.sqrt((query * query).sum(axis=1, keepdims=True) + 1e-6)
+                key = key / xp.sqrt((key * key).sum(axis=1, keepdims=True) + 1e-6)
                 strength = activate(xp, token[3], Activation.SIGMOID)[:, None]
                 update = (value - (state * key).sum(axis=1)) * strength
                 query, direct = query / self.key_dim**0.5, 0
@@ -193,7 +183,7 @@ class Scan(Recurrent):
     def split(self, ranks: int, *units: int) -> list[Range]:
         if ranks > self.steps.width:
             raise ValueError(f"{self.steps.width} recurrent heads are too few for {ranks} ranks")
-        return shares(self.width, ranks, self.value_dim)
+        return op.shares(self.width, ranks, self.value_dim)
 
     def sharded(self, columns: Range, narrow: Narrow) -> Op:
         """Returns the scan of some heads. Keys and queries, which heads share, stay whole."""

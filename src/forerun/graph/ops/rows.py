@@ -64,9 +64,8 @@ class Lookup(Op):
 
         def look_up(rows: Any, _: Tensor) -> Tensor:
             assert isinstance(self.indices, Input)  # A device's 16-bit copy would be rounded.
-            named = rows.step.input(self.indices.name, self.indices.width)[
-                : len(rows.tokens), self.column
-            ]
+            indices = rows.step.input(self.indices.name, self.indices.width)
+            named = indices[: len(rows.tokens), self.column]
             return table.rows((named.astype(np.int64) + self.first).clip(self.first, last))
 
         return look_up

@@ -12,15 +12,8 @@ from forerun.graph.ops.rows import Embed, Input, Select
 from forerun.graph.weights import Weight
 from forerun.layout import Activation
 from forerun.model_config import ModelConfig
-from forerun.models.blocks import (
-    Decoder,
-    concatenated,
-    layer_windows,
-    linear,
-    scaled,
-    sensitive_linear,
-    soft_capped,
-)
+from forerun.models import blocks
+from forerun.models.blocks import Decoder
 from forerun.models.drafters import parts
 from forerun.models.drafters.parts import CONFIDENCE, BlockShape, DrafterGraphs, Target
 from forerun.models.rope import rotary_angles
@@ -30,9 +23,8 @@ LARGEST_BLOCK = 256
 
 def _kind(config: ModelConfig) -> str:
     projector = config.section("dflash_config").get("projector_type")
-    return (
-        f"{config.get('speculators_model_type')} {config.get('architectures')} {projector}".lower()
-    )
+    names = config.get("speculators_model_type"), config.get("architectures"), projector
+    return " ".join(map(str, names)).lower()
 
 
 def is_dflash(config: ModelConfig) -> bool:
@@ -58,10 +50,9 @@ def _markov(config: ModelConfig, tensors: Collection[str], model: Decoder, head:
     outputs: dict[str, Op] = {LOGITS: Linear(previous, second)}
     if "confidence_head.proj.weight" in tensors:
         row: Op = Select(Input(HIDDEN_STATE, model.width))
-        row = (
-            concatenated(row, previous) if config.flag("confidence_head_with_markov", True) else row
-        )
-        score = sensitive_linear(row, "confidence_head.proj", 1, bias=True)
+        if config.flag("confidence_head_with_markov", True):
+            row = blocks.concatenated(row, previous)
+        score = blocks.sensitive_linear(row, "confidence_head.proj", 1, bias=True)
         outputs[CONFIDENCE] = Activate(score, Activation.SIGMOID)
     return Graph(outputs, second)
 
@@ -76,10 +67,10 @@ def build(config: ModelConfig, tensors: Collection[str], target: Target) -> Draf
     model = replace(parts.decoder_of(config, tensors, target), qk_norm="head", has_sinks=has_sinks)
     layers = _layers(config, model.num_layers, target)
     angles = rotary_angles(config, model.head_dim)
-    windows = layer_windows(config, [False] * model.num_layers)
+    windows = blocks.layer_windows(config, [False] * model.num_layers)
 
     states = Input(LAYER_STATES, len(layers) * target.head.shape[1])
-    context = model.norm(linear(states, "fc", model.width), "hidden_norm")
+    context = model.norm(blocks.linear(states, "fc", model.width), "hidden_norm")
     stores = {
         f"cache {layer}": model.stored(
             *model.keys_and_values(context, layer), layer, angles, window
@@ -95,11 +86,11 @@ def build(config: ModelConfig, tensors: Collection[str], target: Target) -> Draf
         layer: partial(Decoder.attention, angles=angles, window=window, is_causal=is_causal(window))
         for layer, window in enumerate(windows)
     }
-    x = scaled(model.embed(), config.number("input_embedding_scale", 1))
+    x = blocks.scaled(model.embed(), config.number("input_embedding_scale", 1))
     hidden = model.norm(Select(model.layers(x, angles, mixers=mixers)[-1]), "model.norm")
     head = parts.head_of(model, config)
     cap = config.get("final_logit_softcapping") and config.number("final_logit_softcapping")
-    logits = soft_capped(Linear(hidden, head), config.number("output_multiplier", 1), cap)
+    logits = blocks.soft_capped(Linear(hidden, head), config.number("output_multiplier", 1), cap)
     has_markov = is_dspark and config.get("markov_rank") != 0
     block = BlockShape(
         config.size("block_size", 16, least=2, most=LARGEST_BLOCK),

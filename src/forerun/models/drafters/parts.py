@@ -116,9 +116,8 @@ def decoder_of(config: ModelConfig, tensors: Collection[str], target: Target) ->
 def head_of(model: Decoder, config: ModelConfig) -> Weight:
     """Returns the head. One of the drafter's own may have rows for only some tokens."""
     rows = config.size("draft_vocab_size", model.vocabulary, most=model.vocabulary)
-    return Weight(
-        model.head_name, (rows if model.head_name == HEAD else model.vocabulary, model.width)
-    )
+    rows = rows if model.head_name == HEAD else model.vocabulary
+    return Weight(model.head_name, (rows, model.width))
 
 
 def chain_step(state: Op, normed: Op, head: Weight) -> Graph:

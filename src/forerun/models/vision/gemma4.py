@@ -18,22 +18,12 @@ from forerun.graph.weights import Weight
 from forerun.model_config import Keys
 from forerun.models.blocks import linear
 from forerun.models.encoder import table
-from forerun.models.vision.parts import (
-    ENCODER_KEYS,
-    MOST_PATCHES,
-    PATCHES,
-    Cut,
-    Image,
-    Pixels,
-    Rows,
-    Vision,
-    VisionSettings,
-)
+from forerun.models.vision import parts
 
 ROOT = "model.vision_tower"
 
 
-class Gemma4(Vision):
+class Gemma4(parts.Vision):
     DEFAULTS: ClassVar = {
         "hidden_size": 768,
         "intermediate_size": 3072,
@@ -46,7 +36,7 @@ class Gemma4(Vision):
     }
     OWN_KEYS: ClassVar = {"hidden_act": "hidden_activation", "layer_norm_eps": "rms_norm_eps"}
     KEYS = Keys(
-        ENCODER_KEYS,
+        parts.ENCODER_KEYS,
         read="""hidden_activation rms_norm_eps num_key_value_heads pooling_kernel_size standardize
         position_embedding_size use_clipped_linears""",
         harmless="default_output_length",  # The processor's max_soft_tokens decides.
@@ -64,19 +54,20 @@ class Gemma4(Vision):
         "eoi_token_id": "<image|>",
     }
 
-    def __init__(self, settings: VisionSettings, tokens: Mapping[str, str]) -> None:
+    def __init__(self, settings: parts.VisionSettings, tokens: Mapping[str, str]) -> None:
         super().__init__(settings, tokens)
         own = self.config
         own.choice("num_key_value_heads", [self.model.heads], self.model.heads)
         self.merge = own.size("pooling_kernel_size", 3, most=16)
-        self._squares = self.processor.size("max_soft_tokens", 280, MOST_PATCHES // self.merge**2)
+        self._squares = self.processor.size(
+            "max_soft_tokens", 280, parts.MOST_PATCHES // self.merge**2
+        )
         self.most_patches = self._squares * self.merge**2
         self.filler = settings.text.size("pad_token_id", 0, least=0)
-        self.rules = ImageRules(
-            is_bidirectional=bool(settings.text.get("use_bidirectional_attention"))
-        )
+        is_bidirectional = bool(settings.text.get("use_bidirectional_attention"))
+        self.rules = ImageRules(is_bidirectional=is_bidirectional)
 
-    def cut(self, image: Image) -> Cut:
+    def cut(self, image: parts.Image) -> parts.Cut:
         unit, (width, height) = self.patch_size * self.merge, image.size
         ratio = math.sqrt(self._squares * unit**2 / (width * height))
         across, down = (math.floor(ratio * side / unit) for side in image.size)
@@ -87,14 +78,14 @@ class Gemma4(Vision):
         across = max(across, 1)
         piece = np.asarray(self.resized(image, across * unit, down * unit))
         run = self.placeholder * (across * down)
-        return Cut([piece], self.tokens["boi_token_id"] + run + self.tokens["eoi_token_id"])
+        return parts.Cut([piece], self.tokens["boi_token_id"] + run + self.tokens["eoi_token_id"])
 
-    def inputs(self, piece: Pixels) -> dict[str, Rows]:
+    def inputs(self, piece: parts.Pixels) -> dict[str, parts.Rows]:
         """Here a patch is [row, column, colour], with values from -1 to 1."""
         inputs = super().inputs(piece)
-        count = len(inputs[PATCHES])
-        patches = inputs[PATCHES].reshape(count, 3, -1).swapaxes(1, 2).reshape(count, -1)
-        return inputs | {PATCHES: 2 * (patches - np.float32(0.5))}
+        count = len(inputs[parts.PATCHES])
+        patches = inputs[parts.PATCHES].reshape(count, 3, -1).swapaxes(1, 2).reshape(count, -1)
+        return inputs | {parts.PATCHES: 2 * (patches - np.float32(0.5))}
 
     def encoded(self) -> Op:
         model, positions = self.model, Input(POSITIONS, 2)
@@ -121,9 +112,8 @@ class Gemma4(Vision):
         patches: list[Op] = [Slice(squares, each * width, width) for each in range(count)]
         x: Op = Scale(reduce(Add, patches), math.sqrt(width) / count)
         if self.config.flag("standardize", False):  # Any index names the only row of these tables.
-            bias, scale = (
-                Lookup(table(f"{ROOT}.std_{part}", 1, width), x) for part in ("bias", "scale")
-            )
+            bias = Lookup(table(f"{ROOT}.std_bias", 1, width), x)
+            scale = Lookup(table(f"{ROOT}.std_scale", 1, width), x)
             x = Multiply(Add(x, Scale(bias, -1)), scale)
         normed = Normalize(x, self.model.epsilon, 1.0)
         return linear(normed, "model.embed_vision.embedding_projection", self.text_width)
@@ -150,9 +140,8 @@ class Gemma4(Vision):
         def clamped(values: Op, side: str) -> Op:
             if not self.config.flag("use_clipped_linears", False):
                 return values
-            least, most = (
-                Weight(f"{name}.{side}_{end}", (1,), is_bound=True) for end in ("min", "max")
-            )
+            least = Weight(f"{name}.{side}_min", (1,), is_bound=True)
+            most = Weight(f"{name}.{side}_max", (1,), is_bound=True)
             return Clamp(values, least, most)
 
         return clamped(linear(clamped(x, "input"), f"{name}.linear", channels), "output")

@@ -131,9 +131,8 @@ class Vision(ABC):
     def patch_embedding(self, name: str, frames: int = 1, bias: bool = True) -> Op:
         """Applies the convolution whose kernel is a patch, as a product."""
         patches, width = Input(PATCHES, 3 * frames * self.patch_size**2), self.model.width
-        kernel = Weight(
-            f"{name}.weight", (width, patches.width), is_sensitive=True, is_reshaped=True
-        )
+        shape = width, patches.width
+        kernel = Weight(f"{name}.weight", shape, is_sensitive=True, is_reshaped=True)
         return Linear(patches, kernel, Weight(f"{name}.bias", (width,)) if bias else None)
 
     def axial_angles(self, positions: Op, axes: tuple[int, int], theta: float) -> Op:
@@ -162,6 +161,5 @@ def _levels(processor: ModelConfig) -> Rows:
         levels *= processor.number("rescale_factor", 1 / 255)
     if not processor.flag("do_normalize", True):
         return levels.astype(np.float32)
-    return (levels.astype(np.float32) - by_colour("image_mean", -1e3)) / by_colour(
-        "image_std", 1e-6
-    )
+    mean, deviation = by_colour("image_mean", -1e3), by_colour("image_std", 1e-6)
+    return (levels.astype(np.float32) - mean) / deviation

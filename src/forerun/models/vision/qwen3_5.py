@@ -19,17 +19,7 @@ from forerun.layout import Activation
 from forerun.model_config import Keys
 from forerun.models.blocks import linear, stacked_linears
 from forerun.models.encoder import table
-from forerun.models.vision.parts import (
-    ENCODER_KEYS,
-    MOST_PATCHES,
-    PATCHES,
-    Cut,
-    Image,
-    Pixels,
-    Rows,
-    Vision,
-    VisionSettings,
-)
+from forerun.models.vision import parts
 
 # A patch's position embedding is a blend of four rows of a square table. These inputs say which.
 CORNERS, SHARES = "corners", "shares"
@@ -38,7 +28,7 @@ MOST_ASPECT = 200
 USUAL_MOST_TOKENS = 4096
 
 
-class Qwen35(Vision):
+class Qwen35(parts.Vision):
     DEFAULTS: ClassVar = {
         "hidden_size": 1152,
         "intermediate_size": 4304,
@@ -50,7 +40,7 @@ class Qwen35(Vision):
     }
     OWN_KEYS: ClassVar = {"num_hidden_layers": "depth", "num_attention_heads": "num_heads"}
     KEYS = Keys(
-        ENCODER_KEYS,
+        parts.ENCODER_KEYS,
         read="depth num_heads spatial_merge_size temporal_patch_size num_position_embeddings",
         harmless="out_hidden_size",
         unsupported="deepstack_visual_indexes",
@@ -62,7 +52,7 @@ class Qwen35(Vision):
         "vision_end_token_id": "<|vision_end|>",
     }
 
-    def __init__(self, settings: VisionSettings, tokens: Mapping[str, str]) -> None:
+    def __init__(self, settings: parts.VisionSettings, tokens: Mapping[str, str]) -> None:
         super().__init__(settings, tokens)
         own = self.config
         self.merge = own.size("spatial_merge_size", 2, most=16)
@@ -72,7 +62,7 @@ class Qwen35(Vision):
         usual = USUAL_MOST_TOKENS * self.merge**2 * area
         usual = min(usual, size.size("longest_edge", usual, most=1 << 62))
         most = self.processor.size("max_pixels", usual, most=1 << 62)
-        self._most = min(most, MOST_PATCHES * area)
+        self._most = min(most, parts.MOST_PATCHES * area)
         self._least = min(self.processor.size("min_pixels", size.get("shortest_edge", 65536)), most)
         # Rounding a thin or a small image up to whole squares may pass the limit.
         self.most_patches = 4 * self._most // area + MOST_ASPECT * self.merge**2
@@ -87,7 +77,7 @@ class Qwen35(Vision):
         start, end = (self.tokens[f"vision_{each}_token_id"] for each in ("start", "end"))
         return start + self.placeholder + end
 
-    def cut(self, image: Image) -> Cut:
+    def cut(self, image: parts.Image) -> parts.Cut:
         if max(image.size) > MOST_ASPECT * min(image.size):
             raise ParameterError(f"one of its sides is over {MOST_ASPECT} times the other")
         unit, area = self.patch_size * self.merge, image.width * image.height
@@ -99,9 +89,9 @@ class Qwen35(Vision):
             ratio = math.sqrt(self._least / area)
             squares = [math.ceil(side * ratio / unit) for side in image.size]
         piece = np.asarray(self.resized(image, squares[0] * unit, squares[1] * unit))
-        return Cut([piece], self.placeholder * math.prod(squares))
+        return parts.Cut([piece], self.placeholder * math.prod(squares))
 
-    def inputs(self, piece: Pixels) -> dict[str, Rows]:
+    def inputs(self, piece: parts.Pixels) -> dict[str, parts.Rows]:
         inputs, last = super().inputs(piece), self._table_side - 1
         places = inputs[POSITIONS]
         exact = places * last / np.maximum(places[-1], 1)
@@ -111,9 +101,9 @@ class Qwen35(Vision):
             rows, columns = np.minimum(floor + step, last).T
             corners.append(rows * self._table_side + columns)
             shares.append(np.multiply(*(1 - abs(exact - floor - step)).T))
-        frames = inputs[PATCHES].reshape(len(places), 3, 1, -1).repeat(self._frames, axis=2)
+        frames = inputs[parts.PATCHES].reshape(len(places), 3, 1, -1).repeat(self._frames, axis=2)
         return inputs | {
-            PATCHES: frames.reshape(len(places), -1),
+            parts.PATCHES: frames.reshape(len(places), -1),
             CORNERS: np.stack(corners, axis=1),
             SHARES: np.stack(shares, axis=1),
         }

@@ -14,22 +14,13 @@ from forerun.graph.ops.rows import Input, Lookup
 from forerun.model_config import Keys
 from forerun.models.blocks import linear
 from forerun.models.encoder import table
-from forerun.models.vision.parts import (
-    ENCODER_KEYS,
-    MOST_PATCHES,
-    Cut,
-    Image,
-    Pixels,
-    Rows,
-    Vision,
-    VisionSettings,
-)
+from forerun.models.vision import parts
 
 FENCE, WHOLE = "<fake_token_around_image>", "<global-img>"
 LONGEST_EDGE = 4096
 
 
-class SmolVlm(Vision):
+class SmolVlm(parts.Vision):
     DEFAULTS: ClassVar = {
         "hidden_size": 1152,
         "intermediate_size": 3072,
@@ -40,14 +31,14 @@ class SmolVlm(Vision):
         "hidden_act": "gelu_pytorch_tanh",
         "layer_norm_eps": 1e-6,
     }
-    KEYS = Keys(ENCODER_KEYS, read="image_size")
+    KEYS = Keys(parts.ENCODER_KEYS, read="image_size")
     PROCESSOR_DEFAULTS: ClassVar = {"resample": 1, "image_mean": 0.5, "image_std": 0.5}
     TOKENS: ClassVar = {"image_token_id": "<image>"}
 
-    def __init__(self, settings: VisionSettings, tokens: Mapping[str, str]) -> None:
+    def __init__(self, settings: parts.VisionSettings, tokens: Mapping[str, str]) -> None:
         super().__init__(settings, tokens)
         self.merge = settings.whole.size("scale_factor", 2)
-        most = min(LONGEST_EDGE, math.isqrt(MOST_PATCHES) * self.patch_size)
+        most = min(LONGEST_EDGE, math.isqrt(parts.MOST_PATCHES) * self.patch_size)
         self._tile = self.config.size("image_size", least=self.patch_size * self.merge, most=most)
         self._side = self._tile // (self.patch_size * self.merge) * self.merge  # in patches
         self.most_patches = self._side**2
@@ -55,7 +46,7 @@ class SmolVlm(Vision):
         self._longest = self.processor.section("size").size("longest_edge", 4 * self._tile)
         self._splits = self.processor.flag("do_image_splitting", True)
 
-    def cut(self, image: Image) -> Cut:
+    def cut(self, image: parts.Image) -> parts.Cut:
         tile, longest = self._tile, min(self._longest, LONGEST_EDGE)
         run = self.placeholder * (self._side // self.merge) ** 2
         image = self.resized(image, *_fitted(image.size, longest, 2))
@@ -72,9 +63,11 @@ class SmolVlm(Vision):
             text += "\n"
         pieces.append(np.asarray(self.resized(image, tile, tile)))
         used = self._side * self.patch_size
-        return Cut([each[:used, :used] for each in pieces], f"{text}{FENCE}{WHOLE}{run}{FENCE}")
+        return parts.Cut(
+            [each[:used, :used] for each in pieces], f"{text}{FENCE}{WHOLE}{run}{FENCE}"
+        )
 
-    def inputs(self, piece: Pixels) -> dict[str, Rows]:
+    def inputs(self, piece: parts.Pixels) -> dict[str, parts.Rows]:
         inputs = super().inputs(piece)
         rows, columns = inputs[POSITIONS].T
         return inputs | {POSITIONS: (rows * self._side + columns)[:, None]}
@@ -82,10 +75,8 @@ class SmolVlm(Vision):
     def encoded(self) -> Op:
         model, root = self.model, "model.vision_model"
         places = table(f"{root}.embeddings.position_embedding.weight", self._side**2, model.width)
-        x: Op = Add(
-            Lookup(places, Input(POSITIONS, 1)),
-            self.patch_embedding(f"{root}.embeddings.patch_embedding"),
-        )
+        patches = self.patch_embedding(f"{root}.embeddings.patch_embedding")
+        x: Op = Add(Lookup(places, Input(POSITIONS, 1)), patches)
         for layer in range(model.num_layers):
             name = f"{root}.encoder.layers.{layer}"
             normed = model.norm(x, f"{name}.layer_norm1")

@@ -41,9 +41,8 @@ class ChatAnswer(ChoicesAnswer):
         message["content"] = content or (None if turn.has_calls else "")
         choice: Json = {"delta" if is_streamed else "message": message, "logprobs": None}
         if output.logprobs is not None:
-            choice["logprobs"] = {
-                "content": list(map(self._position, output.token_ids, output.logprobs))
-            }
+            positions = list(map(self._position, output.token_ids, output.logprobs))
+            choice["logprobs"] = {"content": positions}
         if turn.has_calls and output.finish_reason == "stop":
             choice["finish_reason"] = "tool_calls"
         return choice

@@ -6,17 +6,8 @@ from pydantic import Field, StrictInt, model_validator
 
 from forerun.chat.conversation import Conversation, Json
 from forerun.errors import ParameterError
-from forerun.server.bodies import (
-    MOST_MESSAGES,
-    MOST_TOOLS,
-    Alternatives,
-    Body,
-    InPieces,
-    Open,
-    Sampling,
-    Steering,
-    ToolName,
-)
+from forerun.server import bodies
+from forerun.server.bodies import Alternatives, Body, InPieces, Open, Sampling, Steering, ToolName
 from forerun.server.completions.request import ChoicesRequest
 from forerun.server.fields import HARMLESS, PROMPT_FIELDS
 from forerun.server.parts import content_of
@@ -58,7 +49,7 @@ class Tool(Open):
 
 
 Tools = Annotated[
-    list[Tool], Field(max_length=MOST_TOOLS), InPieces, callable_tools("function", "custom")
+    list[Tool], Field(max_length=bodies.MOST_TOOLS), InPieces, callable_tools("function", "custom")
 ]
 
 
@@ -107,7 +98,9 @@ class _Chat(Steering):
 
 
 class ChatRequest(ChoicesRequest, _Chat):
-    messages: Annotated[list[Message], Field(min_length=1, max_length=MOST_MESSAGES), InPieces]
+    messages: Annotated[
+        list[Message], Field(min_length=1, max_length=bodies.MOST_MESSAGES), InPieces
+    ]
     max_completion_tokens: int | None = None
     logprobs: bool | None = None
     top_logprobs: Alternatives | None = None
@@ -143,7 +136,9 @@ class TokenizeRequest(Body, _Chat):
     unsupported: ClassVar = PROMPT_FIELDS
     harmless: ClassVar = HARMLESS | {*Sampling.model_fields, "stream", "response_format"}
     prompt: str | None = None
-    messages: Annotated[list[Message], Field(max_length=MOST_MESSAGES), InPieces] | None = None
+    messages: Annotated[list[Message], Field(max_length=bodies.MOST_MESSAGES), InPieces] | None = (
+        None
+    )
     add_special_tokens: bool = True
     return_token_strs: bool | None = None
     with_pieces: bool | None = None  # llama-server's

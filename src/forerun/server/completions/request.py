@@ -30,9 +30,8 @@ class ChoicesRequest(Generation):
         """Returns what `response_format` asks for, once the other fields have been checked."""
         if self.best_of not in (None, self.n or 1):
             raise ParameterError("best_of is not supported, unless it equals n", "best_of")
-        structure = (
-            self.response_format.structure("response_format") if self.response_format else None
-        )
+        format = self.response_format
+        structure = format.structure("response_format") if format else None
         if structure and self.structured_outputs is not None:
             raise ParameterError(
                 "response_format and structured_outputs cannot both be set", "response_format"

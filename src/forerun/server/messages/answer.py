@@ -43,9 +43,8 @@ class MessagesAnswer(TurnAnswer):
 
     def opening(self) -> str:
         message: Json = self._heading | {"content": [], "stop_reason": None, "stop_sequence": None}
-        return named_events(
-            [{"type": "message_start", "message": message | {"usage": self._usage()}}]
-        )
+        message["usage"] = self._usage()
+        return named_events([{"type": "message_start", "message": message}])
 
     def ping(self, silence: float) -> str:
         """Adds an empty delta after a long silence, since Anthropic's clients drop pings unseen."""
@@ -84,10 +83,8 @@ class MessagesAnswer(TurnAnswer):
             reason = "tool_use"
         elif isinstance(sequence, str):
             reason = "stop_sequence"
-        return {
-            "stop_reason": reason,
-            "stop_sequence": sequence if reason == "stop_sequence" else None,
-        }
+        matched = sequence if reason == "stop_sequence" else None
+        return {"stop_reason": reason, "stop_sequence": matched}
 
     def _usage(self) -> Json:
         """Anthropic's input_tokens leaves out those that came from the cache."""

@@ -4,51 +4,41 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
-from forerun.chat.conversation import (
-    BILLING_LINE,
-    Conversation,
-    Json,
-)
+from forerun.chat.conversation import BILLING_LINE, Conversation, Json
 from forerun.chat.turn import function_call
 from forerun.errors import ParameterError
-from forerun.server.bodies import (
-    MOST_MESSAGES,
-    Effort,
-    Generation,
-    InPieces,
-    Open,
-    Phrases,
-    Steering,
-)
+from forerun.server import bodies
 from forerun.server.formats import Format
 from forerun.server.messages.tools import Tools
 from forerun.server.parts import content_of, record_of, text_of
 
-Blocks = Annotated[list[dict[str, Any]], InPieces]
+Blocks = Annotated[list[dict[str, Any]], bodies.InPieces]
 
 
-class ToolChoice(Open):
+class ToolChoice(bodies.Open):
     type: Literal["auto", "any", "tool", "none"]
     name: str | None = None
     disable_parallel_tool_use: bool | None = None
 
 
-class OutputConfig(Open):
-    effort: Effort | None = None
+class OutputConfig(bodies.Open):
+    effort: bodies.Effort | None = None
     format: Format | None = None
 
 
-class Message(Open):
+class Message(bodies.Open):
     role: Literal["user", "assistant", "system"]
     content: str | Blocks
 
 
-class MessagesRequest(Generation, Steering):
-    messages: Annotated[list[Message], Field(min_length=1, max_length=MOST_MESSAGES), InPieces]
+class MessagesRequest(bodies.Generation, bodies.Steering):
+    messages: Annotated[
+        list[Message], Field(min_length=1, max_length=bodies.MOST_MESSAGES), bodies.InPieces
+    ]
     system: str | Blocks | None = None
     tools: Tools | None = None
     tool_choice: ToolChoice | None = None
-    stop_sequences: Phrases | None = None
+    stop_sequences: bodies.Phrases | None = None
     output_config: OutputConfig | None = None
     output_format: Format | None = None  # This is its earlier place.
     n: Literal[1] | None = None
@@ -95,9 +85,8 @@ def _add(messages: list[Json], role: str, blocks: list[Json]) -> None:
             result = content_of(block.get("content"), "messages", is_result=True)
             if block.get("is_error"):
                 result = f"Error: {result}" if isinstance(result, str) else ["Error:", *result]
-            messages.append(
-                {"role": "tool", "tool_call_id": block.get("tool_use_id"), "content": result}
-            )
+            call_id = block.get("tool_use_id")
+            messages.append({"role": "tool", "tool_call_id": call_id, "content": result})
     if others or not blocks:
         messages.append({"role": role, "content": content_of(others, "messages")})
 
@@ -118,9 +107,8 @@ def _add_assistant(messages: list[Json], blocks: list[Json]) -> None:
             case {"type": "thinking", "thinking": str(text)}:
                 turn()["reasoning"] = turn().get("reasoning", "") + text
             case {"type": "tool_use" | "server_tool_use" | "mcp_tool_use"}:
-                call = function_call(
-                    str(block.get("id")), block.get("name", ""), block.get("input")
-                )
+                name, arguments = block.get("name", ""), block.get("input")
+                call = function_call(str(block.get("id")), name, arguments)
                 turn().setdefault("tool_calls", []).append(call)
             case {"type": str(kind), "tool_use_id": id} if kind.endswith("_tool_result"):
                 result = record_of(block.get("content"))

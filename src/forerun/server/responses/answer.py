@@ -27,18 +27,8 @@ class ResponsesAnswer(TurnAnswer):
         self._tools = body.offered_tools()
         self._done: list[ContentBlock] = []  # those whose items a stream has finished
         self._numbers, params = itertools.count(), job.requests[0].params
-        echoed = body.model_dump(
-            include={
-                "tools",
-                "tool_choice",
-                "text",
-                "instructions",
-                "max_output_tokens",
-                "metadata",
-                "truncation",
-            },
-            by_alias=True,
-        )
+        names = {"tools", "tool_choice", "text", "instructions", "metadata", "truncation"}
+        echoed = body.model_dump(include={*names, "max_output_tokens"}, by_alias=True)
         self._heading: Json = echoed | {
             "id": new_id("resp"),
             "object": "response",
@@ -63,10 +53,8 @@ class ResponsesAnswer(TurnAnswer):
         output = self._items_so_far() if is_streamed else list(map(self._item, blocks))
         response = self._heading | {"status": "completed", "output": output}
         if self._is_cut:
-            response |= {
-                "status": "incomplete",
-                "incomplete_details": {"reason": "max_output_tokens"},
-            }
+            response["status"] = "incomplete"
+            response["incomplete_details"] = {"reason": "max_output_tokens"}
         response["usage"] = {
             "input_tokens": self.prompt_tokens,
             "input_tokens_details": {"cached_tokens": self.cached_tokens, "cache_write_tokens": 0},

@@ -98,9 +98,8 @@ def _as_written(tool: str, arguments: object) -> object:
     if not isinstance(arguments, dict):
         return arguments
     ordered, defaults = dict.fromkeys(BUILT_IN[tool].parameters["properties"]), CALL_FIELDS[tool][1]
-    return {
-        k: each for k, each in (ordered | arguments).items() if each not in (None, defaults.get(k))
-    }
+    merged = ordered | arguments
+    return {key: each for key, each in merged.items() if each not in (None, defaults.get(key))}
 
 
 def _shell_output(output: object) -> str:

@@ -1,7 +1,7 @@
 """Keeps a drafter's cache in step with the target's, from the states that the target's steps give.
 
 The drafter uses the target's page numbers, so prefix hits and preemption cover its cache too.
-A page that it has not read, such as one from the disk, only ends how far back it sees.
+If it has no entries for a page, as for one from the disk, it attends only to the later pages.
 """
 
 from collections.abc import Sequence
@@ -55,9 +55,7 @@ class DrafterCache:
         self._share = PREFILL_SHARE / cost if is_adaptive else 1
 
     def wants(self, memory: SequenceMemory, rows: int, num_tokens: int, num_left: int) -> bool:
-        if (
-            memory.drafter_progress or self._share >= 1
-        ):  # Later requests may draft from these pages.
+        if memory.drafter_progress or self._share >= 1:  # Later requests may draft from its pages.
             return True
         is_near_end = num_tokens - memory.num_cached - rows < num_tokens * self._share
         return is_near_end and num_left >= SHORTEST_ANSWER
@@ -69,8 +67,8 @@ class DrafterCache:
             progress = self._ending_at(memory, start) or self._begin(memory, start, rows[:0])
             progress.states = np.concatenate([progress.states, rows])
             ends = range(start + size - start % size, memory.num_cached + 1, size)
-            if ends and (unread := self.unread(memory, tokens, memory.num_cached, 0)):
-                work.append(unread)
+            if ends and (pending := self.pending(memory, tokens, memory.num_cached, 0)):
+                work.append(pending)
             for end in ends:
                 if progress.first <= max(self._lag, end - size):
                     page = memory.page_tables[0][end // size - 1]
@@ -81,15 +79,14 @@ class DrafterCache:
         """Says whether the target has given the states of all tokens but the newest."""
         return self._ending_at(memory, len(tokens) - 1) is not None
 
-    def unread(
+    def pending(
         self, memory: SequenceMemory, tokens: Sequence[int], end: int, num_outputs: int
     ) -> Work | None:
         """Returns the work that makes the entries before position `end`, which must then be run."""
         progress, size = memory.drafter_progress, self._pool.page_size
         # The target gives up the pages that lie behind its window.
-        progress.first = max(
-            progress.first, self._pool.first_needed(memory.num_cached // size) * size
-        )
+        first_kept = self._pool.first_needed(memory.num_cached // size) * size
+        progress.first = max(progress.first, first_kept)
         start = max(progress.first, progress.written)
         if start >= end:
             return None
@@ -103,22 +100,18 @@ class DrafterCache:
         pages = memory.page_tables[0]
         pages = [max(page, 0) for page in pages] if self._pool.group.window else pages
         first = memory.drafter_progress.first
-        return Span(
-            tuple(tokens), start, [pages], num_outputs, first_seen=first, is_bidirectional=True
-        )
+        span = Span(tuple(tokens), start, [pages], num_outputs)
+        return span._replace(first_seen=first, is_bidirectional=True)
 
     def _ending_at(self, memory: SequenceMemory, end: int) -> DrafterProgress | None:
         progress: DrafterProgress | None = memory.drafter_progress
-        return (
-            progress
-            if progress and progress.written - self._lag + len(progress.states) == end
-            else None
-        )
+        reached = progress and progress.written - self._lag + len(progress.states)
+        return progress if reached == end else None
 
     def _begin(
         self, memory: SequenceMemory, start: int, no_rows: NDArray[np.float32]
     ) -> DrafterProgress:
-        """Begins a sequence, after as many pages of a prefix hit as the drafter has read."""
+        """Begins a sequence, after as many pages of a prefix hit as the drafter has entries for."""
         size, pages, known = self._pool.page_size, memory.page_tables[0], self._pool.last_states
         first = last = 0 if start % size else start // size
         while first and pages[first - 1] in known:

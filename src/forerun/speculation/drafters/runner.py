@@ -81,14 +81,12 @@ class DrafterRunner:
     def _shortened(self, graph: Graph) -> Graph:
         if not (self.shortlist and (head := graph.head)):
             return graph
-        short = head._replace(
-            name=f"short.{head.name}", shape=(len(self.shortlist.ids), head.shape[1])
-        )
+        shape = len(self.shortlist.ids), head.shape[1]
+        short = head._replace(name=f"short.{head.name}", shape=shape)
         if short not in self._weights:
             format = self._formats[short] = self._formats[head]
-            self._weights[short] = self.shortlist.shortened(
-                self._weights[head], format, head.shape[1]
-            )
+            whole = self._weights[head]
+            self._weights[short] = self.shortlist.shortened(whole, format, head.shape[1])
 
         def rule(_: Op, op: Op) -> Op:
             return replace(op, weight=short) if isinstance(op, Linear) and op.weight == head else op

@@ -88,13 +88,11 @@ class SpeculatorModel(Component):
                 "skip_model_check silences this notice.",
                 *(name, target.name),
             )
-        graphs = shape.graphs(
-            shape.vocabulary if checkpoint.shortlist is None else len(checkpoint.shortlist)
-        )
+        listed = checkpoint.shortlist
+        graphs = shape.graphs(shape.vocabulary if listed is None else len(listed))
         stored = stored_formats(checkpoint, (w for graph in graphs for w in graph.weights))
-        return cls(
-            name, checkpoint, choose_layout(stored, dtype, quantization), False, shape, graphs
-        )
+        layout = choose_layout(stored, dtype, quantization)
+        return cls(name, checkpoint, layout, False, shape, graphs)
 
 
 class SpeculatorRunner:
