@@ -14,7 +14,7 @@ run: .venv/base-installed
 	$(BIN)/forerun generate "$(MODEL)" "$(PROMPT)" --chat -q q8_0 --temperature 0 --max-tokens 256
 
 test: .venv/dev-installed
-	$(BIN)/pytest -q -n 2 --dist loadfile
+	$(BIN)/pytest -q -n 2 --dist loadfile --durations 15
 
 test-full: .venv/full-installed
 	$(BIN)/pytest -q -n 2 --dist loadfile --full

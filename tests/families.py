@@ -11,6 +11,12 @@ from forerun.runner.model import Model
 TOKENS = tiny.random_tokens(300)
 
 
+def reference(folder):
+    """transformers' logits, with our float16 cache, whose rounding random layers magnify."""
+    with tiny.HalfCache():
+        return tiny.reference_logits(folder, TOKENS)
+
+
 def assert_matches(model, expected, **options):
     """Every logit of every row is near transformers', on both backends."""
     for backend in ("cpu", "eager"):
@@ -26,7 +32,7 @@ def exported(folder):
 
 def check_folder(folder):
     """It matches transformers, and neither chunks nor a prefix hit nor drafts change a bit."""
-    assert_matches(folder, tiny.reference_logits(folder, TOKENS))
+    assert_matches(folder, reference(folder))
     prompt, params = tiny.ids(TOKENS[:40] * 2), tiny.greedy(8, logprobs=1)
     expected = tiny.answers(LLM(folder).generate(prompt, params))
     drafts = {"method": "ngram", "prompt_lookup_min": 1, "adaptive": False}
@@ -36,6 +42,6 @@ def check_folder(folder):
 
 def check_gguf(folder, **conversion):
     """So does its file in llama.cpp's conventions, which `ggufs.convert` writes, and our own."""
-    expected = tiny.reference_logits(folder, TOKENS)
+    expected = reference(folder)
     assert_matches(ggufs.convert(folder, folder / "theirs.gguf", **conversion), expected)
     assert_matches(exported(folder), expected, tokenizer=folder)

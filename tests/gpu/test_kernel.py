@@ -28,7 +28,7 @@ from forerun.backends.step import Lookup, MultiStep, PageCopy, Span, Step
 from forerun.graph.variants import PLAIN
 from forerun.graph.verifier import verify
 from forerun.quantization.formats import FORMATS
-from forerun.runner import model
+from forerun.runner import component
 from forerun.sampling import sampler
 from forerun.speculation.ngram import NgramProposer
 from forerun.speculation.protocol import Context
@@ -74,7 +74,7 @@ def test_every_family_in_a_batch_with_speculation(family):
 @pytest.mark.parametrize("name", FORMATS)
 @pytest.mark.sweep("q4_0", "q6_k", "bfloat16")
 def test_every_format(name, tmp_path, monkeypatch):
-    monkeypatch.setattr(model, "choose_format", lambda *_: FORMATS[name])
+    monkeypatch.setattr(component, "choose_format", lambda *_: FORMATS[name])
     sizes = {"num_hidden_layers": 1, "intermediate_size": 300, "tie_word_embeddings": True}
     folder = tiny.make_checkpoint(tmp_path, **sizes)
     llms = load(folder, load_format="dummy"), oracle(folder, load_format="dummy")

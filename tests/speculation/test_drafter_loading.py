@@ -103,6 +103,8 @@ def test_auto_takes_the_layer_with_suffix_drafts_where_it_can(qwen, llama, tmp_p
     assert kinds(broken) == ["SuffixProposer"] and "mtp.norm.weight has the shape" in caplog.text
     drafters.add_tensors(broken, {"mtp.norm.weight": torch.full([72], torch.nan)})
     assert kinds(broken) == ["SuffixProposer"]
+    with pytest.raises(ModelError, match=r"LlamaForCausalLM, which has no MTP layer"):
+        LLM(llama, speculative_config={"method": "mtp"})
 
 
 def test_a_drafter_whose_drafts_never_come_true_is_reported(qwen, caplog):
