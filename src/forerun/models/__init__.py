@@ -27,6 +27,7 @@ MODULES = [
     "qwen3",
     "qwen3_5",
     "qwen3_moe",
+    "smollm3",
 ]
 FAMILIES: list[Family] = [import_module(f"{__name__}.{name}").FAMILY for name in MODULES]
 GGUF_ARCHITECTURES = {name: each for family in FAMILIES for name, each in family.in_gguf.items()}
