@@ -1,6 +1,7 @@
 """The parser gives one result wherever an answer is cut."""
 
 import json
+from dataclasses import replace
 from decimal import Decimal
 
 import pytest
@@ -15,7 +16,7 @@ from forerun.chat.history import written_calls
 from forerun.chat.parser import AnswerParser
 from forerun.chat.response_template import with_response_template
 from forerun.models import gemma4, gpt_oss, qwen3_5
-from forerun.models.answers import HERMES
+from forerun.models.answers import HERMES, CallRegion, PythonCalls
 
 CALL = '{"name": "f", "arguments": {"x": "</tool_call>"}}'
 PARSED = ("f", {"x": "</tool_call>"})
@@ -124,6 +125,26 @@ def test_the_schema_types_unquoted_values(key, written, value):
 def test_harmonys_channels(text, expected):
     thought = "<|channel|>analysis<|message|>hm<|end|><|start|>assistant"
     assert both_ways(thought + text, gpt_oss.HARMONY) == expected
+
+
+@pytest.mark.parametrize(
+    ("text", "content", "arguments"),
+    [
+        ('So.<do>f(s="a)\\nf(", b=true)\nf()</do>', "So.", [{"s": "a)\nf(", "b": True}, {}]),
+        (
+            "<do>\nf(s='it's')\nf(s='a'), f(s='b')\n</do>",
+            "",
+            [{"s": s} for s in ("it's", "a", "b")],
+        ),
+        ("<do>f(s='a')", "", [{"s": "a"}]),
+        ("<do>f(n=1) Done.", "Done.", [{"n": 1}]),
+        ("<do>g(n=1)</do>", "<do>g(n=1)</do>", []),
+    ],
+)
+def test_python_calls_outside_a_list(text, content, arguments):
+    format = replace(HERMES, regions=(CallRegion("<do>", PythonCalls(is_listed=False), "</do>"),))
+    reasoning, found, calls = both_ways(text, format)
+    assert (reasoning, found.strip(), calls) == ("", content, [("f", each) for each in arguments])
 
 
 @pytest.mark.parametrize("format", FORMATS)

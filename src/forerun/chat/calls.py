@@ -7,12 +7,17 @@ from typing import Any, NamedTuple
 
 from forerun.chat.scanner import MalformedError, Reading, Scanner
 from forerun.chat.values import LooseValueReader, ValueReader, as_json, escaped
-from forerun.models.answers import CallRegion, JsonArguments, JsonCalls, TaggedArguments
+from forerun.models.answers import (
+    CallRegion,
+    JsonArguments,
+    JsonCalls,
+    PythonCalls,
+    TaggedArguments,
+)
 from forerun.sampling.schemas import json_type, property_of, types_of
 
 Tools = Mapping[str, Any]  # the schema of each one's arguments, by its name
 PYTHON_NAME = r"[\w.:/-]+"
-AFTER_A_KEYWORD = rf"\s*(?:,\s*[\w.-]+\s*=|,?\s*\)\s*(?:\]|,\s*{PYTHON_NAME}\(|\Z))"
 INCIDENTAL_KEYS = ("type", "id")
 
 
@@ -51,7 +56,7 @@ class CallReader:
         elif isinstance(body, JsonCalls):
             yield from self._json_calls(body)
         else:
-            yield from self._python_calls()
+            yield from self._python_calls(body, region.close)
         if region.close:
             yield from self._scanner.match(rf"\s*(?:{region.close})")
 
@@ -123,19 +128,26 @@ class CallReader:
         yield from self._scanner.expect("(?=[\"'])")
         return (yield from self._values.whole())
 
-    def _python_calls(self) -> Reading[None]:
-        yield from self._scanner.expect(r"\[")
+    def _python_calls(self, body: PythonCalls, close: str) -> Reading[None]:
+        if body.is_listed:
+            yield from self._scanner.expect(r"\[")
+            between, after_a_call = r"\s*,(?=\s*\w)", rf"\]|,\s*{PYTHON_NAME}\("
+        else:
+            between = rf"[\s,]*(?={PYTHON_NAME}\()"
+            after_a_call = rf"{close or '(?!)'}|,?\s*{PYTHON_NAME}\("
+        after_a_keyword = rf"\s*(?:,\s*[\w.-]+\s*=|,?\s*\)\s*(?:{after_a_call}|\Z))"
         is_first = True
-        while is_first or (yield from self._scanner.match(r"\s*,(?=\s*\w)")):
+        while is_first or (yield from self._scanner.match(between)):
             self._begin((yield from self._scanner.expect(rf"({PYTHON_NAME})\s*\("))[1])
             lead, is_first = "{", False
             while (yield from self._values.has_item(")", lead == "{")):
                 key = (yield from self._scanner.expect(r"([\w.-]+)\s*="))[1]
                 self._write(f'{lead}"{key}": ')
-                yield from self._values.value(self._write, AFTER_A_KEYWORD)
+                yield from self._values.value(self._write, after_a_keyword)
                 lead = ", "
             self._end("{}" if lead == "{" else "}")
-        yield from self._scanner.match(r"[\s,]*\]")
+        if body.is_listed:
+            yield from self._scanner.match(r"[\s,]*\]")
 
     def _tagged_call(self, name: str, tags: TaggedArguments, close: str) -> Reading[None]:
         self._begin(name)

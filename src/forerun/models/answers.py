@@ -28,7 +28,9 @@ class JsonCalls(NamedTuple):
 
 
 class PythonCalls(NamedTuple):
-    """Describes a list of calls with keyword arguments, as Python writes it."""
+    """Describes calls with keyword arguments, as Python writes them."""
+
+    is_listed: bool = True  # Otherwise they have no brackets, and need no commas between them.
 
 
 class JsonArguments(NamedTuple):
