@@ -20,6 +20,7 @@ MODULES = [
     "mistral",
     "mixtral",
     "nemotron_h",
+    "olmo3",
     "opt",
     "phi3",
     "qwen2",
