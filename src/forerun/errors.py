@@ -1,10 +1,13 @@
 """Defines the kinds of error that callers tell apart, and the checks that raise them."""
 
 import importlib
+import logging
 import math
 import numbers
 from collections.abc import Collection
 from typing import Any
+
+logger = logging.getLogger("forerun")
 
 
 class ModelError(ValueError):

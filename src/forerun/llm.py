@@ -208,15 +208,13 @@ class LLM:
         progress: bool,
     ) -> list[outputs.PoolingRequestOutput[outputs.Pooled]]:
         client_of(self).run(requests, bool(progress))
-        return [
-            outputs.PoolingRequestOutput(
-                each.id,
-                output_of(each.pooled().tolist()),
-                each.prompt.tokens,
-                each.num_cached_tokens or 0,
+        results = []
+        for each in requests:
+            output, cached = output_of(each.pooled().tolist()), each.num_cached_tokens or 0
+            results.append(
+                outputs.PoolingRequestOutput(each.id, output, each.prompt.tokens, cached)
             )
-            for each in requests
-        ]
+        return results
 
     def _run(
         self, prompts: list[Any], given: ParamsInput, lora_request: LoRAInput, progress: bool

@@ -105,3 +105,42 @@ def test_markers_are_parsed_though_the_text_skips_them(roomy, tmp_path, monkeypa
 def test_a_callers_messages_stay_as_they_were(llm):
     messages = [{"role": "system", "content": "x-anthropic-billing-header: 1\nHush."}, QUESTION[1]]
     assert "billing" not in llm.chat(messages)[0].prompt and "billing" in messages[0]["content"]
+
+
+def test_structured_outputs_leave_no_room_for_a_call(llm):
+    params = SamplingParams(
+        n=30, temperature=2, seed=1, structured_outputs={"choice": ["yes", "no"]}
+    )
+    assert {each.text for each in llm.chat(QUESTION, params, tools=TOOLS)[0].outputs} <= {
+        "yes",
+        "no",
+    }
+
+
+def test_a_special_token_may_stop_an_empty_answer(llm):
+    params = SamplingParams(stop=["<s>"], allowed_token_ids=[0])
+    assert llm.chat(QUESTION, params)[0].outputs[0].token_ids == [0]
+
+
+def test_a_marker_stays_if_it_is_the_stop_string_that_is_asked_for(roomy, tmp_path, monkeypatch):
+    template = real_template("Mistral-Small-3.2-24B-Instruct-2506")
+    with scripted(roomy, tmp_path, monkeypatch, template) as model:
+        model.script = "So.[TOOL_CALLS]tide"
+        params = SamplingParams(**GREEDY, stop=["[TOOL_CALLS]"], include_stop_str_in_output=True)
+        assert model.llm.chat(QUESTION, params, tools=TOOLS)[0].outputs[0].text == "So.[TOOL_CALLS]"
+
+
+def test_the_last_piece_has_every_samples_message(llm):
+    *_, last = llm.stream(QUESTION, SamplingParams(n=3, seed=1, stop=["e"], max_tokens=40))
+    assert all(each.message for each in last.outputs)
+
+
+def test_a_jobs_flags_may_set_options_and_a_bad_row_fails_alone(llama, llm, tmp_path):
+    rows = [{"messages": QUESTION, "reasoning_effort": ""}, {"body": {"messages": QUESTION}}]
+    (tmp_path / "in.jsonl").write_text("\n".join(map(json.dumps, [*rows, rows[0] | {"tools": 5}])))
+    flags = ["--max-tokens", "1", "--chat-template-kwargs", '{"add_generation_prompt": false}']
+    files = ["--input", str(tmp_path / "in.jsonl"), "--output", str(tmp_path / "out.jsonl")]
+    assert main(["generate", str(llama), *flags, *files]) == 0
+    *good, bad = map(json.loads, (tmp_path / "out.jsonl").read_text().splitlines())
+    length = len(llm.chat(QUESTION, add_generation_prompt=False)[0].prompt_token_ids)
+    assert [each["prompt_tokens"] for each in good] == [length] * 2 and "tools" in bad["error"]

@@ -16,6 +16,7 @@ from forerun import LLM, EngineArgs
 from forerun.cli.main import main
 from forerun.engine import BlockingClient, describe, load, load_engine, place
 from forerun.errors import EngineError, ModelError
+from forerun.llm import engine_of
 
 
 def holdings(cache):
@@ -100,3 +101,19 @@ def test_info_prints_the_placement_that_loads(llama, capsys):
         "disk_bytes": 0,
         "cache_bytes": cache,
     }
+
+
+def test_a_stream_is_open_until_it_is_read_or_dropped(llama):
+    with LLM(llama) as llm:
+        engine, streams = engine_of(llm), [llm.stream("a", tiny.greedy(4)) for _ in range(2)]
+    assert len(list(streams[0])) == 4 and not engine.is_closed
+    streams.clear()
+    assert engine.is_closed
+
+
+def test_info_sizes_a_folder_that_will_not_load(llama, tmp_path, capsys):
+    folder = tiny.copy_checkpoint(llama, tmp_path / "bare")
+    (folder / "tokenizer.json").unlink()
+    assert main(["info", str(folder)]) == 0
+    out, err = capsys.readouterr()
+    assert "as q4_0" in out and "tokenizer.json" in err

@@ -1,6 +1,5 @@
 """Chooses the platform that runs a model, from the user's settings and what each one lacks."""
 
-import logging
 import os
 from importlib.util import find_spec
 
@@ -12,12 +11,10 @@ from forerun.backends.triton.platform import TritonPlatform
 from forerun.checkpoints.packed import PackedLayout
 from forerun.config.arguments import EngineArgs
 from forerun.config.devices import ALL_OPS, installed_plugins
-from forerun.errors import check_choice
+from forerun.errors import check_choice, logger
 from forerun.graph.graph import Graph
 from forerun.graph.op import UnsupportedOpError
 from forerun.graph.variants import Variant
-
-logger = logging.getLogger("forerun")
 
 PERSISTENT: dict[str, type[Platform]] = {"cpu": CpuPlatform, "triton": TritonPlatform}
 BACKENDS = tuple(sorted([*PERSISTENT, "eager"]))

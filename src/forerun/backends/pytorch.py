@@ -1,6 +1,5 @@
 """Wraps PyTorch's devices, arrays and tuned ops. It is imported only if a setting asks for it."""
 
-import logging
 import os
 import warnings
 from collections import Counter
@@ -18,6 +17,7 @@ from forerun.backends.backend import BackendConfig
 from forerun.backends.eager.attention import PagedAttention
 from forerun.backends.eager.paired import Attention, Gated
 from forerun.backends.eager.reference import Reference
+from forerun.errors import logger
 from forerun.graph.op import Kernel, Op, Tensor
 from forerun.graph.ops.norm import RmsNorm
 from forerun.graph.ops.rope import Rope
@@ -131,7 +131,7 @@ def _fused(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
         try:
             return compiled(*arguments)
         except torch._dynamo.exc.TorchDynamoException as error:
-            logging.getLogger("forerun").warning(
+            logger.warning(
                 "torch.compile failed, so %s runs unfused: %.200s", function.__name__, error
             )
             compiled = function

@@ -2,10 +2,9 @@
 
 import hashlib
 import json
-import logging
 import re
 from collections.abc import Mapping
-from dataclasses import asdict, fields, replace
+from dataclasses import asdict, fields
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -13,7 +12,7 @@ from pydantic import ValidationError
 
 from forerun.chat.conversation import RESERVED, Conversation
 from forerun.engine import Engine, Request
-from forerun.errors import check_flag
+from forerun.errors import check_flag, logger
 from forerun.files import parse_json
 from forerun.outputs import RequestOutput
 from forerun.prompt_files import PROMPT_COLUMNS, Cell, Row
@@ -62,7 +61,7 @@ class Entry(NamedTuple):
 
 @cache
 def ignore(key: str) -> None:
-    logging.getLogger("forerun").warning("the rows' field %.40r is not used", key)
+    logger.warning("the rows' field %.40r is not used", key)
 
 
 def meaning(key: str, value: Any) -> Any:
@@ -118,7 +117,7 @@ def request_of(engine: Engine, entry: Entry, settings: JobSettings) -> Request:
     inputs = engine.inputs
     checked = inputs.check(_params(engine, row, _defaults(entry, settings)))
     if conversation := _conversation(row, settings):
-        return engine.chat_inputs.request(_with_flags(conversation, settings), checked)
+        return engine.chat_inputs.request(conversation, checked)
     if "prompt_token_ids" in row:
         ids = meaning("prompt_token_ids", row["prompt_token_ids"])
         prompt = inputs.prompt({"prompt_token_ids": ids})
@@ -161,8 +160,8 @@ def _conversation(row: Record, settings: JobSettings) -> Conversation | None:
     return Conversation.of(
         _with_system(messages, system),
         tools=meaning("tools", row.get("tools")),
-        reasoning_effort=row.get("reasoning_effort"),
-        chat_template_kwargs=variables,
+        reasoning_effort=row.get("reasoning_effort") or None,
+        chat_template_kwargs={**(settings.template_variables or {}), **variables},
         add_generation_prompt=_switch(row, "add_generation_prompt", True),
         continue_final_message=_switch(row, "continue_final_message", False),
     )
@@ -173,11 +172,6 @@ def _with_system(messages: Any, system: object) -> Any:
         case [{"role": role}, *_] if system and role not in ("system", "developer"):
             return [{"role": "system", "content": system}, *messages]
     return messages
-
-
-def _with_flags(conversation: Conversation, settings: JobSettings) -> Conversation:
-    variables = {**(settings.template_variables or {}), **conversation.variables}
-    return replace(conversation, variables=variables)
 
 
 def _switch(row: Record, key: str, default: bool) -> bool:
@@ -207,7 +201,7 @@ def _openai_request(
         if len(body.prompts) > 1:
             raise ValueError(f"the body has {len(body.prompts)} prompts; give each its own row")
         return preparing.completion_requests(engine, body, None, defaults)[0]
-    conversation = _with_flags(body.conversation(), settings)
+    conversation = body.conversation().over(settings.template_variables)
     if conversation.answer.structure:
         defaults.pop("structured_outputs", None)
     conversation.messages = _with_system(conversation.messages, settings.system)

@@ -1,7 +1,6 @@
 """Writes a job's output, a line for each row in the input's order. It is also the checkpoint."""
 
 import json
-import logging
 import os
 import time
 from collections.abc import Iterator
@@ -9,6 +8,7 @@ from pathlib import Path
 
 from forerun.batch.entries import Entry, Record
 from forerun.batch.fingerprints import VERSION, Fingerprints
+from forerun.errors import logger
 from forerun.files import check_output, claim
 
 SYNC_SECONDS = 5
@@ -68,7 +68,7 @@ class Results:
             self._count(line, record)
         self._file.truncate(self._size)
         if version and version < VERSION:
-            logging.getLogger("forerun").warning(
+            logger.warning(
                 "%s is from an earlier version of Forerun, which recorded less about the model. "
                 "If the model has changed since, choose another output.",
                 self._path,

@@ -6,7 +6,6 @@ each other's entries from a journal, so that none has to list the folder for eac
 """
 
 import heapq
-import logging
 import os
 import re
 import secrets
@@ -15,6 +14,8 @@ from functools import partial
 from pathlib import Path
 
 from xxhash import xxh3_128
+
+from forerun.errors import logger
 
 SUFFIX, JOURNAL = ".prefix", ".prefix-journal"
 # Only files with such a name and the suffix are entries. No other is ever counted or removed.
@@ -174,6 +175,6 @@ class EntryFolder:
     def _warn(self, error: OSError) -> None:
         if not self._has_warned:
             self._has_warned = True
-            logging.getLogger("forerun").warning(
+            logger.warning(
                 "prefixes cannot be saved in %s, and will be read again: %s", self._path, error
             )

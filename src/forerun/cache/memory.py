@@ -178,7 +178,7 @@ class SequenceMemory:
     def span(
         self, tokens: tuple[int, ...], start: int, num_outputs: int, sure: int, num_drafted: int = 0
     ) -> Span:
-        """Returns the sequence's next span, of which those before position `sure` will stand.
+        """Returns the sequence's next span. Its tokens before position `sure` are no guesses.
 
         Once it has run, `commit` must come before the next.
         """

@@ -139,8 +139,8 @@ class Pool:
 class StatePool(Pool):
     """A StatePool holds slots of recurrent state.
 
-    A cold one goes first only while there are too many. Otherwise the snapshots of old chats would
-    fill the pool, and those within a new prompt would only displace each other.
+    Cold slots are evicted first only while over their limit. Otherwise old chats' snapshots
+    would fill the pool, and a new prompt's would only displace each other.
     """
 
     def _victim(self) -> int:

@@ -1,6 +1,5 @@
 """Decides how much of the available memory goes to the KV cache."""
 
-import logging
 import sys
 from bisect import bisect_right
 from collections.abc import Sequence
@@ -9,11 +8,9 @@ from typing import NamedTuple
 from forerun.arithmetic import ceil_div
 from forerun.cache.states import SNAPSHOT_TOKENS
 from forerun.config.arguments import EngineArgs
-from forerun.errors import ModelError
+from forerun.errors import ModelError, logger
 from forerun.graph.caches import CacheGroup
 from forerun.machine import format_bytes
-
-logger = logging.getLogger("forerun")
 
 # By default the prefix cache grows to this. Only running sequences take more, for a long context.
 USUAL_CACHE_BYTES = 4 << 30

@@ -1,16 +1,16 @@
 """Defines the conversation, which every front end and protocol makes of what it is given."""
 
 import re
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, replace
 from typing import Any, get_args
 
 from forerun.chat.answering import AnswerOptions, Effort, Function
 from forerun.errors import ParameterError, check_choice
 
 Json = dict[str, Any]
-# A client's `chat_template_kwargs` may not replace these. With the first, it could name a file.
-RESERVED = ("chat_template", "tools", "messages", "add_generation_prompt", "continue_final_message")
+OPTIONS = ("chat_template", "tools", "add_generation_prompt", "continue_final_message")
+RESERVED = (*OPTIONS, "messages")  # A client's variables may not set these. The first names a file.
 # Claude Code begins its system text with this line, which changes with each request.
 BILLING_LINE = re.compile(r"\Ax-anthropic-billing-header:[^\n]*\n*")
 
@@ -35,6 +35,8 @@ class Conversation:
             raise ParameterError(
                 f"chat_template_kwargs cannot set {reserved[0]}", "chat_template_kwargs"
             )
+        if not isinstance(self.tools, Iterable | None):
+            raise ParameterError(f"tools must be a list, got {self.tools!r:.80}", "tools")
         match self.messages:
             case [{"role": "system", "content": content} as first, *rest]:
                 self.messages = [{**first, "content": _without_billing(content)}, *rest]
@@ -44,21 +46,25 @@ class Conversation:
         cls,
         messages: Any,
         *,
-        tools: Any = None,
         reasoning_effort: str | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
         **options: Any,
     ) -> "Conversation":
-        """Reads the options of `LLM.chat`, which as in vLLM its template's variables override."""
-        variables = dict(chat_template_kwargs or {})
-        options |= {name: variables.pop(name) for name in RESERVED if name in variables}
+        """Reads the options of `LLM.chat`."""
+        if unknown := options.keys() - {*OPTIONS, "chat_template_content_format"}:
+            raise TypeError(f"a chat has no option {min(unknown)}")
         if reasoning_effort is not None:
             reasoning_effort = check_choice("reasoning_effort", reasoning_effort, get_args(Effort))
         answer = AnswerOptions(effort=reasoning_effort)
-        options = {"tools": tools} | options
-        conversation = cls(messages, answer=answer, variables=variables, **options)
+        conversation = cls(messages, answer=answer, **options).over(chat_template_kwargs)
         conversation.allow_calls(None, must_call=False, may_call_many=True)
         return conversation
+
+    def over(self, variables: Mapping[str, Any] | None) -> "Conversation":
+        """Adds the template variables of the program itself. As in vLLM, those may set options."""
+        others = dict(variables or {})
+        options = {name: others.pop(name) for name in OPTIONS if name in others}
+        return replace(self, variables=others | self.variables, **options)
 
     def allow_calls(self, names: list[str] | None, must_call: bool, may_call_many: bool) -> None:
         """Lets the answer call the named tools, or all for None."""

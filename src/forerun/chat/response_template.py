@@ -1,12 +1,12 @@
 """Reads transformers' `response_template`, in which a checkpoint describes its own answers."""
 
-import logging
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
 import regex
 
+from forerun.errors import logger
 from forerun.models import answers
 
 REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking")
@@ -24,7 +24,7 @@ def with_response_template(
         try:
             format = _with_field(format, name, field)
         except (ValueError, TypeError, KeyError, AttributeError, regex.error) as error:
-            logging.getLogger("forerun").warning(
+            logger.warning(
                 "the response_template's field %.40r cannot be used: %.200s", name, error
             )
     return format

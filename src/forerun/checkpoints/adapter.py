@@ -1,10 +1,9 @@
 """Finds a PEFT adapter in a folder, and checks its config."""
 
-import logging
 import re
 from pathlib import Path
 
-from forerun.errors import ModelError
+from forerun.errors import ModelError, logger
 from forerun.files import read_json_object
 from forerun.model_config import ANY_KEY, Keys, ModelConfig
 
@@ -70,7 +69,7 @@ def adapter_weights(folder: Path) -> Path | None:
 def warn_of_adapter(folder: Path, name: str) -> None:
     """Warns if an adapter lies beside a model's weights, since the answers will lack it."""
     if (folder / ADAPTER_FILE).is_file():
-        logging.getLogger("forerun").warning(
+        logger.warning(
             "%s has an adapter (%s), which is not applied: the base model is used. %s",
             *(name, ADAPTER_FILE, HOW_TO_MERGE),
         )

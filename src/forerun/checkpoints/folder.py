@@ -1,7 +1,6 @@
 """Reads a folder in Hugging Face's layout: a config, and weight files, sharded or not."""
 
 import copy
-import logging
 import re
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
@@ -30,7 +29,7 @@ from forerun.checkpoints.saved_tensors import SavedTensor
 from forerun.checkpoints.source import RowReader, expert_count_fault, has_shape
 from forerun.checkpoints.tensor_names import is_spare, saved_names
 from forerun.checkpoints.weight_files import INDEX_FILES, tensors_in, weight_files
-from forerun.errors import ModelError
+from forerun.errors import ModelError, logger
 from forerun.files import read_json_object
 from forerun.graph.weights import Weight
 from forerun.model_config import ModelConfig
@@ -86,7 +85,7 @@ class ConfigOnly:
         parts = (part for weight in used for part in weight.parts()) if self._entries else ()
         spare = self._entries.keys() - {self._place(part).name for part in parts}
         if unused := [name for name in spare if self._matters(name)]:
-            logging.getLogger("forerun").warning(
+            logger.warning(
                 "%s: the config has no use for %d tensors, such as %s, so answers may be wrong",
                 *(self.path, len(unused), self._entries[min(unused)].name),
             )

@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import logging
 import os
 from contextlib import suppress
 from functools import cache
@@ -20,7 +19,7 @@ from forerun.checkpoints.download import (
 )
 from forerun.checkpoints.gguf.choices import choose_in_repository, has_all_parts, names_in
 from forerun.checkpoints.weight_files import weight_files
-from forerun.errors import ModelError
+from forerun.errors import ModelError, logger
 from forerun.files import read_json_object, replacing
 from forerun.machine import cache_folder
 
@@ -97,7 +96,7 @@ def _cached_copy(spec: DownloadSpec, access: HubAccess) -> Path | None:
     if spec.revision in (None, "main") and (repository / "refs" / "main").is_file():
         for snapshot in _earlier_snapshots(repository):
             if path := _copy_in(snapshot, spec):
-                logging.getLogger("forerun").warning(
+                logger.warning(
                     "the hub is not at hand, so %s is taken as it was at commit %.7s",
                     spec.repo,
                     snapshot.name,
@@ -141,6 +140,4 @@ def _note_cached_copy(repo: str) -> None:
     from huggingface_hub import constants
 
     if not constants.HF_HUB_OFFLINE:
-        logging.getLogger("forerun").warning(
-            "the hub cannot be reached or refuses %s, so the cached copy is used", repo
-        )
+        logger.warning("the hub cannot be reached or refuses %s, so the cached copy is used", repo)

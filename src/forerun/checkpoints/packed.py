@@ -6,7 +6,6 @@ does not, so one that fails its check is simply written again.
 
 import hashlib
 import json
-import logging
 import mmap
 import re
 import secrets
@@ -31,6 +30,7 @@ from forerun.checkpoints.convert import converted
 from forerun.checkpoints.source import Checkpoint
 from forerun.checkpoints.weight_cache import SUFFIX, make_room, remove_useless
 from forerun.checkpoints.weight_file_header import HEADER_BYTES, LAYOUT_VERSION, WeightFileHeader
+from forerun.errors import logger
 from forerun.files import lock_for, replacing
 from forerun.graph.weights import Weight
 from forerun.machine import ask_for_huge_pages, cache_folder, require_disk_space, reserve_memory
@@ -120,7 +120,7 @@ class WeightFile:
                 problem += remedy if error.errno else str(error)
                 if is_paged:
                     raise OSError(problem) from None
-                logging.getLogger("forerun").warning("%s Until then, loading is slower.", problem)
+                logger.warning("%s Until then, loading is slower.", problem)
                 return self._in_memory(threads)
         if not is_paged:
             ask_for_huge_pages(mapping)
@@ -150,9 +150,7 @@ class WeightFile:
                 return mapping
             with suppress(OSError), self.path.open("rb") as old:
                 if self._own_header(old):
-                    logging.getLogger("forerun").warning(
-                        "%s is damaged, and is made again", self.path
-                    )
+                    logger.warning("%s is damaged, and is made again", self.path)
             make_room(self._layout.size, self._source, list(_mapped))
             require_disk_space(self.path.parent, self._layout.size, "Packing", REMEDY)
             # A writer that was taken for stopped may finish first, and its file is as good.

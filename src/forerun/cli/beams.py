@@ -1,7 +1,6 @@
 """Runs `generate` as a beam search, with --num-beams."""
 
 import argparse
-import logging
 import time
 from typing import Any
 
@@ -9,9 +8,9 @@ from forerun.chat.conversation import Conversation
 from forerun.cli import flags
 from forerun.cli.terminal import print_err, print_out
 from forerun.engine import BlockingClient, Engine, search_beams
+from forerun.errors import logger
 from forerun.sampling.params import BeamSearchParams
 
-logger = logging.getLogger("forerun")
 # Beam search honours these sampling flags. It draws nothing, so any seed gives the same beams.
 SEARCH_FLAGS = {"n", "max_tokens", "min_tokens", "ignore_eos", "include_stop_str_in_output", "seed"}
 # Each of these asks for tokens to be drawn at random.

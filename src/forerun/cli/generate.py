@@ -1,7 +1,6 @@
 """Complete a prompt, streaming the text, or a whole file of prompts."""
 
 import argparse
-import logging
 import os
 import select
 import sys
@@ -10,10 +9,9 @@ from forerun.chat.conversation import Conversation
 from forerun.cli import batch, beams, flags
 from forerun.cli.reply import Reply
 from forerun.engine import BlockingClient
+from forerun.errors import logger
 from forerun.files import decode_text
 from forerun.parallel.launcher import launched
-
-logger = logging.getLogger("forerun")
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:

@@ -13,9 +13,10 @@ from forerun.checkpoints.locate import has_weights, locate
 from forerun.checkpoints.quantization_config import refuse_unknown_quantization
 from forerun.checkpoints.weight_cache import cached_files
 from forerun.cli import flags
-from forerun.cli.terminal import print_out
+from forerun.cli.terminal import print_err, print_out
 from forerun.config.arguments import EngineArgs, checked
 from forerun.engine import Deployment, describe, place
+from forerun.errors import ModelError
 from forerun.graph.ops.experts import Route
 from forerun.machine import format_bytes
 from forerun.quantization.formats import QUANTIZATIONS
@@ -34,7 +35,7 @@ def run(args: argparse.Namespace) -> int:
     arguments: dict[str, Any] = flags.model_arguments(args) | {"model": args.model or ""}
     speculation = flags.speculative_config(args, "auto")
     config = checked(EngineArgs(**arguments, speculative_config=speculation))
-    deployment = None if args.model is None else _described(config)
+    deployment = None if args.model is None else _described(config, args.json)
     platform = deployment.platform if deployment else chosen_platform(config)
     if args.json and deployment:
         print(json.dumps(_summary(deployment, place(deployment, deployment.free_memory()))))
@@ -53,11 +54,16 @@ def run(args: argparse.Namespace) -> int:
     return 0
 
 
-def _described(config: EngineArgs) -> Deployment:
+def _described(config: EngineArgs, is_strict: bool) -> Deployment:
     """Describes a model. If its weights are not here, its config says what they would take."""
     path = locate(str(config.model), config.revision, weights=False, access=HubAccess.of(config))
     if config.is_dummy or has_weights(path):
-        return describe(config, may_join=False)
+        try:
+            return describe(config, may_join=False)
+        except ModelError as error:
+            if is_strict or path.is_file():
+                raise
+            print_err(f"forerun: it will not load: {error}")
     deployment = describe(replace(config, load_format="dummy"), may_join=False)
     refuse_unknown_quantization(deployment.model.checkpoint.config)
     return replace(deployment, model=replace(deployment.model, is_dummy=False))

@@ -18,6 +18,7 @@ from forerun.cli import vllm_flags
 from forerun.cli.flags import model_arguments
 from forerun.cli.parser import Parser
 from forerun.cli.terminal import LogFormatter, print_err
+from forerun.errors import logger
 from forerun.files import check_output
 from forerun.llm import LLM
 from forerun.parallel.launcher import launched
@@ -72,7 +73,7 @@ def _start_logging() -> None:
     handler = logging.StreamHandler()
     handler.setFormatter(LogFormatter("%(name)s: %(message)s"))
     logging.basicConfig(handlers=[handler])
-    logging.getLogger("forerun").setLevel(logging.INFO)
+    logger.setLevel(logging.INFO)
 
 
 def _cause(error: Exception) -> str:

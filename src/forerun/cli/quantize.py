@@ -1,7 +1,6 @@
 """Write a model as a quantized GGUF file, which llama.cpp loads too."""
 
 import argparse
-import logging
 from pathlib import Path
 
 from forerun import machine
@@ -10,6 +9,7 @@ from forerun.checkpoints.locate import locate
 from forerun.cli import flags
 from forerun.cli.terminal import print_err
 from forerun.engine import tokenizer_of
+from forerun.errors import logger
 from forerun.files import check_output
 from forerun.quantization.formats import FLOAT_FORMATS, QUANTIZATIONS
 from forerun.runner.model import Model
@@ -53,7 +53,7 @@ def run(args: argparse.Namespace) -> int:
     if output.exists() and any(map(output.samefile, inputs)):
         raise ValueError(f"{output} is the model itself; write to another file")
     if any(name not in FLOAT_FORMATS for name in model.stored.values()):
-        logging.getLogger("forerun").warning(
+        logger.warning(
             "%s is quantized already, so the errors add up: its original would do better",
             args.model,
         )

@@ -1,13 +1,12 @@
 """Checks the values of the engine's arguments. Each check gets the name, for its message."""
 
 import json
-import logging
 import os
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from forerun.errors import check_choice, check_int
+from forerun.errors import check_choice, check_int, logger
 from forerun.layout import SLAB_POSITIONS
 from forerun.quantization.formats import FLOAT_FORMATS, QUANTIZATIONS
 
@@ -45,7 +44,7 @@ def cache_dtype(label: str, value: object) -> str:
     """Returns auto, which is float16, or int8."""
     name = str(value).lower().removeprefix("torch.")
     if name in ("fp8", "fp8_e4m3", "fp8_e5m2"):
-        logging.getLogger("forerun").warning(
+        logger.warning(
             "kv_cache_dtype=%r gets int8, which is about as small and more precise", name
         )
         return "int8"

@@ -5,15 +5,13 @@ tables serve the Python API and the flags. A name that is in none of them is an 
 """
 
 import argparse
-import logging
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, fields
 from functools import wraps
 from typing import Any, TypeVar
 
 from forerun.config.flags import flag_of, has_flag, json_object
-
-logger = logging.getLogger("forerun")
+from forerun.errors import logger
 
 Class = TypeVar("Class", bound=type[Any])
 

@@ -1,6 +1,5 @@
 """Defines the engine's client for asyncio, whose thread steps it and wakes those who wait."""
 
-import logging
 import threading
 import time
 from collections import defaultdict
@@ -12,7 +11,7 @@ from forerun.engine.engine import Engine
 from forerun.engine.lock import EngineLock
 from forerun.engine.mailbox import Mailbox
 from forerun.engine.request import Request, Update
-from forerun.errors import EngineError
+from forerun.errors import EngineError, logger
 
 
 class OutputStream:
@@ -105,7 +104,7 @@ class AsyncClient:
                     self._deliver(lock.run(self.engine.step))
                     self.failure = None
                 except Exception as error:
-                    logging.getLogger("forerun").exception("a step failed")
+                    logger.exception("a step failed")
                     self.failure = f"the engine failed: {str(error) or type(error).__name__}"
                     self._fail_all(self.failure)
         self._fail_all("the engine has been shut down")

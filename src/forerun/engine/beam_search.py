@@ -49,13 +49,10 @@ class _Search:
             if not output.logprobs:
                 raise ValueError(f"beam search failed: {output.stop_reason}")
             ruled_out = self._ruled_out(beam)
-            candidates += [
-                _Beam(
-                    [*beam.tokens, token], beam.logprob + entry.logprob, token in self._eos_tokens
-                )
-                for token, entry in output.logprobs[0].items()
-                if token not in ruled_out
-            ]
+            for token, entry in output.logprobs[0].items():
+                if token not in ruled_out:
+                    tokens, logprob = [*beam.tokens, token], beam.logprob + entry.logprob
+                    candidates.append(_Beam(tokens, logprob, token in self._eos_tokens))
         self.beams = self._best([beam for beam in candidates if not beam.ended])
         self._ended = self._best(self._ended + [beam for beam in candidates if beam.ended])
         self.steps_left = self.steps_left - 1 if self._can_improve() else 0

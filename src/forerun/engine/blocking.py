@@ -1,5 +1,6 @@
 """Defines the engine's blocking client, in which whichever thread waits does the stepping."""
 
+import weakref
 from collections.abc import Callable, Generator, Sequence
 from contextlib import closing
 
@@ -40,20 +41,24 @@ class BlockingClient:
                     yield updates
         finally:
             self.engine.abort(requests)
-            for request in requests:
-                self._mailboxes.pop(request, None)
             # The garbage collector can close an abandoned stream in the middle of a step.
-            if mailbox.num_unfinished and not self.lock.held_here:
-                self.lock.run(lambda: self._deliver(self.engine.flush))
-            if self._is_closing:
-                self.close()
+            try:
+                if mailbox.num_unfinished and not self.lock.held_here:
+                    self.lock.run(lambda: self._deliver(self.engine.flush))
+            finally:
+                self._forget(requests)
 
     def pieces(self, request: Request) -> Generator[RequestOutput, None, None]:
-        """Yields what is new for a streamed request, with an output for every sample."""
+        """Returns a stream of what is new for a request, with an output for every sample."""
         samples = AllSamples(request)
-        with closing(self.stream([request])) as batches:
-            for (update,) in batches:
-                yield samples.filled(update.output)
+
+        def filled() -> Generator[RequestOutput, None, None]:
+            with closing(self.stream([request])) as batches:
+                yield from (samples.filled(update.output) for (update,) in batches)
+
+        self._mailboxes[request] = Mailbox([request])  # The stream is open before it is read.
+        weakref.finalize(pieces := filled(), self._forget, [request]).atexit = False
+        return pieces
 
     def run(self, requests: Sequence[Request], progress: bool = False) -> list[RequestOutput]:
         """Returns the results of requests that are not streamed, in their order."""
@@ -70,6 +75,12 @@ class BlockingClient:
         self._is_closing = True
         if not self._mailboxes and not self.lock.held_here:
             self.lock.run(self.engine.close)
+
+    def _forget(self, requests: Sequence[Request]) -> None:
+        for request in requests:
+            self._mailboxes.pop(request, None)
+        if self._is_closing:
+            self.close()
 
     def _deliver(self, advance: Callable[[], list[Update]]) -> None:
         for update in advance():

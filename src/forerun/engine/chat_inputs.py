@@ -70,7 +70,8 @@ class ChatInputs:
         make = partial(self._inputs.request, prompt, checked, caller, request_id)
         if not params.detokenize:  # Reasoning and calls are found in the text.
             return make(is_streamed=is_streamed)
-        answer = replace(answer, structure=answer.structure or params.structured_outputs)
+        if params.structured_outputs and not answer.must_call:  # Unlike a format, it bars calls.
+            answer = replace(answer, structure=params.structured_outputs, functions=())
         style = self.renderer.style(conversation.chat_template, conversation.tools is not None)
         begun = final_text(conversation.messages) if conversation.continue_final_message else ""
         plan = AnswerPlan(self._tokenizer, style, answer, prompt.text or "", begun)

@@ -124,16 +124,25 @@ class Completion:
 
     def _add_text(self, piece: str, token: int | None = None) -> None:
         self.text += piece
-        if (matcher := self._stop_matcher) and (begin := self._answer_begin) is not None:
+        if not (matcher := self._stop_matcher):
+            return
+        reader, params = self._detokenizer, self._params
+        name = reader.skipped_name(token) if reader and token is not None else None
+        if self.guide and name in (params.stop or ()) and len(self.token_ids) > params.min_tokens:
+            self.guide.settle()  # An answer may be empty.
+        if (begin := self._answer_begin) is not None:
             self._stop_at(matcher.add(self.text[begin + matcher.length :]), begin)
-            reader = self._detokenizer
-            if reader and token is not None and (name := reader.skipped_name(token)):
+            if name:
                 self._stop_at(matcher.skip(name), begin)
 
     def _stop_at(self, stop: Stop | None, answer_begin: int) -> None:
         if stop and len(self.token_ids) > self._params.min_tokens:
             kept = stop.string if self._params.include_stop_str_in_output else ""
-            self.text = self.text[: answer_begin + stop.begin] + kept
+            end = answer_begin + stop.begin
+            self.text = self.text[:end] + kept
+            self._markers = [
+                (first, min(last, end)) for first, last in self._markers if first < end
+            ]
             self.finish_reason, self._stop_reason = "stop", stop.string
 
     def take(self) -> CompletionOutput:

@@ -1,6 +1,5 @@
 """Turns a step's results into tokens. Every token takes this one path, drafted or not."""
 
-import logging
 import time
 from collections import Counter
 
@@ -10,7 +9,7 @@ from forerun.backends.step import Iteration, NamedRows
 from forerun.engine.pooler import Pooler
 from forerun.engine.request import Request
 from forerun.engine.sequence import Sequence
-from forerun.errors import LogitsError, ParameterError
+from forerun.errors import LogitsError, ParameterError, logger
 from forerun.graph.graph import HIDDEN_STATE, LOGITS
 from forerun.outputs import Logprob
 from forerun.sampling.sampler import NO_TOKEN, Logits
@@ -93,7 +92,7 @@ class TokenCommitter:
     ) -> bool:
         """Commits the next token, and says whether it is the guess.
 
-        `token` is the argmax or the backend's draw. It stands if the request asks for no more.
+        `token` is the backend's argmax or draw, which is kept unless masks or sampling apply.
         """
         request, completion = sequence.request, sequence.completion
         guide = completion.guide
@@ -141,5 +140,5 @@ def _may_go_on(sequence: Sequence) -> bool:
 
 
 def _fail(sequence: Sequence, error: ValueError) -> None:
-    logging.getLogger("forerun").warning("request %s failed: %s", sequence.request.id, error)
+    logger.warning("request %s failed: %s", sequence.request.id, error)
     sequence.completion.fail(error)

@@ -30,7 +30,7 @@ ENCODER_ROWS = 512  # Whole texts fill a step of this size well.
 
 @dataclass(frozen=True)
 class Deployment:
-    """A Deployment is a model with all that goes with it, and the settings that they settle."""
+    """A Deployment is a model with all that goes with it, and every setting resolved."""
 
     config: EngineArgs
     team: Team

@@ -60,7 +60,7 @@ class ImageEncoder:
         return missing
 
     def _run_a_slice(self, missing: dict[Sequence, list[PlacedPiece]]) -> bool:
-        """Says whether there was one. Pieces are decoded and planned in the background first."""
+        """Encodes one slice, and says whether any piece was decoded and ready for that."""
         self._choose(list(missing.values()))
         key = next((key for key, job in self._under_way.items() if job.is_done), None)
         if key is None:

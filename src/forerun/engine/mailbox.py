@@ -59,9 +59,6 @@ class AllSamples:
             for each in advanced:
                 piece.outputs[each.index] = each
                 logprobs: list[dict[int, Logprob]] | None = None if each.logprobs is None else []
-                self._resting[each.index] = CompletionOutput(
-                    *(each.index, "", [], each.cumulative_logprob, logprobs),
-                    *(each.finish_reason, each.stop_reason, each.spec_decode_metrics),
-                    num_reasoning_tokens=each.num_reasoning_tokens,
-                )
+                rest = replace(each, text="", token_ids=[], logprobs=logprobs, _raw_text="")
+                self._resting[each.index] = replace(rest, _drafted=[], _hidden_states=[])
         return piece

@@ -1,6 +1,5 @@
 """Writes a model as one GGUF file, a few rows at a time."""
 
-import logging
 from collections.abc import Iterator, Mapping
 from concurrent.futures import Executor, ThreadPoolExecutor
 from dataclasses import dataclass
@@ -15,6 +14,7 @@ from tqdm import tqdm
 
 from forerun.checkpoints.convert import converted
 from forerun.checkpoints.gguf import naming
+from forerun.errors import logger
 from forerun.export.metadata import describe
 from forerun.files import replacing
 from forerun.graph.weights import Weight
@@ -116,7 +116,7 @@ def _tensors(model: Model, format_name: str) -> list[_Tensor]:
         whole = part._replace(shape=shape, first_row=0, stacked_rows=0)
         tensors[whole] = _Tensor(whole, format)
     if unblocked:
-        logging.getLogger("forerun").warning(
+        logger.warning(
             "%d matrices are written as float16, since their rows are not whole blocks", unblocked
         )
     return list(tensors.values())

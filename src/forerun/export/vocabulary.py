@@ -1,7 +1,6 @@
 """Translates a tokenizer into GGUF's metadata."""
 
 import json
-import logging
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +9,7 @@ import tokenizers
 from forerun.checkpoints.gguf.generation import ALL_ENDINGS_KEY
 from forerun.checkpoints.gguf.naming import ENDING_KEYS, ending_texts
 from forerun.checkpoints.gguf.origin import EXACT_TOKENIZER_KEY, has_exact_tokenizer
-from forerun.errors import ModelError
+from forerun.errors import ModelError, logger
 from forerun.export.metadata import architecture_of
 from forerun.model_config import ModelConfig
 from forerun.models import GGUF_ARCHITECTURES
@@ -106,7 +105,7 @@ def _translated(tokenizer: Tokenizer, source: Path, model: Model) -> dict[str, A
     known = ending_texts(vocabulary.tokens)
     endings[1:] = sorted(endings[1:], key=lambda token: vocabulary.tokens[token] in known)
     if lost := [t for t in endings[len(ENDING_KEYS) :] if vocabulary.tokens[t] not in known]:
-        logging.getLogger("forerun").warning(
+        logger.warning(
             "GGUF has keys for %d ending tokens, so llama.cpp will not stop at the ids %s",
             len(ENDING_KEYS),
             lost,

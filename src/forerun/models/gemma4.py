@@ -194,7 +194,7 @@ def _from_gguf(file: gguf.Stored) -> gguf.Values:
 def _to_gguf(model: gguf.Built) -> gguf.Values:
     config, caches = model.config, model.caches
     table = next((w for w in model.graph.weights if "embed_tokens_per_layer" in w.name), None)
-    return gemma3.to_gguf(model) | {
+    return {
         gguf.KV_HEADS: model.kv_heads,
         gguf.MLP_WIDTH: model.mlp_widths,
         gguf.WINDOW_PATTERN: [cache.window > 0 for cache in caches],
@@ -202,7 +202,7 @@ def _to_gguf(model: gguf.Built) -> gguf.Values:
         "final_logit_softcapping": float(config.get("final_logit_softcapping", 0)),
         **dict.fromkeys(("attention.key_length", "attention.value_length"), caches[-1].head_dim),
         **dict.fromkeys(LOCAL_SIZE_KEYS.split(), config.size("head_dim")),
-    }
+    } | gemma3.to_gguf(model)
 
 
 LOCAL_SIZE_KEYS = "attention.key_length_swa attention.value_length_swa rope.dimension_count_swa"

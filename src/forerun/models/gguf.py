@@ -116,7 +116,7 @@ class Architecture(NamedTuple):
     expert_sizes: Mapping[str, str] = {}  # likewise, in a file that has experts
     settings: Mapping[str, Any] = {}  # the config's values that llama.cpp takes for granted
     fixed: Mapping[str, tuple[Any, ...]] = {}  # keys that may have only these values
-    window_period: int = 0  # Each such layer has no window, unless the file has a pattern.
+    window_period: int = 0  # llama.cpp's own. A model with another has its pattern written.
     read: Callable[[Stored], Values] = lambda _: {}  # It gives any other values of the config.
     read_keys: str = ""  # those that only `read` takes, with spaces between them
     write: Callable[[Built], Values] = lambda _: {}  # It gives any other keys.

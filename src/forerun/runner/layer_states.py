@@ -26,7 +26,7 @@ class StateReader(Protocol):
     def layers(self) -> tuple[int, ...]: ...
 
     def wants(self, memory: SequenceMemory, rows: int, num_tokens: int, num_left: int) -> bool:
-        """Says whether it needs a sequence's next rows. That may grow by `num_left` tokens."""
+        """Says whether it needs the next rows of a sequence that has `num_left` tokens to go."""
 
     def read(self, states: Sequence[LayerStates]) -> None:
         """Takes a step's states. The sequences still hold their pages, even those that ended."""

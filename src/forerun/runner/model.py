@@ -1,6 +1,5 @@
 """Represents a model as its files describe it, before any weight is read."""
 
-import logging
 import os
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -20,6 +19,7 @@ from forerun.checkpoints.pooling import read_pooling
 from forerun.checkpoints.quantization_config import refuse_unknown_quantization
 from forerun.checkpoints.quantized import IRREGULAR
 from forerun.config.arguments import EngineArgs, checked
+from forerun.errors import logger
 from forerun.graph.graph import HIDDEN_STATE, LOGITS, Graph
 from forerun.graph.op import Op
 from forerun.graph.ops.attention import StoreKv
@@ -188,7 +188,7 @@ class Model(Component):
         candidates = [of_tokenizer, *(named if isinstance(named, list) else [named])]
         valid = [t for t in candidates if isinstance(t, int) and 0 <= t < self.vocabulary]
         if invalid := [t for t in candidates if t is not None and not isinstance(t, int)]:
-            logging.getLogger("forerun").warning(
+            logger.warning(
                 "%s: the eos_token_id %.40r is no integer; ignored", self.name, invalid[0]
             )
         return list(dict.fromkeys(valid))
@@ -196,7 +196,7 @@ class Model(Component):
     def packed_weights(self, threads: int, is_paged: bool = False) -> NDArray[np.uint8]:
         formats = self.layout.formats
         if foreign := [weight for weight in formats if self.stored[weight] not in FORMATS]:
-            logging.getLogger("forerun").warning(
+            logger.warning(
                 "there is no kernel for %s, so %d tensors run as %s and take %s; "
                 "all weights take %s",
                 ", ".join(sorted({self.stored[weight] for weight in foreign})),

@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import logging
 from collections.abc import Iterable, Sequence
 from functools import cache, cached_property
 from pathlib import Path
@@ -21,12 +20,12 @@ from forerun.cache.prefix_store import PrefixStore
 from forerun.cache.sizing import USUAL_STATES, most_held
 from forerun.checkpoints.digest import file_digest
 from forerun.config.significant import significant_settings
+from forerun.errors import logger
 from forerun.graph.lora import Adapter
 from forerun.model_config import LARGEST_SIZE
 from forerun.runner.model import Model
 from forerun.runner.placement import Placement
 
-logger = logging.getLogger("forerun")
 # These latest tokens behind a window stay in the prefix cache, where other groups take most memory.
 COLD_TOKENS = 1024
 IDLE_ADAPTERS = 8  # These stay loaded beside those that are in use.

@@ -1,11 +1,10 @@
 """Reads a model's generation config: its sampling defaults, and the tokens that it rules out."""
 
-import logging
 import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from forerun.errors import check_int
+from forerun.errors import check_int, logger
 from forerun.model_config import CHECKED_TRANSFORMERS, Keys, ModelConfig
 from forerun.sampling.params import SamplingParams
 from forerun.sampling.sampler import Bans
@@ -105,5 +104,5 @@ def _defaults(config: ModelConfig) -> dict[str, Any]:
                 fields: dict[str, Any] = {"max_tokens": None, field: value}
                 defaults[field] = getattr(SamplingParams(**fields), field)
             except ValueError as error:
-                logging.getLogger("forerun").warning("%s: %s; ignored", config.source, error)
+                logger.warning("%s: %s; ignored", config.source, error)
     return defaults

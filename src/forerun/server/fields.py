@@ -4,10 +4,11 @@ The lists come from the sources of OpenAI's and Anthropic's clients, llama-serve
 A field is either known to be harmless, or refused by name unless its value asks for nothing.
 """
 
-import logging
 from collections.abc import Collection, Iterable, Mapping
 from functools import lru_cache
 from typing import Any, NamedTuple
+
+from forerun.errors import logger
 
 MOST_LOGGED_NAMES = 8
 
@@ -154,4 +155,4 @@ def log_ignored(what: str, names: Iterable[str]) -> None:
 
 @lru_cache(maxsize=256)
 def _log_once(message: str) -> None:
-    logging.getLogger("forerun").warning("%s", message)
+    logger.warning("%s", message)

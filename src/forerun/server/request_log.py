@@ -1,6 +1,5 @@
 """Writes a line for each request, with its counts and times and none of its text."""
 
-import logging
 import select
 import sys
 import time
@@ -11,6 +10,7 @@ from contextlib import suppress
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from forerun.engine import Request
+from forerun.errors import logger
 
 REQUESTS = "forerun.requests"  # the key under which a route leaves the engine's, in its scope
 
@@ -37,7 +37,7 @@ class RequestLog:
             route = scope["path"] if scope["path"] in self._routes else "an unknown route"
             figures = [*_figures(scope.get(REQUESTS, ())), f"{time.perf_counter() - began:.2f} s"]
             if _log_has_room():
-                logging.getLogger("forerun").info("%s %s: %s", route, status, ", ".join(figures))
+                logger.info("%s %s: %s", route, status, ", ".join(figures))
 
 
 def _figures(requests: Sequence[Request]) -> list[str]:

@@ -12,9 +12,9 @@ import uvicorn
 from uvicorn.protocols.http.auto import AutoHTTPProtocol
 
 from forerun.engine import Engine
+from forerun.errors import logger
 from forerun.server.app import Options, create_app
 
-logger = logging.getLogger("forerun")
 # Between steps the engine needs the interpreter, which a busy event loop would keep for 5 ms.
 SWITCH_SECONDS = 0.0005
 DRAIN_SECONDS = 300  # After SIGTERM, the requests under way have this long to end.

@@ -62,7 +62,7 @@ class DraftBudget:
     def account(
         self, limit: int, seconds: float, chances: Sequence[Sequence[float]], row_price: float
     ) -> None:
-        """Records a proposer's time and expected gain. `chances` has each sequence's draft's."""
+        """Records a proposer's time and expected gain. `chances` has a list for each draft."""
         lengths = [len(each) or 1 for each in chances]  # An empty draft took a look too.
         self._timings.append(seconds / sum(lengths))
         self._seconds_per_token = statistics.median_low(self._timings)

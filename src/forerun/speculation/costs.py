@@ -25,7 +25,7 @@ class StepCosts:
     """
 
     def __init__(self, max_rows: int, bytes_read: Callable[[float], float]) -> None:
-        """Starts from a guess, in which further rows read further experts, if there are any."""
+        """Starts from a guess, which allows for the more experts that a larger step reads."""
         knots = int(math.log2(max_rows) * KNOTS_PER_DOUBLING) + 2
         doublings = np.arange(knots) / KNOTS_PER_DOUBLING
         self._knots = np.arange(len(doublings))

@@ -35,7 +35,7 @@ class StateProposer(Proposer):
             self.runner.shortlist.reset()
 
     def _list_tokens(self, context: Context) -> None:
-        """Adds a sequence's new tokens to the shortlist. All share that, so a salt adds none."""
+        """Adds a sequence's new tokens to the shared shortlist, unless it has a cache salt."""
         if (shortlist := self.runner.shortlist) and not context.cache_salt:
             progress, length = context._memory.drafter_progress, len(context.tokens)
             shortlist.add(context.tokens[max(progress.num_listed, length - MOST_LISTED) :])

@@ -1,6 +1,5 @@
 """Defines the table of proposers, by `method`."""
 
-import logging
 from collections.abc import Callable, Sequence
 from dataclasses import fields, replace
 from pathlib import Path
@@ -13,7 +12,7 @@ from forerun.checkpoints.folder import CONFIG_FILE, ConfigOnly
 from forerun.checkpoints.gguf.checkpoint import GgufCheckpoint
 from forerun.checkpoints.locate import locate
 from forerun.config.speculative import SpeculativeConfig
-from forerun.errors import ModelError, check_choice
+from forerun.errors import ModelError, check_choice, logger
 from forerun.models.drafters import dflash, eagle3
 from forerun.models.speculator import is_speculator
 from forerun.quantization.formats import QUANTIZATIONS
@@ -73,7 +72,7 @@ class ProposerFactory(NamedTuple):
         except (ModelError, OSError) as error:
             if self.config.method != "auto":
                 raise
-            logging.getLogger("forerun").warning("the MTP layer is not used: %s", error)
+            logger.warning("the MTP layer is not used: %s", error)
             return Proposers(_lookups(self.config))
 
 
@@ -217,7 +216,7 @@ def _auto(config: SpeculativeConfig, target: Target) -> ProposerFactory:
         try:
             return _mtp(replace(config, enable_suffix_decoding=True), target)
         except ModelError as error:
-            logging.getLogger("forerun").warning("the MTP layer is not used: %s", error)
+            logger.warning("the MTP layer is not used: %s", error)
     return ProposerFactory(config, lambda _: Proposers(_lookups(config)))
 
 

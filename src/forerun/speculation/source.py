@@ -1,19 +1,18 @@
 """Wraps one proposer, so that its drafts are checked and its failure is survived."""
 
-import logging
 import numbers
 from collections.abc import Callable, Iterable, Sequence
 from itertools import islice, takewhile
 from typing import Any
 
 from forerun.cache.memory import SequenceMemory
+from forerun.errors import logger
 from forerun.runner.layer_states import LayerStates, StateReader
 from forerun.speculation.acceptance import AcceptanceEstimator
 from forerun.speculation.controller import DraftBudget
 from forerun.speculation.prefill_budget import PrefillBudget
 from forerun.speculation.protocol import Context, Draft, Proposer
 
-logger = logging.getLogger("forerun")
 MOST_MISSES = 20
 
 

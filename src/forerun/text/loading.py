@@ -1,6 +1,5 @@
 """Finds a tokenizer in a folder or a GGUF file."""
 
-import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -8,7 +7,7 @@ from pathlib import Path
 import tokenizers
 
 from forerun.checkpoints.gguf.origin import has_exact_tokenizer
-from forerun.errors import ModelError
+from forerun.errors import ModelError, logger
 from forerun.files import read_text
 from forerun.model_config import LARGEST_SIZE, ModelConfig
 from forerun.text import from_gguf, from_merges, from_sentencepiece
@@ -147,7 +146,7 @@ def _from_definition(config: TokenizerConfig) -> tuple[tokenizers.Tokenizer, dic
     if has_pieces and is_told and config.class_name == "LlamaTokenizer":
         from_sentencepiece.mark_spaces(backend, config.settings, adds_space=True)
     if misplaced := config.add_tokens(backend):
-        logging.getLogger("forerun").warning("%s: %s", config.folder, misplaced[0])
+        logger.warning("%s: %s", config.folder, misplaced[0])
     return backend, config.roles(backend)
 
 

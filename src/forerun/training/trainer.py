@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import logging
 import math
 import random
 from collections.abc import Sequence
@@ -18,6 +17,7 @@ from forerun.backends.pytorch import checked_device
 from forerun.checkpoints.folder import CONFIG_FILE
 from forerun.checkpoints.weight_files import SINGLE_FILE
 from forerun.engine import Engine, Prompt
+from forerun.errors import logger
 from forerun.files import replacing
 from forerun.graph.weights import Weight
 from forerun.layout import PANEL_CHANNELS
@@ -135,9 +135,7 @@ def train(
         state = _state_file(folder, corpus, options)
         others = [each for each in folder.glob(STATE_FILES) if each != state]
         if others and not state.exists():
-            logging.getLogger("forerun").warning(
-                "the flags or the data are new, so training starts anew"
-            )
+            logger.warning("the flags or the data are new, so training starts anew")
         speculator = _new_speculator(runner, corpus, options)
         # Generating can overrun its share, since it finishes the texts that it has begun.
         left = max(60 * options.minutes - corpus.seconds - test.seconds, 15 * options.minutes)

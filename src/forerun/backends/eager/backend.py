@@ -1,6 +1,5 @@
 """Runs a graph op by op, and moves each value to where the next kernel wants it."""
 
-import logging
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
@@ -12,6 +11,7 @@ from forerun.backends.eager.kernels import Kernels, Rows, Space
 from forerun.backends.eager.paired import paired
 from forerun.backends.eager.spaces import HOST, Arrays
 from forerun.backends.step import Step, StepResult
+from forerun.errors import logger
 from forerun.graph.graph import LAYER_STATES, LOGITS
 from forerun.graph.images import with_images
 from forerun.graph.lora import Adapter, with_low_rank_products
@@ -50,7 +50,7 @@ class EagerBackend(Backend):
         spaces = {call.space.name: call.space for call in self._calls if call.space is not HOST}
         self.device_bytes = sum(space.held_bytes for space in spaces.values())
         for label, names in self.places.items():
-            logging.getLogger("forerun").info("on %s: %s", label, ", ".join(names))
+            logger.info("on %s: %s", label, ", ".join(names))
 
     def _place(self, op: Op, choices: Mapping[str, Sequence[Kernels]]) -> tuple[Kernel, Space]:
         arrays = self._arrays

@@ -1,6 +1,5 @@
 """Defines the GPU backend: a step, or several of decoding, is one launch of one kernel."""
 
-import logging
 import math
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterator
@@ -24,6 +23,7 @@ from forerun.backends.triton.compiling import compile_for, current_target
 from forerun.backends.triton.kernel import persistent
 from forerun.backends.triton.program import Gpu, Program, for_kernel, launch_options
 from forerun.backends.triton.tiling import LARGE_ROWS, SMALL_ROWS, TUNING
+from forerun.errors import logger
 from forerun.files import replacing
 from forerun.graph.graph import LAYER_STATES
 from forerun.graph.op import UnsupportedOpError
@@ -123,7 +123,7 @@ class TritonBackend(Backend):
 
     def _compile(self, installed: _Installed) -> None:
         """Compiles by a launch that claims no task, so that no timed step has to."""
-        logging.getLogger("forerun").info("compiling the kernel, unless Triton has it cached")
+        logger.info("compiling the kernel, unless Triton has it cached")
         installed.counters.zero_()
         table = torch.zeros(int(r.HEADER), dtype=torch.int32, device=self._device)
         self._launch(installed, table, self._no_timings, end=0)

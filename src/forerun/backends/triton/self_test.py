@@ -6,7 +6,6 @@ must pick their argmax.
 """
 
 import hashlib
-import logging
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import accumulate
@@ -24,6 +23,7 @@ from forerun.backends.step import MultiStep, Span, StateUse, Step
 from forerun.checkpoints.dummy import random_weights
 from forerun.checkpoints.packed import PackedLayout
 from forerun.config.devices import KernelChoice
+from forerun.errors import logger
 from forerun.files import read_text, replacing
 from forerun.graph.graph import HIDDEN_STATE, LOGITS, Graph
 from forerun.graph.op import Op
@@ -59,7 +59,7 @@ class SelfTest:
         """Returns the fault that the test has found, now or at an earlier start, or else ""."""
         note = machine.cache_folder() / "self-tests" / self.key
         if not note.exists():
-            logging.getLogger("forerun").info("testing the kernel on this GPU, once")
+            logger.info("testing the kernel on this GPU, once")
             fault = self.fault()
             note.parent.mkdir(parents=True, exist_ok=True)
             with replacing(note) as file:

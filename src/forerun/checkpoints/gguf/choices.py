@@ -1,11 +1,10 @@
 """Picks one model, which may be a set of parts, from the GGUF files of a folder or repository."""
 
-import logging
 import re
 from collections.abc import Collection, Iterable
 from pathlib import Path
 
-from forerun.errors import ModelError
+from forerun.errors import ModelError, logger
 
 PART = re.compile(r"-(\d{5})-of-(\d{5})(?=(\.gguf)?$)", re.IGNORECASE)
 QUANTIZATION = re.compile(
@@ -63,7 +62,7 @@ def choose_in_repository(repo: str, names: list[str], tag: str) -> list[str]:
     if not found:
         raise _no_choice(repo, names, tag)
     if len(_candidates(models, tag)) > 1:
-        logging.getLogger("forerun").info(
+        logger.info(
             "%s has several GGUF files that fit, and %s is taken", repo, models[found[0]][0]
         )
     return models[found[0]]

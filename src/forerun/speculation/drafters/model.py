@@ -1,6 +1,5 @@
 """Finds an MTP layer, an EAGLE-3 or a DFlash drafter, and checks it against its target."""
 
-import logging
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from functools import partial
@@ -16,7 +15,7 @@ from forerun.checkpoints.packed import PackedLayout
 from forerun.checkpoints.shortlisted import SHORTLIST, token_ids
 from forerun.checkpoints.source import Checkpoint
 from forerun.checkpoints.tensor_names import mtp_name
-from forerun.errors import ModelError
+from forerun.errors import ModelError, logger
 from forerun.graph.graph import LAYER_STATES
 from forerun.layout import SLAB_POSITIONS
 from forerun.model_config import ModelConfig
@@ -104,7 +103,7 @@ class DrafterModel(Component):
         layout = _layout(checkpoint, graphs, source)
         known = {*(w.name for w in layout.extents), EMBEDDING}
         if unused := [n for n in checkpoint.names if n.endswith(".weight") and n not in known]:
-            logging.getLogger("forerun").warning(
+            logger.warning(
                 "%s: the config has no use for %s, so drafts may be poor", folder, min(unused)
             )
         head_ids = _head_ids(checkpoint, graphs, target.vocabulary)

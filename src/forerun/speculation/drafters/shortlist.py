@@ -23,7 +23,7 @@ class _Copy(NamedTuple):
 
 
 class Shortlist:
-    """A Shortlist has the tokens that were seen last, and else those that are usually commonest.
+    """A Shortlist has the most recently seen tokens, filled up with the most frequent ones.
 
     So it follows the language and the subject of the text.
     """

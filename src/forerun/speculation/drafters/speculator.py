@@ -1,6 +1,5 @@
 """Loads a speculator, checks it against its target, and builds the backends that run its steps."""
 
-import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,7 +14,7 @@ from forerun.backends.step import NamedRows, Span, Step, StepResult
 from forerun.checkpoints.folder import ConfigOnly
 from forerun.checkpoints.locate import locate
 from forerun.checkpoints.shortlisted import ShortlistedFolder
-from forerun.errors import ModelError
+from forerun.errors import ModelError, logger
 from forerun.graph.graph import HIDDEN_STATE, Graph
 from forerun.layout import SLAB_POSITIONS
 from forerun.model_config import ModelConfig
@@ -82,7 +81,7 @@ class SpeculatorModel(Component):
         shape = vet(folder)
         checkpoint = ShortlistedFolder(folder, shape.vocabulary)
         if checks_architecture and not checkpoint.config.get("base_model_archs"):
-            logging.getLogger("forerun").warning(
+            logger.warning(
                 "the speculator %s has no base_model_archs, so its fit to %s is unchecked but for "
                 "the sizes. If it is for another model, it only costs time. "
                 "skip_model_check silences this notice.",
