@@ -29,6 +29,7 @@ COMMANDS = {  # with a limit on the size of files, and the file that meets it
 
 
 @pytest.mark.parametrize("name", COMMANDS)
+@pytest.mark.sweep("^(?!training)")
 def test_the_same_command_finishes_the_work(name, llama, llm, tmp_path):
     template, limit, file = COMMANDS[name]
     prompts = tmp_path / "prompts.txt"

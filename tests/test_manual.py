@@ -36,6 +36,7 @@ def test_the_tool_loop(roomy, tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("name", sorted(EXAMPLES.keys() - {"tool_loop.py"}))
+@pytest.mark.sweep("^(?!train_)")
 def test_examples(name, smol, tmp_path):
     (tmp_path / "prompts.txt").write_text("".join(f"Two and {n} are\n" for n in range(3)))
     script = smallest(EXAMPLES[name])

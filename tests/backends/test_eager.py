@@ -86,7 +86,7 @@ def test_the_engines_features(llama, llm, place, method, tmp_path):
 
 
 @pytest.mark.parametrize("place", [ON_PYTORCH, {"enforce_eager": True}])
-@pytest.mark.sweep("place1")
+@pytest.mark.sweep
 def test_every_setting_gives_the_same_text(smol, place):
     """But for near-ties, judged by the persistent kernel's own logits."""
     options = {"dtype": "float32", "max_model_len": 64}

@@ -17,7 +17,7 @@ BACKENDS = {
     "cpu": {},
     "op by op": {"enforce_eager": True},
     "numpy": {"backend": "eager"},
-    "pytorch": {"backend": "eager", "device": "cpu"},
+    "pytorch": {"backend": "eager", "device": "cpu", "compilation_config": {"custom_ops": "none"}},
     "plug-in": {"backend": "toychip"},
     "triton": {"backend": "triton", "device": DEVICE, "max_model_len": 512},
 }
@@ -34,7 +34,7 @@ def assert_alike(found, expected):
 
 
 @pytest.mark.parametrize("name", ["smolvlm", "qwen3_5", "gemma4 dense"])
-@pytest.mark.sweep("smolvlm-(?!pytorch|triton)", "qwen3_5-(numpy|triton)", "dense-numpy")
+@pytest.mark.sweep("smolvlm-(?!triton)", "qwen3_5-(numpy|triton)", "dense-numpy")
 def test_images(name, backend, tmp_path):
     folder = seeing.make_checkpoint(tmp_path, name)
     llm, question = LLM(folder, **BACKENDS[backend]), seeing.asking(seeing.picture(20, 17), "a")

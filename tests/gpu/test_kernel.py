@@ -52,7 +52,7 @@ def family(request, tmp_path_factory):
     return tiny.make_checkpoint(tmp_path_factory.mktemp("family"), **settings)
 
 
-@pytest.mark.sweep("qwen3_5_moe", "gpt_oss")
+@pytest.mark.sweep("gpt_oss")
 def test_every_family_matches_the_oracle(family):
     llm = load(family, max_num_batched_tokens=512)
     backend = runner_of(llm).backend

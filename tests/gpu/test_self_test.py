@@ -26,7 +26,7 @@ def model_at(folder, dtype="bfloat16"):
 
 
 @pytest.mark.parametrize("name", ["qwen3", "qwen3_5_moe", "gemma4 small"])
-@pytest.mark.sweep("qwen3]")
+@pytest.mark.sweep
 def test_the_kernel_passes(name, tmp_path, tuned):
     tuned(segment=64)
     settings = tiny.ALL_FAMILIES[name] | ({"num_hidden_layers": 1} if name == "qwen3" else {})

@@ -64,6 +64,7 @@ def compile_commands(folder, processor):
     ("processor", "isas"),
     [("arm64", {"scalar", "neon"}), ("x86_64", {"scalar", "avx2", "avxvnni", "avx512"})],
 )
+@pytest.mark.sweep("arm64")
 def test_every_source_compiles(processor, isas, tmp_path):
     entries = compile_commands(tmp_path, processor)
     ours = [entry for entry in entries if Path(entry["file"]).is_relative_to(CSRC)]
