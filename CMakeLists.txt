@@ -23,12 +23,12 @@ find_package(Threads REQUIRED)
 
 # The plan's records are defined in Python; C++ gets them from generated headers.
 set(LAYOUT_SOURCE ${CMAKE_SOURCE_DIR}/src/forerun/layout.py)
+set(LAYOUT_WRITER ${CMAKE_SOURCE_DIR}/src/forerun/layout_header.py)
 set(LAYOUT_HEADERS ${CMAKE_BINARY_DIR}/generated/layout.h ${CMAKE_BINARY_DIR}/generated/all_ops.h)
 add_custom_command(
   OUTPUT ${LAYOUT_HEADERS}
-  COMMAND Python::Interpreter ${CMAKE_SOURCE_DIR}/csrc/generate_layout.py ${LAYOUT_SOURCE}
-          ${CMAKE_BINARY_DIR}/generated
-  DEPENDS ${LAYOUT_SOURCE} csrc/generate_layout.py)
+  COMMAND Python::Interpreter -P ${LAYOUT_WRITER} ${LAYOUT_SOURCE} ${CMAKE_BINARY_DIR}/generated
+  DEPENDS ${LAYOUT_SOURCE} ${LAYOUT_WRITER})
 add_custom_target(layout DEPENDS ${LAYOUT_HEADERS})
 
 function(use_common_settings target)
@@ -51,6 +51,7 @@ nanobind_add_module(
   csrc/runtime/pool.cpp
   csrc/runtime/probes.cpp
   csrc/runtime/program.cpp
+  csrc/runtime/steps.cpp
   csrc/runtime/validate.cpp
   csrc/sampling/sampler.cpp
   csrc/speculation/suffix_index.cpp)
@@ -129,3 +130,5 @@ endif()
 file(CONFIGURE OUTPUT generated/isas.h CONTENT "#define FORERUN_ISAS(ROW)${ISA_ROWS}\n")
 
 install(TARGETS _core LIBRARY DESTINATION forerun)
+# The GPU's kernels are compiled where they run.
+install(DIRECTORY csrc DESTINATION forerun)

@@ -114,11 +114,7 @@ void read_state(nb::handle given, Span& span) {
   for (const auto& [position, slot] : snapshots) span.snapshots.push_back({position, slot});
 }
 
-std::vector<int32_t> run_program(BoundProgram& self, Pool& pool, const nb::tuple& step_spans,
-                                 Array<uint8_t> scratch, std::optional<Array<int64_t>> timings,
-                                 const nb::tuple& adapters) {
-  require(!timings || timings->nbytes() == self.program.num_tasks() * sizeof(Timing),
-          "the timings are not one for each task");
+std::vector<Span> read_spans(const nb::tuple& step_spans) {
   std::vector<Span> spans(step_spans.size());
   for (size_t i = 0; i < spans.size(); ++i) {
     const nb::object fields = step_spans[i];
@@ -133,14 +129,44 @@ std::vector<int32_t> run_program(BoundProgram& self, Pool& pool, const nb::tuple
             "a span's first_seen must be an integer");
     require(nb::len(fields) <= 9 || nb::try_cast(fields[9], span.is_block),
             "a span's is_block must be a flag");
-    if (i < adapters.size() && !adapters[i].is_none()) {
-      require(nb::isinstance<BoundAdapter>(adapters[i]), "an adapter must be an Adapter or None");
-      span.adapter = &nb::cast<const BoundAdapter&>(adapters[i]).factors;
-    }
+  }
+  return spans;
+}
+
+std::vector<int32_t> run_program(BoundProgram& self, Pool& pool, const nb::tuple& step_spans,
+                                 Array<uint8_t> scratch, std::optional<Array<int64_t>> timings,
+                                 const nb::tuple& adapters) {
+  require(!timings || timings->nbytes() == self.program.num_tasks() * sizeof(Timing),
+          "the timings are not one for each task");
+  std::vector<Span> spans = read_spans(step_spans);
+  for (size_t i = 0; i < lesser(spans.size(), adapters.size()); ++i) {
+    if (adapters[i].is_none()) continue;
+    require(nb::isinstance<BoundAdapter>(adapters[i]), "an adapter must be an Adapter or None");
+    const auto& factors = nb::cast<const BoundAdapter&>(adapters[i]).factors;
+    spans[i].adapter = factors.data();
+    spans[i].adapter_size = factors.size();
   }
   const nb::gil_scoped_release release;
   return self.program.run(pool, spans, scratch.data(), int64_t(scratch.size()),
                           timings ? reinterpret_cast<Timing*>(timings->data()) : nullptr);
+}
+
+void bind_limits(StepLimits* self, int64_t rows, int64_t vocabulary, int64_t page_size,
+                 int64_t state_slots, const std::vector<std::pair<int64_t, int64_t>>& groups) {
+  check_page_size(page_size);
+  new (self) StepLimits{rows, vocabulary, page_size, state_slots};
+  for (const auto& [pages, window] : groups)
+    self->groups.push_back({pages, greater<int64_t>(window, 0)});
+}
+
+nb::bytes lay_out_step(const StepLimits& limits, const nb::tuple& step_spans, uintptr_t address,
+                       const std::vector<uintptr_t>& adapters) {
+  std::vector<Span> spans = read_spans(step_spans);
+  for (size_t i = 0; i < lesser(spans.size(), adapters.size()); ++i) {
+    spans[i].adapter = reinterpret_cast<const LoraFactors*>(adapters[i]);
+  }
+  const std::vector<int64_t> words = lay_out(limits, spans, address);
+  return nb::bytes(words.data(), words.size() * sizeof(int64_t));
 }
 
 }  // namespace
@@ -205,6 +231,10 @@ NB_MODULE(_core, module) {
                               int length, double factor, double min_chance) {
         return self.continuation(other, {depth, length, factor, min_chance});
       });
+
+  nb::class_<StepLimits>(module, "StepLimits")
+      .def("__init__", bind_limits)
+      .def("lay_out", lay_out_step);
 
   nb::class_<BoundAdapter>(module, "Adapter").def(nb::init<std::vector<FactorsEntry>>());
 

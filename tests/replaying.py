@@ -22,7 +22,7 @@ from forerun.layout import Activation
 ROOT = Path(__file__).parents[1]
 CSRC = ROOT / "csrc"
 SOURCES = ["sampling/sampler", "speculation/suffix_index"]
-SOURCES += [f"runtime/{name}" for name in ("pool", "program", "validate")]
+SOURCES += [f"runtime/{name}" for name in ("pool", "program", "steps", "validate")]
 FORMAT_UNITS = 3
 CUTS = [0, 1, 3, 6, 10, 15, 32, 45]  # Steps of every kind of tile.
 LONG_CUTS = [*CUTS, *range(109, 302, 64), 302]  # Past a chunk of attention.
@@ -31,7 +31,7 @@ LONG_CUTS = [*CUTS, *range(109, 302, 64), 302]  # Past a chunk of attention.
 def build(folder, compiler, isas, options, only=None):
     """`isas` has each one's flags. It runs the `only` one, or else chooses as the package does."""
     layout = ROOT / "src/forerun/layout.py"
-    subprocess.check_call([sys.executable, CSRC / "generate_layout.py", layout, folder])
+    subprocess.check_call([sys.executable, "-P", layout.with_stem("layout_header"), layout, folder])
     command = [compiler, "-std=c++17", "-ffp-contract=off", "-fno-math-errno", *options]
     command += ["-fno-strict-aliasing", "-Wall", "-Werror", f"-I{CSRC}", f"-I{folder}"]
     command += ["-fno-ipa-modref", "-fno-ipa-pure-const"] * ("clang" not in compiler)

@@ -20,8 +20,10 @@ constexpr Number greater(Number a, Number b) {
   return b > a ? b : a;
 }
 
+// Holds each row's total, and kOpenSums floats further on its sum of the segment that is under way.
 // The spare row keeps the sums of neighbouring panels out of the same cache sets.
-using PanelSums = float[kTileRows + 1][kPanelChannels];
+using PanelSums = float[2 * kTileRows + 1][kPanelChannels];
+constexpr int kOpenSums = kTileRows * kPanelChannels;
 
 // A PanelGroup holds panels of one format and length, each to multiply with the same packed tile.
 struct PanelGroup {
@@ -111,14 +113,10 @@ struct KvCache : Cache {
   }
 };
 
-constexpr int kChunkPositions = 256;  // that have a softmax of their own
-constexpr int kPartialHeader = 16;    // the floats before a chunk's sum of values
-
 // Holds what the tasks that share the chunks of a query leave for each other.
 struct SharedAttention {
   float* partials;    // [row][head][chunk][kPartialHeader + padded_dim]
   int32_t* arrivals;  // [row][head]: how many of those tasks have ended
-  int64_t chunks;
 };
 
 // Holds a LoRA adapter's two matrices for one weight, in float32 or float16, or none at rank 0.
@@ -160,19 +158,24 @@ struct States {
   int64_t slots = 0, slot_floats = 0;
 };
 
+// Holds the tables that a step's spans make. runtime/steps.h writes them.
+struct StepTables {
+  const Row* rows;
+  const int32_t* selected;  // indices into `rows`
+  int num_rows, num_selected;
+  const StateSpan *spans, *spans_end;
+  int64_t chunks;  // of attention, up to the last position that any row sees
+};
+
 // A Frame holds all that a task can see.
-struct Frame {
+struct Frame : StepTables {
   const Buffer* buffers;
   const Weight* weights;
   const KvCache* caches;
   uint8_t* scratch;
-  const Row* rows;
-  const int32_t* selected;  // indices into `rows`
-  int32_t* argmax_ids;      // one for each selected row
-  int num_rows, num_selected;
-  bool pages_experts;  // They may be on disk, since they do not all fit in memory.
+  int32_t* argmax_ids;  // one for each selected row
+  bool pages_experts;   // They may be on disk, since they do not all fit in memory.
   States states;
-  const StateSpan *spans, *spans_end;
   SharedAttention shared_attention;
 
   float* row_of(int64_t buffer, int64_t row) const {

@@ -129,8 +129,8 @@ class Attention {
   int64_t place_of(int q) const { return int64_t(queries_[q].row) * heads_ + queries_[q].head; }
 
   float* shared_partial(int q, int chunk) const {
-    const SharedAttention& shared = frame_.shared_attention;
-    return shared.partials + (place_of(q) * shared.chunks + chunk) * (kPartialHeader + dim_);
+    return frame_.shared_attention.partials +
+           (place_of(q) * frame_.chunks + chunk) * (kPartialHeader + dim_);
   }
 
   bool merge_if_last(int parts) {

@@ -2,11 +2,9 @@
 #pragma once
 
 #include "kernels/integer_tile.h"
+#include "kernels/unit_layout.h"
 
 namespace forerun::FORERUN_ISA {
-
-constexpr int kLineBytes = 4 * kPanelChannels;  // A line has four bytes for each channel.
-constexpr uint32_t kEachByte = 0x01010101;
 
 FORERUN_INLINE U32 load_line(const uint8_t* lines, int64_t line, int vector) {
   return load<U32>(lines + line * kLineBytes + 4 * vector * kLanes);
@@ -17,23 +15,16 @@ template <int Bits>
 struct PackedCodes {
   const uint8_t* lines;
 
-  static constexpr int lines_in(int blocks) { return blocks * Bits; }
   FORERUN_INLINE PackedCodes(const uint8_t* first, int64_t block, const uint16_t* /*grid*/)
-      : lines(first + lines_in(1) * block * kLineBytes) {}
+      : lines(first + Bits * block * kLineBytes) {}
 
-  // The loops are over constants, and leave a shift and a mask for each piece of a quad.
+  // The loop is over constants, and leaves a shift and a mask for each field of a quad.
   FORERUN_INLINE U32 quad_of(int quad, int vector) const {
-    const auto piece = [&](int line, int shift, int low, int high) FORERUN_ALWAYS {
-      return load_line(lines, line, vector) >> shift & ((1u << high) - (1u << low)) * kEachByte;
-    };
-    const int whole = (quad * Bits + 7) / 8;  // the lines whose low bits are earlier quads
-    if (whole < Bits && 8 * whole / Bits == quad) return piece(whole, 0, 0, Bits);
     U32 codes = {};
     FORERUN_UNROLL
     for (int line = 0; line < Bits; ++line) {
-      const int start = line * (8 - Bits) - (quad - whole) * Bits;  // of its top bits, in the code
-      const int low = greater(start, 0), high = lesser(start + 8 - Bits, Bits);
-      if (low < high) codes |= piece(line, Bits - start, low, high);
+      const Field field = field_of(Bits, quad, line);
+      if (field.mask) codes |= load_line(lines, line, vector) >> field.shift & field.mask;
     }
     return codes;
   }
@@ -43,15 +34,12 @@ struct PackedCodes {
 // `Bits` bits. It looks up two entries at a time, so quads must be asked for in order.
 template <int Bits, int IndexBits>
 struct GridCodes {
-  static constexpr int kBlockLines = 1 + Bits / 2, kEntryQuads = 4 / Bits;
+  static constexpr int kBlockLines = grid_block_lines(Bits), kEntryQuads = 4 / Bits;
   const uint8_t *lines, *high_line;
   int high_shift;
   const uint16_t* grid;
   U32 pairs[kPanelVectors];
 
-  static constexpr int lines_in(int blocks) {
-    return blocks * kBlockLines + (IndexBits > 8 ? blocks / 4 : 0);
-  }
   FORERUN_INLINE GridCodes(const uint8_t* first, int64_t block, const uint16_t* grid)
       : lines(first + block * kBlockLines * kLineBytes),
         high_line(first + (kUnitBlocks * kBlockLines + (block >> 2)) * kLineBytes),

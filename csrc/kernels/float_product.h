@@ -1,9 +1,10 @@
-// Computes products with float weights. A lane is a channel, and its sum runs over the inputs in
-// order.
+// Computes products with float weights. A lane is a channel, and its sum runs over a segment's
+// inputs in order.
 #pragma once
 
 #include "kernels/packing.h"
 #include "kernels/prefetch.h"
+#include "kernels/segments.h"
 
 namespace forerun::FORERUN_ISA {
 
@@ -33,32 +34,30 @@ struct Bfloat16Weights {  // [channel][input], so that widening is one shift or 
 
 template <class Weights>
 struct FloatProduct {
-  static constexpr int kPairs = kBlockValues / 2;
+  static constexpr int kPairs = kBlockValues / 2, kSegmentPairs = kSegmentValues / 2;
   static constexpr int kBlockBytes = kPairs * Weights::kPairBytes;
   static constexpr int kSlicePairs =
       (16 << 10) / Weights::kPairBytes;  // to stay in the first cache
+  static_assert(kSegmentPairs % kSlicePairs == 0);
 
   // Few rows take more channels, to have enough independent sums in flight.
   static constexpr int vectors_for(int rows) {
     return lesser(kPanelChannels / kLanes, 2 * rows <= kFloatRows ? 4 : 2);
   }
 
-  // Adds the pairs [begin, end) of a panel. It calls between(a pair, a channel) before each.
+  // Adds the pairs [begin, end) of a panel that has `pairs` in all. They lie in one segment. It
+  // calls between(a pair, a channel) before each.
   template <int Rows, class Between>
   static FORERUN_INLINE void add_pairs(const uint8_t* panel, int64_t begin, int64_t end,
-                                       const void* const* rows, float (*sums)[kPanelChannels],
-                                       Between between) {
+                                       int64_t pairs, const void* const* rows,
+                                       float (*sums)[kPanelChannels], Between between) {
     constexpr int kVectors = vectors_for(Rows);
     const float* inputs[Rows];
     FORERUN_UNROLL
     for (int row = 0; row < Rows; ++row) inputs[row] = static_cast<const float*>(rows[row]);
     for (int channel = 0; channel < kPanelChannels; channel += kVectors * kLanes) {
       F32 totals[Rows][kVectors];
-      FORERUN_UNROLL
-      for (int i = 0; i < Rows * kVectors; ++i) {
-        totals[i / kVectors][i % kVectors] =
-            load(sums[i / kVectors] + channel + i % kVectors * kLanes);
-      }
+      each_sum_of(totals, sums[0] + channel, kResumeSegment);
       FORERUN_NO_UNROLL
       for (int64_t index = begin; index < end; ++index) {
         const uint8_t* pair = panel + index * Weights::kPairBytes;
@@ -75,11 +74,9 @@ struct FloatProduct {
           }
         }
       }
-      FORERUN_UNROLL
-      for (int i = 0; i < Rows * kVectors; ++i) {
-        store(sums[i / kVectors] + channel + i % kVectors * kLanes,
-              totals[i / kVectors][i % kVectors]);
-      }
+      if (ends_segment<kSegmentPairs>(end, pairs))
+        each_sum_of(totals, sums[0] + channel, kCloseSegment);
+      each_sum_of(totals, sums[0] + channel, kSuspendSegment);
     }
   }
 
@@ -92,9 +89,11 @@ struct FloatProduct {
       prefetch_lines(pair + channel * kChannelBytes + prefetch_distance(Rows), 0,
                      divide_up(kChannelBytes * vectors_for(Rows) * kLanes, kCacheLine));
     };
-    for (int64_t first = 0; first < int64_t(group.blocks) * kPairs; first += kPairsAtOnce) {
+    const int64_t pairs = int64_t(group.blocks) * kPairs;
+    for (int64_t first = 0; first < pairs; first += kPairsAtOnce) {
       for (int i = 0; i < group.count; ++i) {
-        add_pairs<Rows>(group.panels[i], first, first + kPairsAtOnce, tile.rows, sums[i], prefetch);
+        add_pairs<Rows>(group.panels[i], first, first + kPairsAtOnce, pairs, tile.rows, sums[i],
+                        prefetch);
       }
     }
   }
@@ -110,7 +109,7 @@ struct FloatProduct {
         Prefetcher ahead(group.panels[i] + end * Weights::kPairBytes,
                          kSlicePairs * Weights::kPairBytes, passes * (end - begin));
         each_group<kFloatRows>(tile.count, [&](int first, auto size) FORERUN_ALWAYS {
-          add_pairs<size>(group.panels[i], begin, end, tile.rows + first, sums[i] + first,
+          add_pairs<size>(group.panels[i], begin, end, pairs, tile.rows + first, sums[i] + first,
                           [&](const uint8_t*, int) FORERUN_ALWAYS { ahead.advance(); });
         });
       }

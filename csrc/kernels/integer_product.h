@@ -24,7 +24,8 @@ struct IntegerProduct {
   using Scales = UnitHeader<Kind, kHasMinimum, Groups, Shift>;
   using Codes = std::conditional_t<IndexBits == 0, PackedCodes<Bits>, GridCodes<Bits, IndexBits>>;
   static constexpr int kBlocks = Scales::kBlocks;  // of a unit
-  static constexpr int kUnitBytes = Scales::kBytes + Codes::lines_in(kBlocks) * kLineBytes;
+  static constexpr int kUnitBytes =
+      Scales::kBytes + unit_lines(Bits, IndexBits, kBlocks) * kLineBytes;
   static constexpr int kCacheLines = divide_up(kUnitBytes / kBlocks, kCacheLine);  // of a block
   static constexpr int kSliceBlocks = Bits > 5 ? 16 : 32;
   static constexpr Codebook kCodebook = {Book, ZeroPoint};
@@ -62,21 +63,23 @@ struct IntegerProduct {
 
     FORERUN_INLINE Unit(const uint8_t* panel, const uint16_t* grid, int64_t index,
                         const uint8_t* const* targets = kNowhere, int64_t ahead = 0)
-        : Scales{panel + index * kUnitBytes}, grid(grid), targets(targets), ahead(ahead) {}
+        : Scales{{}, panel + index * kUnitBytes}, grid(grid), targets(targets), ahead(ahead) {}
 
     FORERUN_INLINE Block block(int64_t index) const {
       return {{this->start + Scales::kBytes, index, grid}, targets[index] + ahead};
     }
   };
 
-  // A Pass takes some rows over the units [begin, end) of each panel, `visit` units at a time. At
-  // unit i, it prefetches from ahead + i * stride on.
+  // A Pass takes some rows over the units [begin, end) of each panel. At unit i, it
+  // prefetches from ahead + i * stride on.
   struct Pass {
     const uint8_t* targets[kStreams * kBlocks];
-    int64_t begin, end, visit, ahead, stride;
+    int64_t begin, end, ahead, stride;
   };
 
-  template <int Rows>
+  // A pass of all rows is bound by memory, and moves from panel to panel at each unit. It
+  // `Suspends` a segment for that, unless a unit is one.
+  template <int Rows, bool Suspends>
   __attribute__((noinline)) static void add_pass(const PanelGroup& group, const Tile& tile,
                                                  int first_row, const Pass& pass, PanelSums* sums) {
     const Int8Block* rows[Rows];
@@ -84,17 +87,29 @@ struct IntegerProduct {
     for (int i = 0; i < Rows; ++i)
       rows[i] = static_cast<const Int8Block*>(tile.rows[first_row + i]);
     const int64_t ahead = pass.ahead, stride = pass.stride;
-    for (int64_t begin = pass.begin; begin < pass.end; begin += pass.visit) {
-      for (int i = 0; i < group.count; ++i) {
-        const uint8_t* panel = group.panels[i];
-        Arithmetic::template add_units<Rows>(
-            [&](int64_t index) FORERUN_ALWAYS {
-              return Unit(panel, group.grid, index, pass.targets + i * kBlocks,
-                          ahead + index * stride);
-            },
-            begin, lesser(begin + pass.visit, pass.end), rows,
-            reinterpret_cast<F32*>(sums[i][first_row]),
-            [](const Block& block, int quad) FORERUN_ALWAYS { block.prefetch(quad); });
+    const auto units_of = [&](int i) FORERUN_ALWAYS {
+      return [&, i, panel = group.panels[i]](int64_t index) FORERUN_ALWAYS {
+        return Unit(panel, group.grid, index, pass.targets + i * kBlocks, ahead + index * stride);
+      };
+    };
+    const auto prefetch = [](const Block& block, int quad) FORERUN_ALWAYS { block.prefetch(quad); };
+    if constexpr (Suspends) {
+      for (int64_t first = pass.begin; first < pass.end; first += kUnitBlocks) {
+        for (int64_t index = first; index < lesser(first + kUnitBlocks, pass.end); ++index) {
+          for (int i = 0; i < group.count; ++i) {
+            Arithmetic::template add_units<Rows>(units_of(i), index, index + 1, rows, sums[i][0],
+                                                 prefetch, kResumeSegment, kSuspendSegment);
+          }
+        }
+        for (int i = 0; i < group.count; ++i) close_suspended<Rows>(sums[i]);
+      }
+    } else {
+      const int64_t visit = tile.count > kDotRows ? pass.end - pass.begin : 1;
+      for (int64_t begin = pass.begin; begin < pass.end; begin += visit) {
+        for (int i = 0; i < group.count; ++i) {
+          Arithmetic::template add_segments<Rows>(units_of(i), begin, begin + visit, rows,
+                                                  sums[i][first_row], prefetch);
+        }
       }
     }
   }
@@ -106,7 +121,6 @@ struct IntegerProduct {
                   passes = divide_up(tile.count, kDotRows);
     const int64_t slice = passes == 1 ? units : kSliceBlocks / kBlocks;
     Pass pass;
-    pass.visit = passes == 1 ? 1 : slice;
     pass.stride = kUnitBytes / passes;
     // Prefetches take turns among the panels at each block, which keeps all streams going.
     for (int i = 0; i < group.count * kBlocks; ++i) {
@@ -119,7 +133,8 @@ struct IntegerProduct {
       pass.end = lesser(pass.begin + slice, units);
       pass.ahead = pass.begin * (kUnitBytes - pass.stride) + distance;
       each_group<kDotRows>(tile.count, [&](int first, auto rows) {
-        add_pass<rows>(group, tile, first, pass, sums);
+        (passes == 1 ? add_pass<rows, kBlocks == 1> : add_pass<rows, false>)(group, tile, first,
+                                                                             pass, sums);
         pass.ahead += slice * pass.stride;
       });
     }

@@ -1,13 +1,15 @@
 // Multiplies int8 activations with blocks of integer weights. A lane is a channel. Sums that share
-// a scale are exact integers, and are then added in order.
+// a scale are exact integers, and those of a segment are then added in order.
 #pragma once
 
 #include "kernels/packing.h"
 #include "kernels/prefetch.h"
+#include "kernels/segments.h"
+#include "kernels/unit_layout.h"
 
 namespace forerun::FORERUN_ISA {
 
-constexpr int kQuads = kBlockValues / 4, kPanelVectors = kPanelChannels / kLanes;
+constexpr int kPanelVectors = kPanelChannels / kLanes;
 
 // Holds the arithmetic that formats share if their values have as many bits, their blocks as many
 // groups, and their units as many blocks.
@@ -21,6 +23,7 @@ constexpr int kQuads = kBlockValues / 4, kPanelVectors = kPanelChannels / kLanes
 template <int Bits, bool HasMinimum, int Groups, int UnitBlocks>
 struct IntegerTile {
   using Codes = typename Dot<Bits>::Codes;
+  static constexpr int kSegmentUnits = kUnitBlocks / UnitBlocks;
   static constexpr int kScales = UnitBlocks > 1 ? 1 : Groups, kUnitGroups = UnitBlocks * Groups;
 
   // Returns how many vectors of channels fit the registers, beside so many rows.
@@ -57,10 +60,10 @@ struct IntegerTile {
   }
 
   // Adds one unit of Rows rows, times the vectors [first, first + Vectors) of a panel, to
-  // sums[row * Stride + vector]. It calls between(block, quad) before each quad.
-  template <int Rows, int Vectors, int Stride, class Unit, class Between>
+  // sums[row][vector]. It calls between(block, quad) before each quad.
+  template <int Rows, int Vectors, class Unit, class Between>
   static FORERUN_INLINE void add_unit(const Unit& unit, int first, const Int8Block* const* rows,
-                                      int64_t index, F32* sums, Between between) {
+                                      int64_t index, F32 (&sums)[Rows][Vectors], Between between) {
     const auto input = [&](int row, int64_t block) FORERUN_ALWAYS -> const Int8Block& {
       return rows[row][index * UnitBlocks + block];
     };
@@ -79,9 +82,8 @@ struct IntegerTile {
       F32 scales[Vectors];
       FORERUN_UNROLL
       for (int v = 0; v < Vectors; ++v) scales[v] = unit.scale(which, first + v);
-      each_sum([&](int row, int v) FORERUN_ALWAYS {
-        sums[row * Stride + v] = fma(value(row, v), scales[v], sums[row * Stride + v]);
-      });
+      each_sum([&](int row, int v)
+                   FORERUN_ALWAYS { sums[row][v] = fma(value(row, v), scales[v], sums[row][v]); });
     };
     I32 totals[Rows][Vectors] = {};
     const auto scaled_total = [&](int row, int v) FORERUN_ALWAYS {
@@ -108,7 +110,7 @@ struct IntegerTile {
           });
         }
       }
-      asm volatile("" ::: "memory");  // Sums that were loaded sooner would push out the totals.
+      asm volatile("" ::: "memory");  // Scales that were loaded sooner would push out the totals.
       add(0, scaled_total);
       if constexpr (!HasMinimum) return;
       each_sum([&](int row, int v) FORERUN_ALWAYS { totals[row][v] = I32{}; });
@@ -125,33 +127,35 @@ struct IntegerTile {
     }
   }
 
-  // Adds the units [begin, end) of a panel, times Rows rows. Their sums stay in registers all the
-  // way, unless a unit's integer sums need those.
-  template <int Rows, class UnitAt, class Between>
+  // Takes the sums of Rows rows through the units [begin, end) of a panel, in registers. For each
+  // sum and its place in `totals`, it calls `before` first and `after` last.
+  template <int Rows, class UnitAt, class Between, class Before, class After>
   static FORERUN_INLINE void add_units(UnitAt unit_at, int64_t begin, int64_t end,
-                                       const Int8Block* const* rows, F32* sums, Between between) {
+                                       const Int8Block* const* rows, float* totals, Between between,
+                                       Before before, After after) {
     constexpr int kVectors = vectors_for(Rows);
     FORERUN_NO_UNROLL
     for (int first = 0; first < kPanelVectors; first += kVectors) {
-      const auto add_to = [&](F32* target, auto stride) FORERUN_ALWAYS {
-        FORERUN_NO_UNROLL
-        for (int64_t index = begin; index < end; ++index) {
-          add_unit<Rows, kVectors, stride>(unit_at(index), first, rows, index, target, between);
-        }
-      };
-      if constexpr (UnitBlocks > 1) {
-        add_to(sums + first, std::integral_constant<int, kPanelVectors>{});
-      } else {
-        F32 totals[Rows * kVectors];
-        const auto place = [&](int i) {
-          return sums + i / kVectors * kPanelVectors + first + i % kVectors;
-        };
-        FORERUN_UNROLL
-        for (int i = 0; i < Rows * kVectors; ++i) totals[i] = *place(i);
-        add_to(totals, std::integral_constant<int, kVectors>{});
-        FORERUN_UNROLL
-        for (int i = 0; i < Rows * kVectors; ++i) *place(i) = totals[i];
+      F32 sums[Rows][kVectors];
+      each_sum_of(sums, totals + first * kLanes, before);
+      FORERUN_NO_UNROLL
+      for (int64_t index = begin; index < end; ++index) {
+        add_unit(unit_at(index), first, rows, index, sums, between);
       }
+      each_sum_of(sums, totals + first * kLanes, after);
+    }
+  }
+
+  // Adds units that are whole segments, but perhaps for the panel's last.
+  template <int Rows, class UnitAt, class Between>
+  static FORERUN_INLINE void add_segments(UnitAt unit_at, int64_t begin, int64_t end,
+                                          const Int8Block* const* rows, float* totals,
+                                          Between between) {
+    FORERUN_NO_UNROLL
+    for (; begin < end; begin += kSegmentUnits) {
+      add_units<Rows>(unit_at, begin,
+                      kSegmentUnits == 1 ? begin + 1 : lesser(begin + kSegmentUnits, end), rows,
+                      totals, between, kOpenSegment, kCloseSegment);
     }
   }
 
@@ -219,9 +223,9 @@ struct IntegerTile {
       for (int i = 0; i < size.value; ++i) {
         rows[i] = static_cast<const Int8Block*>(tile.rows[first + i]) + slice.begin * UnitBlocks;
       }
-      add_units<size>([&](int64_t i) FORERUN_ALWAYS -> auto& { return slice.units[i]; }, 0,
-                      slice.count, rows, reinterpret_cast<F32*>(sums[first]),
-                      [&](auto&, int) FORERUN_ALWAYS { own.advance(); });
+      add_segments<size>([&](int64_t i) FORERUN_ALWAYS -> auto& { return slice.units[i]; }, 0,
+                         slice.count, rows, sums[first],
+                         [&](auto&, int) FORERUN_ALWAYS { own.advance(); });
       ahead = own;
     });
   }

@@ -22,12 +22,6 @@ inline void read_head(const Frame& frame, const KvCache& cache, int64_t buffer, 
   for (int i = head_dim; i < round_up(head_dim, kBlockValues); ++i) target[i] = 0;
 }
 
-FORERUN_INLINE F32 within_float16(F32 values) {
-  constexpr float kLargestHalf = 65504;
-  values = values > kLargestHalf ? splat(kLargestHalf) : values;
-  return values < -kLargestHalf ? splat(-kLargestHalf) : values;
-}
-
 // In both kinds of slab, `part` is its keys or its values, and `dim` the padded size of a head.
 // keys() reads a feature that is `step` further on, in the same block.
 struct Float16Slab {

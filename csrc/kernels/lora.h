@@ -22,7 +22,7 @@ inline void shrink(const LoraFactors& factors, const Buffer& packed, const float
   };
   const int size = factors.is_half ? 2 : 4;
   for (int64_t rank = 0; rank < factors.rank; ++rank) {
-    shrunk[rank] = factors.scale * ordered_sum(0, inputs, [&](int i) FORERUN_ALWAYS {
+    shrunk[rank] = factors.scale * row_sum(inputs, [&](int i) FORERUN_ALWAYS {
                      prefetch_far(factors.a + (rank * inputs + i) * size + 4096);
                      return input(i) * load_factor(factors, factors.a, rank * inputs + i);
                    });

@@ -1,34 +1,14 @@
-// Defines the layout in which a product reads its activations, and the code that writes it.
+// Writes activations in the form in which a product reads them.
 #pragma once
 
 #include "kernels/api.h"
+#include "kernels/int8_block.h"
 #include "kernels/prefetch.h"
 #include "kernels/vector_math.h"
 
 namespace forerun::FORERUN_ISA {
 
 constexpr int kBlockVectors = kBlockValues / kLanes;
-
-struct alignas(16) Int8Block {
-  // These are -(the weights' zero point) * sum(codes).
-  struct Offsets {
-    int32_t whole, halves[2];
-  };
-  // These meet a format's minima. A pair is two int16 sums of codes.
-  struct Sums {
-    float total;  // scale * sum(codes)
-    int32_t pair_of_halves;
-    int32_t pair_of_blocks;  // of this one and the next, in a unit
-  };
-
-  int8_t codes[kBlockValues];
-  float scale;
-  union {
-    Offsets offsets;  // for weights that have a zero point
-    Sums sums;        // for those that have none
-  };
-};
-static_assert(sizeof(Int8Block) == kPackedInt8Bytes);
 
 // Compared as integers, NaN is the largest magnitude, so it reaches the scale and the result.
 FORERUN_INLINE float largest_magnitude(const F32* values, int count) {
@@ -41,15 +21,11 @@ FORERUN_INLINE float largest_magnitude(const F32* values, int count) {
   return load<float>(&bits);
 }
 
-constexpr int32_t pair_of(int32_t low, int32_t high) {
-  return int32_t(uint32_t(high) << 16 | uint16_t(low));
-}
-
 // Rounds a block of values so that `largest` is 127, and returns the sum of their codes.
 FORERUN_INLINE int32_t encode(const F32* values, float largest, int32_t zero_point,
                               Int8Block& block) {
-  block.scale = largest / 127.0f;
-  if (!(largest > 1e-30f && largest < kInfinity)) {
+  block.scale = scale_for(largest);
+  if (!has_codes(largest)) {
     std::memset(block.codes, 0, sizeof block.codes);
     block.offsets = {};
     return 0;
@@ -61,13 +37,9 @@ FORERUN_INLINE int32_t encode(const F32* values, float largest, int32_t zero_poi
     sums[2 * i / kBlockVectors] += codes;
   }
   const int32_t both = sum_lanes(sums[0] + sums[1] * 65536);
-  const int32_t first = int16_t(both), second = (both - first) / 65536, sum = first + second;
-  if (zero_point) {
-    block.offsets = {-zero_point * sum, {-zero_point * first, -zero_point * second}};
-  } else {
-    block.sums = {block.scale * float(sum), pair_of(first, second), 0};
-  }
-  return sum;
+  const int32_t first = int16_t(both), second = (both - first) / 65536;
+  block.set_sums(first, second, zero_point);
+  return first + second;
 }
 
 // Writes `Blocks` blocks of a packed row from block `first` on, with one scale.

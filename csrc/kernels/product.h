@@ -50,7 +50,11 @@ class Product {
       }
       for (int i = 0; i < group.count; ++i) {
         for (int row = 0; row < tile_.count; ++row) {
-          for (int c = 0; c < kPanelChannels; c += kLanes) store(sums[i][row] + c, F32{});
+          for (int c = 0; c < kPanelChannels; c += kLanes) {
+            store(sums[i][row] + c, F32{});
+            // Each product leaves these at zero for the next.
+            if (channel == begin_) store(sums[i][row] + c + kOpenSums, F32{});
+          }
         }
       }
       weight_.format->multiply(group, tile_, sums);

@@ -11,11 +11,11 @@ constexpr double kLn2 = 0.6931471805599453;
 // Returns the natural logarithm of a positive normal number.
 static inline double natural_log(double value) {
   uint64_t bits;
-  std::memcpy(&bits, &value, sizeof bits);
+  memcpy(&bits, &value, sizeof bits);
   int exponent = int(bits >> 52) - 1023;
   bits = (bits & ((1ull << 52) - 1)) | 1023ull << 52;
   double mantissa;
-  std::memcpy(&mantissa, &bits, sizeof bits);
+  memcpy(&mantissa, &bits, sizeof bits);
   if (mantissa > 1.4142135623730951) {
     mantissa *= 0.5;
     ++exponent;
@@ -36,7 +36,7 @@ static inline CosSin cos_sin(double angle) {
   constexpr double kRounder = 0x1.8p52;  // Adding it leaves the nearest integer in the low bits.
   const double shifted = angle * (1 / kHalfPi) + kRounder;
   uint64_t quadrant;
-  std::memcpy(&quadrant, &shifted, sizeof quadrant);
+  memcpy(&quadrant, &shifted, sizeof quadrant);
   const double rest = angle - (shifted - kRounder) * kHalfPi;
   double cos = 1, sin = 1;
   for (int n = 12; n > 0; n -= 2) {

@@ -2,23 +2,14 @@
 #pragma once
 
 #include "kernels/integer_tile.h"
+#include "kernels/unit_layout.h"
 
 namespace forerun::FORERUN_ISA {
 
 // integer_tile.h says what each function returns. All scales are divided by 2 ** Shift.
 template <int Kind, bool HasMinimum, int Groups, int Shift>
-struct UnitHeader {
-  static constexpr int kBlocks = Kind >= Header::kByteFactors ? kUnitBlocks : 1;
-  static constexpr int kFactors = kBlocks * Groups * (1 + HasMinimum);
-  static constexpr int kScaleBytes = Kind == Header::kFp8        ? sizeof(float)
-                                     : Kind == Header::kExponent ? kPanelChannels
-                                     : Kind == Header::kZero ? 2 * kPanelChannels
-                                                             : (2 << HasMinimum) * kPanelChannels;
-  static constexpr int kFactorRows = Kind < Header::kZero           ? 0
-                                     : Kind == Header::kZero        ? 1
-                                     : Kind <= Header::kByteFactors ? kFactors
-                                                                    : kFactors / 2;
-  static constexpr int kBytes = kScaleBytes + kFactorRows * kPanelChannels;
+struct UnitHeader : HeaderSizes<Kind, HasMinimum, Groups> {
+  using HeaderSizes<Kind, HasMinimum, Groups>::kScaleBytes;
   const uint8_t* start;
 
   FORERUN_INLINE F32 scale(int which, int vector) const {
@@ -42,11 +33,9 @@ struct UnitHeader {
   }
   FORERUN_INLINE F32 stored_scale(int which, int vector) const {
     if constexpr (Kind == Header::kExponent) {
-      return (F32)((U32)load_i8(start + vector * kLanes) << 24 >> 1);
+      return power_of_two(load_i8(start + vector * kLanes));
     } else if constexpr (Kind == Header::kFp8) {
-      const I32 bits = bytes(which, vector) & 127;
-      const F32 factor = bits < 8 ? to_float(bits) * 0x1p-9f : (F32)((bits << 20) + (120 << 23));
-      return factor * load<float>(start);
+      return e4m3_magnitude(bytes(which, vector)) * load<float>(start);
     } else if constexpr (Kind == Header::kZero) {
       const F32 scale = load_f16(start + 2 * vector * kLanes);
       return which ? scale * to_float(-bytes(0, vector)) : scale;

@@ -14,11 +14,10 @@ struct Gather : Rowwise<Gather> {
   static void run_row(const Frame& frame, const Instruction& op, int row) {
     const Weight& order = frame.weights[op.weight];
     const float* input = frame.row_of(op.input, row);
-    float* output = frame.row_of(op.output, row);
-    for (int64_t i = 0; i < order.columns; ++i) {
+    fill_each(frame.row_of(op.output, row), int(order.columns), [&](int i) {
       const float column = order.vector()[i];
-      output[i] = column >= 0 && column < float(order.columns) ? input[int(column)] : 0;
-    }
+      return column >= 0 && column < float(order.columns) ? input[int(column)] : 0;
+    });
   }
 };
 

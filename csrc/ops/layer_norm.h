@@ -1,6 +1,7 @@
 // LAYER_NORM gives each row the mean 0 and the variance 1, and then a weight and a bias.
 #pragma once
 
+#include "kernels/vector_math.h"
 #include "ops/op.h"
 
 namespace forerun::FORERUN_ISA::ops {
@@ -18,10 +19,10 @@ struct LayerNorm : Rowwise<LayerNorm> {
     const float* weight = frame.weights[op.weight].vector();
     const float* bias = frame.weights[op.bias].vector();
     const float mean =
-        ordered_sum(0, size, [&](int i) { return load_within(input, i, size, 0); }) / float(size);
+        row_sum(size, [&](int i) { return load_within(input, i, size, 0); }) / float(size);
     const auto centered = [&](int i) { return load_within(input, i, size, mean) - mean; };
-    const float squares = ordered_sum(0, size, [&](int i) { return centered(i) * centered(i); });
-    const float normaliser = 1.0f / __builtin_sqrtf(squares / float(size) + float(op.scalar));
+    const float squares = row_sum(size, [&](int i) { return centered(i) * centered(i); });
+    const float normaliser = normaliser_of(squares, size, float(op.scalar));
     fill_row(frame, op, row, [&](int i) {
       return centered(i) * normaliser * load_within(weight, i, size, 0) +
              load_within(bias, i, size, 0);

@@ -1,6 +1,7 @@
 // NORM is RMSNorm, over each run of columns that is as long as its weight, or else of `size`.
 #pragma once
 
+#include "kernels/vector_math.h"
 #include "ops/op.h"
 
 namespace forerun::FORERUN_ISA::ops {

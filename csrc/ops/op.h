@@ -2,10 +2,13 @@
 //
 //   validate(is, op)                 throws unless `op` can only touch its own memory
 //   run(frame, op, task, row_end)    computes the task's rows, up to `row_end`
+//
+// A GPU compiles the same header, unless gpu/ops has one of that name. There all threads of a block
+// call run_row, and share the work through the loops of kernels/target.h.
 #pragma once
 
 #include "kernels/api.h"
-#include "kernels/vector_math.h"
+#include "kernels/lane_math.h"
 
 namespace forerun::FORERUN_ISA::ops {
 
@@ -25,8 +28,7 @@ inline int64_t nearest_index(float value, int64_t count) {
 // Stores value(i) at each vector of a row of the output. Rows are padded to whole vectors.
 template <class Value>
 FORERUN_INLINE void fill_row(const Frame& frame, const Instruction& op, int row, Value value) {
-  float* output = frame.row_of(op.output, row);
-  for (int i = 0; i < frame.buffers[op.output].width; i += kLanes) store(output + i, value(i));
+  fill_vectors(frame.row_of(op.output, row), int(frame.buffers[op.output].width), value);
 }
 
 }  // namespace forerun::FORERUN_ISA::ops

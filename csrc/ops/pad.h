@@ -14,10 +14,10 @@ struct Pad : Rowwise<Pad> {
   }
 
   static void run_row(const Frame& frame, const Instruction& op, int row) {
-    float* output = frame.row_of(op.output, row);
-    std::memset(output, 0, frame.buffers[op.output].width * sizeof(float));
-    std::memmove(output + op.size, frame.row_of(op.input, row),
-                 frame.buffers[op.input].width * sizeof(float));
+    const float* input = frame.row_of(op.input, row);
+    const int first = int(op.size), end = first + int(frame.buffers[op.input].width);
+    fill_each(frame.row_of(op.output, row), int(frame.buffers[op.output].width),
+              [&](int i) { return i >= first && i < end ? input[i - first] : 0; });
   }
 };
 

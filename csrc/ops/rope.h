@@ -1,6 +1,7 @@
 // ROPE rotates each head of a row.
 #pragma once
 
+#include "kernels/vector_math.h"
 #include "ops/op.h"
 
 namespace forerun::FORERUN_ISA::ops {

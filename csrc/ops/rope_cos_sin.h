@@ -29,12 +29,12 @@ struct RopeCosSin : Rowwise<RopeCosSin> {
     const float* frequencies =
         frame.weights[op.weight].vector() + (frame.rows[row].uses_long_rope ? pairs : 0);
     float* output = frame.row_of(op.output, row);
-    for (int i = 0; i < pairs; ++i) {
+    each_index(int(pairs), [&](int i) {
       // The angle is rounded to float32, as it was when the model was trained.
       const CosSin turn = cos_sin(position_of(frame, op, row, i) * frequencies[i]);
       output[i] = float(turn.cos * op.scalar);
       output[pairs + i] = float(turn.sin * op.scalar);
-    }
+    });
   }
 };
 

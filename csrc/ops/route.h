@@ -7,6 +7,7 @@
 // Any bias counts only for the choice.
 #pragma once
 
+#include "kernels/vector_math.h"
 #include "ops/op.h"
 
 namespace forerun::FORERUN_ISA::ops {

@@ -71,7 +71,7 @@ struct Scan {
     const auto copy_features = [&](int64_t buffer, float weight, float* target) {
       const float* source = frame->row_of(buffer, row) + column;
       const float squares = is_delta() ? (sum_of_squares(source, depth) + 1e-6f) * weight : 1.0f;
-      copy(source, depth, padded_depth(), 1.0f / __builtin_sqrtf(squares), target);
+      copy(source, depth, padded_depth(), 1.0f / square_root(squares), target);
     };
     copy_features(op.queries, float(depth), (*queries)[index]);
     copy_features(op.keys, 1, entry + kValue + padded_size());

@@ -12,8 +12,8 @@ struct Select : Rowwise<Select> {
   }
 
   static void run_row(const Frame& frame, const Instruction& op, int row) {
-    std::memmove(frame.row_of(op.output, row), frame.row_of(op.input, frame.selected[row]),
-                 frame.buffers[op.output].width * sizeof(float));
+    const float* x = frame.row_of(op.input, frame.selected[row]);
+    fill_row(frame, op, row, [&](int i) { return load(x + i); });
   }
 };
 

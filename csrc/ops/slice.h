@@ -16,11 +16,8 @@ struct Slice : Rowwise<Slice> {
   }
 
   static void run_row(const Frame& frame, const Instruction& op, int row) {
-    for (int64_t run = 0; run * op.size < frame.buffers[op.output].width; ++run) {
-      std::memmove(frame.row_of(op.output, row) + run * op.size,
-                   frame.row_of(op.input, row) + op.first + run * op.depth,
-                   op.size * sizeof(float));
-    }
+    copy_runs(frame.row_of(op.output, row), int(frame.buffers[op.output].width),
+              frame.row_of(op.input, row) + op.first, int(op.size), int(op.depth));
   }
 };
 

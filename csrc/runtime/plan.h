@@ -40,6 +40,11 @@ inline void require(bool condition, const char* fault) {
   if (!condition) throw std::invalid_argument(fault);
 }
 
+inline void check_page_size(int64_t size) {
+  require(size >= 1 && size <= 65536 && size % kSlabPositions == 0,
+          "a page's size is out of range");
+}
+
 // Gives the plan its caches. Throws std::invalid_argument unless each lies within `memory`.
 void bind_caches(Plan& plan, const std::vector<Cache>& records, int64_t page_size, uint16_t* memory,
                  int64_t size);

@@ -9,16 +9,17 @@ namespace forerun {
 Program::Program(const Kernels& kernels, Plan plan)
     : kernels_(kernels), plan_(std::move(plan)), events_(plan_.event_sizes.size()) {
   validate(kernels_, plan_);
+  limits_ = {plan_.rows, kMaxExtent, plan_.page_size, plan_.states.slots};
   for (const KvCache& cache : plan_.caches) {
-    groups_.resize(greater(groups_.size(), size_t(cache.group + 1)));
-    Group& group = groups_[cache.group];
+    limits_.groups.resize(greater(limits_.groups.size(), size_t(cache.group + 1)));
+    StepLimits::Group& group = limits_.groups[cache.group];
     if (group.pages == 0) group = {cache.pages, cache.window};
     require(group.pages == cache.pages && group.window == cache.window,
             "the caches of a group differ in their pages or their window");
   }
   for (const Instruction& op : plan_.instructions) {
     if (op.opcode == Opcode::kEmbed) {
-      vocabulary_ = lesser(vocabulary_, plan_.weights[op.weight].channels);
+      limits_.vocabulary = lesser(limits_.vocabulary, plan_.weights[op.weight].channels);
     }
   }
   for (const Task& task : plan_.tasks) {
@@ -59,48 +60,10 @@ void Program::all_reduce(const Frame& frame, const Instruction& op, const Task& 
   }
 }
 
-void Program::check(const Span& span) const {
-  const int64_t size = int64_t(span.tokens.size());
-  require(span.start >= 0 && span.start <= kMaxExtent - size, "a position is out of range");
-  require(span.first_seen >= 0 && span.first_seen <= span.start, "a span must see its own rows");
-  require(span.num_outputs >= 0 && span.num_outputs <= size, "a span has more outputs than rows");
-  require(span.page_tables.size() == groups_.size(), "a span needs a page table for each group");
-  for (int64_t token : span.tokens) {
-    require(token >= 0 && token < vocabulary_, "a token id is outside the vocabulary");
-  }
-  for (size_t group = 0; group < groups_.size(); ++group) {
-    const auto& table = span.page_tables[group];
-    const auto [pages, window] = groups_[group];
-    require(span.start + size <= int64_t(table.size()) * plan_.page_size,
-            "a span has too few pages");
-    const int64_t num_behind = window ? (span.start + 1 - window) / plan_.page_size : 0;
-    for (int64_t i = 0; i < int64_t(table.size()); ++i) {
-      require(table[i] >= (i < num_behind ? kAbsent : 0) && table[i] < pages,
-              "a page index is outside the cache");
-    }
-  }
-}
-
-void Program::check_state(const Span& span) const {
-  const auto [source, target, from, to] = span.state;
-  const int64_t slots = plan_.states.slots, end = span.start + int64_t(span.tokens.size());
-  require(source >= kAbsent && source < slots && target >= 0 && target < slots,
-          "a span has no slot of recurrent state");
-  require(from <= span.start && from >= span.start - (source == target ? kMaxLogged : 0) &&
-              (to == from || to >= span.start) && to <= end && to >= end - kMaxLogged,
-          "a span does not go on from its state, or has too long a draft");
-  int64_t position = from;
-  for (const Snapshot& each : span.snapshots) {
-    require(each.position > position && each.position <= to && each.slot >= 0 && each.slot < slots,
-            "a snapshot is out of range");
-    position = each.position;
-  }
-}
-
-void Program::check_adapter(const std::vector<LoraFactors>& adapter) const {
-  require(adapter.size() == plan_.weights.size(), "an adapter needs an entry for each weight");
-  for (size_t i = 0; i < adapter.size(); ++i) {
-    const LoraFactors& factors = adapter[i];
+void Program::check_adapter(const Span& span) const {
+  require(span.adapter_size == plan_.weights.size(), "an adapter needs an entry for each weight");
+  for (size_t i = 0; i < span.adapter_size; ++i) {
+    const LoraFactors& factors = span.adapter[i];
     require(factors.rank >= 0 && factors.rank <= kMaxLoraRank, "an adapter's rank is out of range");
     const int64_t bytes = factors.rank * (factors.is_half ? 2 : 4);
     require(factors.a_bytes == bytes * round_up(plan_.weights[i].columns, kBlockValues) &&
@@ -109,74 +72,34 @@ void Program::check_adapter(const std::vector<LoraFactors>& adapter) const {
   }
 }
 
-// Returns a span's slabs in one group. An absent page's are negative, and no query reaches them.
-std::vector<int64_t> Program::slab_table(const Span& span, size_t group) const {
-  const int64_t slabs_per_page = plan_.page_size / kSlabPositions;
-  std::vector<int64_t> slabs(divide_up(span.start + int64_t(span.tokens.size()), kSlabPositions));
-  for (int64_t i = 0; i < int64_t(slabs.size()); ++i) {
-    slabs[i] = span.page_tables[group][i / slabs_per_page] * slabs_per_page + i % slabs_per_page;
-  }
-  return slabs;
-}
-
 // Makes room for the partials of a step's rows, which depends on their positions.
-SharedAttention Program::share_attention(const std::vector<Row>& rows) {
-  int64_t chunks = 0;
-  for (const Row& row : rows)
-    chunks = greater<int64_t>(chunks, divide_up(row.span_end, kChunkPositions));
-  partials_.resize(greater(partials_.size(), size_t(rows.size() * chunks * partial_floats_)));
-  arrivals_.assign(rows.size() * shared_heads_, 0);
-  return {partials_.data(), arrivals_.data(), chunks};
+SharedAttention Program::share_attention(const StepTables& tables) {
+  const size_t rows = tables.num_rows;
+  partials_.resize(greater(partials_.size(), size_t(rows * tables.chunks * partial_floats_)));
+  arrivals_.assign(rows * shared_heads_, 0);
+  return {partials_.data(), arrivals_.data()};
 }
 
 std::vector<int32_t> Program::run(Pool& pool, const std::vector<Span>& spans, uint8_t* scratch,
                                   int64_t scratch_bytes, Timing* timings) {
   require(scratch_bytes >= plan_.scratch_bytes && reinterpret_cast<uintptr_t>(scratch) % 16 == 0,
           "scratch memory is too small or not aligned");
-  std::vector<std::vector<int64_t>> slab_tables;
-  std::vector<const int64_t*> slabs;  // by span, then by group
-  std::vector<Row> rows;
-  std::vector<int32_t> selected;
-  std::vector<StateSpan> state_spans;
-  slab_tables.reserve(spans.size() * groups_.size());
-  slabs.reserve(spans.size() * groups_.size());
+  const std::vector<int64_t> words = lay_out(limits_, spans);
+  const auto& tables = *reinterpret_cast<const StepTables*>(words.data());
   for (const Span& span : spans) {
-    check(span);
-    if (span.adapter) check_adapter(*span.adapter);
-    const int64_t size = int64_t(span.tokens.size());
-    require(int64_t(rows.size()) + size <= plan_.rows, "a step has more rows than its plan");
-    if (plan_.states.slots > 0) {
-      check_state(span);
-      state_spans.push_back({span.state, int64_t(rows.size()), span.start, span.start + size,
-                             span.snapshots.data(), span.snapshots.data() + span.snapshots.size()});
-    }
-    const int64_t* const* own = slabs.data() + slabs.size();
-    for (size_t group = 0; group < groups_.size(); ++group) {
-      slabs.push_back(slab_tables.emplace_back(slab_table(span, group)).data());
-    }
-    for (int64_t i = 0; i < size; ++i) {
-      if (i >= size - span.num_outputs) selected.push_back(int32_t(rows.size()));
-      rows.push_back({int32_t(span.tokens[i]), int32_t(span.start + i), int32_t(span.first_seen),
-                      int32_t(span.start + (span.is_block ? size : i + 1)), own,
-                      span.uses_long_rope, span.adapter ? span.adapter->data() : nullptr});
-    }
+    if (span.adapter) check_adapter(span);
   }
-  std::vector<int32_t> argmax_ids(selected.size(), -1);
+  std::vector<int32_t> argmax_ids(tables.num_selected, -1);
   const std::lock_guard<std::mutex> one_step(running_);
-  const Frame frame = {plan_.buffers.data(),
+  const Frame frame = {tables,
+                       plan_.buffers.data(),
                        plan_.weights.data(),
                        plan_.caches.data(),
                        scratch,
-                       rows.data(),
-                       selected.data(),
                        argmax_ids.data(),
-                       int(rows.size()),
-                       int(selected.size()),
                        plan_.pages_experts,
                        plan_.states,
-                       state_spans.data(),
-                       state_spans.data() + state_spans.size(),
-                       share_attention(rows)};
+                       share_attention(tables)};
 
   for (Counter& event : events_) event.value.store(0, std::memory_order_relaxed);
   next_task_.value.store(0, std::memory_order_relaxed);

@@ -136,8 +136,7 @@ void Operands::state(int64_t offset, int64_t floats) const {
 
 void bind_caches(Plan& plan, const std::vector<Cache>& records, int64_t page_size, uint16_t* memory,
                  int64_t size) {
-  require(within(page_size, 1, 65536) && page_size % kSlabPositions == 0,
-          "a page's size is out of range");
+  check_page_size(page_size);
   plan.page_size = page_size;
   for (const Cache& record : records) {
     require(within(record.heads, 1, 4096) && within(record.head_dim, 1, kMaxHeadDim) &&

@@ -1,7 +1,10 @@
 // Defines what all instruction sets share, on top of the one that this unit is compiled for.
 #pragma once
 
+#include <initializer_list>
 #include <type_traits>
+
+#include "layout.h"
 
 #define FORERUN_ALWAYS __attribute__((always_inline))
 #define FORERUN_INLINE inline FORERUN_ALWAYS
@@ -31,6 +34,14 @@ FORERUN_INLINE void store(float* target, F32 values) {
   std::memcpy(target, &values, sizeof values);
 }
 
+template <class To, class From>
+FORERUN_INLINE To bit_cast(From from) {
+  static_assert(sizeof(To) == sizeof(From));
+  return load<To>(&from);
+}
+
+FORERUN_INLINE float square_root(float value) { return __builtin_sqrtf(value); }
+
 // Copies a value to all lanes. Subtracting zero keeps every bit, that of -0 too, so the compiler
 // emits a plain broadcast.
 FORERUN_INLINE F32 splat(float value) { return value - F32{}; }
@@ -55,6 +66,29 @@ FORERUN_INLINE void store_within(float* target, int index, int size, F32 values)
   for (int i = 0; index + i < size; ++i) target[index + i] = values[i];
 }
 
+// A GPU's threads share these four loops. The first stores value(i) at each vector of a padded row.
+template <class Value>
+FORERUN_INLINE void fill_vectors(float* target, int size, Value value) {
+  for (int i = 0; i < size; i += kLanes) store(target + i, value(i));
+}
+
+template <class Value>
+FORERUN_INLINE void fill_each(float* target, int size, Value value) {
+  for (int i = 0; i < size; ++i) target[i] = value(i);
+}
+
+template <class Body>
+FORERUN_INLINE void each_index(int count, Body body) {
+  for (int i = 0; i < count; ++i) body(i);
+}
+
+// Fills the target with runs of `length` values that lie `distance` apart in the source.
+inline void copy_runs(float* target, int size, const float* source, int length, int distance) {
+  for (int i = 0; i < size; i += length, source += distance) {
+    std::memmove(target + i, source, length * sizeof(float));
+  }
+}
+
 // A float sum across lanes depends on their number, so all such sums use 16 logical lanes.
 constexpr int kLogicalLanes = 16;
 constexpr int kLogicalParts = kLogicalLanes / kLanes;
@@ -76,6 +110,17 @@ FORERUN_INLINE float ordered_sum(int begin, int end, Term term) {
     for (int i = 0; i < half; ++i) lanes[i] += lanes[i + half];
   }
   return lanes[0];
+}
+
+// Returns the sum over [0, size) of a row: each segment's ordered_sum, added in order.
+template <class Term>
+FORERUN_INLINE float row_sum(int size, Term term) {
+  float total = 0;
+  for (int first = 0; first < size; first += kSegmentValues) {
+    total +=
+        ordered_sum(first, size - first < kSegmentValues ? size : first + kSegmentValues, term);
+  }
+  return total;
 }
 
 FORERUN_INLINE float largest_lane(F32 values) {

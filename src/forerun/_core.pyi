@@ -61,6 +61,23 @@ class SuffixIndex:
         self, other: SuffixIndex, depth: int, length: int, factor: float, min_chance: float, /
     ) -> tuple[list[int], list[float]]: ...
 
+class StepLimits:
+    """Holds what a GPU's steps must stay within. A group is its number of pages and its window."""
+
+    def __init__(
+        self,
+        rows: int,
+        vocabulary: int,
+        page_size: int,
+        state_slots: int,
+        groups: Sequence[tuple[int, int]],
+        /,
+    ) -> None: ...
+    def lay_out(
+        self, spans: tuple[Sequence[object], ...], address: int, adapters: Sequence[int], /
+    ) -> bytes:
+        """Checks a step, and returns its tables for that address. `adapters` are addresses too."""
+
 class Adapter:
     """An Adapter has (A, B, rank, whether they are float16, scale) for each weight of a program."""
 

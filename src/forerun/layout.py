@@ -11,9 +11,12 @@ ABSENT = -1  # An operand that an instruction does not use, or a page that has b
 PANEL_CHANNELS = 32  # Output channels that are stored side by side.
 BLOCK_VALUES = 32  # Inputs that share one activation scale.
 UNIT_BLOCKS = 8  # Blocks that share one scale in the K formats, and in their activations.
+SEGMENT_VALUES = UNIT_BLOCKS * BLOCK_VALUES  # Inputs that are summed apart, from zero.
 STREAMS = 8  # The most panels that a product reads side by side.
 TILE_ROWS = 64  # The most rows that a product takes in one pass over its weights.
 SLAB_POSITIONS = 16  # Positions whose keys are transposed together. A page holds whole slabs.
+CHUNK_POSITIONS = 256  # Positions that have a softmax of their own.
+PARTIAL_HEADER = 16  # The floats before a chunk's sum of values.
 PACKED_INT8_BYTES = 48  # One packed block: its codes, scale, sum and zero-point offsets.
 MAX_HEAD_DIM = 512
 MAX_PARTS = 64  # The most tasks that share the positions of one tile of attention.
@@ -31,7 +34,7 @@ class Header(IntEnum):
     HALVES = 0  # a float16 scale, and any minimum
     EXPONENT = 1  # a byte, for the scale 2 ** (byte - 127)
     ZERO = 2  # a float16 scale and a byte, for the minimum -scale * byte
-    FP8 = 3  # the whole tensor's float32 scale, and an E4M3 factor for each group
+    FP8 = 3  # the whole tensor's float32 scale, four times, and an E4M3 factor for each group
     # With these, a unit has UNIT_BLOCKS blocks. It has HALVES, and each group a factor for each.
     BYTE_FACTORS = 4  # signed
     NIBBLE_FACTORS = 5

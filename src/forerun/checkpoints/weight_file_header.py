@@ -8,7 +8,7 @@ from contextlib import suppress
 from functools import partial
 from typing import BinaryIO, NamedTuple
 
-LAYOUT_VERSION = 4  # Raise it whenever the same checkpoint would give other bytes.
+LAYOUT_VERSION = 5  # Raise it whenever the same checkpoint would give other bytes.
 HEADER_BYTES = 4096
 MAGIC = b"forerun weights\n"
 

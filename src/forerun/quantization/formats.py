@@ -90,7 +90,7 @@ class FloatFormat:
 class BlockFormat:
     """Stores weights as quantized blocks. One unit of a panel is
 
-        [scale, any minimum][channel], or the tensor's one scale under an FP8 header
+        [scale, any minimum][channel], or four copies of the tensor's scale under an FP8 header
         int8  [factor][channel], where a byte holds two factors of four bits, the first low
         uint8 [block][line][channel][4 consecutive inputs], or the lines that grids.py describes
 
@@ -127,13 +127,14 @@ class BlockFormat:
         item_sizes = np.dtype(self.scheme.scale_type).itemsize, 1, 4
         runs = zip(self._field_bytes, item_sizes, strict=True)
         fields = [np.arange(size) // run % PANEL_CHANNELS for size, run in runs]
-        if self._scale_channels == 1:
+        if self._scale_channels < PANEL_CHANNELS:
             fields[0][:] = -1
         return np.concatenate(fields)
 
     @property
     def _scale_channels(self) -> int:
-        return 1 if self.scheme.header == Header.FP8 else PANEL_CHANNELS
+        """Returns how often a scale is stored. A GPU reads units that are whole 16 bytes."""
+        return 4 if self.scheme.header == Header.FP8 else PANEL_CHANNELS
 
     @cached_property
     def _field_bytes(self) -> list[int]:

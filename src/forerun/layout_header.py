@@ -1,11 +1,12 @@
-"""Writes the C++ headers that follow from layout.py: generate_layout.py LAYOUT_PY FOLDER.
+"""Turns the constants and records of a Python module into C++, so that each is defined once.
 
-layout.h has the plan's records and the table of opcodes, and all_ops.h includes each op's header.
+The build runs it as `layout_header.py LAYOUT_PY FOLDER`. That writes layout.h, and all_ops.h, which
+includes each op's header.
 """
 
 import runpy
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from enum import IntEnum
 from pathlib import Path
 from typing import Any
@@ -41,14 +42,22 @@ def declarations(definitions: dict[str, Any]) -> Iterator[str]:
             yield f"struct {name} {{ {' '.join(fields)} }};"
 
 
+def header_of(definitions: dict[str, Any]) -> str:
+    body = "\n".join(declarations(definitions))
+    return f"#pragma once\n#include <cstdint>\nnamespace forerun {{\n{body}\n}}\n"
+
+
+def ops_header(paths: Iterable[str]) -> str:
+    """Returns a header that includes some ops' own, and lists their structs in FORERUN_OPS."""
+    structs = {path: camel_case(Path(path).stem) for path in paths}
+    includes = "".join(f'#include "{path}"\n' for path in structs)
+    rows = " ".join(f"ROW({name})" for name in structs.values())
+    return f"#pragma once\n{includes}#define FORERUN_OPS(ROW) {rows}\n"
+
+
 if __name__ == "__main__":
     definitions, folder = runpy.run_path(sys.argv[1]), Path(sys.argv[2])
     folder.mkdir(parents=True, exist_ok=True)
-    body = "\n".join(declarations(definitions))
-    (folder / "layout.h").write_text(
-        f"#pragma once\n#include <cstdint>\nnamespace forerun {{\n{body}\n}}\n"
-    )
-    names = [opcode.name for opcode in definitions["Opcode"]]
-    includes = "".join(f'#include "ops/{name.lower()}.h"\n' for name in names)
-    rows = " ".join(f"ROW({camel_case(name)})" for name in names)
-    (folder / "all_ops.h").write_text(f"#pragma once\n{includes}#define FORERUN_OPS(ROW) {rows}\n")
+    (folder / "layout.h").write_text(header_of(definitions))
+    paths = (f"ops/{opcode.name.lower()}.h" for opcode in definitions["Opcode"])
+    (folder / "all_ops.h").write_text(ops_header(paths))
