@@ -5,7 +5,8 @@ INSTALL := PATH="$(CURDIR)/$(BIN):$$PATH" $(BIN)/pip install --quiet --no-compil
 unexport PYTHONDONTWRITEBYTECODE  # Modules are compiled as they are used, which most never are.
 MODEL ?= HuggingFaceTB/SmolLM2-360M-Instruct
 PROMPT ?= Explain in three sentences why the sky is blue.
-BUILD_INPUTS := pyproject.toml CMakeLists.txt src/forerun/layout.py $(shell find csrc -type f)
+BUILD_INPUTS := pyproject.toml CMakeLists.txt $(wildcard src/forerun/layout*.py) \
+  $(shell find csrc -type f -not -path 'csrc/gpu/*')
 CPP_FILES := $(shell find csrc tests -name '*.h' -o -name '*.cpp')
 
 .PHONY: run test test-full test-peer test-agents test-lowest test-newest gpu lint

@@ -23,8 +23,8 @@ from tiny import (
 )
 
 from forerun import LLM, SamplingParams
-from forerun.backends.recorder import Recorder
 from forerun.backends.eager.attention import PagedAttention
+from forerun.backends.recorder import Recorder
 from forerun.backends.step import Lookup, MultiStep, PageCopy, Span, Step
 from forerun.graph.variants import PLAIN
 from forerun.graph.verifier import verify

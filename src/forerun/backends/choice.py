@@ -1,48 +1,85 @@
 """Chooses the platform that runs a model, from the user's settings and what each one lacks."""
 
 import os
+from dataclasses import replace
 from importlib.util import find_spec
 
 from forerun.backends.cpu import CpuPlatform
+from forerun.backends.cuda.device import DeviceError
+from forerun.backends.cuda.platform import EMULATED, CudaPlatform, device_named
 from forerun.backends.eager.platform import EagerPlatform
 from forerun.backends.eager.plugin import load_plugin
 from forerun.backends.platform import Platform, pytorch
 from forerun.backends.triton.platform import TritonPlatform
 from forerun.checkpoints.packed import PackedLayout
 from forerun.config.arguments import EngineArgs
-from forerun.config.devices import ALL_OPS, installed_plugins
+from forerun.config.devices import ALL_OPS, KernelChoice, installed_plugins
 from forerun.errors import check_choice, logger
 from forerun.graph.graph import Graph
 from forerun.graph.op import UnsupportedOpError
 from forerun.graph.variants import Variant
+from forerun.machine import format_bytes
 
-PERSISTENT: dict[str, type[Platform]] = {"cpu": CpuPlatform, "triton": TritonPlatform}
+PERSISTENT: dict[str, type[Platform]] = {
+    "cpu": CpuPlatform,
+    "cuda": CudaPlatform,
+    "triton": TritonPlatform,
+}
 BACKENDS = tuple(sorted([*PERSISTENT, "eager"]))
 GPU_DRIVERS = ("/dev/nvidiactl", "/dev/kfd", "/dev/dxg")  # NVIDIA's, AMD's, and either under WSL
+LEAST_CONTEXT = 2048  # A GPU that leaves a model fewer tokens is not chosen for it.
 
 
-def _automatic_device(config: EngineArgs) -> str:
-    """Returns "cuda" if a GPU can run the model, or else "cpu".
+def _has_gpu() -> bool:
+    """Says whether a GPU's driver is loaded. Asking a library takes up to seconds."""
+    is_hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
+    return not is_hidden and any(map(os.path.exists, GPU_DRIVERS))
 
-    PyTorch takes seconds to import, so it is asked only where a GPU's driver is loaded.
-    """
-    if config.backend == "cpu" or os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
-        return "cpu"
-    if not any(map(os.path.exists, GPU_DRIVERS)):
-        logger.debug("there is no GPU, so the model runs on the CPU")
-        return "cpu"
-    obstacle = "that needs `pip install 'forerun[devices]'`"
-    if find_spec("torch") and find_spec("triton"):
-        obstacle = pytorch().triton_obstacle("cuda")
-    if obstacle:
-        logger.info("the model runs on the CPU, and not on a GPU: %s", obstacle)
-        return "cpu"
-    logger.info("the model runs on the GPU; device='cpu' keeps it off")
-    return "cuda"
+
+def _triton_can_run() -> bool:
+    return all(map(find_spec, ("torch", "triton"))) and not pytorch().triton_obstacle("cuda")
+
+
+def _cuda_platform(config: EngineArgs, local_rank: int | None) -> Platform:
+    """Returns the cuda backend on the settings' device, or raises why it cannot run there."""
+    if config.tensor_parallel_size > 1:
+        raise DeviceError("it runs on one rank only")
+    if config.kernels != KernelChoice():
+        raise DeviceError("it has no choice of kernels for single ops")
+    device = "cuda" if config.device == "auto" else config.device
+    if device == "cuda" and local_rank and device_named(device).num_devices > 1:
+        device = f"cuda:{local_rank}"  # A launcher may show each rank only its own GPU.
+    device_named(device)
+    return CudaPlatform("cuda", device, config.dtype, bool(config.enforce_eager))
 
 
 def chosen_platform(config: EngineArgs, local_rank: int | None = None) -> Platform:
     """Resolves the settings. Each rank of a machine takes the GPU of its `local_rank`."""
+    backend, device = config.backend, config.device
+    is_named = backend == "cuda" or (backend is None and device == EMULATED)
+    is_likely = _has_gpu() if device == "auto" else device.partition(":")[0] == "cuda"
+    if not is_named and (backend or not is_likely):
+        return _other_platform(config, local_rank)
+    try:
+        return _cuda_platform(config, local_rank)
+    except DeviceError as error:
+        cause = f"the cuda backend cannot run on the device {device}: {error}"
+    if is_named:
+        raise ValueError(cause)
+    return _instead(cause.replace(" on the device auto", ""), config, local_rank)
+
+
+def _instead(cause: str, config: EngineArgs, local_rank: int | None = None) -> Platform:
+    """Returns the next backend after cuda, and says why."""
+    try:
+        other = _other_platform(config, local_rank)
+    except (ValueError, ImportError):
+        raise ValueError(f"{cause}. device='cpu' needs no GPU") from None
+    logger.warning("%s, so the model runs on: %s", cause, other.label)
+    return other
+
+
+def _other_platform(config: EngineArgs, local_rank: int | None) -> Platform:
     backend, device, attention = config.backend, config.device, config.kernels.attention
     if backend not in (None, *BACKENDS):
         check_choice("backend", backend, [*BACKENDS, *installed_plugins()])
@@ -53,7 +90,9 @@ def chosen_platform(config: EngineArgs, local_rank: int | None = None) -> Platfo
     elif backend not in (None, *BACKENDS) and device not in ("auto", "cpu"):
         raise ValueError(f"the backend {backend} cannot run on the device {device}")
     if device == "auto":
-        device = _automatic_device(config) if backend in (None, "triton") else "cpu"
+        device = (
+            "cuda" if backend in (None, "triton") and _has_gpu() and _triton_can_run() else "cpu"
+        )
     if backend == "cpu" and device != "cpu":
         raise ValueError(f"the backend cpu cannot run on the device {device}")
 
@@ -84,6 +123,19 @@ def chosen_platform(config: EngineArgs, local_rank: int | None = None) -> Platfo
     return EagerPlatform(*settings, config.kernels, {name: load_plugin(name) for name in named})
 
 
+def _shortage(platform: Platform, graph: Graph, layout: PackedLayout, config: EngineArgs) -> str:
+    """Says how a GPU that nobody has asked for is too small for a model, or else returns ""."""
+    if config.device != "auto" or config.backend or platform.is_on_host:
+        return ""
+    rows = config.max_num_batched_tokens or platform.step_tokens()
+    cache = sum(group.position_bytes for group in graph.cache_groups) * LEAST_CONTEXT
+    needed = (platform.weight_bytes(layout) + cache) // config.tensor_parallel_size
+    needed += platform.working_bytes(graph, layout, rows)
+    if needed <= (free := platform.available_memory(config.gpu_memory_utilization)):
+        return ""
+    return f"{format_bytes(needed)} is needed, and {format_bytes(free)} is free"
+
+
 def able_platform(
     chosen: Platform, graph: Graph, layout: PackedLayout, config: EngineArgs
 ) -> Platform:
@@ -93,12 +145,19 @@ def able_platform(
     saves_prefixes = config.prefix_cache_dir is not None
     if missing := chosen.lacks(graph, Variant(bool(config.enable_lora)), saves_prefixes):
         cause = f"the {chosen.name} backend cannot run {missing}"
+    elif shortage := _shortage(chosen, graph, layout, config):
+        cause = f"the GPU is too full for the {chosen.name} backend ({shortage})"
     elif fault := chosen.fault(graph, layout, chosen.page_size(config.block_size)):
         cause = f"the {chosen.name} backend failed its self-test ({fault})"
     else:
+        if config.device == "auto" and not chosen.is_on_host:
+            logger.info("the model runs on the GPU; device='cpu' keeps it off")
         return chosen
-    if config.backend or chosen.is_op_by_op:
+    if config.backend or chosen.is_op_by_op or config.device == EMULATED:
         raise UnsupportedOpError(f"{cause}; choose another backend, or device='cpu'")
+    if isinstance(chosen, CudaPlatform):
+        named = config if config.device == "auto" else replace(config, device=chosen.device)
+        return able_platform(_instead(cause, named), graph, layout, config)
     # The CPU's kernels keep the exactness promise. PyTorch's do not.
     other: Platform = CpuPlatform()
     if config.device != "auto":

@@ -57,7 +57,7 @@ class CpuPlatform(Platform):
     """The CPU's persistent kernel lacks nothing."""
 
     name: str = "cpu"
-    maps_weights = True
+    maps_weights = is_native = True
 
     def build(self, config: BackendConfig) -> Backend:
         return CpuBackend(config)
@@ -91,9 +91,7 @@ class CpuBackend(Backend):
     def _lowered(self, variant: Variant) -> LoweredGraph:
         if variant not in self._lowered_graphs:
             config = self.config
-            graph = fusion.select_early(variant.of(config.graph), knows_places=True)
-            graph = fusion.pack_activations(graph, lambda weight: config.formats[weight].packing)
-            graph = fusion.pack_results(fusion.fuse_activations(fusion.fuse(graph, config.formats)))
+            graph = fusion.fully_fused(variant.of(config.graph), config.formats)
             lowered = lower(lora.with_adapters(graph) if variant.is_adapted else graph)
             self._lowered_graphs[variant] = lowered
             if (size := row_bucket(config.max_rows) * lowered.row_bytes) > self.scratch.size:

@@ -28,9 +28,11 @@ class Platform:
     # It computes on the mapped weight file itself. So experts can stay on disk, and a drafter,
     # which runs on the CPU, shares its weights and its speed.
     maps_weights: ClassVar[bool] = False
+    # It runs the kernels in csrc on the packed weights, and so has the CPU's bits.
+    is_native: ClassVar[bool] = False
 
     name: str  # as `backend` gives it
-    device: str | None = None  # PyTorch's; without one, arrays are NumPy's
+    device: str | None = None  # by PyTorch's name for it; without one, arrays are NumPy's
     dtype: str = "auto"
 
     @property
@@ -51,6 +53,10 @@ class Platform:
 
     def weight_bytes(self, layout: PackedLayout) -> int:
         return layout.size
+
+    def working_bytes(self, graph: Graph, layout: PackedLayout, rows: int) -> int:
+        """Returns what steps of so many rows take from the start, beside weights and caches."""
+        return 0
 
     def page_size(self, wanted: int) -> int:
         return wanted

@@ -69,6 +69,7 @@ def _first(engine: Engine, settings: JobSettings) -> dict[str, object]:
 def _second(engine: Engine, settings: JobSettings) -> dict[str, object]:
     """Leaves out the image processor's files, and some of the engine's settings."""
     model, config, tokenizer = engine.model, engine.config, engine.tokenizer
+    platform = engine.placement.platform
     values = model.checkpoint.config.values if model.checkpoint.path.is_dir() else {}
     is_cache_set = config.kv_cache_memory_bytes or config.num_gpu_blocks_override
     context = config.max_model_len or model.context_length
@@ -81,7 +82,7 @@ def _second(engine: Engine, settings: JobSettings) -> dict[str, object]:
         "model's weights": list(map(file_digest, model.checkpoint.files)),
         "dtype or quantization": sorted([w.name, f.name] for w, f in model.layout.formats.items()),
         "max_model_len": engine.max_model_len if is_cache_set else context,
-        "backend": [engine.placement.platform.name, config.tensor_parallel_size],
+        "backend": ["cpu" if platform.is_native else platform.name, config.tensor_parallel_size],
         "flags": json.dumps(settings, sort_keys=True),
         "chat template": [dict(tokenizer.templates), tokenizer.special_tokens_map],
         "generation config": _generation(engine),

@@ -33,13 +33,16 @@ def describe_job(engine: Engine, settings: JobSettings) -> dict[str, object]:
     is_cache_set = config.kv_cache_memory_bytes or config.num_gpu_blocks_override
     context = config.max_model_len or model.context_length
     # Each rank has a device of its own, so only its kind counts. PyTorch computes in the dtype.
+    # Backends with the CPU's bits count as the CPU, so that a job can move between them.
     device = platform.device and [platform.device.partition(":")[0], platform.dtype]
     return {
         "model's config": _significant(values),
         "model's weights": [model.is_dummy, *map(file_digest, checkpoint.files)],
         "dtype or quantization": sorted([w.name, f.name] for w, f in model.layout.formats.items()),
         "max_model_len": engine.max_model_len if is_cache_set else context,
-        "backend": [platform.name, platform.is_op_by_op, device],
+        "backend": ["cpu", False, None]
+        if platform.is_native
+        else [platform.name, platform.is_op_by_op, device],
         "flags": digest([settings, significant_settings(config)]),
         "chat template": dict(engine.tokenizer.templates),
         "tokenizer": _describe_tokenizer(engine),

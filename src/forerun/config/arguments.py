@@ -88,8 +88,10 @@ class EngineArgs:
     enable_lora: bool | None = _switch("let requests name LoRA adapters", None)
     max_lora_rank: int | None = _argument(int, "refuse higher ranks", partial(check_int, least=0))
     tensor_parallel_size: int = _count("ranks that share the model; under mpiexec, all", 1, 1024)
-    backend: str | None = _argument(str, "cpu, triton, eager or a plug-in's name", checks.name)
-    device: Any = _argument(str, "PyTorch's name, as cpu, cuda:1, xpu or mps", checks.name, "auto")
+    backend: str | None = _argument(
+        str, "cpu, cuda, triton, eager or a plug-in's name", checks.name
+    )
+    device: Any = _argument(str, "as cpu, cuda:1, xpu, mps or emulated", checks.name, "auto")
     gpu_memory_utilization: float = _argument(
         float, "the share of a GPU to take", partial(check_float, least=0, most=1, above=True), 1.0
     )

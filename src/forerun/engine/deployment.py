@@ -77,7 +77,7 @@ def _describe(team: Team) -> Deployment:
     config = replace(config, enable_lora=bool(config.enable_lora or adapter))
     config = _fitted_to_pooling(config, model) if model.pooling else config
     platform = able_platform(chosen, model.graph, model.layout, config)
-    if platform.maps_weights and config.tensor_parallel_size == 1:
+    if platform.is_native and config.tensor_parallel_size == 1:
         model = model.with_sorted_columns()
     tokenizer = proposers = None
     if not team.rank:

@@ -16,9 +16,13 @@ class KvCache(NamedTuple):
     is_int8: bool = False  # with a float32 scale for each block of features, and not float16
 
     @property
+    def padded_dim(self) -> int:
+        """Returns the size of a head in whole vectors."""
+        return self.head_dim + -self.head_dim % 16
+
+    @property
     def position_bytes(self) -> int:
-        """Returns the bytes that one token takes. A head is padded to whole vectors."""
-        padded, blocks = self.head_dim + -self.head_dim % 16, ceil_div(self.head_dim, BLOCK_VALUES)
+        padded, blocks = self.padded_dim, ceil_div(self.head_dim, BLOCK_VALUES)
         return self.heads * 2 * (padded + 4 * blocks if self.is_int8 else 2 * padded)
 
 

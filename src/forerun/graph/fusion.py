@@ -129,6 +129,13 @@ def pack_results(graph: Graph) -> Graph:
     return graph.rewritten(rule)
 
 
+def fully_fused(graph: Graph, formats: Mapping[Weight, Format]) -> Graph:
+    """Applies all these passes, for the kernels in csrc."""
+    graph = select_early(graph, knows_places=True)
+    graph = pack_activations(graph, lambda weight: formats[weight].packing)
+    return pack_results(fuse_activations(fuse(graph, formats)))
+
+
 def _readers(graph: Graph) -> Counter[Op]:
     sources = (source for op in graph.ops for source in op.inputs().values())
     return Counter([*sources, *graph.outputs.values()])

@@ -9,6 +9,10 @@ from forerun.graph.caches import KvCache
 from forerun.graph.weights import Operand, Weight
 from forerun.layout import ABSENT, Buffer, Encoding, Instruction, Opcode, Task
 
+_FIELDS = Instruction._fields
+BUFFER_FIELDS = _FIELDS[_FIELDS.index("output") : _FIELDS.index("weight")]
+OPERAND_FIELDS = "weight", "gate", "bias", "table", "norm_weight"
+
 
 @dataclass(frozen=True)
 class Plan:
@@ -64,8 +68,7 @@ class Plan:
 
 def sources_of(op: Instruction) -> list[int]:
     """Returns the buffers that an instruction reads."""
-    named = op.input, op.second, op.angles, op.routes, op.queries, op.keys, op.strengths
-    return [each for each in (*named, op.shrunk, op.shrunk_gate) if each != ABSENT]
+    return [each for name in BUFFER_FIELDS[1:] if (each := getattr(op, name)) != ABSENT]
 
 
 def pack_records(records: Sequence[NamedTuple]) -> bytes:

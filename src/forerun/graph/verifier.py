@@ -47,6 +47,10 @@ def verify(plan: Plan) -> None:
 def dump(plan: Plan, folder: Path) -> None:
     """Verifies a plan, and writes it as JSON."""
     verify(plan)
+    write_plan(plan, folder)
+
+
+def write_plan(plan: Plan, folder: Path) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     path = folder / f"plan-{plan.rows}-rows.json"
     check_output(path, own_mark=b'{"rows": %d, "scratch_bytes": ' % plan.rows)

@@ -56,7 +56,8 @@ def place_model(
         first, *others = shard.graph.cache_groups
         groups = [first._replace(drafter_bytes=drafter_bytes), *others]
         reservable = machine.reservable_memory(total) if platform.is_on_host else sys.maxsize
-        needs = groups, total - paged, max(0, memory), 4 * shard.graph.state_floats, reservable
+        held = total - paged + platform.working_bytes(shard.graph, shard.layout, config.step_tokens)
+        needs = groups, held, max(0, memory), 4 * shard.graph.state_floats, reservable
         try:
             sizes.append(size_cache(config, model.context_length, *needs))
         except ModelError as error:
@@ -92,6 +93,6 @@ def place_draft(main: Placement, draft: Model, memory: int) -> Placement:
         max_model_len=min(main.size.max_model_len, draft.context_length, pages * page_size),
         dump_plan=config.dump_plan and config.dump_plan / "draft",
     )
-    draft = draft.with_sorted_columns() if main.platform.maps_weights else draft
+    draft = draft.with_sorted_columns() if main.platform.is_native else draft
     placed = place_model(draft, own, main.platform, memory - weights)
     return replace(placed, idle_share=min(placed.idle_share, main.idle_share))

@@ -6,7 +6,7 @@ must pick their argmax.
 """
 
 import hashlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from itertools import accumulate
 from typing import Any
@@ -18,6 +18,7 @@ from forerun import machine
 from forerun.arithmetic import ceil_div
 from forerun.backends.backend import Backend, BackendConfig
 from forerun.backends.eager.platform import EagerPlatform
+from forerun.backends.miniature import formats_of, miniatures
 from forerun.backends.platform import Platform
 from forerun.backends.step import MultiStep, Span, StateUse, Step
 from forerun.checkpoints.dummy import random_weights
@@ -26,13 +27,8 @@ from forerun.config.devices import KernelChoice
 from forerun.errors import logger
 from forerun.files import read_text, replacing
 from forerun.graph.graph import HIDDEN_STATE, LOGITS, Graph
-from forerun.graph.op import Op
-from forerun.graph.ops.attention import Attend
-from forerun.graph.ops.linear import Linear
 from forerun.graph.ops.rows import Embed
-from forerun.graph.weights import Weight
 
-VOCABULARY = 2048
 TOLERANCE = 0.05  # The kernel rounds activations to bfloat16, which gives about 1%.
 MOST_ROWS = 256
 
@@ -50,7 +46,7 @@ class SelfTest:
         wanted = backend.identity(self._config(graph), platform.device)
         self._miniature = next(
             each
-            for each in map(self._config, _miniatures(graph))
+            for each in map(self._config, miniatures(graph))
             if backend.identity(each, platform.device) == wanted
         )
         self.key = hashlib.sha256(wanted.encode()).hexdigest()[:32]
@@ -122,8 +118,7 @@ class SelfTest:
         return picked == best and (ahead == best or not kernel.runs_multi_step)
 
     def _config(self, graph: Graph) -> BackendConfig:
-        whole, named = self._formats, {weight.name: each for weight, each in self._formats.items()}
-        formats = {w: whole.get(w, named[w.name]) for w in graph.weights if len(w.shape) == 2}
+        formats = formats_of(graph, self._formats)
         pages = (1 + ceil_div(self._length, self._page_size),) * len(graph.cache_groups)
         return BackendConfig(graph, formats, {}, pages, self._page_size, MOST_ROWS, 1, num_states=1)
 
@@ -144,35 +139,3 @@ class SelfTest:
 
 def _chunks(length: int, size: int) -> list[int]:
     return [min(size, length - first) for first in range(0, length, size)]
-
-
-def _miniatures(graph: Graph) -> Iterator[Graph]:
-    """Yields the graph with a small vocabulary and ever more of its first layers, and then all."""
-
-    def cut(table: Weight) -> Weight:
-        return table._replace(shape=(min(VOCABULARY, table.shape[0]), table.shape[1]))
-
-    def shrunk(_: Op, op: Op) -> Op:
-        if isinstance(op, Embed):
-            return replace(op, table=cut(op.table))
-        if isinstance(op, Attend):  # Gemma 4's scale, with random norms, would magnify rounding.
-            return replace(op, scale=min(op.scale, op.cache.head_dim**-0.5))
-        if isinstance(op, Linear) and op.weight == graph.head:
-            return replace(op, weight=cut(op.weight))
-        return op
-
-    small, count = graph.rewritten(shrunk), 2
-    while count < len(small.layer_inputs) - 1:
-        yield _first_layers(small, count)
-        count += max(1, count // 4)
-    yield small
-
-
-def _first_layers(graph: Graph, count: int) -> Graph:
-    kept: dict[Op, Op] = {}
-
-    def rule(old: Op, op: Op) -> Op:
-        kept[old] = kept[graph.layer_inputs[count]] if old is graph.layer_inputs[-1] else op
-        return kept[old]
-
-    return replace(graph.rewritten(rule), layer_inputs=())

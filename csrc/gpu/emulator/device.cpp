@@ -1,0 +1,204 @@
+// Defines the emulated device: the instructions that its kernels call, and what the host may ask of
+// it. backends/cuda/emulated.py compiles it, and calls it from one thread at a time.
+#include <chrono>
+
+#include "gpu/emulator/instructions.h"
+#include "gpu/emulator/scheduler.h"
+#include "runtime/float_mode.h"
+#include "simd/scalar.h"
+
+namespace forerun::gpu {
+namespace {
+
+std::string omitted_file;
+int omitted_line = 0;
+
+bool is_omitted(Site site) { return site.line == omitted_line && site.file == omitted_file; }
+
+int32_t (&own_words(int lane))[6] { return self->warp->words[self->warp->meeting.round % 2][lane]; }
+
+// Multiplies what the lanes have left in their words, by the layout that gpu/nvidia.h describes.
+void multiply_words(int32_t (&products)[16][8]) {
+  int8_t rows[16][32], columns[8][32];
+  for (int lane = 0; lane < kWarpLanes; ++lane) {
+    const int32_t* words = own_words(lane);
+    const int g = lane / 4, t = lane % 4;
+    for (int i = 0; i < 4; ++i) std::memcpy(&rows[g + i % 2 * 8][4 * t + i / 2 * 16], words + i, 4);
+    for (int i = 0; i < 2; ++i) std::memcpy(&columns[g][4 * t + i * 16], words + 4 + i, 4);
+  }
+  int16_t wide_rows[16][32], wide_columns[8][32];  // These the compiler multiplies in vectors.
+  std::copy_n(rows[0], sizeof rows, wide_rows[0]);
+  std::copy_n(columns[0], sizeof columns, wide_columns[0]);
+  for (int i = 0; i < 16 * 8; ++i) {
+    const int16_t* row = wide_rows[i / 8];
+    products[i / 8][i % 8] = std::inner_product(row, row + 32, wide_columns[i % 8], 0);
+  }
+}
+
+}  // namespace
+
+int thread_index() { return self->index; }
+int block_index() { return self->block->index; }
+int num_blocks() { return grid.blocks; }
+uint8_t* shared_memory() { return self->block->shared->start; }
+
+int64_t nanoseconds() {
+  return std::chrono::nanoseconds(std::chrono::steady_clock::now().time_since_epoch()).count();
+}
+
+void read(void* value, const void* source, int bytes, int alignment) {
+  check<false>(source, bytes, alignment);
+  std::memcpy(value, source, bytes);
+}
+
+void write(void* target, const void* value, int bytes, int alignment) {
+  check<true>(target, bytes, alignment);
+  std::memcpy(target, value, bytes);
+}
+
+void sync_warp(Site site) {
+  Meeting& meeting = self->warp->meeting;
+  if (!is_omitted(site)) meet(meeting, kWarpLanes, [&] { meeting.ordered = ++now; });
+}
+
+void sync_block(Site site) {
+  if (is_omitted(site)) return;
+  Block& block = *self->block;
+  meet(block.meeting, kThreads, [&] {
+    block.meeting.ordered = ++now;
+    std::copy_n(block.acquired, kMostResident, block.known);
+  });
+}
+
+// Lanes meet here and in multiply_32(), but as on a card that orders no memory.
+int32_t exchange(int32_t value, int mask) {
+  const int lane = self->index % kWarpLanes;
+  const int32_t& other = own_words(lane ^ mask)[0];
+  own_words(lane)[0] = value;
+  meet(self->warp->meeting, kWarpLanes, [] {});
+  return other;
+}
+
+float exchange(float value, int mask) {
+  int32_t bits;
+  std::memcpy(&bits, &value, sizeof bits);
+  bits = exchange(bits, mask);
+  std::memcpy(&value, &bits, sizeof bits);
+  return value;
+}
+
+void multiply_32(const uint32_t (&a)[4], const uint32_t (&b)[2], int start, int (&sums)[4]) {
+  const int lane = self->index % kWarpLanes;
+  auto& products = self->warp->products[self->warp->meeting.round % 2];
+  std::memcpy(own_words(lane), a, sizeof a);
+  std::memcpy(own_words(lane) + 4, b, sizeof b);
+  meet(self->warp->meeting, kWarpLanes, [&] { multiply_words(products); });
+  for (int i = 0; i < 4; ++i)
+    sums[i] = start + products[lane / 4 + i / 2 * 8][lane % 4 * 2 + i % 2];
+}
+
+// A copy poisons its target at once, and lands only when it is waited for.
+void copy_async(void* target, const void* source) {
+  if (!self->block->shared->holds(target, 16) || !allocation_of(source, 16)) {
+    fail("a copy that is not from global to shared memory");
+  }
+  check<false>(source, 16, 16), check<true>(target, 16, 16);
+  std::memset(target, 0xff, 16);
+  self->copies.push_back({target, source});
+}
+
+void commit_copies(Site site) {
+  if (is_omitted(site)) return;
+  const auto& groups = self->groups;
+  self->groups.push_back(self->copies.size() -
+                         std::accumulate(groups.begin(), groups.end(), size_t(0)));
+}
+
+void land_copies(int pending, Site site) {
+  auto& copies = self->copies;
+  for (; int(self->groups.size()) > pending && !is_omitted(site); self->groups.pop_front()) {
+    const auto end = copies.begin() + self->groups.front();
+    for (auto each = copies.begin(); each != end; ++each) write(each->target, each->source, 16, 16);
+    copies.erase(copies.begin(), end);
+  }
+}
+
+// At a site that is left out, these two still count, but order nothing.
+void add_release(uint32_t* counter, Site site) {
+  if (!is_omitted(site)) grid.released[self->block->index] = self->block->meeting.ordered;
+  ++*counter;
+}
+
+uint32_t load_acquire(const uint32_t* counter, Site site) {
+  yield();
+  if (!is_omitted(site)) std::copy_n(grid.released, kMostResident, self->block->acquired);
+  return *counter;
+}
+
+// Only a wait that has run out does this. The step's results are then thrown away.
+void set_bits(uint32_t* counter, uint32_t bits) { *counter |= bits, seeks_races = false; }
+
+float from_half(uint16_t bits) {
+  static const std::vector<float> kFloats = [] {
+    std::vector<float> floats(1 << 16);
+    for (int i = 0; i < 1 << 16; ++i) {
+      const uint16_t halves[scalar::kLanes] = {uint16_t(i)};
+      floats[i] = scalar::load_f16(halves)[0];
+    }
+    return floats;
+  }();
+  return kFloats[bits];
+}
+
+uint16_t to_half(float value) {
+  uint16_t halves[scalar::kLanes];
+  scalar::store_f16(halves, scalar::F32{value});
+  return halves[0];
+}
+
+// Returns null if there is no room.
+FORERUN_EXPORT void* emulator_allocate(size_t bytes, bool is_constant) {
+  if (void* start = allocations.emplace_back(bytes, is_constant).start) return start;
+  allocations.pop_back();
+  return nullptr;
+}
+
+FORERUN_EXPORT void emulator_free(void* start) {
+  allocations.remove_if([&](const Region& region) { return region.start == start; });
+}
+
+// Copies to or from the host, and says whether the bytes at `place` lie in an allocation.
+FORERUN_EXPORT bool emulator_copy(void* target, const void* source, size_t bytes, uint8_t* place) {
+  Region* region = allocation_of(place, bytes);
+  if (!region) return false;
+  poison(*region, place - region->start, bytes);
+  std::memcpy(target, source, bytes);
+  return true;
+}
+
+// Runs a kernel, and returns its fault, which is empty if it has none.
+FORERUN_EXPORT const char* emulator_launch(Kernel kernel, const Launch* launch, int blocks,
+                                           size_t shared_bytes, bool is_cooperative) {
+  if (blocks < 1 || blocks > (is_cooperative ? kMostResident : 1 << 16) ||
+      shared_bytes > kMostSharedBytes) {
+    return "a launch that does not fit the device";
+  }
+  const IeeeMode mode;
+  grid = {kernel, *launch, blocks, {}, {}}, seeks_races = true, ++now;
+  for (Region& region : allocations) region.fresh = now;
+  std::vector<int> order(blocks);
+  std::iota(order.begin(), order.end(), 0);
+  std::shuffle(order.begin(), order.end(), shuffling);
+  const int resident = is_cooperative ? blocks : 1;
+  for (int first = 0; first < blocks && grid.fault.empty(); first += resident) {
+    run_blocks(&order[first], resident, shared_bytes);
+  }
+  return grid.fault.c_str();
+}
+
+// Leaves out a Site from now on, or none for line 0.
+FORERUN_EXPORT void emulator_omit(const char* file, int line) {
+  omitted_file = file, omitted_line = line;
+}
+
+}  // namespace forerun::gpu

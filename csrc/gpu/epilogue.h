@@ -1,0 +1,55 @@
+// Does all that is fused after a product's sums, as kernels/product.h does.
+#pragma once
+
+#include "gpu/packing.h"
+
+namespace forerun::gpu {
+
+// An Epilogue holds in registers what it needs of the instruction.
+class Epilogue {
+ public:
+  FORERUN_INLINE Epilogue(const Frame& frame, const Instruction& op)
+      : output_(Rows::of(frame, op.output)),
+        residuals_(op.second == kAbsent ? Rows{} : Rows::of(frame, op.second)),
+        bias_(op.bias == kAbsent ? nullptr : frame.weights[op.bias].vector()),
+        channels_(int(frame.buffers[op.output].width)),
+        encoding_(int(frame.buffers[op.output].encoding)),
+        activation_(int(op.activation)),
+        factor_(float(op.scalar)),
+        has_minima_(!frame.buffers[op.output].zero_point),
+        is_gated_(op.gate != kAbsent) {}
+
+  // Finishes a lane's channels of a row. All lanes must call it, and those with none to finish give
+  // the row kAbsent. Neighbouring lanes have the neighbouring channels of a panel.
+  template <int Size>
+  FORERUN_INLINE void finish(int row, int channel, Array<float, Size> values,
+                             const Array<float, Size>& gates) const {
+    Array<float, Size> residuals = {};
+    if (residuals_.first && row != kAbsent) {
+      residuals = load<Array<float, Size>>(residuals_[row] + channel * sizeof(float));
+    }
+    if (bias_) {
+      unrolled<Size>([&](int i) { values[i] += channel + i < channels_ ? bias_[channel + i] : 0; });
+    }
+    if (activation_ != kAbsent) {
+      unrolled<Size>([&](int i) {
+        const float activated = activate(activation_, is_gated_ ? gates[i] : values[i]);
+        values[i] = is_gated_ ? values[i] * activated : activated;
+      });
+    }
+    unrolled<Size>([&](int i) {
+      values[i] = residuals_.first ? values[i] * factor_ + residuals[i] : values[i] * factor_;
+    });
+    pack_values<1>(values, encoding_, has_minima_, row == kAbsent ? nullptr : output_[row],
+                   channel);
+  }
+
+ private:
+  const Rows output_, residuals_;
+  const float* const bias_;
+  const int channels_, encoding_, activation_;
+  const float factor_;
+  const bool has_minima_, is_gated_;
+};
+
+}  // namespace forerun::gpu

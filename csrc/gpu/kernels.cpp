@@ -1,0 +1,115 @@
+// Defines the GPU's kernels. backends/cuda/source.py adds the headers that say which ops and
+// formats a model has.
+#include "gpu/attention.h"
+#include "gpu/barrier.h"
+#include "gpu/probes.h"
+#include "gpu/streamed_product.h"
+#include "gpu/tiled_product.h"
+#include "gpu_ops.h"
+
+namespace forerun::gpu {
+namespace {
+
+// Runs an op that takes each row by itself. A row always falls to the same block, so a run of such
+// ops needs no wait for other blocks.
+FORERUN_INLINE void run_rows(const Frame& frame, const Instruction& op) {
+  const int rows = frame.rows_in(op.output == kAbsent ? op.input : op.output);
+  FORERUN_NO_UNROLL
+  for (int row = block_index(); row < rows; row += num_blocks()) {
+    if (row != block_index()) sync_block();
+    switch (int(op.opcode)) {
+#define FORERUN_OP(Name)                \
+  case Opcode::k##Name:                 \
+    ops::Name::run_row(frame, op, row); \
+    break;
+      FORERUN_OPS(FORERUN_OP)
+    }
+  }
+}
+
+// Notes the time in the first block, if the step is profiled.
+FORERUN_INLINE void stamp(const Launch& launch, int index) {
+  if (!launch.stamps || thread_index() || block_index()) return;
+  at_address<int64_t>(launch.stamps)[index] = nanoseconds();
+}
+
+// Calls run(frame, op) for each of a launch's commands. It fetches one while the one before runs.
+template <class Run>
+FORERUN_INLINE void each_command(const Launch& launch, GridBarrier* barrier, Run run) {
+  begin(launch);
+  FORERUN_NO_UNROLL
+  for (int next = 1;; ++next) {
+    const uint32_t word = fetch_command(launch, next);
+    const bool waits = barrier && schedule().ends_phase;
+    stamp(launch, 2 * next - 2);
+    run(context().frame, context().command.op);
+    stamp(launch, 2 * next - 1);
+    if (next == launch.num_commands) return;
+    if (waits) {
+      barrier->arrive();
+      set_command(word);
+      barrier->wait();
+    } else {
+      sync_block();
+      set_command(word);
+      sync_block();
+    }
+  }
+}
+
+}  // namespace
+
+// Runs a whole step of up to kFewRows rows. Launch it cooperatively, a block for each
+// multiprocessor.
+FORERUN_KERNEL(1) step(const Launch launch) {
+  Ring ring(launch);
+  GridBarrier barrier(launch);
+  bool is_packed = false;
+  each_command(launch, &barrier, [&](const Frame& frame, const Instruction& op) {
+    if (op.opcode == Opcode::kLinear) return StreamedProduct(frame, op).run(ring, is_packed);
+    if (op.opcode != Opcode::kAttend) return run_rows(frame, op);
+    with_slab(frame.caches[op.cache], [&](auto slab) {
+      const Attention<decltype(slab), kFewQueries> attention(frame, op);
+      const int reach = attention.reach();
+      attention.run(reach);
+      if (reach == 1) return;
+      barrier.arrive();
+      barrier.wait();
+      attention.merge();
+    });
+  });
+}
+
+// The next three make up a larger step. This one runs several commands, with a block for each row.
+FORERUN_KERNEL(2) rowwise(const Launch launch) {
+  each_command(launch, nullptr,
+               [](const Frame& frame, const Instruction& op) { run_rows(frame, op); });
+}
+
+FORERUN_KERNEL(1) attend(const Launch launch) {
+  begin(launch);
+  stamp(launch, 0);
+  const Context& own = context();
+  with_slab(own.command.cache, [&](auto slab) {
+    Attention<decltype(slab), kManyQueries>(own.frame, own.command.op).run(1);
+  });
+}
+
+#define FORERUN_PRODUCT(number, name, ...)                                         \
+  FORERUN_KERNEL(1) multiply_##name(const Launch launch) {                         \
+    begin(launch);                                                                 \
+    stamp(launch, 0);                                                              \
+    TiledProduct<Sized<__VA_ARGS__>>(context().frame, context().command.op).run(); \
+  }
+FORERUN_GPU_FORMATS(FORERUN_PRODUCT)
+
+// Makes a Copy with each block. A page of the cache lies in a run for each head of each layer.
+FORERUN_KERNEL(2) copy(const Launch launch) {
+  using Bytes = Array<uint32_t, 4>;
+  const Copy own = at_address<const Copy>(launch.commands)[block_index()];
+  each_index(int(own.bytes / sizeof(Bytes)), [&](int i) {
+    store(at_address<Bytes>(own.target) + i, load<Bytes>(at_address<const Bytes>(own.source) + i));
+  });
+}
+
+}  // namespace forerun::gpu

@@ -1,0 +1,128 @@
+// Computes a product of many rows, as a launch of its own. A block has a tile of four strips, each
+// a panel of the weight or of its gate, times some rows. Each warp has a strip and half of those
+// rows.
+#pragma once
+
+#include "gpu/epilogue.h"
+#include "gpu/formats.h"
+
+namespace forerun::gpu {
+
+// The work area has two stages, each a piece of every strip and the inputs that it meets.
+template <class Format>
+class TiledProduct {
+ public:
+  FORERUN_INLINE TiledProduct(const Frame& frame, const Instruction& op)
+      : frame_(frame),
+        op_(op),
+        blocks_(Format::blocks_of(frame.weights[op.weight])),
+        matrices_(op.gate == kAbsent ? 1 : 2),
+        panels_(int(divide_up(frame.weights[op.weight].channels, kPanelChannels))) {
+    // Neighbouring blocks have the same weights, which then come from memory once.
+    const int rows = frame.rows_in(op.output), row_tiles = int(divide_up(rows, kRows));
+    first_row_ = block_index() % row_tiles * kRows;
+    rows_ = lesser(rows - first_row_, kRows);
+    first_panel_ = block_index() / row_tiles * (kTileStrips / matrices_);
+  }
+
+  FORERUN_INLINE void run() const {
+    const int panel = first_panel_ + strip() / matrices_;
+    const Weight& weight = frame_.weights[strip() % matrices_ ? op_.gate : op_.weight];
+    const uint8_t* source = panel < panels_ ? Format::panel_of(weight, panel) : nullptr;
+    const uint16_t* grid = weight.grid;
+    const Rows inputs = Rows::of(frame_, op_.input, first_row_);
+    const bool has_work = source && half() * kRows / 2 < rows_;
+    LaneSums<kTiles> totals = {};
+    request(source, inputs, 0);
+    FORERUN_NO_UNROLL
+    for (int first = 0; first < blocks_; first += kUnitBlocks) {
+      LaneSums<kTiles> sums = {};
+      FORERUN_NO_UNROLL
+      for (int block = first; block < first + kUnitBlocks && block < blocks_; block += kMost) {
+        wait_copies<0>();
+        sync_block();
+        if (block + kMost < blocks_) request(source, inputs, block + kMost);
+        const uint8_t* stage = stage_of(block);
+        const LaneRows rows(stage + kInputs + half() * kRows / 2 * kRowBytes, kRowBytes, kRows);
+        if (!has_work) continue;
+        Format::template add<kMost>({stage + strip() * kStripBytes}, lesser(kMost, blocks_ - block),
+                                    rows, grid, sums);
+      }
+      totals.each(
+          [&](int tile, int row, int c, float& total) { total += sums.values[tile][row][c]; });
+    }
+    finish(totals);
+  }
+
+ private:
+  static constexpr int kMost = Format::kPieceBlocks, kTiles = Format::kRowTiles;
+  static constexpr int kRows = 2 * kTiles * kMatrixRows, kRowBytes = Format::kRowBytes;
+  static constexpr int kStripBytes = round_up(Format::kPieceBytes, kLineBytes);
+  static constexpr int kInputs = kTileStrips * kStripBytes,
+                       kStageBytes = kInputs + kRows * kRowBytes;
+  static_assert(kWarps == 2 * kTileStrips && kStageBytes % kLineBytes == 0);
+
+  static FORERUN_INLINE int strip() { return warp_index() % kTileStrips; }
+  static FORERUN_INLINE int half() { return warp_index() / kTileStrips; }
+  static FORERUN_INLINE uint8_t* stage_of(int block) {
+    return work_area() + block / kMost % 2 * kStageBytes;
+  }
+
+  // Starts to copy the stage that begins at a block.
+  FORERUN_INLINE void request(const uint8_t* source, Rows inputs, int block) const {
+    uint8_t* stage = stage_of(block);
+    const int blocks = lesser(kMost, blocks_ - block);
+    if (source) {
+      copy_piece<2 * kWarpLanes, Format::kPieceBytes>(
+          stage + strip() * kStripBytes,
+          source + int64_t(block / Format::kBlocks) * Format::kUnitBytes,
+          blocks / Format::kBlocks * Format::kUnitBytes, half() * kWarpLanes + lane_index());
+    }
+    static_assert(kMost * Format::kInputBytes <= kWarpLanes * kCopyBytes);
+    const int offset = lane_index() * kCopyBytes;
+    const int rows = offset < blocks * Format::kInputBytes ? rows_ - warp_index() : 0;
+    const uint8_t* input = inputs[warp_index()] + block * Format::kInputBytes + offset;
+    uint8_t* target = stage + kInputs + warp_index() * kRowBytes + offset;
+    FORERUN_UNROLL
+    for (int row = 0; row < kRows; row += kWarps, input += kWarps * inputs.stride) {
+      if (row < rows) copy_async(target + row * kRowBytes, input);
+    }
+    commit_copies();
+  }
+
+  // Passes the totals through shared memory, where a weight meets its gate and a row is in one
+  // piece.
+  FORERUN_INLINE void finish(LaneSums<kTiles>& totals) const {
+    constexpr int kSize = 8, kPanelLanes = kPanelChannels / kSize;
+    constexpr int kRowFloats = kTileStrips * kPanelChannels + 4;  // The rest spreads the banks.
+    static_assert(kRows * kRowFloats * sizeof(float) <= 2 * kStageBytes);
+    using Values = Array<float, kSize>;
+    float* own = work_floats() + (half() * kRows / 2 + lane_index() % 4 * 2) * kRowFloats +
+                 strip() * kPanelChannels + lane_index() / 4 * kLaneChannels;
+    sync_block();
+    unrolled<2 * kTiles>([&](int i) {
+      store(own + (i / 2 * kMatrixRows + i % 2) * kRowFloats, totals.of_row(i / 2, i % 2));
+    });
+    sync_block();
+    const Epilogue epilogue(frame_, op_);
+    const int row_lanes = kTileStrips / matrices_ * kPanelLanes;
+    FORERUN_NO_UNROLL
+    for (int first = warp_index() * kWarpLanes; first < rows_ * row_lanes; first += kThreads) {
+      const int row = (first + lane_index()) / row_lanes, place = lane_index() % row_lanes;
+      const int panel = place / kPanelLanes, column = place % kPanelLanes * kSize;
+      const float* sums =
+          work_floats() + row * kRowFloats + panel * matrices_ * kPanelChannels + column;
+      const bool is_real = row < rows_ && first_panel_ + panel < panels_;
+      epilogue.finish(is_real ? first_row_ + row : kAbsent,
+                      (first_panel_ + panel) * kPanelChannels + column, load<Values>(sums),
+                      load<Values>(sums + (matrices_ - 1) * kPanelChannels));
+    }
+  }
+
+  const Frame& frame_;
+  const Instruction& op_;
+  const int blocks_, matrices_, panels_;
+  int first_row_, rows_, first_panel_;
+};
+
+}  // namespace forerun::gpu

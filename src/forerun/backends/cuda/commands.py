@@ -1,0 +1,185 @@
+"""Writes the commands of a step, and groups them into launches. csrc/gpu/command.h reads them."""
+
+import struct
+from collections.abc import Iterator, Sequence
+from itertools import groupby
+from typing import NamedTuple
+
+from forerun import layout
+from forerun.arithmetic import ceil_div
+from forerun.backends.cuda import records as r
+from forerun.backends.cuda import sizes
+from forerun.backends.cuda.device import Grid
+from forerun.backends.cuda.memory import DeviceMemory
+from forerun.backends.cuda.phases import Phase
+from forerun.backends.cuda.records import Launch, Schedule, Stream
+from forerun.backends.cuda.scratch import Scratch
+from forerun.backends.cuda.source import NUMBERS, SPREAD
+from forerun.graph.plan import BUFFER_FIELDS, OPERAND_FIELDS, pack_records
+from forerun.graph.weights import Weight
+from forerun.layout import ABSENT, PANEL_CHANNELS, Buffer, Encoding, Instruction, Opcode
+from forerun.quantization.formats import panel_bytes
+
+ATTENTION_BLOCKS = 4  # for each multiprocessor, in a large step
+
+
+class Command(NamedTuple):
+    op: Instruction
+    schedule: Schedule
+    stream: Stream
+
+
+class Batch(NamedTuple):
+    """A Batch is the commands of one launch. Its grid is for one tile of rows, if it has tiles."""
+
+    grid: Grid
+    commands: Sequence[Command]
+    tile_rows: int = 0
+    is_selected: bool = False  # Its tiles are of the step's selected rows.
+
+    def grid_for(self, rows: int, selected: int) -> Grid:
+        count = selected if self.is_selected else rows
+        tiles = ceil_div(count, self.tile_rows) if self.tile_rows else 1
+        return self.grid._replace(blocks=self.grid.blocks * tiles)
+
+
+class Commands:
+    """Makes the commands for one layout of scratch memory."""
+
+    def __init__(self, scratch: Scratch, memory: DeviceMemory) -> None:
+        self._scratch, self._formats, self._memory = scratch, memory.config.formats, memory
+        self._operands, self._caches = scratch.lowered.operands, scratch.lowered.caches
+        self._multiprocessors = memory.device.multiprocessors
+
+    def persistent(self, phases: Sequence[Phase]) -> Batch:
+        """Returns the one launch that runs a step of few rows."""
+        grid = Grid("step", self._multiprocessors, r.MOST_SHARED_BYTES, is_cooperative=True)
+        return Batch(grid, [command for phase in phases for command in self._of_phase(phase)])
+
+    def tiled(self, phases: Sequence[Phase]) -> list[Batch]:
+        """Returns the launches that run some phases of a larger step."""
+        return [batch for phase in phases for batch in self._tiled(phase)]
+
+    def _tiled(self, phase: Phase) -> Iterator[Batch]:
+        for is_spread, some in groupby(self._of_phase(phase), lambda c: c.op.opcode in SPREAD):
+            if is_spread:
+                yield from map(self._spread, some)
+                continue
+            commands = list(some)
+            is_selected = all(self._is_selected(each.op) for each in commands)
+            yield Batch(
+                Grid("rowwise", 1, r.CONTEXT_BYTES + r.WORK_BYTES), commands, 1, is_selected
+            )
+
+    def _spread(self, command: Command) -> Batch:
+        op = command.op
+        if op.opcode == Opcode.ATTEND:
+            room = sizes.attention_bytes(self._caches[op.cache], command.schedule.tile_queries)
+            blocks = ATTENTION_BLOCKS * self._multiprocessors
+            return Batch(Grid("attend", blocks, r.CONTEXT_BYTES + room), [command])
+        format = self._formats[self._matrix(op.weight)]
+        pieces, strips = sizes.Pieces.of(format), command.stream.panels * (1 + (op.gate != ABSENT))
+        blocks, rows = ceil_div(strips, r.TILE_STRIPS), pieces.tile_rows
+        grid = Grid(f"multiply_{format.name}", blocks, pieces.shared_bytes(rows))
+        return Batch(grid, [command], rows, self._is_selected(op))
+
+    def _is_selected(self, op: Instruction) -> bool:
+        return bool(self._scratch.buffers[op.input if op.output == ABSENT else op.output].selected)
+
+    def _matrix(self, operand: int) -> Weight:
+        weight = self._operands[operand]
+        assert isinstance(weight, Weight)
+        return weight
+
+    def _of_phase(self, phase: Phase) -> Iterator[Command]:
+        streams = [self._stream(op) if op.opcode == Opcode.LINEAR else Stream() for op in phase]
+        first, total, packed = 0, sum(each.panels for each in streams), None
+        for index, (op, stream) in enumerate(zip(phase, streams, strict=True)):
+            schedule = self._schedule(op)
+            own = (op.input, op.norm_weight, op.epsilon, schedule.encoding, schedule.zero_point)
+            schedule = schedule._replace(
+                ends_phase=index + 1 == len(phase), keeps_packed=own == packed
+            )
+            yield Command(op, schedule, stream._replace(first_panel=first, phase_panels=total))
+            first, packed = first + stream.panels, own
+
+    def _schedule(self, op: Instruction) -> Schedule:
+        if op.opcode == Opcode.ATTEND:
+            is_few = self._scratch.rows <= r.FEW_ROWS
+            return Schedule(tile_queries=sizes.tile_queries(self._caches[op.cache], is_few))
+        if op.opcode not in (Opcode.LINEAR, Opcode.EMBED, Opcode.LOOKUP):
+            return Schedule()
+        weight = self._matrix(op.weight)
+        format = self._formats[weight]
+        schedule = Schedule(format=NUMBERS[format.name])
+        if op.opcode != Opcode.LINEAR or self._scratch.buffers[op.input].encoding != Encoding.ROWS:
+            return schedule
+        stride = sizes.local_stride(format, weight.shape[1], self._scratch.rows)
+        encoding, zero_point = format.packing
+        return schedule._replace(local_stride=stride, encoding=encoding, zero_point=zero_point)
+
+    def _stream(self, op: Instruction) -> Stream:
+        weight = self._matrix(op.weight)
+        format, (channels, columns) = self._formats[weight], weight.shape
+        return Stream(
+            self._memory.address_of(weight),
+            0 if op.gate == ABSENT else self._memory.address_of(self._operands[op.gate]),
+            panel_bytes(format, columns),
+            panel_bytes(format, layout.SEGMENT_VALUES),
+            sizes.Pieces.of(format).bytes,
+            ceil_div(columns, layout.SEGMENT_VALUES),
+            ceil_div(channels, PANEL_CHANNELS),
+            selected=self._is_selected(op),
+        )
+
+    def upload(self, batches: Sequence[Batch], first_row: int = 0) -> list[Launch]:
+        """Copies commands to the device, for the pass that begins at a selected row."""
+        commands, streams, launches = bytearray(), bytearray(), []
+        for batch in batches:
+            own = [each.stream for each in batch.commands if each.stream.panels]
+            launches.append(Launch(len(commands), len(batch.commands), len(streams), len(own)))
+            commands += b"".join(self._packed(each, first_row) for each in batch.commands)
+            streams += pack_records(own)
+        start = self._memory.constant(bytes(commands + streams))
+        return [
+            each._replace(
+                commands=start + each.commands, streams=start + len(commands) + each.streams
+            )
+            for each in launches
+        ]
+
+    def _packed(self, command: Command, first_row: int) -> bytes:
+        """Returns a command's bytes. Its instruction indexes the command's own tables."""
+        op = command.op
+        buffers, operands = (
+            {name: getattr(op, name) for name in names if getattr(op, name) != ABSENT}
+            for names in (BUFFER_FIELDS, OPERAND_FIELDS)
+        )
+        indices = {name: i for names in (buffers, operands) for i, name in enumerate(names)}
+        own = op._replace(**indices, cache=min(op.cache, 0))
+        places = pack_records([self._scratch.buffer(each, first_row) for each in buffers.values()])
+        parts = [
+            *(pack_records([record]) for record in (command.schedule, command.stream, own)),
+            places.ljust(r.COMMAND_BUFFERS * 8 * len(Buffer._fields), b"\0"),
+            b"".join(map(self._weight, operands.values())).ljust(r.COMMAND_WEIGHTS * 40, b"\0"),
+            b"" if op.cache == ABSENT else self._cache(op.cache),
+        ]
+        return b"".join(parts).ljust(r.COMMAND_BYTES, b"\0")
+
+    def _weight(self, index: int) -> bytes:
+        """Returns the Weight of csrc/kernels/api.h."""
+        operand = self._operands[index]
+        address = self._memory.address_of(operand)
+        if not isinstance(operand, Weight):
+            return struct.pack("5q", address, 0, 1, len(operand), 0)
+        if (format := self._formats.get(operand)) is None:
+            return struct.pack("5q", address, 0, 1, operand.num_values, 0)
+        grid = self._memory.constant(format.grid.tobytes())
+        return struct.pack("5q", address, 0, *operand.shape, grid)
+
+    def _cache(self, index: int) -> bytes:
+        """Returns the KvCache of csrc/kernels/api.h."""
+        record = self._memory.caches.records[self._caches[index]]
+        slabs = record.pages * self._memory.config.page_size // layout.SLAB_POSITIONS
+        address = self._memory.cache + 2 * record.offset
+        return pack_records([record]) + struct.pack("2q", address, slabs)

@@ -1,0 +1,99 @@
+"""Holds a backend's memory on its device: the weights, the KV cache, and all else that it takes."""
+
+import weakref
+from collections.abc import Iterable
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from tqdm import tqdm
+
+from forerun.backends.backend import BackendConfig
+from forerun.backends.caches import place_caches
+from forerun.backends.cuda.device import Device, DeviceError
+from forerun.graph.weights import Operand, Weight
+
+ALIGNMENT = 256
+UPLOAD_BYTES = 64 << 20  # at a time, between which progress shows and Ctrl-C is heard
+
+
+class DeviceMemory:
+    """Owns allocations, and frees them when it is closed or forgotten."""
+
+    def __init__(self, device: Device, config: BackendConfig) -> None:
+        self.device, self.config = device, config
+        self._sizes: dict[int, int] = {}  # by address
+        self.close = weakref.finalize(self, _free_all, device, self._sizes)
+        self.close.atexit = False
+        self._areas: dict[str, int] = {}
+        self._constants: dict[bytes, int] = {}
+        self.caches = place_caches(config)
+        self.cache = self.allocate(2 * self.caches.size)
+        self._weights = self._upload_weights()
+
+    @property
+    def size(self) -> int:
+        return sum(self._sizes.values())
+
+    def allocate(self, size: int, is_constant: bool = False) -> int:
+        size = max(ALIGNMENT, size + -size % ALIGNMENT)
+        address = self.device.allocate(size, is_constant)
+        self._sizes[address] = size
+        return address
+
+    def area(self, name: str, size: int = 0) -> int:
+        """Returns the address of some working memory. If that must grow, it loses its contents."""
+        if name in self._areas and size > self._sizes[self._areas[name]]:
+            del self._sizes[self._areas[name]]
+            self.device.free(self._areas.pop(name))
+        if name not in self._areas:
+            self._areas[name] = self.allocate(size)
+        return self._areas[name]
+
+    def constant(self, data: bytes) -> int:
+        """Returns the address of a copy of some bytes, which it makes once."""
+        if data and data not in self._constants:
+            address = self.allocate(len(data), is_constant=True)
+            self.device.upload(address, np.frombuffer(data, np.uint8))
+            self._constants[data] = address
+        return self._constants.get(data, 0)
+
+    def address_of(self, operand: Operand) -> int:
+        if isinstance(operand, Weight):
+            return self._weights[operand]
+        return self.constant(np.array(operand, np.float32).tobytes())
+
+    def page_runs(self, group: int, page: int) -> NDArray[np.int64]:
+        """Returns the address and the size of each head's part of a page."""
+        runs = []
+        for cache, record in self.caches.in_group(group).items():
+            size = self.config.page_size * cache.position_bytes // cache.heads
+            first = self.cache + 2 * record.offset + page * size
+            runs += [(first + head * record.pages * size, size) for head in range(cache.heads)]
+        return np.array(runs, np.int64)
+
+    def _upload_weights(self) -> dict[Weight, int]:
+        """Copies the packed weights as they are. They share an allocation, since a driver rounds
+        each up to megabytes.
+        """
+        arrays = self.config.weights
+        sizes = [each.size + -each.size % ALIGNMENT for each in arrays.values()]
+        starts = self.allocate(sum(sizes), is_constant=True) + np.cumsum([0, *sizes[:-1]])
+        doing = "Copying weights to the GPU"
+        with tqdm(total=sum(sizes), desc=doing, unit="B", unit_scale=True, delay=2) as progress:
+            for start, array in zip(starts.tolist(), arrays.values(), strict=True):
+                for offset, part in _parts(array):
+                    self.device.upload(start + offset, part)
+                    progress.update(part.size)
+        return dict(zip(arrays, starts.tolist(), strict=True))
+
+
+def _parts(array: NDArray[Any]) -> Iterable[tuple[int, NDArray[Any]]]:
+    return ((first, array[first:][:UPLOAD_BYTES]) for first in range(0, array.size, UPLOAD_BYTES))
+
+
+def _free_all(device: Device, sizes: dict[int, int]) -> None:
+    while sizes:
+        with suppress(DeviceError):  # A lost device has nothing left to free.
+            device.free(sizes.popitem()[0])

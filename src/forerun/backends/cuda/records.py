@@ -1,0 +1,80 @@
+"""Defines the constants and records that the GPU's kernels share with Python.
+
+It becomes a C++ header, as layout.py does. An address is an `int`, and 0 stands for none.
+"""
+
+from typing import NamedTuple
+
+WARP_LANES = 32
+WARPS = 8  # of a block, in every kernel
+THREADS = WARPS * WARP_LANES
+FEW_ROWS = 16  # A step of up to so many rows is one persistent kernel.
+MOST_SHARED_BYTES = 99 << 10  # Gaming cards give a block no more, so no card is asked for more.
+
+COMMAND_BUFFERS, COMMAND_WEIGHTS = 6, 4
+COMMAND_BYTES = 848
+CONTEXT_BYTES = 1024  # for a block's command and frame
+LARGEST_SMALL_PIECE = 4736  # a unit of q4_k
+LARGEST_PIECE = 6720  # a unit of q6_k
+RING_BYTES = 2 * LARGEST_SMALL_PIECE  # of each warp
+WORK_BYTES = MOST_SHARED_BYTES - CONTEXT_BYTES - WARPS * RING_BYTES
+
+TILE_STRIPS = 4  # the panels that a block of a large product takes
+MATRIX_ROWS = 8  # that one matrix instruction takes
+FEW_QUERIES, MANY_QUERIES = 2, 8  # that a thread of attention takes, in a small step and a large
+QUERY_BYTES, SLAB_LIST_BYTES = 32, 128
+PROBE_CHAINS = 8
+
+
+class Launch(NamedTuple):
+    """A Launch is the argument of every kernel."""
+
+    commands: int
+    num_commands: int
+    streams: int = 0  # of those commands that are products, in the persistent kernel
+    num_streams: int = 0
+    tables: int = 0  # the step's
+    first_selected: int = 0  # It takes `selected` of the step's selected rows, from this one on.
+    selected: int = 0
+    scratch: int = 0
+    partials: int = 0
+    argmax_ids: int = 0
+    counter: int = 0  # of the barrier between blocks
+    patience: int = 0  # how often a block polls that before it gives up
+    stamps: int = 0  # when each command began and ended, in a step that is profiled
+
+
+class Stream(NamedTuple):
+    """A Stream says where a product's weights lie, and how the blocks share them."""
+
+    weight: int = 0
+    gate: int = 0
+    panel_bytes: int = 0
+    segment_bytes: int = 0
+    piece_bytes: int = 0
+    segments: int = 0  # of a panel
+    panels: int = 0
+    first_panel: int = 0  # among all those of its phase
+    phase_panels: int = 0
+    selected: int = 0  # It has only the step's selected rows.
+
+
+class Schedule(NamedTuple):
+    """A Schedule holds what a block must know of an instruction, beside its operands."""
+
+    ends_phase: int = 0  # All blocks wait for each other after it.
+    format: int = 0  # of its matrix, by its place in FORMATS
+    tile_queries: int = 0  # the most that a block of attention has room for
+    # A product whose input is plain rows packs those into the work area, in this form.
+    local_stride: int = 0
+    encoding: int = 0
+    zero_point: int = 0
+    keeps_packed: int = 0  # The command before has the same packed rows.
+
+
+class Copy(NamedTuple):
+    """A Copy is one block's job in the kernel of that name. All three are multiples of 16."""
+
+    target: int
+    source: int
+    bytes: int

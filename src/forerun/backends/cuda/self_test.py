@@ -1,0 +1,78 @@
+"""Compares a card's bits with the CPU's, before a model first runs on it.
+
+The first layers of the model run on both with random weights, in the very kernels that the model
+will use. Equal bits are a proof, where a tolerance would be a guess.
+"""
+
+from collections.abc import Iterator, Mapping
+from contextlib import closing
+from dataclasses import replace
+
+from forerun import machine
+from forerun.backends.backend import Backend, BackendConfig
+from forerun.backends.cpu import CpuBackend
+from forerun.backends.cuda.backend import CudaBackend
+from forerun.backends.cuda.builds import cached
+from forerun.backends.cuda.device import Device, DeviceError
+from forerun.backends.cuda.source import KernelSet, digest_of
+from forerun.backends.miniature import formats_of, miniatures
+from forerun.backends.step import Span, StateUse, Step
+from forerun.checkpoints.dummy import random_weights
+from forerun.checkpoints.packed import PackedLayout
+from forerun.graph.graph import Graph
+from forerun.graph.ops.rows import Embed
+from forerun.graph.weights import Weight
+from forerun.layout import CHUNK_POSITIONS, SLAB_POSITIONS
+from forerun.quantization.formats import Format
+
+STEPS = 20, 1, 1, 4, 9  # by their rows
+FIRST = CHUNK_POSITIONS - 21  # Attention sees no earlier position, and soon has two chunks.
+PAGES = (FIRST + sum(STEPS)) // SLAB_POSITIONS + 1
+
+
+def miniature_of(graph: Graph, formats: Mapping[Weight, Format]) -> BackendConfig:
+    """Returns the smallest that needs all of a model's kernels, still without weights."""
+    wanted = KernelSet.of(graph, formats)
+    small = next(g for g in miniatures(graph) if KernelSet.of(g, formats_of(g, formats)) == wanted)
+    pages, threads = (PAGES,) * len(small.cache_groups), machine.usable_cores()
+    sizes = pages, SLAB_POSITIONS, max(STEPS), threads
+    return BackendConfig(small, formats_of(small, formats), {}, *sizes, num_states=1)
+
+
+def _results(backend: Backend, graph: Graph) -> Iterator[tuple[list[int], list[bytes]]]:
+    vocabulary = min(op.table.shape[0] for op in graph.ops if isinstance(op, Embed))
+    pages, start = [range(PAGES)[::-1]] * len(graph.cache_groups), FIRST
+    for rows in STEPS:
+        tokens = tuple(position**2 % vocabulary for position in range(start, start + rows))
+        state = StateUse(0 if start > FIRST else -1, 0, start, start + rows)
+        span = Span(tokens, start, pages, rows, state=state, first_seen=FIRST)
+        argmax_ids, outputs, _ = backend.run(Step((span,), list(graph.outputs)))
+        yield argmax_ids, [each.tobytes() for each in outputs.values()]
+        start += rows
+
+
+def compare(config: BackendConfig, device: Device) -> None:
+    """Raises a DeviceError unless the device gives the CPU's bits for a miniature."""
+    layout = PackedLayout.of(config.graph.weights, config.formats)
+    config = replace(config, weights=layout.views(random_weights(layout)))
+    with closing(CpuBackend(config)) as cpu, closing(CudaBackend(config, device)) as gpu:
+        pairs = zip(STEPS, _results(cpu, config.graph), _results(gpu, config.graph), strict=True)
+        for rows, expected, found in pairs:
+            if found != expected:
+                raise DeviceError(
+                    f"a step with {rows} of {sum(STEPS)} rows has other bits than the CPU's"
+                )
+
+
+def test_once(graph: Graph, formats: Mapping[Weight, Format], device: Device) -> None:
+    """Compares, unless this device has passed with these kernels and shapes before."""
+
+    def passed() -> bytes:
+        compare(config, device)
+        return b""
+
+    config, kernels = miniature_of(graph, formats), KernelSet.of(graph, formats)
+    shapes = [(type(op).__name__, op.width) for op in config.graph.ops]
+    name = f"passed-{digest_of(kernels.files(), [device.description, shapes])}"
+    device.load(kernels)
+    cached(name, "Testing the GPU's kernels, once", passed)
