@@ -90,8 +90,10 @@ struct IntegerFormat {
     const Scaling<CopiedPiece> header = {piece, index * kUnitBytes, lane_index() / 4};
     Scales scales[Groups];
     unrolled<Groups>([&](int group) { scales[group] = header.scales(group); });
+    float of_rows[Tiles][2];
+    unrolled<2 * Tiles>([&](int i) { of_rows[i / 2][i % 2] = input(rows.pair[i % 2], rows, i / 2, index).scale; });
     const auto add = [&](int group, int tile, int row, int c, int dot) {
-      const float scale = input(rows.pair[row], rows, tile, index).scale;
+      const float scale = of_rows[tile][row];
       float& sum = sums.values[tile][row][c];
       sum = fma(fma(bit_cast<float>(dot), scale, -kStart * scale), scales[group][c], sum);
     };
@@ -157,7 +159,7 @@ struct IntegerFormat {
 
   // Does the same for a few rows, whose sums lie at sums[row][channel] unless the piece `opens`.
   template <int Most>
-  static FORERUN_INLINE void add_few(const CopiedPiece& piece, int blocks, const uint8_t* inputs,
+  static FORERUN_HOT void add_few(const CopiedPiece& piece, int blocks, const uint8_t* inputs,
                                      int stride, int rows, const uint16_t* grid, bool opens,
                                      float* sums) {
     using Four = Array<float, kLaneChannels>;

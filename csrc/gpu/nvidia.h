@@ -6,6 +6,7 @@
 
 #define FORERUN_ALWAYS
 #define FORERUN_INLINE __forceinline__
+#define FORERUN_HOT __forceinline__
 #define FORERUN_NO_UNROLL _Pragma("unroll 1")
 #define FORERUN_UNROLL _Pragma("unroll")
 // Begins a kernel of which so many blocks are to fit the registers of a multiprocessor.

@@ -56,7 +56,7 @@ class Ring {
     return work_area() + kWorkBytes + (warp_index() + is_at_end) * kRingBytes - is_at_end * room;
   }
 
-  FORERUN_INLINE void fill() {
+  FORERUN_HOT void fill() {
     FORERUN_NO_UNROLL
     while (!newer_ && (left_ > 0 || next_chunk())) {
       const int bytes = lesser(left_, piece_bytes_), room = int(round_up(bytes, kLineBytes));
@@ -64,7 +64,8 @@ class Ring {
       uint8_t* target = place(is_at_end_ != (older_ > 0), room);
       copy_piece<kWarpLanes, kLargestPiece>(target, source_, bytes, lane_index());
       commit_copies();
-      (older_ ? newer_ : older_) = room;
+      newer_ = older_ ? room : 0;
+      older_ = older_ ? older_ : room;
       source_ += bytes, left_ -= bytes;
     }
   }

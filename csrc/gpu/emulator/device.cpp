@@ -46,14 +46,11 @@ int64_t nanoseconds() {
   return std::chrono::nanoseconds(std::chrono::steady_clock::now().time_since_epoch()).count();
 }
 
-void read(void* value, const void* source, int bytes, int alignment) {
-  check<false>(source, bytes, alignment);
-  std::memcpy(value, source, bytes);
-}
+void misaligned(const void* place) { fail_at("an access that is not aligned", place); }
 
-void write(void* target, const void* value, int bytes, int alignment) {
-  check<true>(target, bytes, alignment);
-  std::memcpy(target, value, bytes);
+Wide read_wide(const void* source) {
+  check<false>(source, sizeof(Wide), sizeof(Wide));
+  return *static_cast<const Wide*>(source);
 }
 
 void sync_warp(Site site) {
@@ -108,19 +105,21 @@ void copy_async(void* target, const void* source) {
 }
 
 void commit_copies(Site site) {
-  if (is_omitted(site)) return;
-  const auto& groups = self->groups;
-  self->groups.push_back(self->copies.size() -
-                         std::accumulate(groups.begin(), groups.end(), size_t(0)));
+  if (!is_omitted(site)) self->groups.push_back(self->copies.size());
 }
 
 void land_copies(int pending, Site site) {
-  auto& copies = self->copies;
-  for (; int(self->groups.size()) > pending && !is_omitted(site); self->groups.pop_front()) {
-    const auto end = copies.begin() + self->groups.front();
-    for (auto each = copies.begin(); each != end; ++each) write(each->target, each->source, 16, 16);
-    copies.erase(copies.begin(), end);
+  auto &copies = self->copies;
+  auto &groups = self->groups;
+  if (int(groups.size()) <= pending || is_omitted(site)) return;
+  const size_t landed = groups[groups.size() - pending - 1];
+  for (size_t i = 0; i < landed; ++i) {
+    check<true>(copies[i].target, 16, 16);
+    std::memcpy(copies[i].target, copies[i].source, 16);
   }
+  copies.erase(copies.begin(), copies.begin() + landed);
+  groups.erase(groups.begin(), groups.end() - pending);
+  for (size_t& end : groups) end -= landed;
 }
 
 // At a site that is left out, these two still count, but order nothing.
@@ -164,6 +163,7 @@ FORERUN_EXPORT void* emulator_allocate(size_t bytes, bool is_constant) {
 }
 
 FORERUN_EXPORT void emulator_free(void* start) {
+  last_found = nullptr;
   allocations.remove_if([&](const Region& region) { return region.start == start; });
 }
 
@@ -184,7 +184,7 @@ FORERUN_EXPORT const char* emulator_launch(Kernel kernel, const Launch* launch, 
     return "a launch that does not fit the device";
   }
   const IeeeMode mode;
-  grid = {kernel, *launch, blocks, {}, {}}, seeks_races = true, ++now;
+  grid = {kernel, *launch, blocks, {}, 0, {}}, seeks_races = true, ++now;
   for (Region& region : allocations) region.fresh = now;
   std::vector<int> order(blocks);
   std::iota(order.begin(), order.end(), 0);

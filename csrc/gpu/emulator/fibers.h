@@ -11,7 +11,7 @@ constexpr int kSavedWords = 8, kReturnWord = 6;
 #define FORERUN_SWITCH                                                      \
   "push %rbp\n push %rbx\n push %r12\n push %r13\n push %r14\n push %r15\n" \
   "mov %rsp, (%rdi)\n mov %rsi, %rsp\n"                                     \
-  "pop %r15\n pop %r14\n pop %r13\n pop %r12\n pop %rbx\n pop %rbp\n pop %rax\n jmp *%rax\n"
+  "pop %r15\n pop %r14\n pop %r13\n pop %r12\n pop %rbx\n pop %rbp\n ret\n"
 #elif defined(__aarch64__)
 constexpr int kSavedWords = 20, kReturnWord = 11;
 #define FORERUN_PAIRS(op)                                                             \

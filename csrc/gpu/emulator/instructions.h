@@ -9,6 +9,8 @@
 #define FORERUN_UNROLL
 #define FORERUN_EXPORT extern "C" __attribute__((visibility("default")))
 #define FORERUN_KERNEL(blocks) FORERUN_EXPORT void
+// Inlined, a lambda has its captures in registers, where the sanitizer does not check them.
+#define FORERUN_HOT __attribute__((flatten, noinline))
 
 namespace forerun::gpu {
 
@@ -28,17 +30,25 @@ __attribute__((const)) int num_blocks();
 __attribute__((const)) uint8_t* shared_memory();
 int64_t nanoseconds();
 
-void read(void* value, const void* source, int bytes, int alignment);
-void write(void* target, const void* value, int bytes, int alignment);
+[[noreturn]] void misaligned(const void* place);
+// The sanitizer would check a wide read word by word, which takes four times as long.
+using Wide = uint32_t __attribute__((vector_size(16)));
+Wide read_wide(const void* source);
 template <class Value = float>
-Value load(const void* source) {
+FORERUN_INLINE Value load(const void* source) {
+  if (uintptr_t(source) % alignof(Value)) misaligned(source);
+  if constexpr (alignof(Value) < sizeof(Wide)) return *static_cast<const Value*>(source);
   Value value;
-  read(&value, source, sizeof value, alignof(Value));
+  FORERUN_UNROLL
+  for (unsigned i = 0; i < sizeof value / sizeof(Wide); ++i) {
+    reinterpret_cast<Wide*>(&value)[i] = read_wide(static_cast<const Wide*>(source) + i);
+  }
   return value;
 }
 template <class Value>
-void store(void* target, const Value& value) {
-  write(target, &value, sizeof value, alignof(Value));
+FORERUN_INLINE void store(void* target, const Value& value) {
+  if (uintptr_t(target) % alignof(Value)) misaligned(target);
+  *static_cast<Value*>(target) = value;
 }
 inline void prefetch(const void*) {}
 

@@ -1,7 +1,7 @@
 // Defines the emulated device's memory, which checks every access of a kernel.
 //
 // An access must lie within an allocation, and be aligned. Memory that nothing has written reads as
-// NaN. Each word remembers its last write and its last read, and an access that conflicts with one
+// NaN. Each 16 bytes remember their last write and their last read, and an access that conflicts with one
 // of those, with no barrier between them, is a race whichever came first in this run.
 #pragma once
 
@@ -11,6 +11,7 @@
 #include <cstring>
 #include <list>
 
+#include "gpu/emulator/instructions.h"
 #include "gpu/emulator/threads.h"
 
 namespace forerun::gpu {
@@ -22,9 +23,11 @@ inline uint8_t* reserve(size_t bytes) {
   return start == MAP_FAILED ? nullptr : static_cast<uint8_t*>(start);
 }
 
+constexpr size_t kGranule = 16;  // bytes that share a history
+
 struct Access {
-  Time time : 36;
-  uint64_t thread : 24, bytes : 4;  // The thread counts through all blocks.
+  Time time;
+  uint32_t thread, bytes;  // The thread's number, and a bit for each byte.
 };
 
 struct History {
@@ -37,14 +40,14 @@ struct Region {
   bool is_constant;  // Kernels only read it, so it needs no history.
   const size_t padded = (size / kPage + 1) * kPage;
   uint8_t* const start = reserve(reserved());
-  std::vector<bool> is_poisoned = std::vector<bool>(size / kPage + 1);  // by page
+  std::vector<char> is_poisoned = std::vector<char>(size / kPage + 1);  // by page
   Time fresh = 0;  // Accesses before this are of an earlier launch, or of another block's memory.
 
   Region(size_t bytes, bool constant) : size(bytes), is_constant(constant) {}
   Region(const Region&) = delete;
   ~Region() { munmap(start, reserved()); }
 
-  size_t reserved() const { return padded * (is_constant ? 1 : 1 + sizeof(History) / 4); }
+  size_t reserved() const { return padded * (is_constant ? 1 : 1 + sizeof(History) / kGranule); }
   History* history() const { return reinterpret_cast<History*>(start + padded); }
   bool holds(const void* place, size_t bytes) const {
     const size_t offset = uintptr_t(place) - uintptr_t(start);
@@ -53,12 +56,14 @@ struct Region {
 };
 
 inline std::list<Region> allocations;
-inline Region* stacks;  // of all threads
+inline Region* last_found;  // among those
+inline uint8_t* const stacks = reserve(kAllStackBytes);
 inline bool seeks_races = true;
 
 inline Region* allocation_of(const void* place, size_t bytes) {
+  if (last_found && last_found->holds(place, bytes)) return last_found;
   for (Region& region : allocations) {
-    if (region.holds(place, bytes)) return &region;
+    if (region.holds(place, bytes)) return last_found = &region;
   }
   return nullptr;
 }
@@ -71,7 +76,7 @@ inline void poison(Region& region, size_t offset, size_t bytes) {
   }
 }
 
-inline bool precedes(Access earlier, Access own) {
+FORERUN_ALWAYS inline bool precedes(const Access& earlier, const Access& own) {
   const Block& block = *self->block;
   const uint32_t other = earlier.thread / kThreads;
   if (other != uint32_t(block.index)) {
@@ -82,21 +87,29 @@ inline bool precedes(Access earlier, Access own) {
           earlier.time < self->warp->meeting.ordered);
 }
 
+[[noreturn]] __attribute__((cold)) inline void fail_at(const char* fault, const void* place) {
+  const Region* shared = self->block->shared;
+  const Region* region = shared->holds(place, 1) ? shared : allocation_of(place, 1);
+  if (!region) fail(fault);
+  fail(fault + std::string(region == shared ? " in shared" : " in global") + " memory, at byte " +
+       std::to_string(static_cast<const uint8_t*>(place) - region->start));
+}
+
+// Records an access to some bytes of one granule.
 template <bool Writes>
-void record(Region& region, size_t offset, size_t bytes) {
-  Access own = {now, uint64_t(self->block->index * kThreads + self->index), 15};
-  if (bytes < 4) own.bytes = ((1u << bytes) - 1) << offset % 4;
-  const auto races = [&](Access earlier) {
-    return earlier.time >= region.fresh && (earlier.bytes & own.bytes) && !precedes(earlier, own);
+FORERUN_ALWAYS inline void record(Region& region, size_t offset, size_t bytes) {
+  if (!region.is_poisoned[offset / Region::kPage]) poison(region, offset, bytes);
+  if (region.is_constant) return;
+  const Access own = {now, self->number,
+                      ((1u << bytes) - 1) << offset % kGranule};
+  const auto races = [&](const Access& earlier) FORERUN_ALWAYS {
+    return (earlier.bytes & own.bytes) && earlier.time >= region.fresh && !precedes(earlier, own);
   };
-  for (size_t word = offset / 4; word * 4 < offset + bytes; ++word) {
-    History& history = region.history()[word];
-    if ((races(history.written) || (Writes && races(history.read))) && seeks_races) {
-      fail(std::string("a race in ") + (&region == self->block->shared ? "shared" : "global") +
-           " memory, at byte " + std::to_string(4 * word));
-    }
-    (Writes ? history.written : history.read) = own;
+  History& history = region.history()[offset / kGranule];
+  if ((races(history.written) || (Writes && races(history.read))) && seeks_races) {
+    fail_at("a race", region.start + offset);
   }
+  (Writes ? history.written : history.read) = own;
 }
 
 // Says whether an address is one of this library's own constants.
@@ -107,18 +120,20 @@ inline bool is_own_constant(const void* place) {
 
 // Checks an access that a kernel is about to make.
 template <bool Writes>
-inline void check(const void* place, size_t bytes, size_t alignment) {
-  if (stacks->holds(place, 1)) return;
+FORERUN_ALWAYS inline void check(const void* place, size_t bytes, size_t alignment) {
+  if (uintptr_t(place) - uintptr_t(stacks) < kAllStackBytes) return;
   Region* region = self->block->shared;
   if (!region->holds(place, bytes) && !(region = allocation_of(place, bytes))) {
     if (!Writes && is_own_constant(place)) return;
-    fail(Writes ? "a write out of bounds" : "a read out of bounds");
+    fail_at(Writes ? "a write out of bounds" : "a read out of bounds", place);
   }
-  if (uintptr_t(place) & (alignment - 1)) fail("an access that is not aligned");
-  if (Writes && region->is_constant) fail("a write to constant memory");
-  const size_t offset = static_cast<const uint8_t*>(place) - region->start;
-  poison(*region, offset, bytes);
-  if (!region->is_constant) record<Writes>(*region, offset, bytes);
+  if (uintptr_t(place) & (alignment - 1)) misaligned(place);
+  if (Writes && region->is_constant) fail_at("a write to a constant", place);
+  size_t offset = static_cast<const uint8_t*>(place) - region->start;
+  if (bytes == alignment) return record<Writes>(*region, offset, bytes);
+  for (const size_t end = offset + bytes; offset < end; offset = (offset | (kGranule - 1)) + 1) {
+    record<Writes>(*region, offset, std::min(end - offset, kGranule - offset % kGranule));
+  }
 }
 
 }  // namespace forerun::gpu

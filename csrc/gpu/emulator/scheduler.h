@@ -3,6 +3,7 @@
 #pragma once
 
 #include <algorithm>
+#include <deque>
 #include <numeric>
 #include <random>
 
@@ -18,6 +19,7 @@ struct Grid {
   Launch launch;
   int blocks;
   Time released[kMostResident];  // up to when each block has released its accesses
+  int running;  // threads
   std::string fault;
 };
 
@@ -25,12 +27,36 @@ inline Grid grid;
 inline void* scheduler;  // its stack pointer, while a thread runs
 inline std::minstd_rand shuffling;
 
-inline void yield() { switch_stacks(&self->stack, scheduler); }
+// A Turn runs each lane of a warp that can run, once, in the order of lane ^ flip.
+struct Turn {
+  Thread* lanes;
+  int flip, next;
+
+  // Makes the next such lane the running thread, and says whether there is one.
+  bool advance() {
+    while (next < kWarpLanes) {
+      Thread* lane = lanes + (next++ ^ flip);
+      if (lane->has_ended || (lane->awaited && lane->awaited->round == lane->round)) continue;
+      self = lane, self->awaited = nullptr;
+      return true;
+    }
+    return false;
+  }
+};
+
+inline Turn turn;
+
+// Goes straight on to the next lane. That mostly waits at the same call, whose return the CPU then
+// predicts.
+inline void yield() {
+  void** own = &self->stack;
+  switch_stacks(own, turn.advance() ? self->stack : scheduler);
+}
 
 inline void fail(const std::string& message) {
   grid.fault = message + ", in thread " + std::to_string(self->index) + " of block " +
                std::to_string(self->block->index);
-  for (;;) yield();
+  for (;;) switch_stacks(&self->stack, scheduler);
 }
 
 // Waits until `members` threads have come. The last of them calls `complete` first.
@@ -47,31 +73,23 @@ void meet(Meeting& meeting, int members, Complete complete) {
 
 inline void run_thread() {
   grid.kernel(Launch(grid.launch));
-  self->has_ended = true;
+  self->has_ended = true, --grid.running;
   yield();
 }
 
-// Runs each lane that can run, once, and says whether there was any.
-inline bool advance(Thread* lanes, int& running) {
-  bool has_run = false;
-  const int turn = shuffling() % kWarpLanes;
-  for (int lane = 0; lane < kWarpLanes && grid.fault.empty(); ++lane) {
-    self = lanes + (lane ^ turn);
-    if (self->has_ended || (self->awaited && self->awaited->round == self->round)) continue;
-    self->awaited = nullptr, has_run = true;
-    switch_stacks(&scheduler, self->stack);
-    running -= self->has_ended;
-  }
-  return has_run;
+// Gives a warp a turn, and says whether any lane could run.
+inline bool give_turn(Thread* lanes) {
+  turn = {lanes, int(shuffling() % kWarpLanes), 0};
+  if (!grid.fault.empty() || !turn.advance()) return false;
+  switch_stacks(&scheduler, self->stack);
+  return true;
 }
 
 // Runs some of the grid's blocks side by side, until they end or one fails.
 inline void run_blocks(const int* indices, int count, size_t shared_bytes) {
   static std::vector<Thread> threads(kMostResident * kThreads);
   static std::vector<Warp> warps(kMostResident * kWarps);
-  static Region all_stacks(threads.size() * kStackBytes, true);
   static std::deque<Region> memories;
-  stacks = &all_stacks;
   Block blocks[kMostResident];
   while (int(memories.size()) < count) memories.emplace_back(kMostSharedBytes, false);
   for (int i = 0; i < count; ++i) {
@@ -83,22 +101,23 @@ inline void run_blocks(const int* indices, int count, size_t shared_bytes) {
   for (int i = 0; i < count * kThreads; ++i) {
     Thread& thread = threads[i];
     // Stacks that all began at a page's end would fall into the same sets of the cache.
-    thread.stack = new_stack(stacks->start + (i + 1) * kStackBytes - i % 61 * 64, run_thread);
+    thread.stack = new_stack(stacks + (i + 1) * kStackBytes - i % 61 * 64, run_thread);
     thread.index = i % kThreads, thread.block = blocks + i / kThreads;
+    thread.number = thread.block->index * kThreads + thread.index;
     thread.warp = &warps[i / kWarpLanes], thread.warp->meeting = {};
     thread.awaited = nullptr, thread.has_ended = false;
     thread.copies.clear(), thread.groups.clear();
   }
   std::vector<int> order(count * kWarps);
   std::iota(order.begin(), order.end(), 0);
-  for (int running = count * kThreads; running && grid.fault.empty();) {
+  for (grid.running = count * kThreads; grid.running && grid.fault.empty();) {
     std::shuffle(order.begin(), order.end(), shuffling);
     bool has_run = false;
     for (int warp : order) {
       int turns = 1 << shuffling() % 8;
-      for (; turns && advance(&threads[warp * kWarpLanes], running); --turns) has_run = true;
+      for (; turns && give_turn(&threads[warp * kWarpLanes]); --turns) has_run = true;
     }
-    if (!has_run) grid.fault = "threads wait for others that never come";
+    if (!has_run && grid.fault.empty()) grid.fault = "threads wait for others that never come";
   }
   self = nullptr;
 }

@@ -2,7 +2,6 @@
 #pragma once
 
 #include <cstdint>
-#include <deque>
 #include <string>
 #include <vector>
 
@@ -11,7 +10,7 @@
 namespace forerun::gpu {
 
 constexpr int kMostResident = 16;  // blocks of a cooperative launch
-constexpr size_t kStackBytes = 128 << 10;
+constexpr size_t kStackBytes = 128 << 10, kAllStackBytes = kMostResident * kThreads * kStackBytes;
 
 // Counts the times at which threads have ordered their memory, so that accesses can be compared.
 using Time = uint64_t;
@@ -47,13 +46,14 @@ struct Thread {
 
   void* stack;
   int index;
+  uint32_t number;  // It counts through all blocks.
   Block* block;
   Warp* warp;
   const Meeting* awaited;
   int round;  // of that meeting
   bool has_ended;
   std::vector<PendingCopy> copies;  // that have not landed, the oldest first
-  std::deque<size_t> groups;        // how many of those each commit has taken
+  std::vector<size_t> groups;  // where each commit has ended among those
 };
 
 inline Thread* self;  // It is null on the host.

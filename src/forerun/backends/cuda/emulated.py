@@ -25,9 +25,9 @@ from forerun.backends.cuda.source import DEFINES, MAIN, Files, KernelSet, digest
 from forerun.graph.plan import pack_records
 
 OPTIONS = ["-std=c++17", "-fPIC", "-fvisibility=hidden", "-I.", *DEFINES]
-OPTIONS += ["-ffp-contract=off", "-fno-math-errno", "-fno-strict-aliasing"]
+OPTIONS += ["-ffp-contract=off", "-fno-math-errno", "-fno-strict-aliasing", "-fno-exceptions"]
 # The device defines what the sanitizer's checks call, so the library is linked without that.
-UNITS = {MAIN: ["-O1", "-fsanitize=thread"], "gpu/emulator/device.cpp": ["-O3"]}
+UNITS = {MAIN: ["-O2", "-fsanitize=thread"], "gpu/emulator/device.cpp": ["-O3"]}
 _ADDRESS, _SIZE, _FLAG, _TEXT = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_bool, ctypes.c_char_p
 SIGNATURES: dict[str, list[Any]] = {  # the result, and then the arguments
     "allocate": [_ADDRESS, _SIZE, _FLAG],
