@@ -56,10 +56,11 @@ FORERUN_INLINE Words packed_codes(const Piece& piece, int lines, int g, int t) {
   for (int i = 0; i < kFields.count; ++i) {
     const auto words =
         piece.template at<Words>(lines, kFields.lines[i][t] * kLineBytes + g * sizeof(Words));
-    const uint32_t turn = (kFields.shifts[i][t] - Up) & 31;
+    const uint32_t turn = kFields.shifts[i][t] - Up;
+    const bool is_straight = kFields.shifts[i].bytes == Up * kEachByte;
     const uint32_t mask = (kFields.masks[i][t] << Up) * kEachByte;
     unrolled<kLaneChannels>(
-        [&](int c) { codes[c] |= (words[c] >> turn | words[c] << (-turn & 31)) & mask; });
+        [&](int c) { codes[c] |= (is_straight ? words[c] : rotate_right(words[c], turn)) & mask; });
   }
   return codes;
 }

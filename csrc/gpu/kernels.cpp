@@ -61,7 +61,7 @@ FORERUN_INLINE void each_command(const Launch& launch, GridBarrier* barrier, Run
 
 // Runs a whole step of up to kFewRows rows. Launch it cooperatively, a block for each
 // multiprocessor.
-FORERUN_KERNEL(1) step(const Launch launch) {
+FORERUN_KERNEL(1) step(FORERUN_ARGUMENT Launch launch) {
   Ring ring(launch);
   GridBarrier barrier(launch);
   bool is_packed = false;
@@ -81,12 +81,12 @@ FORERUN_KERNEL(1) step(const Launch launch) {
 }
 
 // The next three make up a larger step. This one runs several commands, with a block for each row.
-FORERUN_KERNEL(2) rowwise(const Launch launch) {
+FORERUN_KERNEL(2) rowwise(FORERUN_ARGUMENT Launch launch) {
   each_command(launch, nullptr,
                [](const Frame& frame, const Instruction& op) { run_rows(frame, op); });
 }
 
-FORERUN_KERNEL(1) attend(const Launch launch) {
+FORERUN_KERNEL(1) attend(FORERUN_ARGUMENT Launch launch) {
   begin(launch);
   stamp(launch, 0);
   const Context& own = context();
@@ -96,7 +96,7 @@ FORERUN_KERNEL(1) attend(const Launch launch) {
 }
 
 #define FORERUN_PRODUCT(number, name, ...)                                         \
-  FORERUN_KERNEL(1) multiply_##name(const Launch launch) {                         \
+  FORERUN_KERNEL(1) multiply_##name(FORERUN_ARGUMENT Launch launch) {              \
     begin(launch);                                                                 \
     stamp(launch, 0);                                                              \
     TiledProduct<Sized<__VA_ARGS__>>(context().frame, context().command.op).run(); \
@@ -104,7 +104,7 @@ FORERUN_KERNEL(1) attend(const Launch launch) {
 FORERUN_GPU_FORMATS(FORERUN_PRODUCT)
 
 // Makes a Copy with each block. A page of the cache lies in a run for each head of each layer.
-FORERUN_KERNEL(2) copy(const Launch launch) {
+FORERUN_KERNEL(2) copy(FORERUN_ARGUMENT Launch launch) {
   using Bytes = Array<uint32_t, 4>;
   const Copy own = at_address<const Copy>(launch.commands)[block_index()];
   each_index(int(own.bytes / sizeof(Bytes)), [&](int i) {

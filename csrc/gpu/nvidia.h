@@ -11,6 +11,7 @@
 #define FORERUN_UNROLL _Pragma("unroll")
 // Begins a kernel of which so many blocks are to fit the registers of a multiprocessor.
 #define FORERUN_KERNEL(blocks) extern "C" __global__ __launch_bounds__(kThreads, blocks) void
+#define FORERUN_ARGUMENT const __grid_constant__  // A reference to it then makes no copy.
 
 extern __shared__ __align__(128) uint8_t shared_bytes[];
 
@@ -48,13 +49,15 @@ FORERUN_INLINE Value exchange(Value value, int mask) {
   return __shfl_xor_sync(~0u, value, mask);
 }
 
-// Starts to copy 16 bytes from global to shared memory. A thread's copies since its last commit are
-// a group, and it sees a group once it has waited until at most `Pending` newer ones are left.
+// Starts to copy 16 bytes from global to shared memory, `Offset` bytes on in both. A thread's
+// copies since its last commit are a group, and it sees a group once it has waited until at most
+// `Pending` newer ones are left.
+template <int Offset = 0>
 FORERUN_INLINE void copy_async(void* target, const void* source) {
-  asm volatile(
-      "cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(uint32_t(__cvta_generic_to_shared(target))),
-      "l"(__cvta_generic_to_global(source))
-      : "memory");
+  const uint32_t shared = __cvta_generic_to_shared(target);
+  asm volatile("cp.async.cg.shared.global [%0 + %2], [%1 + %2], 16;" ::"r"(shared),
+               "l"(__cvta_generic_to_global(source)), "n"(Offset)
+               : "memory");
 }
 FORERUN_INLINE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 template <int Pending>
@@ -99,6 +102,16 @@ FORERUN_INLINE int dot_pair(int pair, uint32_t bytes, int sum) {
 // Returns the four of eight bytes that the low nibbles of `choice` name. Each is below 8.
 FORERUN_INLINE uint32_t pick_bytes(uint32_t low, uint32_t high, uint32_t choice) {
   return __byte_perm(low, high, choice);
+}
+
+// Returns one of a word's bytes, as a signed number. A selector's top bit spreads the byte's sign.
+FORERUN_INLINE int signed_byte(uint32_t word, int index) {
+  int value;
+  asm("prmt.b32 %0, %1, 0, %2;" : "=r"(value) : "r"(word), "r"(0x8880 + 0x1111 * index));
+  return value;
+}
+FORERUN_INLINE uint32_t rotate_right(uint32_t word, uint32_t bits) {
+  return __funnelshift_r(word, word, bits);
 }
 
 FORERUN_INLINE float fma(float a, float b, float c) { return __fmaf_rn(a, b, c); }

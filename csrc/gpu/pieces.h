@@ -14,15 +14,20 @@ constexpr int kLaneChannels = 4, kMatrixRows = 8;  // of a lane, and of the matr
 
 FORERUN_INLINE int swizzled(int offset) { return offset ^ (offset >> 2 & 0x60); }
 
+template <int Step, int Most, int At = 0>
+FORERUN_INLINE void copy_every(uint8_t* target, const uint8_t* source, int bytes) {
+  if constexpr (At < Most) {
+    if (At < bytes) copy_async<At>(target, source);
+    copy_every<Step, Most, At + Step>(target, source, bytes);
+  }
+}
+
 // Starts to copy a piece of up to `Most` bytes. `rank` is this thread's among `Threads`.
 template <int Threads, int Most>
 FORERUN_INLINE void copy_piece(uint8_t* target, const uint8_t* source, int bytes, int rank) {
-  constexpr int kStep = Threads * kCopyBytes;
-  static_assert(kStep % kSwizzleBytes == 0);
-  target += swizzled(rank * kCopyBytes), source += rank * kCopyBytes, bytes -= rank * kCopyBytes;
-  unrolled<divide_up(Most, kStep)>([&](int i) {
-    if (i * kStep < bytes) copy_async(target + i * kStep, source + i * kStep);
-  });
+  static_assert(Threads * kCopyBytes % kSwizzleBytes == 0);
+  const int own = rank * kCopyBytes;
+  copy_every<Threads * kCopyBytes, Most>(target + swizzled(own), source + own, bytes - own);
 }
 
 // Both of these read at the sum of an offset that all lanes share and one of a lane's own.
@@ -34,6 +39,12 @@ struct CopiedPiece {
     const int rest = common & (kSwizzleBytes - 1);  // Few values of it need an address each.
     return load<Value>(start + (common - rest) + swizzled(rest + own));
   }
+  // Reads within a row of 32 bytes. One that `IsQuarter` moves as a whole, and needs no new
+  // address.
+  template <class Value, bool IsQuarter>
+  FORERUN_INLINE Value in_row(int common, int own) const {
+    return IsQuarter ? load<Value>(start + own + swizzled(common)) : at<Value>(common, own);
+  }
 };
 
 struct StoredPiece {
@@ -42,6 +53,10 @@ struct StoredPiece {
   template <class Value>
   FORERUN_INLINE Value at(int common, int own) const {
     return load<Value>(start + common + own);
+  }
+  template <class Value, bool>
+  FORERUN_INLINE Value in_row(int common, int own) const {
+    return at<Value>(common, own);
   }
 };
 

@@ -7,7 +7,7 @@
 namespace forerun::gpu {
 
 // Reads `num_commands` times 16 bytes at `commands`.
-FORERUN_KERNEL(2) read_memory(const Launch launch) {
+FORERUN_KERNEL(2) read_memory(FORERUN_ARGUMENT Launch launch) {
   using Bytes = Array<uint32_t, 4>;
   uint32_t sum = 0;
   in_batches<8>(
@@ -17,8 +17,9 @@ FORERUN_KERNEL(2) read_memory(const Launch launch) {
   if (sum == 0x600d) *at_address<uint32_t>(launch.scratch) = sum;
 }
 
-// Has each warp make `num_commands` times kProbeChains multiplications: of matrices, or of a float a lane.
-FORERUN_KERNEL(2) multiply_matrices(const Launch launch) {
+// Has each warp make `num_commands` times kProbeChains multiplications: of matrices, or of a float
+// a lane.
+FORERUN_KERNEL(2) multiply_matrices(FORERUN_ARGUMENT Launch launch) {
   const uint32_t seed = thread_index();
   int sums[kProbeChains][4] = {}, total = 0;
   for (int round = 0; round < int(launch.num_commands); ++round) {
@@ -30,7 +31,7 @@ FORERUN_KERNEL(2) multiply_matrices(const Launch launch) {
   if (total == 0x600d) *at_address<int>(launch.scratch) = total;
 }
 
-FORERUN_KERNEL(2) multiply_floats(const Launch launch) {
+FORERUN_KERNEL(2) multiply_floats(FORERUN_ARGUMENT Launch launch) {
   float sums[kProbeChains] = {}, total = 0;
   for (int round = 0; round < int(launch.num_commands); ++round) {
     unrolled<kProbeChains>([&](int i) { sums[i] = fma(sums[i], 0.5f, float(thread_index() + i)); });

@@ -59,7 +59,7 @@ class Ring {
   FORERUN_HOT void fill() {
     FORERUN_NO_UNROLL
     while (!newer_ && (left_ > 0 || next_chunk())) {
-      const int bytes = lesser(left_, piece_bytes_), room = int(round_up(bytes, kLineBytes));
+      const int bytes = lesser(left_, piece_bytes_), room = (bytes + kLineBytes - 1) & -kLineBytes;
       if (older_ + room > kRingBytes) return;
       uint8_t* target = place(is_at_end_ != (older_ > 0), room);
       copy_piece<kWarpLanes, kLargestPiece>(target, source_, bytes, lane_index());
@@ -78,9 +78,8 @@ class Ring {
       open(*stream_);
     }
     const uint32_t strip = chunk_ / segments_, offset = chunk_ % segments_ * segment_bytes_;
-    const bool is_gate = gate_ && strip % 2;
-    source_ =
-        (is_gate ? gate_ : weight_) + uint64_t(gate_ ? strip / 2 : strip) * panel_bytes_ + offset;
+    source_ = weight_ + strip % 2 * to_gate_ + offset +
+              uint64_t(is_gated_ ? strip / 2 : strip) * panel_bytes_;
     left_ = lesser(segment_bytes_, panel_bytes_ - offset);
     return true;
   }
@@ -90,16 +89,18 @@ class Ring {
     const Share share(stream);
     panel_bytes_ = uint32_t(stream.panel_bytes), segment_bytes_ = uint32_t(stream.segment_bytes);
     piece_bytes_ = int(stream.piece_bytes), segments_ = uint32_t(stream.segments);
-    const int64_t first = int64_t(share.first) * panel_bytes_;
-    weight_ = at_address<const uint8_t>(stream.weight) + first;
-    gate_ = stream.gate ? at_address<const uint8_t>(stream.gate) + first : nullptr;
+    weight_ = at_address<const uint8_t>(stream.weight) + int64_t(share.first) * panel_bytes_;
+    is_gated_ = stream.gate, to_gate_ = is_gated_ ? stream.gate - stream.weight : 0;
     chunk_ = warp_index();
-    chunks_ = stream.selected && !launch_.selected ? 0 : share.count * segments_ * (gate_ ? 2 : 1);
+    chunks_ =
+        stream.selected && !launch_.selected ? 0 : share.count * segments_ * (is_gated_ ? 2 : 1);
   }
 
   const Launch& launch_;
   const Stream* stream_;  // the next to open
-  const uint8_t *weight_ = nullptr, *gate_ = nullptr, *source_ = nullptr;
+  const uint8_t *weight_ = nullptr, *source_ = nullptr;
+  int64_t to_gate_ = 0;
+  bool is_gated_ = false;
   uint32_t panel_bytes_ = 0, segment_bytes_ = 0, segments_ = 0, chunk_ = 0, chunks_ = 0;
   int piece_bytes_ = 0, left_ = 0;  // The last is what the chunk has from `source_` on.
   int older_ = 0, newer_ = 0;       // the room of the pieces that it holds

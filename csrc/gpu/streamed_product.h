@@ -18,6 +18,9 @@ class StreamedProduct {
         rows_(frame.rows_in(op.output)),
         segments_(int(context().command.stream.segments)),
         panel_chunks_(op.gate == kAbsent ? segments_ : 2 * segments_),
+        format_(int(schedule().format)),
+        blocks_(frame.weights[op.weight].blocks()),
+        grid_(frame.weights[op.weight].grid),
         carried_(work_floats() + rows_ * int(schedule().local_stride) / sizeof(float)),
         sums_(carried_ + 2 * chunk_floats()) {}
 
@@ -42,7 +45,8 @@ class StreamedProduct {
                           : lesser(begin + capacity, begin - begin % panel_chunks_ + panel_chunks_);
       FORERUN_NO_UNROLL
       for (; chunk < end; chunk += kWarps) {
-        multiply(ring, inputs, chunk % segments_, sums_ + (chunk - begin) * chunk_floats());
+        multiply(ring, inputs, uint32_t(chunk) % segments_,
+                 sums_ + (chunk - begin) * chunk_floats());
       }
       sync_block();
       add_up(begin, end);
@@ -63,17 +67,15 @@ class StreamedProduct {
   }
 
   FORERUN_INLINE void multiply(Ring& ring, Rows inputs, int segment, float* sums) const {
-    const Weight& weight = frame_.weights[op_.weight];
-    const int format = int(schedule().format), first = segment * kUnitBlocks;
-    const int end = lesser(first + kUnitBlocks, weight.blocks());
+    const int first = segment * kUnitBlocks, end = lesser(first + kUnitBlocks, blocks_);
     FORERUN_NO_UNROLL
     for (int block = first; block < end; ring.release()) {
       const CopiedPiece piece = ring.take();
-      with_format(format, [&](auto own) {
+      with_format(format_, [&](auto own) {
         constexpr int kMost = decltype(own)::kPieceBlocks;
         own.template add_few<kMost>(piece, lesser(kMost, end - block),
                                     inputs.first + block * own.kInputBytes, inputs.stride, rows_,
-                                    weight.grid, block == first, sums);
+                                    grid_, block == first, sums);
         block += kMost;
       });
     }
@@ -109,7 +111,8 @@ class StreamedProduct {
   const Frame& frame_;
   const Instruction& op_;
   const Share share_;
-  const int rows_, segments_, panel_chunks_;
+  const int rows_, segments_, panel_chunks_, format_, blocks_;
+  const uint16_t* const grid_;
   float *const carried_, *const sums_;
 };
 

@@ -8,8 +8,6 @@ namespace forerun::gpu {
 
 using Scales = Array<float, kLaneChannels>;
 
-FORERUN_INLINE int signed_byte(uint32_t word, int index) { return int8_t(word >> 8 * index); }
-
 template <class Piece, int Kind, bool HasMinimum, int Groups, int Shift>
 struct UnitHeader {
   const Piece& piece;
@@ -50,7 +48,8 @@ struct UnitHeader {
  private:
   FORERUN_INLINE uint32_t row(int index) const {
     constexpr int kScaleBytes = HeaderSizes<Kind, HasMinimum, Groups>::kScaleBytes;
-    return piece.template at<uint32_t>(start + kScaleBytes + index * kPanelChannels, 4 * g);
+    return piece.template in_row<uint32_t, Kind != Header::kFp8>(
+        start + kScaleBytes + index * kPanelChannels, 4 * g);
   }
 };
 

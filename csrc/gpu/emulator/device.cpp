@@ -95,7 +95,7 @@ void multiply_32(const uint32_t (&a)[4], const uint32_t (&b)[2], int start, int 
 }
 
 // A copy poisons its target at once, and lands only when it is waited for.
-void copy_async(void* target, const void* source) {
+void start_copy(void* target, const void* source) {
   if (!self->block->shared->holds(target, 16) || !allocation_of(source, 16)) {
     fail("a copy that is not from global to shared memory");
   }
@@ -109,8 +109,8 @@ void commit_copies(Site site) {
 }
 
 void land_copies(int pending, Site site) {
-  auto &copies = self->copies;
-  auto &groups = self->groups;
+  auto& copies = self->copies;
+  auto& groups = self->groups;
   if (int(groups.size()) <= pending || is_omitted(site)) return;
   const size_t landed = groups[groups.size() - pending - 1];
   for (size_t i = 0; i < landed; ++i) {

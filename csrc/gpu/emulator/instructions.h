@@ -9,6 +9,7 @@
 #define FORERUN_UNROLL
 #define FORERUN_EXPORT extern "C" __attribute__((visibility("default")))
 #define FORERUN_KERNEL(blocks) FORERUN_EXPORT void
+#define FORERUN_ARGUMENT const
 // Inlined, a lambda has its captures in registers, where the sanitizer does not check them.
 #define FORERUN_HOT __attribute__((flatten, noinline))
 
@@ -57,7 +58,11 @@ void sync_block(Site = Site::here());
 int32_t exchange(int32_t value, int mask);
 float exchange(float value, int mask);
 
-void copy_async(void* target, const void* source);
+void start_copy(void* target, const void* source);
+template <int Offset = 0>
+void copy_async(void* target, const void* source) {
+  start_copy(static_cast<uint8_t*>(target) + Offset, static_cast<const uint8_t*>(source) + Offset);
+}
 void commit_copies(Site = Site::here());
 void land_copies(int pending, Site);
 template <int Pending>
@@ -83,6 +88,11 @@ inline uint32_t pick_bytes(uint32_t low, uint32_t high, uint32_t choice) {
     picked |= uint32_t((uint64_t(high) << 32 | low) >> 8 * (choice >> 4 * i & 7) & 255) << 8 * i;
   }
   return picked;
+}
+
+inline int signed_byte(uint32_t word, int index) { return int8_t(word >> 8 * index); }
+inline uint32_t rotate_right(uint32_t word, uint32_t bits) {
+  return word >> (bits & 31) | word << (-bits & 31);
 }
 
 inline float fma(float a, float b, float c) { return __builtin_fmaf(a, b, c); }

@@ -38,7 +38,8 @@ class CudaBackend(Backend):
     def __init__(self, config: BackendConfig, device: Device, is_eager: bool = False) -> None:
         """If it `is_eager`, every step runs as a large one does."""
         self.config, self.device, graph = config, device, config.graph
-        self.kernels = device.load(KernelSet.of(graph, config.formats))
+        self._loaded = KernelSet.of(graph, config.formats)
+        self.kernels = device.load(self._loaded)
         self.memory = DeviceMemory(device, config)
         self._programs: dict[tuple[int, Variant], Program] = {}  # by their most rows
         self._few_rows = 0 if is_eager else FEW_ROWS
@@ -71,6 +72,9 @@ class CudaBackend(Backend):
         )
         if (rows, variant) not in self._programs:
             scratch = Scratch.of(variant.of(config.graph), config.formats, rows)
+            opcodes = self._loaded.opcodes.union(op.opcode for op in scratch.lowered.instructions)
+            self._loaded = self._loaded._replace(opcodes=opcodes)  # A variant may have more.
+            self.kernels = self.device.load(self._loaded)
             self.memory.area("scratch", scratch.size)
             program = self._programs[rows, variant] = Program(scratch, self.memory)
             if config.plan_folder:

@@ -10,6 +10,7 @@ from typing import NamedTuple
 from forerun import layout
 from forerun.backends.cuda import records
 from forerun.backends.cuda.sizes import Pieces
+from forerun.graph.fusion import fully_fused
 from forerun.graph.graph import Graph
 from forerun.graph.weights import Weight
 from forerun.layout import BLOCK_FORMATS, Opcode
@@ -43,12 +44,15 @@ class KernelSet(NamedTuple):
     """A KernelSet says what a build of the kernels can run. A smaller one compiles sooner."""
 
     formats: frozenset[str] = frozenset(FORMATS)
+    opcodes: frozenset[int] = frozenset(Opcode) - frozenset(LACKING)
     int8_caches: frozenset[bool] = frozenset([False, True])
 
     @classmethod
     def of(cls, graph: Graph, formats: Mapping[Weight, Format]) -> "KernelSet":
         names = frozenset(format.name for format in formats.values())
-        return cls(names, frozenset(bool(cache.is_int8) for cache in graph.caches))
+        calls = filter(None, (op.lower() for op in fully_fused(graph, formats).ops))
+        opcodes = frozenset([Opcode.ARGMAX, *(call.opcode for call in calls)])
+        return cls(names, opcodes, frozenset(bool(cache.is_int8) for cache in graph.caches))
 
     @property
     def kernels(self) -> list[str]:
@@ -57,7 +61,7 @@ class KernelSet(NamedTuple):
 
     def files(self) -> Files:
         native = native_sources()
-        names = [f"ops/{each.name.lower()}.h" for each in Opcode if each not in {*SPREAD, *LACKING}]
+        names = [f"ops/{each.name.lower()}.h" for each in Opcode if each in self.opcodes - SPREAD]
         generated = {
             "layout.h": header_of(vars(layout)),
             "gpu_layout.h": header_of(vars(records)),
