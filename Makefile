@@ -34,10 +34,13 @@ test-agents: .venv/dev-installed
 test-lowest test-newest: test-%:
 	PYTHON=$(PYTHON) .ci/versions $* --full -n 2 --dist loadfile
 
-# On a machine with a GPU, PyTorch, Triton, transformers and pytest. It builds and fetches nothing.
-# STAGE may name some of the stages: smoke, bits, decode, long and peers.
+# On a machine with a GPU and the packages that docs/gpu.md lists. It fetches nothing, and builds the
+# native core only if that is missing. STAGE may name some of: smoke, bits, decode, long and peers.
+GPU_PYTHON = PYTHONPATH="$(CURDIR)/build/gpu/site:$$PYTHONPATH" $(or $(wildcard $(BIN)/python),$(PYTHON))
 gpu:
-	PYTHONPATH=src $(or $(wildcard $(BIN)/python),$(PYTHON)) benchmarks/gpu.py $(STAGE)
+	$(GPU_PYTHON) -c 'import forerun._core' 2>/dev/null || FORERUN_BUILD_ISAS=native $(GPU_PYTHON) \
+	  -m pip install --quiet --no-index --no-deps --no-build-isolation --target build/gpu/site .
+	$(GPU_PYTHON) benchmarks/gpu.py $(STAGE) --backend $(or $(BACKEND),cuda) --device $(or $(DEVICE),cuda)
 
 lint: .venv/dev-installed
 	$(BIN)/ruff check .

@@ -1,26 +1,33 @@
-"""Tests and times the GPU's kernel, in stages of under 8 minutes. With the device cpu, it rehearses
-them on a tiny model in Triton's interpreter.
+"""Tests and times a GPU's kernels, in stages of under 8 minutes, with no network.
 
-It needs no network, and no build of the native core. Each case runs in a process of its own, and
-appends its results to STAGE.jsonl as they come, so a hang or a crash loses only that case.
+The device `emulated` rehearses the stages on a tiny model, as does `cpu` for the triton backend.
+Each case runs in a process of its own, and appends its results to STAGE.jsonl as they come, so a
+hang or a crash loses only that case.
 """
 
 import argparse
 import json
 import os
+import shutil
 import signal
+import statistics
 import subprocess
 import sys
 import time
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
-HERE = Path(__file__).parent
+from forerun.backends.step import Span, Step
+from forerun.runner.runner import Runner
+
+ROOT = Path(__file__).parents[1]
 STAGE_SECONDS, CASE_SECONDS = 460, 300
 SHAPES, FORMATS = ("llama-3.2-1b", "qwen3-8b"), ("none", "q4_0")
-Case = dict[str, Any]  # "case" names a function of gpu_cases.py, and the rest are its arguments.
+Case = dict[str, Any]  # "case" names a method in BACKEND_cases.py, and the rest are its arguments.
+Results = Iterator[dict[str, Any]]
 
 
 class Stage(NamedTuple):
@@ -28,7 +35,26 @@ class Stage(NamedTuple):
     in_turn: list[Case]
 
 
-def stages(shapes: tuple[str, ...]) -> dict[str, Stage]:
+def cuda_stages(shapes: tuple[str, ...]) -> dict[str, Stage]:
+    def each(case: str, formats: tuple[str, ...] = ("q4_k_m", "q4_0", "bfloat16")) -> list[Case]:
+        return [{"case": case, "shape": s, "format": f} for s in shapes[::-1] for f in formats]
+
+    files = (
+        "backends/test_recorded_bits.py",
+        "cuda_backend/test_bits.py",
+        "cuda_backend/test_engine.py",
+    )
+    sanitizers = [{"case": "sanitizer", "tool": tool} for tool in ("memcheck", "racecheck")]
+    return {
+        "smoke": Stage([], [{"case": "machine"}, *each("self_test")]),
+        "bits": Stage([{"case": "tests", "file": name} for name in files], []),
+        "decode": Stage([], each("decode")),
+        "long": Stage([], each("long_context", ("q4_k_m", "bfloat16"))),
+        "peers": Stage(sanitizers, each("peer", ("q4_k_m",))),
+    }
+
+
+def triton_stages(shapes: tuple[str, ...]) -> dict[str, Stage]:
     def each(case: str, formats: tuple[str, ...] = FORMATS, **more: Any) -> list[Case]:
         models = [{"shape": s, "quantization": q} for s in shapes for q in formats]
         return [{"case": case, **model, **more} for model in models]
@@ -52,6 +78,65 @@ def stages(shapes: tuple[str, ...]) -> dict[str, Stage]:
     }
 
 
+def shape_folder(shape: str) -> Path:
+    return ROOT / "benchmarks/shapes" / shape
+
+
+def verdict(fault: str) -> dict[str, Any]:
+    return {"failed": fault} if fault else {"passed": True}
+
+
+def median_seconds(work: Callable[[], Any], rounds: int) -> float:
+    """Returns the median of some rounds, after one that warms up."""
+    times = []
+    for _ in range(rounds + 1):
+        began = time.perf_counter()
+        work()
+        times.append(time.perf_counter() - began)
+    return statistics.median(times[1:])
+
+
+def prefill(runner: Runner, length: int) -> None:
+    for start in range(0, length, runner.max_rows):
+        count = min(runner.max_rows, length - start)
+        pages = [range(-(-length // 16))]
+        runner.backend.run(Step((Span((3,) * count, start, pages, int(start + count == length)),)))
+
+
+def pytest_lines(arguments: list[str], device: str) -> Results:
+    command = [sys.executable, "-m", "pytest", "-v", *arguments]
+    environment = os.environ | {"FORERUN_TEST_GPU": device}
+    with subprocess.Popen(command, cwd=ROOT, env=environment, stdout=subprocess.PIPE) as run:
+        for line in map(bytes.decode, run.stdout or ()):
+            print(line, end="", file=sys.stderr)
+            if any(word in line for word in ("PASSED", "FAILED", "ERROR", " passed")):
+                yield {"pytest": line.strip()}
+    yield verdict(f"pytest's status is {run.returncode}" if run.returncode else "")
+
+
+def sanitized(script: str, case: Case, device: str, tool: str = "memcheck") -> Results:
+    """Runs a case under one of compute-sanitizer's tools."""
+    if not (program := shutil.which("compute-sanitizer")):
+        yield {"skipped": "compute-sanitizer is not installed"}
+        return
+    request = json.dumps([case, {"device": device, "tuning": {}}])
+    command = [program, "--tool", tool, "--error-exitcode", "1", sys.executable, script, request]
+    status = subprocess.run([*command, os.devnull], stdout=sys.stderr).returncode
+    yield verdict(f"its status is {status}" if status else "")
+
+
+def report(cases: object, case: Case, tuning: Case, path: str) -> int:
+    """Runs a case in this process, appends its results to a file, and returns an exit status."""
+    arguments, has_failed = {k: v for k, v in case.items() if k != "case"}, False
+    for result in getattr(cases, case["case"])(**arguments):
+        line = json.dumps(case | tuning | result)
+        with open(path, "a") as file:
+            print(line, file=file)
+        print(line, flush=True)
+        has_failed |= "failed" in result
+    return int(has_failed)
+
+
 def run_case(case: Case, settings: Case, results: Path, seconds: float) -> bool:
     """Runs a case, and says whether it passed. Its output goes to a log beside the results."""
     environment = os.environ | {"HF_HUB_OFFLINE": "1"} | case.get("environment", {})
@@ -59,7 +144,7 @@ def run_case(case: Case, settings: Case, results: Path, seconds: float) -> bool:
         environment["TRITON_INTERPRET"] = "1"
     command = [
         sys.executable,
-        str(HERE / "gpu_cases.py"),
+        str(ROOT / f"benchmarks/{settings['backend']}_cases.py"),
         json.dumps([case, settings]),
         str(results),
     ]
@@ -96,26 +181,42 @@ def run_stage(stage: Stage, settings: Case, results: Path, seconds: float) -> bo
     return all(passed + [run(case) for case in stage.in_turn])
 
 
+def _obstacle(backend: str, device: str) -> str:
+    if backend == "triton":
+        from forerun.backends.pytorch import triton_obstacle
+
+        return triton_obstacle(device)
+    from forerun.backends.cuda.platform import device_named
+
+    try:
+        device_named(device)
+    except OSError as error:
+        return str(error)
+    return ""
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
-    add("stages", nargs="*", metavar="STAGE", help=f"{', '.join(stages(()))}; all by default")
+    add("stages", nargs="*", metavar="STAGE", help=f"{', '.join(cuda_stages(()))}; all by default")
+    add("--backend", choices=("cuda", "triton"), default="cuda")
     add("--device", default="cuda")
     add("--out", type=Path, default=Path("build/gpu"), help="the folder for results (build/gpu)")
-    add("--tuning", type=json.loads, action="append", help="settings as JSON; repeat it to sweep")
+    add(
+        "--tuning", type=json.loads, action="append", help="for triton, as JSON; repeat it to sweep"
+    )
     args = parser.parse_args()
-    known = stages(("tiny",) if args.device == "cpu" else SHAPES)
+    stages = cuda_stages if args.backend == "cuda" else triton_stages
+    known = stages(("tiny",) if args.device in ("cpu", "emulated") else SHAPES)
     if unknown := set(args.stages) - set(known):
         parser.error(f"there is no stage {unknown.pop()}")
-    from forerun.backends.pytorch import triton_obstacle
-
-    if args.device != "cpu" and (obstacle := triton_obstacle(args.device)):
-        parser.error(f"Triton cannot run on the device {args.device}: {obstacle}")
+    if args.device != "cpu" and (obstacle := _obstacle(args.backend, args.device)):
+        parser.error(f"{args.backend} cannot run on the device {args.device}: {obstacle}")
     args.out.mkdir(parents=True, exist_ok=True)
     passed = [
         run_stage(
             known[name],
-            {"device": args.device, "tuning": tuning},
+            {"backend": args.backend, "device": args.device, "tuning": tuning},
             args.out / f"{name}.jsonl",
             STAGE_SECONDS,
         )

@@ -20,7 +20,10 @@ from forerun.llm import engine_of
 from forerun.training.module import LstmSpeculator
 
 SMOL_135M = "HuggingFaceTB/SmolLM2-135M-Instruct"
-GPU = os.environ.get("FORERUN_TEST_GPU")  # a device for tests/gpu, in place of the interpreter
+GPU = os.environ.get(
+    "FORERUN_TEST_GPU"
+)  # a device, in place of the emulator and Triton's interpreter
+ON_GPU = {"backend": "cuda", "device": GPU or "emulated"}
 FUZZ_EXAMPLES = int(os.environ.get("FORERUN_FUZZ", 200))
 BOS, EOS = 0, 1
 # No size is a multiple of a vector, a block or a panel.

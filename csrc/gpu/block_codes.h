@@ -75,11 +75,13 @@ FORERUN_INLINE Words grid_codes(const Piece& piece, int lines, int block, int g,
                                     own * kLineBytes + g * sizeof(Words));
   };
   const int entry = quad / kEntryQuads, pair = entry / 2;
+  const int high_bit = block * grid_high_bits(Bits, IndexBits);
   const Words signs = line(block * kBlockLines, 0), low = line(block * kBlockLines + 1, pair / 2);
-  const Words high = IndexBits > 8 ? line(kUnitBlocks * kBlockLines + block / 4, 0) : Words{};
+  const Words high = IndexBits > 8 ? line(kUnitBlocks * kBlockLines + high_bit / 32, 0) : Words{};
   Words codes;
   unrolled<kLaneChannels>([&](int c) {
-    const uint32_t top = high[c] >> (block % 4 * 8 + 2 * entry) & ((1u << (IndexBits - 8)) - 1);
+    const uint32_t top =
+        high[c] >> (high_bit % 32 + (IndexBits - 8) * entry) & ((1u << (IndexBits - 8)) - 1);
     const uint32_t own = grid[top << 8 | (low[c] >> (pair % 2 * 8 + entry % 2 * 16) & 255)];
     const uint32_t magnitudes = (own | own << 12) >> quad % kEntryQuads * Bits;
     codes[c] = (magnitudes & (Bits == 2 ? 3 : 7) * kEachByte) | (signs[c] >> quad & kEachByte) << 3;

@@ -35,6 +35,7 @@ struct PackedCodes {
 template <int Bits, int IndexBits>
 struct GridCodes {
   static constexpr int kBlockLines = grid_block_lines(Bits), kEntryQuads = 4 / Bits;
+  static constexpr int kHigh = IndexBits - 8, kBlockHigh = grid_high_bits(Bits, IndexBits);
   const uint8_t *lines, *high_line;
   int high_shift;
   const uint16_t* grid;
@@ -42,8 +43,8 @@ struct GridCodes {
 
   FORERUN_INLINE GridCodes(const uint8_t* first, int64_t block, const uint16_t* grid)
       : lines(first + block * kBlockLines * kLineBytes),
-        high_line(first + (kUnitBlocks * kBlockLines + (block >> 2)) * kLineBytes),
-        high_shift(int(block & 3) * 8),
+        high_line(first + (kUnitBlocks * kBlockLines + (block * kBlockHigh >> 5)) * kLineBytes),
+        high_shift(int(block * kBlockHigh & 31)),
         grid(grid) {}
 
   FORERUN_INLINE U32 quad_of(int quad, int vector) {
@@ -51,8 +52,9 @@ struct GridCodes {
     if (quad % (2 * kEntryQuads) == 0) {
       U32 indices = load_line(lines, 1 + pair / 2, vector) >> pair % 2 * 8 & 0x00ff00ff;
       if constexpr (IndexBits > 8) {
-        const U32 high = load_line(high_line, 0, vector) >> (high_shift + 4 * pair) & 15;
-        indices |= (high << 8 | high << 22) & ((1u << (IndexBits - 8)) - 1) * 0x01000100;
+        const U32 high = load_line(high_line, 0, vector) >> (high_shift + 2 * kHigh * pair) &
+                         ((1 << 2 * kHigh) - 1);
+        indices |= (high << 8 | high << (24 - kHigh)) & ((1u << kHigh) - 1) * 0x01000100;
       }
       pairs[vector] = look_up_pairs<1 << IndexBits>(grid, indices);
     }

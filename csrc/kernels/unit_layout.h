@@ -29,9 +29,12 @@ struct HeaderSizes {
 
 constexpr int grid_block_lines(int bits) { return 1 + bits / 2; }
 
+// Returns the bits that a block's indices have beyond their low bytes.
+constexpr int grid_high_bits(int bits, int index_bits) { return 2 * bits * (index_bits - 8); }
+
 constexpr int unit_lines(int bits, int index_bits, int blocks) {
   if (!index_bits) return blocks * bits;
-  return blocks * grid_block_lines(bits) + (index_bits > 8 ? blocks / 4 : 0);
+  return blocks * grid_block_lines(bits) + blocks * grid_high_bits(bits, index_bits) / 32;
 }
 
 // A Field is the bits `line >> shift & mask` of a quad's four codes.

@@ -68,6 +68,7 @@ BLOCK_FORMATS = {
     "iq4_nl": (4, 128, 1, Header.HALVES, 1),
     "iq4_xs": (4, 128, 1, Header.BYTE_FACTORS, 1),
     "iq3_s": (4, 16, 1, Header.ODD_FACTORS, 2),
+    "iq3_s_grid": (4, 16, 1, Header.ODD_FACTORS, 2, 0, 9),  # in its file's bytes, but slower
     "iq3_xxs": (4, 64, 1, Header.ODD_FACTORS, 3, 2, 8),
     "iq2_xxs": (2, 64, 1, Header.ODD_FACTORS, 4, 3, 8),
     "iq2_xs": (2, 64, 2, Header.ODD_FACTORS, 4, 3, 9),

@@ -13,6 +13,7 @@ from forerun import LLM, BeamSearchParams, SamplingParams
 from forerun.backends import pytorch
 from forerun.config import CompilationConfig
 from forerun.quantization.blocks import SCHEMES
+from forerun.quantization.formats import FORMATS
 
 TOKENS = tiny.random_tokens(90)
 ON_PYTORCH = {"backend": "eager", "device": "cpu"}
@@ -35,7 +36,7 @@ def test_pytorch_matches_transformers(family, dtype, error, custom_ops):
     assert distance(logits_of(llm, TOKENS, 41), tiny.reference_logits(family, TOKENS)) < error
 
 
-@pytest.mark.parametrize("name", SCHEMES)
+@pytest.mark.parametrize("name", [name for name in SCHEMES if name in FORMATS])
 def test_quantized_weights_stay_so_on_the_device(name, tmp_path):
     path = ggufs.with_random_blocks(tmp_path, name)
     llm = LLM(path, num_gpu_blocks_override=6, **ON_PYTORCH)

@@ -19,6 +19,7 @@ BACKENDS = {
     "numpy": {"backend": "eager"},
     "pytorch": {"backend": "eager", "device": "cpu", "compilation_config": {"custom_ops": "none"}},
     "plug-in": {"backend": "toychip"},
+    "cuda": tiny.ON_GPU,
     "triton": {"backend": "triton", "device": DEVICE, "max_model_len": 512},
 }
 PROMPT, SCORED = ids(tiny.random_tokens(70)), greedy(3, logprobs=0, prompt_logprobs=0)

@@ -10,6 +10,7 @@ import torch
 
 from forerun import LLM
 from forerun.backends import choice
+from forerun.backends.cuda import card
 from forerun.backends.triton.platform import TritonPlatform
 from forerun.config import AttentionBackendEnum, AttentionConfig, CompilationConfig
 from forerun.config.arguments import EngineArgs
@@ -32,16 +33,17 @@ def test_auto_imports_no_pytorch_without_a_gpu(llama, monkeypatch):
 @pytest.mark.parametrize(
     ("capability", "expected", "message"),
     [
-        (None, "cpu", "finds no GPU"),
-        ((7, 5), "cpu", "T4 is older"),
-        ((8, 0), "triton", "on the GPU"),
+        (None, "cpu", "runs on: cpu"),
+        ((7, 5), "cpu", "runs on: cpu"),
+        ((8, 0), "triton", "runs on: triton on cuda"),
     ],
 )
-def test_auto_takes_a_gpu_only_where_the_kernel_runs(
+def test_after_cuda_auto_takes_triton_only_where_that_runs(
     capability, expected, message, monkeypatch, caplog
 ):
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES")
     monkeypatch.setattr(choice, "GPU_DRIVERS", [__file__])
+    monkeypatch.setattr("forerun.backends.cuda.platform.card", lambda _: card.card(99))
     monkeypatch.setattr(torch.cuda, "is_available", lambda: bool(capability))
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: capability)
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda _: "T4")
@@ -56,13 +58,16 @@ def test_auto_takes_a_gpu_only_where_the_kernel_runs(
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        ({"device": "cuda"}, "PyTorch cannot use the device 'cuda'"),
+        ({"device": "cuda"}, "the cuda backend cannot run on the device cuda: .* needs no GPU"),
+        ({"backend": "cuda", "device": "cpu"}, "its devices are cuda, cuda:N and emulated"),
+        ({"device": "emulated", "tensor_parallel_size": 2}, "it runs on one rank only"),
+        ({"device": "emulated", "attention_backend": "EAGER"}, "no choice of kernels"),
         ({"device": "xpu", "backend": "eager"}, "PyTorch cannot use the device 'xpu'"),
         ({"device": "mps"}, "PyTorch cannot use the device 'mps'"),
         ({"device": "spyre"}, "PyTorch cannot use the device 'spyre'.*plug-ins are toychip"),
         ({"device": "cuda", "backend": "cpu"}, "the backend cpu cannot run on the device cuda"),
         ({"backend": "triton"}, "it needs a GPU, or TRITON_INTERPRET=1"),
-        ({"backend": "tpu"}, "one of cpu, eager, triton, toychip"),
+        ({"backend": "tpu"}, "one of cpu, cuda, eager, triton, toychip"),
         ({"attention_config": {"backend": "FLASH"}}, "one of CPU, EAGER, TRITON, .*TOYCHIP"),
         ({"compilation_config": {"custom_ops": ["+Norm"]}}, "one of Embedding, RMSNorm, "),
         ({"compilation_config": {"custom_ops": ["all", "none"]}}, "contradicts itself"),

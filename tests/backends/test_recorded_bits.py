@@ -1,4 +1,4 @@
-"""The logits and seeded samples keep the bits that recorded_bits.json has, on every CPU.
+"""The logits and seeded samples keep the bits that recorded_bits.json has, on every CPU and GPU.
 
 The weights come from a hash by integer arithmetic, since a library's random floats may vary by CPU.
 A new case is recorded with FORERUN_RECORD=1. A digest that is there must never change.
@@ -63,7 +63,7 @@ def hashed_blocks(name, shape, format):
     return blocks.reshape(shape[0], -1), kind
 
 
-def load(folder, family, format, ranks):
+def load(folder, family, format, ranks, **options):
     is_made_at_load = format in (*FLOAT_FORMATS, *QUANTIZATIONS)
     sizes = {} if is_made_at_load else tiny.ROUND_SIZES
     weights = (
@@ -74,10 +74,10 @@ def load(folder, family, format, ranks):
     safetensors.numpy.save_file(tensors, weights, {"format": "pt"})
     if is_made_at_load:
         storage = {"dtype" if format in FLOAT_FORMATS else "quantization": format}
-        return LLM(folder, tensor_parallel_size=ranks, **storage)
+        return LLM(folder, tensor_parallel_size=ranks, **storage, **options)
     if format == "uint4":
         quantized.awq(folder)
-        return LLM(folder)
+        return LLM(folder, **options)
 
     def encode(name, matrix):
         return hashed_blocks(name, matrix.shape, format)
@@ -85,20 +85,33 @@ def load(folder, family, format, ranks):
     def plain_rope(writer):  # The converter's frequencies are PyTorch's, and may vary by CPU.
         writer.tensors[0].pop("rope_freqs.weight")
 
-    return LLM(ggufs.convert(folder, folder / "model.gguf", encode, plain_rope))
+    return LLM(ggufs.convert(folder, folder / "model.gguf", encode, plain_rope), **options)
 
 
-@pytest.mark.parametrize("name", CASES)
-def test_the_bits_are_the_recorded_ones(name, tmp_path):
-    with load(tmp_path, *CASES[name]) as llm:
+def digests(llm):
+    with llm:
         logits = tiny.logits_of(llm, TOKENS)
         outputs = llm.generate(tiny.ids(TOKENS[:70]), SAMPLES)[0].outputs
     assert np.isfinite(logits).all() and len(set(logits.argmax(1))) > 3
     samples = [(each.token_ids, each.cumulative_logprob.hex()) for each in outputs]
     found = {"logits": logits.tobytes(), "samples": json.dumps(samples).encode()}
-    found = {key: hashlib.sha256(data).hexdigest()[:24] for key, data in found.items()}
-    recorded = json.loads(RECORD.read_text())
+    return {key: hashlib.sha256(data).hexdigest()[:24] for key, data in found.items()}
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_the_bits_are_the_recorded_ones(name, tmp_path):
+    found, recorded = digests(load(tmp_path, *CASES[name])), json.loads(RECORD.read_text())
     if os.environ.get("FORERUN_RECORD") and name not in recorded:
         recorded[name] = found
         RECORD.write_text(json.dumps(recorded, indent=1) + "\n")
     assert found == recorded[name]
+
+
+@pytest.mark.parametrize(
+    "name", [n for n, (f, _, ranks) in CASES.items() if f in tiny.FAMILIES and ranks == 1]
+)
+@pytest.mark.sweep("llama3", "q4_0")
+def test_the_same_bits_on_the_gpu(name, tmp_path):
+    assert (
+        digests(load(tmp_path, *CASES[name], **tiny.ON_GPU)) == json.loads(RECORD.read_text())[name]
+    )

@@ -13,7 +13,10 @@ namespace {
 std::string omitted_file;
 int omitted_line = 0;
 
-bool is_omitted(Site site) { return site.line == omitted_line && site.file == omitted_file; }
+// A compiler may put "./" before a file's name.
+bool is_omitted(Site site) {
+  return site.line == omitted_line && site.file + 2 * (site.file[0] == '.') == omitted_file;
+}
 
 int32_t (&own_words(int lane))[6] { return self->warp->words[self->warp->meeting.round % 2][lane]; }
 

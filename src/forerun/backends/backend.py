@@ -85,6 +85,12 @@ class Backend:
         """Calls `action` with each rank's own backend, and returns what it gave on each."""
         return [action(self)]
 
+    def rates(self) -> tuple[float, float, float] | None:
+        """Returns its device's best rates, if it has kernels that measure them: of reading bytes,
+        and of multiply-adds in int8 and in float32.
+        """
+        return None
+
     def check(self) -> None:
         """Raises if it can no longer run. It is for a caller that may be idle for long."""
 

@@ -30,6 +30,7 @@ class Platform:
     maps_weights: ClassVar[bool] = False
     # It runs the kernels in csrc on the packed weights, and so has the CPU's bits.
     is_native: ClassVar[bool] = False
+    is_compact: ClassVar[bool] = False  # Its memory is too scarce for the fastest layouts.
 
     name: str  # as `backend` gives it
     device: str | None = None  # by PyTorch's name for it; without one, arrays are NumPy's

@@ -80,7 +80,9 @@ def _second(engine: Engine, settings: JobSettings) -> dict[str, object]:
             if key[:1] != "_" and key not in ("transformers_version", "use_cache")
         },
         "model's weights": list(map(file_digest, model.checkpoint.files)),
-        "dtype or quantization": sorted([w.name, f.name] for w, f in model.layout.formats.items()),
+        "dtype or quantization": sorted(
+            [w.name, f.name.removesuffix("_grid")] for w, f in model.layout.formats.items()
+        ),
         "max_model_len": engine.max_model_len if is_cache_set else context,
         "backend": ["cpu" if platform.is_native else platform.name, config.tensor_parallel_size],
         "flags": json.dumps(settings, sort_keys=True),

@@ -38,7 +38,9 @@ def describe_job(engine: Engine, settings: JobSettings) -> dict[str, object]:
     return {
         "model's config": _significant(values),
         "model's weights": [model.is_dummy, *map(file_digest, checkpoint.files)],
-        "dtype or quantization": sorted([w.name, f.name] for w, f in model.layout.formats.items()),
+        "dtype or quantization": sorted(
+            [w.name, f.name.removesuffix("_grid")] for w, f in model.layout.formats.items()
+        ),
         "max_model_len": engine.max_model_len if is_cache_set else context,
         "backend": ["cpu", False, None]
         if platform.is_native

@@ -11,7 +11,7 @@ from forerun.layout import PANEL_CHANNELS, Header
 from forerun.machine import reserve_memory
 from forerun.quantization import grids
 from forerun.quantization.blocks import SCHEMES, Blocks, Scheme
-from forerun.quantization.formats import FORMATS, pack_matrix
+from forerun.quantization.formats import KERNEL_FORMATS, pack_matrix
 
 PIECE_CHANNELS = 7 * PANEL_CHANNELS
 
@@ -25,7 +25,9 @@ def _random_blocks(scheme: Scheme, columns: int, generator: np.random.Generator)
     lowest: dict[int, int] = {Header.ZERO: 7, Header.FP8: 56}  # The last is 1 in E4M3.
     codes = generator.integers(1, levels, (*shape, scheme.unit_values), np.uint8)
     if scheme.index_bits:
-        indices = generator.integers(0, 256, (*shape, scheme.unit_values * scheme.bits // 16))
+        indices = generator.integers(
+            0, 1 << scheme.index_bits, (*shape, scheme.unit_values * scheme.bits // 16)
+        )
         codes = grids.join(indices, codes & 1, scheme.index_bits)
     factors = generator.integers(0, 2, (*shape, scheme.num_factors), np.int8)
     scales = (scales * [1, -levels / 2][: scheme.num_scales]).astype(scheme.scale_type)
@@ -42,9 +44,9 @@ def random_weights(layout: PackedLayout) -> NDArray[np.uint8]:
     @cache
     def piece(format: str, columns: int) -> NDArray[np.uint8]:
         if scheme := SCHEMES.get(format):
-            return pack_matrix(FORMATS[format], _random_blocks(scheme, columns, generator))
+            return pack_matrix(KERNEL_FORMATS[format], _random_blocks(scheme, columns, generator))
         values = generator.random((PIECE_CHANNELS, columns), np.float32) - np.float32(0.5)
-        return pack_matrix(FORMATS[format], values / np.sqrt(np.float32(columns)))
+        return pack_matrix(KERNEL_FORMATS[format], values / np.sqrt(np.float32(columns)))
 
     for weight, (begin, end) in layout.extents.items():
         if format := layout.formats.get(weight):

@@ -76,9 +76,13 @@ def _describe(team: Team) -> Deployment:
     generation_of(model, config)  # It raises if the model asks for what is not supported.
     config = replace(config, enable_lora=bool(config.enable_lora or adapter))
     config = _fitted_to_pooling(config, model) if model.pooling else config
-    platform = able_platform(chosen, model.graph, model.layout, config)
-    if platform.is_native and config.tensor_parallel_size == 1:
-        model = model.with_sorted_columns()
+    laid_out = model.laid_out_for(chosen, config.tensor_parallel_size)
+    platform = able_platform(chosen, laid_out.graph, laid_out.layout, config)
+    model = (
+        laid_out
+        if platform is chosen
+        else model.laid_out_for(platform, config.tensor_parallel_size)
+    )
     tokenizer = proposers = None
     if not team.rank:
         beside = adapter if adapter and has_tokenizer(adapter) else None  # with a new template

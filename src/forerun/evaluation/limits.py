@@ -32,12 +32,15 @@ class Limits(NamedTuple):
         """Measures the limits with the model's threads. It reads the model's weights in several
         ways, and keeps the best.
         """
+        scheme = SCHEMES.get(runner.model.format_name)
+        if own := runner.backend.rates():
+            reads, integers, floats = own
+            return cls(reads, integers if scheme else floats, floats)
         if runner.platform.device:
             return cls.of_device(runner.platform.device)
         kernels, pool = native.kernels(), native.thread_pool(runner.num_threads)
         data = runner.packed[:BYTES_PER_PROBE]
         passes = min(BYTES_PER_PROBE // data.size, 100)
-        scheme = SCHEMES.get(runner.model.format_name)
 
         def reading(streams: int, prefetch: bool) -> float:
             began = time.perf_counter()

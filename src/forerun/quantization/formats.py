@@ -217,7 +217,10 @@ FLOAT_FORMATS: dict[str, Format] = {
     "float16": FloatFormat("float16", 2),
     "bfloat16": FloatFormat("bfloat16", 2, run=2),
 }
-FORMATS = FLOAT_FORMATS | {name: BlockFormat(scheme) for name, scheme in SCHEMES.items()}
+KERNEL_FORMATS = FLOAT_FORMATS | {name: BlockFormat(scheme) for name, scheme in SCHEMES.items()}
+# Where memory is scarce, each of these stands in for a format that is laid out for speed.
+COMPACT_FORMATS = {"iq3_s": KERNEL_FORMATS["iq3_s_grid"]}
+FORMATS = {n: each for n, each in KERNEL_FORMATS.items() if each not in COMPACT_FORMATS.values()}
 QUANTIZATIONS = ("q8_0", "q4_0")  # What a model can be quantized to; the rest come from its files.
 
 
@@ -246,6 +249,10 @@ def pack_matrix(format: Format, rows: Rows) -> NDArray[np.uint8]:
         padding = [(0, -len(array) % PANEL_CHANNELS), (0, -array.shape[1] % unit), (0, 0)]
         return np.pad(array, padding[: array.ndim]) if np.any(padding) else array
 
+    if isinstance(rows, Blocks) and COMPACT_FORMATS.get(rows.scheme.name) == format:
+        scheme = SCHEMES[format.name]
+        codes = grids.from_codes(scheme.name, rows.codes, scheme.index_bits)
+        rows = rows._replace(scheme=scheme, codes=codes)
     if isinstance(rows, Blocks) and rows.scheme.name == format.name:
         rows = Blocks(rows.scheme, padded(rows.codes), padded(rows.scales), padded(rows.factors))
     else:

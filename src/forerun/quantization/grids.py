@@ -1,11 +1,11 @@
-"""Stores the weights of IQ2 and IQ3_XXS, which are signs and entries of a grid of magnitudes.
+"""Stores the weights of IQ2 and IQ3, which are signs and entries of a grid of magnitudes.
 
 An entry has 16 bits: eight magnitudes of 2 bits, or four of 4. A channel's unit is words of four
 bytes, which lie in a panel as lines do:
 
     for each block    its signs: bit q of byte k belongs to input 4q + k
                       the low bytes of its indices, each four in the order 0, 2, 1, 3
-    if indices need   a byte for each block, with two high bits for each of its four indices
+    if indices need   the high bits of one index after another, the first lowest
 
 csrc/kernels/block_codes.h reads this.
 """
@@ -27,7 +27,7 @@ def magnitudes(name: str) -> NDArray[np.uint8]:
     """Returns a format's grid from the `gguf` package: [entry, value], each a magnitude's rank."""
     import gguf.quants
 
-    kind = getattr(gguf.quants, name.upper())
+    kind = getattr(gguf.quants, name.removesuffix("_grid").upper())
     kind.init_grid()
     return np.array(np.searchsorted(kind.grid_map, kind.grid.reshape(kind.grid_shape)), np.uint8)
 
@@ -42,7 +42,7 @@ def entries(name: str) -> NDArray[np.uint16]:
 
 
 def unit_bytes(bits: int, index_bits: int) -> int:
-    return UNIT_BLOCKS * (4 + 2 * bits + (index_bits > 8))
+    return UNIT_BLOCKS * 4 + 2 * bits * index_bits
 
 
 def join(indices: NDArray[Any], signs: NDArray[np.uint8], index_bits: int) -> NDArray[np.uint8]:
@@ -54,8 +54,18 @@ def join(indices: NDArray[Any], signs: NDArray[np.uint8], index_bits: int) -> ND
     low = words[..., ORDER].astype(np.uint8).reshape(*blocks, -1)
     parts = [np.concatenate([sign_bytes, low], axis=3).reshape(*blocks[:2], -1)]
     if index_bits > 8:
-        parts.append((words >> 8 << np.arange(0, 8, 2)).sum(axis=(3, 4)).astype(np.uint8))
+        high = indices[..., None] >> np.arange(8, index_bits) & 1
+        parts.append(np.packbits(high.reshape(*blocks[:2], -1), 2, "little"))
     return np.concatenate(parts, axis=2)
+
+
+def from_codes(name: str, codes: NDArray[np.uint8], index_bits: int) -> NDArray[np.uint8]:
+    """Returns what `join` does, for whole codes of four bits that came from a format's grid."""
+    places = 8 ** np.arange(4, dtype=np.uint16)
+    index_of = np.zeros(8**4, np.uint16)
+    index_of[magnitudes(name) @ places] = np.arange(1 << index_bits)
+    indices = index_of[(codes & 7).reshape(*codes.shape[:2], -1, 4) @ places]
+    return join(indices, codes >> np.uint8(3), index_bits)
 
 
 def split(data: Any, bits: int, index_bits: int, xp: Any) -> tuple[Any, Any]:
@@ -65,6 +75,8 @@ def split(data: Any, bits: int, index_bits: int, xp: Any) -> tuple[Any, Any]:
     signs = xp.stack([blocks[:, :, :, 0] >> quad & 1 for quad in range(BLOCK_VALUES // 4)], axis=3)
     indices = xp.asarray(blocks[:, :, :, 1:][..., ORDER], dtype=xp.int32, device=data.device)
     if index_bits > 8:
-        high = xp.asarray(data[..., end:, None], dtype=xp.int32, device=data.device)
-        indices = indices | xp.stack([high >> 2 * k & 3 for k in range(4)], axis=4) << 8
+        high = xp.asarray(data[..., end:], dtype=xp.int32, device=data.device)
+        width = index_bits - 8
+        fields = [high >> shift & (1 << width) - 1 for shift in range(0, 8, width)]
+        indices = indices | xp.stack(fields, axis=3).reshape(indices.shape) << 8
     return indices.reshape(*shape, -1), signs.reshape(*shape, -1)

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from forerun.backends.platform import Platform
 from forerun.capabilities import Capability, Pooling
 from forerun.checkpoints.adapter import adapter_weights, warn_of_adapter
 from forerun.checkpoints.download import HubAccess
@@ -34,7 +35,13 @@ from forerun.model_config import ModelConfig
 from forerun.models import family_of
 from forerun.models.blocks import EMBEDDING, HEAD
 from forerun.models.family import Family
-from forerun.quantization.formats import FLOAT_FORMATS, FORMATS, QUANTIZATIONS, bits_per_weight
+from forerun.quantization.formats import (
+    COMPACT_FORMATS,
+    FLOAT_FORMATS,
+    FORMATS,
+    QUANTIZATIONS,
+    bits_per_weight,
+)
 from forerun.runner.component import Component, choose_layout, stored_formats
 
 
@@ -105,7 +112,17 @@ class Model(Component):
         layout = choose_layout(self.stored, dtype, quantization, self.graph.head)
         return replace(self, layout=layout)
 
-    def with_sorted_columns(self) -> "Model":
+    def laid_out_for(self, platform: Platform, ranks: int = 1) -> "Model":
+        """Returns the model with its weights in the form that a platform runs. No bit changes with
+        a compact format.
+        """
+        model = self._with_sorted_columns() if platform.is_native and ranks == 1 else self
+        if not platform.is_compact:
+            return model
+        formats = {w: COMPACT_FORMATS.get(f.name, f) for w, f in model.layout.formats.items()}
+        return replace(model, layout=PackedLayout.of(list(model.layout.extents), formats))
+
+    def _with_sorted_columns(self) -> "Model":
         """Returns the model in which act-order matrices run in their own bytes.
 
         Their columns are sorted by group, and the products' inputs with them.

@@ -93,6 +93,6 @@ def place_draft(main: Placement, draft: Model, memory: int) -> Placement:
         max_model_len=min(main.size.max_model_len, draft.context_length, pages * page_size),
         dump_plan=config.dump_plan and config.dump_plan / "draft",
     )
-    draft = draft.with_sorted_columns() if main.platform.is_native else draft
+    draft = draft.laid_out_for(main.platform)
     placed = place_model(draft, own, main.platform, memory - weights)
     return replace(placed, idle_share=min(placed.idle_share, main.idle_share))

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from forerun import native
 from forerun.arithmetic import ceil_div
 from forerun.backends.backend import Backend, BackendConfig
+from forerun.backends.cuda import probes
 from forerun.backends.cuda.device import Device, DeviceError, Grid
 from forerun.backends.cuda.memory import DeviceMemory
 from forerun.backends.cuda.program import STAMP_BYTES, Program
@@ -197,6 +198,9 @@ class CudaBackend(Backend):
             staged, places, sizes = self._staged(group, index)
             self.device.upload(int(staged[0]), np.frombuffer(data, np.uint8, sizes.sum()))
             self._copy(places, staged, sizes)
+
+    def rates(self) -> tuple[float, float, float]:
+        return probes.rates(self.device, self.kernels)
 
     def close(self) -> None:
         if "memory" in vars(self):

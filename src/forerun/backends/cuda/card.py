@@ -68,7 +68,7 @@ class Card:
         self._loaded: dict[KernelSet, Kernels] = {}
 
     def _attribute(self, name: str) -> int:
-        attribute = _driver().CUdevice_attribute[f"CU_DEVICE_ATTRIBUTE_{name}"]
+        attribute = getattr(_driver().CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
         return int(_call("cuDeviceGetAttribute", attribute, self._device)[0])
 
     def _in_context(self, name: str, *arguments: Any) -> list[Any]:

@@ -15,6 +15,7 @@ from forerun.backends.cuda.phases import Phase
 from forerun.backends.cuda.records import Launch, Schedule, Stream
 from forerun.backends.cuda.scratch import Scratch
 from forerun.backends.cuda.source import NUMBERS, SPREAD
+from forerun.graph.op import UnsupportedOpError
 from forerun.graph.plan import BUFFER_FIELDS, OPERAND_FIELDS, pack_records
 from forerun.graph.weights import Weight
 from forerun.layout import ABSENT, PANEL_CHANNELS, Buffer, Encoding, Instruction, Opcode
@@ -107,6 +108,8 @@ class Commands:
         if op.opcode == Opcode.ATTEND:
             is_few = self._scratch.rows <= r.FEW_ROWS
             return Schedule(tile_queries=sizes.tile_queries(self._caches[op.cache], is_few))
+        if op.opcode in (Opcode.NORM, Opcode.LAYER_NORM, Opcode.PACK):
+            self._check_sums(op)
         if op.opcode not in (Opcode.LINEAR, Opcode.EMBED, Opcode.LOOKUP):
             return Schedule()
         weight = self._matrix(op.weight)
@@ -117,6 +120,17 @@ class Commands:
         stride = sizes.local_stride(format, weight.shape[1], self._scratch.rows)
         encoding, zero_point = format.packing
         return schedule._replace(local_stride=stride, encoding=encoding, zero_point=zero_point)
+
+    def _check_sums(self, op: Instruction) -> None:
+        """Refuses a norm whose sums, of each group and each segment, overflow the work area."""
+        size = width = self._scratch.buffers[op.input].width
+        if op.opcode == Opcode.NORM:
+            gains = self._operands[op.weight]
+            size = op.size or (gains.num_values if isinstance(gains, Weight) else len(gains))
+        if 4 * width // size * (2 + ceil_div(size, layout.SEGMENT_VALUES)) > r.WORK_BYTES:
+            raise UnsupportedOpError(
+                f"the cuda backend cannot norm {width} values in runs of {size}"
+            )
 
     def _stream(self, op: Instruction) -> Stream:
         weight = self._matrix(op.weight)

@@ -8,7 +8,7 @@ from forerun.backends.cuda.source import DEFINES, MAIN, Files, KernelSet, digest
 from forerun.errors import import_extra
 
 # The last four keep the CPU's bits.
-OPTIONS = ["-std=c++17", "-default-device", "-Xptxas=-v", *DEFINES]
+OPTIONS = ["-std=c++17", "-default-device", "-no-cache", "-Xptxas=-v", *DEFINES]
 OPTIONS += ["-fmad=false", "-ftz=false", "-prec-div=true", "-prec-sqrt=true"]
 
 

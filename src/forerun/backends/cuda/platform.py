@@ -34,7 +34,7 @@ def device_named(name: str) -> Device:
 class CudaPlatform(Platform):
     name: str = "cuda"
     is_eager: bool = False  # It launches each op by itself.
-    is_native = True
+    is_native = is_compact = True
 
     @property
     def gpu(self) -> Device:

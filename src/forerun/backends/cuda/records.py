@@ -63,7 +63,7 @@ class Schedule(NamedTuple):
     """A Schedule holds what a block must know of an instruction, beside its operands."""
 
     ends_phase: int = 0  # All blocks wait for each other after it.
-    format: int = 0  # of its matrix, by its place in FORMATS
+    format: int = 0  # of its matrix, by its place in KERNEL_FORMATS
     tile_queries: int = 0  # the most that a block of attention has room for
     # A product whose input is plain rows packs those into the work area, in this form.
     local_stride: int = 0

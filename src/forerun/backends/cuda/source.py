@@ -15,13 +15,13 @@ from forerun.graph.graph import Graph
 from forerun.graph.weights import Weight
 from forerun.layout import BLOCK_FORMATS, Opcode
 from forerun.layout_header import camel_case, header_of, ops_header
-from forerun.quantization.formats import FORMATS, Format
+from forerun.quantization.formats import KERNEL_FORMATS, Format
 
 Files = dict[str, str]  # texts, by the names that include them
 MAIN = "gpu/kernels.cpp"
 DEFINES = ["-DFORERUN_GPU", "-DFORERUN_ISA=gpu"]
 PROBES = "read_memory", "multiply_matrices", "multiply_floats"
-NUMBERS = {name: number for number, name in enumerate(FORMATS)}
+NUMBERS = {name: number for number, name in enumerate(KERNEL_FORMATS)}
 SPREAD = frozenset([Opcode.LINEAR, Opcode.ATTEND])  # Every other op takes a row in each block.
 LACKING = {
     Opcode.ALL_REDUCE: "several ranks",
@@ -43,7 +43,7 @@ def native_sources() -> Files:
 class KernelSet(NamedTuple):
     """A KernelSet says what a build of the kernels can run. A smaller one compiles sooner."""
 
-    formats: frozenset[str] = frozenset(FORMATS)
+    formats: frozenset[str] = frozenset(KERNEL_FORMATS)
     opcodes: frozenset[int] = frozenset(Opcode) - frozenset(LACKING)
     int8_caches: frozenset[bool] = frozenset([False, True])
 
@@ -71,7 +71,7 @@ class KernelSet(NamedTuple):
         return native | generated
 
     def _model_header(self) -> str:
-        rows = " ".join(_format_row(name) for name in FORMATS if name in self.formats)
+        rows = " ".join(_format_row(name) for name in KERNEL_FORMATS if name in self.formats)
         has_int8, has_float16 = (int(kind in self.int8_caches) for kind in (True, False))
         return (
             f"#pragma once\n#define FORERUN_GPU_FORMATS(ROW) {rows}\n"
@@ -80,7 +80,7 @@ class KernelSet(NamedTuple):
 
 
 def _format_row(name: str) -> str:
-    pieces = Pieces.of(FORMATS[name])
+    pieces = Pieces.of(KERNEL_FORMATS[name])
     kind = f"FloatFormat<{camel_case(name)}Weights>"
     if name in BLOCK_FORMATS:
         kind = f"IntegerFormat<{', '.join(map(str, BLOCK_FORMATS[name]))}>"

@@ -1,15 +1,10 @@
-"""Defines the cases that gpu.py runs, each in a process of its own. A case yields its results."""
+"""Defines the cases that gpu.py runs for the triton backend."""
 
 import hashlib
 import json
-import os
-import shutil
-import statistics
-import subprocess
 import sys
 import tempfile
-import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import redirect_stdout
 from functools import partial
 from importlib.util import find_spec
@@ -19,6 +14,16 @@ from typing import Any
 import numpy as np
 import torch
 import triton
+from gpu import (
+    Results,
+    median_seconds,
+    prefill,
+    pytest_lines,
+    report,
+    sanitized,
+    shape_folder,
+    verdict,
+)
 
 from forerun import LLM
 from forerun.backends.profile import Profile, label_of
@@ -35,9 +40,6 @@ from forerun.layout import Encoding, Opcode
 from forerun.llm import engine_of
 from forerun.runner.model import Model
 from forerun.runner.runner import Runner
-
-ROOT = Path(__file__).parents[1]
-Results = Iterator[dict[str, Any]]
 
 
 class Cases:
@@ -58,13 +60,13 @@ class Cases:
         if blocks:
             TritonBackend.blocks = lambda *_: blocks  # type: ignore[method-assign]
         test = self._self_test("tiny", "none")
-        yield _verdict(test.fault())
+        yield verdict(test.fault())
         logits = test.outputs(self._miniature_backend(test), [1, 17])
         yield {"digest": hashlib.sha256(logits.tobytes()).hexdigest()[:16]}
 
     def self_test(self, shape: str, quantization: str) -> Results:
         """It compiles both tiles, for the cases that follow."""
-        yield _verdict(self._self_test(shape, quantization).fault())
+        yield verdict(self._self_test(shape, quantization).fault())
 
     def compile_timed(self, shape: str, quantization: str) -> Results:
         test = self._self_test(shape, quantization)
@@ -73,18 +75,10 @@ class Cases:
         yield {"is_finite": bool(np.isfinite(test.outputs(backend, [1])).all())}
 
     def tests(self, file: str) -> Results:
-        command = [sys.executable, "-m", "pytest", "-q", str(ROOT / "tests/gpu" / file)]
-        if not self.is_rehearsal:
-            command += ["-n", "5"] * bool(find_spec("xdist")) + ["--full"] * ("bits" in file)
-        environment = os.environ | {"FORERUN_TEST_GPU": self.device}
-        with subprocess.Popen(
-            [*command, "-v", "-v"], env=environment, stdout=subprocess.PIPE
-        ) as run:
-            for line in map(bytes.decode, run.stdout or ()):
-                print(line, end="", file=sys.stderr)
-                if any(word in line for word in ("PASSED", "FAILED", "ERROR", " passed")):
-                    yield {"pytest": line.strip()}
-        yield _verdict(f"pytest's status is {run.returncode}" if run.returncode else "")
+        options = ["-n", "5"] * bool(find_spec("xdist")) + ["--full"] * ("bits" in file)
+        return pytest_lines(
+            [f"tests/gpu/{file}", *([] if self.is_rehearsal else options)], self.device
+        )
 
     def first_difference(self, shape: str, quantization: str) -> Results:
         """Names the first op whose bits differ between the tiles, by ending launches after each."""
@@ -105,9 +99,9 @@ class Cases:
                 bits = backend._view(plan, op.output)[:16].cpu().numpy().tobytes()
                 is_plain = plan.buffers[op.output].encoding == Encoding.ROWS
                 if is_plain and found.setdefault(key, bits) != bits:
-                    yield _verdict(f"the tiles first differ at {key}")
+                    yield verdict(f"the tiles first differ at {key}")
                     return
-        yield {"ops": len(found), **_verdict("")}
+        yield {"ops": len(found), **verdict("")}
 
     def decode(self, shape: str, quantization: str) -> Results:
         runner = self._runner(shape, quantization, 512, 1024)
@@ -123,7 +117,7 @@ class Cases:
         prompts, contexts = ((20,), (70,)) if self.is_rehearsal else ((256, 4096), (4096, 32000))
         runner = self._runner(shape, quantization, contexts[-1] + 64, contexts[-1] // 16 + 8)
         for length in prompts:
-            seconds = self._seconds(partial(_prefill, runner, length))
+            seconds = self._seconds(partial(prefill, runner, length))
             products = self._seconds(partial(self._products, runner, length))
             yield {"prefill": length, "tokens_per_second": length / seconds} | {
                 "over_torch_matmul_alone": products / seconds
@@ -133,28 +127,24 @@ class Cases:
 
     def peer(self, shape: str, quantization: str, peer: str) -> Results:
         """Times one peer at a time, since each holds a copy of the weights."""
-        command = ["bench", str(_folder(shape)), "--peer", peer]
+        command = ["bench", str(shape_folder(shape)), "--peer", peer]
         command += ["--load-format", "dummy", "--max-model-len", "512", "--backend", "triton"]
         command += ["--device", self.device, "--measure", "decode,prefill"]
         command += ["--rounds", str(self.rounds), "--max-tokens", str(self.tokens)]
         command += ["--prompt-tokens", "2"] * self.is_rehearsal
         with tempfile.TemporaryDirectory() as folder:
-            report = Path(folder) / "report.json"
+            results = Path(folder) / "report.json"
             with redirect_stdout(sys.stderr):
-                forerun([*command, "--json", str(report)])
-            yield json.loads(report.read_text())
+                forerun([*command, "--json", str(results)])
+            yield json.loads(results.read_text())
 
     def sanitizer(self) -> Results:
-        if not (program := shutil.which("compute-sanitizer")):
-            yield {"skipped": "compute-sanitizer is not installed"}
-            return
-        case = json.dumps([{"case": "agreement"}, {"device": self.device, "tuning": {}}])
-        command = [program, "--error-exitcode", "1", sys.executable, __file__, case, os.devnull]
-        status = subprocess.run(command, stdout=sys.stderr).returncode
-        yield _verdict(f"its status is {status}" if status else "")
+        return sanitized(__file__, {"case": "agreement"}, self.device)
 
     def _self_test(self, shape: str, quantization: str) -> SelfTest:
-        model = Model.to_generate(_folder(shape), quantization=quantization, load_format="dummy")
+        model = Model.to_generate(
+            shape_folder(shape), quantization=quantization, load_format="dummy"
+        )
         return SelfTest(TritonPlatform(device=self.device), model.graph, model.layout, 16)
 
     def _miniature_backend(self, test: SelfTest) -> TritonBackend:
@@ -162,7 +152,7 @@ class Cases:
 
     def _runner(self, shape: str, quantization: str, length: int, pages: int) -> Runner:
         llm = LLM(
-            _folder(shape),
+            shape_folder(shape),
             load_format="dummy",
             quantization=quantization,
             backend="triton",
@@ -196,32 +186,11 @@ class Cases:
         result[0, 0].item()  # which waits for the device
 
     def _seconds(self, work: Callable[[], Any]) -> float:
-        """Returns the median of some rounds, after one that warms up."""
-        times = []
-        for _ in range(self.rounds + 1):
-            began = time.perf_counter()
-            work()
-            times.append(time.perf_counter() - began)
-        return statistics.median(times[1:])
-
-
-def _folder(shape: str) -> Path:
-    return ROOT / "benchmarks/shapes" / shape
-
-
-def _verdict(fault: str) -> dict[str, Any]:
-    return {"failed": fault} if fault else {"passed": True}
+        return median_seconds(work, self.rounds)
 
 
 def _launch_until(launch: Callable[..., None], end: int, *arguments: Any) -> None:
     launch(*arguments[:-1], end)
-
-
-def _prefill(runner: Runner, length: int) -> None:
-    for start in range(0, length, runner.max_rows):
-        count = min(runner.max_rows, length - start)
-        pages = [range(-(-length // 16))]
-        runner.backend.run(Step((Span((3,) * count, start, pages, int(start + count == length)),)))
 
 
 def main(request: str, path: str) -> int:
@@ -231,14 +200,7 @@ def main(request: str, path: str) -> int:
     TUNING.__init__(**tuning)  # type: ignore[misc]
     # The self-test is a case of its own. A kernel that fails it is timed all the same.
     TritonPlatform.fault = lambda *_: ""  # type: ignore[method-assign]
-    arguments, has_failed = {k: v for k, v in case.items() if k != "case"}, False
-    for result in getattr(cases, case["case"])(**arguments):
-        line = json.dumps(case | tuning | result)
-        with open(path, "a") as file:
-            print(line, file=file)
-        print(line, flush=True)
-        has_failed |= "failed" in result
-    return int(has_failed)
+    return report(cases, case, tuning, path)
 
 
 if __name__ == "__main__":

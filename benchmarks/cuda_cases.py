@@ -1,0 +1,142 @@
+"""Defines the cases that gpu.py runs for the cuda backend."""
+
+import json
+import shutil
+import subprocess
+import sys
+import tempfile
+import time
+from functools import partial
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+from gpu import (
+    Results,
+    median_seconds,
+    prefill,
+    pytest_lines,
+    report,
+    sanitized,
+    shape_folder,
+    verdict,
+)
+from random_shapes import random_model, write_gguf
+
+from forerun.backends.cuda.platform import EMULATED, CudaPlatform
+from forerun.backends.cuda.self_test import compare, miniature_of
+from forerun.backends.cuda.source import KernelSet
+from forerun.backends.profile import Profile
+from forerun.backends.step import Span, Step
+from forerun.config.arguments import EngineArgs, checked
+from forerun.evaluation.limits import Demand, Limits
+from forerun.runner.placement import place_model
+from forerun.runner.runner import Runner
+
+
+class Cases:
+    """Holds the device, and the sizes of the work, which are small in a rehearsal."""
+
+    def __init__(self, device: str) -> None:
+        self.platform, self.is_rehearsal = CudaPlatform(device=device), device == EMULATED
+        self.rounds, self.tokens = (1, 2) if self.is_rehearsal else (5, 32)
+        self.prompts = (20, 40) if self.is_rehearsal else (512, 4096)
+
+    def machine(self) -> Results:
+        limits = Limits.measure(self._runner("tiny", "q4_k_m", 64))
+        yield {"name": self.platform.gpu.description, **limits._asdict()}
+
+    def self_test(self, shape: str, format: str) -> Results:
+        model, began = random_model(shape, format), time.perf_counter()
+        self.platform.gpu.load(KernelSet.of(model.graph, model.layout.formats))
+        compiled = time.perf_counter()
+        try:
+            compare(miniature_of(model.graph, model.layout.formats), self.platform.gpu)
+        except OSError as error:
+            yield verdict(str(error))
+            return
+        seconds = {"compiling": compiled - began, "testing": time.perf_counter() - compiled}
+        yield verdict("") | {"seconds": seconds}
+
+    def tests(self, file: str) -> Results:
+        options = [
+            "--full",
+            *["-n", "4"] * bool(find_spec("xdist")),
+            "-k",
+            "on_the_gpu or cuda_backend",
+        ]
+        if self.is_rehearsal:
+            options = ["-k", "on_the_gpu and q4_k or cuda_backend and (q6_k or prefix)"]
+        return pytest_lines([f"tests/{file}", *options], str(self.platform.device))
+
+    def sanitizer(self, tool: str) -> Results:
+        case = {"case": "self_test", "shape": "tiny", "format": "q4_k_m"}
+        return sanitized(__file__, case, str(self.platform.device), tool)
+
+    def decode(self, shape: str, format: str) -> Results:
+        """Times steps of one sequence, as drafts make them, and steps of several."""
+        runner, context = self._runner(shape, format, 512), 8 if self.is_rehearsal else 240
+        limits = Limits.measure(runner)
+        for sequences, rows in (1, 1), (1, 2), (1, 4), (1, 8), (16, 1), (32, 1):
+            yield self._decoding(runner, limits, context, sequences, rows)
+        runner.backend.profile = profile = Profile()
+        self._decoding(runner, limits, context)
+        yield {"profile": profile.summary().splitlines()}
+
+    def long_context(self, shape: str, format: str) -> Results:
+        contexts = (300,) if self.is_rehearsal else (4096, 32000)
+        runner = self._runner(shape, format, contexts[-1] + 64)
+        limits = Limits.measure(runner)
+        for length in self.prompts:
+            yield {"prefill": length, "tokens_per_second": self._prefill_rate(runner, length)}
+        for context in contexts:
+            yield self._decoding(runner, limits, context)
+        runner.backend.profile = profile = Profile()
+        prefill(runner, self.prompts[-1])
+        yield {"profile": profile.summary().splitlines()}
+
+    def peer(self, shape: str, format: str) -> Results:
+        """Times llama.cpp's own benchmark on a file of the same shape and formats."""
+        if not (program := shutil.which("llama-bench")):
+            yield {"skipped": "llama-bench is not on the PATH"}
+            return
+        with tempfile.TemporaryDirectory() as folder:
+            write_gguf(random_model(shape, format), path := Path(folder, "random.gguf"))
+            command = [program, "-m", str(path), "-ngl", "99", "-fa", "1", "-o", "json"]
+            command += ["-p", ",".join(map(str, self.prompts)), "-n", str(self.tokens)]
+            theirs = json.loads(subprocess.check_output([*command, "-r", str(self.rounds)]))
+        runner = self._runner(shape, format, self.prompts[-1] + 64)
+        for each in theirs:
+            if length := each["n_prompt"]:
+                work, ours = f"prefill of {length}", self._prefill_rate(runner, length)
+            else:
+                step = self._decoding(runner, Limits.measure(runner), self.tokens // 2)
+                work, ours = "decode", 1e3 / step["milliseconds_a_step"]
+            rates = {"ours": ours, "theirs": each["avg_ts"], "ratio": ours / each["avg_ts"]}
+            yield {"work": work, "their_backends": each["backends"], **rates}
+
+    def _runner(self, shape: str, format: str, length: int) -> Runner:
+        settings: dict[str, Any] = {"max_model_len": length, "max_num_batched_tokens": 512}
+        settings["num_gpu_blocks_override"] = max(length // 16 + 1, 32 * 16)
+        config = checked(EngineArgs(shape_folder(shape), load_format="dummy", **settings))
+        memory = self.platform.available_memory()
+        return Runner(place_model(random_model(shape, format), config, self.platform, memory))
+
+    def _decoding(
+        self, runner: Runner, limits: Limits, context: int, sequences: int = 1, rows: int = 1
+    ) -> dict[str, Any]:
+        pages = -(-(context + rows) // 16)
+        tables = ([list(range(i * pages, (i + 1) * pages))] for i in range(sequences))
+        step = Step(tuple(Span((3,) * rows, context, table, rows) for table in tables))
+        seconds = median_seconds(partial(runner.backend.run, step), self.rounds * self.tokens)
+        share, _ = Demand.of(runner, sequences, rows, context).shares(limits, seconds)
+        sizes = {"sequences": sequences, "rows": rows, "context": context}
+        return sizes | {"milliseconds_a_step": 1e3 * seconds, "share_of_bandwidth": share}
+
+    def _prefill_rate(self, runner: Runner, length: int) -> float:
+        return length / median_seconds(partial(prefill, runner, length), self.rounds)
+
+
+if __name__ == "__main__":
+    case, settings = json.loads(sys.argv[1])
+    sys.exit(report(Cases(settings["device"]), case, {}, sys.argv[2]))

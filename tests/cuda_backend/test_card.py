@@ -1,0 +1,102 @@
+"""A card is driven through NVIDIA's bindings, here over a mock of its driver."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import tiny
+
+from forerun.backends.cuda.emulated import library_image
+
+pytest.importorskip("cuda.bindings")
+pytestmark = pytest.mark.skipif(bool(tiny.GPU), reason="the real driver would be found first")
+
+OPENING = """
+import json, logging, os, sys, threading
+from forerun import LLM, SamplingParams
+from forerun.backends import choice
+from forerun.llm import engine_of
+choice.GPU_DRIVERS = [sys.executable]
+choice._triton_can_run = lambda: False
+logging.basicConfig(format="%(levelname)s %(message)s")
+llm = LLM(sys.argv[1], **json.loads(sys.argv[2]))
+def answer():
+    params = SamplingParams(seed=1, max_tokens=3, ignore_eos=True, logprobs=0)
+    output = llm.generate("the heron stood in the shallows " * 3, params)[0].outputs[0]
+    print(engine_of(llm).runner.platform.label, output.cumulative_logprob)
+"""
+ON_ANOTHER_THREAD = "thread = threading.Thread(target=answer); thread.start(); thread.join()"
+
+
+@pytest.fixture(scope="module")
+def run(llama, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("driver")
+    (folder / "emulator.so").write_bytes(library_image())
+    source, name = Path(__file__).with_name("mock_driver.cpp"), "libcuda.so.1"
+    flags = ["-shared", "-fPIC", f"-Wl,-soname,{name}", "-o", folder / name, "-ldl"]
+    subprocess.check_call(["c++", source, *flags])
+
+    def run(script=ON_ANOTHER_THREAD, options=None, **variables):
+        usual = {"LD_LIBRARY_PATH": folder, "MOCK_EMULATOR": folder / "emulator.so"}
+        environment = os.environ | {k: str(v) for k, v in (usual | variables).items()}
+        del environment["CUDA_VISIBLE_DEVICES"]
+        command = [sys.executable, "-c", OPENING + script, llama, json.dumps(options or {})]
+        return subprocess.run(command, env=environment, capture_output=True, text=True, timeout=200)
+
+    return run
+
+
+@pytest.fixture(scope="module")
+def expected(run):
+    return run(options={"device": "cpu"}).stdout.split()[-1]
+
+
+def warnings_of(result):
+    return [line for line in result.stderr.splitlines() if line.startswith("WARNING")]
+
+
+def test_auto_takes_the_card_and_needs_no_pytorch_or_compiler(run, expected):
+    script = ON_ANOTHER_THREAD + "\nassert 'torch' not in sys.modules"
+    first = run(script, PATH="")
+    assert (first.stdout, first.returncode) == (f"cuda on cuda {expected}\n", 0), first.stderr
+    assert "Compiling the GPU's kernels" in first.stderr and not warnings_of(first)
+    again = run(script)
+    assert (again.stdout, again.stderr) == (first.stdout, "")
+
+
+@pytest.mark.parametrize(
+    ("trouble", "cause"),
+    [
+        ({"LD_LIBRARY_PATH": ""}, "NVIDIA's driver is not installed"),
+        ({"MOCK_VERSION": 12020}, "too old, with CUDA 12.2; install version 580"),
+        ({"MOCK_DEVICES": 0}, "CUDA_ERROR_NO_DEVICE"),
+        ({"MOCK_CAPABILITY": 75}, "Mock GPU is older than Ampere"),
+        ({"MOCK_CAPABILITY": 990}, "Mock GPU is newer than NVRTC"),
+        ({"MOCK_FREE": 300_000}, "full"),
+        ({"MOCK_VERSION": 13001, "MOCK_WRONG_BIT": 1}, "other bits than the CPU's"),
+        ({"MOCK_VERSION": 13002, "MOCK_CRASH": 1}, "CUDA_ERROR_ILLEGAL_ADDRESS"),
+    ],
+)
+def test_a_trouble_is_one_line_and_auto_goes_on(run, expected, trouble, cause):
+    result = run(**trouble)
+    (warning,) = warnings_of(result)
+    assert cause in warning and result.stdout == f"cpu {expected}\n"
+    refused = run(options={"backend": "cuda"}, **trouble)
+    assert refused.returncode == 1 and cause in refused.stderr.splitlines()[-1]
+
+
+def test_a_lost_card_fails_its_requests(run):
+    script = """
+os.environ["MOCK_CRASH"] = "1"
+for _ in range(2):
+    try:
+        answer()
+    except Exception as error:
+        print(error)
+llm.close()
+"""
+    result = run(script)
+    assert result.returncode == 0 and result.stdout.count("the GPU is lost") == 2, result.stderr
