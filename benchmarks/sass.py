@@ -73,7 +73,12 @@ def loops_in(cubin: bytes) -> list[Loop]:
 
 
 def main(architecture: str, *formats: str) -> None:
-    for loop in loops_in(cubin_of(KernelSet(frozenset(formats)), int(architecture))):
+    for loop in loops_in(
+        cubin_of(
+            KernelSet(frozenset(formats), expert_formats=frozenset(), state_depth=128),
+            int(architecture),
+        )
+    ):
         if loop.multiplies:
             commonest = ", ".join(f"{count} {name}" for name, count in loop.own.most_common(8))
             print(f"{loop.kernel:18}{loop.own.total():6} instructions: {commonest}")

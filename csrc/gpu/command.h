@@ -2,8 +2,12 @@
 #pragma once
 
 #include "gpu/lanes.h"
+#include "gpu_model.h"
 
 namespace forerun::gpu {
+
+// Says whether the model has an op. The code of any other is left out.
+constexpr bool has_op(int opcode) { return kOpcodes >> opcode & 1; }
 
 // A Command is an instruction with its own small tables, so that one read fetches all of it.
 // backends/cuda/commands.py writes it.
@@ -56,7 +60,7 @@ FORERUN_INLINE void begin(const Launch& launch) {
                        at_address<uint8_t>(launch.scratch),
                        at_address<int32_t>(launch.argmax_ids),
                        false,
-                       {},
+                       {at_address<float>(launch.states), 0, launch.slot_floats},
                        {at_address<float>(launch.partials), nullptr}};
     context().frame.selected += launch.first_selected;
     context().frame.num_selected = int(launch.selected);

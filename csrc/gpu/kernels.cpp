@@ -2,9 +2,11 @@
 // formats a model has.
 #include "gpu/attention.h"
 #include "gpu/barrier.h"
+#include "gpu/convolution.h"
 #include "gpu/probes.h"
+#include "gpu/scan.h"
 #include "gpu/streamed_product.h"
-#include "gpu/tiled_product.h"
+#include "gpu/tiled_experts.h"
 #include "gpu_ops.h"
 
 namespace forerun::gpu {
@@ -25,6 +27,16 @@ FORERUN_INLINE void run_rows(const Frame& frame, const Instruction& op) {
       FORERUN_OPS(FORERUN_OP)
     }
   }
+}
+
+FORERUN_INLINE void run_spans(const Frame& frame, const Instruction& op) {
+  if (has_op(Opcode::kConvolve) && op.opcode == Opcode::kConvolve) Convolution::run(frame, op);
+  if (has_op(Opcode::kScan) && op.opcode == Opcode::kScan) Scan::run(frame, op);
+}
+
+FORERUN_INLINE void attend_whole(const Frame& frame, const Instruction& op) {
+  with_slab(frame.caches[op.cache],
+            [&](auto slab) { Attention<decltype(slab), kManyQueries>(frame, op).run(1); });
 }
 
 // Notes the time in the first block, if the step is profiled.
@@ -66,7 +78,10 @@ FORERUN_KERNEL(1) step(FORERUN_ARGUMENT Launch launch) {
   GridBarrier barrier(launch);
   bool is_packed = false;
   each_command(launch, &barrier, [&](const Frame& frame, const Instruction& op) {
-    if (op.opcode == Opcode::kLinear) return StreamedProduct(frame, op).run(ring, is_packed);
+    if (op.opcode == Opcode::kLinear || op.opcode == Opcode::kExperts) {
+      return StreamedProduct(frame, op).run(ring, is_packed);
+    }
+    if (op.opcode == Opcode::kConvolve || op.opcode == Opcode::kScan) return run_spans(frame, op);
     if (op.opcode != Opcode::kAttend) return run_rows(frame, op);
     with_slab(frame.caches[op.cache], [&](auto slab) {
       const Attention<decltype(slab), kFewQueries> attention(frame, op);
@@ -80,28 +95,28 @@ FORERUN_KERNEL(1) step(FORERUN_ARGUMENT Launch launch) {
   });
 }
 
-// The next three make up a larger step. This one runs several commands, with a block for each row.
+// The next few make up a larger step. This one runs several commands, with a block for each row.
 FORERUN_KERNEL(2) rowwise(FORERUN_ARGUMENT Launch launch) {
   each_command(launch, nullptr,
                [](const Frame& frame, const Instruction& op) { run_rows(frame, op); });
 }
 
-FORERUN_KERNEL(1) attend(FORERUN_ARGUMENT Launch launch) {
-  begin(launch);
-  stamp(launch, 0);
-  const Context& own = context();
-  with_slab(own.command.cache, [&](auto slab) {
-    Attention<decltype(slab), kManyQueries>(own.frame, own.command.op).run(1);
-  });
-}
-
-#define FORERUN_PRODUCT(number, name, ...)                                         \
-  FORERUN_KERNEL(1) multiply_##name(FORERUN_ARGUMENT Launch launch) {              \
-    begin(launch);                                                                 \
-    stamp(launch, 0);                                                              \
-    TiledProduct<Sized<__VA_ARGS__>>(context().frame, context().command.op).run(); \
+// Defines a kernel that runs one command, by calling `run` with its frame and its instruction.
+#define FORERUN_SINGLE(name, ...)                          \
+  FORERUN_KERNEL(1) name(FORERUN_ARGUMENT Launch launch) { \
+    begin(launch);                                         \
+    stamp(launch, 0);                                      \
+    __VA_ARGS__(context().frame, context().command.op);    \
   }
+#define FORERUN_PRODUCT(number, name, ...) \
+  FORERUN_SINGLE(multiply_##name, multiply_tile<Sized<__VA_ARGS__>>)
+#define FORERUN_EXPERTS(number, name, ...) \
+  FORERUN_SINGLE(experts_##name, multiply_experts<Sized<__VA_ARGS__>>)
+
+FORERUN_SINGLE(attend, attend_whole)
+FORERUN_SINGLE(recur, run_spans)
 FORERUN_GPU_FORMATS(FORERUN_PRODUCT)
+FORERUN_EXPERT_FORMATS(FORERUN_EXPERTS)
 
 // Makes a Copy with each block. A page of the cache lies in a run for each head of each layer.
 FORERUN_KERNEL(2) copy(FORERUN_ARGUMENT Launch launch) {

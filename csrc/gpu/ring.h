@@ -2,34 +2,56 @@
 //
 // A block owns fixed panels of every matrix. A chunk is one segment of one panel, and the block's
 // warps take its chunks in turn: panel by panel, the weight before any gate. So each warp knows all
-// that it will read, and can ask for it while the step still waits for the op before.
+// that it will read, and can ask for it while the step still waits for the op before. Only experts
+// must wait until their router has run.
 #pragma once
 
 #include "gpu/command.h"
+#include "gpu/epilogue.h"
 #include "gpu/formats.h"
 
 namespace forerun::gpu {
 
-// A Share is the panels of a matrix that fall to this block. The products of a phase are shared out
-// as one.
+FORERUN_INLINE bool is_routed(const Stream& stream) {
+  return has_op(Opcode::kExperts) && stream.choices;
+}
+
+// A Share is the panels of a matrix that fall to this block. The plain products of a phase are
+// shared out as one. Experts count as one long matrix: the panels of each choice of each row.
 struct Share {
   int first, count;
 
-  FORERUN_INLINE Share(const Stream& stream) {
+  FORERUN_INLINE Share(const Stream& stream, int rows) {
+    const uint32_t chosen = is_routed(stream) ? rows * uint32_t(stream.choices * stream.panels) : 0;
     const auto bound = [&](uint32_t block) {
+      if (is_routed(stream)) return int(chosen * block / num_blocks());
       const int in_phase = int(uint32_t(stream.phase_panels) * block / num_blocks());
       return lesser(greater(in_phase - int(stream.first_panel), 0), int(stream.panels));
     };
     first = bound(block_index());
-    count = bound(block_index() + 1) - first;
+    count = rows ? bound(block_index() + 1) - first : 0;
   }
 };
+
+// Returns whose a panel of that long matrix is.
+FORERUN_INLINE Place choice_at(const Stream& stream, const uint8_t* scratch, uint32_t panel) {
+  const uint32_t pair = panel / uint32_t(stream.panels), choices = uint32_t(stream.choices);
+  const int row = pair / choices, choice = pair % choices;
+  const uint8_t* routes = scratch + stream.routes + row * stream.route_stride;
+  return {row, choice, int(load(routes + choice * sizeof(float)))};
+}
 
 // A Ring holds two pieces of a chunk, one at each end of its memory, or one that is too large.
 class Ring {
  public:
   FORERUN_INLINE explicit Ring(const Launch& launch)
       : launch_(launch), stream_(at_address<const Stream>(launch.streams)) {
+    fill();
+  }
+
+  // Goes on to the experts whose routes it has waited for.
+  FORERUN_INLINE void resume() {
+    has_routes_ = true;
     fill();
   }
 
@@ -75,32 +97,39 @@ class Ring {
     FORERUN_NO_UNROLL
     for (chunk_ += kWarps; chunk_ >= chunks_; ++stream_) {
       if (stream_ == at_address<const Stream>(launch_.streams) + launch_.num_streams) return false;
+      if (is_routed(*stream_) && stream_->awaits_routes && !has_routes_) return false;
       open(*stream_);
     }
     const uint32_t strip = chunk_ / segments_, offset = chunk_ % segments_ * segment_bytes_;
-    source_ = weight_ + strip % 2 * to_gate_ + offset +
-              uint64_t(is_gated_ ? strip / 2 : strip) * panel_bytes_;
+    uint32_t panel = first_panel_ + (is_gated_ ? strip / 2 : strip);
+    if (is_routed(stream_[-1])) {
+      const uint32_t panels = uint32_t(stream_[-1].panels);
+      const Place place = choice_at(stream_[-1], at_address<uint8_t>(launch_.scratch), panel);
+      panel = place.expert * panels + panel % panels;
+    }
+    source_ = weight_ + strip % 2 * to_gate_ + uint64_t(panel) * panel_bytes_ + offset;
     left_ = lesser(segment_bytes_, panel_bytes_ - offset);
     return true;
   }
 
   FORERUN_INLINE void open(const Stream& stream) {
     prefetch(&stream + 2);
-    const Share share(stream);
+    const Share share(stream, int(stream.selected ? launch_.selected : launch_.rows));
     panel_bytes_ = uint32_t(stream.panel_bytes), segment_bytes_ = uint32_t(stream.segment_bytes);
     piece_bytes_ = int(stream.piece_bytes), segments_ = uint32_t(stream.segments);
-    weight_ = at_address<const uint8_t>(stream.weight) + int64_t(share.first) * panel_bytes_;
+    weight_ = at_address<const uint8_t>(stream.weight), first_panel_ = share.first,
+    has_routes_ = false;
     is_gated_ = stream.gate, to_gate_ = is_gated_ ? stream.gate - stream.weight : 0;
     chunk_ = warp_index();
-    chunks_ =
-        stream.selected && !launch_.selected ? 0 : share.count * segments_ * (is_gated_ ? 2 : 1);
+    chunks_ = share.count * segments_ * (is_gated_ ? 2 : 1);
   }
 
   const Launch& launch_;
   const Stream* stream_;  // the next to open
   const uint8_t *weight_ = nullptr, *source_ = nullptr;
   int64_t to_gate_ = 0;
-  bool is_gated_ = false;
+  uint32_t first_panel_ = 0;
+  bool is_gated_ = false, has_routes_ = false;
   uint32_t panel_bytes_ = 0, segment_bytes_ = 0, segments_ = 0, chunk_ = 0, chunks_ = 0;
   int piece_bytes_ = 0, left_ = 0;  // The last is what the chunk has from `source_` on.
   int older_ = 0, newer_ = 0;       // the room of the pieces that it holds

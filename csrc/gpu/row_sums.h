@@ -6,6 +6,15 @@
 
 namespace forerun::gpu {
 
+// Returns simd/vector.h's ordered_sum of term(i) for i below `size`. Each half of a warp makes its
+// own.
+template <class Term>
+FORERUN_INLINE float ordered_sum(int size, Term term) {
+  float sum = 0;
+  for (int i = lane_index() % kLogicalLanes; i < size; i += kLogicalLanes) sum += term(i);
+  return sum_over<kLogicalLanes>(sum);
+}
+
 // Returns finish(the sum of term(group, i) for i below `size`) for each group. The results lie in
 // `room`, which needs one float for each group and one for each of its segments.
 template <class Term, class Finish>

@@ -14,21 +14,23 @@ class StreamedProduct {
   FORERUN_INLINE StreamedProduct(const Frame& frame, const Instruction& op)
       : frame_(frame),
         op_(op),
-        share_(context().command.stream),
-        rows_(frame.rows_in(op.output)),
-        segments_(int(context().command.stream.segments)),
+        share_(stream(), frame.rows_in(op.output)),
+        rows_(is_routed(stream()) ? 1 : frame.rows_in(op.output)),
+        segments_(int(stream().segments)),
         panel_chunks_(op.gate == kAbsent ? segments_ : 2 * segments_),
         format_(int(schedule().format)),
         blocks_(frame.weights[op.weight].blocks()),
         grid_(frame.weights[op.weight].grid),
-        carried_(work_floats() + rows_ * int(schedule().local_stride) / sizeof(float)),
+        carried_(work_floats() +
+                 frame.rows_in(op.output) * int(schedule().local_stride) / sizeof(float)),
         sums_(carried_ + 2 * chunk_floats()) {}
 
   // `is_packed` says whether the work area holds the input already.
   FORERUN_INLINE void run(Ring& ring, bool& is_packed) const {
     const Schedule& own = schedule();
     if (!own.keeps_packed) is_packed = false;
-    if (!share_.count || !rows_) return;
+    if (is_routed(stream()) && stream().awaits_routes) ring.resume();
+    if (!share_.count) return;
     Rows inputs = Rows::of(frame_, op_.input);
     if (own.local_stride) {
       const Rows local = {work_area(), int(own.local_stride)};
@@ -45,7 +47,7 @@ class StreamedProduct {
                           : lesser(begin + capacity, begin - begin % panel_chunks_ + panel_chunks_);
       FORERUN_NO_UNROLL
       for (; chunk < end; chunk += kWarps) {
-        multiply(ring, inputs, uint32_t(chunk) % segments_,
+        multiply(ring, inputs_of(inputs, chunk), uint32_t(chunk) % segments_,
                  sums_ + (chunk - begin) * chunk_floats());
       }
       sync_block();
@@ -55,14 +57,23 @@ class StreamedProduct {
   }
 
  private:
+  static FORERUN_INLINE const Stream& stream() { return context().command.stream; }
   FORERUN_INLINE int chunk_floats() const { return rows_ * kPanelChannels; }
+
+  // An expert's chunk meets one row, and perhaps only that choice's part of it.
+  FORERUN_INLINE Rows inputs_of(Rows all, int chunk) const {
+    if (!is_routed(stream())) return all;
+    const Place place = choice_at(stream(), frame_.scratch, share_.first + chunk / panel_chunks_);
+    return {all[place.row] + place.choice * int(schedule().choice_bytes), all.stride};
+  }
 
   // Norms and packs the whole input, which costs each block less than another wait would.
   FORERUN_INLINE void pack(Rows source, Rows target) const {
     Buffer packed = frame_.buffers[op_.input];
     packed.encoding = schedule().encoding, packed.zero_point = schedule().zero_point;
     const Weight* gains = op_.norm_weight == kAbsent ? nullptr : frame_.weights + op_.norm_weight;
-    pack_rows(source, rows_, gains, float(op_.epsilon), packed, target, carried_);
+    pack_rows(source, frame_.rows_in(op_.output), gains, float(op_.epsilon), packed, target,
+              carried_);
     sync_block();
   }
 
@@ -102,8 +113,12 @@ class StreamedProduct {
       if (first + count < panel_chunks_) {
         unrolled<2>([&](int i) { carried_[i * chunk_floats() + place] = totals[i][0]; });
       } else {
-        const int channel = (share_.first + first_panel + panel) * kPanelChannels + lane_index();
-        epilogue.finish(row, channel, totals[0], totals[1]);
+        const int own = share_.first + first_panel + panel;
+        const bool has_choice = is_routed(stream());
+        const int channel =
+            (has_choice ? own % int(stream().panels) : own) * kPanelChannels + lane_index();
+        epilogue.finish(has_choice ? choice_at(stream(), frame_.scratch, own) : Place{row}, channel,
+                        totals[0], totals[1]);
       }
     }
   }

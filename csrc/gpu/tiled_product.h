@@ -8,29 +8,62 @@
 
 namespace forerun::gpu {
 
+// A tile's rows are either some in a row, or those that have chosen an expert.
+struct ConsecutiveRows {
+  int first;
+
+  FORERUN_INLINE Place operator[](int index) const { return {first + index}; }
+  static constexpr int expert = 0;
+};
+
+struct RoutedRows {
+  const Array<uint16_t, 2>* choices;  // each a row past `first`, and which of its choices it is
+  int first, expert;
+
+  FORERUN_INLINE Place operator[](int index) const {
+    return {first + choices[index][0], choices[index][1], expert};
+  }
+};
+
+FORERUN_INLINE int strips_of(const Frame& frame, const Instruction& op) {
+  return int(divide_up(frame.weights[op.weight].channels, kPanelChannels)) *
+         (op.gate == kAbsent ? 1 : 2);
+}
+
 // The work area has two stages, each a piece of every strip and the inputs that it meets.
-template <class Format>
+template <class Format, int Tiles, class Places>
 class TiledProduct {
  public:
-  FORERUN_INLINE TiledProduct(const Frame& frame, const Instruction& op)
+  static constexpr int kRows = 2 * Tiles * kMatrixRows, kRowBytes = Format::kRowBytes;
+  static constexpr int kStripBytes = round_up(Format::kPieceBytes, kLineBytes);
+  static constexpr int kInputs = kTileStrips * kStripBytes,
+                       kStageBytes = kInputs + kRows * kRowBytes;
+
+  // It takes up to kRows of `rows` rows, and the `index`-th four strips.
+  FORERUN_INLINE TiledProduct(const Frame& frame, const Instruction& op, Places places, int rows,
+                              int index)
       : frame_(frame),
         op_(op),
+        places_(places),
         blocks_(Format::blocks_of(frame.weights[op.weight])),
         matrices_(op.gate == kAbsent ? 1 : 2),
-        panels_(int(divide_up(frame.weights[op.weight].channels, kPanelChannels))) {
-    // Neighbouring blocks have the same weights, which then come from memory once.
-    const int rows = frame.rows_in(op.output), row_tiles = int(divide_up(rows, kRows));
-    first_row_ = block_index() % row_tiles * kRows;
-    rows_ = lesser(rows - first_row_, kRows);
-    first_panel_ = block_index() / row_tiles * (kTileStrips / matrices_);
-  }
+        panels_(strips_of(frame, op) / matrices_),
+        rows_(lesser(rows, kRows)),
+        first_panel_(index * kTileStrips / matrices_) {}
 
   FORERUN_INLINE void run() const {
     const int panel = first_panel_ + strip() / matrices_;
     const Weight& weight = frame_.weights[strip() % matrices_ ? op_.gate : op_.weight];
-    const uint8_t* source = panel < panels_ ? Format::panel_of(weight, panel) : nullptr;
+    const uint8_t* source =
+        panel < panels_ ? Format::panel_of(weight, places_.expert * panels_ + panel) : nullptr;
     const uint16_t* grid = weight.grid;
-    const Rows inputs = Rows::of(frame_, op_.input, first_row_);
+    const Rows all = Rows::of(frame_, op_.input);
+    Inputs inputs;  // of the rows that this warp copies
+    unrolled<kRows / kWarps>([&](int i) {
+      const Place place = places_[lesser(i * kWarps + warp_index(), rows_ - 1)];
+      inputs[i] =
+          all[place.row] + place.choice * int(schedule().choice_bytes) + lane_index() * kCopyBytes;
+    });
     const bool has_work = source && half() * kRows / 2 < rows_;
     LaneSums<kTiles> totals = {};
     request(source, inputs, 0);
@@ -55,11 +88,8 @@ class TiledProduct {
   }
 
  private:
-  static constexpr int kMost = Format::kPieceBlocks, kTiles = Format::kRowTiles;
-  static constexpr int kRows = 2 * kTiles * kMatrixRows, kRowBytes = Format::kRowBytes;
-  static constexpr int kStripBytes = round_up(Format::kPieceBytes, kLineBytes);
-  static constexpr int kInputs = kTileStrips * kStripBytes,
-                       kStageBytes = kInputs + kRows * kRowBytes;
+  static constexpr int kMost = Format::kPieceBlocks, kTiles = Tiles;
+  using Inputs = const uint8_t * [kRows / kWarps];
   static_assert(kWarps == 2 * kTileStrips && kStageBytes % kLineBytes == 0);
 
   static FORERUN_INLINE int strip() { return warp_index() % kTileStrips; }
@@ -69,7 +99,7 @@ class TiledProduct {
   }
 
   // Starts to copy the stage that begins at a block.
-  FORERUN_INLINE void request(const uint8_t* source, Rows inputs, int block) const {
+  FORERUN_INLINE void request(const uint8_t* source, const Inputs& inputs, int block) const {
     uint8_t* stage = stage_of(block);
     const int blocks = lesser(kMost, blocks_ - block);
     if (source) {
@@ -81,12 +111,11 @@ class TiledProduct {
     static_assert(kMost * Format::kInputBytes <= kWarpLanes * kCopyBytes);
     const int offset = lane_index() * kCopyBytes;
     const int rows = offset < blocks * Format::kInputBytes ? rows_ - warp_index() : 0;
-    const uint8_t* input = inputs[warp_index()] + block * Format::kInputBytes + offset;
     uint8_t* target = stage + kInputs + warp_index() * kRowBytes + offset;
-    FORERUN_UNROLL
-    for (int row = 0; row < kRows; row += kWarps, input += kWarps * inputs.stride) {
-      if (row < rows) copy_async(target + row * kRowBytes, input);
-    }
+    unrolled<kRows / kWarps>([&](int i) {
+      if (i * kWarps < rows)
+        copy_async(target + i * kWarps * kRowBytes, inputs[i] + block * Format::kInputBytes);
+    });
     commit_copies();
   }
 
@@ -113,7 +142,7 @@ class TiledProduct {
       const float* sums =
           work_floats() + row * kRowFloats + panel * matrices_ * kPanelChannels + column;
       const bool is_real = row < rows_ && first_panel_ + panel < panels_;
-      epilogue.finish(is_real ? first_row_ + row : kAbsent,
+      epilogue.finish(is_real ? places_[row] : Place{kAbsent},
                       (first_panel_ + panel) * kPanelChannels + column, load<Values>(sums),
                       load<Values>(sums + (matrices_ - 1) * kPanelChannels));
     }
@@ -121,8 +150,17 @@ class TiledProduct {
 
   const Frame& frame_;
   const Instruction& op_;
-  const int blocks_, matrices_, panels_;
-  int first_row_, rows_, first_panel_;
+  const Places places_;
+  const int blocks_, matrices_, panels_, rows_, first_panel_;
 };
+
+// Neighbouring blocks have the same weights, which then come from memory once.
+template <class Format>
+FORERUN_INLINE void multiply_tile(const Frame& frame, const Instruction& op) {
+  using Product = TiledProduct<Format, Format::kRowTiles, ConsecutiveRows>;
+  const int rows = frame.rows_in(op.output), tiles = int(divide_up(rows, Product::kRows));
+  const int first = block_index() % tiles * Product::kRows;
+  Product(frame, op, {first}, rows - first, block_index() / tiles).run();
+}
 
 }  // namespace forerun::gpu

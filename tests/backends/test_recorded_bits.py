@@ -107,9 +107,7 @@ def test_the_bits_are_the_recorded_ones(name, tmp_path):
     assert found == recorded[name]
 
 
-@pytest.mark.parametrize(
-    "name", [n for n, (f, _, ranks) in CASES.items() if f in tiny.FAMILIES and ranks == 1]
-)
+@pytest.mark.parametrize("name", [n for n, (_, _, ranks) in CASES.items() if ranks == 1])
 @pytest.mark.sweep("llama3", "q4_0")
 def test_the_same_bits_on_the_gpu(name, tmp_path):
     assert (

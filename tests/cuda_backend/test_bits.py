@@ -15,7 +15,7 @@ from forerun.backends.cpu import CpuBackend
 from forerun.backends.cuda import backend as cuda
 from forerun.backends.cuda.emulated import EmulatedDevice
 from forerun.backends.cuda.platform import CudaPlatform
-from forerun.backends.step import Span, Step
+from forerun.backends.step import Span, StateUse, Step
 from forerun.quantization.formats import FLOAT_FORMATS, FORMATS
 
 TOKENS = tiny.random_tokens(300)
@@ -49,6 +49,48 @@ def assert_as_on_the_cpu(model, sizes=(17, 1, 2, 3, 9), **options):
 def test_every_dense_family(name, tmp_path):
     folder = tiny.make_checkpoint(tmp_path, **DENSE[name])
     assert_as_on_the_cpu(folder, (250, 1, 2, 9, 1, 16, 4, 17), quantization="q8_0")
+
+
+@pytest.mark.parametrize("name", [name for name in tiny.ALL_FAMILIES if name not in DENSE])
+@pytest.mark.parametrize("quantization", [None, "q4_0"])
+@pytest.mark.sweep("None-(gpt_oss|nemotron_h moe)", "q4_0-qwen3_5_moe")
+def test_every_other_family(name, quantization, tmp_path):
+    folder = tiny.make_checkpoint(tmp_path, **tiny.ALL_FAMILIES[name])
+    assert_as_on_the_cpu(folder, (90, 1, 2, 9, 1, 16, 17), quantization=quantization)
+
+
+@pytest.mark.parametrize("name", ["q4_k", "q6_k", "mxfp4", "iq3_s"])
+@pytest.mark.sweep("q4_k")
+def test_experts_in_whole_units(name, tmp_path):
+    settings = tiny.ALL_FAMILIES["qwen3_moe"] | {"moe_intermediate_size": 256, "num_experts": 5}
+    assert_as_on_the_cpu(ggufs.with_random_blocks(tmp_path, name, **settings), (40, 1, 3))
+
+
+def test_experts_of_more_rows_than_a_block_lists(tmp_path):
+    folder = tiny.make_checkpoint(tmp_path, num_hidden_layers=1, **tiny.ALL_FAMILIES["mixtral"])
+    models = (LLM(folder, max_num_batched_tokens=600, **each) for each in (ON_GPU, {}))
+    assert same_bits(*(logits_of(llm, TOKENS * 2, 600) for llm in models))
+
+
+@pytest.mark.parametrize("sizes", [(256, 256), (5, 129)])
+def test_recurrent_heads_of_every_size_with_drafts_and_snapshots(sizes, tmp_path):
+    heads = dict(zip(["linear_key_head_dim", "linear_value_head_dim"], sizes, strict=True))
+    folder = tiny.make_checkpoint(tmp_path, **tiny.QWEN3_5 | heads | {"linear_num_value_heads": 2})
+    # Each is a start, rows and a use of the state. The second and third leave rejected drafts.
+    steps = [
+        (0, 18, StateUse(-1, 0, 0, 18, [(16, 1)])),
+        (18, 5, StateUse(0, 0, 18, 19)),
+        (21, 3, StateUse(0, 0, 19, 19)),
+        (23, 4, StateUse(0, 0, 19, 24, [(20, 2)])),
+        (16, 2, StateUse(1, 3, 16, 18)),
+        (20, 17, StateUse(2, 3, 20, 37)),
+    ]
+    backends = [runner_of(LLM(folder, **each)).backend for each in (ON_GPU, {})]
+    for start, rows, state in steps:
+        tokens = tuple(tiny.random_tokens(rows, seed=start))
+        step = Step((Span(tokens, start, [range(3)], rows, state=state),), ["logits"])
+        found, expected = (each.run(step).logits for each in backends)
+        assert np.isfinite(expected).all() and same_bits(found, expected)
 
 
 @pytest.mark.parametrize("name", FORMATS)

@@ -26,7 +26,12 @@ SHARES = [frozenset(list(KERNEL_FORMATS)[first::5]) for first in range(5)]
 @pytest.mark.sweep(r"-0\]")
 def test_no_hot_loop_spills(architecture, turn):
     index = list(SHARED_KIB).index(architecture) + turn
-    wanted = KernelSet(SHARES[index % 5], int8_caches=frozenset([index % 2 == 0]))
+    wanted = KernelSet(
+        SHARES[index % 5],
+        int8_caches=frozenset([index % 2 == 0]),
+        expert_formats=frozenset(sorted(SHARES[index % 5])[-1:]),
+        state_depth=128,
+    )
     cubin, log = compile_files(wanted.files(), architecture)
     assert set(re.findall(r"entry function '(\w+)'", log)) == set(wanted.kernels)
     assert "warning" not in log and "bytes smem" not in log  # All shared memory is the launch's.
@@ -38,7 +43,7 @@ def test_no_hot_loop_spills(architecture, turn):
 
 
 def test_a_spill_is_seen():
-    files = KernelSet(frozenset(["q4_k"]), frozenset(), frozenset()).files()
+    files = KernelSet(frozenset(["q4_k"]), frozenset(), frozenset(), frozenset()).files()
     files[MAIN] = files[MAIN].replace("FORERUN_KERNEL(1)", "FORERUN_KERNEL(4)")
     loops = sass.loops_in(compile_files(files, 86).cubin)
     assert any(loop.spills and loop.multiplies for loop in loops)
@@ -47,7 +52,7 @@ def test_a_spill_is_seen():
 def test_every_launch_fits_the_least_shared_memory():
     needs = [records.CONTEXT_BYTES + records.WORK_BYTES + records.WARPS * records.RING_BYTES]
     for pieces in map(sizes.Pieces.of, KERNEL_FORMATS.values()):
-        needs.append(pieces.shared_bytes(pieces.tile_rows))
+        needs += [pieces.shared_bytes(pieces.tile_rows), pieces.expert_bytes]
         assert pieces.bytes % 16 == 0 and pieces.bytes <= records.LARGEST_PIECE
     for cache in (KvCache(0, 1, size) for size in range(1, MAX_HEAD_DIM + 1)):
         few, many = (sizes.attention_bytes(cache, sizes.tile_queries(cache, f)) for f in (1, 0))

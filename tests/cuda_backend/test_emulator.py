@@ -26,7 +26,7 @@ SITES = [
     if re.search(rf"\b({ORDERING})\(", line.partition("//")[0])
 ]
 FIRST = 235
-SIZES = [17, 1, 16, 2]  # The third crosses into a second chunk.
+SIZES = [17, 1, 16, 2, 40]  # The third crosses into a second chunk.
 
 
 def steps(backend):
@@ -48,6 +48,10 @@ def models(tmp_path_factory):
     paths = [
         tiny.make_checkpoint(tmp_path_factory.mktemp("small"), "qwen3"),
         ggufs.with_random_blocks(tmp_path_factory.mktemp("wide"), "q6_k", **sizes),
+        tiny.make_checkpoint(
+            tmp_path_factory.mktemp("hybrid"),
+            **tiny.ALL_FAMILIES["qwen3_5_moe"] | {"num_experts": 40, "num_experts_per_tok": 33},
+        ),
     ]
     runners = [runner_of(LLM(path, device="emulated")) for path in paths]
     expected = [list(steps(runner_of(LLM(path)).backend)) for path in paths]

@@ -3,12 +3,14 @@
 import json
 
 import ggufs
+import peft
 import pytest
 import quantized
 import tiny
+import torch
 from tiny import ON_GPU, answers, ids, runner_of
 
-from forerun import LLM, SamplingParams
+from forerun import LLM, LoRARequest, SamplingParams
 from forerun.backends.step import Span, Step
 from forerun.cli.main import main
 from forerun.llm import engine_of
@@ -33,6 +35,38 @@ LOOKUP = {"method": "ngram", "prompt_lookup_min": 1, "num_speculative_tokens": 5
 def test_the_answers_are_the_cpus(llama, llm, options):
     with LLM(llama, **ON_GPU, **options) as ours:
         assert answers(ours.generate(PROMPTS, SAMPLED)) == answers(llm.generate(PROMPTS, SAMPLED))
+
+
+@pytest.mark.parametrize("name", ["qwen3_5_moe", "granite4 dense"])
+@pytest.mark.sweep("granite")
+def test_hybrids_with_drafts_and_prefixes(name, tmp_path):
+    folder = tiny.make_checkpoint(tmp_path, **tiny.ALL_FAMILIES[name])
+    ours, theirs = LLM(folder, speculative_config=LOOKUP, **ON_GPU), LLM(folder)
+    for prompts in (PROMPTS[2:], PROMPTS[1:3]):
+        found, expected = (
+            each.generate(prompts, tiny.greedy(7, logprobs=0)) for each in (ours, theirs)
+        )
+        assert answers(found) == answers(expected)
+    assert found[1].num_cached_tokens
+
+
+@pytest.mark.parametrize("quantization", [None, "q4_0"])
+def test_adapters_in_one_batch(llama, quantization, tmp_path):
+    requests = [None]
+    for number, (rank, dtype) in enumerate([(5, torch.float32), (33, torch.float16)], 1):
+        torch.manual_seed(number)
+        config = peft.LoraConfig(init_lora_weights=False, r=rank, target_modules="all-linear")
+        adapted = peft.get_peft_model(tiny.reference_model(llama), config)
+        adapted.to(dtype).save_pretrained(tmp_path / str(number))
+        requests.append(LoRARequest(str(number), number, str(tmp_path / str(number))))
+    found, expected = (
+        LLM(llama, enable_lora=True, max_lora_rank=64, quantization=quantization, **each).generate(
+            [PROMPTS[3]] * 3, tiny.greedy(3, logprobs=0), lora_request=requests
+        )
+        for each in (ON_GPU, {})
+    )
+    assert answers(found) == answers(expected)
+    assert len({each.outputs[0].cumulative_logprob for each in found}) == 3
 
 
 def test_a_draft_model_runs_there_too(llama, llm):

@@ -69,6 +69,10 @@ class Backend:
         """Returns views of a page of a cache group, or for None of a slot of recurrent state."""
         raise NotImplementedError
 
+    def size_of(self, group: int | None) -> int:
+        """Returns the bytes that `read` gives."""
+        return sum(part.nbytes for part in self.cache_parts(group, 0))
+
     def read(self, group: int | None, index: int) -> NDArray[np.uint8]:
         """Returns a copy of a page or a slot."""
         parts = map(_on_host, self.cache_parts(group, index))

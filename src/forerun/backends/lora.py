@@ -1,8 +1,8 @@
-"""Lays out an adapter's factors for the native core, as csrc/kernels/lora.h reads them."""
+"""Lays out an adapter's factors for the native kernels, as csrc/kernels/lora.h reads them."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -21,11 +21,14 @@ if TYPE_CHECKING:
 NO_BYTES = np.empty(0, np.uint8)
 
 
-def bind(adapter: Adapter, graph: Graph, operands: Sequence[Operand]) -> _core.Adapter:
-    """Returns the adapter for a plan's operands."""
+Entry = tuple[NDArray[np.uint8], NDArray[np.uint8], int, bool, float]
+
+
+def entries(adapter: Adapter, graph: Graph, operands: Iterable[Operand]) -> list[Entry]:
+    """Returns each operand's A and B, its rank, whether those are float16, and its scale."""
     products: dict[Operand, Linear] = {op.weight: op for op in graph.ops if isinstance(op, Linear)}
 
-    def entry(weight: Operand) -> tuple[NDArray[np.uint8], NDArray[np.uint8], int, bool, float]:
+    def entry(weight: Operand) -> Entry:
         if weight not in products or not (factors := adapter.factors_of(products[weight])):
             return NO_BYTES, NO_BYTES, 0, False, 0
         a, b, scale = factors
@@ -34,5 +37,10 @@ def bind(adapter: Adapter, graph: Graph, operands: Sequence[Operand]) -> _core.A
         panels = b.reshape(-1, PANEL_CHANNELS, len(a)).swapaxes(1, 2).ravel()
         return a.ravel().view(np.uint8), panels.view(np.uint8), len(a), a.itemsize == 2, scale
 
-    bound: _core.Adapter = native.core().Adapter(list(map(entry, operands)))
+    return list(map(entry, operands))
+
+
+def bind(adapter: Adapter, graph: Graph, operands: Iterable[Operand]) -> _core.Adapter:
+    """Returns the adapter for a plan's operands."""
+    bound: _core.Adapter = native.core().Adapter(entries(adapter, graph, operands))
     return bound

@@ -84,7 +84,7 @@ class PrefixStore:
 
     def _load(self, pool: Pool, key: bytes, page: int) -> bool:
         """Fills a page that the caller holds, and says whether its entry was sound."""
-        size = sum(part.nbytes for part in self._backend.cache_parts(self._groups[pool], page))
+        size = self._backend.size_of(self._groups[pool])
         if (data := self._folder.read(self._name(pool, key), size)) is not None:
             self._backend.write(self._groups[pool], page, data)
         return data is not None

@@ -56,8 +56,8 @@ def place_model(
         first, *others = shard.graph.cache_groups
         groups = [first._replace(drafter_bytes=drafter_bytes), *others]
         reservable = machine.reservable_memory(total) if platform.is_on_host else sys.maxsize
-        held = total - paged + platform.working_bytes(shard.graph, shard.layout, config.step_tokens)
-        needs = groups, held, max(0, memory), 4 * shard.graph.state_floats, reservable
+        room = memory - platform.working_bytes(shard.graph, shard.layout, config.step_tokens)
+        needs = groups, total - paged, max(0, room), 4 * shard.graph.state_floats, reservable
         try:
             sizes.append(size_cache(config, model.context_length, *needs))
         except ModelError as error:

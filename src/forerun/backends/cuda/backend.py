@@ -11,6 +11,7 @@ from forerun import native
 from forerun.arithmetic import ceil_div
 from forerun.backends.backend import Backend, BackendConfig
 from forerun.backends.cuda import probes
+from forerun.backends.cuda.adapters import Adapters
 from forerun.backends.cuda.device import Device, DeviceError, Grid
 from forerun.backends.cuda.memory import DeviceMemory
 from forerun.backends.cuda.program import STAMP_BYTES, Program
@@ -49,8 +50,10 @@ class CudaBackend(Backend):
             (op.table.shape[0] for op in graph.ops if isinstance(op, Embed)), default=1
         )
         groups = list(zip(config.num_pages, (g.window for g in graph.cache_groups), strict=True))
+        slots = config.num_states if graph.state_floats else 0
+        self._adapters = Adapters(self.memory)
         self._limits = native.core().StepLimits(
-            config.max_rows, vocabulary, config.page_size, 0, groups
+            config.max_rows, vocabulary, config.page_size, slots, groups
         )
         # The barrier's counter and the argmax ids come before a step's tables.
         self._result_bytes = 8 * (1 + config.max_rows)
@@ -60,7 +63,9 @@ class CudaBackend(Backend):
         self._most_partials = min(FEW_ROWS * chunks, MOST_PARTIAL_BYTES // (4 * floats))
         self.memory.area("partials", 4 * floats * self._most_partials)
         for rows in (config.max_rows, 1):  # Their memory is taken now, before another program can.
-            self._program(rows, Variant(image_rules=config.image_rules if rows > 1 else None))
+            self._program(
+                rows, Variant(config.takes_adapters, (), config.image_rules) if rows > 1 else PLAIN
+            )
         self.device_bytes = self.memory.size
 
     def prepare(self, rows: int) -> None:
@@ -72,7 +77,7 @@ class CudaBackend(Backend):
             1 << (max(rows, 1) - 1).bit_length() if is_few else max(config.max_rows, FEW_ROWS + 1)
         )
         if (rows, variant) not in self._programs:
-            scratch = Scratch.of(variant.of(config.graph), config.formats, rows)
+            scratch = Scratch.of(variant.of(config.graph), config.formats, rows, variant.is_adapted)
             opcodes = self._loaded.opcodes.union(op.opcode for op in scratch.lowered.instructions)
             self._loaded = self._loaded._replace(opcodes=opcodes)  # A variant may have more.
             self.kernels = self.device.load(self._loaded)
@@ -97,14 +102,15 @@ class CudaBackend(Backend):
         self.check()
 
     def run(self, step: Step) -> StepResult:
-        if step.adapters:
-            raise ValueError("the cuda backend cannot run LoRA adapters")
         rows, selected, chunks = 0, 0, 0
         for span in step.spans:
             rows, selected = rows + len(span.tokens), selected + span.num_outputs
             chunks = max(chunks, ceil_div(span.start + len(span.tokens), CHUNK_POSITIONS))
         has_room = rows * chunks <= self._most_partials and chunks <= MOST_MERGED_CHUNKS
         self._variant = step.variant
+        self.check()
+        if step.adapters:  # A device that is too full for one fails only this step.
+            self._adapters.hold(step.adapters)
         with self._watched():
             program = self._program(rows if has_room else FEW_ROWS + 1, self._variant)
             began = time.perf_counter()
@@ -125,9 +131,10 @@ class CudaBackend(Backend):
         """Checks a step, puts all that it brings on the device, and returns its addresses."""
         memory, device, first = self.memory, self.device, self._result_bytes
         start = memory.area("step")
-        tables = self._limits.lay_out(step.spans, start + first, ())
+        adapters = [self._adapters.addresses[s.adapter] if s.adapter else 0 for s in step.spans]
+        tables = self._limits.lay_out(step.spans, start + first, adapters)
         if (moved := memory.area("step", 1 << (first + len(tables)).bit_length())) != start:
-            tables = self._limits.lay_out(step.spans, moved + first, ())
+            tables = self._limits.lay_out(step.spans, moved + first, adapters)
         device.upload(moved, np.frombuffer(bytes(first) + tables, np.uint8))
         for group, source, target in step.page_copies:
             self._copy(memory.page_runs(group, target)[:, 0], *memory.page_runs(group, source).T)
@@ -142,6 +149,7 @@ class CudaBackend(Backend):
             device.upload(stamps := memory.area("stamps", blank.size), blank)
         addresses = {"tables": moved + first, "argmax_ids": moved + 8, "counter": moved}
         addresses |= {"scratch": scratch, "partials": memory.area("partials"), "stamps": stamps}
+        addresses |= {"states": memory.states, "slot_floats": self.config.graph.state_floats}
         return Launch(0, 0, patience=PATIENCE, **addresses)
 
     def _run_passes(
@@ -182,9 +190,11 @@ class CudaBackend(Backend):
 
     def _staged(self, group: int | None, index: int) -> tuple[NDArray[np.int64], ...]:
         """Returns where a page's runs lie in one piece, where in the cache, and their sizes."""
-        assert group is not None
         places, sizes = self.memory.page_runs(group, index).T
         return self.memory.area("page", int(sizes.sum())) + np.cumsum(sizes) - sizes, places, sizes
+
+    def size_of(self, group: int | None) -> int:
+        return int(self.memory.page_runs(group, 0)[:, 1].sum())
 
     def read(self, group: int | None, index: int) -> NDArray[np.uint8]:
         with self._watched():

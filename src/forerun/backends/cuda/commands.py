@@ -14,14 +14,14 @@ from forerun.backends.cuda.memory import DeviceMemory
 from forerun.backends.cuda.phases import Phase
 from forerun.backends.cuda.records import Launch, Schedule, Stream
 from forerun.backends.cuda.scratch import Scratch
-from forerun.backends.cuda.source import NUMBERS, SPREAD
+from forerun.backends.cuda.source import NUMBERS, PRODUCTS, RECURRENT, SPREAD
 from forerun.graph.op import UnsupportedOpError
 from forerun.graph.plan import BUFFER_FIELDS, OPERAND_FIELDS, pack_records
 from forerun.graph.weights import Weight
 from forerun.layout import ABSENT, PANEL_CHANNELS, Buffer, Encoding, Instruction, Opcode
 from forerun.quantization.formats import panel_bytes
 
-ATTENTION_BLOCKS = 4  # for each multiprocessor, in a large step
+LOOPING_BLOCKS = 4  # for each multiprocessor, in the kernels whose blocks take job after job
 
 
 class Command(NamedTuple):
@@ -50,6 +50,7 @@ class Commands:
     def __init__(self, scratch: Scratch, memory: DeviceMemory) -> None:
         self._scratch, self._formats, self._memory = scratch, memory.config.formats, memory
         self._operands, self._caches = scratch.lowered.operands, scratch.lowered.caches
+        self._routed = set[int]()  # the routes that an earlier product has read
         self._multiprocessors = memory.device.multiprocessors
 
     def persistent(self, phases: Sequence[Phase]) -> Batch:
@@ -73,14 +74,19 @@ class Commands:
             )
 
     def _spread(self, command: Command) -> Batch:
-        op = command.op
+        op, looping = command.op, LOOPING_BLOCKS * self._multiprocessors
         if op.opcode == Opcode.ATTEND:
             room = sizes.attention_bytes(self._caches[op.cache], command.schedule.tile_queries)
-            blocks = ATTENTION_BLOCKS * self._multiprocessors
-            return Batch(Grid("attend", blocks, r.CONTEXT_BYTES + room), [command])
-        format = self._formats[self._matrix(op.weight)]
-        pieces, strips = sizes.Pieces.of(format), command.stream.panels * (1 + (op.gate != ABSENT))
+            return Batch(Grid("attend", looping, r.CONTEXT_BYTES + room), [command])
+        if op.opcode in RECURRENT:
+            return Batch(Grid("recur", looping, r.CONTEXT_BYTES + r.WORK_BYTES), [command])
+        weight = self._matrix(op.weight)
+        format, strips = self._formats[weight], command.stream.panels * (1 + (op.gate != ABSENT))
+        pieces = sizes.Pieces.of(format)
         blocks, rows = ceil_div(strips, r.TILE_STRIPS), pieces.tile_rows
+        if op.opcode == Opcode.EXPERTS:
+            grid = Grid(f"experts_{format.name}", blocks * weight.experts, pieces.expert_bytes)
+            return Batch(grid, [command])
         grid = Grid(f"multiply_{format.name}", blocks, pieces.shared_bytes(rows))
         return Batch(grid, [command], rows, self._is_selected(op))
 
@@ -93,8 +99,8 @@ class Commands:
         return weight
 
     def _of_phase(self, phase: Phase) -> Iterator[Command]:
-        streams = [self._stream(op) if op.opcode == Opcode.LINEAR else Stream() for op in phase]
-        first, total, packed = 0, sum(each.panels for each in streams), None
+        streams = [self._stream(op) if op.opcode in PRODUCTS else Stream() for op in phase]
+        first, total, packed = 0, sum(each.panels for each in streams if not each.choices), None
         for index, (op, stream) in enumerate(zip(phase, streams, strict=True)):
             schedule = self._schedule(op)
             own = (op.input, op.norm_weight, op.epsilon, schedule.encoding, schedule.zero_point)
@@ -102,7 +108,7 @@ class Commands:
                 ends_phase=index + 1 == len(phase), keeps_packed=own == packed
             )
             yield Command(op, schedule, stream._replace(first_panel=first, phase_panels=total))
-            first, packed = first + stream.panels, own
+            first, packed = first + (0 if stream.choices else stream.panels), own
 
     def _schedule(self, op: Instruction) -> Schedule:
         if op.opcode == Opcode.ATTEND:
@@ -110,14 +116,25 @@ class Commands:
             return Schedule(tile_queries=sizes.tile_queries(self._caches[op.cache], is_few))
         if op.opcode in (Opcode.NORM, Opcode.LAYER_NORM, Opcode.PACK):
             self._check_sums(op)
-        if op.opcode not in (Opcode.LINEAR, Opcode.EMBED, Opcode.LOOKUP):
+        if op.opcode not in (*PRODUCTS, Opcode.EMBED, Opcode.LOOKUP, Opcode.SHRINK):
             return Schedule()
-        weight = self._matrix(op.weight)
+        weight, numbers = self._matrix(op.weight), self._memory.weight_numbers
         format = self._formats[weight]
-        schedule = Schedule(format=NUMBERS[format.name])
-        if op.opcode != Opcode.LINEAR or self._scratch.buffers[op.input].encoding != Encoding.ROWS:
+        gate = 0 if op.gate == ABSENT else numbers[self._matrix(op.gate)]
+        schedule = Schedule(
+            format=NUMBERS[format.name], weight_number=numbers[weight], gate_number=gate
+        )
+        if op.opcode not in PRODUCTS:
             return schedule
-        stride = sizes.local_stride(format, weight.shape[1], self._scratch.rows)
+        inputs, columns = self._scratch.buffers[op.input], weight.shape[1]
+        if inputs.width != columns:
+            if ceil_div(columns, layout.BLOCK_VALUES) % (format.unit_values // layout.BLOCK_VALUES):
+                raise UnsupportedOpError(f"{weight.name} is not whole units of {format.name}")
+            size = ceil_div(columns, layout.BLOCK_VALUES) * sizes.block_bytes(format)
+            schedule = schedule._replace(choice_bytes=size)
+        if inputs.encoding != Encoding.ROWS:
+            return schedule
+        stride = sizes.local_stride(format, inputs.width, self._scratch.rows)
         encoding, zero_point = format.packing
         return schedule._replace(local_stride=stride, encoding=encoding, zero_point=zero_point)
 
@@ -135,7 +152,7 @@ class Commands:
     def _stream(self, op: Instruction) -> Stream:
         weight = self._matrix(op.weight)
         format, (channels, columns) = self._formats[weight], weight.shape
-        return Stream(
+        stream = Stream(
             self._memory.address_of(weight),
             0 if op.gate == ABSENT else self._memory.address_of(self._operands[op.gate]),
             panel_bytes(format, columns),
@@ -144,6 +161,16 @@ class Commands:
             ceil_div(columns, layout.SEGMENT_VALUES),
             ceil_div(channels, PANEL_CHANNELS),
             selected=self._is_selected(op),
+        )
+        if op.routes == ABSENT:
+            return stream
+        routes, is_first = self._scratch.buffers[op.routes], op.routes not in self._routed
+        self._routed.add(op.routes)
+        return stream._replace(
+            choices=routes.width // 2,
+            routes=routes.offset,
+            route_stride=routes.stride,
+            awaits_routes=is_first,
         )
 
     def upload(self, batches: Sequence[Batch], first_row: int = 0) -> list[Launch]:

@@ -15,6 +15,7 @@ from forerun.backends.cuda.device import Device, DeviceError
 from forerun.graph.weights import Operand, Weight
 
 ALIGNMENT = 256
+SLOT_RUN_BYTES = 256 << 10
 UPLOAD_BYTES = 64 << 20  # at a time, between which progress shows and Ctrl-C is heard
 
 
@@ -30,7 +31,9 @@ class DeviceMemory:
         self._constants: dict[bytes, int] = {}
         self.caches = place_caches(config)
         self.cache = self.allocate(2 * self.caches.size)
+        self.states = self.allocate(4 * config.graph.state_floats * config.num_states)
         self._weights = self._upload_weights()
+        self.weight_numbers = {weight: number for number, weight in enumerate(self._weights)}
 
     @property
     def size(self) -> int:
@@ -42,11 +45,14 @@ class DeviceMemory:
         self._sizes[address] = size
         return address
 
+    def free(self, address: int) -> None:
+        del self._sizes[address]
+        self.device.free(address)
+
     def area(self, name: str, size: int = 0) -> int:
         """Returns the address of some working memory. If that must grow, it loses its contents."""
         if name in self._areas and size > self._sizes[self._areas[name]]:
-            del self._sizes[self._areas[name]]
-            self.device.free(self._areas.pop(name))
+            self.free(self._areas.pop(name))
         if name not in self._areas:
             self._areas[name] = self.allocate(size)
         return self._areas[name]
@@ -64,8 +70,17 @@ class DeviceMemory:
             return self._weights[operand]
         return self.constant(np.array(operand, np.float32).tobytes())
 
-    def page_runs(self, group: int, page: int) -> NDArray[np.int64]:
-        """Returns the address and the size of each head's part of a page."""
+    def page_runs(self, group: int | None, page: int) -> NDArray[np.int64]:
+        """Returns the address and the size of each head's part of a page. For the group None, they
+        are those of a slot of recurrent state, in runs that many blocks can copy.
+        """
+        if group is None:
+            size = 4 * self.config.graph.state_floats
+            starts = np.arange(0, size, SLOT_RUN_BYTES)
+            return np.stack(
+                [self.states + page * size + starts, np.minimum(size - starts, SLOT_RUN_BYTES)],
+                axis=1,
+            )
         runs = []
         for cache, record in self.caches.in_group(group).items():
             size = self.config.page_size * cache.position_bytes // cache.heads

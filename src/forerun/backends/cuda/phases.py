@@ -13,6 +13,7 @@ from forerun.backends.cuda.sizes import local_stride
 from forerun.backends.cuda.source import SPREAD
 from forerun.graph.fusion import fully_fused
 from forerun.graph.graph import Graph
+from forerun.graph.lora import with_adapters
 from forerun.graph.lowering import LoweredGraph, lower
 from forerun.graph.op import Op
 from forerun.graph.ops.linear import FusedLinear, PackActivations
@@ -24,7 +25,9 @@ from forerun.quantization.formats import Format
 Phase = list[Instruction]
 
 
-def lowered_for(graph: Graph, formats: Mapping[Weight, Format], rows: int) -> LoweredGraph:
+def lowered_for(
+    graph: Graph, formats: Mapping[Weight, Format], rows: int, is_adapted: bool = False
+) -> LoweredGraph:
     """Lowers a graph for steps of up to `rows` rows. If those are few, each block packs a product's
     input for itself where it has room, which saves a phase.
     """
@@ -37,8 +40,8 @@ def lowered_for(graph: Graph, formats: Mapping[Weight, Format], rows: int) -> Lo
         return replace(op, x=pack.x, norm_weight=pack.norm_weight, epsilon=pack.epsilon)
 
     graph = fully_fused(graph, formats)
-    if rows > FEW_ROWS:
-        return lower(graph)
+    if rows > FEW_ROWS or is_adapted:  # An adapter reads the packed rows too.
+        return lower(with_adapters(graph) if is_adapted else graph, reuses_late=rows <= FEW_ROWS)
     return lower(graph.rewritten(packing_itself), reuses_late=True)
 
 

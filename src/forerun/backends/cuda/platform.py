@@ -13,9 +13,6 @@ from forerun.backends.cuda.self_test import test_once
 from forerun.backends.platform import Platform
 from forerun.checkpoints.packed import PackedLayout
 from forerun.graph.graph import Graph
-from forerun.graph.ops.experts import ExpertLinear
-from forerun.graph.ops.recurrent import Recurrent
-from forerun.graph.variants import PLAIN, Variant
 
 EMULATED = "emulated"
 STEP_TOKENS = 512  # With fewer rows, a prompt's narrow products leave a large GPU idle.
@@ -39,13 +36,6 @@ class CudaPlatform(Platform):
     @property
     def gpu(self) -> Device:
         return device_named(str(self.device))
-
-    def lacks(self, graph: Graph, variant: Variant = PLAIN, saves_prefixes: bool = False) -> str:
-        if graph.has(ExpertLinear):
-            return "experts"
-        if graph.has(Recurrent):
-            return "recurrent layers"
-        return "LoRA adapters" if variant.is_adapted else ""
 
     def fault(self, graph: Graph, layout: PackedLayout, page_size: int) -> str:
         try:

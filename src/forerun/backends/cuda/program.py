@@ -30,6 +30,7 @@ class Pass(NamedTuple):
         """Yields the launches for so many rows. `common` has the step's own addresses."""
         command = self.first_command
         common = common._replace(
+            rows=rows,
             first_selected=self.first_row,
             selected=selected,
             argmax_ids=common.argmax_ids + 4 * self.first_row,

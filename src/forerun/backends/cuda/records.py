@@ -12,14 +12,16 @@ FEW_ROWS = 16  # A step of up to so many rows is one persistent kernel.
 MOST_SHARED_BYTES = 99 << 10  # Gaming cards give a block no more, so no card is asked for more.
 
 COMMAND_BUFFERS, COMMAND_WEIGHTS = 6, 4
-COMMAND_BYTES = 848
-CONTEXT_BYTES = 1024  # for a block's command and frame
+COMMAND_BYTES = 904
+CONTEXT_BYTES = 1152  # for a block's command and frame
 LARGEST_SMALL_PIECE = 4736  # a unit of q4_k
 LARGEST_PIECE = 6720  # a unit of q6_k
 RING_BYTES = 2 * LARGEST_SMALL_PIECE  # of each warp
 WORK_BYTES = MOST_SHARED_BYTES - CONTEXT_BYTES - WARPS * RING_BYTES
 
 TILE_STRIPS = 4  # the panels that a block of a large product takes
+EXPERT_ROWS = 32  # of an expert's tile, since few rows choose each
+ROUTED_ROWS = 2 * THREADS  # A block lists an expert's rows among so many at a time.
 MATRIX_ROWS = 8  # that one matrix instruction takes
 FEW_QUERIES, MANY_QUERIES = 2, 8  # that a thread of attention takes, in a small step and a large
 QUERY_BYTES, SLAB_LIST_BYTES = 32, 128
@@ -34,10 +36,13 @@ class Launch(NamedTuple):
     streams: int = 0  # of those commands that are products, in the persistent kernel
     num_streams: int = 0
     tables: int = 0  # the step's
+    rows: int = 0
     first_selected: int = 0  # It takes `selected` of the step's selected rows, from this one on.
     selected: int = 0
     scratch: int = 0
     partials: int = 0
+    states: int = 0
+    slot_floats: int = 0
     argmax_ids: int = 0
     counter: int = 0  # of the barrier between blocks
     patience: int = 0  # how often a block polls that before it gives up
@@ -57,6 +62,10 @@ class Stream(NamedTuple):
     first_panel: int = 0  # among all those of its phase
     phase_panels: int = 0
     selected: int = 0  # It has only the step's selected rows.
+    choices: int = 0  # of each row, for experts. `panels` are then those of one expert.
+    routes: int = 0  # where they begin in scratch memory
+    route_stride: int = 0
+    awaits_routes: int = 0  # No earlier product has shown that they are there.
 
 
 class Schedule(NamedTuple):
@@ -70,6 +79,9 @@ class Schedule(NamedTuple):
     encoding: int = 0
     zero_point: int = 0
     keeps_packed: int = 0  # The command before has the same packed rows.
+    choice_bytes: int = 0  # of a packed row, if each of its experts has an input of its own
+    weight_number: int = 0  # in an adapter's table
+    gate_number: int = 0
 
 
 class Copy(NamedTuple):

@@ -25,8 +25,10 @@ class Scratch(NamedTuple):
     size: int
 
     @classmethod
-    def of(cls, graph: Graph, formats: Mapping[Weight, Format], rows: int) -> "Scratch":
-        lowered = lowered_for(graph, formats, rows)
+    def of(
+        cls, graph: Graph, formats: Mapping[Weight, Format], rows: int, is_adapted: bool = False
+    ) -> "Scratch":
+        lowered = lowered_for(graph, formats, rows, is_adapted)
         instructions, buffers = lowered.instructions, lowered.buffers
         head = _head_of(lowered, graph) if rows > HEAD_ROWS else len(instructions)
         in_body = [*(op.output for op in instructions[:head]), *lowered.inputs.values()]

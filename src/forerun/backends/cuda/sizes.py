@@ -44,6 +44,11 @@ class Pieces(NamedTuple):
         return r.CONTEXT_BYTES + 2 * (strips + tile_rows * self.row_bytes)
 
     @property
+    def expert_bytes(self) -> int:
+        """Returns what a block of experts takes, with its list of rows."""
+        return self.shared_bytes(r.EXPERT_ROWS) + 4 * (r.ROUTED_ROWS + r.WARPS)
+
+    @property
     def tile_rows(self) -> int:
         sizes = (2 * tiles * r.MATRIX_ROWS for tiles in range(1, MOST_ROW_TILES + 1))
         return max(rows for rows in sizes if self.shared_bytes(rows) <= r.MOST_SHARED_BYTES)

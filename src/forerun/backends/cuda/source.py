@@ -12,6 +12,7 @@ from forerun.backends.cuda import records
 from forerun.backends.cuda.sizes import Pieces
 from forerun.graph.fusion import fully_fused
 from forerun.graph.graph import Graph
+from forerun.graph.ops.recurrent import Scan
 from forerun.graph.weights import Weight
 from forerun.layout import BLOCK_FORMATS, Opcode
 from forerun.layout_header import camel_case, header_of, ops_header
@@ -22,13 +23,9 @@ MAIN = "gpu/kernels.cpp"
 DEFINES = ["-DFORERUN_GPU", "-DFORERUN_ISA=gpu"]
 PROBES = "read_memory", "multiply_matrices", "multiply_floats"
 NUMBERS = {name: number for number, name in enumerate(KERNEL_FORMATS)}
-SPREAD = frozenset([Opcode.LINEAR, Opcode.ATTEND])  # Every other op takes a row in each block.
-LACKING = {
-    Opcode.ALL_REDUCE: "several ranks",
-    **dict.fromkeys([Opcode.ROUTE, Opcode.EXPERTS], "experts"),
-    **dict.fromkeys([Opcode.CONVOLVE, Opcode.SCAN], "recurrent layers"),
-    Opcode.SHRINK: "LoRA adapters",
-}
+PRODUCTS = frozenset([Opcode.LINEAR, Opcode.EXPERTS])
+RECURRENT = frozenset([Opcode.CONVOLVE, Opcode.SCAN])
+SPREAD = PRODUCTS | RECURRENT | {Opcode.ATTEND}  # Every other op takes a row in each block.
 
 
 @cache
@@ -44,20 +41,26 @@ class KernelSet(NamedTuple):
     """A KernelSet says what a build of the kernels can run. A smaller one compiles sooner."""
 
     formats: frozenset[str] = frozenset(KERNEL_FORMATS)
-    opcodes: frozenset[int] = frozenset(Opcode) - frozenset(LACKING)
+    opcodes: frozenset[int] = frozenset(Opcode) - {Opcode.ALL_REDUCE}
     int8_caches: frozenset[bool] = frozenset([False, True])
+    expert_formats: frozenset[str] = frozenset(KERNEL_FORMATS)
+    state_depth: int = layout.MAX_STATE_DIM  # the most features of a recurrent head's keys
 
     @classmethod
     def of(cls, graph: Graph, formats: Mapping[Weight, Format]) -> "KernelSet":
         names = frozenset(format.name for format in formats.values())
         calls = filter(None, (op.lower() for op in fully_fused(graph, formats).ops))
         opcodes = frozenset([Opcode.ARGMAX, *(call.opcode for call in calls)])
-        return cls(names, opcodes, frozenset(bool(cache.is_int8) for cache in graph.caches))
+        caches = frozenset(bool(cache.is_int8) for cache in graph.caches)
+        experts = frozenset(format.name for weight, format in formats.items() if weight.experts)
+        depth = max((op.key_dim for op in graph.ops if isinstance(op, Scan)), default=1)
+        return cls(names, opcodes, caches, experts, depth + -depth % 16)
 
     @property
     def kernels(self) -> list[str]:
         products = [f"multiply_{name}" for name in sorted(self.formats)]
-        return ["step", "rowwise", "attend", "copy", *PROBES, *products]
+        products += [f"experts_{name}" for name in sorted(self.expert_formats)]
+        return ["step", "rowwise", "attend", "recur", "copy", *PROBES, *products]
 
     def files(self) -> Files:
         native = native_sources()
@@ -71,11 +74,17 @@ class KernelSet(NamedTuple):
         return native | generated
 
     def _model_header(self) -> str:
-        rows = " ".join(_format_row(name) for name in KERNEL_FORMATS if name in self.formats)
+        rows, experts = (
+            " ".join(map(_format_row, sorted(names)))
+            for names in (self.formats, self.expert_formats)
+        )
         has_int8, has_float16 = (int(kind in self.int8_caches) for kind in (True, False))
         return (
             f"#pragma once\n#define FORERUN_GPU_FORMATS(ROW) {rows}\n"
+            f"#define FORERUN_EXPERT_FORMATS(ROW) {experts}\n"
             f"constexpr bool kHasInt8Cache = {has_int8}, kHasFloat16Cache = {has_float16};\n"
+            f"constexpr uint64_t kOpcodes = {sum(1 << opcode for opcode in self.opcodes)}ull;\n"
+            f"constexpr int kStateDepth = {self.state_depth};\n"
         )
 
 
