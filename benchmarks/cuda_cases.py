@@ -48,10 +48,10 @@ class Cases:
 
     def self_test(self, shape: str, format: str) -> Results:
         model, began = random_model(shape, format), time.perf_counter()
-        self.platform.gpu.load(KernelSet.of(model.graph, model.layout.formats))
+        self.platform.gpu.load(kernels := KernelSet.of(model.graph, model.layout.formats))
         compiled = time.perf_counter()
         try:
-            compare(miniature_of(model.graph, model.layout.formats), self.platform.gpu)
+            compare(miniature_of(model.graph, model.layout.formats), kernels, self.platform.gpu)
         except OSError as error:
             yield verdict(str(error))
             return

@@ -77,7 +77,8 @@ FORERUN_KERNEL(1) step(FORERUN_ARGUMENT Launch launch) {
   Ring ring(launch);
   GridBarrier barrier(launch);
   bool is_packed = false;
-  each_command(launch, &barrier, [&](const Frame& frame, const Instruction& op) {
+  // Unless this is inlined early, the ring lies in local memory and not in registers.
+  each_command(launch, &barrier, [&](const Frame& frame, const Instruction& op) FORERUN_ALWAYS {
     if (op.opcode == Opcode::kLinear || op.opcode == Opcode::kExperts) {
       return StreamedProduct(frame, op).run(ring, is_packed);
     }

@@ -4,7 +4,7 @@
 
 #include <cstdint>
 
-#define FORERUN_ALWAYS
+#define FORERUN_ALWAYS __attribute__((always_inline))
 #define FORERUN_INLINE __forceinline__
 #define FORERUN_HOT __forceinline__
 #define FORERUN_NO_UNROLL _Pragma("unroll 1")

@@ -22,7 +22,7 @@ from forerun.runner.placement import place_model
 def test_auto_imports_no_pytorch_without_a_gpu(llama, monkeypatch):
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES")
     script = (
-        "import sys, forerun.backends.choice as choice; choice.GPU_DRIVERS = ()\n"
+        "import sys, forerun.backends.choice as c; c.GPU_DRIVERS = c.NVIDIA_DRIVERS = ()\n"
         f"from forerun import LLM; LLM({str(llama)!r}, device='auto').generate('a')\n"
         f"LLM({str(llama)!r}, enforce_eager=True).generate('a')\n"
         "assert not {'torch', 'triton'} & sys.modules.keys()"
@@ -42,7 +42,8 @@ def test_after_cuda_auto_takes_triton_only_where_that_runs(
     capability, expected, message, monkeypatch, caplog
 ):
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES")
-    monkeypatch.setattr(choice, "GPU_DRIVERS", [__file__])
+    for drivers in ("GPU_DRIVERS", "NVIDIA_DRIVERS"):
+        monkeypatch.setattr(choice, drivers, [__file__])
     monkeypatch.setattr("forerun.backends.cuda.platform.card", lambda _: card.card(99))
     monkeypatch.setattr(torch.cuda, "is_available", lambda: bool(capability))
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: capability)

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -19,8 +20,8 @@ import json, logging, os, sys, threading
 from forerun import LLM, SamplingParams
 from forerun.backends import choice
 from forerun.llm import engine_of
-choice.GPU_DRIVERS = [sys.executable]
-choice._triton_can_run = lambda: False
+choice.NVIDIA_DRIVERS = [sys.executable]
+choice._triton_can_run = lambda: "MOCK_CRASH" in os.environ  # PyTorch then fails too.
 logging.basicConfig(format="%(levelname)s %(message)s")
 llm = LLM(sys.argv[1], **json.loads(sys.argv[2]))
 def answer():
@@ -75,7 +76,7 @@ def test_auto_takes_the_card_and_needs_no_pytorch_or_compiler(run, expected):
         ({"MOCK_DEVICES": 0}, "CUDA_ERROR_NO_DEVICE"),
         ({"MOCK_CAPABILITY": 75}, "Mock GPU is older than Ampere"),
         ({"MOCK_CAPABILITY": 990}, "Mock GPU is newer than NVRTC"),
-        ({"MOCK_FREE": 300_000}, "300.0 kB"),
+        ({"MOCK_FREE": 300_000}, "is (free|available)"),
         ({"MOCK_VERSION": 13001, "MOCK_WRONG_BIT": 1}, "other bits than the CPU's"),
         ({"MOCK_VERSION": 13002, "MOCK_CRASH": 1}, "CUDA_ERROR_ILLEGAL_ADDRESS"),
     ],
@@ -83,9 +84,9 @@ def test_auto_takes_the_card_and_needs_no_pytorch_or_compiler(run, expected):
 def test_a_trouble_is_one_line_and_auto_goes_on(run, expected, trouble, cause):
     result = run(**trouble)
     (warning,) = warnings_of(result)
-    assert cause in warning and result.stdout == f"cpu {expected}\n"
+    assert re.search(cause, warning) and result.stdout == f"cpu {expected}\n"
     refused = run(options={"backend": "cuda"}, **trouble)
-    assert refused.returncode == 1 and cause in refused.stderr.splitlines()[-1]
+    assert refused.returncode == 1 and re.search(cause, refused.stderr.splitlines()[-1])
 
 
 def test_a_lost_card_fails_its_requests(run):

@@ -11,11 +11,18 @@ import torch
 from tiny import ON_GPU, answers, ids, runner_of
 
 from forerun import LLM, LoRARequest, SamplingParams
+from forerun.backends.cuda import backend as cuda
+from forerun.backends.cuda.device import DeviceFullError
+from forerun.backends.cuda.emulated import EmulatedDevice
+from forerun.backends.cuda.platform import device_named
+from forerun.backends.cuda.self_test import compare, miniature_of
+from forerun.backends.cuda.source import KernelSet
 from forerun.backends.step import Span, Step
 from forerun.cli.main import main
 from forerun.llm import engine_of
 from forerun.quantization.formats import COMPACT_FORMATS, FORMATS, bits_per_weight
 from forerun.quantization.ggml import TYPES
+from forerun.runner.model import Model
 
 SHARED = tiny.random_tokens(37)
 PROMPTS = [ids(SHARED + tiny.random_tokens(n, seed=n)) for n in (1, 9, 30)] + [ids([5, 9, 7] * 4)]
@@ -75,6 +82,45 @@ def test_a_draft_model_runs_there_too(llama, llm):
     found, expected = (each.generate(PROMPTS[0], tiny.greedy(9)) for each in (ours, llm))
     assert answers(found) == answers(expected)
     assert [type(each).__name__ for each in engine_of(ours).backends] == ["CudaBackend"] * 2
+
+
+def test_a_draft_model_and_its_target_both_fit_a_full_device(llama, monkeypatch):
+    free = 2 * cuda.MOST_PARTIAL_BYTES + (9 << 20)
+    monkeypatch.setattr(EmulatedDevice, "memory", lambda _: (free, 2 * free))
+    llm = LLM(llama, speculative_config={"model": llama}, device="emulated")
+    placement = runner_of(llm).placement
+    assert placement.draft.size.num_pages >= placement.size.num_pages
+    models = (placement, placement.draft)
+    working = placement.platform.working_bytes(placement.model.graph, placement.model.layout, 512)
+    assert sum(each.weight_bytes + each.cache_bytes + working for each in models) <= free
+
+
+def test_a_speculator_runs_there_too(llama, llm, tmp_path):
+    config = {"model": tiny.make_speculator(tmp_path), "adaptive": False, "skip_model_check": True}
+    ours = LLM(llama, speculative_config=config, **ON_GPU)
+    found, expected = (each.generate(PROMPTS[0], tiny.greedy(5)) for each in (ours, llm))
+    assert answers(found) == answers(expected)
+
+
+def test_a_passing_lack_of_memory_fails_only_its_step(llama, monkeypatch):
+    def full(*_):
+        raise DeviceFullError("the GPU is full")
+
+    backend, step = runner_of(LLM(llama, **ON_GPU)).backend, Step((Span((3, 4), 0, [[0]], 1),))
+    with monkeypatch.context() as patch, pytest.raises(DeviceFullError):
+        patch.setattr(backend.device, "allocate", full)
+        backend.run(step)
+    assert backend.run(step).argmax_ids[0] >= 0
+
+
+def test_the_self_test_has_each_format_in_few_layers(tmp_path):
+    model = Model.to_generate(
+        tiny.make_checkpoint(tmp_path, num_hidden_layers=9, **tiny.ROUND_SIZES)
+    )
+    formats = {w: FORMATS["q5_k" if ".8." in w.name else "q4_k"] for w in model.layout.formats}
+    miniature, device = miniature_of(model.graph, formats), device_named(ON_GPU["device"])
+    assert len(miniature.graph.caches) == 2 and {*miniature.formats.values()} == {*formats.values()}
+    compare(miniature, KernelSet.of(model.graph, formats), device)
 
 
 def test_a_prefix_is_reused(llama, llm):

@@ -1,6 +1,7 @@
 """Chooses the platform that runs a model, from the user's settings and what each one lacks."""
 
 import os
+from collections.abc import Iterable
 from dataclasses import replace
 from importlib.util import find_spec
 
@@ -26,18 +27,23 @@ PERSISTENT: dict[str, type[Platform]] = {
     "triton": TritonPlatform,
 }
 BACKENDS = tuple(sorted([*PERSISTENT, "eager"]))
-GPU_DRIVERS = ("/dev/nvidiactl", "/dev/kfd", "/dev/dxg")  # NVIDIA's, AMD's, and either under WSL
+NVIDIA_DRIVERS = ("/dev/nvidiactl", "/usr/lib/wsl/lib/libcuda.so.1")
+GPU_DRIVERS = (*NVIDIA_DRIVERS, "/dev/kfd", "/dev/dxg")  # also AMD's, and any under WSL
 LEAST_CONTEXT = 2048  # A GPU that leaves a model fewer tokens is not chosen for it.
 
 
-def _has_gpu() -> bool:
+def _has_gpu(drivers: Iterable[str]) -> bool:
     """Says whether a GPU's driver is loaded. Asking a library takes up to seconds."""
     is_hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
-    return not is_hidden and any(map(os.path.exists, GPU_DRIVERS))
+    return not is_hidden and any(map(os.path.exists, drivers))
 
 
 def _triton_can_run() -> bool:
-    return all(map(find_spec, ("torch", "triton"))) and not pytorch().triton_obstacle("cuda")
+    if not _has_gpu(GPU_DRIVERS) or not all(map(find_spec, ("torch", "triton"))):
+        return False
+    if obstacle := pytorch().triton_obstacle("cuda"):
+        logger.info("Triton cannot run on the GPU: %s", obstacle)
+    return not obstacle
 
 
 def _cuda_platform(config: EngineArgs, local_rank: int | None) -> Platform:
@@ -57,7 +63,7 @@ def chosen_platform(config: EngineArgs, local_rank: int | None = None) -> Platfo
     """Resolves the settings. Each rank of a machine takes the GPU of its `local_rank`."""
     backend, device = config.backend, config.device
     is_named = backend == "cuda" or (backend is None and device == EMULATED)
-    is_likely = _has_gpu() if device == "auto" else device.partition(":")[0] == "cuda"
+    is_likely = _has_gpu(NVIDIA_DRIVERS) if device == "auto" else device.partition(":")[0] == "cuda"
     if not is_named and (backend or not is_likely):
         return _other_platform(config, local_rank)
     try:
@@ -74,7 +80,10 @@ def _instead(cause: str, config: EngineArgs, local_rank: int | None = None) -> P
     try:
         other = _other_platform(config, local_rank)
     except (ValueError, ImportError):
-        raise ValueError(f"{cause}. device='cpu' needs no GPU") from None
+        if config.device != "auto":
+            raise ValueError(f"{cause}. device='cpu' needs no GPU") from None
+        # A crash has broken the card's context for PyTorch too.
+        other = _other_platform(replace(config, device="cpu"), local_rank)
     logger.warning("%s, so the model runs on: %s", cause, other.label)
     return other
 
@@ -90,9 +99,7 @@ def _other_platform(config: EngineArgs, local_rank: int | None) -> Platform:
     elif backend not in (None, *BACKENDS) and device not in ("auto", "cpu"):
         raise ValueError(f"the backend {backend} cannot run on the device {device}")
     if device == "auto":
-        device = (
-            "cuda" if backend in (None, "triton") and _has_gpu() and _triton_can_run() else "cpu"
-        )
+        device = "cuda" if backend in (None, "triton") and _triton_can_run() else "cpu"
     if backend == "cpu" and device != "cpu":
         raise ValueError(f"the backend cpu cannot run on the device {device}")
 

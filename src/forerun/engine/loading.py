@@ -23,6 +23,10 @@ def place(deployment: Deployment, memory: int) -> Placement:
     if platform.is_on_host:
         others += deployment.cpu_bytes
         drafter_bytes = proposers.position_bytes if proposers else 0
+    elif proposers and (draft_model := proposers.draft):  # Both caches take their memory at once.
+        rows = deployment.config.step_tokens
+        others += platform.working_bytes(draft_model.graph, draft_model.layout, rows)
+        drafter_bytes = sum(cache.position_bytes for cache in draft_model.graph.caches)
     model, config = deployment.model, deployment.config
     placement = place_model(model, config, platform, memory - others, drafter_bytes)
     draft = proposers and proposers.draft and place_draft(placement, proposers.draft, memory)

@@ -7,6 +7,7 @@ from copy import deepcopy
 from pathlib import Path
 from typing import Any, Protocol
 
+from forerun.backends.platform import pytorch
 from forerun.engine import Prompt
 from forerun.evaluation.llama_cpp import BATCH_ROWS, Handle, LlamaCpp, library
 from forerun.evaluation.reference import Reference
@@ -147,7 +148,7 @@ class TransformersPeer:
 
     def __init__(self, llm: LLM) -> None:
         runner = engine_of(llm).runner
-        self._device, dtype = runner.platform.device or "cpu", "float32"
+        self._device, dtype = pytorch().checked_device(runner.platform.device or "cpu"), "float32"
         if not runner.platform.is_on_host and runner.model.format_name != "float32":
             dtype = "float16" if runner.model.format_name == "float16" else "bfloat16"
         self._model = Reference(runner, dtype, self._device).model

@@ -56,14 +56,23 @@ def place_model(
         first, *others = shard.graph.cache_groups
         groups = [first._replace(drafter_bytes=drafter_bytes), *others]
         reservable = machine.reservable_memory(total) if platform.is_on_host else sys.maxsize
-        room = memory - platform.working_bytes(shard.graph, shard.layout, config.step_tokens)
-        needs = groups, total - paged, max(0, room), 4 * shard.graph.state_floats, reservable
+        working = platform.working_bytes(shard.graph, shard.layout, config.step_tokens)
+        needs = (
+            groups,
+            total - paged,
+            max(0, memory - working),
+            4 * shard.graph.state_floats,
+            reservable,
+        )
         try:
             sizes.append(size_cache(config, model.context_length, *needs))
         except ModelError as error:
             if platform.is_on_host:
                 raise
-            raise ModelError(f"on {platform.device}, {error} Or choose device='cpu'.") from None
+            steps = f" once steps have their {machine.format_bytes(working)}," if working else ""
+            raise ModelError(
+                f"on {platform.device},{steps} {error} Or choose device='cpu'."
+            ) from None
         weight_bytes, disk_bytes = max(weight_bytes, total), max(disk_bytes, paged)
     placed = Placement(model, config, platform, CacheSize.least(sizes), weight_bytes, disk_bytes)
     if not platform.is_on_host:  # A device's cache takes all of its memory from the start.
@@ -78,7 +87,11 @@ def place_draft(main: Placement, draft: Model, memory: int) -> Placement:
     # Experts that are paged make way.
     weights = main.weight_bytes - (main.model.expert_bytes if main.disk_bytes else 0)
     taken = max(0, weights) + main.cache_bytes // config.tensor_parallel_size
-    spare = memory - taken
+    working = (
+        main.platform.working_bytes(each.graph, each.layout, config.step_tokens)
+        for each in (main.model, draft)
+    )
+    spare = memory - taken - sum(working)
     if main.platform.is_on_host:
         spare = min(spare, machine.reservable_memory(taken) // 2)
     page_bytes = page_size * sum(cache.position_bytes for cache in draft.graph.caches)

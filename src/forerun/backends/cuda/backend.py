@@ -12,7 +12,7 @@ from forerun.arithmetic import ceil_div
 from forerun.backends.backend import Backend, BackendConfig
 from forerun.backends.cuda import probes
 from forerun.backends.cuda.adapters import Adapters
-from forerun.backends.cuda.device import Device, DeviceError, Grid
+from forerun.backends.cuda.device import Device, DeviceError, DeviceFullError, Grid
 from forerun.backends.cuda.memory import DeviceMemory
 from forerun.backends.cuda.program import STAMP_BYTES, Program
 from forerun.backends.cuda.records import FEW_ROWS, WORK_BYTES, Launch
@@ -37,10 +37,19 @@ class CudaBackend(Backend):
 
     has_plans = True
 
-    def __init__(self, config: BackendConfig, device: Device, is_eager: bool = False) -> None:
-        """If it `is_eager`, every step runs as a large one does."""
+    def __init__(
+        self,
+        config: BackendConfig,
+        device: Device,
+        is_eager: bool = False,
+        kernels: KernelSet | None = None,
+    ) -> None:
+        """If it `is_eager`, every step runs as a large one does.
+
+        It uses a larger model's `kernels`, if it is given those.
+        """
         self.config, self.device, graph = config, device, config.graph
-        self._loaded = KernelSet.of(graph, config.formats)
+        self._loaded = kernels or KernelSet.of(graph, config.formats)
         self.kernels = device.load(self._loaded)
         self.memory = DeviceMemory(device, config)
         self._programs: dict[tuple[int, Variant], Program] = {}  # by their most rows
@@ -58,8 +67,10 @@ class CudaBackend(Backend):
         # The barrier's counter and the argmax ids come before a step's tables.
         self._result_bytes = 8 * (1 + config.max_rows)
         attention = (op for op in graph.ops if isinstance(op, Attend))
-        floats = max(op.heads * (PARTIAL_HEADER + op.cache.padded_dim) for op in attention)
-        chunks = ceil_div(max(config.num_pages) * config.page_size, CHUNK_POSITIONS)
+        floats = max(
+            (op.heads * (PARTIAL_HEADER + op.cache.padded_dim) for op in attention), default=1
+        )
+        chunks = ceil_div(max(config.num_pages, default=0) * config.page_size, CHUNK_POSITIONS)
         self._most_partials = min(FEW_ROWS * chunks, MOST_PARTIAL_BYTES // (4 * floats))
         self.memory.area("partials", 4 * floats * self._most_partials)
         for rows in (config.max_rows, 1):  # Their memory is taken now, before another program can.
@@ -93,10 +104,12 @@ class CudaBackend(Backend):
 
     @contextmanager
     def _watched(self) -> Iterator[None]:
-        """Remembers a fault. A card's context stays broken, and the cache may hold anything."""
+        """Remembers any fault but a lack of memory. A card's context stays broken after one."""
         self.check()
         try:
             yield
+        except DeviceFullError:
+            raise
         except DeviceError as error:
             self._loss = str(error)
         self.check()
@@ -106,12 +119,13 @@ class CudaBackend(Backend):
         for span in step.spans:
             rows, selected = rows + len(span.tokens), selected + span.num_outputs
             chunks = max(chunks, ceil_div(span.start + len(span.tokens), CHUNK_POSITIONS))
-        has_room = rows * chunks <= self._most_partials and chunks <= MOST_MERGED_CHUNKS
+        has_room = chunks == 1 or (
+            rows * chunks <= self._most_partials and chunks <= MOST_MERGED_CHUNKS
+        )
         self._variant = step.variant
-        self.check()
-        if step.adapters:  # A device that is too full for one fails only this step.
-            self._adapters.hold(step.adapters)
         with self._watched():
+            if step.adapters:
+                self._adapters.hold(step.adapters)
             program = self._program(rows if has_room else FEW_ROWS + 1, self._variant)
             began = time.perf_counter()
             common = self._upload(step, program, rows)
@@ -138,7 +152,7 @@ class CudaBackend(Backend):
         device.upload(moved, np.frombuffer(bytes(first) + tables, np.uint8))
         for group, source, target in step.page_copies:
             self._copy(memory.page_runs(group, target)[:, 0], *memory.page_runs(group, source).T)
-        scratch, stamps = memory.area("scratch"), 0
+        scratch, stamps = memory.area("scratch", program.scratch.size), 0
         for name, index in program.plan.inputs.items():
             buffer = program.plan.buffers[index]
             padded = np.zeros((rows, buffer.stride // 4), np.float32)

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from forerun.backends.cuda import nvrtc
-from forerun.backends.cuda.device import DeviceError, Grid, Kernels
+from forerun.backends.cuda.device import DeviceError, DeviceFullError, Grid, Kernels
 from forerun.backends.cuda.records import MOST_SHARED_BYTES, THREADS, Launch
 from forerun.backends.cuda.source import KernelSet
 from forerun.errors import import_extra
@@ -31,7 +31,9 @@ def _call(name: str, *arguments: Any) -> list[Any]:
     except RuntimeError:  # The bindings find no library, or no such function in it.
         raise DeviceError("NVIDIA's driver is not installed") from None
     if status:
-        raise DeviceError(f"{name} failed with {getattr(status, 'name', status)}")
+        cause = getattr(status, "name", str(status))
+        kind = DeviceFullError if cause == "CUDA_ERROR_OUT_OF_MEMORY" else DeviceError
+        raise kind(f"{name} failed with {cause}")
     return list(results)
 
 
@@ -86,7 +88,7 @@ class Card:
     def allocate(self, size: int, is_constant: bool = False) -> int:
         # Under Windows the driver would spill into the host's memory, and be many times slower.
         if size > (free := self.memory()[0]):
-            raise DeviceError(
+            raise DeviceFullError(
                 f"the GPU is full: {format_bytes(size)} is needed, and {format_bytes(free)} is free"
             )
         return int(self._in_context("cuMemAlloc", size)[0])

@@ -13,6 +13,10 @@ class DeviceError(OSError):
     """A GPU cannot be used, is full, or has failed. The message is one line that says why."""
 
 
+class DeviceFullError(DeviceError):
+    """A GPU has no room for something, but can go on."""
+
+
 class Grid(NamedTuple):
     """A Grid says how a kernel is launched. Each block has THREADS threads."""
 

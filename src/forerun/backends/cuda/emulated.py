@@ -19,7 +19,7 @@ from numpy.typing import NDArray
 
 from forerun import machine, native
 from forerun.backends.cuda.builds import cached
-from forerun.backends.cuda.device import DeviceError, Grid, Kernels
+from forerun.backends.cuda.device import DeviceError, DeviceFullError, Grid, Kernels
 from forerun.backends.cuda.records import Launch
 from forerun.backends.cuda.source import DEFINES, MAIN, Files, KernelSet, digest_of
 from forerun.graph.plan import pack_records
@@ -96,7 +96,7 @@ class EmulatedDevice:
 
     def allocate(self, size: int, is_constant: bool = False) -> int:
         if not (address := self.call("allocate", size, is_constant)):
-            raise DeviceError(f"the emulated GPU has no room for {machine.format_bytes(size)}")
+            raise DeviceFullError(f"the emulated GPU has no room for {machine.format_bytes(size)}")
         return int(address)
 
     def free(self, address: int) -> None:

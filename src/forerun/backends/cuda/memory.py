@@ -92,7 +92,7 @@ class DeviceMemory:
         """Copies the packed weights as they are. They share an allocation, since a driver rounds
         each up to megabytes.
         """
-        arrays = self.config.weights
+        arrays = {weight: self.config.weights[weight] for weight in self.config.graph.weights}
         sizes = [each.size + -each.size % ALIGNMENT for each in arrays.values()]
         starts = self.allocate(sum(sizes), is_constant=True) + np.cumsum([0, *sizes[:-1]])
         doing = "Copying weights to the GPU"

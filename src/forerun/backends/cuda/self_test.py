@@ -4,6 +4,7 @@ The first layers of the model run on both with random weights, in the very kerne
 will use. Equal bits are a proof, where a tolerance would be a guess.
 """
 
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import closing
 from dataclasses import replace
@@ -25,18 +26,35 @@ from forerun.graph.weights import Weight
 from forerun.layout import CHUNK_POSITIONS, SLAB_POSITIONS
 from forerun.quantization.formats import Format
 
-STEPS = 20, 1, 1, 4, 9  # by their rows
-FIRST = CHUNK_POSITIONS - 21  # Attention sees no earlier position, and soon has two chunks.
+STEPS = 66, 1, 1, 2, 4, 9  # by their rows
+FIRST = CHUNK_POSITIONS - 67  # Attention sees no earlier position, and soon has two chunks.
 PAGES = (FIRST + sum(STEPS)) // SLAB_POSITIONS + 1
 
 
 def miniature_of(graph: Graph, formats: Mapping[Weight, Format]) -> BackendConfig:
-    """Returns the smallest that needs all of a model's kernels, still without weights."""
-    wanted = KernelSet.of(graph, formats)
-    small = next(g for g in miniatures(graph) if KernelSet.of(g, formats_of(g, formats)) == wanted)
+    """Returns the smallest that has each kind of op and of cache, still without weights.
+
+    A format that only later layers have takes the place of a commoner one, where one fits.
+    """
+
+    def kinds(each: Graph) -> set[object]:
+        return {*map(type, each.ops), *(cache[1:] for cache in each.caches)}
+
+    small = next(each for each in miniatures(graph) if kinds(each) == kinds(graph))
+    own = formats_of(small, formats)
+    for missing in sorted({*formats.values()} - {*own.values()}, key=lambda each: each.name):
+        counts = Counter(own.values())
+        for weight, format in own.items():
+            if (
+                counts[format] > 1
+                and not weight.experts
+                and not weight.shape[1] % missing.unit_values
+            ):
+                own[weight] = missing
+                break
     pages, threads = (PAGES,) * len(small.cache_groups), machine.usable_cores()
     sizes = pages, SLAB_POSITIONS, max(STEPS), threads
-    return BackendConfig(small, formats_of(small, formats), {}, *sizes, num_states=1)
+    return BackendConfig(small, own, {}, *sizes, num_states=1)
 
 
 def _results(backend: Backend, graph: Graph) -> Iterator[tuple[list[int], list[bytes]]]:
@@ -51,24 +69,25 @@ def _results(backend: Backend, graph: Graph) -> Iterator[tuple[list[int], list[b
         start += rows
 
 
-def compare(config: BackendConfig, device: Device) -> None:
-    """Raises a DeviceError unless the device gives the CPU's bits for a miniature."""
+def compare(config: BackendConfig, kernels: KernelSet, device: Device) -> None:
+    """Raises a DeviceError unless a model's kernels give the CPU's bits for its miniature."""
     layout = PackedLayout.of(config.graph.weights, config.formats)
     config = replace(config, weights=layout.views(random_weights(layout)))
-    with closing(CpuBackend(config)) as cpu, closing(CudaBackend(config, device)) as gpu:
+    with (
+        closing(CpuBackend(config)) as cpu,
+        closing(CudaBackend(config, device, kernels=kernels)) as gpu,
+    ):
         pairs = zip(STEPS, _results(cpu, config.graph), _results(gpu, config.graph), strict=True)
         for rows, expected, found in pairs:
             if found != expected:
-                raise DeviceError(
-                    f"a step with {rows} of {sum(STEPS)} rows has other bits than the CPU's"
-                )
+                raise DeviceError(f"a {rows}-row step has other bits than the CPU's")
 
 
 def test_once(graph: Graph, formats: Mapping[Weight, Format], device: Device) -> None:
     """Compares, unless this device has passed with these kernels and shapes before."""
 
     def passed() -> bytes:
-        compare(config, device)
+        compare(config, kernels, device)
         return b""
 
     config, kernels = miniature_of(graph, formats), KernelSet.of(graph, formats)
