@@ -21,10 +21,20 @@ struct Command {
 };
 static_assert(sizeof(Command) == kCommandBytes && kCommandBytes <= 4 * kThreads);
 
+// Holds what ARGMAX gives for a row. backends/cuda/picks.py reads it.
+struct Picked {
+  int32_t token, stops;
+  float logit, chance;
+};
+static_assert(sizeof(Picked) == kPickedBytes && sizeof(PickRule) == kRuleBytes);
+static_assert(sizeof(StepTables) == kTablesBytes && sizeof(Row) == kRowBytes);
+static_assert(sizeof(Copy) == kCopyBytes);
+
 // A block's shared memory has this first, then its work area, and then any ring of weights.
 struct Context {
   Command command;
   Frame frame;
+  Launch launch;
 };
 static_assert(sizeof(Context) <= kContextBytes);
 
@@ -51,6 +61,7 @@ FORERUN_INLINE void set_command(uint32_t word) {
 // Fills in the context for a launch's first command.
 FORERUN_INLINE void begin(const Launch& launch) {
   set_command(fetch_command(launch, 0));
+  if (thread_index() == 0) context().launch = launch;
   if (thread_index() == kThreads - 1) {
     const Command& command = context().command;
     context().frame = {*at_address<const StepTables>(launch.tables),
@@ -58,7 +69,7 @@ FORERUN_INLINE void begin(const Launch& launch) {
                        command.weights,
                        &command.cache,
                        at_address<uint8_t>(launch.scratch),
-                       at_address<int32_t>(launch.argmax_ids),
+                       nullptr,
                        false,
                        {at_address<float>(launch.states), 0, launch.slot_floats},
                        {at_address<float>(launch.partials), nullptr}};

@@ -29,7 +29,8 @@ struct Float16Weights {
   static FORERUN_INLINE Pair<Size> read(const Piece& piece, int pair, int channel) {
     Pair<Size> weights;
     unrolled<2>([&](int i) {
-      const auto halves = piece.template at<Array<uint16_t, Size>>((2 * pair + i) * kPairBytes / 2, 2 * channel);
+      const auto halves =
+          piece.template at<Array<uint16_t, Size>>((2 * pair + i) * kPairBytes / 2, 2 * channel);
       unrolled<Size>([&](int c) { weights.inputs[i][c] = from_half(halves[c]); });
     });
     return weights;
@@ -59,7 +60,7 @@ struct FloatFormat {
 
   template <int Most, int Tiles>
   static FORERUN_HOT void add(const CopiedPiece& piece, int blocks, const LaneRows& rows,
-                                 const uint16_t* /*grid*/, LaneSums<Tiles>& sums) {
+                              const uint16_t* /*grid*/, LaneSums<Tiles>& sums) {
     constexpr int kInputs = kSwizzleBytes / (2 * kPanelChannels);
     FORERUN_NO_UNROLL
     for (int first = 0; first < blocks * kBlockValues; first += kInputs) {
@@ -67,7 +68,8 @@ struct FloatFormat {
       unrolled<kInputs / 4>([&](int quad) {
         Pair<kLaneChannels> pairs[2];
         unrolled<2>([&](int k) {
-          pairs[k] = Weights::template read<kLaneChannels>(part, 2 * quad + k, lane_index() / 4 * kLaneChannels);
+          pairs[k] = Weights::template read<kLaneChannels>(part, 2 * quad + k,
+                                                           lane_index() / 4 * kLaneChannels);
         });
         unrolled<2 * Tiles>([&](int i) {
           const uint8_t* row = rows.pair[i % 2] + i / 2 * rows.tile_bytes;
@@ -84,20 +86,22 @@ struct FloatFormat {
   // Few rows would leave most of a tile idle, so here a lane is a channel.
   template <int Most>
   static FORERUN_HOT void add_few(const CopiedPiece& piece, int blocks, const uint8_t* inputs,
-                                     int stride, int rows, const uint16_t* /*grid*/, bool opens,
-                                     float* sums) {
+                                  int stride, int rows, const uint16_t* /*grid*/, bool opens,
+                                  float* sums) {
     FORERUN_NO_UNROLL
     for (int block = 0; block < blocks; ++block, opens = false) {
       const CopiedPiece part = {piece.start + block * kUnitBytes};
       Pair<1> pairs[kBlockValues / 2];
-      unrolled<kBlockValues / 2>([&](int i) { pairs[i] = Weights::template read<1>(part, i, lane_index()); });
+      unrolled<kBlockValues / 2>(
+          [&](int i) { pairs[i] = Weights::template read<1>(part, i, lane_index()); });
       FORERUN_NO_UNROLL
       for (int row = 0; row < rows; ++row) {
         const auto own =
             load<Array<float, kBlockValues>>(inputs + row * stride + block * kInputBytes);
         float* place = sums + row * kPanelChannels + lane_index();
         float sum = opens ? 0 : *place;
-        unrolled<kBlockValues>([&](int i) { sum = fma(pairs[i / 2].inputs[i % 2][0], own[i], sum); });
+        unrolled<kBlockValues>(
+            [&](int i) { sum = fma(pairs[i / 2].inputs[i % 2][0], own[i], sum); });
         *place = sum;
       }
     }

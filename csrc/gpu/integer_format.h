@@ -91,7 +91,8 @@ struct IntegerFormat {
     Scales scales[Groups];
     unrolled<Groups>([&](int group) { scales[group] = header.scales(group); });
     float of_rows[Tiles][2];
-    unrolled<2 * Tiles>([&](int i) { of_rows[i / 2][i % 2] = input(rows.pair[i % 2], rows, i / 2, index).scale; });
+    unrolled<2 * Tiles>(
+        [&](int i) { of_rows[i / 2][i % 2] = input(rows.pair[i % 2], rows, i / 2, index).scale; });
     const auto add = [&](int group, int tile, int row, int c, int dot) {
       const float scale = of_rows[tile][row];
       float& sum = sums.values[tile][row][c];
@@ -160,8 +161,8 @@ struct IntegerFormat {
   // Does the same for a few rows, whose sums lie at sums[row][channel] unless the piece `opens`.
   template <int Most>
   static FORERUN_HOT void add_few(const CopiedPiece& piece, int blocks, const uint8_t* inputs,
-                                     int stride, int rows, const uint16_t* grid, bool opens,
-                                     float* sums) {
+                                  int stride, int rows, const uint16_t* grid, bool opens,
+                                  float* sums) {
     using Four = Array<float, kLaneChannels>;
     FORERUN_NO_UNROLL
     for (int first = 0; first < rows; first += kMatrixRows) {

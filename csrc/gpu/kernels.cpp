@@ -47,8 +47,8 @@ FORERUN_INLINE void stamp(const Launch& launch, int index) {
 
 // Calls run(frame, op) for each of a launch's commands. It fetches one while the one before runs.
 template <class Run>
-FORERUN_INLINE void each_command(const Launch& launch, GridBarrier* barrier, Run run) {
-  begin(launch);
+FORERUN_INLINE void each_command(GridBarrier* barrier, Run run) {
+  const Launch& launch = context().launch;
   FORERUN_NO_UNROLL
   for (int next = 1;; ++next) {
     const uint32_t word = fetch_command(launch, next);
@@ -69,16 +69,37 @@ FORERUN_INLINE void each_command(const Launch& launch, GridBarrier* barrier, Run
   }
 }
 
-}  // namespace
+FORERUN_INLINE void make_copy(const Copy& own) {
+  const auto in_units = [&](auto unit) {
+    using Unit = decltype(unit);
+    in_batches<4>(
+        thread_index(), int(own.bytes / sizeof unit), kThreads,
+        [&](int i) { return load<Unit>(at_address<const Unit>(own.source) + i); },
+        [&](int i, const Unit& each) { store(at_address<Unit>(own.target) + i, each); });
+  };
+  own.bytes % 16 ? in_units(uint32_t()) : in_units(Array<uint32_t, 4>());
+}
 
-// Runs a whole step of up to kFewRows rows. Launch it cooperatively, a block for each
-// multiprocessor.
-FORERUN_KERNEL(1) step(FORERUN_ARGUMENT Launch launch) {
-  Ring ring(launch);
-  GridBarrier barrier(launch);
+// Brings in what earlier steps of a chain have given. A target may be another copy's source, so all
+// go by way of a third place.
+FORERUN_INLINE void feed(const Launch& launch, GridBarrier& barrier) {
+  const int count = int(launch.num_feeds);
+  FORERUN_NO_UNROLL
+  for (int end = count; count && end <= 2 * count; end += count) {
+    FORERUN_NO_UNROLL
+    for (int i = end - count + block_index(); i < end; i += num_blocks()) {
+      make_copy(at_address<const Copy>(launch.feeds)[i]);
+    }
+    barrier.arrive();
+    barrier.wait();
+  }
+}
+
+FORERUN_INLINE void run_step(GridBarrier& barrier) {
+  Ring ring;
   bool is_packed = false;
   // Unless this is inlined early, the ring lies in local memory and not in registers.
-  each_command(launch, &barrier, [&](const Frame& frame, const Instruction& op) FORERUN_ALWAYS {
+  each_command(&barrier, [&](const Frame& frame, const Instruction& op) FORERUN_ALWAYS {
     if (op.opcode == Opcode::kLinear || op.opcode == Opcode::kExperts) {
       return StreamedProduct(frame, op).run(ring, is_packed);
     }
@@ -96,10 +117,31 @@ FORERUN_KERNEL(1) step(FORERUN_ARGUMENT Launch launch) {
   });
 }
 
+}  // namespace
+
+// Runs a whole step of up to kFewRows rows, and then the next of its chain, until a row has picked
+// a stop. Launch it cooperatively, a block for each multiprocessor.
+FORERUN_KERNEL(1) step(FORERUN_ARGUMENT Launch first) {
+  GridBarrier barrier(first);
+  FORERUN_NO_UNROLL
+  for (const Launch* next = &first; next;) {
+    feed(*next, barrier);
+    begin(*next);
+    run_step(barrier);
+    const Picked* picked = at_address<const Picked>(context().launch.picked);
+    const int rows = int(context().launch.selected);
+    if (!(next = at_address<const Launch>(context().launch.next))) return;
+    barrier.arrive();
+    barrier.wait();
+    FORERUN_NO_UNROLL
+    for (int row = 0; row < rows; ++row) next = picked[row].stops ? nullptr : next;
+  }
+}
+
 // The next few make up a larger step. This one runs several commands, with a block for each row.
 FORERUN_KERNEL(2) rowwise(FORERUN_ARGUMENT Launch launch) {
-  each_command(launch, nullptr,
-               [](const Frame& frame, const Instruction& op) { run_rows(frame, op); });
+  begin(launch);
+  each_command(nullptr, [](const Frame& frame, const Instruction& op) { run_rows(frame, op); });
 }
 
 // Defines a kernel that runs one command, by calling `run` with its frame and its instruction.
@@ -121,11 +163,7 @@ FORERUN_EXPERT_FORMATS(FORERUN_EXPERTS)
 
 // Makes a Copy with each block. A page of the cache lies in a run for each head of each layer.
 FORERUN_KERNEL(2) copy(FORERUN_ARGUMENT Launch launch) {
-  using Bytes = Array<uint32_t, 4>;
-  const Copy own = at_address<const Copy>(launch.commands)[block_index()];
-  each_index(int(own.bytes / sizeof(Bytes)), [&](int i) {
-    store(at_address<Bytes>(own.target) + i, load<Bytes>(at_address<const Bytes>(own.source) + i));
-  });
+  make_copy(at_address<const Copy>(launch.commands)[block_index()]);
 }
 
 }  // namespace forerun::gpu

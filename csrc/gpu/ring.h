@@ -44,10 +44,7 @@ FORERUN_INLINE Place choice_at(const Stream& stream, const uint8_t* scratch, uin
 // A Ring holds two pieces of a chunk, one at each end of its memory, or one that is too large.
 class Ring {
  public:
-  FORERUN_INLINE explicit Ring(const Launch& launch)
-      : launch_(launch), stream_(at_address<const Stream>(launch.streams)) {
-    fill();
-  }
+  FORERUN_INLINE Ring() : stream_(at_address<const Stream>(launch().streams)) { fill(); }
 
   // Goes on to the experts whose routes it has waited for.
   FORERUN_INLINE void resume() {
@@ -74,6 +71,7 @@ class Ring {
   }
 
  private:
+  static FORERUN_INLINE const Launch& launch() { return context().launch; }
   static FORERUN_INLINE uint8_t* place(bool is_at_end, int room) {
     return work_area() + kWorkBytes + (warp_index() + is_at_end) * kRingBytes - is_at_end * room;
   }
@@ -96,7 +94,8 @@ class Ring {
   FORERUN_INLINE bool next_chunk() {
     FORERUN_NO_UNROLL
     for (chunk_ += kWarps; chunk_ >= chunks_; ++stream_) {
-      if (stream_ == at_address<const Stream>(launch_.streams) + launch_.num_streams) return false;
+      if (stream_ == at_address<const Stream>(launch().streams) + launch().num_streams)
+        return false;
       if (is_routed(*stream_) && stream_->awaits_routes && !has_routes_) return false;
       open(*stream_);
     }
@@ -104,7 +103,7 @@ class Ring {
     uint32_t panel = first_panel_ + (is_gated_ ? strip / 2 : strip);
     if (is_routed(stream_[-1])) {
       const uint32_t panels = uint32_t(stream_[-1].panels);
-      const Place place = choice_at(stream_[-1], at_address<uint8_t>(launch_.scratch), panel);
+      const Place place = choice_at(stream_[-1], at_address<uint8_t>(launch().scratch), panel);
       panel = place.expert * panels + panel % panels;
     }
     source_ = weight_ + strip % 2 * to_gate_ + uint64_t(panel) * panel_bytes_ + offset;
@@ -114,7 +113,7 @@ class Ring {
 
   FORERUN_INLINE void open(const Stream& stream) {
     prefetch(&stream + 2);
-    const Share share(stream, int(stream.selected ? launch_.selected : launch_.rows));
+    const Share share(stream, int(stream.selected ? launch().selected : launch().rows));
     panel_bytes_ = uint32_t(stream.panel_bytes), segment_bytes_ = uint32_t(stream.segment_bytes);
     piece_bytes_ = int(stream.piece_bytes), segments_ = uint32_t(stream.segments);
     weight_ = at_address<const uint8_t>(stream.weight), first_panel_ = share.first,
@@ -124,7 +123,6 @@ class Ring {
     chunks_ = share.count * segments_ * (is_gated_ ? 2 : 1);
   }
 
-  const Launch& launch_;
   const Stream* stream_;  // the next to open
   const uint8_t *weight_ = nullptr, *source_ = nullptr;
   int64_t to_gate_ = 0;

@@ -3,6 +3,7 @@
 
 #include "kernels/api.h"
 #include "kernels/vector_math.h"
+#include "sampling/draw.h"
 #include "sampling/noise.h"
 
 namespace forerun::FORERUN_ISA {
@@ -32,10 +33,9 @@ inline int argmax(Logits logits) {
 }
 
 inline double mass(Logits logits, Cut cut, float peak, float sharpness) {
-  constexpr int kRun = 1024;  // Longer float32 sums would lose the tail's small terms.
   double total = 0;
-  for (int first = 0; first < logits.size; first += kRun) {
-    total += ordered_sum(first, lesser(first + kRun, logits.size), [&](int token) {
+  for (int first = 0; first < logits.size; first += kMassRun) {
+    total += ordered_sum(first, lesser(first + kMassRun, logits.size), [&](int token) {
       const F32 values = logits_at(logits, token);
       const I32 kept = kept_by(cut, values, token);
       return any(kept) ? (kept ? exp((values - peak) * sharpness) : F32{}) : F32{};
@@ -72,10 +72,9 @@ inline int noisy_argmax(Logits logits, Cut cut, int top, float sharpness, NoiseK
     const F32 values = logits_at(logits, first);
     const I32 kept = kept_by(cut, values, first);
     if (!any(kept)) continue;
-    // Read as an integer, a float's bits give a lower bound on its logarithm.
     const I32 uniform = (I32)to_float((I32)(noise_bits(key, (U32)lane_indices(first)) >> 1));
-    const F32 most_noise = (158.01f - to_float(uniform) * 0x1p-23f) * float(kLn2);
-    const I32 contends = kept & ((values - peak) * sharpness + most_noise >= float(best));
+    const F32 most = most_noise(to_float(uniform));
+    const I32 contends = kept & ((values - peak) * sharpness + most >= float(best));
     if (!any(contends)) continue;
     for (int token = first; token < lesser(first + kLanes, logits.size); ++token) {
       if (!contends[token - first]) continue;

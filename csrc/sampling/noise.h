@@ -37,4 +37,11 @@ static inline double gumbel(uint32_t bits) {
   return -natural_log(-natural_log(1 - (bits + 0.5) * 0x1p-32));
 }
 
+// Returns a bound on gumbel(bits), from the bits of float(bits >> 1) read as a number. Those give a
+// lower bound on its logarithm.
+template <class Floats>
+static inline Floats most_noise(Floats pattern) {
+  return (158.01f - pattern * 0x1p-23f) * float(kLn2);
+}
+
 }  // namespace forerun

@@ -3,25 +3,17 @@
 #include <algorithm>
 #include <limits>
 
-#include "kernels/scalar_math.h"
 #include "runtime/float_mode.h"
 #include "runtime/plan.h"
 
 namespace forerun {
 namespace {
 
-constexpr int32_t kLastToken = std::numeric_limits<int32_t>::max();
-constexpr Cut kAllFinite = {-std::numeric_limits<float>::infinity(), -1};
-
-bool ranks_before(const Cut& a, const Cut& b) {
-  return a.logit > b.logit || (a.logit == b.logit && a.token < b.token);
-}
-
 // Returns the best `count` tokens with finite logits; of a full list, the last is the worst.
 std::vector<Cut> best_tokens(const Kernels& kernels, Logits logits, size_t count) {
   std::vector<Cut> best;
   if (count == 0) return best;
-  float floor = kAllFinite.logit;
+  float floor = -std::numeric_limits<float>::infinity();
   const auto trim = [&] {
     std::nth_element(best.begin(), best.begin() + (count - 1), best.end(), ranks_before);
     best.resize(count);
@@ -35,6 +27,26 @@ std::vector<Cut> best_tokens(const Kernels& kernels, Logits logits, size_t count
   return best;
 }
 
+// Holds what draw() asks of a row.
+struct LogitRow {
+  const Kernels& kernels;
+  Logits logits;
+  NoiseKey key;
+
+  float logit(int token) const { return logits.values[token]; }
+  Cut best(int64_t count) const {
+    if (count >= logits.size) return all_finite();
+    const std::vector<Cut> found = best_tokens(kernels, logits, size_t(count));
+    return int64_t(found.size()) == count ? found.back() : all_finite();
+  }
+  double mass(Cut cut, float peak, float sharpness) const {
+    return kernels.mass(logits, cut, peak, sharpness);
+  }
+  int noisy_argmax(Cut cut, int top, float sharpness) const {
+    return kernels.noisy_argmax(logits, cut, top, sharpness, key);
+  }
+};
+
 }  // namespace
 
 int sample(const Kernels& kernels, Logits logits, const Filters& filters, NoiseKey key) {
@@ -43,29 +55,7 @@ int sample(const Kernels& kernels, Logits logits, const Filters& filters, NoiseK
           "temperature, min_p or top_p is out of range");
   const IeeeMode mode;
   const int top = kernels.argmax(logits);
-  if (top < 0) return -1;
-  const float peak = logits.values[top];
-  const float sharpness = float(1 / std::min(filters.temperature, 1e30));
-
-  Cut cut = kAllFinite;
-  if (filters.min_p > 1e-300) {
-    const double floor = peak + natural_log(filters.min_p) / sharpness;
-    cut = {float(std::max<double>(floor, std::numeric_limits<float>::lowest())), kLastToken};
-  }
-  if (filters.top_k > 0 && filters.top_k < logits.size) {
-    const std::vector<Cut> best = best_tokens(kernels, logits, size_t(filters.top_k));
-    if (int64_t(best.size()) == filters.top_k && ranks_before(best.back(), cut)) cut = best.back();
-  }
-  if (filters.top_p == 1) return kernels.noisy_argmax(logits, cut, top, sharpness, key);
-
-  // A token is in the nucleus if those ranked before it hold less than top_p of the mass. If the
-  // winner is not, the nucleus lies among those, and so does its own winner under the same noise.
-  const double limit = filters.top_p * kernels.mass(logits, cut, peak, sharpness);
-  for (;;) {
-    const int winner = kernels.noisy_argmax(logits, cut, top, sharpness, key);
-    cut = {logits.values[winner], winner - 1};
-    if (winner == top || kernels.mass(logits, cut, peak, sharpness) < limit) return winner;
-  }
+  return top < 0 ? -1 : draw(LogitRow{kernels, logits, key}, top, filters);
 }
 
 std::vector<RankedLogprob> logprobs(const Kernels& kernels, Logits logits, int token, int top) {
@@ -74,7 +64,7 @@ std::vector<RankedLogprob> logprobs(const Kernels& kernels, Logits logits, int t
   const int first = kernels.argmax(logits);
   if (first < 0) return {};
   const float peak = logits.values[first];
-  const double log_mass = natural_log(kernels.mass(logits, kAllFinite, peak, 1));
+  const double log_mass = natural_log(kernels.mass(logits, all_finite(), peak, 1));
   const auto logprob_of = [&](float logit) { return double(logit) - peak - log_mass; };
 
   const Cut own = {logits.values[token], token};

@@ -4,18 +4,11 @@
 #include <tuple>
 #include <vector>
 
-#include "kernels/api.h"
+#include "sampling/draw.h"
 
 namespace forerun {
 
-struct Filters {
-  double temperature, min_p;
-  int64_t top_k;  // 0 or less: off
-  double top_p;
-};
-
-// Returns argmax(logit / temperature + noise) over the tokens that min_p, top_k and top_p keep,
-// applied in that order. Returns -1 if the logits allow no draw (a NaN, or no finite peak).
+// Returns what draw() gives, or -1 if the logits have a NaN or no finite peak.
 int sample(const Kernels& kernels, Logits logits, const Filters& filters, NoiseKey key);
 
 using RankedLogprob = std::tuple<int, double, int>;  // token, logprob, rank from 1

@@ -9,7 +9,7 @@ import tiny
 from tiny import runner_of
 
 from forerun import LLM
-from forerun.backends.cuda import backend as cuda
+from forerun.backends.cuda import job
 from forerun.backends.cuda.device import DeviceError, Grid
 from forerun.backends.cuda.emulated import emulated_device
 from forerun.backends.cuda.records import Launch
@@ -120,7 +120,7 @@ def test_memory_that_nothing_has_written_is_nan(copy):
 
 def test_a_wait_that_runs_out_fails_its_requests(llama, monkeypatch):
     llm = LLM(llama, device="emulated")
-    monkeypatch.setattr(cuda, "PATIENCE", 0)
+    monkeypatch.setattr(job, "PATIENCE", 0)
     for _ in range(2):
         with pytest.raises((DeviceError, EngineError), match=r"the GPU is lost.* waited too long"):
             llm.generate("the", tiny.greedy(2))

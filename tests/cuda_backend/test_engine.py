@@ -91,7 +91,9 @@ def test_a_draft_model_and_its_target_both_fit_a_full_device(llama, monkeypatch)
     placement = runner_of(llm).placement
     assert placement.draft.size.num_pages >= placement.size.num_pages
     models = (placement, placement.draft)
-    working = placement.platform.working_bytes(placement.model.graph, placement.model.layout, 512)
+    working = placement.platform.working_bytes(
+        placement.model.graph, placement.model.layout.formats, 512
+    )
     assert sum(each.weight_bytes + each.cache_bytes + working for each in models) <= free
 
 
@@ -166,7 +168,7 @@ def test_the_device_holds_what_was_placed_and_gets_it_back(tmp_path):
     runner, memory = runner_of(llm), runner_of(llm).backend.memory
     placed, model = runner.placement, runner.model
     least = placed.weight_bytes + placed.cache_bytes
-    working = runner.platform.working_bytes(model.graph, model.layout, runner.max_rows)
+    working = runner.platform.working_bytes(model.graph, model.layout.formats, runner.max_rows)
     assert least < runner.backend.device_bytes < least + working
     llm.close()
     assert memory.size == 0

@@ -8,6 +8,7 @@ import tiny
 import torch
 from on_triton import DEVICE
 
+from forerun.backends import miniature
 from forerun.backends.choice import able_platform
 from forerun.backends.cpu import CpuPlatform
 from forerun.backends.triton import self_test
@@ -85,7 +86,7 @@ def test_the_miniature_has_few_layers_of_every_kind(shape, layers):
     assert {w.name.split(".")[2] for w in graph.weights if ".layers." in w.name} == {
         str(index) for index in range(layers)
     }
-    assert graph.outputs["logits"].width == self_test.VOCABULARY
+    assert graph.outputs["logits"].width == miniature.VOCABULARY
 
 
 def test_a_failure_is_kept_and_only_a_named_backend_raises(

@@ -69,7 +69,8 @@ def test_every_source_compiles(processor, isas, tmp_path):
     entries = compile_commands(tmp_path, processor)
     ours = [entry for entry in entries if Path(entry["file"]).is_relative_to(CSRC)]
     commands = [f"{entry['command']} -Werror {QUICKLY}" for entry in ours]
-    assert {Path(entry["file"]) for entry in ours} == set(CSRC.rglob("*.cpp"))
+    for_gpus = set((CSRC / "gpu").rglob("*.cpp"))  # These are compiled when a model loads.
+    assert {Path(entry["file"]) for entry in ours} == set(CSRC.rglob("*.cpp")) - for_gpus
     assert set(re.findall(r"-DFORERUN_ISA=(\w+)", " ".join(commands))) == isas
     with ThreadPoolExecutor(2) as executor:
         list(executor.map(lambda command: run(command, shell=True, cwd=tmp_path), commands))

@@ -1,8 +1,8 @@
 // Defines the emulated device's memory, which checks every access of a kernel.
 //
 // An access must lie within an allocation, and be aligned. Memory that nothing has written reads as
-// NaN. Each 16 bytes remember their last write and their last read, and an access that conflicts with one
-// of those, with no barrier between them, is a race whichever came first in this run.
+// NaN. Each 16 bytes remember their last write and their last read, and an access that conflicts
+// with one of those, with no barrier between them, is a race whichever came first in this run.
 #pragma once
 
 #include <dlfcn.h>
@@ -100,8 +100,7 @@ template <bool Writes>
 FORERUN_ALWAYS inline void record(Region& region, size_t offset, size_t bytes) {
   if (!region.is_poisoned[offset / Region::kPage]) poison(region, offset, bytes);
   if (region.is_constant) return;
-  const Access own = {now, self->number,
-                      ((1u << bytes) - 1) << offset % kGranule};
+  const Access own = {now, self->number, ((1u << bytes) - 1) << offset % kGranule};
   const auto races = [&](const Access& earlier) FORERUN_ALWAYS {
     return (earlier.bytes & own.bytes) && earlier.time >= region.fresh && !precedes(earlier, own);
   };

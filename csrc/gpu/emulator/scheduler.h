@@ -19,7 +19,7 @@ struct Grid {
   Launch launch;
   int blocks;
   Time released[kMostResident];  // up to when each block has released its accesses
-  int running;  // threads
+  int running;                   // threads
   std::string fault;
 };
 

@@ -53,7 +53,7 @@ struct Thread {
   int round;  // of that meeting
   bool has_ended;
   std::vector<PendingCopy> copies;  // that have not landed, the oldest first
-  std::vector<size_t> groups;  // where each commit has ended among those
+  std::vector<size_t> groups;       // where each commit has ended among those
 };
 
 inline Thread* self;  // It is null on the host.

@@ -7,7 +7,10 @@ namespace forerun::gpu::ops {
 
 struct Embed {
   static FORERUN_INLINE void run_row(const Frame& frame, const Instruction& op, int row) {
-    decode_channel(frame.weights[op.weight], frame.rows[row].token, frame.row_of(op.output, row));
+    // No host has seen a token that the step before has just picked, and that may have failed.
+    const Weight& table = frame.weights[op.weight];
+    const int token = lesser(greater(frame.rows[row].token, 0), int(table.channels) - 1);
+    decode_channel(table, token, frame.row_of(op.output, row));
   }
 };
 

@@ -1,15 +1,16 @@
 """Defines what a backend is made from, and all that its callers may ask of it."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Generator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Protocol, TypeVar
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
+from forerun.backends.picks import Pick
 from forerun.backends.profile import Profile
-from forerun.backends.step import Step, StepResult
+from forerun.backends.step import NamedRows, Step, StepResult
 from forerun.graph.graph import Graph
 from forerun.graph.images import ImageRules
 from forerun.graph.op import Tensor
@@ -22,8 +23,13 @@ Result = TypeVar("Result")
 class Ranks(Protocol):
     """Stands for the processes that hold the other parts of a sharded graph."""
 
+    rank: int
+    size: int
+
     @property
     def native_gather(self) -> tuple[int, int, int, int]: ...
+
+    def gathered(self, value: Result) -> list[Result]: ...
 
     def all_reduce(self, tensor: Any) -> Any:
         """Returns the sum of an array of NumPy's or PyTorch's over all ranks, in rank order."""
@@ -46,6 +52,26 @@ class BackendConfig:
     pages_experts: bool = False  # They do not all fit in memory, and are read as they are chosen.
     takes_adapters: bool = False
     image_rules: ImageRules | None = None  # of any images that steps will have
+    head_tokens: NDArray[np.int32] | None = None  # of the logits, if the head has only some
+    # It shares the weights that this one has too, if both are on one device, and perhaps its cache.
+    lender: "Backend | None" = None
+    shares_cache: bool = False
+
+
+class EarlierRows(NamedTuple):
+    """Names an output row of an earlier link for each of a step's spans, which have one token."""
+
+    link: int
+    rows: Sequence[int]
+
+
+class Link(NamedTuple):
+    """A Link is one step of a chain, whose tokens and inputs may be unknown to the host."""
+
+    backend: "Backend"
+    step: Step
+    tokens: EarlierRows | None = None  # whose picks it runs
+    inputs: EarlierRows | None = None  # whose outputs are its inputs, by their names
 
 
 class Backend:
@@ -54,7 +80,10 @@ class Backend:
     It raises for a step that has something which its platform `lacks`.
     """
 
-    runs_multi_step = has_plans = is_sharded = False
+    runs_multi_step = looks_up = has_plans = is_sharded = False
+    # It follows any Pick, and runs chains. One that only `runs_multi_step` draws with no filter.
+    picks = False
+    kept_rows = 0  # If a step has no more output rows, they stay there for `pick` or for a Link.
     device_bytes = 0  # that it holds on a device
     native_seconds = 0.0  # that it has spent in the native core
     profile: Profile | None = None  # One that `has_plans` records each task's times there.
@@ -64,6 +93,17 @@ class Backend:
 
     def run(self, step: Step) -> StepResult:
         raise NotImplementedError
+
+    def run_chain(self, links: Sequence[Link]) -> list[StepResult]:
+        """Runs steps of backends on its device, up to the first that picks a stop."""
+        raise NotImplementedError
+
+    def pick(self, row: int, pick: Pick) -> int:
+        """Picks from an output row of the last step, for which that had no Pick."""
+        raise NotImplementedError
+
+    def refresh(self, array: NDArray[Any], begin: int = 0, end: int | None = None) -> None:
+        """Takes note that some bytes of a weight, or of the head's tokens, have changed."""
 
     def cache_parts(self, group: int | None, index: int) -> list[Tensor]:
         """Returns views of a page of a cache group, or for None of a slot of recurrent state."""
@@ -101,6 +141,16 @@ class Backend:
     def close(self) -> None:
         """Lets go of its memory, threads and files, even if something still refers to it."""
         vars(self).clear()
+
+
+class Encoder(Backend):
+    """An Encoder runs one long step in slices, so that other steps can run between them."""
+
+    config: BackendConfig
+
+    def encode(self, inputs: NamedRows) -> Generator[None, None, NDArray[np.float32]]:
+        """Yields after each slice, and returns the rows' hidden states."""
+        raise NotImplementedError
 
 
 def _on_host(tensor: Tensor) -> NDArray[Any]:

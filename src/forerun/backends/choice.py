@@ -5,7 +5,8 @@ from collections.abc import Iterable
 from dataclasses import replace
 from importlib.util import find_spec
 
-from forerun.backends.cpu import CpuPlatform
+from forerun.backends.cpu import ON_CPU, CpuPlatform
+from forerun.backends.cuda import nccl
 from forerun.backends.cuda.device import DeviceError
 from forerun.backends.cuda.platform import EMULATED, CudaPlatform, device_named
 from forerun.backends.eager.platform import EagerPlatform
@@ -48,14 +49,16 @@ def _triton_can_run() -> bool:
 
 def _cuda_platform(config: EngineArgs, local_rank: int | None) -> Platform:
     """Returns the cuda backend on the settings' device, or raises why it cannot run there."""
-    if config.tensor_parallel_size > 1:
-        raise DeviceError("it runs on one rank only")
     if config.kernels != KernelChoice():
         raise DeviceError("it has no choice of kernels for single ops")
     device = "cuda" if config.device == "auto" else config.device
     if device == "cuda" and local_rank and device_named(device).num_devices > 1:
         device = f"cuda:{local_rank}"  # A launcher may show each rank only its own GPU.
-    device_named(device)
+    gpu, ranks = device_named(device), config.tensor_parallel_size
+    if ranks > 1 and device != EMULATED:
+        if ":" in config.device or (local_rank is None and gpu.num_devices < ranks):
+            raise DeviceError(f"each of {ranks} ranks needs a card of its own")
+        nccl.bindings()
     return CudaPlatform("cuda", device, config.dtype, bool(config.enforce_eager))
 
 
@@ -137,7 +140,7 @@ def _shortage(platform: Platform, graph: Graph, layout: PackedLayout, config: En
     rows = config.max_num_batched_tokens or platform.step_tokens()
     cache = sum(group.position_bytes for group in graph.cache_groups) * LEAST_CONTEXT
     needed = (platform.weight_bytes(layout) + cache) // config.tensor_parallel_size
-    needed += platform.working_bytes(graph, layout, rows)
+    needed += platform.working_bytes(graph, layout.formats, rows)
     if needed <= (free := platform.available_memory(config.gpu_memory_utilization)):
         return ""
     return f"{format_bytes(needed)} is needed, and {format_bytes(free)} is free"
@@ -166,7 +169,7 @@ def able_platform(
         named = config if config.device == "auto" else replace(config, device=chosen.device)
         return able_platform(_instead(cause, named), graph, layout, config)
     # The CPU's kernels keep the exactness promise. PyTorch's do not.
-    other: Platform = CpuPlatform()
+    other = ON_CPU
     if config.device != "auto":
         try:
             other = EagerPlatform("eager", pytorch().checked_device(chosen.device), chosen.dtype)

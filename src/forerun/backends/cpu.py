@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from forerun import native
-from forerun.backends.backend import Backend, BackendConfig
+from forerun.backends.backend import Backend, BackendConfig, Encoder
 from forerun.backends.caches import place_caches
 from forerun.backends.lora import bind
 from forerun.backends.platform import Platform
@@ -62,14 +62,21 @@ class CpuPlatform(Platform):
     def build(self, config: BackendConfig) -> Backend:
         return CpuBackend(config)
 
+    def build_encoder(self, config: BackendConfig) -> Encoder:
+        from forerun.backends.sliced import SlicedBackend  # It is made of a CpuBackend.
+
+        return SlicedBackend(config)
+
+
+ON_CPU: Platform = CpuPlatform()
+
 
 class CpuBackend(Backend):
     """Runs steps on the native core, with one plan for each row bucket."""
 
     has_plans = True
 
-    def __init__(self, config: BackendConfig, cache: NDArray[np.uint16] | None = None) -> None:
-        """Makes its own KV cache, unless it is to share the `cache` of a graph with the same."""
+    def __init__(self, config: BackendConfig) -> None:
         self.config = config
         self._kernels = native.kernels()
         self._pool = native.thread_pool(config.num_threads)
@@ -78,9 +85,11 @@ class CpuBackend(Backend):
         self._variant = PLAIN  # of the last step
         self._adapters: dict[bytes, tuple[lora.Adapter, dict[ImageRules | None, Adapter]]] = {}
         self._placement = place_caches(config)
-        if cache is None:
-            cache = reserve_memory(max(2, 2 * self._placement.size)).view(np.uint16)
-        self.cache = cache
+        if config.shares_cache:
+            assert isinstance(config.lender, CpuBackend)
+            self.cache: NDArray[np.uint16] = config.lender.cache
+        else:
+            self.cache = reserve_memory(max(2, 2 * self._placement.size)).view(np.uint16)
         shape = config.num_states, config.graph.state_floats
         self.states = None
         if all(shape):

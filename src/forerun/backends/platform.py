@@ -1,15 +1,18 @@
 """Defines a platform, which is all that can be known of a backend before it is built."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
 from forerun import machine
-from forerun.backends.backend import Backend, BackendConfig
+from forerun.backends.backend import Backend, BackendConfig, Encoder
 from forerun.checkpoints.packed import PackedLayout
 from forerun.config.arguments import USUAL_STEP_TOKENS
 from forerun.errors import import_extra
 from forerun.graph.graph import Graph
 from forerun.graph.variants import PLAIN, Variant
+from forerun.graph.weights import Weight
+from forerun.quantization.formats import Format
 
 
 def pytorch() -> Any:
@@ -25,10 +28,10 @@ class Platform:
     """A Platform is one kind of backend on one device. It says what that can run, and builds it."""
 
     is_op_by_op: ClassVar[bool] = False
-    # It computes on the mapped weight file itself. So experts can stay on disk, and a drafter,
-    # which runs on the CPU, shares its weights and its speed.
+    # It computes on the mapped weight file itself, so experts can stay on disk.
     maps_weights: ClassVar[bool] = False
-    # It runs the kernels in csrc on the packed weights, and so has the CPU's bits.
+    # It runs the kernels in csrc on the packed weights, and so has the CPU's bits. Drafters and
+    # image encoders run on no other.
     is_native: ClassVar[bool] = False
     is_compact: ClassVar[bool] = False  # Its memory is too scarce for the fastest layouts.
 
@@ -55,7 +58,7 @@ class Platform:
     def weight_bytes(self, layout: PackedLayout) -> int:
         return layout.size
 
-    def working_bytes(self, graph: Graph, layout: PackedLayout, rows: int) -> int:
+    def working_bytes(self, graph: Graph, formats: Mapping[Weight, Format], rows: int) -> int:
         """Returns what steps of so many rows take from the start, beside weights and caches."""
         return 0
 
@@ -72,4 +75,8 @@ class Platform:
         return machine.available_memory() if of_device is None else int(of_device)
 
     def build(self, config: BackendConfig) -> Backend:
+        raise NotImplementedError
+
+    def build_encoder(self, config: BackendConfig) -> Encoder:
+        """Returns a backend for an image encoder's graph. Only one that `is_native` has this."""
         raise NotImplementedError

@@ -9,7 +9,7 @@ from collections.abc import Generator, Iterator
 import numpy as np
 from numpy.typing import NDArray
 
-from forerun.backends.backend import BackendConfig
+from forerun.backends.backend import BackendConfig, Encoder
 from forerun.backends.cpu import CpuBackend
 from forerun.backends.step import NamedRows, Span
 from forerun.graph.graph import HIDDEN_STATE
@@ -21,8 +21,14 @@ from forerun.layout import Opcode, Task
 SLICE_PRODUCTS = 1 << 32  # multiplications for each thread, which take about a tenth of a second
 
 
-class SlicedBackend(CpuBackend):
-    """Runs one block of up to `max_rows` rows at a time, whose pages are the cache's first."""
+def whole_span(rows: int, config: BackendConfig) -> Span:
+    """Returns the span of an encoder's input, whose pages are the cache's first."""
+    tables = [list(range(pages)) for pages in config.num_pages]
+    return Span((0,) * rows, 0, tables, 0, is_bidirectional=True)
+
+
+class SlicedBackend(CpuBackend, Encoder):
+    """Runs one block of up to `max_rows` rows at a time."""
 
     def __init__(self, config: BackendConfig) -> None:
         super().__init__(config)
@@ -30,12 +36,10 @@ class SlicedBackend(CpuBackend):
         self._make_program = self._program_maker(self._plan)
 
     def encode(self, inputs: NamedRows) -> Generator[None, None, NDArray[np.float32]]:
-        """Yields after each slice, and returns the rows' hidden states."""
         plan, rows = self._plan, len(next(iter(inputs.values())))
         for name, buffer in plan.inputs.items():
             self._view(plan, buffer)[:rows] = inputs[name]
-        tables = [list(range(pages)) for pages in self.config.num_pages]
-        spans = (Span((0,) * rows, 0, tables, 0, is_bidirectional=True),)
+        spans = (whole_span(rows, self.config),)
         for tasks in self._slices(rows):
             signals = [task.signal for task in tasks]
             sizes = np.bincount(signals, minlength=len(plan.event_sizes)).tolist()

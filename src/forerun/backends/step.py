@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from forerun.backends.picks import Pick
 from forerun.graph.graph import LOGITS, POSITIONS
 from forerun.graph.images import OF_TEXT, ImageRules
 from forerun.graph.lora import Adapter
@@ -29,13 +30,6 @@ class StateUse(NamedTuple):
     snapshots: Sequence[tuple[int, int]] = ()  # rising positions up to that, each with its slot
 
 
-class Draw(NamedTuple):
-    """Has a backend give the sampler's draw in place of the argmax, with no filter."""
-
-    key: int  # of the noise: a hash of the seed and the sample's index
-    sharpness: float  # 1 / temperature
-
-
 class Span(NamedTuple):
     """A Span is consecutive tokens of one sequence, whose earlier ones are in the cache."""
 
@@ -50,7 +44,10 @@ class Span(NamedTuple):
     adapter: bytes | None = None  # the digest of one of the step's adapters
     first_seen: int = 0  # A drafter's attention sees no earlier position.
     is_bidirectional: bool = False  # Attention that is not causal lets its rows see each other.
-    draw: Draw | None = None  # only for a backend that `runs_multi_step`
+    # With these the backend picks each output row's token, and gives no logits for it. If there
+    # are none, it takes the argmax.
+    picks: Sequence[Pick] | None = None
+    stops: Collection[int] = ()  # If it picks one of these, the chain that it is in ends.
 
 
 class PageCopy(NamedTuple):
@@ -116,9 +113,12 @@ class Iteration(NamedTuple):
 class StepResult(NamedTuple):
     """Holds the results of a step's output rows, in the order of its spans."""
 
-    argmax_ids: list[int]  # -1 where the logits hold NaN or have no finite peak
+    argmax_ids: list[int]  # or the spans' picks; NO_TOKEN or RULED_OUT where there is none
     outputs: NamedRows  # The next step may overwrite them.
     multi_step: Sequence[Sequence[Iteration]] = ()  # by span, in place of the others
+    # A backend that `picks` gives each token's logit, and its chance if its Pick wants that.
+    top_logits: Sequence[float] = ()
+    chances: Sequence[float] = ()
 
     @property
     def logits(self) -> NDArray[np.float32]:
@@ -129,7 +129,7 @@ class StepResult(NamedTuple):
         if step.multi_step:
             return self.multi_step
         by_span, row = [], 0
-        for tokens, start, _, num_outputs, _, num_drafted, _, _, _, _, _ in step.spans:
+        for tokens, start, _, num_outputs, _, num_drafted, _, _, _, _, _, _ in step.spans:
             ids, size = self.argmax_ids[row : row + num_outputs], len(tokens)
             draft = tokens[size - num_drafted :]
             by_span.append([Iteration(start + size - num_outputs, ids, row, draft, num_drafted)])

@@ -74,17 +74,18 @@ def _summary(deployment: Deployment, placement: Placement) -> dict[str, object]:
     ranks = config.tensor_parallel_size
     weights = ranks * (placement.weight_bytes - placement.disk_bytes)
     caches = placement.cache_bytes + (draft.cache_bytes if draft else 0)
-    own, on_cpu = weights + caches, deployment.cpu_bytes
-    if proposers:
-        own += proposers.weight_bytes
-        on_cpu += proposers.position_bytes * placement.size.num_pages[0] * config.block_size
-    is_on_host = placement.platform.is_on_host
+    parts = [(placement.platform, weights + caches + (proposers.weight_bytes if proposers else 0))]
+    if proposers and (drafter := proposers.drafter) and placement.has_drafter:
+        cache = drafter.position_bytes * placement.size.num_pages[0] * config.block_size
+        parts.append((placement.drafter_platform, drafter.layout.size + cache))
+    if not isinstance(deployment.vision, str):
+        parts.append((placement.encoder_platform, deployment.vision.layout.size))
     return {
         "backend": placement.platform.label,
         "quantization": placement.model.format_name,
         "max_model_len": placement.size.max_model_len,
-        "gpu_bytes": 0 if is_on_host else own,
-        "cpu_bytes": on_cpu + own if is_on_host else on_cpu,
+        "gpu_bytes": sum(size for platform, size in parts if not platform.is_on_host),
+        "cpu_bytes": sum(size for platform, size in parts if platform.is_on_host),
         "disk_bytes": ranks * placement.disk_bytes,
         "cache_bytes": caches,
     }

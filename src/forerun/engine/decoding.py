@@ -5,27 +5,32 @@ from collections import Counter
 
 import numpy as np
 
+from forerun.backends.backend import Backend
+from forerun.backends.picks import NO_TOKEN
 from forerun.backends.step import Iteration, NamedRows
 from forerun.engine.pooler import Pooler
 from forerun.engine.request import Request
 from forerun.engine.sequence import Sequence
 from forerun.errors import LogitsError, ParameterError, logger
-from forerun.graph.graph import HIDDEN_STATE, LOGITS
+from forerun.graph.graph import HIDDEN_STATE
 from forerun.outputs import Logprob
-from forerun.sampling.sampler import NO_TOKEN, Logits
+from forerun.sampling.sampler import Logits
 from forerun.text.spelling import Speller
 
 
 class TokenCommitter:
     """Picks tokens from a step's results, and adds them to their sequences."""
 
-    def __init__(self, speller: Speller, counts: Counter[str]) -> None:
-        self._speller, self._counts = speller, counts
+    def __init__(self, speller: Speller, counts: Counter[str], backend: Backend) -> None:
+        self._speller, self._counts, self._backend = speller, counts, backend
 
-    def commit(self, sequence: Sequence, iteration: Iteration, outputs: NamedRows) -> int:
+    def commit(
+        self, sequence: Sequence, iteration: Iteration, outputs: NamedRows, rows: Logits | None
+    ) -> int:
         """Picks each token as if there were no draft, and returns how many drafted ones were right.
 
-        A row counts only if the draft token that it ran was the pick before it.
+        A row counts only if the draft token that it ran was the pick before it. `rows` has the
+        step's logits, if this sequence's have come to the host.
         """
         tokens, completion = sequence.tokens, sequence.completion
         first, argmax_ids, first_row, draft, num_drafted = iteration
@@ -36,7 +41,7 @@ class TokenCommitter:
         accepted = 0
         for offset, argmax in enumerate(argmax_ids):
             row = first_row + offset
-            logits = outputs[LOGITS][row] if LOGITS in sequence.outputs else None
+            logits = None if rows is None else rows[row]
             if argmax == NO_TOKEN:
                 _fail(sequence, LogitsError("the model's logits are not finite"))
             elif first + offset + 1 < len(tokens):
@@ -45,7 +50,8 @@ class TokenCommitter:
                 if HIDDEN_STATE in sequence.outputs:
                     sequence.hidden_state = outputs[HIDDEN_STATE][row].copy()
                 guess = draft[accepted] if accepted < len(draft) else None
-                if not self._emit(sequence, argmax, logits, guess) or not _may_go_on(sequence):
+                token = self._picked(sequence, argmax, row, logits)
+                if not self._emit(sequence, token, logits, guess) or not _may_go_on(sequence):
                     break
                 accepted += 1
                 if completion.finish_reason:
@@ -87,25 +93,28 @@ class TokenCommitter:
             request.prompt_logprobs.append(scores)
             sequence.num_scored += 1
 
+    def _picked(self, sequence: Sequence, token: int, row: int, logits: Logits | None) -> int:
+        """Returns the backend's `token`, unless a mask or the sampler has yet to apply."""
+        sampler, guide = sequence.request.sampler, sequence.completion.guide
+        if sequence.is_picked and not sequence.is_picked_later:
+            return token
+        allowed = guide.allowed(token) if guide else None
+        if sampler.is_plain_argmax and (allowed is None or allowed[token]):
+            return token
+        pick = sampler.pick_after(sequence.tokens, sequence.completion.index, allowed)
+        return self._backend.pick(row, pick) if logits is None else sampler.follow(pick, logits)
+
     def _emit(
         self, sequence: Sequence, token: int, logits: Logits | None, guess: int | None
     ) -> bool:
-        """Commits the next token, and says whether it is the guess.
-
-        `token` is the backend's argmax or draw, which is kept unless masks or sampling apply.
-        """
+        """Commits the next token, and says whether it is the guess."""
         request, completion = sequence.request, sequence.completion
-        guide = completion.guide
-        allowed = guide.allowed(token) if guide else None
-        if logits is not None and (allowed is not None or not request.sampler.is_plain_argmax):
-            masked = logits if allowed is None else np.where(allowed, logits, -np.inf)
-            token = request.sampler.pick(masked, sequence.tokens, completion.index)
-            if guide and guide.fault:
-                _fail(sequence, ParameterError(guide.fault, "structured_outputs"))
-                return False
-            if token == NO_TOKEN:
-                _fail(sequence, ParameterError("the sampling parameters rule out every token"))
-                return False
+        if completion.guide and (fault := completion.guide.fault):
+            _fail(sequence, ParameterError(fault, "structured_outputs"))
+            return False
+        if token < 0:
+            _fail(sequence, ParameterError("the sampling parameters rule out every token"))
+            return False
         logprobs = self._logprobs(request, logits, token, request.params.logprobs)
         state = sequence.hidden_state if request.wants_hidden_states else None
         completion.commit(token, logprobs, token == guess, state)

@@ -42,15 +42,14 @@ class Deployment:
     tokenizer: Tokenizer | None
     proposers: ProposerFactory | None
 
-    @property
-    def cpu_bytes(self) -> int:
-        """Returns the weights that run on the CPU, wherever the model does."""
-        encoder = 0 if isinstance(self.vision, str) else self.vision.layout.size
-        return encoder + (self.proposers.cpu_bytes if self.proposers else 0)
-
     def free_memory(self) -> int:
         """Returns what each of its ranks may take now, on its platform's device."""
         return self.team.memory(self.platform)
+
+
+def hosts_all(platform: Platform, config: EngineArgs) -> bool:
+    """Says whether drafters and image encoders can run where the model does."""
+    return platform.is_native and (platform.is_on_host or config.tensor_parallel_size == 1)
 
 
 def describe(args: EngineArgs, may_join: bool = True) -> Deployment:
@@ -88,7 +87,9 @@ def _describe(team: Team) -> Deployment:
         beside = adapter if adapter and has_tokenizer(adapter) else None  # with a new template
         tokenizer = tokenizer_of(model, config.tokenizer or beside, config.chat_template)
         if speculative and method and not model.pooling:
-            proposers = method.prepare(speculative, Target(model, tokenizer, platform))
+            proposers = method.prepare(
+                speculative, Target(model, tokenizer, hosts_all(platform, config))
+            )
     vision = find_vision(model, config, platform, tokenizer)
     rows = config.max_num_batched_tokens
     rows = rows or (config.step_tokens if team.local_rank is not None else platform.step_tokens())

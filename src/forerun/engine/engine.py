@@ -22,6 +22,7 @@ from forerun.engine.scheduler import Batch, Scheduler
 from forerun.engine.sequence import Sequence
 from forerun.engine.speculating import Speculation
 from forerun.errors import EngineError
+from forerun.graph.graph import LOGITS
 from forerun.graph.lora import Adapter
 from forerun.runner.layer_states import StateReader
 from forerun.runner.runner import Runner
@@ -65,7 +66,7 @@ class Engine:
         self._image_encoder = ImageEncoder(images.encoder, images.rows) if images.encoder else None
         self._step_seconds = 0.0  # of the last step, which is what images may take before the next
         self._counts: Counter[str] = Counter()
-        self._committer = TokenCommitter(self.speller, self._counts)
+        self._committer = TokenCommitter(self.speller, self._counts, runner.backend)
         self._arrived: deque[list[Request]] = deque()
         self._aborted: deque[Request] = deque()
         self._advanced: dict[Request, dict[Completion, None]] = {}  # since the last updates
@@ -218,14 +219,14 @@ class Engine:
         prompt, marks = request.prompt, [mark for mark, _ in request.prompt.images]
         for completion in request.completions:
             memory = self.runner.new_memory(prompt.salt, request.is_beam, prompt.adapter, marks)
-            limit, draws = self.runner.short_rope_limit, self.runner.backend.runs_multi_step
-            yield Sequence(request, completion, memory, limit, needs_state, draws)
+            limit = self.runner.short_rope_limit
+            yield Sequence(request, completion, memory, limit, needs_state, self.runner.backend)
 
     def _run(self, batch: Batch) -> None:
         backend, speculation = self.runner.backend, self._speculation
         multi = self._multi_step(batch) if backend.runs_multi_step else None
         drafts = speculation.drafts(batch.rows) if speculation and not multi else {}
-        step = step_inputs.step_for(batch, drafts, multi)
+        step = step_inputs.step_for(batch, drafts, multi, backend.kept_rows)
         if self.model.graph.is_encoder:
             step = step_inputs.with_encoder_inputs(step, batch)
         elif (encoder := self._image_encoder) and step_inputs.needs_images(batch, encoder):
@@ -240,10 +241,12 @@ class Engine:
         result = self.runner.run_adapted(step, adapters) if adapters else backend.run(step)
         seconds, verdicts, ended = clock() - began, {}, []
         self._step_seconds = seconds
-        for sequence, iterations in zip(batch.rows, result.iterations(step), strict=True):
+        by_span = zip(batch.rows, step.spans, result.iterations(step), strict=True)
+        for sequence, span, iterations in by_span:
             completion, length = sequence.completion, len(sequence.tokens)
+            logits = result.outputs.get(LOGITS) if span.picks is None else None
             for iteration in iterations:
-                accepted = self._committer.commit(sequence, iteration, result.outputs)
+                accepted = self._committer.commit(sequence, iteration, result.outputs, logits)
                 if draft := drafts.get(sequence):
                     verdicts[sequence] = Verdict(draft, accepted, iteration.argmax_ids)
                 if completion.finish_reason:
@@ -261,10 +264,15 @@ class Engine:
             speculation.settle(verdicts, seconds)
 
     def _multi_step(self, batch: Batch) -> MultiStep | None:
-        lookup = self._speculation.lookup if self._speculation else None
-        if (lookup or not self._speculation) and all(map(multi_step.is_plain_decoding, batch.rows)):
-            return multi_step.reserve(batch.rows, lookup, self.runner.max_rows)
-        return None
+        speculation, encoder = self._speculation, self._image_encoder
+        lookup = speculation.lookup if speculation and self.runner.backend.looks_up else None
+        if (speculation and not lookup) or self._reader:
+            return None
+        if not all(map(multi_step.is_plain_decoding, batch.rows)):
+            return None
+        if encoder and step_inputs.needs_images(batch, encoder):
+            return None
+        return multi_step.reserve(batch.rows, lookup, self.runner.max_rows)
 
     def _note(self, request: Request, completion: Completion) -> None:
         """Records that a sample has new tokens, or has just ended."""

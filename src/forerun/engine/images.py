@@ -97,7 +97,8 @@ class ImageInputs:
 
     def __init__(self, runner: Runner, tokenizer: Tokenizer, found: VisionModel | str) -> None:
         self.obstacle = found if isinstance(found, str) else ""
-        self.encoder = None if isinstance(found, str) else VisionRunner(found, runner.num_threads)
+        where = runner.num_threads, runner.placement.encoder_platform
+        self.encoder = None if isinstance(found, str) else VisionRunner(found, *where)
         self.marker = self.encoder.vision.marker if self.encoder else ""
         self._tokenizer, self._max_model_len = tokenizer, runner.max_model_len
         self._max_images = runner.config.max_images if self.encoder else 0

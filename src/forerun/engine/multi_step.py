@@ -11,9 +11,11 @@ FREE_ROWS = 16  # The matrix units take as long for one row as for these.
 
 
 def is_plain_decoding(sequence: Sequence) -> bool:
-    """Says whether a sequence needs only the argmax, or its draw, after its newest token."""
-    is_decoding = sequence.memory.num_cached + 1 == len(sequence.tokens)
-    return is_decoding and bool(sequence.completion.token_ids) and not sequence.outputs
+    """Says whether a sequence needs only one pick after another, each like the one before."""
+    length = len(sequence.tokens)
+    is_decoding = sequence.memory.num_cached + 1 == length and not sequence.outputs
+    is_steady = sequence.request.sampler.is_steady(length) and not sequence.is_picked_later
+    return is_decoding and is_steady
 
 
 def reserve(sequences: Collection[Sequence], lookup: Lookup | None, max_rows: int) -> MultiStep:
@@ -24,6 +26,7 @@ def reserve(sequences: Collection[Sequence], lookup: Lookup | None, max_rows: in
     for sequence in sequences:
         completion, cached = sequence.completion, sequence.memory.num_cached
         wanted = min(MOST_TOKENS, completion.max_tokens - len(completion.token_ids))
+        wanted = min(wanted, sequence.memory.longest_draft)
         wanted = sequence.runnable(cached + wanted) - cached
         sequence.memory.reserve(cached + wanted)
         limits.append(min(wanted, sequence.memory.capacity - cached))

@@ -1,12 +1,14 @@
 """Defines a sequence: one sample of a request, as the scheduler and the engine work on it."""
 
 from array import array
+from collections.abc import Sequence as Tokens
 from functools import cached_property
 
 import numpy as np
 from numpy.typing import NDArray
 
-from forerun.backends.step import Draw
+from forerun.backends.backend import Backend
+from forerun.backends.picks import Pick
 from forerun.cache.memory import SequenceMemory
 from forerun.engine.completion import Completion
 from forerun.engine.request import Request
@@ -23,7 +25,7 @@ class Sequence:
         memory: SequenceMemory,
         short_rope_limit: int,
         drafts_from_hidden_state: bool,
-        backend_draws: bool = False,
+        backend: Backend,
     ) -> None:
         self.request, self.completion, self.memory = request, completion, memory
         self._short_rope_limit = short_rope_limit
@@ -35,11 +37,13 @@ class Sequence:
         self.outputs: set[str] = set()  # those of the graph that it needs beside the argmax
         has_logprobs = scores_prompt or request.params.logprobs is not None
         may_mask = completion.guide is not None and completion.guide.may_mask
-        needs_logits = has_logprobs or may_mask
-        may_draw = backend_draws and not needs_logits
-        draw = request.sampler.draw(completion.index) if may_draw else None
-        self.draw = draw and Draw(*draw)
-        if needs_logits or not (draw or request.sampler.is_plain_argmax):
+        sampler = request.sampler
+        draws = backend.runs_multi_step and sampler.has_no_filter and not may_mask
+        # The backend picks its tokens, so no logits come to the host.
+        self.is_picked = (backend.picks or draws) and not has_logprobs
+        # A mask depends on a row's argmax and on the rows before it, so its pick follows the step.
+        self.is_picked_later = self.is_picked and may_mask
+        if not self.is_picked and (has_logprobs or may_mask or not sampler.is_plain_argmax):
             self.outputs.add(LOGITS)
         if drafts_from_hidden_state or request.wants_hidden_states or request.pooler:
             self.outputs.add(HIDDEN_STATE)
@@ -67,6 +71,16 @@ class Sequence:
         if pooler := self.request.pooler:
             return pooler.next_position
         return (self.num_scored if self.is_scoring else len(self.tokens)) - 1
+
+    def picks(self, draft: Tokens[int]) -> list[Pick]:
+        """Returns how to pick after its newest token and each drafted one. Argmaxes need none."""
+        sampler, tokens, index = self.request.sampler, self.tokens, self.completion.index
+        if sampler.is_plain_argmax or self.is_picked_later:
+            return []
+        first, counts = sampler.pick_after(tokens, index), range(1, len(draft) + 1)
+        if sampler.is_steady(len(tokens)):
+            return [first, *(first._replace(position=len(tokens) + n) for n in counts)]
+        return [first, *(sampler.pick_after(tokens + array("i", draft[:n]), index) for n in counts)]
 
     def must_switch_rope(self) -> bool:
         """Says whether the next logits lie past the context of LongRoPE's short factors."""

@@ -11,23 +11,32 @@ from forerun.engine.image_encoding import ImageEncoder
 from forerun.engine.images import PlacedPiece
 from forerun.engine.scheduler import Batch
 from forerun.engine.sequence import Sequence
-from forerun.graph.graph import POSITIONS, TOKEN_TYPES
+from forerun.graph.graph import LOGITS, POSITIONS, TOKEN_TYPES
 from forerun.graph.images import IMAGE_ROWS, IS_TEXT, NUM_AXES
 
 
-def step_for(batch: Batch, drafts: Mapping[Sequence, Tokens[int]], multi: MultiStep | None) -> Step:
-    spans, outputs = [], set[str]()
+def step_for(
+    batch: Batch, drafts: Mapping[Sequence, Tokens[int]], multi: MultiStep | None, kept_rows: int
+) -> Step:
+    """Returns a batch's step. The backend can pick later only from `kept_rows` rows."""
+    spans, outputs, num_outputs = [], set[str](), 0
     for sequence, rows in batch.rows.items():
         memory, draft = sequence.memory, drafts.get(sequence, ())
         begin = memory.num_cached
         tokens = (*sequence.tokens[begin : begin + rows], *draft)
         wanted = max(0, begin + len(tokens) - max(begin, sequence.first_wanted()))
         span = memory.span(tokens, begin, wanted, begin + rows, len(draft))
-        if sequence.request.prompt.bidirectional_spans or sequence.draw:
-            is_bidirectional = sequence.is_at_bidirectional_span()
-            span = span._replace(is_bidirectional=is_bidirectional, draw=sequence.draw)
+        if sequence.request.prompt.bidirectional_spans:
+            span = span._replace(is_bidirectional=sequence.is_at_bidirectional_span())
+        if sequence.is_picked and wanted:
+            span = span._replace(picks=sequence.picks(draft))
         spans.append(span)
         outputs |= sequence.outputs
+        num_outputs += wanted
+    for index, sequence in enumerate(batch.rows if num_outputs > kept_rows > 0 else ()):
+        if sequence.is_picked_later:
+            spans[index] = spans[index]._replace(picks=None)
+            outputs.add(LOGITS)
     return Step(tuple(spans), outputs, batch.page_copies, {}, multi)
 
 

@@ -61,7 +61,7 @@ def lower(graph: Graph, reuses_late: bool = False) -> LoweredGraph:
     return LoweredGraph(*tables, row_bytes, inputs, outputs)
 
 
-def _stride(width: int, encoding: Encoding) -> int:
+def row_stride(width: int, encoding: Encoding = Encoding.ROWS) -> int:
     block_bytes = (
         layout.PACKED_INT8_BYTES if encoding >= Encoding.PACKED_INT8 else 4 * layout.BLOCK_VALUES
     )
@@ -104,4 +104,4 @@ def _form(op: Op) -> tuple[int, tuple[Encoding, int]]:
     width = op.width
     if isinstance(op, FusedLinear) and op.splits > 1:
         width = (width + -width % layout.BLOCK_VALUES) * (1 + op.splits)
-    return _stride(width, packing[0]), packing
+    return row_stride(width, packing[0]), packing

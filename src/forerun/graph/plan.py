@@ -3,6 +3,8 @@
 import struct
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cache
+from itertools import starmap
 from typing import Any, NamedTuple
 
 from forerun.graph.caches import KvCache
@@ -75,6 +77,10 @@ def pack_records(records: Sequence[NamedTuple]) -> bytes:
     """Returns the bytes of an array of the C++ struct that layout.py gives these records."""
     if not records:
         return b""
-    kinds = type(records[0]).__annotations__.values()
-    layout = struct.Struct("=" + "".join("d" if kind is float else "q" for kind in kinds))
-    return b"".join([layout.pack(*record) for record in records])
+    return b"".join(starmap(_struct_of(type(records[0])).pack, records))
+
+
+@cache
+def _struct_of(record: type) -> struct.Struct:
+    kinds = record.__annotations__.values()
+    return struct.Struct("=" + "".join("d" if kind is float else "q" for kind in kinds))

@@ -83,13 +83,17 @@ class LeadingBackend(Backend):
 
     def _run_part(self, step: Step) -> tuple[NamedRows, list[Any]]:
         """Returns this rank's outputs and, on the first rank, each one's peaks and logits."""
-        result = self._own.run(step._replace(outputs={LOGITS, *step.outputs}))
+        own = self._own
+        result = own.run(step if own.picks else step._replace(outputs={LOGITS, *step.outputs}))
+        tokens, logits = result.argmax_ids, result.top_logits
+        if not own.picks:
+            logits = [row.item(token) for row, token in zip(result.logits, tokens, strict=True)]
         peaks = [
-            (row.item(token), self._first_token + token if token >= 0 else -1)
-            for row, token in zip(result.logits, result.argmax_ids, strict=True)
+            (logit, self._first_token + token if token >= 0 else -1)
+            for logit, token in zip(logits, tokens, strict=True)
         ]
-        logits = result.logits if LOGITS in step.outputs else None
-        return result.outputs, self._world.comm.gather((peaks, logits))
+        rows = result.logits if LOGITS in step.outputs else None
+        return result.outputs, self._world.comm.gather((peaks, rows))
 
 
 def _send(world: World, order: Step | Callable[[Backend], object] | None) -> None:

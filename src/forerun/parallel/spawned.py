@@ -163,7 +163,7 @@ class SpawnedTeam(Team):
         return min(map(super().memory, (chosen_platform(self.config, n) for n in range(count))))
 
     def start(self, placement: Placement) -> Runner:
-        model, config = placement.model, placement.config
+        model, config, platform = placement.model, placement.config, placement.platform
         # The ranks read only the model's local files.
         shared = replace(
             config,
@@ -171,6 +171,7 @@ class SpawnedTeam(Team):
             num_threads=self._threads,
             hf_token=None,
             speculative_config=None,
+            backend=config.backend if platform.is_op_by_op else platform.name,
         )
         decided = {name: getattr(placement, name) for name in DECISIONS}
         backend = SpawnedBackend(config.tensor_parallel_size)
@@ -208,6 +209,7 @@ def _serve(address: str) -> None:
         if _version(model) != version:
             raise ModelError(f"{model.name} was changed while the ranks started. Load it again.")
         chosen = chosen_platform(config, team.local_rank)
+        model = model.laid_out_for(chosen, config.tensor_parallel_size)
         platform = able_platform(chosen, model.graph, model.layout, config)
         return Placement(model, team.config, platform, **decided)
 

@@ -5,12 +5,23 @@ from dataclasses import dataclass, replace
 
 from forerun import machine
 from forerun.arithmetic import ceil_div
+from forerun.backends.cpu import ON_CPU
 from forerun.backends.platform import Platform
-from forerun.cache.sizing import CacheSize, experts_on_disk, idle_share, size_cache
+from forerun.cache.sizing import (
+    FEWEST_STATES,
+    SHARE_OF_FREE_MEMORY,
+    CacheSize,
+    experts_on_disk,
+    idle_share,
+    sequence_bytes,
+    size_cache,
+)
 from forerun.config.arguments import EngineArgs
 from forerun.errors import ModelError
 from forerun.graph.images import ImageRules
 from forerun.runner.model import Model
+
+USEFUL_CONTEXT = 32768  # What only saves time may not take a card's memory from so many tokens.
 
 
 @dataclass(frozen=True)
@@ -26,6 +37,10 @@ class Placement:
     idle_share: float = 1  # of the cache, which idle pages may grow into
     image_rules: ImageRules | None = None
     draft: "Placement | None" = None  # of a draft model
+    # A drafter that reads states, and an image encoder, run beside the model or on the CPU.
+    drafter_platform: Platform = ON_CPU
+    encoder_platform: Platform = ON_CPU
+    has_drafter: bool = True  # One that nobody has asked for may have had no room.
 
     @property
     def max_rows(self) -> int:
@@ -56,7 +71,7 @@ def place_model(
         first, *others = shard.graph.cache_groups
         groups = [first._replace(drafter_bytes=drafter_bytes), *others]
         reservable = machine.reservable_memory(total) if platform.is_on_host else sys.maxsize
-        working = platform.working_bytes(shard.graph, shard.layout, config.step_tokens)
+        working = platform.working_bytes(shard.graph, shard.layout.formats, config.step_tokens)
         needs = (
             groups,
             total - paged,
@@ -81,6 +96,21 @@ def place_model(
     return replace(placed, idle_share=share)
 
 
+def useful_context(model: Model, config: EngineArgs) -> int:
+    return config.max_model_len or min(USEFUL_CONTEXT, model.context_length)
+
+
+def spare_bytes(model: Model, config: EngineArgs, platform: Platform, memory: int) -> int:
+    """Returns the memory that a model on one rank leaves, once it has a useful context."""
+    graph, length = model.graph, useful_context(model, config)
+    cache = (
+        sequence_bytes(graph.cache_groups, length, config) + 4 * graph.state_floats * FEWEST_STATES
+    )
+    working = platform.working_bytes(graph, model.layout.formats, config.step_tokens)
+    cache = config.kv_cache_memory_bytes or int(cache / SHARE_OF_FREE_MEMORY)
+    return memory - platform.weight_bytes(model.layout) - working - cache
+
+
 def place_draft(main: Placement, draft: Model, memory: int) -> Placement:
     """Places a draft model in the first rank's `memory`, with as many pages as `main` if it can."""
     config, page_size = main.config, main.config.block_size
@@ -88,7 +118,7 @@ def place_draft(main: Placement, draft: Model, memory: int) -> Placement:
     weights = main.weight_bytes - (main.model.expert_bytes if main.disk_bytes else 0)
     taken = max(0, weights) + main.cache_bytes // config.tensor_parallel_size
     working = (
-        main.platform.working_bytes(each.graph, each.layout, config.step_tokens)
+        main.platform.working_bytes(each.graph, each.layout.formats, config.step_tokens)
         for each in (main.model, draft)
     )
     spare = memory - taken - sum(working)

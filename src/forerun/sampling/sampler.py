@@ -1,13 +1,13 @@
 """Picks a token from a row of logits.
 
-A pick is a pure function of the logits, the tokens before it and the seed. The NumPy steps here are
-single IEEE operations, which give the same bits everywhere; sums and noise are the native core's.
+A pick is a pure function of the logits, the tokens before it and the seed. Its sums and its noise
+are the native core's, so it is the same everywhere.
 """
 
 from __future__ import annotations
 
 import copy
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -15,21 +15,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from forerun import native
+from forerun.backends.picks import Change, Edit, Pick
 from forerun.sampling.params import GREEDY_BELOW, SamplingParams
 
 if TYPE_CHECKING:
     from forerun._core import Isa
 
 Logits = NDArray[np.float32]
-NO_TOKEN = -1  # The logits hold NaN, or every token is ruled out.
-
-
-def _scramble(bits: int) -> int:
-    """Hashes 64 bits, as csrc/sampling/noise.h does."""
-    bits = (bits + 0x9E3779B97F4A7C15) % (1 << 64)
-    bits = (bits ^ bits >> 30) * 0xBF58476D1CE4E5B9 % (1 << 64)
-    bits = (bits ^ bits >> 27) * 0x94D049BB133111EB % (1 << 64)
-    return bits ^ bits >> 31
 
 
 class Bans(NamedTuple):
@@ -83,6 +75,10 @@ class Sampler:
         )
         self._is_greedy = params.temperature < GREEDY_BELOW
         self.is_plain_argmax = self._is_greedy and not self._adjusts
+        filters = params.min_p or params.top_k > 0 or params.top_p < 1
+        self.has_no_filter = not self._adjusts and (self._is_greedy or not filters)
+        is_penalized = self._counts_tokens or params.repetition_penalty != 1
+        self._reads_tokens = bool(is_penalized or banned_runs or bans.runs)
 
     def for_request(self, seed: int, num_prompt: int) -> Sampler:
         """Returns a sampler with another seed and prompt, which shares this one's tables."""
@@ -90,12 +86,20 @@ class Sampler:
         other._seed, other._num_prompt = seed % (1 << 64), num_prompt
         return other
 
-    def draw(self, sample_index: int) -> tuple[int, float] | None:
-        """Returns the noise's key and 1 / temperature, if a pick depends on nothing else."""
-        params = self._params
-        if self._is_greedy or self._adjusts or params.min_p or params.top_k > 0 or params.top_p < 1:
-            return None
-        return _scramble(_scramble(self._seed) ^ sample_index), 1 / min(params.temperature, 1e30)
+    def is_steady(self, length: int) -> bool:
+        """Says whether only the noise tells apart its picks after `length` tokens and more."""
+        return not self._reads_tokens and length - self._num_prompt >= (
+            self._params.min_tokens or 1
+        )
+
+    def pick_after(
+        self, tokens: Sequence[int], sample_index: int, allowed: NDArray[np.bool_] | None = None
+    ) -> Pick:
+        """Returns the way to pick the token that follows `tokens`."""
+        params, edits = self._params, list(self._edits(tokens)) if self._adjusts else ()
+        temperature = 0 if self._is_greedy else params.temperature
+        filters = params.min_p, params.top_k, params.top_p
+        return Pick(self._seed, sample_index, len(tokens), temperature, *filters, edits, allowed)
 
     @cached_property
     def _kernels(self) -> Isa:
@@ -103,43 +107,41 @@ class Sampler:
 
     def pick(self, logits: Logits, tokens: Sequence[int], sample_index: int) -> int:
         """Returns the token that follows `tokens`, or NO_TOKEN. The logits are left as they are."""
-        if self._adjusts:
-            logits = self._adjusted(logits, tokens)
-        if self._is_greedy:
+        return self.follow(self.pick_after(tokens, sample_index), logits)
+
+    def follow(self, pick: Pick, raw: Logits) -> int:
+        logits = pick.edited(raw)
+        if not pick.temperature:
             return self._kernels.argmax(logits)
-        params = self._params
-        filters = params.min_p, min(params.top_k, len(logits)), params.top_p
-        noise = self._seed, sample_index, len(tokens)
-        return self._kernels.sample(logits, params.temperature, *filters, *noise)
+        filters = pick.min_p, min(pick.top_k, len(logits)), pick.top_p
+        return self._kernels.sample(logits, pick.temperature, *filters, *pick[:3])
 
     def logprobs(self, logits: Logits, token: int, top: int) -> list[tuple[int, float, int]]:
         """Returns (token, logprob, rank) of `token`, then of the `top` best, or all for -1."""
         count = len(logits) if top < 0 else min(top, len(logits))
         return self._kernels.logprobs(logits, token, count)
 
-    def _adjusted(self, raw: Logits, tokens: Sequence[int]) -> Logits:
+    def _edits(self, tokens: Sequence[int]) -> Iterator[Edit]:
         params = self._params
         num_output = len(tokens) - self._num_prompt
         if len(self._allowed):
-            logits = np.full_like(raw, -np.inf)
-            logits[self._allowed] = raw[self._allowed]
-        else:
-            logits = raw.copy()
-        if banned := self._bans.after(tokens, num_output):
-            logits[banned] = -np.inf
+            yield Edit(Change.KEEP_ONLY, self._allowed)
+        banned = self._bans.after(tokens, num_output)
         for lead, last in self._banned_runs:
             if len(lead) <= num_output and list(tokens[len(tokens) - len(lead) :]) == lead:
-                logits[last] = -np.inf
+                banned.append(last)
         if num_output < params.min_tokens:
-            logits[self._ending_tokens] = -np.inf
+            banned += self._ending_tokens
+        if banned:
+            yield Edit(Change.BAN, np.array(banned, np.intp))
         if len(self._biased):
-            logits[self._biased] += self._biases
+            yield Edit(Change.ADD, self._biased, self._biases)
         if params.repetition_penalty != 1:
-            seen, penalty = np.array(tokens, np.intp), np.float32(params.repetition_penalty)
-            values = logits[seen]
-            logits[seen] = np.where(values > 0, values / penalty, values * penalty)
+            penalty = np.float32(params.repetition_penalty)
+            yield Edit(Change.PENALIZE, np.array(tokens, np.intp), penalty)
         if self._counts_tokens and num_output:
             seen, counts = np.unique(np.array(tokens[self._num_prompt :]), return_counts=True)
-            logits[seen] -= counts.astype(np.float32) * np.float32(params.frequency_penalty)
-            logits[seen] -= np.float32(params.presence_penalty)
-        return logits
+            if penalty := np.float32(params.frequency_penalty):
+                yield Edit(Change.ADD, seen, counts.astype(np.float32) * -penalty)
+            if penalty := np.float32(params.presence_penalty):
+                yield Edit(Change.ADD, seen, -penalty)

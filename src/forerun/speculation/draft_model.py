@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
+from forerun.backends.chain import run_ahead
 from forerun.backends.step import Span, Step
 from forerun.cache.memory import SequenceMemory
 from forerun.graph.graph import LOGITS
@@ -70,11 +71,12 @@ class DraftModelProposer(Proposer):
             if (follower := self._prepare(context, limit, contexts))
         }
         active = list(batch.values())
-        while active:
-            results = self._run(active)
-            active = [
-                each for each, logits, top in results if self._extend(each.draft, logits, top)
-            ]
+        if self.runner.backend.picks:
+            self._run_ahead(active)
+        else:
+            while active:
+                results = self._run(active)
+                active = [e for e, logits, top in results if self._extend(e.draft, logits, top)]
         followers = map(batch.get, contexts)
         return [f.draft.finished() if f else Draft(()) for f in followers]
 
@@ -108,7 +110,11 @@ class DraftModelProposer(Proposer):
 
     def prefill(self, context: Context, skipped: int) -> bool:
         follower = self._prepare(context, 1, [context], skipped)
-        return bool(follower and list(self._run([follower])))
+        is_done = False
+        for spans, _ in self._steps([follower] if follower else []):
+            self.runner.backend.run(Step(spans))
+            is_done = bool(spans[-1].num_outputs)
+        return is_done
 
     def _prepare(
         self, context: Context, limit: int, batch: Sequence[Context], skipped: int | None = None
@@ -151,11 +157,13 @@ class DraftModelProposer(Proposer):
         )
         return True
 
-    def _run(self, followers: list[_Follower]) -> Iterator[tuple[_Follower, Logits, int]]:
-        """Runs all pending tokens, in as few steps as hold them. Yields logits and argmaxes."""
+    def _steps(
+        self, followers: list[_Follower]
+    ) -> Iterator[tuple[tuple[Span, ...], list[_Follower]]]:
+        """Yields the spans of all pending tokens, in as few steps as hold them, with owners."""
         waiting = followers[::-1]
         while waiting:
-            spans, complete, budget = [], [], self.runner.max_rows
+            spans, owners, budget = [], [], self.runner.max_rows
             while waiting and budget:
                 follower = waiting[-1]
                 span = follower.next_span(budget, self.runner.model.vocabulary)
@@ -163,11 +171,32 @@ class DraftModelProposer(Proposer):
                     waiting.pop()
                 if span:
                     spans.append(span)
-                    complete += [follower] * span.num_outputs
+                    owners.append(follower)
                     budget -= len(span.tokens)
             if spans:
-                result = self.runner.backend.run(Step(tuple(spans), [LOGITS]))
-                yield from zip(complete, result.logits, result.argmax_ids, strict=True)
+                yield tuple(spans), owners
+
+    def _run(self, followers: list[_Follower]) -> Iterator[tuple[_Follower, Logits, int]]:
+        """Runs all pending tokens, and yields the logits and the argmax that follow them."""
+        for spans, owners in self._steps(followers):
+            complete = [each for each, s in zip(owners, spans, strict=True) if s.num_outputs]
+            result = self.runner.backend.run(Step(spans, [LOGITS]))
+            yield from zip(complete, result.logits, result.argmax_ids, strict=True)
+
+    def _run_ahead(self, followers: list[_Follower]) -> None:
+        """Has the backend run the pending tokens, and then each whole draft."""
+        for spans, owners in self._steps(followers):
+            lengths = [min(e.draft.limit, e.memory.capacity - e.num_run + 1) for e in owners]
+            picking = [
+                span._replace(
+                    picks=[self._picker.for_backend(each.draft.context)] * span.num_outputs
+                )
+                for span, each in zip(spans, owners, strict=True)
+            ]
+            found = run_ahead(Step(tuple(picking)), [self.runner.backend] * max(lengths), lengths)
+            for follower, picks in zip(owners, found, strict=True):
+                follower.draft.take([(token, _confidence(chance)) for token, chance in picks])
+                follower.num_run += max(0, len(follower.draft.tokens) - 1)
 
     def _extend(self, draft: GrowingDraft, logits: Logits, top: int) -> bool:
         """Adds a token to the draft, and says whether to go on."""
@@ -175,6 +204,10 @@ class DraftModelProposer(Proposer):
         if top >= context._vocabulary:  # It is this model's padding.
             top = context.pick(logits)
         has_room = self._picker.extend(draft, logits, top)
-        # The two models agree more often than the smaller one's probability says.
-        draft.confidences[length:] = [0.3 + 0.69 * each for each in draft.confidences[length:]]
+        draft.confidences[length:] = map(_confidence, draft.confidences[length:])
         return has_room and draft.is_worth_a_pass
+
+
+def _confidence(chance: float) -> float:
+    """Raises a probability, since the two models agree more often than the smaller one thinks."""
+    return 0.3 + 0.69 * chance

@@ -44,6 +44,16 @@ class StateProposer(Proposer):
     def _draft(self, drafts: list[GrowingDraft]) -> None:
         raise NotImplementedError
 
+    def _run_ahead(self, active: list[tuple[GrowingDraft, Work]]) -> None:
+        """Has the backend make the whole drafts, from each one's first work."""
+        work = [
+            Work(span._replace(picks=[self._picker.for_backend(draft.context)]), inputs)
+            for draft, (span, inputs) in active
+        ]
+        found = self.runner.draft(work, [draft.limit for draft, _ in active])
+        for (draft, _), picks in zip(active, found, strict=True):
+            draft.take(picks)
+
 
 class ChainProposer(StateProposer):
     """Drafts token by token, each from the state that gave the one before."""
@@ -56,6 +66,8 @@ class ChainProposer(StateProposer):
             draft.limit = min(draft.limit, memory.capacity - len(tokens) + 1)
             if work := self.cache.pending(memory, tokens, len(tokens), 1):
                 active.append((draft, work))
+        if self.runner.picks:
+            return self._run_ahead(active)
         while active:
             results = self.runner.run(graph, [work for _, work in active])
             graph = self.runner.graphs.drafting
@@ -69,7 +81,7 @@ class ChainProposer(StateProposer):
     def _following(self, draft: GrowingDraft, result: Result) -> Work:
         position = len(draft.context.tokens) + len(draft.tokens) - 1
         span = self.cache.span(draft.context._memory, [draft.newest], position, 1)
-        return Work(span, result.outputs[HIDDEN_STATE])
+        return Work(span, {HIDDEN_STATE: result.outputs[HIDDEN_STATE]})
 
 
 class BlockProposer(StateProposer):
@@ -91,6 +103,8 @@ class BlockProposer(StateProposer):
                 draft.limit = min(draft.limit, wanted)
                 active.append(draft)
         list(self.runner.run(graphs.filling, [work for work in fills if work]))
+        if self.runner.picks:
+            return self._run_ahead(list(zip(active, blocks, strict=True)))
         pending = list(zip(active, self.runner.run(graphs.drafting, blocks), strict=True))
         while pending:
             markov = block.markov
@@ -107,12 +121,11 @@ class BlockProposer(StateProposer):
     def _extend_by_markov(self, pending: ActiveDrafts, markov: Graph) -> ActiveDrafts:
         row, kept = len(pending[0][0].tokens), []
         work = [
-            Work(Span((draft.newest,), 0, (), 1), result.outputs[HIDDEN_STATE][row : row + 1])
-            for draft, result in pending
+            Work(Span((draft.newest,), 0, (), 1), {n: e[row : row + 1] for n, e in outputs.items()})
+            for draft, (_, outputs) in pending
         ]
-        for (draft, result), (_, added) in zip(pending, self.runner.run(markov, work), strict=True):
-            logits = result.outputs[LOGITS][row] + added[LOGITS][0]
-            confidence = added[CONFIDENCE].item() if CONFIDENCE in added else None
-            if self._picker.extend(draft, logits, int(logits.argmax()), confidence):
+        for (draft, result), (ids, own) in zip(pending, self.runner.run(markov, work), strict=True):
+            confidence = own[CONFIDENCE].item() if CONFIDENCE in own else None
+            if self._picker.extend(draft, own[LOGITS][0], ids[0], confidence):
                 kept.append((draft, result))
         return kept

@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import NamedTuple
 
 from forerun.backends.backend import Backend
-from forerun.backends.platform import Platform
 from forerun.checkpoints.download import HubAccess
 from forerun.checkpoints.folder import CONFIG_FILE, ConfigOnly
 from forerun.checkpoints.gguf.checkpoint import GgufCheckpoint
@@ -60,17 +59,23 @@ class ProposerFactory(NamedTuple):
     build: Callable[[Runner], Proposers]  # from the target's runner
     longest_draft: int = LONGEST_DRAFT
     weight_bytes: int = 0  # on the target's platform
-    cpu_bytes: int = 0  # of a drafter that reads states, which runs on the CPU
-    position_bytes: int = 0  # of that drafter, for each token of the target's cache
+    drafter: DrafterModel | None = None  # that reads the target's states
     needs_hidden_states: bool = False
     draft: Model | None = None  # a draft model, which is placed with the target
+
+    @property
+    def may_go_without(self) -> bool:
+        """Says whether nobody has asked for its drafter."""
+        return self.config.method == "auto"
 
     def built(self, main: Runner) -> Proposers:
         """Builds the proposers. `auto` goes without an MTP layer that cannot run."""
         try:
+            if self.drafter and not main.placement.has_drafter:
+                raise ModelError("it would leave the GPU too little room for the context")
             return self.build(main)
         except (ModelError, OSError) as error:
-            if self.config.method != "auto":
+            if not self.may_go_without:
                 raise
             logger.warning("the MTP layer is not used: %s", error)
             return Proposers(_lookups(self.config))
@@ -81,7 +86,7 @@ class Target(NamedTuple):
 
     model: Model
     tokenizer: Tokenizer
-    platform: Platform
+    hosts_drafters: bool  # Its backend would run them too.
 
 
 class Method(NamedTuple):
@@ -194,7 +199,7 @@ def _from_states(config: SpeculativeConfig, model: DrafterModel) -> ProposerFact
         return Proposers(_suffix_if_enabled(config), proposer, backends, None, proposer.cache)
 
     longest = max(longest, LONGEST_DRAFT if config.enable_suffix_decoding else 0)
-    return ProposerFactory(config, build, longest, 0, model.layout.size, model.position_bytes)
+    return ProposerFactory(config, build, longest, drafter=model)
 
 
 def _mtp(config: SpeculativeConfig, target: Target) -> ProposerFactory:
@@ -210,9 +215,9 @@ def _published(build: Builder) -> Method:
 
 
 def _auto(config: SpeculativeConfig, target: Target) -> ProposerFactory:
-    """Returns suffix decoding, and any MTP layer of a model that runs on the drafters' kernels."""
+    """Returns suffix decoding, and any MTP layer that can run where its model does."""
     model = target.model
-    if target.platform.maps_weights and mtp_part(model.checkpoint, target_of(model).num_layers):
+    if target.hosts_drafters and mtp_part(model.checkpoint, target_of(model).num_layers):
         try:
             return _mtp(replace(config, enable_suffix_decoding=True), target)
         except ModelError as error:

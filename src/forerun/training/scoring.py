@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from forerun.backends.step import Span
-from forerun.graph.graph import HIDDEN_STATE
+from forerun.backends.step import NamedRows, Span
+from forerun.graph.graph import HIDDEN_STATE, LAYER_STATES
 from forerun.runner.runner import Runner
 from forerun.speculation.drafters.runner import DrafterRunner, Work
 from forerun.speculation.drafters.speculator import SpeculatorRunner
@@ -74,23 +74,23 @@ def score_chain(
     tried, accepted = [0] * steps, [0] * steps
     pool, width = target.pools[0], target.model.hidden_size
 
-    def work(token: int, place: int, state: NDArray[Any]) -> list[Work]:
+    def work(token: int, place: int, inputs: NamedRows) -> list[Work]:
         """Takes pages in turn, since a target with a window has too few for a long text."""
         pages = [page % pool.num_pages for page in range(place // pool.page_size + 1)]
         first = max(1, pool.group.first_seen(place))
-        return [Work(Span((token,), place, [pages], 1, first_seen=first), state)]
+        return [Work(Span((token,), place, [pages], 1, first_seen=first), inputs)]
 
     def draft_at(at: int, tokens: list[int], state: NDArray[Any], is_answer: bool) -> None:
         """Reads one token and, in an answer, drafts for as long as it is right."""
-        graph = runner.graphs.filling
+        graph, inputs = runner.graphs.filling, {LAYER_STATES: state}
         for step, place in enumerate(range(at, min(at + steps, len(tokens) - 1))):
-            (((top,), outputs),) = runner.run(graph, work(tokens[place], place, state))
+            (((top,), outputs),) = runner.run(graph, work(tokens[place], place, inputs))
             tried[step] += is_answer
-            token = top if runner.ids is None else runner.ids[top]
+            token = top if runner.ids is None or runner.picks else runner.ids[top]
             if not is_answer or token != tokens[place + 1]:
                 return
             accepted[step] += 1
-            graph, state = runner.graphs.drafting, outputs[HIDDEN_STATE]
+            graph, inputs = runner.graphs.drafting, {HIDDEN_STATE: outputs[HIDDEN_STATE]}
 
     for file in held_out.files:
         passages = held_out.passages([file])

@@ -1,41 +1,49 @@
 """Defines the backend that runs steps on a GPU, with the bits of the CPU's."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from typing import Any, cast
 
 import numpy as np
 from numpy.typing import NDArray
 
 from forerun import native
 from forerun.arithmetic import ceil_div
-from forerun.backends.backend import Backend, BackendConfig
+from forerun.backends.backend import Backend, BackendConfig, Link
+from forerun.backends.chain import run_ahead
 from forerun.backends.cuda import probes
 from forerun.backends.cuda.adapters import Adapters
+from forerun.backends.cuda.chain import Chain
 from forerun.backends.cuda.device import Device, DeviceError, DeviceFullError, Grid
+from forerun.backends.cuda.job import Job
 from forerun.backends.cuda.memory import DeviceMemory
-from forerun.backends.cuda.program import STAMP_BYTES, Program
-from forerun.backends.cuda.records import FEW_ROWS, WORK_BYTES, Launch
+from forerun.backends.cuda.picks import rule_of
+from forerun.backends.cuda.program import Program
+from forerun.backends.cuda.records import FEW_ROWS, TABLES_BYTES, WORK_BYTES, Launch
 from forerun.backends.cuda.scratch import HEAD_ROWS, Scratch
 from forerun.backends.cuda.source import KernelSet
-from forerun.backends.step import Step, StepResult
-from forerun.graph.graph import LAYER_STATES
+from forerun.backends.cuda.upload import Upload, uploaded
+from forerun.backends.picks import Pick
+from forerun.backends.step import Iteration, MultiStep, Step, StepResult
+from forerun.graph.lowering import row_stride
 from forerun.graph.ops.attention import Attend
-from forerun.graph.ops.rows import Embed
+from forerun.graph.ops.rows import AllReduce, Embed
+from forerun.graph.plan import pack_records
 from forerun.graph.variants import PLAIN, Variant
 from forerun.graph.verifier import write_plan
 from forerun.layout import CHUNK_POSITIONS, PARTIAL_HEADER
 
-# A poll takes about half a microsecond, so this is a second. A sound phase takes milliseconds.
-PATIENCE = 1 << 21
 MOST_PARTIAL_BYTES = 64 << 20  # A step whose attention would leave more runs as a large one does.
 MOST_MERGED_CHUNKS = WORK_BYTES // 12  # The persistent kernel keeps three floats for each.
+MULTI_STEP_SECONDS = 0.03  # A stream's pieces and a new request both wait for a launch to end.
 
 
 class CudaBackend(Backend):
     """Runs a step of few rows as one persistent kernel, and a larger one op by op."""
 
-    has_plans = True
+    has_plans = picks = runs_multi_step = True
+    kept_rows = HEAD_ROWS
 
     def __init__(
         self,
@@ -51,7 +59,11 @@ class CudaBackend(Backend):
         self.config, self.device, graph = config, device, config.graph
         self._loaded = kernels or KernelSet.of(graph, config.formats)
         self.kernels = device.load(self._loaded)
-        self.memory = DeviceMemory(device, config)
+        lender = config.lender.memory if isinstance(config.lender, CudaBackend) else None
+        self.memory: DeviceMemory = DeviceMemory(device, config, lender)
+        self._gather = device.gather_among(config.ranks) if config.ranks else None
+        self._last: Job | None = None  # of the last single step
+        self._step_seconds = 0.0  # of a multi-step's
         self._programs: dict[tuple[int, Variant], Program] = {}  # by their most rows
         self._few_rows = 0 if is_eager else FEW_ROWS
         self._variant, self._loss = PLAIN, ""  # of the last step; why the device is lost
@@ -64,8 +76,10 @@ class CudaBackend(Backend):
         self._limits = native.core().StepLimits(
             config.max_rows, vocabulary, config.page_size, slots, groups
         )
-        # The barrier's counter and the argmax ids come before a step's tables.
-        self._result_bytes = 8 * (1 + config.max_rows)
+        if config.ranks:
+            width = max(op.width for op in graph.ops if isinstance(op, AllReduce))
+            rows = config.ranks.size * max(config.max_rows, FEW_ROWS)
+            self.memory.area("gathered", rows * row_stride(width))
         attention = (op for op in graph.ops if isinstance(op, Attend))
         floats = max(
             (op.heads * (PARTIAL_HEADER + op.cache.padded_dim) for op in attention), default=1
@@ -115,86 +129,81 @@ class CudaBackend(Backend):
         self.check()
 
     def run(self, step: Step) -> StepResult:
+        if step.multi_step:
+            return self._run_ahead(step, step.multi_step)
+        return self.run_chain([Link(self, step)])[0]
+
+    def run_chain(self, links: Sequence[Link]) -> list[StepResult]:
+        with self._watched():
+            jobs = [cast(CudaBackend, link.backend)._job(link.step) for link in links]
+            began, chain = time.perf_counter(), Chain(links, jobs)
+            results = chain.run()
+            self.native_seconds += time.perf_counter() - began
+            self._last = jobs[0]
+            for link, job, common in zip(links[: len(results)], jobs, chain.commons, strict=False):
+                if profile := link.backend.profile:
+                    stamps = np.empty(2 * len(job.program.plan.tasks), np.int64)
+                    self.device.download(common.stamps, stamps)
+                    profile.add(job.program.plan, job.rows, job.program.timings(stamps))
+        return results
+
+    def _run_ahead(self, step: Step, multi: MultiStep) -> StepResult:
+        """Runs as many steps in one launch as take a short while. Only that can end at a stop."""
+        count = min(*multi.limits, int(MULTI_STEP_SECONDS / (self._step_seconds or np.inf)))
+        count = max(1, count) if len(step.spans) <= self._few_rows else 1
+        spans = tuple([s._replace(stops=e) for s, e in zip(step.spans, multi.stops, strict=True)])
+        began, step = time.perf_counter(), step._replace(spans=spans, multi_step=None)
+        found = run_ahead(step, [self] * count, [count] * len(spans))
+        self._step_seconds = (time.perf_counter() - began) / len(found[0])
+        iterations = [
+            [Iteration(span.start + i, [token], 0, (), 0) for i, (token, _) in enumerate(own)]
+            for span, own in zip(spans, found, strict=True)
+        ]
+        return StepResult([], {}, iterations)
+
+    def _job(self, step: Step) -> Job:
+        """Makes a step's page copies, and chooses its program."""
         rows, selected, chunks = 0, 0, 0
         for span in step.spans:
             rows, selected = rows + len(span.tokens), selected + span.num_outputs
             chunks = max(chunks, ceil_div(span.start + len(span.tokens), CHUNK_POSITIONS))
+            if span.picks and len(span.picks) != span.num_outputs:
+                raise ValueError("a span must have a pick for each output row")
         has_room = chunks == 1 or (
             rows * chunks <= self._most_partials and chunks <= MOST_MERGED_CHUNKS
         )
-        self._variant = step.variant
-        with self._watched():
-            if step.adapters:
-                self._adapters.hold(step.adapters)
-            program = self._program(rows if has_room else FEW_ROWS + 1, self._variant)
-            began = time.perf_counter()
-            common = self._upload(step, program, rows)
-            outputs = self._run_passes(step, program, common, rows, selected)
-            results = np.empty(2 + selected, np.int32)
-            self.device.download(common.counter, results)
-            self.native_seconds += time.perf_counter() - began
-            if results[0] < 0:
-                raise DeviceError("its blocks waited too long for each other")
-            if self.profile:
-                stamps = np.empty(2 * len(program.plan.tasks), np.int64)
-                self.device.download(common.stamps, stamps)
-                self.profile.add(program.plan, rows, program.timings(stamps))
-        return StepResult(results[2:].tolist(), outputs)
-
-    def _upload(self, step: Step, program: Program, rows: int) -> Launch:
-        """Checks a step, puts all that it brings on the device, and returns its addresses."""
-        memory, device, first = self.memory, self.device, self._result_bytes
-        start = memory.area("step")
-        adapters = [self._adapters.addresses[s.adapter] if s.adapter else 0 for s in step.spans]
-        tables = self._limits.lay_out(step.spans, start + first, adapters)
-        if (moved := memory.area("step", 1 << (first + len(tables)).bit_length())) != start:
-            tables = self._limits.lay_out(step.spans, moved + first, adapters)
-        device.upload(moved, np.frombuffer(bytes(first) + tables, np.uint8))
+        self._variant, memory = step.variant, self.memory
+        if step.adapters:
+            self._adapters.hold(step.adapters)
+        program = self._program(rows if has_room else FEW_ROWS + 1, self._variant)
         for group, source, target in step.page_copies:
             self._copy(memory.page_runs(group, target)[:, 0], *memory.page_runs(group, source).T)
-        scratch, stamps = memory.area("scratch", program.scratch.size), 0
-        for name, index in program.plan.inputs.items():
-            buffer = program.plan.buffers[index]
-            padded = np.zeros((rows, buffer.stride // 4), np.float32)
-            padded[:, : buffer.width] = step.input(name, buffer.width)[:rows]
-            device.upload(scratch + buffer.offset, padded)
-        if self.profile:
-            blank = np.zeros(STAMP_BYTES * len(program.plan.tasks), np.uint8)
-            device.upload(stamps := memory.area("stamps", blank.size), blank)
-        addresses = {"tables": moved + first, "argmax_ids": moved + 8, "counter": moved}
-        addresses |= {"scratch": scratch, "partials": memory.area("partials"), "stamps": stamps}
-        addresses |= {"states": memory.states, "slot_floats": self.config.graph.state_floats}
-        return Launch(0, 0, patience=PATIENCE, **addresses)
+        adapters = [self._adapters.addresses[s.adapter] if s.adapter else 0 for s in step.spans]
+        parts = self.kernels, self._limits, adapters, self._gather, bool(self.profile)
+        return Job(step, rows, selected, program, memory, *parts)
 
-    def _run_passes(
-        self, step: Step, program: Program, common: Launch, rows: int, selected: int
-    ) -> dict[str, NDArray[np.float32]]:
-        """Launches a step's kernels, and returns the outputs that it wants."""
-        scratch, layers = program.scratch, list(map(str, step.layers))
-        names = [
-            each for name in step.outputs for each in (layers if name == LAYER_STATES else [name])
-        ]
-        indices = {name: program.plan.outputs[name] for name in names}
-        found = {}
-        for name, index in indices.items():
-            buffer = scratch.buffers[index]
-            found[name] = np.empty(
-                (selected if buffer.selected else rows, buffer.stride // 4), np.float32
-            )
-        for each in [program.body, *program.head[: ceil_div(selected, HEAD_ROWS)]]:
-            is_body = each is program.body
-            count = selected if is_body else min(HEAD_ROWS, selected - each.first_row)
-            for grid, launch in each.each(common, rows, count):
-                self.device.launch(self.kernels, grid, launch)
-            for name, index in indices.items():
-                part = found[name] if is_body else found[name][each.first_row :][:count]
-                if part.size and is_body != scratch.is_of_head(index):
-                    offset = scratch.buffer(index, each.first_row).offset
-                    self.device.download(common.scratch + offset, part)
-        found = {name: found[name][:, : scratch.buffers[i].width] for name, i in indices.items()}
-        if LAYER_STATES in step.outputs:
-            found[LAYER_STATES] = np.concatenate([found[name] for name in layers], axis=1)
-        return {name: found[name] for name in step.outputs}
+    def pick(self, row: int, pick: Pick) -> int:
+        job = self._last
+        if not (job and job.program.num_logits and 0 <= row < job.selected <= self.kept_rows):
+            raise ValueError("the last step has left no such row of logits")
+        program, scratch = job.program, self.memory.area("scratch")
+
+        def put(upload: Upload) -> Launch:
+            blank = upload.put(
+                bytes(TABLES_BYTES)
+            )  # It needs no tables, and its result goes there.
+            rule = upload.put(pack_records([rule_of(pick, program.num_logits, upload)]))
+            return program.common._replace(tables=blank, picked=blank, rules=rule, scratch=scratch)
+
+        with self._watched():
+            common = uploaded(self.memory, put)
+            self.device.launch(job.kernels, *program.picking(common, row))
+            self.device.download(common.picked, token := np.empty(1, np.int32))
+        return int(token[0])
+
+    def refresh(self, array: NDArray[Any], begin: int = 0, end: int | None = None) -> None:
+        with self._watched():
+            self.memory.refresh(array, begin, end)
 
     def _copy(self, *columns: NDArray[np.int64]) -> None:
         """Makes copies on the device, from their targets, sources and sizes."""

@@ -1,23 +1,28 @@
 """Drives an NVIDIA card. These are the only calls to its driver."""
 
 import ctypes
-from functools import cache
-from typing import Any
+from collections.abc import Callable
+from functools import cache, partial
+from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
+from forerun.backends.backend import Ranks
 from forerun.backends.cuda import nvrtc
-from forerun.backends.cuda.device import DeviceError, DeviceFullError, Grid, Kernels
+from forerun.backends.cuda.device import DeviceError, DeviceFullError, Gather, Grid, Kernels
+from forerun.backends.cuda.nccl import Communicator
 from forerun.backends.cuda.records import MOST_SHARED_BYTES, THREADS, Launch
 from forerun.backends.cuda.source import KernelSet
 from forerun.errors import import_extra
 from forerun.machine import format_bytes
 
+Result = TypeVar("Result")
 OLDEST = 80  # Ampere is the first with cp.async, and with this matrix instruction.
 DRIVERS = {12: 525, 13: 580}  # the oldest that runs the code of each version of CUDA
 
 
+@cache
 def _driver() -> Any:
     try:
         return import_extra("cuda.bindings.driver", "cuda")
@@ -74,12 +79,18 @@ class Card:
         return int(_call("cuDeviceGetAttribute", attribute, self._device)[0])
 
     def _in_context(self, name: str, *arguments: Any) -> list[Any]:
+        return self._with_context(_call, name, *arguments)
+
+    def _with_context(self, action: Callable[..., Result], *arguments: Any) -> Result:
         """Makes a call with the card's context, and leaves the thread with the one that it had."""
         _call("cuCtxPushCurrent", self._context)
         try:
-            return _call(name, *arguments)
+            return action(*arguments)
         finally:
             _driver().cuCtxPopCurrent()
+
+    def gather_among(self, ranks: Ranks) -> Gather:
+        return partial(self._with_context, Communicator(ranks).gather)
 
     def memory(self) -> tuple[int, int]:
         free, total = self._in_context("cuMemGetInfo")

@@ -37,6 +37,7 @@ class Batch(NamedTuple):
     commands: Sequence[Command]
     tile_rows: int = 0
     is_selected: bool = False  # Its tiles are of the step's selected rows.
+    summed: Buffer | None = None  # that all ranks gather first
 
     def grid_for(self, rows: int, selected: int) -> Grid:
         count = selected if self.is_selected else rows
@@ -116,6 +117,8 @@ class Commands:
             return Schedule(tile_queries=sizes.tile_queries(self._caches[op.cache], is_few))
         if op.opcode in (Opcode.NORM, Opcode.LAYER_NORM, Opcode.PACK):
             self._check_sums(op)
+        if op.opcode == Opcode.ARGMAX and self._scratch.buffers[op.input].width > r.MOST_LOGITS:
+            raise UnsupportedOpError(f"the cuda backend takes up to {r.MOST_LOGITS} logits")
         if op.opcode not in (*PRODUCTS, Opcode.EMBED, Opcode.LOOKUP, Opcode.SHRINK):
             return Schedule()
         weight, numbers = self._matrix(op.weight), self._memory.weight_numbers

@@ -1,10 +1,11 @@
 """Defines what the backend asks of a GPU, which a card and the emulator both provide."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, Protocol
 
 from numpy.typing import NDArray
 
+from forerun.backends.backend import Ranks
 from forerun.backends.cuda.records import Launch
 from forerun.backends.cuda.source import KernelSet
 
@@ -27,6 +28,8 @@ class Grid(NamedTuple):
 
 
 Kernels = Mapping[str, Any]  # a device's own handles, by name
+# It takes a source, a target and a size, and puts every rank's bytes there, in rank order.
+Gather = Callable[[int, int, int], None]
 
 
 class Device(Protocol):
@@ -59,3 +62,5 @@ class Device(Protocol):
     def load(self, wanted: KernelSet) -> Kernels: ...
 
     def launch(self, kernels: Kernels, grid: Grid, argument: Launch) -> None: ...
+
+    def gather_among(self, ranks: Ranks) -> Gather: ...

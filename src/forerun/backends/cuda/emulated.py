@@ -15,11 +15,13 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
+import numpy as np
 from numpy.typing import NDArray
 
 from forerun import machine, native
+from forerun.backends.backend import Ranks
 from forerun.backends.cuda.builds import cached
-from forerun.backends.cuda.device import DeviceError, DeviceFullError, Grid, Kernels
+from forerun.backends.cuda.device import DeviceError, DeviceFullError, Gather, Grid, Kernels
 from forerun.backends.cuda.records import Launch
 from forerun.backends.cuda.source import DEFINES, MAIN, Files, KernelSet, digest_of
 from forerun.graph.plan import pack_records
@@ -117,6 +119,13 @@ class EmulatedDevice:
     def launch(self, kernels: Kernels, grid: Grid, argument: Launch) -> None:
         if fault := self.call("launch", kernels[grid.kernel], pack_records([argument]), *grid[1:]):
             raise DeviceError(f"the kernel {grid.kernel} has {fault.decode()}")
+
+    def gather_among(self, ranks: Ranks) -> Gather:
+        def gather(source: int, target: int, size: int) -> None:
+            self.download(source, own := np.empty(size, np.uint8))
+            self.upload(target, np.concatenate(ranks.gathered(own)))
+
+        return gather
 
 
 @cache

@@ -3,6 +3,7 @@
 import weakref
 from collections.abc import Iterable
 from contextlib import suppress
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
@@ -22,7 +23,9 @@ UPLOAD_BYTES = 64 << 20  # at a time, between which progress shows and Ctrl-C is
 class DeviceMemory:
     """Owns allocations, and frees them when it is closed or forgotten."""
 
-    def __init__(self, device: Device, config: BackendConfig) -> None:
+    def __init__(
+        self, device: Device, config: BackendConfig, lender: "DeviceMemory | None" = None
+    ) -> None:
         self.device, self.config = device, config
         self._sizes: dict[int, int] = {}  # by address
         self.close = weakref.finalize(self, _free_all, device, self._sizes)
@@ -30,9 +33,16 @@ class DeviceMemory:
         self._areas: dict[str, int] = {}
         self._constants: dict[bytes, int] = {}
         self.caches = place_caches(config)
-        self.cache = self.allocate(2 * self.caches.size)
+        self._copies: dict[tuple[int, int], int] = dict(lender._copies) if lender else {}
+        self.cache: int = (
+            lender.cache if lender and config.shares_cache else self.allocate(2 * self.caches.size)
+        )
         self.states = self.allocate(4 * config.graph.state_floats * config.num_states)
-        self._weights = self._upload_weights()
+        arrays = {weight: config.weights[weight] for weight in config.graph.weights}
+        tokens = [] if config.head_tokens is None else [config.head_tokens]
+        self._upload([*arrays.values(), *tokens])
+        self._weights = {weight: self._copies[_key(array)] for weight, array in arrays.items()}
+        self.head_tokens = self._copies[_key(tokens[0])] if tokens else 0
         self.weight_numbers = {weight: number for number, weight in enumerate(self._weights)}
 
     @property
@@ -88,20 +98,30 @@ class DeviceMemory:
             runs += [(first + head * record.pages * size, size) for head in range(cache.heads)]
         return np.array(runs, np.int64)
 
-    def _upload_weights(self) -> dict[Weight, int]:
-        """Copies the packed weights as they are. They share an allocation, since a driver rounds
-        each up to megabytes.
+    def refresh(self, array: NDArray[Any], begin: int, end: int | None) -> None:
+        """Copies some bytes of an array again, if it has a copy."""
+        if address := self._copies.get(_key(array)):
+            self.device.upload(address + begin, array.view(np.uint8)[begin:end])
+
+    def _upload(self, wanted: Iterable[NDArray[Any]]) -> None:
+        """Copies the arrays that are not there yet, as they are. They share an allocation, since a
+        driver rounds each up to megabytes.
         """
-        arrays = {weight: self.config.weights[weight] for weight in self.config.graph.weights}
-        sizes = [each.size + -each.size % ALIGNMENT for each in arrays.values()]
-        starts = self.allocate(sum(sizes), is_constant=True) + np.cumsum([0, *sizes[:-1]])
+        arrays = {key: each for each in wanted if (key := _key(each)) not in self._copies}
+        sizes = [each.nbytes + -each.nbytes % ALIGNMENT for each in arrays.values()]
+        starts = list(accumulate(sizes, initial=self.allocate(sum(sizes), is_constant=True)))
         doing = "Copying weights to the GPU"
         with tqdm(total=sum(sizes), desc=doing, unit="B", unit_scale=True, delay=2) as progress:
-            for start, array in zip(starts.tolist(), arrays.values(), strict=True):
-                for offset, part in _parts(array):
+            for start, array in zip(starts, arrays.values(), strict=False):
+                for offset, part in _parts(array.view(np.uint8)):
                     self.device.upload(start + offset, part)
                     progress.update(part.size)
-        return dict(zip(arrays, starts.tolist(), strict=True))
+        self._copies.update(zip(arrays, starts, strict=False))
+
+
+def _key(array: NDArray[Any]) -> tuple[int, int]:
+    """Returns an array's place in the host's memory. Views of one weight have the same."""
+    return array.ctypes.data, array.nbytes
 
 
 def _parts(array: NDArray[Any]) -> Iterable[tuple[int, NDArray[Any]]]:

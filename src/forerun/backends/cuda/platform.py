@@ -1,18 +1,22 @@
 """Says what the cuda backend can run on a device, and what it takes there."""
 
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass
 
-from forerun.backends.backend import Backend, BackendConfig
+from forerun.backends.backend import Backend, BackendConfig, Encoder
 from forerun.backends.cuda.backend import MOST_PARTIAL_BYTES, CudaBackend
 from forerun.backends.cuda.card import card
 from forerun.backends.cuda.device import Device, DeviceError
 from forerun.backends.cuda.emulated import emulated_device
+from forerun.backends.cuda.encoder import CudaEncoder
 from forerun.backends.cuda.scratch import Scratch
 from forerun.backends.cuda.self_test import test_once
 from forerun.backends.platform import Platform
 from forerun.checkpoints.packed import PackedLayout
 from forerun.graph.graph import Graph
+from forerun.graph.weights import Weight
+from forerun.quantization.formats import Format
 
 EMULATED = "emulated"
 STEP_TOKENS = 512  # With fewer rows, a prompt's narrow products leave a large GPU idle.
@@ -45,8 +49,8 @@ class CudaPlatform(Platform):
             return str(error)
         return ""
 
-    def working_bytes(self, graph: Graph, layout: PackedLayout, rows: int) -> int:
-        return Scratch.of(graph, layout.formats, rows).size + MOST_PARTIAL_BYTES
+    def working_bytes(self, graph: Graph, formats: Mapping[Weight, Format], rows: int) -> int:
+        return Scratch.of(graph, formats, rows).size + MOST_PARTIAL_BYTES
 
     def step_tokens(self) -> int:
         return STEP_TOKENS
@@ -57,3 +61,6 @@ class CudaPlatform(Platform):
 
     def build(self, config: BackendConfig) -> Backend:
         return CudaBackend(config, self.gpu, self.is_eager)
+
+    def build_encoder(self, config: BackendConfig) -> Encoder:
+        return CudaEncoder(config, self.gpu, is_eager=True)

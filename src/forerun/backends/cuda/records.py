@@ -5,6 +5,8 @@ It becomes a C++ header, as layout.py does. An address is an `int`, and 0 stands
 
 from typing import NamedTuple
 
+from forerun.backends import picks
+
 WARP_LANES = 32
 WARPS = 8  # of a block, in every kernel
 THREADS = WARPS * WARP_LANES
@@ -13,7 +15,9 @@ MOST_SHARED_BYTES = 99 << 10  # Gaming cards give a block no more, so no card is
 
 COMMAND_BUFFERS, COMMAND_WEIGHTS = 6, 4
 COMMAND_BYTES = 904
-CONTEXT_BYTES = 1152  # for a block's command and frame
+TABLES_BYTES, ROW_BYTES = 48, 40  # A step's tables have their rows next, each with its token first.
+COPY_BYTES, RULE_BYTES, PICKED_BYTES = 24, 104, 16
+CONTEXT_BYTES = 1280  # for a block's command, frame and launch
 LARGEST_SMALL_PIECE = 4736  # a unit of q4_k
 LARGEST_PIECE = 6720  # a unit of q6_k
 RING_BYTES = 2 * LARGEST_SMALL_PIECE  # of each warp
@@ -26,6 +30,9 @@ MATRIX_ROWS = 8  # that one matrix instruction takes
 FEW_QUERIES, MANY_QUERIES = 2, 8  # that a thread of attention takes, in a small step and a large
 QUERY_BYTES, SLAB_LIST_BYTES = 32, 128
 PROBE_CHAINS = 8
+COMBINED_BYTES = 16 * WARPS  # of the work area, through which the warps share a result
+MOST_LOGITS = (WORK_BYTES - COMBINED_BYTES) // 8 * 1024  # Each 1,024 have two floats there.
+NOT_FINITE, RULED_OUT = picks.NO_TOKEN, picks.RULED_OUT
 
 
 class Launch(NamedTuple):
@@ -43,7 +50,14 @@ class Launch(NamedTuple):
     partials: int = 0
     states: int = 0
     slot_floats: int = 0
-    argmax_ids: int = 0
+    rules: int = 0  # a PickRule for each selected row, if any row has one
+    head_tokens: int = 0  # the token of each logit, where that is not its place
+    picked: int = 0
+    gathered: int = 0  # every rank's rows, for an all-reduce that begins the launch
+    ranks: int = 0
+    feeds: int = 0  # The persistent kernel first makes `num_feeds` copies, twice.
+    num_feeds: int = 0
+    next: int = 0  # the Launch that the persistent kernel goes on with
     counter: int = 0  # of the barrier between blocks
     patience: int = 0  # how often a block polls that before it gives up
     stamps: int = 0  # when each command began and ended, in a step that is profiled
@@ -84,8 +98,35 @@ class Schedule(NamedTuple):
     gate_number: int = 0
 
 
+class PickRule(NamedTuple):
+    """A PickRule is a Pick on the device. With all zeros, it is the argmax."""
+
+    seed: int = 0
+    sample: int = 0
+    position: int = 0
+    temperature: float = 0
+    min_p: float = 0
+    top_k: int = 0
+    top_p: float = 0
+    wants_chance: int = 0
+    mask: int = 0  # with a bit for each logit
+    edits: int = 0
+    num_edits: int = 0
+    stops: int = 0  # These tokens end the chain.
+    num_stops: int = 0
+
+
+class LogitEdit(NamedTuple):
+    """A LogitEdit adds a value to each of some logits, or penalizes them. No place comes twice."""
+
+    places: int
+    values: int
+    size: int
+    is_penalty: int
+
+
 class Copy(NamedTuple):
-    """A Copy is one block's job in the kernel of that name. All three are multiples of 16."""
+    """A Copy is one block's job. All three are multiples of 16, or else the bytes are of 4."""
 
     target: int
     source: int

@@ -64,7 +64,7 @@ def _results(backend: Backend, graph: Graph) -> Iterator[tuple[list[int], list[b
         tokens = tuple(position**2 % vocabulary for position in range(start, start + rows))
         state = StateUse(0 if start > FIRST else -1, 0, start, start + rows)
         span = Span(tokens, start, pages, rows, state=state, first_seen=FIRST)
-        argmax_ids, outputs, _ = backend.run(Step((span,), list(graph.outputs)))
+        argmax_ids, outputs, *_ = backend.run(Step((span,), list(graph.outputs)))
         yield argmax_ids, [each.tobytes() for each in outputs.values()]
         start += rows
 

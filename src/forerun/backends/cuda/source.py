@@ -41,7 +41,7 @@ class KernelSet(NamedTuple):
     """A KernelSet says what a build of the kernels can run. A smaller one compiles sooner."""
 
     formats: frozenset[str] = frozenset(KERNEL_FORMATS)
-    opcodes: frozenset[int] = frozenset(Opcode) - {Opcode.ALL_REDUCE}
+    opcodes: frozenset[int] = frozenset(Opcode)
     int8_caches: frozenset[bool] = frozenset([False, True])
     expert_formats: frozenset[str] = frozenset(KERNEL_FORMATS)
     state_depth: int = layout.MAX_STATE_DIM  # the most features of a recurrent head's keys
@@ -50,7 +50,7 @@ class KernelSet(NamedTuple):
     def of(cls, graph: Graph, formats: Mapping[Weight, Format]) -> "KernelSet":
         names = frozenset(format.name for format in formats.values())
         calls = filter(None, (op.lower() for op in fully_fused(graph, formats).ops))
-        opcodes = frozenset([Opcode.ARGMAX, *(call.opcode for call in calls)])
+        opcodes = frozenset([Opcode.ARGMAX, Opcode.ALL_REDUCE, *(call.opcode for call in calls)])
         caches = frozenset(bool(cache.is_int8) for cache in graph.caches)
         experts = frozenset(format.name for weight, format in formats.items() if weight.experts)
         depth = max((op.key_dim for op in graph.ops if isinstance(op, Scan)), default=1)

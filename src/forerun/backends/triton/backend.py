@@ -71,7 +71,7 @@ class TritonBackend(Backend):
         self.program = Program(config, gpu := gpu_of(device))
         self._multiprocessors = gpu.multiprocessors
         # With recurrent layers, the host plans each step's snapshots.
-        self.runs_multi_step = not config.graph.state_floats
+        self.runs_multi_step = self.looks_up = not config.graph.state_floats
         self._programs, self._variant = {PLAIN: self.program}, PLAIN  # of the last step
         self._installed: dict[tuple[int, Variant], _Installed] = {}  # by row bucket
         self.most_polls = MOST_POLLS

@@ -54,8 +54,21 @@ def most_positions(step: Step) -> int:
     return max((span.start + n for span, n in zip(step.spans, limits, strict=True)), default=1)
 
 
+def _scramble(bits: int) -> int:
+    """Hashes 64 bits, as csrc/sampling/noise.h does."""
+    bits = (bits + 0x9E3779B97F4A7C15) % (1 << 64)
+    bits = (bits ^ bits >> 30) * 0xBF58476D1CE4E5B9 % (1 << 64)
+    bits = (bits ^ bits >> 27) * 0x94D049BB133111EB % (1 << 64)
+    return bits ^ bits >> 31
+
+
 def _draw_words(span: Span) -> tuple[int, ...]:
-    return struct.unpack("3i", struct.pack("=Qf", *span.draw)) if span.draw else (0, 0, 0)
+    """Returns the noise's key and 1 / temperature, or zeros for the argmax."""
+    if not span.picks:
+        return 0, 0, 0
+    seed, sample, _, temperature, *_ = span.picks[0]
+    key = _scramble(_scramble(seed) ^ sample)
+    return struct.unpack("3i", struct.pack("=Qf", key, 1 / min(temperature, 1e30)))
 
 
 def encode(step: Step, rows: int, segments: int, slot_floats: int) -> NDArray[np.int32]:

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from forerun.backends.step import Span
 from forerun.cache.memory import SequenceMemory
 from forerun.graph.fusion import select_early
-from forerun.graph.graph import Graph
+from forerun.graph.graph import LAYER_STATES, Graph
 from forerun.graph.ops.experts import ExpertLinear
 from forerun.graph.ops.linear import Linear
 from forerun.runner.layer_states import LayerStates
@@ -92,7 +92,9 @@ class DrafterCache:
             return None
         states = progress.states[start - progress.written : end - progress.written]
         progress.states, progress.written = progress.states[end - progress.written :].copy(), end
-        return Work(self.span(memory, tokens[start:end], start, num_outputs), states)
+        return Work(
+            self.span(memory, tokens[start:end], start, num_outputs), {LAYER_STATES: states}
+        )
 
     def span(
         self, memory: SequenceMemory, tokens: Sequence[int], start: int, num_outputs: int

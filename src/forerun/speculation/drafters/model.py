@@ -9,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from forerun.backends.platform import Platform
 from forerun.checkpoints.folder import ConfigOnly, Folder
 from forerun.checkpoints.locate import locate, open_checkpoint
 from forerun.checkpoints.packed import PackedLayout
@@ -17,17 +18,21 @@ from forerun.checkpoints.source import Checkpoint
 from forerun.checkpoints.tensor_names import mtp_name
 from forerun.errors import ModelError, logger
 from forerun.graph.graph import LAYER_STATES
-from forerun.layout import SLAB_POSITIONS
+from forerun.graph.weights import Weight
+from forerun.layout import PANEL_CHANNELS, SLAB_POSITIONS
 from forerun.model_config import ModelConfig
 from forerun.models.blocks import EMBEDDING, HEAD
 from forerun.models.drafters import mtp
 from forerun.models.drafters.parts import NAMING, SHARED, DrafterGraphs, Target
+from forerun.quantization.formats import Format, matrix_bytes, panel_bytes
 from forerun.runner.component import Component, choose_layout, stored_formats
 from forerun.runner.model import Model
 from forerun.speculation.drafters.speculator import require_architecture
 
 Builder = Callable[[ModelConfig, Collection[str], Target], DrafterGraphs]
 DRAFT_TO_TARGET = "d2t"  # For each row of a short head, this tensor has its id less its number.
+# A shortlist takes this share of the bytes that a step of the target reads, within these tokens.
+SHORTLIST_SHARE, SHORTEST, LONGEST = 0.035, 8192, 32768
 
 
 class DrafterSource(NamedTuple):
@@ -109,6 +114,33 @@ class DrafterModel(Component):
         head_ids = _head_ids(checkpoint, graphs, target.vocabulary)
         common = token_ids(checkpoint, SHORTLIST, target.vocabulary)
         return cls(name, checkpoint, layout, False, graphs, head_ids, common)
+
+    def shared_weights(self) -> dict[Weight, Weight]:
+        """Returns the target's weights that it reads, by its own names for them."""
+        used = (weight for graph in self.graphs.all for weight in graph.weights)
+        aliases = (weight for weight in used if weight not in self.layout.extents)
+        return {each: each._replace(name=each.name.removeprefix(SHARED)) for each in aliases}
+
+    def formats_beside(self, target: Model) -> dict[Weight, Format]:
+        known, shared = target.layout.formats, self.shared_weights().items()
+        return {**self.layout.formats, **{alias: known[w] for alias, w in shared if w in known}}
+
+    def shortlist_size(self, target: Model) -> int:
+        """Returns how many tokens its head runs on, or 0 for all that it has."""
+        head = self.graphs.drafting.head
+        assert head
+        panels = SHORTLIST_SHARE * target.bytes_read(1)
+        panels //= panel_bytes(self.formats_beside(target)[head], head.shape[1])
+        size = min(max(int(panels) * PANEL_CHANNELS, SHORTEST), LONGEST)
+        return size if size < head.shape[0] >= target.vocabulary else 0
+
+    def bytes_on(self, platform: Platform, target: Model, rows: int) -> int:
+        """Returns what it takes beside its cache, if its target's steps have so many rows."""
+        formats, size = self.formats_beside(target), self.shortlist_size(target)
+        total = self.layout.size
+        total += sum(platform.working_bytes(graph, formats, rows) for graph in self.graphs.all)
+        heads = filter(None, {graph.head for graph in self.graphs.all})
+        return total + sum(matrix_bytes(formats[head], size, head.shape[1]) for head in heads)
 
     @property
     def position_bytes(self) -> int:

@@ -1,34 +1,31 @@
-"""Runs a drafter on the CPU, wherever its target runs. Its cache has the target's page numbers."""
+"""Runs a drafter beside its target, whose page numbers its cache has."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from typing import NamedTuple
+from itertools import islice
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from forerun.backends.backend import BackendConfig
-from forerun.backends.cpu import CpuBackend
-from forerun.backends.step import NamedRows, Span, Step
-from forerun.graph.graph import Graph
+from forerun.backends.backend import Backend, BackendConfig, Link
+from forerun.backends.chain import Picked, run_ahead
+from forerun.backends.step import NO_ROWS, NamedRows, Span, Step
+from forerun.graph.graph import LOGITS, Graph
 from forerun.graph.op import Op
+from forerun.graph.ops.elementwise import Add
 from forerun.graph.ops.linear import Linear
-from forerun.layout import PANEL_CHANNELS
-from forerun.models.drafters.parts import SHARED
-from forerun.quantization.formats import panel_bytes
+from forerun.graph.ops.rows import Input, Select
 from forerun.runner.runner import Runner
 from forerun.speculation.drafters.model import DrafterModel
 from forerun.speculation.drafters.shortlist import Shortlist
-
-# A shortlist takes this share of the bytes that a step of the target reads, within these tokens.
-SHORTLIST_SHARE, SHORTEST, LONGEST = 0.035, 8192, 32768
 
 
 class Work(NamedTuple):
     """Holds one sequence's part of a pass."""
 
     span: Span
-    states: NDArray[np.float32] | None = None  # for each token, if the graph has an input
+    inputs: NamedRows = NO_ROWS  # with a row for each token
 
 
 class Result(NamedTuple):
@@ -42,41 +39,36 @@ class DrafterRunner:
     """Holds a backend for each of a drafter's graphs, and the shortlist that their heads have."""
 
     def __init__(self, model: DrafterModel, target: Runner) -> None:
-        self.graphs, layout, shared = model.graphs, model.layout, target.model.layout
-        packed = model.packed_weights(target.num_threads)
-        self._formats = dict(layout.formats)
-        self._weights = layout.views(packed)
-        used = {weight for graph in self.graphs.all for weight in graph.weights}
-        for alias in used - layout.extents.keys():
-            weight = alias._replace(name=alias.name.removeprefix(SHARED))
-            self._weights[alias] = target.packed[slice(*shared.extents[weight])]
-            if weight in shared.formats:
-                self._formats[alias] = shared.formats[weight]
-        self.shortlist = self._shortlist(model, target)
-        self.ids = self.shortlist.ids if self.shortlist else model.head_ids  # of the logits
+        self.graphs, self._formats = model.graphs, model.formats_beside(target.model)
+        self._weights = model.layout.views(model.packed_weights(target.num_threads))
+        for alias, weight in model.shared_weights().items():
+            self._weights[alias] = target.packed[slice(*target.model.layout.extents[weight])]
+        self.shortlist = None
+        self.ids = None if model.head_ids is None else model.head_ids.astype(np.int32)  # of logits
+        if size := model.shortlist_size(target.model):
+            common = () if model.common is None else model.common.tolist()
+            self.shortlist = Shortlist(size, common, self._refresh)
+            self.ids = self.shortlist.ids
 
         block, pool = self.graphs.block, target.pools[0]
         self.max_rows = max(target.max_rows + pool.page_size, block.size if block else 0)
-        self.backends: dict[Graph, CpuBackend] = {}
+        self.backends: dict[Graph, Backend] = {}
+        lender = target.backend
         for graph in self.graphs.all:
             short = self._shortened(graph)
+            short = _adding_to_logits(short) if block and graph is block.markov else short
             pages = (pool.num_pages,) * len(graph.cache_groups)
             sizes = pages, pool.page_size, self.max_rows, target.num_threads
             config = BackendConfig(short, self._formats, self._weights, *sizes)
-            first = self.backends.get(self.graphs.filling)
-            self.backends[graph] = CpuBackend(config, first.cache if first else None)
+            shares = graph is self.graphs.drafting
+            config = replace(config, head_tokens=self.ids, lender=lender, shares_cache=shares)
+            self.backends[graph] = lender = target.placement.drafter_platform.build(config)
+        self.picks, self._last = lender.picks, lender
         if self.shortlist:
             self.shortlist.reset()
 
-    def _shortlist(self, model: DrafterModel, target: Runner) -> Shortlist | None:
-        head = self.graphs.drafting.head
-        assert head
-        panels = SHORTLIST_SHARE * target.model.bytes_read(1)
-        panels //= panel_bytes(self._formats[head], head.shape[1])
-        size = min(max(int(panels) * PANEL_CHANNELS, SHORTEST), LONGEST)
-        if size >= head.shape[0] or head.shape[0] < target.model.vocabulary:
-            return None
-        return Shortlist(size, () if model.common is None else model.common.tolist())
+    def _refresh(self, array: NDArray[Any], begin: int, end: int) -> None:
+        self._last.refresh(array, begin, end)  # It knows the weights of all the others.
 
     def _shortened(self, graph: Graph) -> Graph:
         if not (self.shortlist and (head := graph.head)):
@@ -94,24 +86,68 @@ class DrafterRunner:
         return graph.rewritten(rule)
 
     def run(self, graph: Graph, work: Sequence[Work]) -> Iterator[Result]:
-        """Yields each span's result, from as few passes as hold them."""
-        begin = rows = 0
-        for end, each in enumerate(work):
-            if rows + len(each.span.tokens) > self.max_rows:
-                yield from self._pass(graph, work[begin:end])
-                begin, rows = end, 0
-            rows += len(each.span.tokens)
-        if rows:
-            yield from self._pass(graph, work[begin:])
+        """Yields each span's result."""
+        for some in self._passes(work):
+            step = self._step(graph, work[some])
+            names = [name for name, op in graph.outputs.items() if op.width]
+            wants_outputs = any(span.num_outputs for span in step.spans)
+            ids, outputs, *_ = self.backends[graph].run(
+                step._replace(outputs=names * wants_outputs)
+            )
+            end = 0
+            for span in step.spans:
+                rows, end = slice(end, end + span.num_outputs), end + span.num_outputs
+                yield Result(ids[rows], {name: each[rows].copy() for name, each in outputs.items()})
 
-    def _pass(self, graph: Graph, work: Sequence[Work]) -> Iterator[Result]:
-        groups = len(graph.cache_groups)
-        spans = tuple([span._replace(page_tables=[*span.page_tables] * groups) for span, _ in work])
-        states = [each for _, each in work if each is not None]
-        inputs = {name: np.concatenate(states) for name in graph.inputs}
-        names = [name for name, op in graph.outputs.items() if op.width]
-        ids, outputs, _ = self.backends[graph].run(Step(spans, names, inputs=inputs))
-        end = 0
-        for span in spans:
-            rows, end = slice(end, end + span.num_outputs), end + span.num_outputs
-            yield Result(ids[rows], {name: outputs[name][rows].copy() for name in names})
+    def draft(self, work: Sequence[Work], lengths: Sequence[int]) -> Iterator[list[Picked]]:
+        """Yields each span's whole draft, from backends that `pick`. A span has the Pick of its
+        draft's first token. It is the work that fills a chain's cache, or else a block.
+        """
+        graphs, block = self.graphs, self.graphs.block
+        filling, drafting = self.backends[graphs.filling], self.backends[graphs.drafting]
+        for some in self._passes(work, drafting.kept_rows):
+            step, own = (
+                self._step(graphs.drafting if block else graphs.filling, work[some]),
+                lengths[some],
+            )
+            if not block:
+                yield from run_ahead(step, [filling] + [drafting] * (max(own) - 1), own)
+            elif block.markov:
+                first = [Span(each.tokens[:1], 0, (), 1, picks=each.picks) for each in step.spans]
+                plain = Step(tuple([each._replace(picks=None) for each in step.spans]))
+                markov = [self.backends[block.markov]] * max(own)
+                yield from run_ahead(Step(tuple(first)), markov, own, Link(drafting, plain))
+            else:
+                result = drafting.run(Step(tuple(map(_picking_in_each_row, step.spans))))
+                picks = zip(result.argmax_ids, result.chances, strict=True)
+                for span, length in zip(step.spans, own, strict=True):
+                    yield list(islice(picks, span.num_outputs))[:length]
+
+    def _passes(self, work: Sequence[Work], most_outputs: float = np.inf) -> Iterator[slice]:
+        """Cuts some work into as few passes as hold it."""
+        begin = rows = outputs = 0
+        for end, (span, *_) in enumerate(work):
+            rows, outputs = rows + len(span.tokens), outputs + span.num_outputs
+            if end > begin and (rows > self.max_rows or outputs > most_outputs):
+                yield slice(begin, end)
+                begin, rows, outputs = end, len(span.tokens), span.num_outputs
+        if work:
+            yield slice(begin, len(work))
+
+    def _step(self, graph: Graph, work: Sequence[Work]) -> Step:
+        groups, names = len(graph.cache_groups), work[0].inputs
+        spans = tuple([e.span._replace(page_tables=[*e.span.page_tables] * groups) for e in work])
+        return Step(spans, inputs={n: np.concatenate([e.inputs[n] for e in work]) for n in names})
+
+
+def _picking_in_each_row(span: Span) -> Span:
+    (first,) = span.picks or ()
+    picks = [first._replace(position=first.position + row) for row in range(span.num_outputs)]
+    return span._replace(picks=picks)
+
+
+def _adding_to_logits(markov: Graph) -> Graph:
+    """Returns the graph that takes a row of a block's logits, and gives it with its bias."""
+    bias = markov.outputs[LOGITS]
+    logits = Add(Select(Input(LOGITS, bias.width)), bias)
+    return Graph({**markov.outputs, LOGITS: logits}, markov.head)

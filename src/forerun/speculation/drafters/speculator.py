@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from forerun.backends.backend import BackendConfig
+from forerun.backends.backend import Backend, BackendConfig
 from forerun.backends.platform import Platform
 from forerun.backends.step import NamedRows, Span, Step, StepResult
 from forerun.checkpoints.folder import ConfigOnly
@@ -103,8 +103,14 @@ class SpeculatorRunner:
         self.model, layout = model, model.layout
         weights = layout.views(model.packed_weights(threads))
         shared = layout.formats, weights, (), SLAB_POSITIONS, max_rows, threads
-        graphs = dict.fromkeys(model.graphs)
-        self.backends = {graph: platform.build(BackendConfig(graph, *shared)) for graph in graphs}
+        listed = model.checkpoint.shortlist
+        self.ids = None if listed is None else listed.astype(np.int32)  # of the logits
+        self.backends: dict[Graph, Backend] = {}
+        lender = None
+        for graph in dict.fromkeys(model.graphs):
+            config = BackendConfig(graph, *shared, head_tokens=self.ids, lender=lender)
+            self.backends[graph] = lender = platform.build(config)
+        self.in_order = [self.backends[graph] for graph in model.graphs]  # by step
 
     def first_states(self, hidden: NDArray[np.float32]) -> NamedRows:
         """Returns the target's hidden states, with zeros for any others."""
