@@ -110,11 +110,11 @@ class Scripted:
 @contextlib.contextmanager
 def scripted(model, folder, monkeypatch, template=CHATML, tags=TAGS, **config):
     tokenizer = save_tokenizer(folder, template, tags, **config)
-    llm, emit = LLM(model, tokenizer=tokenizer), TokenCommitter._emit
+    llm, picked = LLM(model, tokenizer=tokenizer), TokenCommitter._picked
     encode = llm.get_tokenizer().encode
     closers = encode('"}])>0', False)
 
-    def steered(self, sequence, token, logits, guess):
+    def steered(self, sequence, token, row, logits):
         script, place = server.script, len(sequence.completion.token_ids)
         wanted = [
             *encode(script(sequence.request.prompt.text) if callable(script) else script, False),
@@ -125,12 +125,12 @@ def scripted(model, folder, monkeypatch, template=CHATML, tags=TAGS, **config):
         logits = np.random.default_rng(place).random(333, np.float32)
         logits[closers], logits[1] = logits[closers] + 2, 5
         logits[wanted[min(place, len(wanted) - 1)]] = 1000
-        return emit(self, sequence, int(logits.argmax()), logits, guess)
+        return picked(self, sequence, int(logits.argmax()), row, logits)
 
     app = create_app(engine_of(llm), Options(["tiny"]))
     http = uvicorn.Server(uvicorn.Config(app, log_level="warning"))
     with monkeypatch.context() as patch, bound_socket("127.0.0.1", 0) as listener:
-        patch.setattr(TokenCommitter, "_emit", steered)
+        patch.setattr(TokenCommitter, "_picked", steered)
         listener.listen()
         server = Scripted(llm, f"http://127.0.0.1:{listener.getsockname()[1]}")
         thread = threading.Thread(target=http.run, args=([listener],))

@@ -5,12 +5,15 @@ import json
 import sys
 from unittest import mock
 
+import numpy as np
 import pytest
 import safetensors.torch
 import tiny
 import torch
 import transformers
 from transformers import modeling_layers
+
+from forerun import LLM
 
 VOCABULARY, WIDTH = tiny.SIZES["vocab_size"], tiny.SIZES["hidden_size"]
 MASK = 7
@@ -204,3 +207,66 @@ class DSpark(Reference):
         first = int(not self.model.config.sample_from_anchor)
         self.confidences = confidences[0, first:].sigmoid()[: len(draft)].tolist()
         return logits[0, first:][: len(draft)]
+
+
+NEMOTRON = tiny.HYBRID_FAMILIES["nemotron_h moe"]
+# transformers takes an MTP layer's kind of norm from the last layer.
+LAST = {"layer_types": ["linear_attention", "linear_attention", "full_attention"]}
+DEEP = {"num_hidden_layers": 7}
+SLIDING = {"use_sliding_window": True, "sliding_window": 9, "max_window_layers": 1}
+FORGE = {"eagle_config": {"eagle_aux_hidden_state_layer_ids": [0, 1, 0]}}
+# Each has its target's settings, and makes its reference from the two folders.
+KINDS = {
+    "mtp": (tiny.QWEN3_5 | LAST, lambda target, _: QwenMtp(target)),
+    "mtp experts": (tiny.HYBRID_FAMILIES["qwen3_5_moe"] | LAST, lambda to, _: QwenMtp(to)),
+    "mtp nemotron": (NEMOTRON, lambda target, _: NemotronMtp(target, NEMOTRON)),
+    "eagle3": ({}, lambda *at: Eagle3(*at, norm_before_residual=True, fc_norm=True)),
+    "eagle3 deep": (
+        tiny.EXPERT_FAMILIES["granitemoeshared"],
+        lambda *at: Eagle3(
+            *at,
+            kind="qwen3",
+            sizes={"num_hidden_layers": 2},
+            norm_before_fc=True,
+            norm_output=True,
+            draft_vocab_size=VOCABULARY,
+        ),
+    ),
+    "eagle3 usual layers": (DEEP, lambda *at: Eagle3(*at, (2, 3, 4), own={})),
+    "eagle3 specforge": (tiny.QWEN3_5, lambda *at: Eagle3(*at, (1, 2, 1), own=FORGE)),
+    "dflash": (tiny.QWEN3_5, lambda *at: DFlash(*at, (0, 1))),
+    "dflash sliding": ({}, lambda *at: DFlash(*at, **SLIDING, final_logit_softcapping=2)),
+    "dflash causal": (tiny.FAMILIES["gemma3"], lambda *at: DFlash(*at, is_causal=True)),
+    "dspark": (tiny.EXPERT_FAMILIES["qwen3_moe"], DSpark),
+    "dspark from masks": (
+        {},
+        lambda *at: DSpark(*at, sample_from_anchor=False, draft_vocab_size=VOCABULARY),
+    ),
+}
+
+
+class Pair:
+    """A target and its drafter."""
+
+    def __init__(self, name, folder):
+        torch.manual_seed(0)
+        self.name, (sizes, make) = name, KINDS[name]
+        self.target, self.folder = tiny.make_checkpoint(folder / "target", **sizes), folder / "own"
+        self.reference = make(self.target, self.folder)
+
+    def load(self, config=(), **options):
+        own = {"method": "mtp"} if "mtp" in self.name else {"model": self.folder}
+        own |= {"adaptive": False, "quantization": "none", "num_speculative_tokens": 3}
+        return LLM(self.target, speculative_config=own | dict(config), **options)
+
+    def check(self, drafts):
+        assert drafts
+        for (tokens, draft), rows in drafts.items():
+            with torch.inference_mode():
+                expected = self.reference.logits(list(tokens), draft.tokens)
+            for (logits, listed), wanted in zip(rows, expected, strict=True):
+                whole = np.full(VOCABULARY, np.nan)
+                whole[self.reference.ids] = wanted
+                assert tiny.distance(logits, whole[listed]) < 0.01, len(tokens)
+            if "dspark" in self.name:
+                assert draft.confidences == pytest.approx(self.reference.confidences, abs=0.01)

@@ -68,8 +68,8 @@ struct FloatFormat {
       unrolled<kInputs / 4>([&](int quad) {
         Pair<kLaneChannels> pairs[2];
         unrolled<2>([&](int k) {
-          pairs[k] = Weights::template read<kLaneChannels>(part, 2 * quad + k,
-                                                           lane_index() / 4 * kLaneChannels);
+          pairs[k] =
+              Weights::template read<kLaneChannels>(part, 2 * quad + k, rows.g * kLaneChannels);
         });
         unrolled<2 * Tiles>([&](int i) {
           const uint8_t* row = rows.pair[i % 2] + i / 2 * rows.tile_bytes;
@@ -87,18 +87,18 @@ struct FloatFormat {
   template <int Most>
   static FORERUN_HOT void add_few(const CopiedPiece& piece, int blocks, const uint8_t* inputs,
                                   int stride, int rows, const uint16_t* /*grid*/, bool opens,
-                                  float* sums) {
+                                  uint32_t lane, float* sums) {
     FORERUN_NO_UNROLL
     for (int block = 0; block < blocks; ++block, opens = false) {
       const CopiedPiece part = {piece.start + block * kUnitBytes};
       Pair<1> pairs[kBlockValues / 2];
       unrolled<kBlockValues / 2>(
-          [&](int i) { pairs[i] = Weights::template read<1>(part, i, lane_index()); });
+          [&](int i) { pairs[i] = Weights::template read<1>(part, i, lane); });
       FORERUN_NO_UNROLL
       for (int row = 0; row < rows; ++row) {
         const auto own =
             load<Array<float, kBlockValues>>(inputs + row * stride + block * kInputBytes);
-        float* place = sums + row * kPanelChannels + lane_index();
+        float* place = sums + row * kPanelChannels + lane;
         float sum = opens ? 0 : *place;
         unrolled<kBlockValues>(
             [&](int i) { sum = fma(pairs[i / 2].inputs[i % 2][0], own[i], sum); });

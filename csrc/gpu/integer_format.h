@@ -59,7 +59,7 @@ struct IntegerFormat {
   static FORERUN_INLINE void dot_block(const CopiedPiece& piece, int unit, int index,
                                        const LaneRows& rows, const uint16_t* grid, int start,
                                        Take take) {
-    const int g = lane_index() / 4, t = lane_index() % 4, block = index % kBlocks;
+    const int g = rows.g, t = rows.t, block = index % kBlocks;
     const Words halves[] = {codes<0>(piece, unit, block, g, t, grid),
                             codes<1>(piece, unit, block, g, t, grid)};
     unrolled<Tiles>([&](int tile) {
@@ -87,7 +87,7 @@ struct IntegerFormat {
   static FORERUN_INLINE void add_block(const CopiedPiece& piece, int index, const LaneRows& rows,
                                        LaneSums<Tiles>& sums) {
     constexpr float kStart = kRounder / (1 << kUp);
-    const Scaling<CopiedPiece> header = {piece, index * kUnitBytes, lane_index() / 4};
+    const Scaling<CopiedPiece> header = {piece, index * kUnitBytes, rows.g};
     Scales scales[Groups];
     unrolled<Groups>([&](int group) { scales[group] = header.scales(group); });
     float of_rows[Tiles][2];
@@ -111,7 +111,7 @@ struct IntegerFormat {
   template <int Tiles>
   static FORERUN_INLINE void add_unit(const CopiedPiece& piece, const LaneRows& rows,
                                       const uint16_t* grid, LaneSums<Tiles>& sums) {
-    const Scaling<CopiedPiece> header = {piece, 0, lane_index() / 4};
+    const Scaling<CopiedPiece> header = {piece, 0, rows.g};
     LaneSums<Tiles, int> totals = {};
     const auto add_totals = [&](int which, int up) {
       const Scales scales = header.scales(which);
@@ -162,19 +162,19 @@ struct IntegerFormat {
   template <int Most>
   static FORERUN_HOT void add_few(const CopiedPiece& piece, int blocks, const uint8_t* inputs,
                                   int stride, int rows, const uint16_t* grid, bool opens,
-                                  float* sums) {
+                                  uint32_t lane, float* sums) {
     using Four = Array<float, kLaneChannels>;
     FORERUN_NO_UNROLL
     for (int first = 0; first < rows; first += kMatrixRows) {
-      const int row = first + lane_index() % 4 * 2;
-      float* place = sums + row * kPanelChannels + lane_index() / 4 * kLaneChannels;
+      const int row = first + lane % 4 * 2;
+      float* place = sums + row * kPanelChannels + lane / 4 * kLaneChannels;
       LaneSums<1> own = {};
       unrolled<2>([&](int i) {
         if (Most == kUnitBlocks || opens || row + i >= rows) return;
         const Four earlier = load<Four>(place + i * kPanelChannels);
         unrolled<kLaneChannels>([&](int c) { own.values[0][i][c] = earlier[c]; });
       });
-      add<Most>(piece, blocks, {inputs + first * stride, stride, rows - first}, grid, own);
+      add<Most>(piece, blocks, {inputs + first * stride, stride, rows - first, lane}, grid, own);
       unrolled<2>([&](int i) {
         if (row + i < rows) store(place + i * kPanelChannels, own.of_row(0, i));
       });

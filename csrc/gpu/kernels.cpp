@@ -14,15 +14,16 @@ namespace {
 
 // Runs an op that takes each row by itself. A row always falls to the same block, so a run of such
 // ops needs no wait for other blocks.
+template <bool Picks = true>
 FORERUN_INLINE void run_rows(const Frame& frame, const Instruction& op) {
   const int rows = frame.rows_in(op.output == kAbsent ? op.input : op.output);
   FORERUN_NO_UNROLL
   for (int row = block_index(); row < rows; row += num_blocks()) {
     if (row != block_index()) sync_block();
     switch (int(op.opcode)) {
-#define FORERUN_OP(Name)                \
-  case Opcode::k##Name:                 \
-    ops::Name::run_row(frame, op, row); \
+#define FORERUN_OP(Name)                                                                 \
+  case Opcode::k##Name:                                                                  \
+    if (Picks || Opcode::k##Name != Opcode::kArgmax) ops::Name::run_row(frame, op, row); \
     break;
       FORERUN_OPS(FORERUN_OP)
     }
@@ -141,7 +142,8 @@ FORERUN_KERNEL(1) step(FORERUN_ARGUMENT Launch first) {
 // The next few make up a larger step. This one runs several commands, with a block for each row.
 FORERUN_KERNEL(2) rowwise(FORERUN_ARGUMENT Launch launch) {
   begin(launch);
-  each_command(nullptr, [](const Frame& frame, const Instruction& op) { run_rows(frame, op); });
+  each_command(nullptr,
+               [](const Frame& frame, const Instruction& op) { run_rows<false>(frame, op); });
 }
 
 // Defines a kernel that runs one command, by calling `run` with its frame and its instruction.
@@ -156,6 +158,11 @@ FORERUN_KERNEL(2) rowwise(FORERUN_ARGUMENT Launch launch) {
 #define FORERUN_EXPERTS(number, name, ...) \
   FORERUN_SINGLE(experts_##name, multiply_experts<Sized<__VA_ARGS__>>)
 
+FORERUN_INLINE void pick_row(const Frame& frame, const Instruction& op) {
+  ops::Argmax::run_row(frame, op, block_index());
+}
+
+FORERUN_SINGLE(pick, pick_row)  // It needs more registers than `rowwise` has.
 FORERUN_SINGLE(attend, attend_whole)
 FORERUN_SINGLE(recur, run_spans)
 FORERUN_GPU_FORMATS(FORERUN_PRODUCT)

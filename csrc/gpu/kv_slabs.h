@@ -69,12 +69,13 @@ struct Int8Slab {
   // Keys have a scale for each of a pair, and values one for each pair.
   template <int Scales>
   struct Stored {
-    Array<int8_t, 2> pairs[kRun];
+    uint16_t pairs[kRun];
     Array<float, Scales> scales;
 
     FORERUN_INLINE void widen(Run& run) const {
       unrolled<2 * kRun>([&](int i) {
-        run[i / 2][i % 2] = float(pairs[i / 2][i % 2]) * scales[Scales == 2 ? i % 2 : i / 2];
+        run[i / 2][i % 2] =
+            float(signed_byte(pairs[i / 2], i % 2)) * scales[Scales == 2 ? i % 2 : i / 2];
       });
     }
   };
@@ -86,8 +87,7 @@ struct Int8Slab {
   static FORERUN_INLINE Stored<Scales> read(const uint8_t* part, int first, int stride,
                                             int scales) {
     Stored<Scales> stored;
-    unrolled<kRun>(
-        [&](int i) { stored.pairs[i] = load<Array<int8_t, 2>>(part + first + i * stride); });
+    unrolled<kRun>([&](int i) { stored.pairs[i] = load<uint16_t>(part + first + i * stride); });
     stored.scales = load<Array<float, Scales>>(part + scales);
     return stored;
   }

@@ -17,7 +17,14 @@ extern __shared__ __align__(128) uint8_t shared_bytes[];
 
 namespace forerun::gpu {
 
-FORERUN_INLINE int thread_index() { return threadIdx.x; }
+// If the compiler knew this for a constant, it would take all that each op derives from it out of
+// the step's loop, and keep it in registers through all the others.
+FORERUN_INLINE int thread_index() {
+  int index;
+  asm volatile("mov.u32 %0, %%tid.x;" : "=r"(index));
+  __builtin_assume(index >= 0 && index < kThreads);
+  return index;
+}
 FORERUN_INLINE int block_index() { return blockIdx.x; }
 FORERUN_INLINE int num_blocks() { return gridDim.x; }
 FORERUN_INLINE uint8_t* shared_memory() { return shared_bytes; }

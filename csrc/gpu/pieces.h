@@ -81,14 +81,17 @@ struct LaneSums {
 
 // Says where a lane finds the packed rows of its tiles, from the piece's first input on.
 struct LaneRows {
+  int g, t;
   const uint8_t *operand, *pair[2];  // the rows g, 2t and 2t + 1 of the first tile
   int tile_bytes;
 
   // Past the last of `count` rows, it reads that one again.
-  FORERUN_INLINE LaneRows(const uint8_t* first, int stride, int count)
-      : operand(first + lesser(lane_index() / 4, count - 1) * stride),
-        pair{first + lesser(lane_index() % 4 * 2, count - 1) * stride,
-             first + lesser(lane_index() % 4 * 2 + 1, count - 1) * stride},
+  FORERUN_INLINE LaneRows(const uint8_t* first, int stride, int count, uint32_t lane)
+      : g(lane / 4),
+        t(lane % 4),
+        operand(first + lesser(g, count - 1) * stride),
+        pair{first + lesser(t * 2, count - 1) * stride,
+             first + lesser(t * 2 + 1, count - 1) * stride},
         tile_bytes(kMatrixRows * stride) {}
 };
 

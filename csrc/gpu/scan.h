@@ -65,9 +65,9 @@ class Scan {
                       int first, int size, int depth)
       : frame_(frame), op_(op), own_(own), head_(head), first_(first), size_(size), depth_(depth) {}
 
-  static FORERUN_INLINE int half() { return lane_index() / kLogicalLanes; }
-  static FORERUN_INLINE int place() {
-    return warp_index() * kLogicalLanes + lane_index() % kLogicalLanes;
+  FORERUN_INLINE int half() const { return thread_ / kLogicalLanes % 2; }
+  FORERUN_INLINE int place() const {
+    return thread_ / kWarpLanes * kLogicalLanes + thread_ % kLogicalLanes;
   }
   FORERUN_INLINE bool has_feature() const { return first_ + place() < size_; }
   FORERUN_INLINE bool is_delta() const { return op_.strengths != kAbsent; }
@@ -166,6 +166,7 @@ class Scan {
   const Instruction& op_;
   const HeadSpan& own_;
   const int head_, first_, size_, depth_;  // The last two are padded.
+  const uint32_t thread_ = thread_index();
   float state_[kQuads][4];
 };
 

@@ -86,7 +86,7 @@ class StreamedProduct {
         constexpr int kMost = decltype(own)::kPieceBlocks;
         own.template add_few<kMost>(piece, lesser(kMost, end - block),
                                     inputs.first + block * own.kInputBytes, inputs.stride, rows_,
-                                    grid_, block == first, sums);
+                                    grid_, block == first, lane_, sums);
         block += kMost;
       });
     }
@@ -128,6 +128,7 @@ class StreamedProduct {
   const Share share_;
   const int rows_, segments_, panel_chunks_, format_, blocks_;
   const uint16_t* const grid_;
+  const uint32_t lane_ = lane_index();  // What a format derives from it serves every piece.
   float *const carried_, *const sums_;
 };
 

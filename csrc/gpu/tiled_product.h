@@ -65,6 +65,7 @@ class TiledProduct {
           all[place.row] + place.choice * int(schedule().choice_bytes) + lane_index() * kCopyBytes;
     });
     const bool has_work = source && half() * kRows / 2 < rows_;
+    const int lane = lane_index();
     LaneSums<kTiles> totals = {};
     request(source, inputs, 0);
     FORERUN_NO_UNROLL
@@ -76,7 +77,8 @@ class TiledProduct {
         sync_block();
         if (block + kMost < blocks_) request(source, inputs, block + kMost);
         const uint8_t* stage = stage_of(block);
-        const LaneRows rows(stage + kInputs + half() * kRows / 2 * kRowBytes, kRowBytes, kRows);
+        const LaneRows rows(stage + kInputs + half() * kRows / 2 * kRowBytes, kRowBytes, kRows,
+                            lane);
         if (!has_work) continue;
         Format::template add<kMost>({stage + strip() * kStripBytes}, lesser(kMost, blocks_ - block),
                                     rows, grid, sums);
@@ -133,18 +135,19 @@ class TiledProduct {
       store(own + (i / 2 * kMatrixRows + i % 2) * kRowFloats, totals.of_row(i / 2, i % 2));
     });
     sync_block();
+    const int matrices = op_.gate == kAbsent ? 1 : 2;  // No register has kept this so far.
     const Epilogue epilogue(frame_, op_);
-    const int row_lanes = kTileStrips / matrices_ * kPanelLanes;
+    const int row_lanes = kTileStrips / matrices * kPanelLanes;
     FORERUN_NO_UNROLL
     for (int first = warp_index() * kWarpLanes; first < rows_ * row_lanes; first += kThreads) {
       const int row = (first + lane_index()) / row_lanes, place = lane_index() % row_lanes;
       const int panel = place / kPanelLanes, column = place % kPanelLanes * kSize;
       const float* sums =
-          work_floats() + row * kRowFloats + panel * matrices_ * kPanelChannels + column;
+          work_floats() + row * kRowFloats + panel * matrices * kPanelChannels + column;
       const bool is_real = row < rows_ && first_panel_ + panel < panels_;
       epilogue.finish(is_real ? places_[row] : Place{kAbsent},
                       (first_panel_ + panel) * kPanelChannels + column, load<Values>(sums),
-                      load<Values>(sums + (matrices_ - 1) * kPanelChannels));
+                      load<Values>(sums + (matrices - 1) * kPanelChannels));
     }
   }
 

@@ -8,10 +8,11 @@ import tiny
 import torch
 from drafters import Eagle3
 from on_triton import DEVICE
-from tiny import greedy, ids
+from tiny import greedy, ids, runner_of
 
 from forerun import LLM, LoRARequest
 from forerun.speculation.picking import Picker
+from forerun.speculation.source import Source
 
 BACKENDS = {
     "cpu": {},
@@ -29,7 +30,8 @@ pytestmark = [
 ]
 
 
-def assert_alike(found, expected):
+def assert_alike(found, expected, backend):
+    assert backend != "cuda" or tiny.answers(found) == tiny.answers(expected)
     (tokens, ours), (wanted, theirs) = (seeing.logprobs_of(each[0]) for each in (found, expected))
     assert tokens == wanted and abs(ours - theirs).max() < 0.03
 
@@ -43,7 +45,8 @@ def test_images(name, backend, tmp_path):
         with pytest.raises(ValueError, match="the triton backend cannot run"):
             llm.chat(question, SCORED)
     else:
-        assert_alike(llm.chat(question, SCORED), LLM(folder).chat(question, SCORED))
+        assert_alike(llm.chat(question, SCORED), LLM(folder).chat(question, SCORED), backend)
+        assert runner_of(llm).placement.encoder_platform.name == ("cpu", "cuda")[backend == "cuda"]
 
 
 def test_adapters(backend, llama, tmp_path):
@@ -56,9 +59,8 @@ def test_adapters(backend, llama, tmp_path):
         return
     ours, theirs = (LLM(llama, enable_lora=True, **each) for each in (BACKENDS[backend], {}))
     for request in (LoRARequest("a", 1, str(tmp_path)), None):
-        assert_alike(
-            *(each.generate(PROMPT, SCORED, lora_request=request) for each in (ours, theirs))
-        )
+        results = (each.generate(PROMPT, SCORED, lora_request=request) for each in (ours, theirs))
+        assert_alike(*results, backend)
 
 
 def test_drafters(backend, llama, tmp_path, monkeypatch):
@@ -68,12 +70,18 @@ def test_drafters(backend, llama, tmp_path, monkeypatch):
     config = {"model": tmp_path / "own", "adaptive": False, "quantization": "none"}
     rows, extend = [], Picker.extend
     monkeypatch.setattr(Picker, "extend", lambda *a: rows.append(a[2].copy()) or extend(*a))
+    drafts, propose = [], Source.propose
+    monkeypatch.setattr(Source, "propose", lambda *a: drafts.extend(d := propose(*a)) or d)
     found, expected = (
         LLM(llama, speculative_config=config, **each).generate(PROMPT, greedy(6))[0].outputs[0]
         for each in (BACKENDS[backend], {})
     )
     assert found.token_ids == expected.token_ids and len(rows) > 8
-    assert tiny.worst_row(*np.split(np.array(rows), 2)) < 0.01
+    if backend == "cuda":  # Its logits stay on the device.
+        ours, theirs = drafts[: len(drafts) // 2], drafts[len(drafts) // 2 :]
+        assert [each.tokens for each in ours] == [each.tokens for each in theirs]
+    else:
+        assert tiny.worst_row(*np.split(np.array(rows), 2)) < 0.01
 
 
 @pytest.mark.parametrize("name", ["llama3", "qwen3_5"])
@@ -90,4 +98,4 @@ def test_the_prefix_folder(name, backend, tmp_path):
             results += llm.generate(PROMPT, greedy(2, logprobs=0))
     assert [each.num_cached_tokens for each in results] == [0, 64]
     first, again = (each.outputs[0].cumulative_logprob for each in results)
-    assert np.isclose(first, again, atol=1e-3)
+    assert np.isclose(first, again, atol=1e-3) and (backend != "cuda" or first == again)

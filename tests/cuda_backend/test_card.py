@@ -36,9 +36,9 @@ ON_ANOTHER_THREAD = "thread = threading.Thread(target=answer); thread.start(); t
 def run(llama, tmp_path_factory):
     folder = tmp_path_factory.mktemp("driver")
     (folder / "emulator.so").write_bytes(library_image())
-    source, name = Path(__file__).with_name("mock_driver.cpp"), "libcuda.so.1"
-    flags = ["-shared", "-fPIC", f"-Wl,-soname,{name}", "-o", folder / name, "-ldl"]
-    subprocess.check_call(["c++", source, *flags])
+    for source, name in (("mock_driver.cpp", "libcuda.so.1"), ("mock_nccl.cpp", "libnccl.so.2")):
+        flags = ["-shared", "-fPIC", f"-Wl,-soname,{name}", "-o", folder / name, "-ldl"]
+        subprocess.check_call(["c++", Path(__file__).with_name(source), *flags])
 
     def run(script=ON_ANOTHER_THREAD, options=None, **variables):
         usual = {"LD_LIBRARY_PATH": folder, "MOCK_EMULATOR": folder / "emulator.so"}
@@ -101,3 +101,30 @@ llm.close()
 """
     result = run(script)
     assert result.returncode == 0 and result.stdout.count("the GPU is lost") == 2, result.stderr
+
+
+GATHERING = """
+import numpy as np, types
+card = engine_of(llm).runner.backend.device
+ranks = types.SimpleNamespace(rank=0, size=2, gathered=lambda value: [value, b""])
+gather, source, target = card.gather_among(ranks), card.allocate(64), card.allocate(64)
+card.upload(source, np.arange(3, dtype=np.float32))
+gather(source, target, 12)
+card.download(target, found := np.empty(6, np.float32))
+print(found.tolist())
+gather(source, target, 64)
+"""
+
+
+def test_ranks_gather_through_nccl(run):
+    pytest.importorskip("nccl.bindings")
+    result = run(GATHERING)
+    assert result.stdout == "[0.0, 1.0, 2.0, 0.0, 1.0, 2.0]\n", result.stderr
+    assert "DeviceError: NCCL failed with" in result.stderr
+
+
+def test_ranks_need_a_card_each(run):
+    refused = run(options={"backend": "cuda", "tensor_parallel_size": 2})
+    assert "each of 2 ranks needs a card of its own" in refused.stderr.splitlines()[-1]
+    result = run(options={"tensor_parallel_size": 2})
+    assert len(warnings_of(result)) == 1 and result.stdout.startswith("cpu ")

@@ -8,14 +8,17 @@ import pytest
 import tiny
 from tiny import runner_of
 
-from forerun import LLM
+from forerun import LLM, SamplingParams
+from forerun.backends.chain import run_ahead
 from forerun.backends.cuda import job
 from forerun.backends.cuda.device import DeviceError, Grid
 from forerun.backends.cuda.emulated import emulated_device
 from forerun.backends.cuda.records import Launch
 from forerun.backends.cuda.source import KernelSet, native_sources
+from forerun.backends.picks import Change, Edit, Pick
 from forerun.backends.step import Span, Step
 from forerun.errors import EngineError
+from forerun.sampling.sampler import Sampler
 
 ORDERING = r"sync_block|sync_warp|commit_copies|wait_copies<\d>|add_release|load_acquire"
 SITES = [
@@ -27,6 +30,7 @@ SITES = [
 ]
 FIRST = 235
 SIZES = [17, 1, 16, 2, 40]  # The third crosses into a second chunk.
+on_host = Sampler(SamplingParams(), 0, 0).follow
 
 
 def steps(backend):
@@ -39,6 +43,20 @@ def steps(backend):
         span = Span(tokens, start, pages, size, state=state, first_seen=FIRST)
         yield backend.run(Step((span,), ["logits"])).logits.tobytes()
         start += size
+    # A chain, and picks from more logits than one warp takes.
+    edits = [Edit(Change.ADD, np.arange(n, 300), np.float32(n)) for n in (1, 40)]
+    picks = [Pick(1, 0, start + n, 1, top_k=30, top_p=0.8, edits=edits) for n in range(3)]
+    state = state._replace(source=0, source_position=start, target_position=start)
+    span = Span((3,), start, pages, 1, state=state, first_seen=FIRST)
+    if backend.picks:
+        step = Step((span._replace(picks=picks[:1]),))
+        yield [token for token, _ in run_ahead(step, [backend] * 3, [3])[0]]
+        return
+    tokens = [3]
+    for n, pick in enumerate(picks):
+        own = span._replace(tokens=(tokens[-1],), start=start + n)
+        tokens.append(on_host(pick, backend.run(Step((own,), ["logits"])).logits[0]))
+    yield tokens[1:]
 
 
 @pytest.fixture(scope="module")
@@ -46,7 +64,7 @@ def models(tmp_path_factory):
     """Each with its platform, its backend's config and the CPU's results."""
     sizes = {"intermediate_size": 13 * 256, "num_hidden_layers": 1}
     paths = [
-        tiny.make_checkpoint(tmp_path_factory.mktemp("small"), "qwen3"),
+        tiny.make_checkpoint(tmp_path_factory.mktemp("small"), "qwen3", vocab_size=2500),
         ggufs.with_random_blocks(tmp_path_factory.mktemp("wide"), "q6_k", **sizes),
         tiny.make_checkpoint(
             tmp_path_factory.mktemp("hybrid"),

@@ -19,7 +19,6 @@ from forerun.backends.cuda.self_test import compare, miniature_of
 from forerun.backends.cuda.source import KernelSet
 from forerun.backends.step import Span, Step
 from forerun.cli.main import main
-from forerun.llm import engine_of
 from forerun.quantization.formats import COMPACT_FORMATS, FORMATS, bits_per_weight
 from forerun.quantization.ggml import TYPES
 from forerun.runner.model import Model
@@ -76,14 +75,6 @@ def test_adapters_in_one_batch(llama, quantization, tmp_path):
     assert len({each.outputs[0].cumulative_logprob for each in found}) == 3
 
 
-def test_a_draft_model_runs_there_too(llama, llm):
-    config = {"model": llama, "num_speculative_tokens": 3, "adaptive": False}
-    ours = LLM(llama, speculative_config=config, **ON_GPU)
-    found, expected = (each.generate(PROMPTS[0], tiny.greedy(9)) for each in (ours, llm))
-    assert answers(found) == answers(expected)
-    assert [type(each).__name__ for each in engine_of(ours).backends] == ["CudaBackend"] * 2
-
-
 def test_a_draft_model_and_its_target_both_fit_a_full_device(llama, monkeypatch):
     free = 2 * cuda.MOST_PARTIAL_BYTES + (9 << 20)
     monkeypatch.setattr(EmulatedDevice, "memory", lambda _: (free, 2 * free))
@@ -95,13 +86,6 @@ def test_a_draft_model_and_its_target_both_fit_a_full_device(llama, monkeypatch)
         placement.model.graph, placement.model.layout.formats, 512
     )
     assert sum(each.weight_bytes + each.cache_bytes + working for each in models) <= free
-
-
-def test_a_speculator_runs_there_too(llama, llm, tmp_path):
-    config = {"model": tiny.make_speculator(tmp_path), "adaptive": False, "skip_model_check": True}
-    ours = LLM(llama, speculative_config=config, **ON_GPU)
-    found, expected = (each.generate(PROMPTS[0], tiny.greedy(5)) for each in (ours, llm))
-    assert answers(found) == answers(expected)
 
 
 def test_a_passing_lack_of_memory_fails_only_its_step(llama, monkeypatch):

@@ -4,7 +4,7 @@ import drafters
 import numpy as np
 import pytest
 import tiny
-import torch
+from drafters import KINDS, Pair
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from strategies import engine_options, requests
@@ -15,69 +15,6 @@ from forerun.llm import engine_of
 from forerun.speculation.picking import Picker
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
-NEMOTRON = tiny.HYBRID_FAMILIES["nemotron_h moe"]
-# transformers takes an MTP layer's kind of norm from the last layer.
-LAST = {"layer_types": ["linear_attention", "linear_attention", "full_attention"]}
-DEEP = {"num_hidden_layers": 7}
-SLIDING = {"use_sliding_window": True, "sliding_window": 9, "max_window_layers": 1}
-FORGE = {"eagle_config": {"eagle_aux_hidden_state_layer_ids": [0, 1, 0]}}
-# Each has its target's settings, and makes its reference from the two folders.
-KINDS = {
-    "mtp": (tiny.QWEN3_5 | LAST, lambda target, _: drafters.QwenMtp(target)),
-    "mtp experts": (tiny.HYBRID_FAMILIES["qwen3_5_moe"] | LAST, lambda to, _: drafters.QwenMtp(to)),
-    "mtp nemotron": (NEMOTRON, lambda target, _: drafters.NemotronMtp(target, NEMOTRON)),
-    "eagle3": ({}, lambda *at: drafters.Eagle3(*at, norm_before_residual=True, fc_norm=True)),
-    "eagle3 deep": (
-        tiny.EXPERT_FAMILIES["granitemoeshared"],
-        lambda *at: drafters.Eagle3(
-            *at,
-            kind="qwen3",
-            sizes={"num_hidden_layers": 2},
-            norm_before_fc=True,
-            norm_output=True,
-            draft_vocab_size=drafters.VOCABULARY,
-        ),
-    ),
-    "eagle3 usual layers": (DEEP, lambda *at: drafters.Eagle3(*at, (2, 3, 4), own={})),
-    "eagle3 specforge": (tiny.QWEN3_5, lambda *at: drafters.Eagle3(*at, (1, 2, 1), own=FORGE)),
-    "dflash": (tiny.QWEN3_5, lambda *at: drafters.DFlash(*at, (0, 1))),
-    "dflash sliding": ({}, lambda *at: drafters.DFlash(*at, **SLIDING, final_logit_softcapping=2)),
-    "dflash causal": (tiny.FAMILIES["gemma3"], lambda *at: drafters.DFlash(*at, is_causal=True)),
-    "dspark": (tiny.EXPERT_FAMILIES["qwen3_moe"], drafters.DSpark),
-    "dspark from masks": (
-        {},
-        lambda *at: drafters.DSpark(
-            *at, sample_from_anchor=False, draft_vocab_size=drafters.VOCABULARY
-        ),
-    ),
-}
-
-
-class Pair:
-    """A target and its drafter."""
-
-    def __init__(self, name, folder):
-        torch.manual_seed(0)
-        self.name, (sizes, make) = name, KINDS[name]
-        self.target, self.folder = tiny.make_checkpoint(folder / "target", **sizes), folder / "own"
-        self.reference = make(self.target, self.folder)
-
-    def load(self, config=(), **options):
-        own = {"method": "mtp"} if "mtp" in self.name else {"model": self.folder}
-        own |= {"adaptive": False, "quantization": "none", "num_speculative_tokens": 3}
-        return LLM(self.target, speculative_config=own | dict(config), **options)
-
-    def check(self, drafts):
-        assert drafts
-        for (tokens, draft), rows in drafts.items():
-            with torch.inference_mode():
-                expected = self.reference.logits(list(tokens), draft.tokens)
-            for (logits, listed), wanted in zip(rows, expected, strict=True):
-                whole = np.full(drafters.VOCABULARY, np.nan)
-                whole[self.reference.ids] = wanted
-                assert tiny.distance(logits, whole[listed]) < 0.01, len(tokens)
-            if "dspark" in self.name:
-                assert draft.confidences == pytest.approx(self.reference.confidences, abs=0.01)
 
 
 @pytest.fixture(scope="module")
@@ -111,7 +48,7 @@ def drafts(monkeypatch):
 @pytest.mark.parametrize("name", KINDS)
 def test_logits_match_the_reference(pairs, name, drafts, caplog, monkeypatch):
     """Among few tokens, some drafts are accepted. The shortlist is shorter than the prompt's."""
-    monkeypatch.setattr("forerun.speculation.drafters.runner.SHORTEST", 96)
+    monkeypatch.setattr("forerun.speculation.drafters.model.SHORTEST", 96)
     pair, few = pairs(name), [300, 301, *pairs(name).reference.ids[5:7].tolist()]
     llm = pair.load(max_num_batched_tokens=20)
     params = [greedy(5), SamplingParams(seed=1, max_tokens=9, allowed_token_ids=few)]

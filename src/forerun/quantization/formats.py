@@ -184,7 +184,8 @@ class BlockFormat:
 
         scales_end, factors_end, _ = accumulate(self._field_bytes)
         scales = units[..., :scales_end].view(getattr(xp, scheme.scale_type))
-        scales = xp.tile(scales, (1, 1, PANEL_CHANNELS // self._scale_channels))
+        if self._scale_channels < PANEL_CHANNELS:  # The kernels read the first copy.
+            scales = xp.tile(scales[..., :1], (1, 1, PANEL_CHANNELS))
         factors = by_channel(units[..., scales_end:factors_end].view(xp.int8))
         if scheme.header >= Header.NIBBLE_FACTORS:
             factors = xp.stack([factors & 15, factors >> 4 & 15], axis=3)

@@ -55,7 +55,7 @@ def score(runner: SpeculatorRunner, held_out: Corpus, training: Corpus) -> Accep
             for step in range(shape.steps):
                 result = runner.run(step, tokens[places].tolist(), states)
                 ids = result.argmax_ids
-                drafted = np.array(ids) if shortlist is None else shortlist[ids]
+                drafted = np.array(ids) if shortlist is None or runner.picks else shortlist[ids]
                 is_right = drafted == tokens[places + 1]
                 tried[step] += len(places)
                 accepted[step] += int(is_right.sum())

@@ -33,6 +33,7 @@ from forerun.graph.plan import pack_records
 from forerun.graph.variants import PLAIN, Variant
 from forerun.graph.verifier import write_plan
 from forerun.layout import CHUNK_POSITIONS, PARTIAL_HEADER
+from forerun.model_config import LARGEST_SIZE
 
 MOST_PARTIAL_BYTES = 64 << 20  # A step whose attention would leave more runs as a large one does.
 MOST_MERGED_CHUNKS = WORK_BYTES // 12  # The persistent kernel keeps three floats for each.
@@ -68,7 +69,7 @@ class CudaBackend(Backend):
         self._few_rows = 0 if is_eager else FEW_ROWS
         self._variant, self._loss = PLAIN, ""  # of the last step; why the device is lost
         vocabulary = min(
-            (op.table.shape[0] for op in graph.ops if isinstance(op, Embed)), default=1
+            (op.table.shape[0] for op in graph.ops if isinstance(op, Embed)), default=LARGEST_SIZE
         )
         groups = list(zip(config.num_pages, (g.window for g in graph.cache_groups), strict=True))
         slots = config.num_states if graph.state_floats else 0

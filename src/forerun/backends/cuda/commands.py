@@ -22,6 +22,7 @@ from forerun.layout import ABSENT, PANEL_CHANNELS, Buffer, Encoding, Instruction
 from forerun.quantization.formats import panel_bytes
 
 LOOPING_BLOCKS = 4  # for each multiprocessor, in the kernels whose blocks take job after job
+PICK_GRID = Grid("pick", 1, r.CONTEXT_BYTES + r.WORK_BYTES)
 
 
 class Command(NamedTuple):
@@ -64,9 +65,10 @@ class Commands:
         return [batch for phase in phases for batch in self._tiled(phase)]
 
     def _tiled(self, phase: Phase) -> Iterator[Batch]:
-        for is_spread, some in groupby(self._of_phase(phase), lambda c: c.op.opcode in SPREAD):
-            if is_spread:
-                yield from map(self._spread, some)
+        alone = SPREAD | {Opcode.ARGMAX}
+        for is_alone, some in groupby(self._of_phase(phase), lambda c: c.op.opcode in alone):
+            if is_alone:
+                yield from map(self._alone, some)
                 continue
             commands = list(some)
             is_selected = all(self._is_selected(each.op) for each in commands)
@@ -74,11 +76,13 @@ class Commands:
                 Grid("rowwise", 1, r.CONTEXT_BYTES + r.WORK_BYTES), commands, 1, is_selected
             )
 
-    def _spread(self, command: Command) -> Batch:
+    def _alone(self, command: Command) -> Batch:
         op, looping = command.op, LOOPING_BLOCKS * self._multiprocessors
         if op.opcode == Opcode.ATTEND:
             room = sizes.attention_bytes(self._caches[op.cache], command.schedule.tile_queries)
             return Batch(Grid("attend", looping, r.CONTEXT_BYTES + room), [command])
+        if op.opcode == Opcode.ARGMAX:
+            return Batch(PICK_GRID, [command], 1, True)
         if op.opcode in RECURRENT:
             return Batch(Grid("recur", looping, r.CONTEXT_BYTES + r.WORK_BYTES), [command])
         weight = self._matrix(op.weight)

@@ -7,17 +7,15 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from forerun.backends.cuda.commands import Batch, Commands
+from forerun.backends.cuda.commands import PICK_GRID, Batch, Commands
 from forerun.backends.cuda.device import Grid
 from forerun.backends.cuda.memory import DeviceMemory
 from forerun.backends.cuda.phases import Phase, phases_of
 from forerun.backends.cuda.records import (
     COMMAND_BYTES,
-    CONTEXT_BYTES,
     FEW_ROWS,
     PICKED_BYTES,
     RULE_BYTES,
-    WORK_BYTES,
     Launch,
 )
 from forerun.backends.cuda.scratch import HEAD_ROWS, Scratch
@@ -97,7 +95,7 @@ class Program:
         """Returns the launch that runs the last command again, which picks, on one row."""
         last = (self.head or [self.body])[0].launches[-1]
         stride = self.scratch.buffers[self.plan.outputs[LOGITS]].stride
-        return Grid("rowwise", 1, CONTEXT_BYTES + WORK_BYTES), common._replace(
+        return PICK_GRID, common._replace(
             commands=last.commands + COMMAND_BYTES * (last.num_commands - 1),
             num_commands=1,
             selected=1,

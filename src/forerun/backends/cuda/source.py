@@ -26,6 +26,7 @@ NUMBERS = {name: number for number, name in enumerate(KERNEL_FORMATS)}
 PRODUCTS = frozenset([Opcode.LINEAR, Opcode.EXPERTS])
 RECURRENT = frozenset([Opcode.CONVOLVE, Opcode.SCAN])
 SPREAD = PRODUCTS | RECURRENT | {Opcode.ATTEND}  # Every other op takes a row in each block.
+ALWAYS = frozenset([Opcode.ARGMAX, Opcode.ALL_REDUCE])  # So ranks run the kernels that were tested.
 
 
 @cache
@@ -50,7 +51,7 @@ class KernelSet(NamedTuple):
     def of(cls, graph: Graph, formats: Mapping[Weight, Format]) -> "KernelSet":
         names = frozenset(format.name for format in formats.values())
         calls = filter(None, (op.lower() for op in fully_fused(graph, formats).ops))
-        opcodes = frozenset([Opcode.ARGMAX, Opcode.ALL_REDUCE, *(call.opcode for call in calls)])
+        opcodes = ALWAYS.union(call.opcode for call in calls)
         caches = frozenset(bool(cache.is_int8) for cache in graph.caches)
         experts = frozenset(format.name for weight, format in formats.items() if weight.experts)
         depth = max((op.key_dim for op in graph.ops if isinstance(op, Scan)), default=1)
@@ -60,11 +61,11 @@ class KernelSet(NamedTuple):
     def kernels(self) -> list[str]:
         products = [f"multiply_{name}" for name in sorted(self.formats)]
         products += [f"experts_{name}" for name in sorted(self.expert_formats)]
-        return ["step", "rowwise", "attend", "recur", "copy", *PROBES, *products]
+        return ["step", "rowwise", "pick", "attend", "recur", "copy", *PROBES, *products]
 
     def files(self) -> Files:
-        native = native_sources()
-        names = [f"ops/{each.name.lower()}.h" for each in Opcode if each in self.opcodes - SPREAD]
+        native, rowwise = native_sources(), self.opcodes - SPREAD | ALWAYS
+        names = [f"ops/{each.name.lower()}.h" for each in Opcode if each in rowwise]
         generated = {
             "layout.h": header_of(vars(layout)),
             "gpu_layout.h": header_of(vars(records)),

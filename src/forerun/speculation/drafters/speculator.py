@@ -111,6 +111,7 @@ class SpeculatorRunner:
             config = BackendConfig(graph, *shared, head_tokens=self.ids, lender=lender)
             self.backends[graph] = lender = platform.build(config)
         self.in_order = [self.backends[graph] for graph in model.graphs]  # by step
+        self.picks = self.in_order[0].picks  # Then it gives tokens, and not places in `ids`.
 
     def first_states(self, hidden: NDArray[np.float32]) -> NamedRows:
         """Returns the target's hidden states, with zeros for any others."""
