@@ -6,10 +6,12 @@ import subprocess
 import sys
 import tempfile
 import time
+from dataclasses import replace
 from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 from gpu import (
     Results,
@@ -18,20 +20,22 @@ from gpu import (
     pytest_lines,
     report,
     sanitized,
-    shape_folder,
     verdict,
 )
-from random_shapes import random_model, write_gguf
+from host_share import host_shares, step_seconds
+from random_shapes import MTP, random_deployment, random_model, write_gguf
 
+from forerun.backends.cuda import backend
 from forerun.backends.cuda.platform import EMULATED, CudaPlatform
 from forerun.backends.cuda.self_test import compare, miniature_of
 from forerun.backends.cuda.source import KernelSet
 from forerun.backends.profile import Profile
-from forerun.backends.step import Span, Step
-from forerun.config.arguments import EngineArgs, checked
+from forerun.backends.step import Span, StateUse, Step
+from forerun.engine.loading import load, place
 from forerun.evaluation.limits import Demand, Limits
-from forerun.runner.placement import place_model
 from forerun.runner.runner import Runner
+
+CARD_BYTES = 24 << 30
 
 
 class Cases:
@@ -115,21 +119,53 @@ class Cases:
             rates = {"ours": ours, "theirs": each["avg_ts"], "ratio": ours / each["avg_ts"]}
             yield {"work": work, "their_backends": each["backends"], **rates}
 
+    def host_share(self) -> Results:
+        return host_shares(str(self.platform.device))
+
+    def drafts(self, shape: str, format: str) -> Results:
+        """Times three MTP drafts with their verification, on what a card of 24 GB gives."""
+        length, context = (1024, 8) if self.is_rehearsal else (64000, 240)
+        settings: dict[str, Any] = {"max_model_len": length, "kv_cache_dtype": "int8"}
+        settings |= {"device": self.platform.device, "speculative_config": MTP}
+        deployment = random_deployment(shape, format, **settings)
+        try:
+            placement = place(
+                deployment, int(CARD_BYTES * deployment.config.gpu_memory_utilization)
+            )
+        except ValueError as error:
+            yield {"does_not_fit_24_gb": str(error)}
+            placement = place(deployment, deployment.free_memory())
+        engine, steps = load(deployment, placement), self.rounds * self.tokens
+        with patch.object(backend, "MULTI_STEP_SECONDS", 0):
+            drafted, plain = (
+                step_seconds(each, context, steps, temperature=0)
+                for each in (engine, engine.without_speculation())
+            )
+        yield {"context_that_fits": length, "device_bytes": engine.metrics()["device_memory_bytes"]}
+        yield {"milliseconds_a_round": 1e3 * drafted, "plain_steps": drafted / plain}
+
     def _runner(self, shape: str, format: str, length: int) -> Runner:
-        settings: dict[str, Any] = {"max_model_len": length, "max_num_batched_tokens": 512}
+        settings: dict[str, Any] = {"max_model_len": length, "device": self.platform.device}
         settings["num_gpu_blocks_override"] = max(length // 16 + 1, 32 * 16)
-        config = checked(EngineArgs(shape_folder(shape), load_format="dummy", **settings))
-        memory = self.platform.available_memory()
-        return Runner(place_model(random_model(shape, format), config, self.platform, memory))
+        deployment = random_deployment(shape, format, **settings)
+        placement = place(deployment, deployment.free_memory())
+        return Runner(replace(placement, size=placement.size._replace(num_states=32)))
 
     def _decoding(
         self, runner: Runner, limits: Limits, context: int, sequences: int = 1, rows: int = 1
     ) -> dict[str, Any]:
         pages = -(-(context + rows) // 16)
-        tables = ([list(range(i * pages, (i + 1) * pages))] for i in range(sequences))
-        step = Step(tuple(Span((3,) * rows, context, table, rows) for table in tables))
+
+        def span(index: int) -> Span:
+            """Its tokens differ from the others', and so do its experts."""
+            tokens = tuple(range(index * rows, (index + 1) * rows))
+            table = list(range(index * pages, (index + 1) * pages))
+            state = StateUse(index, index, context, context + 1)
+            return Span(tokens, context, [table], rows, state=state)
+
+        step = Step(tuple(map(span, range(sequences))))
         seconds = median_seconds(partial(runner.backend.run, step), self.rounds * self.tokens)
-        share, _ = Demand.of(runner, sequences, rows, context).shares(limits, seconds)
+        share, _ = Demand.of(runner.model, sequences, rows, context).shares(limits, seconds)
         sizes = {"sequences": sequences, "rows": rows, "context": context}
         return sizes | {"milliseconds_a_step": 1e3 * seconds, "share_of_bandwidth": share}
 

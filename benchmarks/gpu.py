@@ -20,12 +20,13 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from forerun.backends.step import Span, Step
+from forerun.backends.step import Span, StateUse, Step
 from forerun.runner.runner import Runner
 
 ROOT = Path(__file__).parents[1]
 STAGE_SECONDS, CASE_SECONDS = 460, 300
 SHAPES, FORMATS = ("llama-3.2-1b", "qwen3-8b"), ("none", "q4_0")
+HYBRIDS = ("qwen3.5-27b", "qwen3.5-35b-a3b")
 Case = dict[str, Any]  # "case" names a method in BACKEND_cases.py, and the rest are its arguments.
 Results = Iterator[dict[str, Any]]
 
@@ -39,10 +40,14 @@ def cuda_stages(shapes: tuple[str, ...]) -> dict[str, Stage]:
     def each(case: str, formats: tuple[str, ...] = ("q4_k_m", "q4_0", "bfloat16")) -> list[Case]:
         return [{"case": case, "shape": s, "format": f} for s in shapes[::-1] for f in formats]
 
+    def hybrid(*cases: str) -> list[Case]:
+        own = ("tiny-hybrid",) if shapes == ("tiny",) else HYBRIDS
+        return [{"case": case, "shape": s, "format": "q4_k_m"} for case in cases for s in own]
+
     files = (
         "backends/test_recorded_bits.py",
         "cuda_backend/test_bits.py",
-        "cuda_backend/test_engine.py",
+        *(f"cuda_backend/test_{name}.py" for name in ("engine", "picking", "drafting", "ranks")),
     )
     sanitizers = [{"case": "sanitizer", "tool": tool} for tool in ("memcheck", "racecheck")]
     return {
@@ -51,6 +56,9 @@ def cuda_stages(shapes: tuple[str, ...]) -> dict[str, Stage]:
         "decode": Stage([], each("decode")),
         "long": Stage([], each("long_context", ("q4_k_m", "bfloat16"))),
         "peers": Stage(sanitizers, each("peer", ("q4_k_m",))),
+        "hybrids": Stage([], hybrid("self_test", "decode", "long_context")),
+        "drafts": Stage([], [{"case": "host_share"}, *hybrid("drafts")]),
+        "hybrid-peers": Stage([], hybrid("peer")),
     }
 
 
@@ -98,9 +106,11 @@ def median_seconds(work: Callable[[], Any], rounds: int) -> float:
 
 def prefill(runner: Runner, length: int) -> None:
     for start in range(0, length, runner.max_rows):
-        count = min(runner.max_rows, length - start)
-        pages = [range(-(-length // 16))]
-        runner.backend.run(Step((Span((3,) * count, start, pages, int(start + count == length)),)))
+        end, pages = min(start + runner.max_rows, length), [range(-(-length // 16))]
+        state = StateUse(0 if start else -1, 0, start, end)
+        tokens = tuple(position % runner.model.vocabulary for position in range(start, end))
+        span = Span(tokens, start, pages, int(end == length), state=state)
+        runner.backend.run(Step((span,)))
 
 
 def pytest_lines(arguments: list[str], device: str) -> Results:

@@ -172,7 +172,9 @@ class Cases:
         step = Step(tuple(spans), multi_step=ahead)
         tokens = len(runner.backend.run(step).multi_step[0])
         seconds = self._seconds(lambda: runner.backend.run(step)) / tokens
-        share, _ = Demand.of(runner, batch, 1, context).shares(Limits.measure(runner), seconds)
+        share, _ = Demand.of(runner.model, batch, 1, context).shares(
+            Limits.measure(runner), seconds
+        )
         sizes = {"batch": batch, "context": context, "tokens": tokens}
         return sizes | {"milliseconds_a_step": 1e3 * seconds, "share_of_bandwidth": share}
 

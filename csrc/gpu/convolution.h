@@ -10,8 +10,10 @@ class Convolution {
  public:
   static FORERUN_INLINE void run(const Frame& frame, const Instruction& op) {
     const int width = int(frame.buffers[op.input].width), kept = int(op.depth) - 1;
+    const int skipped = int(schedule().first_block) * num_spans(frame) % num_blocks();
+    const int block = (block_index() + num_blocks() - skipped) % num_blocks();
     FORERUN_NO_UNROLL
-    for (int i = block_index() * kThreads + thread_index(); i < num_spans(frame) * width;
+    for (int i = block * kThreads + thread_index(); i < num_spans(frame) * width;
          i += num_blocks() * kThreads) {
       const int channel = i % width;
       const HeadSpan own(frame, op, i / width, channel / kChannels, kept * kChannels, kChannels);

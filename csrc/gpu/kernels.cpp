@@ -146,6 +146,11 @@ FORERUN_KERNEL(2) rowwise(FORERUN_ARGUMENT Launch launch) {
                [](const Frame& frame, const Instruction& op) { run_rows<false>(frame, op); });
 }
 
+FORERUN_KERNEL(1) recur(FORERUN_ARGUMENT Launch launch) {
+  begin(launch);
+  each_command(nullptr, [](const Frame& frame, const Instruction& op) { run_spans(frame, op); });
+}
+
 // Defines a kernel that runs one command, by calling `run` with its frame and its instruction.
 #define FORERUN_SINGLE(name, ...)                          \
   FORERUN_KERNEL(1) name(FORERUN_ARGUMENT Launch launch) { \
@@ -164,7 +169,6 @@ FORERUN_INLINE void pick_row(const Frame& frame, const Instruction& op) {
 
 FORERUN_SINGLE(pick, pick_row)  // It needs more registers than `rowwise` has.
 FORERUN_SINGLE(attend, attend_whole)
-FORERUN_SINGLE(recur, run_spans)
 FORERUN_GPU_FORMATS(FORERUN_PRODUCT)
 FORERUN_EXPERT_FORMATS(FORERUN_EXPERTS)
 

@@ -25,8 +25,9 @@ struct Share {
     const uint32_t chosen = is_routed(stream) ? rows * uint32_t(stream.choices * stream.panels) : 0;
     const auto bound = [&](uint32_t block) {
       if (is_routed(stream)) return int(chosen * block / num_blocks());
-      const int in_phase = int(uint32_t(stream.phase_panels) * block / num_blocks());
-      return lesser(greater(in_phase - int(stream.first_panel), 0), int(stream.panels));
+      const int in_phase = int(uint32_t(stream.phase_cost) * block / num_blocks());
+      const uint32_t own = greater(in_phase - int(stream.first_cost), 0);
+      return lesser(int(own / uint32_t(stream.panel_cost)), int(stream.panels));
     };
     first = bound(block_index());
     count = rows ? bound(block_index() + 1) - first : 0;

@@ -7,11 +7,13 @@ import pytest
 import tiny
 from drafters import Pair
 from loopback import serving
+from random_shapes import MTP, random_deployment
 from tiny import ON_GPU, answers, greedy, ids, runner_of
 
 from forerun import LLM, SamplingParams
 from forerun.backends.cuda import backend as cuda
 from forerun.backends.cuda.emulated import EmulatedDevice
+from forerun.engine.loading import place
 from forerun.llm import engine_of
 from forerun.speculation.source import Source
 
@@ -120,3 +122,10 @@ def test_the_server_answers_a_chat_with_tools_and_drafts(tmp_path):
         (call,) = answer.choices[0].message.tool_calls
         found.append(call.function.arguments)
     assert found[0] == found[1] and json.loads(found[0])["port"] in ("Oban", "Wick")
+
+
+def test_a_27b_with_mtp_and_64000_tokens_fits_24_gb():
+    settings = {"max_model_len": 64000, "kv_cache_dtype": "int8", "device": "emulated"}
+    deployment = random_deployment("qwen3.5-27b", "q4_k_m", speculative_config=MTP, **settings)
+    placement = place(deployment, int(0.9 * (24 << 30)))
+    assert placement.size.max_model_len == 64000 and placement.drafter_platform.name == "cuda"

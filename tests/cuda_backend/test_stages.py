@@ -10,7 +10,7 @@ import pytest
 SCRIPT = Path(__file__).parents[2] / "benchmarks/gpu.py"
 
 
-@pytest.mark.parametrize("stage", ["smoke", "bits", "decode", "long", "peers"])
+@pytest.mark.parametrize("stage", ["smoke", "bits", "decode", "long", "peers", "hybrids", "drafts"])
 @pytest.mark.sweep
 def test_a_stage_passes(stage, tmp_path):
     command = [sys.executable, SCRIPT, stage, "--device", "emulated", "--out", tmp_path]

@@ -13,6 +13,7 @@ from forerun.graph.ops.experts import ExpertLinear
 from forerun.graph.ops.linear import Linear
 from forerun.graph.ops.recurrent import Scan
 from forerun.quantization.blocks import SCHEMES
+from forerun.runner.model import Model
 from forerun.runner.runner import Runner
 
 READ_PATTERNS = [(streams, prefetch) for streams in (2, 4, 8) for prefetch in (False, True)]
@@ -87,12 +88,12 @@ class Demand(NamedTuple):
     attention_multiply_adds: float
 
     @classmethod
-    def of(cls, runner: Runner, sequences: int, new_tokens: int, cached: int = 0) -> "Demand":
+    def of(cls, model: Model, sequences: int, new_tokens: int, cached: int = 0) -> "Demand":
         """Returns the demand of one pass over some sequences, which each have `cached` positions,
         get `new_tokens` more, and want the logits of the last.
         """
         rows, outputs = sequences * new_tokens, sequences
-        graph = select_early(runner.model.graph, knows_places=True)
+        graph = select_early(model.graph, knows_places=True)
         sizes: dict[Op, int] = {
             op: math.prod(op.weight.shape) for op in graph.ops if isinstance(op, Linear)
         }
@@ -110,7 +111,7 @@ class Demand(NamedTuple):
         scans = [op for op in graph.ops if isinstance(op, Scan)]
         cache_bytes += outputs * sum(4 * op.width * op.key_dim for op in scans)
         products = sum(size * (outputs if op.selected else rows) for op, size in sizes.items())
-        return cls(cache_bytes + runner.model.bytes_read(rows), products, attention)
+        return cls(cache_bytes + model.bytes_read(rows), products, attention)
 
     def shares(self, limits: Limits, seconds: float) -> tuple[float, float]:
         """Returns the shares of the read bandwidth and of the arithmetic limit that were used."""

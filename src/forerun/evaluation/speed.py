@@ -92,10 +92,10 @@ def measure(
         for name in order:
             time.sleep(REST_SECONDS)
             seconds[name] = _time(contenders[name], work, prompts)
-        demand, count = Demand.of(runner, 1, work.prompt_tokens), work.prompt_tokens
+        demand, count = Demand.of(runner.model, 1, work.prompt_tokens), work.prompt_tokens
         if work.steps:
             count = work.sequences
-            demand = Demand.of(runner, count, 1, work.prompt_tokens + work.steps // 2)
+            demand = Demand.of(runner.model, count, 1, work.prompt_tokens + work.steps // 2)
         for name in names:
             bandwidth, arithmetic = demand.shares(limits, seconds[name])
             record(key, name, tokens_per_second=count / seconds[name])

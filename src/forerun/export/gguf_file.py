@@ -58,7 +58,7 @@ def write_gguf(
     """Writes a model to `path`. `extra` is further metadata, such as the tokenizer's."""
     description = describe(model)
     architecture = GGUF_ARCHITECTURES[description.architecture]
-    tensors = _tensors(model, format_name)
+    tensors = tensors_of(model, format_name)
     # Tied weights that go by the head's name are GGUF's embedding.
     is_tied = not any(each.weight.name == "model.embed_tokens.weight" for each in tensors)
     metadata = {
@@ -72,7 +72,7 @@ def write_gguf(
         require_disk_space(path.parent, total, "The GGUF file", "write it elsewhere")
         writer = gguf.GGUFWriter(file.name, description.architecture)
         for key, value in metadata.items():
-            writer.add_key_value(key, value, _value_type(key, value))
+            writer.add_key_value(key, value, value_type(key, value))
         for name, divisors in description.divisors.items():
             writer.add_tensor_info(name, [len(divisors)], np.dtype("<f4"), 4 * len(divisors))
         for tensor in tensors:
@@ -101,7 +101,7 @@ def write_gguf(
         align()
 
 
-def _tensors(model: Model, format_name: str) -> list[_Tensor]:
+def tensors_of(model: Model, format_name: str) -> list[_Tensor]:
     tensors, unblocked = {}, 0
     for part in model.graph.weights:
         format = format_name if len(part.shape) == 2 and not part.is_sensitive else "float32"
@@ -122,7 +122,7 @@ def _tensors(model: Model, format_name: str) -> list[_Tensor]:
     return list(tensors.values())
 
 
-def _value_type(key: str, value: Any) -> gguf.GGUFValueType:
+def value_type(key: str, value: Any) -> gguf.GGUFValueType:
     if isinstance(value, int) and not isinstance(value, bool) and not key.endswith("top_k"):
         return gguf.GGUFValueType.UINT32
     return gguf.GGUFValueType.get_type(value)

@@ -65,26 +65,21 @@ class Commands:
         return [batch for phase in phases for batch in self._tiled(phase)]
 
     def _tiled(self, phase: Phase) -> Iterator[Batch]:
-        alone = SPREAD | {Opcode.ARGMAX}
-        for is_alone, some in groupby(self._of_phase(phase), lambda c: c.op.opcode in alone):
-            if is_alone:
-                yield from map(self._alone, some)
-                continue
-            commands = list(some)
-            is_selected = all(self._is_selected(each.op) for each in commands)
-            yield Batch(
-                Grid("rowwise", 1, r.CONTEXT_BYTES + r.WORK_BYTES), commands, 1, is_selected
-            )
+        for kernel, some in groupby(self._of_phase(phase), lambda c: _shared_kernel(c.op.opcode)):
+            commands, room = list(some), r.CONTEXT_BYTES + r.WORK_BYTES
+            if kernel == "recur":
+                yield Batch(Grid(kernel, LOOPING_BLOCKS * self._multiprocessors, room), commands)
+            elif kernel:
+                is_selected = all(self._is_selected(each.op) for each in commands)
+                yield Batch(Grid(kernel, 1, room), commands, 1, is_selected)
+            else:
+                yield from map(self._alone, commands)
 
     def _alone(self, command: Command) -> Batch:
         op, looping = command.op, LOOPING_BLOCKS * self._multiprocessors
         if op.opcode == Opcode.ATTEND:
             room = sizes.attention_bytes(self._caches[op.cache], command.schedule.tile_queries)
             return Batch(Grid("attend", looping, r.CONTEXT_BYTES + room), [command])
-        if op.opcode == Opcode.ARGMAX:
-            return Batch(PICK_GRID, [command], 1, True)
-        if op.opcode in RECURRENT:
-            return Batch(Grid("recur", looping, r.CONTEXT_BYTES + r.WORK_BYTES), [command])
         weight = self._matrix(op.weight)
         format, strips = self._formats[weight], command.stream.panels * (1 + (op.gate != ABSENT))
         pieces = sizes.Pieces.of(format)
@@ -105,15 +100,21 @@ class Commands:
 
     def _of_phase(self, phase: Phase) -> Iterator[Command]:
         streams = [self._stream(op) if op.opcode in PRODUCTS else Stream() for op in phase]
-        first, total, packed = 0, sum(each.panels for each in streams if not each.choices), None
+        costs = [0 if each.choices else each.panels * each.panel_cost for each in streams]
+        packed, first_block = None, 0
         for index, (op, stream) in enumerate(zip(phase, streams, strict=True)):
             schedule = self._schedule(op)
             own = (op.input, op.norm_weight, op.epsilon, schedule.encoding, schedule.zero_point)
             schedule = schedule._replace(
-                ends_phase=index + 1 == len(phase), keeps_packed=own == packed
+                ends_phase=index + 1 == len(phase),
+                keeps_packed=own == packed,
+                first_block=first_block,
             )
-            yield Command(op, schedule, stream._replace(first_panel=first, phase_panels=total))
-            first, packed = first + (0 if stream.choices else stream.panels), own
+            shared = stream._replace(first_cost=sum(costs[:index]), phase_cost=sum(costs))
+            yield Command(op, schedule, shared)
+            packed = own
+            if op.opcode == Opcode.CONVOLVE:
+                first_block += ceil_div(self._scratch.buffers[op.input].width, r.THREADS)
 
     def _schedule(self, op: Instruction) -> Schedule:
         if op.opcode == Opcode.ATTEND:
@@ -167,6 +168,7 @@ class Commands:
             sizes.Pieces.of(format).bytes,
             ceil_div(columns, layout.SEGMENT_VALUES),
             ceil_div(channels, PANEL_CHANNELS),
+            ceil_div(panel_bytes(format, columns) * (1 + (op.gate != ABSENT)), 1024),
             selected=self._is_selected(op),
         )
         if op.routes == ABSENT:
@@ -231,3 +233,10 @@ class Commands:
         slabs = record.pages * self._memory.config.page_size // layout.SLAB_POSITIONS
         address = self._memory.cache + 2 * record.offset
         return pack_records([record]) + struct.pack("2q", address, slabs)
+
+
+def _shared_kernel(opcode: int) -> str:
+    """Returns the kernel that runs an op with its neighbours in a large step, if any does."""
+    if opcode in SPREAD:
+        return "recur" if opcode in RECURRENT else ""
+    return PICK_GRID.kernel if opcode == Opcode.ARGMAX else "rowwise"

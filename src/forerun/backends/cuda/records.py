@@ -14,7 +14,7 @@ FEW_ROWS = 16  # A step of up to so many rows is one persistent kernel.
 MOST_SHARED_BYTES = 99 << 10  # Gaming cards give a block no more, so no card is asked for more.
 
 COMMAND_BUFFERS, COMMAND_WEIGHTS = 6, 4
-COMMAND_BYTES = 904
+COMMAND_BYTES = 920
 TABLES_BYTES, ROW_BYTES = 48, 40  # A step's tables have their rows next, each with its token first.
 COPY_BYTES, RULE_BYTES, PICKED_BYTES = 24, 104, 16
 CONTEXT_BYTES = 1280  # for a block's command, frame and launch
@@ -73,8 +73,10 @@ class Stream(NamedTuple):
     piece_bytes: int = 0
     segments: int = 0  # of a panel
     panels: int = 0
-    first_panel: int = 0  # among all those of its phase
-    phase_panels: int = 0
+    # The blocks get equal shares of a phase's weights. These count in KiB.
+    panel_cost: int = 0
+    first_cost: int = 0  # of the products before it
+    phase_cost: int = 0
     selected: int = 0  # It has only the step's selected rows.
     choices: int = 0  # of each row, for experts. `panels` are then those of one expert.
     routes: int = 0  # where they begin in scratch memory
@@ -87,6 +89,7 @@ class Schedule(NamedTuple):
 
     ends_phase: int = 0  # All blocks wait for each other after it.
     format: int = 0  # of its matrix, by its place in KERNEL_FORMATS
+    first_block: int = 0  # of a convolution, so that those of a phase run side by side
     tile_queries: int = 0  # the most that a block of attention has room for
     # A product whose input is plain rows packs those into the work area, in this form.
     local_stride: int = 0
