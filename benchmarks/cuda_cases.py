@@ -35,7 +35,7 @@ from forerun.engine.loading import load, place
 from forerun.evaluation.limits import Demand, Limits
 from forerun.runner.runner import Runner
 
-CARD_BYTES = 24 << 30
+CARD_BYTES = 22 << 30  # A card of 24 GB has this beside its driver and a desktop.
 
 
 class Cases:
@@ -129,9 +129,7 @@ class Cases:
         settings |= {"device": self.platform.device, "speculative_config": MTP}
         deployment = random_deployment(shape, format, **settings)
         try:
-            placement = place(
-                deployment, int(CARD_BYTES * deployment.config.gpu_memory_utilization)
-            )
+            placement = place(deployment, CARD_BYTES)
         except ValueError as error:
             yield {"does_not_fit_24_gb": str(error)}
             placement = place(deployment, deployment.free_memory())

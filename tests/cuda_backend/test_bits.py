@@ -172,6 +172,9 @@ def test_encoders(kind, tmp_path):
     folder = encoders.make_encoder(tmp_path, kind)
     found, expected = (encoders.vectors(LLM(folder, **o), encoders.TEXTS) for o in (ON_GPU, {}))
     assert same_bits(found, expected)
+    folder = encoders.make_encoder(tmp_path / "reranker", kind, scores=True)
+    found, expected = (LLM(folder, **o).score("a tide", encoders.TEXTS) for o in (ON_GPU, {}))
+    assert [each.outputs.score for each in found] == [each.outputs.score for each in expected]
 
 
 @pytest.mark.parametrize("quantization", [None, "q8_0", "q4_0"])
