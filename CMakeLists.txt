@@ -54,7 +54,8 @@ nanobind_add_module(
   csrc/runtime/steps.cpp
   csrc/runtime/validate.cpp
   csrc/sampling/sampler.cpp
-  csrc/speculation/suffix_index.cpp)
+  csrc/speculation/suffix_index.cpp
+  csrc/split/relay.cpp)
 use_common_settings(_core)
 target_link_libraries(_core PRIVATE Threads::Threads)
 

@@ -7,7 +7,6 @@ the same design, and are taken to hold for a 3090 too. So these are no measureme
 
 import sys
 from collections.abc import Mapping
-from dataclasses import replace
 from functools import cache
 from itertools import product
 from typing import NamedTuple
@@ -27,7 +26,6 @@ from forerun.engine.deployment import Deployment
 from forerun.evaluation.limits import Demand
 from forerun.graph.graph import Graph
 from forerun.graph.lowering import LoweredGraph
-from forerun.graph.ops.linear import Linear
 from forerun.graph.weights import Weight
 from forerun.layout import (
     ABSENT,
@@ -198,16 +196,9 @@ class Prediction(NamedTuple):
 def _drafting(deployment: Deployment, card: Card) -> float:
     """Returns the seconds of three MTP drafts, the first of which reads two accepted tokens."""
     drafter, target = deployment.proposers and deployment.proposers.drafter, deployment.model
-    assert drafter and drafter.graphs.drafting.head
-    head = drafter.graphs.drafting.head
-    short = head._replace(name="short", shape=(drafter.shortlist_size(target), head.shape[1]))
-    formats = drafter.formats_beside(target)
-    graph = drafter.graphs.drafting.rewritten(
-        lambda _, op: (
-            replace(op, weight=short) if isinstance(op, Linear) and op.weight == head else op
-        )
-    )
-    predicted = Prediction(graph, formats | {short: formats[head]}, card)
+    assert drafter
+    graphs, formats = drafter.runnable(target)
+    predicted = Prediction(graphs[drafter.graphs.drafting], formats, card)
     return sum(predicted.decode(rows, 256) for rows in (3, 1, 1)) + 6 * WAIT
 
 

@@ -17,6 +17,7 @@
 #include "sampling/noise.h"
 #include "sampling/sampler.h"
 #include "speculation/suffix_index.h"
+#include "split/relay.h"
 
 namespace nb = nanobind;
 using namespace nb::literals;
@@ -133,11 +134,7 @@ std::vector<Span> read_spans(const nb::tuple& step_spans) {
   return spans;
 }
 
-std::vector<int32_t> run_program(BoundProgram& self, Pool& pool, const nb::tuple& step_spans,
-                                 Array<uint8_t> scratch, std::optional<Array<int64_t>> timings,
-                                 const nb::tuple& adapters) {
-  require(!timings || timings->nbytes() == self.program.num_tasks() * sizeof(Timing),
-          "the timings are not one for each task");
+std::vector<Span> adapted_spans(const nb::tuple& step_spans, const nb::tuple& adapters) {
   std::vector<Span> spans = read_spans(step_spans);
   for (size_t i = 0; i < lesser(spans.size(), adapters.size()); ++i) {
     if (adapters[i].is_none()) continue;
@@ -146,6 +143,15 @@ std::vector<int32_t> run_program(BoundProgram& self, Pool& pool, const nb::tuple
     spans[i].adapter = factors.data();
     spans[i].adapter_size = factors.size();
   }
+  return spans;
+}
+
+std::vector<int32_t> run_program(BoundProgram& self, Pool& pool, const nb::tuple& step_spans,
+                                 Array<uint8_t> scratch, std::optional<Array<int64_t>> timings,
+                                 const nb::tuple& adapters) {
+  require(!timings || timings->nbytes() == self.program.num_tasks() * sizeof(Timing),
+          "the timings are not one for each task");
+  const std::vector<Span> spans = adapted_spans(step_spans, adapters);
   const nb::gil_scoped_release release;
   return self.program.run(pool, spans, scratch.data(), int64_t(scratch.size()),
                           timings ? reinterpret_cast<Timing*>(timings->data()) : nullptr);
@@ -168,6 +174,46 @@ nb::bytes lay_out_step(const StepLimits& limits, const nb::tuple& step_spans, ui
   const std::vector<int64_t> words = lay_out(limits, spans, address);
   return nb::bytes(words.data(), words.size() * sizeof(int64_t));
 }
+
+// A BoundRelay is a Relay with all that its uploads touch, which it keeps alive.
+struct BoundRelay {
+  nb::object device_memory;
+  std::vector<Array<const uint8_t>> experts;
+  std::optional<Relay> relay;
+
+  BoundRelay(const std::vector<uintptr_t>& calls, nb::object memory) : device_memory(memory) {
+    Driver driver;
+    require(calls.size() * sizeof calls[0] == sizeof driver, "a driver's calls are missing");
+    std::memcpy(&driver, calls.data(), sizeof driver);
+    relay.emplace(driver);
+  }
+
+  int add_layer(int choices, int count, int slots, double half_life,
+                const std::vector<std::pair<Array<const uint8_t>, uint64_t>>& given) {
+    ExpertCache cache(count, slots, half_life);
+    std::vector<ExpertPart> parts;
+    for (const auto& [array, address] : given) {
+      parts.push_back({experts.emplace_back(array).data(), address, array.size() / count});
+    }
+    return relay.value().add_layer(choices, std::move(cache), std::move(parts));
+  }
+
+  int run(Pool& pool, nb::bytes actions, nb::bytes arguments,
+          const std::vector<std::tuple<BoundProgram*, nb::tuple, nb::tuple>>& parts,
+          Array<uint8_t> scratch) {
+    Script script = {records_of<Action>(actions),
+                     records_of<int64_t>(arguments),
+                     {},
+                     scratch.data(),
+                     int64_t(scratch.size())};
+    for (const auto& [bound, spans, adapters] : parts) {
+      require(bound, "a part needs a program");
+      script.parts.push_back({&bound->program, adapted_spans(spans, adapters)});
+    }
+    const nb::gil_scoped_release release;
+    return relay.value().run(pool, script);
+  }
+};
 
 }  // namespace
 }  // namespace forerun
@@ -235,6 +281,24 @@ NB_MODULE(_core, module) {
   nb::class_<StepLimits>(module, "StepLimits")
       .def("__init__", bind_limits)
       .def("lay_out", lay_out_step);
+
+  nb::class_<ExpertCache>(module, "ExpertCache")
+      .def(nb::init<int, int, double>())
+      .def("begin_step", &ExpertCache::begin_step)
+      .def("begin_token", &ExpertCache::begin_token)
+      .def("use", &ExpertCache::use)
+      .def("admit", &ExpertCache::admit)
+      .def("arrive", &ExpertCache::arrive);
+
+  nb::class_<BoundRelay>(module, "Relay")
+      .def(nb::init<const std::vector<uintptr_t>&, nb::object>())
+      .def("add_layer", &BoundRelay::add_layer)
+      .def("run", &BoundRelay::run)
+      .def("stop", [](BoundRelay& self) { self.relay.reset(); })
+      .def_prop_ro("counts", [](BoundRelay& self) {
+        const Relay& own = self.relay.value();
+        return std::tuple(own.hits, own.misses, own.uploads);
+      });
 
   nb::class_<BoundAdapter>(module, "Adapter").def(nb::init<std::vector<FactorsEntry>>());
 

@@ -151,8 +151,8 @@ def test_harmless_vllm_arguments_change_nothing(llama, llm, caplog):
         llm.generate("a", tiny.greedy(5))
     )
     assert not caplog.text
-    LLM(llama, cpu_offload_gb=4)
-    assert "cpu_offload_gb=4 has no effect" in caplog.text
+    LLM(llama, enable_log_requests=True)
+    assert "enable_log_requests=True has no effect" in caplog.text
 
 
 def test_vllm_fields_of_sampling_params():

@@ -11,6 +11,12 @@ struct Place {
   int row, choice = 0, expert = 0;
 };
 
+// Returns an expert's place in a product's weight, or kAbsent if another rank or the CPU has it.
+FORERUN_INLINE int own_expert(const Stream& stream, float id) {
+  const uint32_t place = int(id) - int(stream.first_expert);
+  return place < uint32_t(stream.experts) ? int(place) : kAbsent;
+}
+
 // An Epilogue holds in registers what it needs of the instruction.
 class Epilogue {
  public:
@@ -42,7 +48,7 @@ class Epilogue {
       residuals = load<Array<float, Size>>(residuals_[row] + channel * sizeof(float));
     }
     if (bias_) {
-      const float* bias = bias_ + place.expert * channels_ + channel;
+      const float* bias = bias_ + greater(place.expert, 0) * channels_ + channel;
       unrolled<Size>([&](int i) { values[i] += channel + i < channels_ ? bias[i] : 0; });
     }
     if (activation_ != kAbsent) {
@@ -53,6 +59,7 @@ class Epilogue {
     }
     unrolled<Size>([&](int i) {
       values[i] = residuals_.first ? values[i] * factor_ + residuals[i] : values[i] * factor_;
+      if (has_op(Opcode::kExperts) && place.expert == kAbsent) values[i] = 0;
     });
     const int column = place.choice * int(round_up(channels_, kPanelChannels)) + channel;
     pack_values<1>(values, encoding_, has_minima_, row == kAbsent ? nullptr : output_[row], column);

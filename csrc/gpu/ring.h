@@ -39,7 +39,7 @@ FORERUN_INLINE Place choice_at(const Stream& stream, const uint8_t* scratch, uin
   const uint32_t pair = panel / uint32_t(stream.panels), choices = uint32_t(stream.choices);
   const int row = pair / choices, choice = pair % choices;
   const uint8_t* routes = scratch + stream.routes + row * stream.route_stride;
-  return {row, choice, int(load(routes + choice * sizeof(float)))};
+  return {row, choice, own_expert(stream, load(routes + choice * sizeof(float)))};
 }
 
 // A Ring holds two pieces of a chunk, one at each end of its memory, or one that is too large.
@@ -105,7 +105,7 @@ class Ring {
     if (is_routed(stream_[-1])) {
       const uint32_t panels = uint32_t(stream_[-1].panels);
       const Place place = choice_at(stream_[-1], at_address<uint8_t>(launch().scratch), panel);
-      panel = place.expert * panels + panel % panels;
+      panel = greater(place.expert, 0) * panels + panel % panels;
     }
     source_ = weight_ + strip % 2 * to_gate_ + uint64_t(panel) * panel_bytes_ + offset;
     left_ = lesser(segment_bytes_, panel_bytes_ - offset);

@@ -16,7 +16,8 @@ FORERUN_INLINE int list_choices(const Frame& frame, const Instruction& op, int f
     const int row = first + thread_index() * kOwn + i;
     found[i] = kAbsent;
     for (int choice = 0; choice < choices && row < rows; ++choice) {
-      if (frame.row_of(op.routes, row)[choice] == float(expert)) found[i] = choice;
+      if (own_expert(context().command.stream, frame.row_of(op.routes, row)[choice]) == expert)
+        found[i] = choice;
     }
     count += found[i] != kAbsent;
   });
@@ -39,12 +40,28 @@ FORERUN_INLINE int list_choices(const Frame& frame, const Instruction& op, int f
   return count;
 }
 
+// Writes the zeros of the choices that no block lists.
+FORERUN_INLINE void clear_foreign(const Frame& frame, const Instruction& op) {
+  const Buffer& output = frame.buffers[op.output];
+  const int choices = int(frame.buffers[op.routes].width / 2);
+  const int words =
+      int(output.width / choices / kBlockValues * block_bytes(output) / sizeof(float));
+  FORERUN_NO_UNROLL
+  for (int pair = block_index(); pair < frame.rows_in(op.output) * choices; pair += num_blocks()) {
+    const int row = pair / choices, choice = pair % choices;
+    if (own_expert(context().command.stream, frame.row_of(op.routes, row)[choice]) != kAbsent)
+      continue;
+    each_index(words, [&](int i) { frame.row_of(op.output, row)[choice * words + i] = 0; });
+  }
+}
+
 template <class Format>
 FORERUN_INLINE void multiply_experts(const Frame& frame, const Instruction& op) {
   using Product = TiledProduct<Format, kExpertRows / (2 * kMatrixRows), RoutedRows>;
   const int tiles = int(divide_up(strips_of(frame, op), kTileStrips)),
             expert = block_index() / tiles;
   auto* list = reinterpret_cast<Array<uint16_t, 2>*>(work_area() + 2 * Product::kStageBytes);
+  clear_foreign(frame, op);
   FORERUN_NO_UNROLL
   for (int first = 0; first < frame.rows_in(op.output); first += kRoutedRows) {
     const int count = list_choices(frame, op, first, expert, list);

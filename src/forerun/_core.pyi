@@ -122,3 +122,43 @@ class Program:
     ) -> list[int]:
         """Runs one step without the GIL, and returns each output row's argmax.
         `timings` gets a layout.Timing for each task. `adapters` are by span."""
+
+class ExpertCache:
+    """An ExpertCache is the policy of csrc/split/expert_cache.h, for replaying routes."""
+
+    def __init__(self, experts: int, slots: int, half_life: float, /) -> None: ...
+    def begin_step(self) -> None: ...
+    def begin_token(self) -> None: ...
+    def use(self, expert: int, /) -> int: ...
+    def admit(self) -> int: ...
+    def arrive(self, expert: int, /) -> None: ...
+
+class Relay:
+    """A Relay runs the steps of a split model, and uploads its experts in the background."""
+
+    def __init__(self, driver: Sequence[int], device_memory: object, /) -> None:
+        """`driver` has the addresses of csrc/split/driver.h, which cannot be checked."""
+    def add_layer(
+        self,
+        choices: int,
+        experts: int,
+        slots: int,
+        half_life: float,
+        parts: Sequence[tuple[NDArray[np.uint8], int]],
+        /,
+    ) -> int:
+        """Adds a layer's cache. A part is a weight of all experts, and the address of its slots."""
+    def run(
+        self,
+        pool: Pool,
+        actions: bytes,
+        arguments: bytes,
+        parts: Sequence[tuple[Program, tuple[Sequence[object], ...], tuple[Adapter | None, ...]]],
+        scratch: NDArray[np.uint8],
+        /,
+    ) -> int:
+        """Takes some layout.Action in turn, and returns 0 or the driver's code of a failure."""
+    def stop(self) -> None: ...
+    @property
+    def counts(self) -> tuple[int, int, int]:
+        """Returns the uses of experts that hit, those that missed, and the uploads."""

@@ -283,3 +283,26 @@ class Timing(NamedTuple):
     claimed: int
     began: int  # once its events were complete
     ended: int
+
+
+class ActionKind(IntEnum):
+    LAUNCH = 0  # the kernel at `device`, whose argument begins at the word `number`
+    DOWNLOAD = 1
+    UPLOAD = 2
+    COMPUTE = 3  # the CPU's part `number`
+    ROUTE = 4  # Share out the routes at `host` by the cache `number`, and upload the slots.
+
+
+class Action(NamedTuple):
+    """An Action is one thing that the host does in a step of a split model."""
+
+    kind: int
+    number: int = 0
+    device: int = 0  # an address
+    host: int = 0  # an offset in the CPU's scratch memory
+    rows: int = 0
+    stride: int = 0
+    threads: int = 0
+    blocks: int = 0
+    shared_bytes: int = 0
+    is_cooperative: int = 0

@@ -85,6 +85,13 @@ int cuMemcpyDtoH(uint8_t* target, void* source, size_t bytes) {
   if (getenv("MOCK_WRONG_BIT")) target[0] ^= 1;
   return result;
 }
+int cuStreamCreate(void** stream, unsigned flags) {
+  return *stream = &is_lost, flags == 1 ? state() : kInvalid;
+}
+int cuStreamSynchronize(void*) { return state(); }
+int cuMemcpyHtoDAsync(void* target, const void* source, size_t bytes, void* stream) {
+  return stream == &is_lost ? copy(target, source, bytes, target) : kInvalid;
+}
 int cuModuleLoadData(void** module, const char* image) {
   return *module = &is_lost, memcmp(image, "\177ELF", 4) ? kBadImage : state();
 }
@@ -110,5 +117,8 @@ int cuLaunchCooperativeKernel(Function* function, unsigned x, unsigned y, unsign
 int cuGetProcAddress_v2(const char* name, void** function, int, uint64_t, int*) {
   static void* own = dlopen("libcuda.so.1", RTLD_NOW | RTLD_NOLOAD);
   return *function = dlsym(own, name), kOk;
+}
+int cuGetProcAddress(const char* name, void** function, int version, uint64_t flags, int* found) {
+  return cuGetProcAddress_v2(name, function, version, flags, found);
 }
 }

@@ -11,8 +11,8 @@ from random_shapes import MTP, random_deployment
 from tiny import ON_GPU, answers, greedy, ids, runner_of
 
 from forerun import LLM, SamplingParams
-from forerun.backends.cuda import backend as cuda
 from forerun.backends.cuda.emulated import EmulatedDevice
+from forerun.backends.cuda.memory import Budget
 from forerun.engine.loading import place
 from forerun.llm import engine_of
 from forerun.speculation.source import Source
@@ -96,7 +96,7 @@ def test_the_drafter_shares_its_targets_head_and_makes_way_for_the_context(tmp_p
     for each in drafting:
         own, whole = (b.memory.address_of(b.config.graph.head) for b in (each, target))
         assert own == whole and each.memory.cache == drafting[0].memory.cache
-    tight = loaded(2 * cuda.MOST_PARTIAL_BYTES)
+    tight = loaded(2 * Budget().partial_bytes)
     assert len(drafting) == 2 and len(engine_of(tight).backends) == 1
     assert runner_of(tight).max_model_len == tiny.SIZES["max_position_embeddings"]
 

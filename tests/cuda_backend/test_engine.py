@@ -11,9 +11,9 @@ import torch
 from tiny import ON_GPU, answers, ids, runner_of
 
 from forerun import LLM, LoRARequest, SamplingParams
-from forerun.backends.cuda import backend as cuda
 from forerun.backends.cuda.device import DeviceFullError
 from forerun.backends.cuda.emulated import EmulatedDevice
+from forerun.backends.cuda.memory import Budget
 from forerun.backends.cuda.platform import device_named
 from forerun.backends.cuda.self_test import compare, miniature_of
 from forerun.backends.cuda.source import KernelSet
@@ -76,7 +76,7 @@ def test_adapters_in_one_batch(llama, quantization, tmp_path):
 
 
 def test_a_draft_model_and_its_target_both_fit_a_full_device(llama, monkeypatch):
-    free = 2 * cuda.MOST_PARTIAL_BYTES + (9 << 20)
+    free = 2 * Budget().partial_bytes + (9 << 20)
     monkeypatch.setattr(EmulatedDevice, "memory", lambda _: (free, 2 * free))
     llm = LLM(llama, speculative_config={"model": llama}, device="emulated")
     placement = runner_of(llm).placement

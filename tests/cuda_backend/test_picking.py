@@ -136,6 +136,16 @@ def test_a_grammar_among_more_rows_than_the_device_keeps(llama, llm):
     assert answers(ours.generate(ids([5]), params)) == answers(llm.generate(ids([5]), params))
 
 
+def test_a_model_whose_positions_are_an_input(tmp_path, monkeypatch):
+    monkeypatch.setattr(cuda, "MULTI_STEP_SECONDS", 1e4)
+    folder = tiny.make_checkpoint(tmp_path, "opt", ffn_dim=107, word_embed_proj_dim=72, head_dim=12)
+    expected = answers(LLM(folder).generate(ids([5, 9]), greedy(6)))
+    for config in (None, {"model": folder, "adaptive": False}):
+        ours = LLM(folder, speculative_config=config, **ON_GPU)
+        assert answers(ours.generate(ids([5, 9]), greedy(6))) == expected
+    assert tiny.metrics_of(ours)["spec_decode_num_accepted_tokens"]
+
+
 def test_parameters_that_rule_out_every_token(llama, llm):
     params = SamplingParams(allowed_token_ids=[7], stop_token_ids=[7], min_tokens=1)
     for each in (LLM(llama, **ON_GPU), llm):

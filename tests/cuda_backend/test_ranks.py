@@ -15,10 +15,18 @@ TOKENS = tiny.random_tokens(73)
 def test_the_bits_and_the_answers(name, ranks, tmp_path):
     if tiny.GPU and device_named(tiny.GPU).num_devices < ranks:
         pytest.skip("it needs a card for each rank")
-    folder, found = tiny.make_checkpoint(tmp_path, **tiny.ALL_FAMILIES[name]), []
+    # Experts that are too narrow to cut go to the ranks whole.
+    narrow = {"moe_intermediate_size": 32} if "moe" in name else {}
+    folder, found = tiny.make_checkpoint(tmp_path, **tiny.ALL_FAMILIES[name] | narrow), []
     params = [greedy(3), SamplingParams(seed=1, max_tokens=3, top_p=0.8)]
     for options in (ON_GPU, {}):
-        with LLM(folder, tensor_parallel_size=ranks, max_num_batched_tokens=70, **options) as llm:
+        with LLM(
+            folder,
+            tensor_parallel_size=ranks,
+            max_num_batched_tokens=70,
+            quantization="q8_0",
+            **options,
+        ) as llm:
             results = llm.generate([ids(TOKENS[:5]), ids(TOKENS)], params)
             found.append((logits_of(llm, TOKENS, chunk=70), answers(results)))
     assert same_bits(found[0][0], found[1][0]) and found[0][1] == found[1][1]

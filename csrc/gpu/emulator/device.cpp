@@ -1,15 +1,18 @@
 // Defines the emulated device: the instructions that its kernels call, and what the host may ask of
-// it. backends/cuda/emulated.py compiles it, and calls it from one thread at a time.
+// it. backends/cuda/emulated.py compiles it. It does one thing at a time.
 #include <chrono>
+#include <mutex>
 
 #include "gpu/emulator/instructions.h"
 #include "gpu/emulator/scheduler.h"
 #include "runtime/float_mode.h"
 #include "simd/scalar.h"
+#include "split/driver.h"
 
 namespace forerun::gpu {
 namespace {
 
+std::mutex busy;
 std::string omitted_file;
 int omitted_line = 0;
 
@@ -160,18 +163,21 @@ uint16_t to_half(float value) {
 
 // Returns null if there is no room.
 FORERUN_EXPORT void* emulator_allocate(size_t bytes, bool is_constant) {
+  const std::lock_guard<std::mutex> lock(busy);
   if (void* start = allocations.emplace_back(bytes, is_constant).start) return start;
   allocations.pop_back();
   return nullptr;
 }
 
 FORERUN_EXPORT void emulator_free(void* start) {
+  const std::lock_guard<std::mutex> lock(busy);
   last_found = nullptr;
   allocations.remove_if([&](const Region& region) { return region.start == start; });
 }
 
 // Copies to or from the host, and says whether the bytes at `place` lie in an allocation.
 FORERUN_EXPORT bool emulator_copy(void* target, const void* source, size_t bytes, uint8_t* place) {
+  const std::lock_guard<std::mutex> lock(busy);
   Region* region = allocation_of(place, bytes);
   if (!region) return false;
   poison(*region, place - region->start, bytes);
@@ -186,6 +192,7 @@ FORERUN_EXPORT const char* emulator_launch(Kernel kernel, const Launch* launch, 
       shared_bytes > kMostSharedBytes) {
     return "a launch that does not fit the device";
   }
+  const std::lock_guard<std::mutex> lock(busy);
   const IeeeMode mode;
   grid = {kernel, *launch, blocks, {}, 0, {}}, seeks_races = true, ++now;
   for (Region& region : allocations) region.fresh = now;
@@ -198,6 +205,41 @@ FORERUN_EXPORT const char* emulator_launch(Kernel kernel, const Launch* launch, 
   }
   return grid.fault.c_str();
 }
+
+// Writes the calls of a Driver. After one has failed, emulator_fault() says why.
+FORERUN_EXPORT void emulator_driver(Driver* driver) {
+  static const auto start = [](void* kernel, unsigned blocks, unsigned shared_bytes,
+                               void** arguments, bool is_cooperative) {
+    return int(*emulator_launch(reinterpret_cast<Kernel>(kernel), static_cast<Launch*>(*arguments),
+                                blocks, shared_bytes, is_cooperative) != 0);
+  };
+  static const auto upload = [](uint64_t target, const void* source, size_t bytes) {
+    uint8_t* place = reinterpret_cast<uint8_t*>(target);
+    return int(!emulator_copy(place, source, bytes, place));
+  };
+  using U = unsigned;
+  *driver = {[](void*) { return 0; },
+             [](void**) { return 0; },
+             [](void* kernel, U blocks, U, U, U, U, U, U shared, void*, void** arguments, void**) {
+               return start(kernel, blocks, shared, arguments, false);
+             },
+             [](void* kernel, U blocks, U, U, U, U, U, U shared, void*, void** arguments) {
+               return start(kernel, blocks, shared, arguments, true);
+             },
+             [](void* target, uint64_t source, size_t bytes) {
+               uint8_t* place = reinterpret_cast<uint8_t*>(source);
+               return int(!emulator_copy(target, place, bytes, place));
+             },
+             upload,
+             [](uint64_t target, const void* source, size_t bytes, void*) {
+               return upload(target, source, bytes);
+             },
+             [](void*) { return 0; },
+             nullptr,
+             nullptr};
+}
+
+FORERUN_EXPORT const char* emulator_fault() { return grid.fault.c_str(); }
 
 // Leaves out a Site from now on, or none for line 0.
 FORERUN_EXPORT void emulator_omit(const char* file, int line) {

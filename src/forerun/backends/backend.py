@@ -14,6 +14,7 @@ from forerun.backends.step import NamedRows, Step, StepResult
 from forerun.graph.graph import Graph
 from forerun.graph.images import ImageRules
 from forerun.graph.op import Tensor
+from forerun.graph.splitting import WHOLE, Split
 from forerun.graph.weights import Weight
 from forerun.quantization.formats import Format
 
@@ -52,6 +53,7 @@ class BackendConfig:
     pages_experts: bool = False  # They do not all fit in memory, and are read as they are chosen.
     takes_adapters: bool = False
     image_rules: ImageRules | None = None  # of any images that steps will have
+    split: Split = WHOLE
     head_tokens: NDArray[np.int32] | None = None  # of the logits, if the head has only some
     # It shares the weights that this one has too, if both are on one device, and perhaps its cache.
     lender: "Backend | None" = None

@@ -1,14 +1,18 @@
 """Chooses the platform that runs a model, from the user's settings and what each one lacks."""
 
 import os
+import sys
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import replace
 from importlib.util import find_spec
 
 from forerun.backends.cpu import ON_CPU, CpuPlatform
 from forerun.backends.cuda import nccl
 from forerun.backends.cuda.device import DeviceError
-from forerun.backends.cuda.platform import EMULATED, CudaPlatform, device_named
+from forerun.backends.cuda.memory import Budget
+from forerun.backends.cuda.platform import EMULATED, CudaPlatform, PlannedPlatform, device_named
+from forerun.backends.cuda.streaming import place_bytes
 from forerun.backends.eager.platform import EagerPlatform
 from forerun.backends.eager.plugin import load_plugin
 from forerun.backends.platform import Platform, pytorch
@@ -19,6 +23,7 @@ from forerun.config.devices import ALL_OPS, KernelChoice, installed_plugins
 from forerun.errors import check_choice, logger
 from forerun.graph.graph import Graph
 from forerun.graph.op import UnsupportedOpError
+from forerun.graph.splitting import movable_weights
 from forerun.graph.variants import Variant
 from forerun.machine import format_bytes
 
@@ -59,7 +64,25 @@ def _cuda_platform(config: EngineArgs, local_rank: int | None) -> Platform:
         if ":" in config.device or (local_rank is None and gpu.num_devices < ranks):
             raise DeviceError(f"each of {ranks} ranks needs a card of its own")
         nccl.bindings()
-    return CudaPlatform("cuda", device, config.dtype, bool(config.enforce_eager))
+    budget = Budget(config.gpu_memory_bytes or sys.maxsize)
+    return CudaPlatform("cuda", device, config.dtype, bool(config.enforce_eager), budget)
+
+
+def planned_platform(config: EngineArgs) -> Platform | None:
+    """Returns a card of gpu_memory_bytes to plan for, unless the machine's own is as large."""
+    is_card = config.backend in (None, "cuda") and config.device.partition(":")[0] in (
+        "auto",
+        "cuda",
+    )
+    if not (config.gpu_memory_bytes and is_card):
+        return None
+    with suppress(DeviceError):
+        if (
+            device_named(config.device.replace("auto", "cuda")).memory()[1]
+            >= config.gpu_memory_bytes
+        ):
+            return None
+    return PlannedPlatform("cuda", "cuda", config.dtype, budget=Budget(config.gpu_memory_bytes))
 
 
 def chosen_platform(config: EngineArgs, local_rank: int | None = None) -> Platform:
@@ -137,9 +160,16 @@ def _shortage(platform: Platform, graph: Graph, layout: PackedLayout, config: En
     """Says how a GPU that nobody has asked for is too small for a model, or else returns ""."""
     if config.device != "auto" or config.backend or platform.is_on_host:
         return ""
-    rows = config.max_num_batched_tokens or platform.step_tokens()
+    rows, weights = (
+        config.max_num_batched_tokens or platform.step_tokens(),
+        platform.weight_bytes(layout),
+    )
+    if platform.splits and config.tensor_parallel_size == 1:
+        movable = {weight for layer in movable_weights(graph) for weight in layer}
+        saved = sum(map(layout.bytes_of, movable)) - 2 * place_bytes(layout.formats, movable)
+        weights -= max(0, saved)
     cache = sum(group.position_bytes for group in graph.cache_groups) * LEAST_CONTEXT
-    needed = (platform.weight_bytes(layout) + cache) // config.tensor_parallel_size
+    needed = (weights + cache) // config.tensor_parallel_size
     needed += platform.working_bytes(graph, layout.formats, rows)
     if needed <= (free := platform.available_memory(config.gpu_memory_utilization)):
         return ""

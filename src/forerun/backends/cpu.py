@@ -180,11 +180,14 @@ class CpuBackend(Backend):
 
     def install(self, plan: Plan, variant: Variant = PLAIN) -> None:
         """Makes `plan` the one that runs the steps of its row bucket."""
-        tasks = pack_records(plan.tasks)
-        program = self._program_maker(plan)(tasks=tasks, event_sizes=plan.event_sizes)
+        program = self.program_of(plan)
         inputs = {name: self._view(plan, buffer) for name, buffer in plan.inputs.items()}
         outputs = {name: self._view(plan, buffer) for name, buffer in plan.outputs.items()}
         self._programs[plan.rows, variant] = _Installed(program, plan, inputs, outputs)
+
+    def program_of(self, plan: Plan) -> Program:
+        tasks = pack_records(plan.tasks)
+        return self._program_maker(plan)(tasks=tasks, event_sizes=plan.event_sizes)
 
     def _program_maker(self, plan: Plan) -> Callable[..., Program]:
         """Returns what makes a program for `plan`, given its `tasks` and `event_sizes`."""

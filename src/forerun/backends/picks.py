@@ -2,10 +2,13 @@
 
 from collections.abc import Sequence
 from enum import Enum
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
+
+if TYPE_CHECKING:
+    from forerun._core import Isa
 
 NO_TOKEN = -1  # The logits hold NaN, or have no finite peak.
 RULED_OUT = -2  # A backend gives this if they had one before a Pick's mask and edits.
@@ -40,7 +43,15 @@ class Pick(NamedTuple):
     allowed: NDArray[np.bool_] | None = None  # by token
     wants_chance: bool = False  # the token's probability, at temperature 1
 
-    def edited(self, raw: NDArray[np.float32]) -> NDArray[np.float32]:
+    def token_of(self, raw: NDArray[np.float32], kernels: "Isa") -> int:
+        """Picks on the CPU, and returns NO_TOKEN where that fails. The logits stay as they are."""
+        logits = self._edited(raw)
+        if not self.temperature:
+            return kernels.argmax(logits)
+        filters = self.min_p, min(self.top_k, len(logits)), self.top_p
+        return kernels.sample(logits, self.temperature, *filters, *self[:3])
+
+    def _edited(self, raw: NDArray[np.float32]) -> NDArray[np.float32]:
         """Returns the logits that it picks from. Each step is one IEEE operation, and so has the
         same bits everywhere.
         """

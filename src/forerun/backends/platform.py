@@ -10,6 +10,7 @@ from forerun.checkpoints.packed import PackedLayout
 from forerun.config.arguments import USUAL_STEP_TOKENS
 from forerun.errors import import_extra
 from forerun.graph.graph import Graph
+from forerun.graph.splitting import WHOLE, Split
 from forerun.graph.variants import PLAIN, Variant
 from forerun.graph.weights import Weight
 from forerun.quantization.formats import Format
@@ -34,6 +35,7 @@ class Platform:
     # image encoders run on no other.
     is_native: ClassVar[bool] = False
     is_compact: ClassVar[bool] = False  # Its memory is too scarce for the fastest layouts.
+    splits: ClassVar[bool] = False  # It can leave some weights to the CPU.
 
     name: str  # as `backend` gives it
     device: str | None = None  # by PyTorch's name for it; without one, arrays are NumPy's
@@ -58,7 +60,9 @@ class Platform:
     def weight_bytes(self, layout: PackedLayout) -> int:
         return layout.size
 
-    def working_bytes(self, graph: Graph, formats: Mapping[Weight, Format], rows: int) -> int:
+    def working_bytes(
+        self, graph: Graph, formats: Mapping[Weight, Format], rows: int, split: Split = WHOLE
+    ) -> int:
         """Returns what steps of so many rows take from the start, beside weights and caches."""
         return 0
 

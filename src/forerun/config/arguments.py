@@ -95,6 +95,17 @@ class EngineArgs:
     gpu_memory_utilization: float = _argument(
         float, "the share of a GPU to take", partial(check_float, least=0, most=1, above=True), 1.0
     )
+    gpu_memory_bytes: int | None = _count("the most to take on a GPU, such as 10G")
+    cpu_offload_gb: float = _argument(
+        float, "keep so many GiB of weights off the GPU", partial(check_float, least=0), 0
+    )
+    cpu_moe: bool = _switch("keep all experts off the GPU", False)
+    n_cpu_moe: int | None = _argument(
+        int, "keep the experts of so many layers off the GPU", partial(check_int, least=0)
+    )
+    n_gpu_layers: int | None = _argument(
+        flags.layer_count, "the most layers on the GPU", partial(check_int, least=-1)
+    )
     enforce_eager: bool = _switch("run op by op, and not as one kernel", False)
     compilation_config: CompilationConfig | Mapping[str, Any] | int | None = _argument(
         flags.json_object_or_level, argparse.SUPPRESS

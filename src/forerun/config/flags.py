@@ -12,6 +12,7 @@ from typing import Any
 # This maps a flag's name to its parser (`bool` for a switch, `list` for a repeated flag) and help.
 Flags = Mapping[str, tuple[Callable[[str], Any], str]]
 SHORT_FLAGS = {"quantization": ["-q"], "n": ["-n"], "tensor_parallel_size": ["-tp", "--tp"]}
+SHORT_FLAGS |= {"n_gpu_layers": ["-ngl"], "n_cpu_moe": ["-ncmoe"], "cpu_moe": ["-cmoe"]}
 
 
 def json_object(text: str) -> dict[str, Any]:
@@ -57,6 +58,11 @@ def size(text: str) -> int:
 def size_or_auto(text: str) -> int:
     """Reads auto as -1, which is vLLM's way to ask for whatever fits."""
     return -1 if text.strip().lower() == "auto" else size(text)
+
+
+def layer_count(text: str) -> int:
+    """Reads llama.cpp's auto and all as -1, which sets no limit."""
+    return -1 if text.strip().lower() in ("auto", "all") else size(text)
 
 
 def json_object_or_pairs(text: str) -> dict[str, Any]:

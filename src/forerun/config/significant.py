@@ -12,7 +12,8 @@ from forerun.config.devices import KernelChoice
 INCIDENTAL = """
     block_size download_dir dump_plan enable_lora enable_prefix_caching gpu_memory_utilization
     hf_token max_lora_rank max_num_batched_tokens max_num_seqs num_threads prefix_cache_dir
-    prefix_cache_dir_bytes speculative_config
+    prefix_cache_dir_bytes speculative_config cpu_moe cpu_offload_gb gpu_memory_bytes n_cpu_moe
+    n_gpu_layers
 """
 # These can be spelled in many ways that mean the same. A fingerprint must hold what comes of them:
 # the files' digests, the formats, the platform and its kernels, the context and each row's seed.

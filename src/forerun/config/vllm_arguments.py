@@ -87,7 +87,6 @@ ENGINE_ARGUMENTS: Table = {
     "allowed_media_domains": Argument(list),
     "mm_processor_cache_gb": Argument(float),
     # Their other values ask for something that is not done, but the answers are the same.
-    "cpu_offload_gb": Argument(float, (0,), "all weights stay on the model's device"),
     "distributed_executor_backend": Argument(
         str, ("mp", "uni"), "ranks are processes that Forerun or mpiexec starts"
     ),

@@ -7,7 +7,7 @@ import os
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from forerun.backends.choice import able_platform, chosen_platform
+from forerun.backends.choice import able_platform, chosen_platform, planned_platform
 from forerun.backends.platform import Platform
 from forerun.checkpoints.download import HubAccess
 from forerun.checkpoints.gguf.checkpoint import GgufCheckpoint
@@ -17,6 +17,7 @@ from forerun.config.speculative import SpeculativeConfig
 from forerun.engine.adapters import Adapters, model_and_adapter
 from forerun.engine.images import find_vision
 from forerun.engine.inputs import generation_of
+from forerun.errors import logger
 from forerun.parallel.launcher import launched
 from forerun.parallel.team import Team
 from forerun.runner.model import Model
@@ -41,6 +42,7 @@ class Deployment:
     # Only the first rank has these.
     tokenizer: Tokenizer | None
     proposers: ProposerFactory | None
+    has_fixed_rows: bool = True  # If not, placing may change the size of a step.
 
     def free_memory(self) -> int:
         """Returns what each of its ranks may take now, on its platform's device."""
@@ -50,6 +52,10 @@ class Deployment:
 def hosts_all(platform: Platform, config: EngineArgs) -> bool:
     """Says whether drafters and image encoders can run where the model does."""
     return platform.is_native and (platform.is_on_host or config.tensor_parallel_size == 1)
+
+
+def may_split(platform: Platform, config: EngineArgs) -> bool:
+    return platform.splits and config.tensor_parallel_size == 1
 
 
 def describe(args: EngineArgs, may_join: bool = True) -> Deployment:
@@ -63,12 +69,12 @@ def describe(args: EngineArgs, may_join: bool = True) -> Deployment:
         from forerun.parallel.spawned import SpawnedTeam
 
         team = (LaunchedTeam if may_join and launched()[0] > 1 else SpawnedTeam)(config)
-    return team.together(lambda: _describe(team))
+    return team.together(lambda: _describe(team, not may_join))
 
 
-def _describe(team: Team) -> Deployment:
+def _describe(team: Team, only_plans: bool) -> Deployment:
     config = team.config
-    chosen = chosen_platform(config, team.local_rank)
+    chosen = (only_plans and planned_platform(config)) or chosen_platform(config, team.local_rank)
     speculative = None if team.rank else SpeculativeConfig.of(config.speculative_config)
     method = speculative and method_of(speculative, HubAccess.of(config))
     model, adapter = model_and_adapter(config)
@@ -82,6 +88,9 @@ def _describe(team: Team) -> Deployment:
         if platform is chosen
         else model.laid_out_for(platform, config.tensor_parallel_size)
     )
+    flags = config.cpu_offload_gb, config.cpu_moe, config.n_cpu_moe, config.n_gpu_layers is not None
+    if any(flags) and not (platform.is_on_host or may_split(platform, config)):
+        logger.warning("only the cuda backend on one rank can keep weights off its GPU")
     tokenizer = proposers = None
     if not team.rank:
         beside = adapter if adapter and has_tokenizer(adapter) else None  # with a new template
@@ -92,14 +101,18 @@ def _describe(team: Team) -> Deployment:
             )
     vision = find_vision(model, config, platform, tokenizer)
     rows = config.max_num_batched_tokens
+    is_fixed = rows is not None
     rows = rows or (config.step_tokens if team.local_rank is not None else platform.step_tokens())
     if not isinstance(vision, str) and vision.vision.rules.is_bidirectional:
         # A step must hold a whole image, beside a row for each sequence that decodes.
         rows = max(rows, vision.vision.most_patches // vision.vision.merge**2 + config.max_num_seqs)
+        is_fixed = True
     page_size = platform.page_size(config.block_size)
     config = replace(config, max_num_batched_tokens=rows, block_size=page_size)
     adapters = Adapters(model, config, adapter)
-    return Deployment(config, team, platform, model, adapters, vision, tokenizer, proposers)
+    return Deployment(
+        config, team, platform, model, adapters, vision, tokenizer, proposers, is_fixed
+    )
 
 
 def _fitted_to_pooling(config: EngineArgs, model: Model) -> EngineArgs:

@@ -1,55 +1,82 @@
 """Loads an engine in a straight line: describe it, place it in memory, and load it there."""
 
+import gc
 from dataclasses import replace
 
+from forerun import machine
 from forerun.backends.cpu import ON_CPU
+from forerun.backends.cuda.device import DeviceFullError
 from forerun.config.arguments import EngineArgs
-from forerun.engine.deployment import Deployment, describe, hosts_all
+from forerun.engine.deployment import Deployment, describe, hosts_all, may_split
 from forerun.engine.engine import Engine
 from forerun.engine.images import ImageInputs
 from forerun.engine.speculating import Speculation
-from forerun.runner.placement import (
-    Placement,
-    place_draft,
-    place_model,
-    spare_bytes,
-    useful_context,
-)
+from forerun.errors import ModelError, logger
+from forerun.runner.placement import Placement, place_draft, place_model, place_on_gpu
+from forerun.runner.split import context_bytes, fitted_steps
+
+PLACINGS = 3
+DRAFTER_SHARE = 1 / 5  # of a card that its model does not fit anyway. Drafts then gain most.
 
 
 def load_engine(args: EngineArgs) -> Engine:
+    """Places the model again if another program has taken the GPU's memory meanwhile."""
     deployment = describe(args)
-    placement = deployment.team.together(lambda: place(deployment, deployment.free_memory()))
-    return load(deployment, placement)
+    for left in reversed(range(PLACINGS if deployment.config.tensor_parallel_size == 1 else 1)):
+        placement = deployment.team.together(lambda: place(deployment, deployment.free_memory()))
+        try:
+            return load(deployment, placement)
+        except DeviceFullError as error:
+            if not left:
+                raise ModelError(
+                    f"{error}. Close other programs, or set gpu_memory_bytes."
+                ) from None
+            logger.info("%s, so the model is placed again", error)
+        gc.collect()  # What was half loaded is then free again.
+    raise AssertionError
 
 
 def place(deployment: Deployment, memory: int) -> Placement:
     """Places a deployment whose ranks each have `memory` bytes, and raises if it does not fit."""
     platform, proposers, config = deployment.platform, deployment.proposers, deployment.config
-    model, rows = deployment.model, config.step_tokens
-    vision = None if isinstance(deployment.vision, str) else deployment.vision
+    model, splits = deployment.model, may_split(platform, config)
+    if splits and not deployment.has_fixed_rows:
+        config = fitted_steps(model, config, platform, memory)
+    rows, vision = (
+        config.step_tokens,
+        None if isinstance(deployment.vision, str) else deployment.vision,
+    )
     others, position_bytes = proposers.weight_bytes if proposers else 0, 0
     if proposers and (draft_model := proposers.draft) and not platform.is_on_host:
         # Both caches take their memory at once.
         others += platform.working_bytes(draft_model.graph, draft_model.layout.formats, rows)
         position_bytes = sum(cache.position_bytes for cache in draft_model.graph.caches)
+    if proposers and (speculator := proposers.speculator):
+        formats, most = speculator.layout.formats, min(rows, config.max_num_seqs)
+        others += sum(platform.working_bytes(each, formats, most) for each in {*speculator.graphs})
 
-    def has_room(size: int) -> bool:
-        taken = others + size + position_bytes * useful_context(model, config)
-        return platform.is_on_host or taken <= spare_bytes(model, config, platform, memory)
+    def has_room(size: int, more: int = 0) -> bool:
+        """Says whether the model fits whole beside so many bytes, and `more` for each position."""
+        if platform.is_on_host:
+            return True
+        own = model.layout.size + platform.working_bytes(model.graph, model.layout.formats, rows)
+        context = context_bytes(model, config, memory, position_bytes + more)
+        return own + context + others + size <= memory
 
     drafter_platform = encoder_platform = ON_CPU
     own = platform if hosts_all(platform, config) else ON_CPU
     is_shared, has_drafter = platform.is_on_host or own is platform, True
     if is_shared and proposers and (drafter := proposers.drafter):
         size = drafter.bytes_on(own, model, rows)
-        needed = size + drafter.position_bytes * useful_context(model, config)
-        if has_drafter := not proposers.may_go_without or has_room(needed):
+        is_small = size <= DRAFTER_SHARE * memory and not has_room(0)
+        is_worth_it = is_small or has_room(size, drafter.position_bytes)
+        if has_drafter := is_worth_it or not proposers.may_go_without:
             others, position_bytes, drafter_platform = others + size, drafter.position_bytes, own
     if is_shared and vision and has_room(size := vision.bytes_on(own)):
         others, encoder_platform = others + size, own
 
-    placement = place_model(model, config, platform, memory - others, position_bytes)
+    sizes = model, config, platform, memory - others, position_bytes
+    placement = place_on_gpu(*sizes, machine.available_memory()) if splits else place_model(*sizes)
     draft = proposers and proposers.draft and place_draft(placement, proposers.draft, memory)
     return replace(
         placement,

@@ -22,7 +22,7 @@ class Speculation:
         config, made = factory.config, factory.built(runner)
         longest = config.num_speculative_tokens or factory.longest_draft
         self._vocabulary, self.backends = runner.model.vocabulary, made.backends
-        self.needs_hidden_states = factory.needs_hidden_states
+        self.needs_hidden_states = factory.speculator is not None
         sources = [Source(each, longest, self._vocabulary) for each in made.model_free]
         self.reader = None  # of the target's states, for a drafter
         if made.of_model:

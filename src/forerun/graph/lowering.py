@@ -26,6 +26,7 @@ class LoweredGraph(NamedTuple):
     row_bytes: int
     inputs: dict[str, int]  # the buffers that are filled before a step
     outputs: dict[str, int]
+    places: dict[Op, tuple[int, int]]  # of each op: the instructions before it, and its buffer
 
 
 def lower(graph: Graph, reuses_late: bool = False) -> LoweredGraph:
@@ -42,8 +43,9 @@ def lower(graph: Graph, reuses_late: bool = False) -> LoweredGraph:
             return cache_of[value]
         return operands.setdefault(value, len(operands)) if isinstance(value, tuple) else value
 
-    instructions, state_end = [], 0
+    instructions, places, state_end = list[Instruction](), {}, 0
     for op in graph.ops:
+        places[op] = len(instructions), buffer_of.get(op, layout.ABSENT)
         if call := op.lower():
             fields = {
                 name: resolved(each) for name, each in call.fields.items() if each is not None
@@ -58,7 +60,7 @@ def lower(graph: Graph, reuses_late: bool = False) -> LoweredGraph:
     if LOGITS in outputs:
         instructions.append(Instruction(Opcode.ARGMAX, input=outputs[LOGITS]))
     tables = list(buffers.values()), instructions, list(operands), graph.caches
-    return LoweredGraph(*tables, row_bytes, inputs, outputs)
+    return LoweredGraph(*tables, row_bytes, inputs, outputs, places)
 
 
 def row_stride(width: int, encoding: Encoding = Encoding.ROWS) -> int:

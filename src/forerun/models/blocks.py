@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial, reduce
+from functools import partial
 from itertools import accumulate
 from typing import Literal, NamedTuple
 
@@ -11,7 +11,7 @@ from forerun.graph.caches import KvCache
 from forerun.graph.graph import HIDDEN_STATE, LOGITS, Graph
 from forerun.graph.op import Op
 from forerun.graph.ops.attention import Attend, StoreKv
-from forerun.graph.ops.elementwise import Activate, Add, Multiply, Pad, Scale, Slice
+from forerun.graph.ops.elementwise import Activate, Add, Multiply, Scale, Slice
 from forerun.graph.ops.linear import Linear
 from forerun.graph.ops.norm import LayerNorm, RmsNorm
 from forerun.graph.ops.rope import Rope
@@ -82,12 +82,6 @@ def soft_capped(x: Op, factor: float, cap: float | None) -> Op:
     """Scales `x`, and keeps the result softly within any `cap`."""
     x = scaled(x, factor / (cap or 1))
     return Scale(Activate(x, Activation.TANH), cap) if cap else x
-
-
-def concatenated(*parts: Op) -> Op:
-    ends = list(accumulate(part.width for part in parts))
-    padded: list[Op] = [Pad(x, end - x.width, ends[-1]) for x, end in zip(parts, ends, strict=True)]
-    return reduce(Add, padded)
 
 
 def layer_kinds(

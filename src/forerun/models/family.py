@@ -6,12 +6,12 @@ from typing import Any, NamedTuple
 
 from forerun.graph.graph import HIDDEN_STATE, Graph
 from forerun.graph.op import Op
-from forerun.graph.ops.elementwise import Activate
+from forerun.graph.ops.elementwise import Activate, concatenated
 from forerun.layout import Activation
 from forerun.model_config import Keys, ModelConfig
 from forerun.models import gguf, rope
 from forerun.models.answers import AnswerFormat
-from forerun.models.blocks import Decoder, Sublayer, concatenated, sensitive_linear
+from forerun.models.blocks import Decoder, Sublayer, sensitive_linear
 from forerun.models.keys import check_keys, check_overrides
 
 MtpLayer = tuple[Decoder, Op | None, Sublayer | None]  # with its angles, and its MLP

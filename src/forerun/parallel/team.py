@@ -28,7 +28,8 @@ class Team:
 
     def memory(self, platform: Platform) -> int:
         """Returns the bytes that each rank may take."""
-        return platform.available_memory(self.config.gpu_memory_utilization)
+        free = platform.available_memory(self.config.gpu_memory_utilization)
+        return free if platform.is_on_host else min(free, self.config.gpu_memory_bytes or free)
 
     def start(self, placement: Placement) -> Runner:
         """Loads a placed model. It returns in the first process only."""

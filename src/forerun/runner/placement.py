@@ -8,20 +8,18 @@ from forerun.arithmetic import ceil_div
 from forerun.backends.cpu import ON_CPU
 from forerun.backends.platform import Platform
 from forerun.cache.sizing import (
-    FEWEST_STATES,
-    SHARE_OF_FREE_MEMORY,
     CacheSize,
     experts_on_disk,
     idle_share,
-    sequence_bytes,
     size_cache,
 )
 from forerun.config.arguments import EngineArgs
 from forerun.errors import ModelError
+from forerun.graph.caches import CacheGroup
 from forerun.graph.images import ImageRules
+from forerun.graph.splitting import WHOLE, Split
 from forerun.runner.model import Model
-
-USEFUL_CONTEXT = 32768  # What only saves time may not take a card's memory from so many tokens.
+from forerun.runner.split import choose_split, context_bytes, gpu_weight_bytes
 
 
 @dataclass(frozen=True)
@@ -32,7 +30,7 @@ class Placement:
     config: EngineArgs  # with its page size and threads settled
     platform: Platform
     size: CacheSize
-    weight_bytes: int  # of the rank that has the most, with any on disk
+    weight_bytes: int  # of the rank that has the most, with any on disk; on a GPU, those there
     disk_bytes: int  # of its experts that memory has no room for
     idle_share: float = 1  # of the cache, which idle pages may grow into
     image_rules: ImageRules | None = None
@@ -40,11 +38,29 @@ class Placement:
     # A drafter that reads states, and an image encoder, run beside the model or on the CPU.
     drafter_platform: Platform = ON_CPU
     encoder_platform: Platform = ON_CPU
+    split: Split = WHOLE
     has_drafter: bool = True  # One that nobody has asked for may have had no room.
 
     @property
     def max_rows(self) -> int:
         return min(self.config.step_tokens, min(self.size.num_pages) * self.config.block_size)
+
+    @property
+    def cpu_weight_bytes(self) -> int:
+        """Returns the weights that a GPU leaves to the CPU, with any on disk."""
+        return sum(map(self.model.layout.bytes_of, self.split.on_cpu))
+
+    def summary(self) -> str:
+        """Says in one line what lies where, for a model that is split."""
+        split, size = self.split, machine.format_bytes
+        there = f"{size(self.weight_bytes)} of weights"
+        if split.slots:
+            there += f", with {split.slots} of each layer's {min(split.cached).experts} experts,"
+        on_disk = f", and {size(self.disk_bytes)} on disk" if self.disk_bytes else ""
+        return (
+            f"{there} and a context of {self.size.max_model_len} tokens are on the GPU; "
+            f"{size(self.cpu_weight_bytes - self.disk_bytes)} of weights are in RAM{on_disk}"
+        )
 
     @property
     def cache_bytes(self) -> int:
@@ -68,12 +84,10 @@ def place_model(
         total, paged = platform.weight_bytes(shard.layout), 0
         if platform.maps_weights and not model.is_dummy:
             paged = experts_on_disk(total, shard.expert_bytes, memory)
-        first, *others = shard.graph.cache_groups
-        groups = [first._replace(drafter_bytes=drafter_bytes), *others]
         reservable = machine.reservable_memory(total) if platform.is_on_host else sys.maxsize
         working = platform.working_bytes(shard.graph, shard.layout.formats, config.step_tokens)
         needs = (
-            groups,
+            _groups(shard, drafter_bytes),
             total - paged,
             max(0, memory - working),
             4 * shard.graph.state_floats,
@@ -96,30 +110,44 @@ def place_model(
     return replace(placed, idle_share=share)
 
 
-def useful_context(model: Model, config: EngineArgs) -> int:
-    return config.max_model_len or min(USEFUL_CONTEXT, model.context_length)
+def place_on_gpu(
+    model: Model, config: EngineArgs, platform: Platform, memory: int, drafter_bytes: int, ram: int
+) -> Placement:
+    """Places a model in a GPU's `memory`, and what does not fit there in `ram`."""
+    context = context_bytes(model, config, memory, drafter_bytes)
+    split = choose_split(model, config, platform, memory - context)
+    if not split.on_cpu:
+        return place_model(model, config, platform, memory, drafter_bytes)
+    weights, on_cpu = gpu_weight_bytes(model, split), sum(map(model.layout.bytes_of, split.on_cpu))
+    experts = sum(model.layout.bytes_of(weight) for weight in split.on_cpu if weight.experts)
+    paged = 0 if model.is_dummy else experts_on_disk(on_cpu, experts, ram)
+    if on_cpu - paged > ram:
+        raise ModelError(
+            f"the GPU takes {machine.format_bytes(weights)} of the weights, and the other "
+            f"{machine.format_bytes(on_cpu - paged)} do not fit the {machine.format_bytes(ram)} of "
+            "RAM that is available. Choose a smaller model, or a smaller quantization such as q4_0."
+        )
+    working = platform.working_bytes(model.graph, model.layout.formats, config.step_tokens, split)
+    groups, states = _groups(model, drafter_bytes), 4 * model.graph.state_floats
+    size = size_cache(config, model.context_length, groups, weights, memory - working, states)
+    return Placement(model, config, platform, size, weights, paged, split=split)
 
 
-def spare_bytes(model: Model, config: EngineArgs, platform: Platform, memory: int) -> int:
-    """Returns the memory that a model on one rank leaves, once it has a useful context."""
-    graph, length = model.graph, useful_context(model, config)
-    cache = (
-        sequence_bytes(graph.cache_groups, length, config) + 4 * graph.state_floats * FEWEST_STATES
-    )
-    working = platform.working_bytes(graph, model.layout.formats, config.step_tokens)
-    cache = config.kv_cache_memory_bytes or int(cache / SHARE_OF_FREE_MEMORY)
-    return memory - platform.weight_bytes(model.layout) - working - cache
+def _groups(model: Model, drafter_bytes: int) -> list[CacheGroup]:
+    first, *others = model.graph.cache_groups
+    return [first._replace(drafter_bytes=drafter_bytes), *others]
 
 
 def place_draft(main: Placement, draft: Model, memory: int) -> Placement:
     """Places a draft model in the first rank's `memory`, with as many pages as `main` if it can."""
     config, page_size = main.config, main.config.block_size
     # Experts that are paged make way.
-    weights = main.weight_bytes - (main.model.expert_bytes if main.disk_bytes else 0)
+    is_paged = main.disk_bytes and main.platform.is_on_host
+    weights = main.weight_bytes - (main.model.expert_bytes if is_paged else 0)
     taken = max(0, weights) + main.cache_bytes // config.tensor_parallel_size
     working = (
-        main.platform.working_bytes(each.graph, each.layout.formats, config.step_tokens)
-        for each in (main.model, draft)
+        main.platform.working_bytes(each.graph, each.layout.formats, config.step_tokens, split)
+        for each, split in ((main.model, main.split), (draft, WHOLE))
     )
     spare = memory - taken - sum(working)
     if main.platform.is_on_host:

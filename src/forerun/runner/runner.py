@@ -58,6 +58,7 @@ def build_backend(
         pages_experts=is_paged,
         takes_adapters=bool(config.enable_lora),
         image_rules=placement.image_rules,
+        split=placement.split,
     )
     return placement.platform.build(parts), packed
 
@@ -92,7 +93,9 @@ class Runner:
         folder = config.prefix_cache_dir
         self.prefix_store = self._store_in(folder) if folder else None
         self._held_adapters: list[bytes] = []  # by the backend, the last used first
-        if used := backend.device_bytes:
+        if placement.split.on_cpu:
+            logger.info("%s: %s", model.name, placement.summary())
+        elif used := backend.device_bytes:
             size_there = machine.format_bytes(used)
             logger.info("%s takes %s of the device's memory", model.name, size_there)
 

@@ -110,11 +110,7 @@ class Sampler:
         return self.follow(self.pick_after(tokens, sample_index), logits)
 
     def follow(self, pick: Pick, raw: Logits) -> int:
-        logits = pick.edited(raw)
-        if not pick.temperature:
-            return self._kernels.argmax(logits)
-        filters = pick.min_p, min(pick.top_k, len(logits)), pick.top_p
-        return self._kernels.sample(logits, pick.temperature, *filters, *pick[:3])
+        return pick.token_of(raw, self._kernels)
 
     def logprobs(self, logits: Logits, token: int, top: int) -> list[tuple[int, float, int]]:
         """Returns (token, logprob, rank) of `token`, then of the `top` best, or all for -1."""

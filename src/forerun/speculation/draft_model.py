@@ -71,7 +71,7 @@ class DraftModelProposer(Proposer):
             if (follower := self._prepare(context, limit, contexts))
         }
         active = list(batch.values())
-        if self.runner.backend.picks:
+        if self.runner.backend.picks and self.runner.backend.runs_multi_step:
             self._run_ahead(active)
         else:
             while active:

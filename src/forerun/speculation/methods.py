@@ -60,7 +60,7 @@ class ProposerFactory(NamedTuple):
     longest_draft: int = LONGEST_DRAFT
     weight_bytes: int = 0  # on the target's platform
     drafter: DrafterModel | None = None  # that reads the target's states
-    needs_hidden_states: bool = False
+    speculator: SpeculatorModel | None = None  # that reads the target's last hidden states
     draft: Model | None = None  # a draft model, which is placed with the target
 
     @property
@@ -179,7 +179,7 @@ def _speculator(config: SpeculativeConfig, given: Target) -> ProposerFactory:
         return Proposers(_suffix_if_enabled(config), proposer, list(runner.backends.values()))
 
     longest = max(steps, LONGEST_DRAFT if config.enable_suffix_decoding else 0)
-    return ProposerFactory(config, build, longest, model.layout.size, needs_hidden_states=True)
+    return ProposerFactory(config, build, longest, model.layout.size, speculator=model)
 
 
 def _source(config: SpeculativeConfig, target: Model) -> DrafterSource:

@@ -1,7 +1,7 @@
 """Defines the backend that runs steps on a GPU, with the bits of the CPU's."""
 
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, cast
 
@@ -17,7 +17,7 @@ from forerun.backends.cuda.adapters import Adapters
 from forerun.backends.cuda.chain import Chain
 from forerun.backends.cuda.device import Device, DeviceError, DeviceFullError, Grid
 from forerun.backends.cuda.job import Job
-from forerun.backends.cuda.memory import DeviceMemory
+from forerun.backends.cuda.memory import Budget, DeviceMemory
 from forerun.backends.cuda.picks import rule_of
 from forerun.backends.cuda.program import Program
 from forerun.backends.cuda.records import FEW_ROWS, TABLES_BYTES, WORK_BYTES, Launch
@@ -26,16 +26,18 @@ from forerun.backends.cuda.source import KernelSet
 from forerun.backends.cuda.upload import Upload, uploaded
 from forerun.backends.picks import Pick
 from forerun.backends.step import Iteration, MultiStep, Step, StepResult
+from forerun.graph.graph import Graph
 from forerun.graph.lowering import row_stride
+from forerun.graph.op import Op
 from forerun.graph.ops.attention import Attend
 from forerun.graph.ops.rows import AllReduce, Embed
 from forerun.graph.plan import pack_records
 from forerun.graph.variants import PLAIN, Variant
 from forerun.graph.verifier import write_plan
+from forerun.graph.weights import Weight
 from forerun.layout import CHUNK_POSITIONS, PARTIAL_HEADER
 from forerun.model_config import LARGEST_SIZE
 
-MOST_PARTIAL_BYTES = 64 << 20  # A step whose attention would leave more runs as a large one does.
 MOST_MERGED_CHUNKS = WORK_BYTES // 12  # The persistent kernel keeps three floats for each.
 MULTI_STEP_SECONDS = 0.03  # A stream's pieces and a new request both wait for a launch to end.
 
@@ -43,7 +45,7 @@ MULTI_STEP_SECONDS = 0.03  # A stream's pieces and a new request both wait for a
 class CudaBackend(Backend):
     """Runs a step of few rows as one persistent kernel, and a larger one op by op."""
 
-    has_plans = picks = runs_multi_step = True
+    has_plans = picks = True
     kept_rows = HEAD_ROWS
 
     def __init__(
@@ -52,6 +54,7 @@ class CudaBackend(Backend):
         device: Device,
         is_eager: bool = False,
         kernels: KernelSet | None = None,
+        budget: Budget | None = None,
     ) -> None:
         """If it `is_eager`, every step runs as a large one does.
 
@@ -61,8 +64,11 @@ class CudaBackend(Backend):
         self._loaded = kernels or KernelSet.of(graph, config.formats)
         self.kernels = device.load(self._loaded)
         lender = config.lender.memory if isinstance(config.lender, CudaBackend) else None
-        self.memory: DeviceMemory = DeviceMemory(device, config, lender)
+        self.memory: DeviceMemory = DeviceMemory(
+            device, config, budget := budget or Budget(), lender
+        )
         self._gather = device.gather_among(config.ranks) if config.ranks else None
+        self.runs_multi_step = not graph.inputs  # Only the host knows those, such as positions.
         self._last: Job | None = None  # of the last single step
         self._step_seconds = 0.0  # of a multi-step's
         self._programs: dict[tuple[int, Variant], Program] = {}  # by their most rows
@@ -86,13 +92,16 @@ class CudaBackend(Backend):
             (op.heads * (PARTIAL_HEADER + op.cache.padded_dim) for op in attention), default=1
         )
         chunks = ceil_div(max(config.num_pages, default=0) * config.page_size, CHUNK_POSITIONS)
-        self._most_partials = min(FEW_ROWS * chunks, MOST_PARTIAL_BYTES // (4 * floats))
+        self._most_partials = min(FEW_ROWS * chunks, budget.partial_bytes // (4 * floats))
         self.memory.area("partials", 4 * floats * self._most_partials)
         for rows in (config.max_rows, 1):  # Their memory is taken now, before another program can.
             self._program(
                 rows, Variant(config.takes_adapters, (), config.image_rules) if rows > 1 else PLAIN
             )
-        self.device_bytes = self.memory.size
+
+    @property
+    def device_bytes(self) -> int:  # type: ignore[override]
+        return self.memory.size if "memory" in vars(self) else 0
 
     def prepare(self, rows: int) -> None:
         self._program(rows, self._variant)
@@ -103,15 +112,22 @@ class CudaBackend(Backend):
             1 << (max(rows, 1) - 1).bit_length() if is_few else max(config.max_rows, FEW_ROWS + 1)
         )
         if (rows, variant) not in self._programs:
-            scratch = Scratch.of(variant.of(config.graph), config.formats, rows, variant.is_adapted)
-            opcodes = self._loaded.opcodes.union(op.opcode for op in scratch.lowered.instructions)
-            self._loaded = self._loaded._replace(opcodes=opcodes)  # A variant may have more.
-            self.kernels = self.device.load(self._loaded)
-            self.memory.area("scratch", scratch.size)
-            program = self._programs[rows, variant] = Program(scratch, self.memory)
+            formats = config.split.with_slots(config.formats)
+            scratch = Scratch.of(self._graph_of(variant), formats, rows, variant.is_adapted)
+            program = self._programs[rows, variant] = self._built(scratch)
             if config.plan_folder:
                 write_plan(program.plan, config.plan_folder)
         return self._programs[rows, variant]
+
+    def _graph_of(self, variant: Variant) -> Graph:
+        return variant.of(self.config.graph)
+
+    def _built(self, scratch: Scratch, streamed: Mapping[Op, Mapping[Weight, int]] = {}) -> Program:
+        opcodes = self._loaded.opcodes.union(op.opcode for op in scratch.lowered.instructions)
+        self._loaded = self._loaded._replace(opcodes=opcodes)  # A variant may have more.
+        self.kernels = self.device.load(self._loaded)
+        self.memory.area("scratch", scratch.size)
+        return Program(scratch, self.memory, streamed)
 
     def check(self) -> None:
         if self._loss:

@@ -2,7 +2,7 @@
 
 import ctypes
 from collections.abc import Callable
-from functools import cache, partial
+from functools import cache, cached_property, partial
 from typing import Any, TypeVar
 
 import numpy as np
@@ -10,7 +10,14 @@ from numpy.typing import NDArray
 
 from forerun.backends.backend import Ranks
 from forerun.backends.cuda import nvrtc
-from forerun.backends.cuda.device import DeviceError, DeviceFullError, Gather, Grid, Kernels
+from forerun.backends.cuda.device import (
+    DRIVER_CALLS,
+    DeviceError,
+    DeviceFullError,
+    Gather,
+    Grid,
+    Kernels,
+)
 from forerun.backends.cuda.nccl import Communicator
 from forerun.backends.cuda.records import MOST_SHARED_BYTES, THREADS, Launch
 from forerun.backends.cuda.source import KernelSet
@@ -19,6 +26,7 @@ from forerun.machine import format_bytes
 
 Result = TypeVar("Result")
 OLDEST = 80  # Ampere is the first with cp.async, and with this matrix instruction.
+SIGNATURES = 12000  # the version of CUDA whose functions csrc/split/driver.h declares
 DRIVERS = {12: 525, 13: 580}  # the oldest that runs the code of each version of CUDA
 
 
@@ -36,10 +44,14 @@ def _call(name: str, *arguments: Any) -> list[Any]:
     except RuntimeError:  # The bindings find no library, or no such function in it.
         raise DeviceError("NVIDIA's driver is not installed") from None
     if status:
-        cause = getattr(status, "name", str(status))
-        kind = DeviceFullError if cause == "CUDA_ERROR_OUT_OF_MEMORY" else DeviceError
-        raise kind(f"{name} failed with {cause}")
+        raise _error(name, status)
     return list(results)
+
+
+def _error(what: str, status: int) -> DeviceError:
+    cause = next((each.name for each in _driver().CUresult if each == status), str(status))
+    kind = DeviceFullError if cause == "CUDA_ERROR_OUT_OF_MEMORY" else DeviceError
+    return kind(f"{what} failed with {cause}")
 
 
 class Card:
@@ -112,6 +124,32 @@ class Card:
 
     def download(self, address: int, target: NDArray[Any]) -> None:
         self._in_context("cuMemcpyDtoH", target.ctypes.data, address, target.nbytes)
+
+    @cached_property
+    def _side_stream(self) -> Any:
+        flag = _driver().CUstream_flags.CU_STREAM_NON_BLOCKING  # It waits for no kernel.
+        return self._in_context("cuStreamCreate", int(flag))[0]
+
+    def upload_aside(self, address: int, source: NDArray[Any]) -> None:
+        stream = self._side_stream
+        self._in_context("cuMemcpyHtoDAsync", address, source.ctypes.data, source.nbytes, stream)
+        self._in_context("cuStreamSynchronize", stream)
+
+    def wait(self) -> None:
+        self._in_context("cuStreamSynchronize", 0)
+
+    def driver_calls(self) -> list[int]:
+        flag = int(_driver().CUdriverProcAddress_flags.CU_GET_PROC_ADDRESS_LEGACY_STREAM)
+        found = [_call("cuGetProcAddress", n.encode(), SIGNATURES, flag)[0] for n in DRIVER_CALLS]
+        if not all(found):
+            raise DeviceError("NVIDIA's driver lacks a function")
+        return list(map(int, [*found, self._context, self._side_stream]))
+
+    def address_of(self, kernel: Any) -> int:
+        return int(kernel)
+
+    def error_of(self, status: int) -> DeviceError:
+        return _error("a step", status)
 
     def load(self, wanted: KernelSet) -> Kernels:
         if wanted not in self._loaded:

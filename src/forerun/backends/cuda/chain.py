@@ -39,9 +39,7 @@ class Chain:
         """Returns the result of each step that has run. Only a single step has outputs."""
         device, outputs = self._memory.device, NO_ROWS
         joined = uploaded(self._memory, self._put)
-        for link, job, common in zip(self._links, self._jobs, self.commons, strict=True):
-            if not link.inputs:
-                job.upload_inputs(common)
+        self._jobs[0].upload_inputs(self.commons[0])  # Those of later steps are fed.
         for job, common in zip(self._jobs[: self._joined], self.commons, strict=False):
             for stage in range(2 if common.num_feeds else 0):
                 copies = Launch(common.feeds + stage * common.num_feeds * COPY_BYTES, 0)
@@ -88,25 +86,19 @@ class Chain:
 
     def _feeds(self, index: int) -> Iterator[Copy]:
         """Yields the copies that bring a step its tokens and inputs from earlier ones."""
-        (*_, tokens, inputs), own, plan = (
-            self._links[index],
-            self.commons[index],
-            self._jobs[index].program.plan,
-        )
-        for row, source in enumerate(tokens.rows if tokens else ()):
-            assert tokens
-            pick = self.commons[tokens.link].picked + source * PICKED.itemsize
-            yield Copy(own.tables + TABLES_BYTES + row * ROW_BYTES, pick, 4)
-        for name, place in plan.inputs.items() if inputs else ():
-            assert inputs
-            earlier, scratch = (
-                self._jobs[inputs.link].program.plan,
-                self.commons[inputs.link].scratch,
-            )
+        own, (*_, tokens, inputs) = self.commons[index], self._links[index]
+        if tokens:
+            for row, source in enumerate(tokens.rows):
+                pick = self.commons[tokens.link].picked + source * PICKED.itemsize
+                yield Copy(own.tables + TABLES_BYTES + row * ROW_BYTES, pick, 4)
+        if not inputs:
+            return
+        plan, earlier = (self._jobs[each].program.plan for each in (index, inputs.link))
+        for name, place in plan.inputs.items():
             target, made = plan.buffers[place], earlier.buffers[earlier.outputs[name]]
             for row, source in enumerate(inputs.rows):
                 yield Copy(
                     own.scratch + target.offset + row * target.stride,
-                    scratch + made.offset + source * made.stride,
+                    self.commons[inputs.link].scratch + made.offset + source * made.stride,
                     4 * target.width,
                 )

@@ -1,7 +1,7 @@
 """Writes the commands of a step, and groups them into launches. csrc/gpu/command.h reads them."""
 
 import struct
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import groupby
 from typing import NamedTuple
 
@@ -15,9 +15,9 @@ from forerun.backends.cuda.phases import Phase
 from forerun.backends.cuda.records import Launch, Schedule, Stream
 from forerun.backends.cuda.scratch import Scratch
 from forerun.backends.cuda.source import NUMBERS, PRODUCTS, RECURRENT, SPREAD
-from forerun.graph.op import UnsupportedOpError
+from forerun.graph.op import Op, UnsupportedOpError
 from forerun.graph.plan import BUFFER_FIELDS, OPERAND_FIELDS, pack_records
-from forerun.graph.weights import Weight
+from forerun.graph.weights import Operand, Weight
 from forerun.layout import ABSENT, PANEL_CHANNELS, Buffer, Encoding, Instruction, Opcode
 from forerun.quantization.formats import panel_bytes
 
@@ -38,7 +38,7 @@ class Batch(NamedTuple):
     commands: Sequence[Command]
     tile_rows: int = 0
     is_selected: bool = False  # Its tiles are of the step's selected rows.
-    summed: Buffer | None = None  # that all ranks gather first
+    pauses: Sequence[Op] = ()  # The host sees to these first.
 
     def grid_for(self, rows: int, selected: int) -> Grid:
         count = selected if self.is_selected else rows
@@ -49,14 +49,19 @@ class Batch(NamedTuple):
 class Commands:
     """Makes the commands for one layout of scratch memory."""
 
-    def __init__(self, scratch: Scratch, memory: DeviceMemory) -> None:
-        self._scratch, self._formats, self._memory = scratch, memory.config.formats, memory
+    def __init__(
+        self, scratch: Scratch, memory: DeviceMemory, places: Mapping[Weight, int]
+    ) -> None:
+        """`places` has the addresses of any weights that stream through the device."""
+        self._scratch, self._memory, self._places = scratch, memory, places
+        self._formats = memory.config.split.with_slots(memory.config.formats)
         self._operands, self._caches = scratch.lowered.operands, scratch.lowered.caches
         self._routed = set[int]()  # the routes that an earlier product has read
         self._multiprocessors = memory.device.multiprocessors
 
     def persistent(self, phases: Sequence[Phase]) -> Batch:
         """Returns the one launch that runs a step of few rows."""
+        self._routed.clear()
         grid = Grid("step", self._multiprocessors, r.MOST_SHARED_BYTES, is_cooperative=True)
         return Batch(grid, [command for phase in phases for command in self._of_phase(phase)])
 
@@ -93,6 +98,10 @@ class Commands:
     def _is_selected(self, op: Instruction) -> bool:
         return bool(self._scratch.buffers[op.input if op.output == ABSENT else op.output].selected)
 
+    def _address_of(self, operand: Operand) -> int:
+        streamed = isinstance(operand, Weight) and self._places.get(operand)
+        return streamed or self._memory.address_of(operand)
+
     def _matrix(self, operand: int) -> Weight:
         weight = self._operands[operand]
         assert isinstance(weight, Weight)
@@ -128,9 +137,9 @@ class Commands:
             return Schedule()
         weight, numbers = self._matrix(op.weight), self._memory.weight_numbers
         format = self._formats[weight]
-        gate = 0 if op.gate == ABSENT else numbers[self._matrix(op.gate)]
+        gate = 0 if op.gate == ABSENT else numbers.get(self._matrix(op.gate), 0)
         schedule = Schedule(
-            format=NUMBERS[format.name], weight_number=numbers[weight], gate_number=gate
+            format=NUMBERS[format.name], weight_number=numbers.get(weight, 0), gate_number=gate
         )
         if op.opcode not in PRODUCTS:
             return schedule
@@ -161,8 +170,8 @@ class Commands:
         weight = self._matrix(op.weight)
         format, (channels, columns) = self._formats[weight], weight.shape
         stream = Stream(
-            self._memory.address_of(weight),
-            0 if op.gate == ABSENT else self._memory.address_of(self._operands[op.gate]),
+            self._address_of(weight),
+            0 if op.gate == ABSENT else self._address_of(self._operands[op.gate]),
             panel_bytes(format, columns),
             panel_bytes(format, layout.SEGMENT_VALUES),
             sizes.Pieces.of(format).bytes,
@@ -179,6 +188,8 @@ class Commands:
             choices=routes.width // 2,
             routes=routes.offset,
             route_stride=routes.stride,
+            first_expert=op.first,
+            experts=weight.experts,
             awaits_routes=is_first,
         )
 
@@ -219,7 +230,7 @@ class Commands:
     def _weight(self, index: int) -> bytes:
         """Returns the Weight of csrc/kernels/api.h."""
         operand = self._operands[index]
-        address = self._memory.address_of(operand)
+        address = self._address_of(operand)
         if not isinstance(operand, Weight):
             return struct.pack("5q", address, 0, 1, len(operand), 0)
         if (format := self._formats.get(operand)) is None:

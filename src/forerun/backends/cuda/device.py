@@ -27,6 +27,10 @@ class Grid(NamedTuple):
     is_cooperative: bool = False  # All its blocks are resident, and may wait for each other.
 
 
+DRIVER_CALLS = (
+    "cuCtxPushCurrent", "cuCtxPopCurrent", "cuLaunchKernel", "cuLaunchCooperativeKernel",
+    "cuMemcpyDtoH", "cuMemcpyHtoD", "cuMemcpyHtoDAsync", "cuStreamSynchronize",
+)  # fmt: skip
 Kernels = Mapping[str, Any]  # a device's own handles, by name
 # It takes a source, a target and a size, and puts every rank's bytes there, in rank order.
 Gather = Callable[[int, int, int], None]
@@ -64,3 +68,18 @@ class Device(Protocol):
     def launch(self, kernels: Kernels, grid: Grid, argument: Launch) -> None: ...
 
     def gather_among(self, ranks: Ranks) -> Gather: ...
+
+    def upload_aside(self, address: int, source: NDArray[Any]) -> None:
+        """Makes a copy while earlier launches run. None of those may touch its target."""
+
+    def wait(self) -> None:
+        """Returns once all launches have ended."""
+
+    def driver_calls(self) -> list[int]:
+        """Returns the words of the Driver in csrc/split/driver.h."""
+
+    def address_of(self, kernel: Any) -> int:
+        """Returns the handle by which those calls launch a kernel."""
+
+    def error_of(self, status: int) -> DeviceError:
+        """Returns the error for what one of those calls has returned."""

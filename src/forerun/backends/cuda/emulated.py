@@ -21,7 +21,14 @@ from numpy.typing import NDArray
 from forerun import machine, native
 from forerun.backends.backend import Ranks
 from forerun.backends.cuda.builds import cached
-from forerun.backends.cuda.device import DeviceError, DeviceFullError, Gather, Grid, Kernels
+from forerun.backends.cuda.device import (
+    DRIVER_CALLS,
+    DeviceError,
+    DeviceFullError,
+    Gather,
+    Grid,
+    Kernels,
+)
 from forerun.backends.cuda.records import Launch
 from forerun.backends.cuda.source import DEFINES, MAIN, Files, KernelSet, digest_of
 from forerun.graph.plan import pack_records
@@ -37,6 +44,8 @@ SIGNATURES: dict[str, list[Any]] = {  # the result, and then the arguments
     "copy": [_FLAG, _ADDRESS, _ADDRESS, _SIZE, _ADDRESS],
     "launch": [_TEXT, _ADDRESS, _TEXT, ctypes.c_int, _SIZE, _FLAG],
     "omit": [None, _TEXT, ctypes.c_int],
+    "driver": [None, _ADDRESS],
+    "fault": [_TEXT],
 }
 
 
@@ -119,6 +128,22 @@ class EmulatedDevice:
     def launch(self, kernels: Kernels, grid: Grid, argument: Launch) -> None:
         if fault := self.call("launch", kernels[grid.kernel], pack_records([argument]), *grid[1:]):
             raise DeviceError(f"the kernel {grid.kernel} has {fault.decode()}")
+
+    upload_aside = upload
+
+    def wait(self) -> None:
+        """Returns at once, since a launch has ended when it returns."""
+
+    def driver_calls(self) -> list[int]:
+        self.call("driver", calls := (ctypes.c_uint64 * (len(DRIVER_CALLS) + 2))())
+        return list(calls)
+
+    def address_of(self, kernel: Any) -> int:
+        return ctypes.cast(kernel, _ADDRESS).value or 0
+
+    def error_of(self, status: int) -> DeviceError:
+        fault = self.call("fault").decode()
+        return DeviceError(f"a kernel has {fault}" if fault else "a copy is out of bounds")
 
     def gather_among(self, ranks: Ranks) -> Gather:
         def gather(source: int, target: int, size: int) -> None:

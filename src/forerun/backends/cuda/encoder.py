@@ -5,8 +5,10 @@ from collections.abc import Generator
 import numpy as np
 from numpy.typing import NDArray
 
-from forerun.backends.backend import Encoder
+from forerun.backends.backend import BackendConfig, Encoder
 from forerun.backends.cuda.backend import CudaBackend
+from forerun.backends.cuda.device import Device
+from forerun.backends.cuda.memory import Budget
 from forerun.backends.cuda.picks import PICKED
 from forerun.backends.cuda.upload import uploaded
 from forerun.backends.sliced import whole_span
@@ -16,6 +18,10 @@ from forerun.graph.graph import HIDDEN_STATE
 
 class CudaEncoder(CudaBackend, Encoder):
     """Runs one block of up to `max_rows` rows at a time. It has a launch for each op."""
+
+    def __init__(self, config: BackendConfig, device: Device, budget: Budget) -> None:
+        super().__init__(config, device, is_eager=True, budget=budget)
+        self.memory.area("step", 256 * config.max_rows + 4096)  # So nothing is left to fail later.
 
     def encode(self, inputs: NamedRows) -> Generator[None, None, NDArray[np.float32]]:
         """Yields once each attention has ended, and returns the rows' hidden states."""

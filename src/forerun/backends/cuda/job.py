@@ -17,6 +17,8 @@ from forerun.backends.cuda.scratch import HEAD_ROWS
 from forerun.backends.cuda.upload import Upload
 from forerun.backends.step import NamedRows, Step
 from forerun.graph.graph import LAYER_STATES, LOGITS
+from forerun.graph.op import Op
+from forerun.graph.ops.rows import AllReduce
 from forerun.layout import Buffer
 
 # A poll takes about half a microsecond, so this is a second. A sound phase takes milliseconds.
@@ -66,12 +68,19 @@ class Job:
     def launches(self, common: Launch, part: Pass) -> Iterator[str]:
         """Launches the kernels of a pass, and yields the name of each."""
         count = self._selected_in(part)
-        for grid, launch, summed in part.each(common, count):
-            if summed and (size := summed.stride * (count if summed.selected else self.rows)):
-                assert self.gather
-                self.gather(common.scratch + summed.offset, common.gathered, size)
-            self.memory.device.launch(self.kernels, grid, launch)
-            yield grid.kernel
+        for grid, launch, pauses in part.each(common, count):
+            for op in pauses:
+                self.pause(op, common, count if op.selected else self.rows)
+            if grid.blocks:
+                self.memory.device.launch(self.kernels, grid, launch)
+                yield grid.kernel
+
+    def pause(self, op: Op, common: Launch, rows: int) -> None:
+        """Does the host's work before an op that has so many rows, which is an all-reduce."""
+        assert isinstance(op, AllReduce) and self.gather
+        if rows:
+            own = self.program.scratch.buffer_of(op.x)
+            self.gather(common.scratch + own.offset, common.gathered, rows * own.stride)
 
     def run(self, common: Launch) -> NamedRows:
         """Launches all kernels, and returns the outputs that the step wants."""

@@ -1,8 +1,10 @@
 """Holds a backend's memory on its device: the weights, the KV cache, and all else that it takes."""
 
+import sys
 import weakref
 from collections.abc import Iterable
 from contextlib import suppress
+from dataclasses import dataclass
 from itertools import accumulate
 from typing import Any
 
@@ -12,23 +14,41 @@ from tqdm import tqdm
 
 from forerun.backends.backend import BackendConfig
 from forerun.backends.caches import place_caches
-from forerun.backends.cuda.device import Device, DeviceError
+from forerun.backends.cuda.device import Device, DeviceError, DeviceFullError
 from forerun.graph.weights import Operand, Weight
+from forerun.machine import format_bytes
 
 ALIGNMENT = 256
 SLOT_RUN_BYTES = 256 << 10
 UPLOAD_BYTES = 64 << 20  # at a time, between which progress shows and Ctrl-C is heard
 
 
+@dataclass
+class Budget:
+    """A Budget bounds what all backends of one engine take on a device."""
+
+    limit: int = sys.maxsize
+    taken: int = 0
+
+    @property
+    def partial_bytes(self) -> int:
+        """Returns the room for attention's partials. A step that would leave more runs op by op."""
+        return min(64 << 20, self.limit // 128)
+
+
 class DeviceMemory:
     """Owns allocations, and frees them when it is closed or forgotten."""
 
     def __init__(
-        self, device: Device, config: BackendConfig, lender: "DeviceMemory | None" = None
+        self,
+        device: Device,
+        config: BackendConfig,
+        budget: Budget,
+        lender: "DeviceMemory | None" = None,
     ) -> None:
-        self.device, self.config = device, config
+        self.device, self.config, self._budget = device, config, budget
         self._sizes: dict[int, int] = {}  # by address
-        self.close = weakref.finalize(self, _free_all, device, self._sizes)
+        self.close = weakref.finalize(self, _free_all, device, self._sizes, budget)
         self.close.atexit = False
         self._areas: dict[str, int] = {}
         self._constants: dict[bytes, int] = {}
@@ -38,12 +58,14 @@ class DeviceMemory:
             lender.cache if lender and config.shares_cache else self.allocate(2 * self.caches.size)
         )
         self.states = self.allocate(4 * config.graph.state_floats * config.num_states)
-        arrays = {weight: config.weights[weight] for weight in config.graph.weights}
+        own = (weight for weight in config.graph.weights if weight not in config.split.on_cpu)
+        arrays = {weight: config.weights[weight] for weight in own}
         tokens = [] if config.head_tokens is None else [config.head_tokens]
         self._upload([*arrays.values(), *tokens])
         self._weights = {weight: self._copies[_key(array)] for weight, array in arrays.items()}
         self.head_tokens = self._copies[_key(tokens[0])] if tokens else 0
-        self.weight_numbers = {weight: number for number, weight in enumerate(self._weights)}
+        self.weight_numbers = {weight: number for number, weight in enumerate(config.graph.weights)}
+        self._weights |= self._slots()
 
     @property
     def size(self) -> int:
@@ -51,12 +73,16 @@ class DeviceMemory:
 
     def allocate(self, size: int, is_constant: bool = False) -> int:
         size = max(ALIGNMENT, size + -size % ALIGNMENT)
+        if size > (left := self._budget.limit - self._budget.taken):
+            sizes = f"{format_bytes(size)} is needed, and {format_bytes(left)} is free"
+            raise DeviceFullError(f"gpu_memory_bytes is used up: {sizes}")
         address = self.device.allocate(size, is_constant)
         self._sizes[address] = size
+        self._budget.taken += size
         return address
 
     def free(self, address: int) -> None:
-        del self._sizes[address]
+        self._budget.taken -= self._sizes.pop(address)
         self.device.free(address)
 
     def area(self, name: str, size: int = 0) -> int:
@@ -77,7 +103,7 @@ class DeviceMemory:
 
     def address_of(self, operand: Operand) -> int:
         if isinstance(operand, Weight):
-            return self._weights[operand]
+            return 0 if operand in self.config.split.on_cpu else self._weights[operand]
         return self.constant(np.array(operand, np.float32).tobytes())
 
     def page_runs(self, group: int | None, page: int) -> NDArray[np.int64]:
@@ -103,20 +129,33 @@ class DeviceMemory:
         if address := self._copies.get(_key(array)):
             self.device.upload(address + begin, array.view(np.uint8)[begin:end])
 
+    def _slots(self) -> dict[Weight, int]:
+        """Makes room for the cached experts, and returns where each matrix's and bias's begin."""
+        config, split = self.config, self.config.split
+        sizes = {
+            split.in_slots(weight): config.weights[weight].size // weight.experts * split.slots
+            for weight in split.cached_weights(config.graph)
+        }
+        return dict(zip(sizes, self._allocate_together(sizes.values()), strict=True))
+
+    def _allocate_together(self, sizes: Iterable[int]) -> list[int]:
+        """Returns places in one allocation, since a driver rounds each up to megabytes."""
+        ends = list(accumulate((size + -size % ALIGNMENT for size in sizes), initial=0))
+        start = self.allocate(ends[-1], is_constant=True) if ends[-1] else 0
+        return [start + each for each in ends[:-1]]
+
     def _upload(self, wanted: Iterable[NDArray[Any]]) -> None:
-        """Copies the arrays that are not there yet, as they are. They share an allocation, since a
-        driver rounds each up to megabytes.
-        """
+        """Copies the arrays that are not there yet, as they are."""
         arrays = {key: each for each in wanted if (key := _key(each)) not in self._copies}
-        sizes = [each.nbytes + -each.nbytes % ALIGNMENT for each in arrays.values()]
-        starts = list(accumulate(sizes, initial=self.allocate(sum(sizes), is_constant=True)))
+        sizes = [each.nbytes for each in arrays.values()]
+        starts = self._allocate_together(sizes)
         doing = "Copying weights to the GPU"
         with tqdm(total=sum(sizes), desc=doing, unit="B", unit_scale=True, delay=2) as progress:
-            for start, array in zip(starts, arrays.values(), strict=False):
+            for start, array in zip(starts, arrays.values(), strict=True):
                 for offset, part in _parts(array.view(np.uint8)):
                     self.device.upload(start + offset, part)
                     progress.update(part.size)
-        self._copies.update(zip(arrays, starts, strict=False))
+        self._copies.update(zip(arrays, starts, strict=True))
 
 
 def _key(array: NDArray[Any]) -> tuple[int, int]:
@@ -128,7 +167,8 @@ def _parts(array: NDArray[Any]) -> Iterable[tuple[int, NDArray[Any]]]:
     return ((first, array[first:][:UPLOAD_BYTES]) for first in range(0, array.size, UPLOAD_BYTES))
 
 
-def _free_all(device: Device, sizes: dict[int, int]) -> None:
+def _free_all(device: Device, sizes: dict[int, int], budget: Budget) -> None:
+    budget.taken -= sum(sizes.values())
     while sizes:
         with suppress(DeviceError):  # A lost device has nothing left to free.
             device.free(sizes.popitem()[0])

@@ -1,6 +1,7 @@
 """Holds the launches that run the steps of one size and variant."""
 
-from collections.abc import Iterator, Sequence
+from collections import ChainMap
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -20,8 +21,12 @@ from forerun.backends.cuda.records import (
 )
 from forerun.backends.cuda.scratch import HEAD_ROWS, Scratch
 from forerun.graph.graph import LOGITS
+from forerun.graph.op import Op
+from forerun.graph.ops.rows import AllReduce
 from forerun.graph.plan import Plan
-from forerun.layout import Buffer, Instruction, Opcode, Task
+from forerun.graph.splitting import Receive, Send
+from forerun.graph.weights import Weight
+from forerun.layout import Task
 
 STAMP_BYTES = 16  # of a command
 
@@ -34,9 +39,9 @@ class Pass(NamedTuple):
     first_command: int = 0  # in the plan
     first_row: int = 0  # of the selected ones
 
-    def each(self, common: Launch, selected: int) -> Iterator[tuple[Grid, Launch, Buffer | None]]:
-        """Yields its launches, each with any rows that the ranks gather first. `common` has the
-        step's own addresses.
+    def each(self, common: Launch, selected: int) -> Iterator[tuple[Grid, Launch, Sequence[Op]]]:
+        """Yields its launches, each with the ops that the host sees to first. Then its grid may be
+        empty. `common` has the step's own addresses.
         """
         stamps, counter = common.stamps + STAMP_BYTES * self.first_command, common.counter
         if first := self.first_row:
@@ -46,11 +51,11 @@ class Pass(NamedTuple):
                 rules=common.rules and common.rules + RULE_BYTES * first,
             )
         for batch, own in zip(self.batches, self.launches, strict=True):
-            if (grid := batch.grid_for(common.rows, selected)).blocks:
+            if (grid := batch.grid_for(common.rows, selected)).blocks or batch.pauses:
                 if common.stamps or (selected, counter) != (common.selected, common.counter):
                     changed = {"selected": selected, "counter": counter}
                     common = common._replace(stamps=common.stamps and stamps, **changed)
-                yield grid, Launch(*own[:4], *common[4:]), batch.summed
+                yield grid, Launch(*own[:4], *common[4:]), batch.pauses
             stamps += STAMP_BYTES * own.num_commands
             counter += PICKED_BYTES * batch.grid.is_cooperative
 
@@ -58,16 +63,24 @@ class Pass(NamedTuple):
 class Program:
     """A Program is a plan's commands on the device."""
 
-    def __init__(self, scratch: Scratch, memory: DeviceMemory) -> None:
+    def __init__(
+        self,
+        scratch: Scratch,
+        memory: DeviceMemory,
+        streamed: Mapping[Op, Mapping[Weight, int]] = {},
+    ) -> None:
+        """`streamed` has the products whose weights the host brings first, with their addresses."""
         self.scratch, lowered, config = scratch, scratch.lowered, memory.config
-        commands, is_few = Commands(scratch, memory), scratch.rows <= FEW_ROWS
-        body, batches = list[Phase](), list[Batch]()
-        for part in _between_sums(lowered.instructions[: scratch.head]):
-            body += (phases := phases_of(part, lowered))
+        commands = Commands(scratch, memory, dict(ChainMap(*map(dict, streamed.values()))))
+        body, batches, is_few = list[Phase](), list[Batch](), scratch.rows <= FEW_ROWS
+        pauses: dict[int, list[Op]] = {0: []}  # by the instruction that follows them
+        for op, (position, _) in lowered.places.items():
+            if isinstance(op, AllReduce | Send | Receive) or op in streamed:
+                pauses.setdefault(position, []).append(op)
+        for begin, end in pairwise([*pauses, scratch.head]):
+            body += (phases := phases_of(lowered.instructions[begin:end], lowered))
             first, *others = [commands.persistent(phases)] if is_few else commands.tiled(phases)
-            is_sum = part[0].opcode == Opcode.ALL_REDUCE
-            summed = scratch.buffers[part[0].input] if is_sum else None
-            batches += [first._replace(summed=summed), *others]
+            batches += [first._replace(pauses=pauses[begin]), *others]
         self.num_barriers = len(batches) if is_few else 0  # Each launch has its own counter.
         self.is_one_launch = self.num_barriers == 1
         self.body = Pass(batches, commands.upload(batches))
@@ -136,9 +149,3 @@ class Program:
             inputs=lowered.inputs,
             outputs=lowered.outputs,
         )
-
-
-def _between_sums(instructions: Sequence[Instruction]) -> Iterator[Sequence[Instruction]]:
-    """Cuts before each all-reduce, since the ranks gather their rows between two launches."""
-    cuts = [index for index, op in enumerate(instructions) if op.opcode == Opcode.ALL_REDUCE]
-    return (instructions[begin:end] for begin, end in pairwise([0, *cuts, len(instructions)]))

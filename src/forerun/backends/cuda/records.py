@@ -14,7 +14,7 @@ FEW_ROWS = 16  # A step of up to so many rows is one persistent kernel.
 MOST_SHARED_BYTES = 99 << 10  # Gaming cards give a block no more, so no card is asked for more.
 
 COMMAND_BUFFERS, COMMAND_WEIGHTS = 6, 4
-COMMAND_BYTES = 920
+COMMAND_BYTES = 936
 TABLES_BYTES, ROW_BYTES = 48, 40  # A step's tables have their rows next, each with its token first.
 COPY_BYTES, RULE_BYTES, PICKED_BYTES = 24, 104, 16
 CONTEXT_BYTES = 1280  # for a block's command, frame and launch
@@ -81,6 +81,8 @@ class Stream(NamedTuple):
     choices: int = 0  # of each row, for experts. `panels` are then those of one expert.
     routes: int = 0  # where they begin in scratch memory
     route_stride: int = 0
+    first_expert: int = 0  # It has `experts` from this one on, and gives zeros for all others.
+    experts: int = 0
     awaits_routes: int = 0  # No earlier product has shown that they are there.
 
 

@@ -6,6 +6,7 @@ from typing import NamedTuple
 from forerun.backends.cuda.phases import lowered_for
 from forerun.graph.graph import Graph
 from forerun.graph.lowering import LoweredGraph
+from forerun.graph.op import Op
 from forerun.graph.plan import sources_of
 from forerun.graph.weights import Weight
 from forerun.layout import Buffer, Opcode
@@ -31,7 +32,8 @@ class Scratch(NamedTuple):
         lowered = lowered_for(graph, formats, rows, is_adapted)
         instructions, buffers = lowered.instructions, lowered.buffers
         head = _head_of(lowered, graph) if rows > HEAD_ROWS else len(instructions)
-        in_body = [*(op.output for op in instructions[:head]), *lowered.inputs.values()]
+        in_body = [*lowered.inputs.values()]
+        in_body += [buffer for position, buffer in lowered.places.values() if position < head]
         whole = {buffers[index].offset for index in in_body if index >= 0}
         offsets, size = {}, 0
         for offset, stride in {buffer.offset: buffer.stride for buffer in buffers}.items():
@@ -42,6 +44,9 @@ class Scratch(NamedTuple):
 
     def is_of_head(self, index: int) -> bool:
         return any(op.output == index for op in self.lowered.instructions[self.head :])
+
+    def buffer_of(self, op: Op) -> Buffer:
+        return self.buffers[self.lowered.places[op][1]]
 
     def buffer(self, index: int, first_row: int = 0) -> Buffer:
         """Returns a buffer as the pass that begins at a selected row sees it."""

@@ -9,26 +9,30 @@ from collections.abc import Iterator, Mapping
 from contextlib import closing
 from dataclasses import replace
 
-from forerun import machine
+import numpy as np
+
+from forerun import machine, native
 from forerun.backends.backend import Backend, BackendConfig
+from forerun.backends.chain import run_ahead
 from forerun.backends.cpu import CpuBackend
 from forerun.backends.cuda.backend import CudaBackend
 from forerun.backends.cuda.builds import cached
 from forerun.backends.cuda.device import Device, DeviceError
 from forerun.backends.cuda.source import KernelSet, digest_of
 from forerun.backends.miniature import formats_of, miniatures
+from forerun.backends.picks import Change, Edit, Pick
 from forerun.backends.step import Span, StateUse, Step
 from forerun.checkpoints.dummy import random_weights
 from forerun.checkpoints.packed import PackedLayout
-from forerun.graph.graph import Graph
+from forerun.graph.graph import LOGITS, Graph
 from forerun.graph.ops.rows import Embed
 from forerun.graph.weights import Weight
 from forerun.layout import CHUNK_POSITIONS, SLAB_POSITIONS
 from forerun.quantization.formats import Format
 
-STEPS = 66, 1, 1, 2, 4, 9  # by their rows
+STEPS, CHAIN = (66, 1, 1, 2, 4, 9), 3  # the rows of each step, and the tokens that are drawn then
 FIRST = CHUNK_POSITIONS - 67  # Attention sees no earlier position, and soon has two chunks.
-PAGES = (FIRST + sum(STEPS)) // SLAB_POSITIONS + 1
+PAGES = (FIRST + sum(STEPS) + CHAIN) // SLAB_POSITIONS + 1
 
 
 def miniature_of(graph: Graph, formats: Mapping[Weight, Format]) -> BackendConfig:
@@ -69,6 +73,30 @@ def _results(backend: Backend, graph: Graph) -> Iterator[tuple[list[int], list[b
         start += rows
 
 
+def _drawn(backend: Backend, graph: Graph) -> list[int]:
+    """Returns tokens that are drawn with every kind of filter and edit. A GPU's come in a chain."""
+    start, size = FIRST + sum(STEPS), graph.outputs[LOGITS].width
+    edits = [Edit(Change.PENALIZE, np.arange(0, size, 2), np.float32(1.5))]
+    pick = Pick(1, 0, start, 2, 1e-4, size // 2, 0.9, edits, np.arange(size) % 3 > 0)
+    pages = [range(PAGES)[::-1]] * len(graph.cache_groups)
+    span = Span((0,), start, pages, 1, state=StateUse(0, 0, start, start), first_seen=FIRST)
+    if backend.picks and backend.runs_multi_step:
+        step = Step((span._replace(picks=[pick]),))
+        return [token for token, _ in run_ahead(step, [backend] * CHAIN, [CHAIN])[0]]
+    tokens = [0]
+    for position in range(start, start + CHAIN):
+        own, pick = (
+            span._replace(tokens=(tokens[-1],), start=position),
+            pick._replace(position=position),
+        )
+        if backend.picks:
+            tokens += backend.run(Step((own._replace(picks=[pick]),))).argmax_ids
+        else:
+            logits = backend.run(Step((own,), [LOGITS])).logits[0]
+            tokens.append(pick.token_of(logits, native.kernels()))
+    return tokens[1:]
+
+
 def compare(config: BackendConfig, kernels: KernelSet, device: Device) -> None:
     """Raises a DeviceError unless a model's kernels give the CPU's bits for its miniature."""
     layout = PackedLayout.of(config.graph.weights, config.formats)
@@ -81,6 +109,10 @@ def compare(config: BackendConfig, kernels: KernelSet, device: Device) -> None:
         for rows, expected, found in pairs:
             if found != expected:
                 raise DeviceError(f"a {rows}-row step has other bits than the CPU's")
+        if LOGITS in config.graph.outputs and _drawn(gpu, config.graph) != _drawn(
+            cpu, config.graph
+        ):
+            raise DeviceError("it draws other tokens than the CPU")
 
 
 def test_once(graph: Graph, formats: Mapping[Weight, Format], device: Device) -> None:

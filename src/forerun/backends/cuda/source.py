@@ -26,7 +26,8 @@ NUMBERS = {name: number for number, name in enumerate(KERNEL_FORMATS)}
 PRODUCTS = frozenset([Opcode.LINEAR, Opcode.EXPERTS])
 RECURRENT = frozenset([Opcode.CONVOLVE, Opcode.SCAN])
 SPREAD = PRODUCTS | RECURRENT | {Opcode.ATTEND}  # Every other op takes a row in each block.
-ALWAYS = frozenset([Opcode.ARGMAX, Opcode.ALL_REDUCE])  # So ranks run the kernels that were tested.
+# With these, ranks and split models run the very kernels that were tested.
+ALWAYS = frozenset([Opcode.ARGMAX, Opcode.ALL_REDUCE, Opcode.NORM, Opcode.ADD, Opcode.SLICE])
 
 
 @cache

@@ -1,6 +1,8 @@
 """Defines the ops in which each value comes from the same place of their inputs."""
 
 from dataclasses import dataclass
+from functools import reduce
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
@@ -220,3 +222,9 @@ class Slice(Op):
             raise self.lacks("sharding rule for a cut inside a period")
         begin, end = (bound // self.size * self.period for bound in columns)
         return self.with_inputs(lambda x: narrow(x, (begin, end)))
+
+
+def concatenated(*parts: Op) -> Op:
+    ends = list(accumulate(part.width for part in parts))
+    padded: list[Op] = [Pad(x, end - x.width, ends[-1]) for x, end in zip(parts, ends, strict=True)]
+    return reduce(Add, padded)

@@ -6,7 +6,7 @@ from functools import partial
 
 from forerun.graph.graph import HIDDEN_STATE, LAYER_STATES, LOGITS, Graph
 from forerun.graph.op import Op
-from forerun.graph.ops.elementwise import Activate
+from forerun.graph.ops.elementwise import Activate, concatenated
 from forerun.graph.ops.linear import Linear
 from forerun.graph.ops.rows import Embed, Input, Select
 from forerun.graph.weights import Weight
@@ -51,7 +51,7 @@ def _markov(config: ModelConfig, tensors: Collection[str], model: Decoder, head:
     if "confidence_head.proj.weight" in tensors:
         row: Op = Select(Input(HIDDEN_STATE, model.width))
         if config.flag("confidence_head_with_markov", True):
-            row = blocks.concatenated(row, previous)
+            row = concatenated(row, previous)
         score = blocks.sensitive_linear(row, "confidence_head.proj", 1, bias=True)
         outputs[CONFIDENCE] = Activate(score, Activation.SIGMOID)
     return Graph(outputs, second)

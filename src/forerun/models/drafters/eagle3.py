@@ -4,10 +4,10 @@ from collections.abc import Collection
 
 from forerun.graph.graph import HIDDEN_STATE, LAYER_STATES, Graph
 from forerun.graph.op import Op
-from forerun.graph.ops.elementwise import Add, Slice
+from forerun.graph.ops.elementwise import Add, Slice, concatenated
 from forerun.graph.ops.rows import Input
 from forerun.model_config import ModelConfig
-from forerun.models.blocks import concatenated, layer_windows, linear
+from forerun.models.blocks import layer_windows, linear
 from forerun.models.drafters import parts
 from forerun.models.drafters.parts import DrafterGraphs, Target
 from forerun.models.rope import rotary_angles

@@ -5,9 +5,10 @@ from dataclasses import replace
 from forerun.errors import ModelError
 from forerun.graph.graph import HIDDEN_STATE, LAYER_STATES, Graph
 from forerun.graph.op import Op
+from forerun.graph.ops.elementwise import concatenated
 from forerun.graph.ops.rows import Input
 from forerun.model_config import ModelConfig
-from forerun.models.blocks import concatenated, linear
+from forerun.models.blocks import linear
 from forerun.models.drafters.parts import SHARED, DrafterGraphs, Target, chain_step
 from forerun.models.family import Family
 

@@ -67,7 +67,10 @@ class DrafterCache:
             progress = self._ending_at(memory, start) or self._begin(memory, start, rows[:0])
             progress.states = np.concatenate([progress.states, rows])
             ends = range(start + size - start % size, memory.num_cached + 1, size)
-            if ends and (pending := self.pending(memory, tokens, memory.num_cached, 0)):
+            while ends and progress.written < memory.num_cached:
+                end = max(progress.first, progress.written) + self._runner.max_rows
+                if not (pending := self.pending(memory, tokens, min(end, memory.num_cached), 0)):
+                    break
                 work.append(pending)
             for end in ends:
                 if progress.first <= max(self._lag, end - size):

@@ -1,7 +1,7 @@
 """Finds an MTP layer, an EAGLE-3 or a DFlash drafter, and checks it against its target."""
 
 from collections.abc import Callable, Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
@@ -17,7 +17,11 @@ from forerun.checkpoints.shortlisted import SHORTLIST, token_ids
 from forerun.checkpoints.source import Checkpoint
 from forerun.checkpoints.tensor_names import mtp_name
 from forerun.errors import ModelError, logger
-from forerun.graph.graph import LAYER_STATES
+from forerun.graph.graph import LAYER_STATES, LOGITS, Graph
+from forerun.graph.op import Op
+from forerun.graph.ops.elementwise import Add
+from forerun.graph.ops.linear import Linear
+from forerun.graph.ops.rows import Input, Select
 from forerun.graph.weights import Weight
 from forerun.layout import PANEL_CHANNELS, SLAB_POSITIONS
 from forerun.model_config import ModelConfig
@@ -33,6 +37,7 @@ Builder = Callable[[ModelConfig, Collection[str], Target], DrafterGraphs]
 DRAFT_TO_TARGET = "d2t"  # For each row of a short head, this tensor has its id less its number.
 # A shortlist takes this share of the bytes that a step of the target reads, within these tokens.
 SHORTLIST_SHARE, SHORTEST, LONGEST = 0.035, 8192, 32768
+MOST_ROWS = 512  # of a pass, beside a page. A target may have far longer steps.
 
 
 class DrafterSource(NamedTuple):
@@ -125,6 +130,19 @@ class DrafterModel(Component):
         known, shared = target.layout.formats, self.shared_weights().items()
         return {**self.layout.formats, **{alias: known[w] for alias, w in shared if w in known}}
 
+    def runnable(self, target: Model) -> tuple[dict[Graph, Graph], dict[Weight, Format]]:
+        """Returns what runs for each of its graphs, and all formats. A head has only the rows of
+        any shortlist, and DSpark's bias is added to a row of the block's logits.
+        """
+        formats, size = self.formats_beside(target), self.shortlist_size(target)
+        graphs = {graph: _shortened(graph, size) for graph in self.graphs.all}
+        formats |= {own.head: formats[g.head] for g, own in graphs.items() if own.head and g.head}
+        if markov := self.graphs.block and self.graphs.block.markov:
+            outputs, head = graphs[markov].outputs, graphs[markov].head
+            logits = Add(Select(Input(LOGITS, outputs[LOGITS].width)), outputs[LOGITS])
+            graphs[markov] = Graph({**outputs, LOGITS: logits}, head)
+        return graphs, formats
+
     def shortlist_size(self, target: Model) -> int:
         """Returns how many tokens its head runs on, or 0 for all that it has."""
         head = self.graphs.drafting.head
@@ -136,11 +154,15 @@ class DrafterModel(Component):
 
     def bytes_on(self, platform: Platform, target: Model, rows: int) -> int:
         """Returns what it takes beside its cache, if its target's steps have so many rows."""
-        formats, size = self.formats_beside(target), self.shortlist_size(target)
-        total = self.layout.size
-        total += sum(platform.working_bytes(graph, formats, rows) for graph in self.graphs.all)
-        heads = filter(None, {graph.head for graph in self.graphs.all})
-        return total + sum(matrix_bytes(formats[head], size, head.shape[1]) for head in heads)
+        (graphs, formats), size = self.runnable(target), self.shortlist_size(target)
+        heads = filter(None, {graph.head for graph in graphs.values()})
+        total = self.layout.size + sum(matrix_bytes(formats[h], size, h.shape[1]) for h in heads)
+        total += sum(
+            platform.working_bytes(g, formats, min(rows, MOST_ROWS)) for g in graphs.values()
+        )
+        plain, read = target.graph, target.graph.with_layer_outputs(self.graphs.layers)
+        less, more = (platform.working_bytes(g, target.layout.formats, rows) for g in (plain, read))
+        return total + max(0, more - less)
 
     @property
     def position_bytes(self) -> int:
@@ -148,6 +170,17 @@ class DrafterModel(Component):
         filling = self.graphs.filling
         state = 0 if self.graphs.block else 4 * filling.inputs[LAYER_STATES].width // SLAB_POSITIONS
         return state + sum(cache.position_bytes for cache in filling.caches)
+
+
+def _shortened(graph: Graph, size: int) -> Graph:
+    if not (size and (head := graph.head)):
+        return graph
+    short = head._replace(name=f"short.{head.name}", shape=(size, head.shape[1]))
+
+    def rule(_: Op, op: Op) -> Op:
+        return replace(op, weight=short) if isinstance(op, Linear) and op.weight == head else op
+
+    return replace(graph.rewritten(rule), head=short)
 
 
 def _layout(checkpoint: Checkpoint, graphs: DrafterGraphs, source: DrafterSource) -> PackedLayout:

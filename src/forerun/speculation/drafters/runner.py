@@ -11,13 +11,9 @@ from numpy.typing import NDArray
 from forerun.backends.backend import Backend, BackendConfig, Link
 from forerun.backends.chain import Picked, run_ahead
 from forerun.backends.step import NO_ROWS, NamedRows, Span, Step
-from forerun.graph.graph import LOGITS, Graph
-from forerun.graph.op import Op
-from forerun.graph.ops.elementwise import Add
-from forerun.graph.ops.linear import Linear
-from forerun.graph.ops.rows import Input, Select
+from forerun.graph.graph import Graph
 from forerun.runner.runner import Runner
-from forerun.speculation.drafters.model import DrafterModel
+from forerun.speculation.drafters.model import MOST_ROWS, DrafterModel
 from forerun.speculation.drafters.shortlist import Shortlist
 
 
@@ -31,7 +27,7 @@ class Work(NamedTuple):
 class Result(NamedTuple):
     """Holds one sequence's output rows."""
 
-    argmax_ids: list[int]  # as places in the shortlist
+    argmax_ids: list[int]  # as places in any shortlist, or as tokens from a backend that `picks`
     outputs: NamedRows
 
 
@@ -39,10 +35,10 @@ class DrafterRunner:
     """Holds a backend for each of a drafter's graphs, and the shortlist that their heads have."""
 
     def __init__(self, model: DrafterModel, target: Runner) -> None:
-        self.graphs, self._formats = model.graphs, model.formats_beside(target.model)
-        self._weights = model.layout.views(model.packed_weights(target.num_threads))
+        self.graphs, (runnable, formats) = model.graphs, model.runnable(target.model)
+        weights = model.layout.views(model.packed_weights(target.num_threads))
         for alias, weight in model.shared_weights().items():
-            self._weights[alias] = target.packed[slice(*target.model.layout.extents[weight])]
+            weights[alias] = target.packed[slice(*target.model.layout.extents[weight])]
         self.shortlist = None
         self.ids = None if model.head_ids is None else model.head_ids.astype(np.int32)  # of logits
         if size := model.shortlist_size(target.model):
@@ -51,15 +47,17 @@ class DrafterRunner:
             self.ids = self.shortlist.ids
 
         block, pool = self.graphs.block, target.pools[0]
-        self.max_rows = max(target.max_rows + pool.page_size, block.size if block else 0)
+        self.max_rows = min(target.max_rows, MOST_ROWS) + pool.page_size
+        self.max_rows = max(self.max_rows, block.size if block else 0)
         self.backends: dict[Graph, Backend] = {}
         lender = target.backend
-        for graph in self.graphs.all:
-            short = self._shortened(graph)
-            short = _adding_to_logits(short) if block and graph is block.markov else short
+        for graph, own in runnable.items():
+            if self.shortlist and graph.head and own.head and own.head not in weights:
+                whole = weights[graph.head], formats[graph.head], graph.head.shape[1]
+                weights[own.head] = self.shortlist.shortened(*whole)
             pages = (pool.num_pages,) * len(graph.cache_groups)
             sizes = pages, pool.page_size, self.max_rows, target.num_threads
-            config = BackendConfig(short, self._formats, self._weights, *sizes)
+            config = BackendConfig(own, formats, weights, *sizes)
             shares = graph is self.graphs.drafting
             config = replace(config, head_tokens=self.ids, lender=lender, shares_cache=shares)
             self.backends[graph] = lender = target.placement.drafter_platform.build(config)
@@ -69,21 +67,6 @@ class DrafterRunner:
 
     def _refresh(self, array: NDArray[Any], begin: int, end: int) -> None:
         self._last.refresh(array, begin, end)  # It knows the weights of all the others.
-
-    def _shortened(self, graph: Graph) -> Graph:
-        if not (self.shortlist and (head := graph.head)):
-            return graph
-        shape = len(self.shortlist.ids), head.shape[1]
-        short = head._replace(name=f"short.{head.name}", shape=shape)
-        if short not in self._weights:
-            format = self._formats[short] = self._formats[head]
-            whole = self._weights[head]
-            self._weights[short] = self.shortlist.shortened(whole, format, head.shape[1])
-
-        def rule(_: Op, op: Op) -> Op:
-            return replace(op, weight=short) if isinstance(op, Linear) and op.weight == head else op
-
-        return graph.rewritten(rule)
 
     def run(self, graph: Graph, work: Sequence[Work]) -> Iterator[Result]:
         """Yields each span's result."""
@@ -144,10 +127,3 @@ def _picking_in_each_row(span: Span) -> Span:
     (first,) = span.picks or ()
     picks = [first._replace(position=first.position + row) for row in range(span.num_outputs)]
     return span._replace(picks=picks)
-
-
-def _adding_to_logits(markov: Graph) -> Graph:
-    """Returns the graph that takes a row of a block's logits, and gives it with its bias."""
-    bias = markov.outputs[LOGITS]
-    logits = Add(Select(Input(LOGITS, bias.width)), bias)
-    return Graph({**markov.outputs, LOGITS: logits}, markov.head)
