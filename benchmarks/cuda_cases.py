@@ -25,14 +25,17 @@ from gpu import (
 from host_share import host_shares, step_seconds
 from random_shapes import MTP, random_deployment, random_model, write_gguf
 
+from forerun.arithmetic import ceil_div
 from forerun.backends.cuda import backend
 from forerun.backends.cuda.platform import EMULATED, CudaPlatform
 from forerun.backends.cuda.self_test import compare, miniature_of
 from forerun.backends.cuda.source import KernelSet
+from forerun.backends.cuda.split import SplitBackend
 from forerun.backends.profile import Profile
 from forerun.backends.step import Span, StateUse, Step
 from forerun.engine.loading import load, place
 from forerun.evaluation.limits import Demand, Limits
+from forerun.runner.model import Model
 from forerun.runner.runner import Runner
 
 CARD_BYTES = 22 << 30  # A card of 24 GB has this beside its driver and a desktop.
@@ -101,14 +104,10 @@ class Cases:
 
     def peer(self, shape: str, format: str) -> Results:
         """Times llama.cpp's own benchmark on a file of the same shape and formats."""
-        if not (program := shutil.which("llama-bench")):
+        lengths = ",".join(map(str, self.prompts))
+        if not (theirs := self._llama_bench(random_model(shape, format), "-p", lengths)):
             yield {"skipped": "llama-bench is not on the PATH"}
             return
-        with tempfile.TemporaryDirectory() as folder:
-            write_gguf(random_model(shape, format), path := Path(folder, "random.gguf"))
-            command = [program, "-m", str(path), "-ngl", "99", "-fa", "1", "-o", "json"]
-            command += ["-p", ",".join(map(str, self.prompts)), "-n", str(self.tokens)]
-            theirs = json.loads(subprocess.check_output([*command, "-r", str(self.rounds)]))
         runner = self._runner(shape, format, self.prompts[-1] + 64)
         for each in theirs:
             if length := each["n_prompt"]:
@@ -141,6 +140,45 @@ class Cases:
             )
         yield {"context_that_fits": length, "device_bytes": engine.metrics()["device_memory_bytes"]}
         yield {"milliseconds_a_round": 1e3 * drafted, "plain_steps": drafted / plain}
+
+    def split(self, shape: str, format: str) -> Results:
+        """Times a model that is held to 12 GB and eight cores, beside llama.cpp with the least
+        --n-cpu-moe that keeps within that.
+        """
+        length = self.prompts[-1]
+        limit = 8 << 20 if self.is_rehearsal else 11 << 30
+        settings: dict[str, Any] = {"gpu_memory_bytes": limit, "num_threads": 8}
+        settings |= {
+            "device": self.platform.device,
+            "max_model_len": length + 1024 * (not self.is_rehearsal) + 64,
+        }
+        deployment = random_deployment(shape, format, **settings)
+        engine = load(deployment, placement := place(deployment, deployment.free_memory()))
+        runner, model = engine.runner, deployment.model
+        ours = {
+            "prefill": self._prefill_rate(runner, length),
+            "decode": 1 / step_seconds(engine, 8, self.rounds * self.tokens, temperature=1),
+        }
+        yield {"placement": placement.summary(), "tokens_per_second": ours}
+        if isinstance(runner.backend, SplitBackend):
+            yield {"hits, misses and uploads": runner.backend.crossings.relay.counts}
+        engine.close()
+        layers = len(model.graph.layers)
+        fewest = max(0, ceil_div((model.layout.size - limit * 7 // 8) * layers, model.expert_bytes))
+        flags = ["-t", "8", "-ub", "2048", "-ncmoe", str(fewest), "-p", str(length)]
+        for each in self._llama_bench(model, *flags):
+            work = "prefill" if each["n_prompt"] else "decode"
+            yield {"work": work, "n_cpu_moe": fewest, "ratio": ours[work] / each["avg_ts"]}
+
+    def _llama_bench(self, model: Model, *flags: str) -> list[dict[str, Any]]:
+        """Returns llama.cpp's own timings on a file of the same shape, if it is here."""
+        if not (program := shutil.which("llama-bench")):
+            return []
+        with tempfile.TemporaryDirectory() as folder:
+            write_gguf(model, path := Path(folder, "random.gguf"))
+            command = [program, "-m", str(path), "-ngl", "99", "-fa", "1", "-o", "json", *flags]
+            command += ["-n", str(self.tokens), "-r", str(self.rounds)]
+            return list(json.loads(subprocess.check_output(command)))
 
     def _runner(self, shape: str, format: str, length: int) -> Runner:
         settings: dict[str, Any] = {"max_model_len": length, "device": self.platform.device}

@@ -48,6 +48,7 @@ def cuda_stages(shapes: tuple[str, ...]) -> dict[str, Stage]:
         "backends/test_recorded_bits.py",
         "cuda_backend/test_bits.py",
         *(f"cuda_backend/test_{name}.py" for name in ("engine", "picking", "drafting", "ranks")),
+        "cuda_backend/test_split.py",
     )
     sanitizers = [{"case": "sanitizer", "tool": tool} for tool in ("memcheck", "racecheck")]
     return {
@@ -59,6 +60,7 @@ def cuda_stages(shapes: tuple[str, ...]) -> dict[str, Stage]:
         "hybrids": Stage([], hybrid("self_test", "decode", "long_context")),
         "drafts": Stage([], [{"case": "host_share"}, *hybrid("drafts")]),
         "hybrid-peers": Stage([], hybrid("peer")),
+        "split": Stage([], hybrid("split")[-1:]),
     }
 
 

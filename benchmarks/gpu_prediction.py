@@ -193,7 +193,7 @@ class Prediction(NamedTuple):
         return step * length / rows + attention
 
 
-def _drafting(deployment: Deployment, card: Card) -> float:
+def drafting_seconds(deployment: Deployment, card: Card) -> float:
     """Returns the seconds of three MTP drafts, the first of which reads two accepted tokens."""
     drafter, target = deployment.proposers and deployment.proposers.drafter, deployment.model
     assert drafter
@@ -216,7 +216,7 @@ def main(shape: str = "qwen3-8b", *mixtures: str) -> None:
         one, four = (HOST + predicted.decode(rows, 256) for rows in (1, 4))
         print(f"  4 rows: {four / one:.2f} steps")
         if config:
-            whole = four + _drafting(deployment, card) + HOST_OF_ROUND - HOST
+            whole = four + drafting_seconds(deployment, card) + HOST_OF_ROUND - HOST
             print(f"  three MTP drafts and their verification: {whole / one:.2f} steps")
         for length in (512, 4096):
             print(

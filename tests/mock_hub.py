@@ -13,6 +13,8 @@ from urllib.parse import unquote, urlparse
 
 
 class MockHub:
+    has_ranges, range_bytes = True, 0
+
     def __init__(self, home, repositories):
         """`repositories` maps an id to a folder, or to the hub's code for an error."""
         self.home, self.downloaded = home, []
@@ -52,6 +54,10 @@ class MockHub:
                     return self.reply(404, b"", "EntryNotFound")
                 if self.command == "GET":
                     hub.downloaded.append("/".join(parts[4:]))
+                if hub.has_ranges and (wanted := self.headers["Range"]):
+                    first, last = map(int, wanted.removeprefix("bytes=").split("-"))
+                    hub.range_bytes += last + 1 - first
+                    return self.reply(206, path.read_bytes()[first : last + 1])
                 self.reply(200, path.read_bytes())
 
             do_HEAD = do_GET

@@ -108,6 +108,26 @@ def test_a_gguf_repository(llama, llm, tmp_path):
         assert offline.stdout == expected
 
 
+@pytest.mark.parametrize("has_ranges", [True, False])
+def test_info_reads_only_the_headers_of_a_gguf_model(tmp_path, has_ranges):
+    (tmp_path / "repo").mkdir()
+    folder = tiny.make_checkpoint(
+        tmp_path / "model", **tiny.FAMILIES["llama3"], intermediate_size=4096
+    )
+    ggufs.convert(folder, tmp_path / "repo" / "tiny-F32.gguf", split_max_tensors=12)
+    hub, flags = MockHub(tmp_path, {"a/gguf": tmp_path / "repo"}), ["--json", "--max-model-len=99"]
+    hub.has_ranges, prelude = (
+        has_ranges,
+        "import forerun.checkpoints.preview as p; p.FIRST_BYTES = 999",
+    )
+    told = hub.forerun("info", "a/gguf:F32", *flags, prelude=prelude)
+    assert hub.range_bytes < 200_000 and not list(tmp_path.rglob("models--a--gguf/**/*.gguf"))
+    assert (
+        told.stdout == hub.forerun("info", min((tmp_path / "repo").iterdir()), *flags).stdout != ""
+    )
+    hub.stop()
+
+
 def test_dummy_weights_are_not_downloaded(hub):
     assert hub.forerun("generate", "a/tiny", *GENERATE, "--load-format", "dummy").returncode == 0
     assert not [name for name in hub.downloaded if name.endswith(".safetensors")]

@@ -119,6 +119,6 @@ int cuGetProcAddress_v2(const char* name, void** function, int, uint64_t, int*) 
   return *function = dlsym(own, name), kOk;
 }
 int cuGetProcAddress(const char* name, void** function, int version, uint64_t flags, int* found) {
-  return cuGetProcAddress_v2(name, function, version, flags, found);
+  return *found = 0, cuGetProcAddress_v2(name, function, version, flags, found);
 }
 }

@@ -128,3 +128,17 @@ def test_ranks_need_a_card_each(run):
     assert "each of 2 ranks needs a card of its own" in refused.stderr.splitlines()[-1]
     result = run(options={"tensor_parallel_size": 2})
     assert len(warnings_of(result)) == 1 and result.stdout.startswith("cpu ")
+
+
+def test_a_split_model_crosses_and_streams_through_the_drivers_own_calls(run, expected):
+    script = """
+answer()
+llm.reset_prefix_cache()
+engine_of(llm).runner.backend.stream_seconds = 0
+answer()
+os.environ["MOCK_CRASH"] = "1"
+answer()
+"""
+    result = run(script, {"n_gpu_layers": 1})
+    assert result.stdout == f"cuda on cuda {expected}\n" * 2, result.stderr
+    assert "the GPU is lost" in result.stderr

@@ -190,7 +190,9 @@ def able_platform(
     elif fault := chosen.fault(graph, layout, chosen.page_size(config.block_size)):
         cause = f"the {chosen.name} backend failed its self-test ({fault})"
     else:
-        if config.device == "auto" and not chosen.is_on_host:
+        if config.device == "auto" and not (
+            chosen.is_on_host or isinstance(chosen, PlannedPlatform)
+        ):
             logger.info("the model runs on the GPU; device='cpu' keeps it off")
         return chosen
     if config.backend or chosen.is_op_by_op or config.device == EMULATED:

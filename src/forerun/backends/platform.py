@@ -78,6 +78,10 @@ class Platform:
         of_device = None if self.is_on_host else pytorch().free_memory(self.device, share)
         return machine.available_memory() if of_device is None else int(of_device)
 
+    def bandwidth(self) -> float | None:
+        """Returns the bytes that its GPU reads in a second, if it knows."""
+        return None
+
     def build(self, config: BackendConfig) -> Backend:
         raise NotImplementedError
 

@@ -5,6 +5,7 @@ from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from fnmatch import fnmatch
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -16,6 +17,7 @@ from forerun.checkpoints.gguf.pairing import projector_in_repository
 from forerun.checkpoints.gguf.projector import may_read_images
 from forerun.checkpoints.listing import list_files
 from forerun.checkpoints.pooling import POOLING_FILES
+from forerun.checkpoints.preview import write_preview
 from forerun.checkpoints.quantization_config import GPTQ_FILE, MODELOPT_FILE
 from forerun.checkpoints.vision import PROCESSOR_FILES
 from forerun.checkpoints.weight_files import INDEX_FILES, WEIGHT_FILES, shard_names
@@ -54,6 +56,8 @@ class HubAccess:
 
     download_dir: Path | None = None
     hf_token: str | bool | None = field(default=None, repr=False)
+    # With this, a GGUF file that is not here is not downloaded. A preview is written there instead.
+    preview_dir: Path | None = None
 
     @classmethod
     def of(cls, config: EngineArgs) -> "HubAccess":
@@ -89,7 +93,7 @@ def download(spec: DownloadSpec, access: HubAccess, vet: Vet | None) -> tuple[Pa
         _start_client()
         repository = _Repository(spec, access)
         if _means_gguf(spec, repository.sizes):
-            return _download_gguf(repository, spec)
+            return _download_gguf(repository, spec, access)
         return _download_folder(repository, spec, vet)
 
 
@@ -105,12 +109,17 @@ def _means_gguf(spec: DownloadSpec, names: Collection[str]) -> bool:
     return bool(gguf_names(names)) and not any(name in names for name in others)
 
 
-def _download_gguf(repository: "_Repository", spec: DownloadSpec) -> tuple[Path, list[str]]:
+def _download_gguf(
+    repository: "_Repository", spec: DownloadSpec, access: HubAccess
+) -> tuple[Path, list[str]]:
     parts = choose_in_repository(spec.repo, gguf_names(repository.sizes), spec.tag or "")
-    folder = repository.download(parts)
+    fetch = repository.download
+    if (preview_dir := access.preview_dir) and not all(map(repository.is_cached, parts)):
+        fetch = partial(repository.preview, preview_dir)
+    folder = fetch(parts)
     projector = projector_in_repository(parts[0], repository.sizes)
     if projector and may_read_images(read_header(folder / parts[0]).metadata):
-        return repository.download([projector]), [*parts, projector]
+        return fetch([projector]), [*parts, projector]
     return folder, parts
 
 
@@ -154,7 +163,7 @@ class _Repository:
         """Downloads those of the files that the cache lacks, and returns the snapshot's folder."""
         import huggingface_hub as hub
 
-        missing = {name: self.sizes.get(name, 0) for name in names if not self._is_cached(name)}
+        missing = {name: self.sizes.get(name, 0) for name in names if not self.is_cached(name)}
         remedy = "set download_dir or HF_HOME to a folder on a larger disk"
         require_disk_space(self._cache, sum(missing.values()), f"Downloading {self._repo}", remedy)
         for name in names:
@@ -177,7 +186,19 @@ class _Repository:
             self._revision = folder.name  # All files come from this commit, if the branch moves.
         return folder
 
-    def _is_cached(self, name: str) -> bool:
+    def preview(self, folder: Path, names: list[str]) -> Path:
+        """Writes previews of some GGUF files into a folder, and returns that."""
+        import huggingface_hub as hub
+
+        for name in names:
+            url = hub.hf_hub_url(self._repo, name, revision=self._revision)
+            size = self.sizes[name] or hub.get_hf_file_metadata(url, token=self._token).size
+            if not (size and (folder / name).resolve().is_relative_to(folder.resolve())):
+                raise ModelError(f"the hub gives no sound name and size for {name!r:.80}")
+            write_preview(url, size, folder / name, self._token)
+        return folder
+
+    def is_cached(self, name: str) -> bool:
         import huggingface_hub as hub
 
         path = hub.try_to_load_from_cache(self._repo, name, self._cache, self._revision)

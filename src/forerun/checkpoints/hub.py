@@ -50,6 +50,8 @@ def fetch(spec: DownloadSpec, access: HubAccess, vet: Vet | None = None) -> Path
             return path
         raise
     receipt = _Receipt(str(snapshot.absolute()), files)
+    if snapshot == access.preview_dir:
+        return receipt.path_in(snapshot)
     with suppress(OSError):
         place.parent.mkdir(parents=True, exist_ok=True)
         with replacing(place) as file:

@@ -3,10 +3,13 @@
 import argparse
 import json
 from dataclasses import replace
+from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 from forerun import __version__, machine, native
 from forerun.backends.choice import chosen_platform
+from forerun.backends.cpu import ON_CPU
 from forerun.cache.sizing import sequence_bytes
 from forerun.checkpoints.download import HubAccess
 from forerun.checkpoints.locate import has_weights, locate
@@ -17,10 +20,13 @@ from forerun.cli.terminal import print_err, print_out
 from forerun.config.arguments import EngineArgs, checked
 from forerun.engine import Deployment, describe, place
 from forerun.errors import ModelError
+from forerun.evaluation.expected import tokens_per_second
 from forerun.graph.ops.experts import Route
 from forerun.machine import format_bytes
 from forerun.quantization.formats import QUANTIZATIONS
 from forerun.runner.placement import Placement
+
+USUAL_CARD_BANDWIDTH = 330e9  # of an RTX 3060, which stands for a card that is not there
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
@@ -30,12 +36,17 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
+    with TemporaryDirectory() as previews:
+        return _show(args, Path(previews))
+
+
+def _show(args: argparse.Namespace, previews: Path) -> int:
     if args.json and args.model is None:
         raise ValueError("--json needs a model")
     arguments: dict[str, Any] = flags.model_arguments(args) | {"model": args.model or ""}
     speculation = flags.speculative_config(args, "auto")
     config = checked(EngineArgs(**arguments, speculative_config=speculation))
-    deployment = None if args.model is None else _described(config, args.json)
+    deployment = None if args.model is None else _described(config, args.json, previews)
     platform = deployment.platform if deployment else chosen_platform(config)
     if args.json and deployment:
         print(json.dumps(_summary(deployment, place(deployment, deployment.free_memory()))))
@@ -49,14 +60,18 @@ def run(args: argparse.Namespace) -> int:
         "available memory": format_bytes(platform.available_memory(config.gpu_memory_utilization)),
         "weight cache": f"{machine.cache_folder()} ({format_bytes(cached)})",
     }
-    for name, value in (lines | (_needs(deployment) if deployment else {})).items():
+    for name, value in (
+        lines | ({"model": config.model} | _needs(deployment) if deployment else {})
+    ).items():
         print_out(f"{name:<18}{value}")
     return 0
 
 
-def _described(config: EngineArgs, is_strict: bool) -> Deployment:
+def _described(config: EngineArgs, is_strict: bool, previews: Path) -> Deployment:
     """Describes a model. If its weights are not here, its config says what they would take."""
-    path = locate(str(config.model), config.revision, weights=False, access=HubAccess.of(config))
+    access = replace(HubAccess.of(config), preview_dir=previews)
+    path = locate(str(config.model), config.revision, weights=False, access=access)
+    config = replace(config, model=path) if path.is_relative_to(previews) else config
     if config.is_dummy or has_weights(path):
         try:
             return describe(config, may_join=False)
@@ -69,17 +84,21 @@ def _described(config: EngineArgs, is_strict: bool) -> Deployment:
     return replace(deployment, model=replace(deployment.model, is_dummy=False))
 
 
-def _summary(deployment: Deployment, placement: Placement) -> dict[str, object]:
+def _summary(deployment: Deployment, placement: Placement) -> dict[str, Any]:
     config, proposers, draft = placement.config, deployment.proposers, placement.draft
-    ranks = config.tensor_parallel_size
-    weights = ranks * (placement.weight_bytes - placement.disk_bytes)
-    caches = placement.cache_bytes + (draft.cache_bytes if draft else 0)
-    parts = [(placement.platform, weights + caches + (proposers.weight_bytes if proposers else 0))]
+    model, platform, ranks = placement.model, placement.platform, config.tensor_parallel_size
+    caches, rows = placement.cache_bytes + (draft.cache_bytes if draft else 0), config.step_tokens
+    working = platform.working_bytes(model.graph, model.layout.formats, rows, placement.split)
+    own = ranks * (placement.weight_bytes + working) + caches
+    parts = [(platform, own + (proposers.weight_bytes if proposers else 0))]
+    parts.append((ON_CPU, placement.cpu_weight_bytes - ranks * placement.disk_bytes))
     if proposers and (drafter := proposers.drafter) and placement.has_drafter:
         cache = drafter.position_bytes * placement.size.num_pages[0] * config.block_size
-        parts.append((placement.drafter_platform, drafter.layout.size + cache))
+        where = placement.drafter_platform
+        parts.append((where, drafter.bytes_on(where, model, rows) + cache))
     if not isinstance(deployment.vision, str):
-        parts.append((placement.encoder_platform, deployment.vision.layout.size))
+        where = placement.encoder_platform
+        parts.append((where, deployment.vision.bytes_on(where)))
     return {
         "backend": placement.platform.label,
         "quantization": placement.model.format_name,
@@ -97,18 +116,17 @@ def _needs(deployment: Deployment) -> dict[str, object]:
     lossless = "stored" if stored.is_quantized else stored.format_name
     sizes = {lossless: stored.layout.size}
     sizes |= {name: model.converted(config.dtype, name).layout.size for name in QUANTIZATIONS}
+    placed = dict[str, object]()
     try:
         placement = place(deployment, deployment.free_memory())
-        size, paged = placement.size, placement.disk_bytes * config.tensor_parallel_size
-        tokens = max(size.num_pages[0] * config.block_size, size.max_model_len)
-        verdict = f"yes, with a cache of up to {tokens} tokens"
+        paged = placement.disk_bytes * config.tensor_parallel_size
+        placed, verdict = _whereabouts(deployment, placement), _verdict(placement)
     except ValueError as error:
         verdict = f"no: {error}"
     length = config.max_model_len or model.context_length
     layers = model.config.size("num_hidden_layers")
     parameters = sum(weight.num_values for weight in graph.weights)
     lines: dict[str, object] = {
-        "model": config.model,
         "can": model.capability.value[0],
         "parameters": f"{parameters / 1e6:,.0f} million, in {layers} layers",
         "weights": ", ".join(f"{format_bytes(size)} as {name}" for name, size in sizes.items()),
@@ -127,4 +145,36 @@ def _needs(deployment: Deployment) -> dict[str, object]:
     if graph.state_floats:
         lines["recurrent state"] = f"{format_bytes(4 * graph.state_floats)} a sequence or snapshot"
     chosen = config.quantization if config.quantization in QUANTIZATIONS else lossless
-    return lines | {f"fits as {chosen}": verdict}
+    return lines | {f"fits as {chosen}": verdict} | placed
+
+
+def _verdict(placement: Placement) -> str:
+    size = placement.size
+    tokens = max(size.num_pages[0] * placement.config.block_size, size.max_model_len)
+    if placement.disk_bytes:
+        return f"no, but it runs with experts on disk, and a cache of up to {tokens} tokens"
+    where = ", on the GPU and the CPU together" if placement.split.on_cpu else ""
+    return f"yes{where}, with a cache of up to {tokens} tokens"
+
+
+def _whereabouts(deployment: Deployment, placement: Placement) -> dict[str, object]:
+    """Says what lies where, and what speed to expect of that."""
+    summary, split, platform = _summary(deployment, placement), placement.split, placement.platform
+    places = {"on the GPU": "gpu_bytes", "in RAM": "cpu_bytes", "on disk": "disk_bytes"}
+    lines: dict[str, object] = {
+        n: format_bytes(summary[k]) for n, k in places.items() if summary[k]
+    }
+    if split.slots:
+        lines["cached experts"] = f"{split.slots} of each layer's {min(split.cached).experts}"
+    lines["context"] = f"{placement.size.max_model_len} tokens"
+    if (
+        placement.model.pooling
+        or not platform.is_native
+        or placement.config.tensor_parallel_size > 1
+    ):
+        return lines
+    known = platform.bandwidth()
+    rate = f"{tokens_per_second(placement, known or USUAL_CARD_BANDWIDTH):.0f} tokens a second"
+    rate = f"below {rate}, as the disk allows" if placement.disk_bytes else f"about {rate}"
+    card = "" if known or platform.is_on_host else ", if the card is an RTX 3060"
+    return lines | {"expected speed": f"{rate}, without drafts{card}"}

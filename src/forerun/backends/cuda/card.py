@@ -83,6 +83,8 @@ class Card:
             raise DeviceError(f"the driver gives {name} no cooperative launches")
         self.description = f"{name}, sm_{self.architecture}, driver {driver}, NVRTC {compiler}"
         self.multiprocessors = self._attribute("MULTIPROCESSOR_COUNT")
+        kilohertz, bits = map(self._attribute, ("MEMORY_CLOCK_RATE", "GLOBAL_MEMORY_BUS_WIDTH"))
+        self.bandwidth = 0.92 * 2e3 * kilohertz * bits / 8  # An H100 reads that share of its peak.
         (self._context,) = _call("cuDevicePrimaryCtxRetain", self._device)
         self._loaded: dict[KernelSet, Kernels] = {}
 

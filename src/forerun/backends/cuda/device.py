@@ -47,6 +47,10 @@ class Device(Protocol):
     def multiprocessors(self) -> int: ...
 
     @property
+    def bandwidth(self) -> float | None:
+        """Returns the bytes that it reads in a second, by its clock and the width of its bus."""
+
+    @property
     def num_devices(self) -> int:
         """Returns how many of its kind the process sees."""
 

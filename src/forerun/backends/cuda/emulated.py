@@ -82,7 +82,7 @@ class EmulatedDevice:
     """An EmulatedDevice has the host's free memory, and runs on the core of whoever calls it."""
 
     description = "an emulated GPU"
-    multiprocessors, num_devices = 3, 1
+    multiprocessors, num_devices, bandwidth = 3, 1, None
 
     def __init__(self) -> None:
         self._lock = threading.RLock()  # A finalizer may free memory in the middle of a call.

@@ -74,6 +74,9 @@ class CudaPlatform(Platform):
         free, total = self.gpu.memory()
         return min(free, int(share * total), self.budget.limit)
 
+    def bandwidth(self) -> float | None:
+        return self.gpu.bandwidth
+
     def build(self, config: BackendConfig) -> Backend:
         if config.split.on_cpu:
             return SplitBackend(config, self.gpu, self.is_eager, self.budget)
@@ -92,3 +95,6 @@ class PlannedPlatform(CudaPlatform):
 
     def available_memory(self, share: float = 1) -> int:
         return self.budget.limit
+
+    def bandwidth(self) -> None:
+        return None

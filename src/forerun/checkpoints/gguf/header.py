@@ -124,7 +124,7 @@ class _Reader:
         return Tensor(self._file, shape, kind, offset, size)
 
 
-def _read_part(path: Path) -> Header:
+def read_part(path: Path) -> Header:
     file = ModelFile(path)
     with file.opened():
         head = file.read(0, 64).tobytes()
@@ -174,7 +174,7 @@ def _parse(file: ModelFile) -> Header:
 
 def read_header(path: Path) -> Header:
     """Returns a GGUF file's header, or that of the whole set if `path` is any part of one."""
-    header = _read_part(path)
+    header = read_part(path)
     count = header.metadata.size("split.count", 1, most=99999, least=0)
     if count <= 1:
         return header
@@ -187,7 +187,7 @@ def read_header(path: Path) -> Header:
         file = path.with_name(PART.sub(f"-{index + 1:05}-of-{count:05}", path.name))
         if not file.is_file():
             raise ModelError(f"{file} is missing: it is part {index + 1} of {count}")
-        parts.append(header if file == path else _read_part(file))
+        parts.append(header if file == path else read_part(file))
         stated = [parts[-1].metadata.get(key) for key in ("split.no", "split.count")]
         if stated != [index, count]:
             raise ModelError(f"{file} is not part {index + 1} of {count}, whatever its name says")
