@@ -26,11 +26,11 @@ from forerun import LLM, SamplingParams
 from forerun.backends.eager.attention import PagedAttention
 from forerun.backends.recorder import Recorder
 from forerun.backends.step import Lookup, MultiStep, PageCopy, Span, Step
+from forerun.backends.triton.steps import _scramble
 from forerun.graph.variants import PLAIN
 from forerun.graph.verifier import verify
 from forerun.quantization.formats import FORMATS
 from forerun.runner import component
-from forerun.sampling import sampler
 from forerun.speculation.ngram import NgramProposer
 from forerun.speculation.protocol import Context
 
@@ -117,7 +117,7 @@ def test_one_launch_runs_many_tokens_and_stops_on_the_device(shallow):
 
 def noise_of(key, position, size):
     """The sampler's Gumbel noise, in NumPy."""
-    key = sampler._scramble(key ^ position)
+    key = _scramble(key ^ position)
 
     def scrambled(bits):
         bits = (bits ^ bits >> 16) * np.uint32(0x7FEB352D)
@@ -136,7 +136,7 @@ def test_it_draws_as_the_sampler_does_and_runs_ahead(shallow):
     )
     tokens = llm.generate(ids([3, 4]), params)[0].outputs[0].token_ids
     assert metrics_of(llm)["steps"] == 2
-    key, rows = sampler._scramble(sampler._scramble(5)), logits_of(llm, [3, 4, *tokens[:-1]])[1:]
+    key, rows = _scramble(_scramble(5)), logits_of(llm, [3, 4, *tokens[:-1]])[1:]
     assert tokens == [(x / 2 + noise_of(key, 2 + i, len(x))).argmax() for i, x in enumerate(rows)]
     if not tiny.GPU:  # The host's sampler needs the native core.
         assert LLM(shallow).generate(ids([3, 4]), params)[0].outputs[0].token_ids == tokens

@@ -143,7 +143,8 @@ def _draft_model(config: SpeculativeConfig, given: Target) -> ProposerFactory:
         revision=config.revision,
         quantization=config.quantization,
         load_format="dummy" if target.is_dummy else None,
-        **vars(target.access),
+        download_dir=target.access.download_dir,
+        hf_token=target.access.hf_token,
     )
 
     def build(main: Runner) -> Proposers:
