@@ -73,7 +73,8 @@ class Cases:
             "on_the_gpu or cuda_backend",
         ]
         if self.is_rehearsal:
-            options = ["-k", "on_the_gpu and q4_k or cuda_backend and (q6_k or prefix)"]
+            few = "q6_k or prefix or every_token or speculator or answers and moe or flags0"
+            options = ["-k", f"on_the_gpu and q4_k or cuda_backend and ({few})"]
         return pytest_lines([f"tests/{file}", *options], str(self.platform.device))
 
     def sanitizer(self, tool: str) -> Results:

@@ -17,7 +17,7 @@ extern __shared__ __align__(128) uint8_t shared_bytes[];
 
 namespace forerun::gpu {
 
-// If the compiler knew this for a constant, it would take all that each op derives from it out of
+// If the compiler knew these for constants, it would take all that each op derives from them out of
 // the step's loop, and keep it in registers through all the others.
 FORERUN_INLINE int thread_index() {
   int index;
@@ -25,8 +25,16 @@ FORERUN_INLINE int thread_index() {
   __builtin_assume(index >= 0 && index < kThreads);
   return index;
 }
-FORERUN_INLINE int block_index() { return blockIdx.x; }
-FORERUN_INLINE int num_blocks() { return gridDim.x; }
+FORERUN_INLINE int block_index() {
+  int index;
+  asm volatile("mov.u32 %0, %%ctaid.x;" : "=r"(index));
+  return index;
+}
+FORERUN_INLINE int num_blocks() {
+  int count;
+  asm volatile("mov.u32 %0, %%nctaid.x;" : "=r"(count));
+  return count;
+}
 FORERUN_INLINE uint8_t* shared_memory() { return shared_bytes; }
 FORERUN_INLINE int64_t nanoseconds() {
   int64_t time;

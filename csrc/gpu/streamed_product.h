@@ -51,7 +51,7 @@ class StreamedProduct {
                  sums_ + (chunk - begin) * chunk_floats());
       }
       sync_block();
-      add_up(begin, end);
+      StreamedProduct(frame_, op_).add_up(begin, end);  // So no register has kept its sizes.
       if ((begin = end) < chunks) sync_block();
     }
   }

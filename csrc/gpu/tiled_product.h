@@ -135,19 +135,21 @@ class TiledProduct {
       store(own + (i / 2 * kMatrixRows + i % 2) * kRowFloats, totals.of_row(i / 2, i % 2));
     });
     sync_block();
-    const int matrices = op_.gate == kAbsent ? 1 : 2;  // No register has kept this so far.
     const Epilogue epilogue(frame_, op_);
-    const int row_lanes = kTileStrips / matrices * kPanelLanes;
+    // These are worked out anew, since the sums have left no register to keep them in.
+    const int matrices = op_.gate == kAbsent ? 1 : 2;
+    const int row_lanes = kTileStrips / matrices * kPanelLanes, items = rows_ * row_lanes;
+    const int place = lane_index() % row_lanes;
+    const int panel = place / kPanelLanes, column = place % kPanelLanes * kSize;
+    const int channel = (first_panel_ + panel) * kPanelChannels + column;
+    const bool has_channel = channel - column < frame_.weights[op_.weight].channels;
+    const float* first = work_floats() + panel * matrices * kPanelChannels + column;
     FORERUN_NO_UNROLL
-    for (int first = warp_index() * kWarpLanes; first < rows_ * row_lanes; first += kThreads) {
-      const int row = (first + lane_index()) / row_lanes, place = lane_index() % row_lanes;
-      const int panel = place / kPanelLanes, column = place % kPanelLanes * kSize;
-      const float* sums =
-          work_floats() + row * kRowFloats + panel * matrices * kPanelChannels + column;
-      const bool is_real = row < rows_ && first_panel_ + panel < panels_;
-      epilogue.finish(is_real ? places_[row] : Place{kAbsent},
-                      (first_panel_ + panel) * kPanelChannels + column, load<Values>(sums),
-                      load<Values>(sums + (matrices - 1) * kPanelChannels));
+    for (int item = thread_index(); item - item % kWarpLanes < items; item += kThreads) {
+      const int row = item / row_lanes;
+      const float* sums = first + row * kRowFloats;
+      epilogue.finish(item < items && has_channel ? places_[row] : Place{kAbsent}, channel,
+                      load<Values>(sums), load<Values>(sums + (matrices - 1) * kPanelChannels));
     }
   }
 

@@ -61,7 +61,6 @@ def test_after_cuda_auto_takes_triton_only_where_that_runs(
     [
         ({"device": "cuda"}, "the cuda backend cannot run on the device cuda: .* needs no GPU"),
         ({"backend": "cuda", "device": "cpu"}, "its devices are cuda, cuda:N and emulated"),
-        ({"device": "emulated", "tensor_parallel_size": 2}, "it runs on one rank only"),
         ({"device": "emulated", "attention_backend": "EAGER"}, "no choice of kernels"),
         ({"device": "xpu", "backend": "eager"}, "PyTorch cannot use the device 'xpu'"),
         ({"device": "mps"}, "PyTorch cannot use the device 'mps'"),

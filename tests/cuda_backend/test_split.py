@@ -157,6 +157,32 @@ def test_mlps_leave_a_12_gb_card_before_layers_and_experts_before_either():
     assert mixture.size.max_model_len >= 32768 and mixture.max_rows == 2048
 
 
+def test_a_small_card_gives_the_context_what_is_left():
+    def context(mib):
+        settings = {"device": "emulated", "gpu_memory_bytes": mib << 20}
+        placed = loading.place(random_deployment("qwen3-8b", "q4_k_m", **settings), mib << 20)
+        return placed.size.max_model_len
+
+    assert 0 < context(1400) < context(1500) < 4096
+
+
+def test_adapters_have_room_and_idle_ones_make_way(tmp_path):
+    folder, requests = tiny.make_checkpoint(tmp_path / "model", **SHAPES["dense"]), []
+    for number in range(1, 4):
+        config = peft.LoraConfig(init_lora_weights=False, r=16, target_modules="all-linear")
+        adapted = peft.get_peft_model(tiny.reference_model(folder), config)
+        adapted.save_pretrained(tmp_path / str(number))
+        requests.append(LoRARequest(str(number), number, str(tmp_path / str(number))))
+    ours = LLM(folder, enable_lora=True, gpu_memory_bytes=7 << 20, **ON_GPU)
+    theirs = LLM(folder, enable_lora=True)
+    for request in [*requests, requests[0]]:
+        found, expected = (
+            each.generate(ids([5]), greedy(1, logprobs=0), lora_request=request)
+            for each in (ours, theirs)
+        )
+        assert answers(found) == answers(expected)
+
+
 def test_the_load_and_info_say_what_lies_where(tmp_path, caplog, capsys):
     folder = tiny.make_checkpoint(tmp_path, **SHAPES["dense"])
     limit = limits_of(folder, 1)[0]
@@ -173,7 +199,7 @@ def test_the_load_and_info_say_what_lies_where(tmp_path, caplog, capsys):
 
 def test_too_little_memory_anywhere_is_named(tmp_path, monkeypatch, capsys):
     folder = tiny.make_checkpoint(tmp_path / "dense", **SHAPES["dense"])
-    with pytest.raises(ValueError, match=r"still needs .* there. Raise gpu_memory_bytes"):
+    with pytest.raises(ValueError, match=r"still needs .* for the context. Raise gpu_memory_bytes"):
         LLM(folder, gpu_memory_bytes=200_000, **ON_GPU)
     monkeypatch.setattr(machine, "available_memory", lambda: 500_000)
     main(["info", str(folder), "--gpu-memory-bytes=1G", "-ngl", "0"])

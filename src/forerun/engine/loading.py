@@ -13,7 +13,7 @@ from forerun.engine.images import ImageInputs
 from forerun.engine.speculating import Speculation
 from forerun.errors import ModelError, logger
 from forerun.runner.placement import Placement, place_draft, place_model, place_on_gpu
-from forerun.runner.split import context_bytes, fitted_steps
+from forerun.runner.split import adapter_bytes, context_bytes, fitted_steps
 
 PLACINGS = 3
 DRAFTER_SHARE = 1 / 5  # of a card that its model does not fit anyway. Drafts then gain most.
@@ -22,18 +22,32 @@ DRAFTER_SHARE = 1 / 5  # of a card that its model does not fit anyway. Drafts th
 def load_engine(args: EngineArgs) -> Engine:
     """Places the model again if another program has taken the GPU's memory meanwhile."""
     deployment = describe(args)
-    for left in reversed(range(PLACINGS if deployment.config.tensor_parallel_size == 1 else 1)):
+    tries = PLACINGS if may_split(deployment.platform, deployment.config) else 1
+    while True:
         placement = deployment.team.together(lambda: place(deployment, deployment.free_memory()))
         try:
             return load(deployment, placement)
         except DeviceFullError as error:
-            if not left:
-                raise ModelError(
-                    f"{error}. Close other programs, or set gpu_memory_bytes."
-                ) from None
+            if not (tries := tries - 1):
+                remedy = "Close other programs, or set gpu_memory_bytes."
+                raise ModelError(f"{error}. {remedy}") from None
             logger.info("%s, so the model is placed again", error)
         gc.collect()  # What was half loaded is then free again.
-    raise AssertionError
+
+
+def _drafting_bytes(deployment: Deployment, rows: int) -> tuple[int, int]:
+    """Returns what a draft model or a speculator takes: at once, and for each position."""
+    platform, proposers = deployment.platform, deployment.proposers
+    if not proposers or platform.is_on_host:
+        return proposers.weight_bytes if proposers else 0, 0
+    size, position_bytes = proposers.weight_bytes, 0
+    if draft := proposers.draft:  # A device's caches take their memory from the start.
+        size += platform.working_bytes(draft.graph, draft.layout.formats, rows)
+        position_bytes = sum(cache.position_bytes for cache in draft.graph.caches)
+    if speculator := proposers.speculator:
+        formats, most = speculator.layout.formats, min(rows, deployment.config.max_num_seqs)
+        size += sum(platform.working_bytes(each, formats, most) for each in {*speculator.graphs})
+    return size, position_bytes
 
 
 def place(deployment: Deployment, memory: int) -> Placement:
@@ -42,18 +56,10 @@ def place(deployment: Deployment, memory: int) -> Placement:
     model, splits = deployment.model, may_split(platform, config)
     if splits and not deployment.has_fixed_rows:
         config = fitted_steps(model, config, platform, memory)
-    rows, vision = (
-        config.step_tokens,
-        None if isinstance(deployment.vision, str) else deployment.vision,
-    )
-    others, position_bytes = proposers.weight_bytes if proposers else 0, 0
-    if proposers and (draft_model := proposers.draft) and not platform.is_on_host:
-        # Both caches take their memory at once.
-        others += platform.working_bytes(draft_model.graph, draft_model.layout.formats, rows)
-        position_bytes = sum(cache.position_bytes for cache in draft_model.graph.caches)
-    if proposers and (speculator := proposers.speculator):
-        formats, most = speculator.layout.formats, min(rows, config.max_num_seqs)
-        others += sum(platform.working_bytes(each, formats, most) for each in {*speculator.graphs})
+    vision = None if isinstance(deployment.vision, str) else deployment.vision
+    rows = config.step_tokens
+    others, position_bytes = _drafting_bytes(deployment, rows)
+    others += adapter_bytes(model, config, memory) if platform.splits else 0
 
     def has_room(size: int, more: int = 0) -> bool:
         """Says whether the model fits whole beside so many bytes, and `more` for each position."""
@@ -76,7 +82,11 @@ def place(deployment: Deployment, memory: int) -> Placement:
         others, encoder_platform = others + size, own
 
     sizes = model, config, platform, memory - others, position_bytes
-    placement = place_on_gpu(*sizes, machine.available_memory()) if splits else place_model(*sizes)
+    on_cpu = vision.layout.size if vision and encoder_platform.is_on_host else 0
+    if splits:
+        placement = place_on_gpu(*sizes, machine.available_memory() - on_cpu)
+    else:
+        placement = place_model(*sizes)
     draft = proposers and proposers.draft and place_draft(placement, proposers.draft, memory)
     return replace(
         placement,

@@ -8,6 +8,7 @@ from forerun.arithmetic import ceil_div
 from forerun.backends.cpu import ON_CPU
 from forerun.backends.platform import Platform
 from forerun.cache.sizing import (
+    EXPERTS_SHARE,
     CacheSize,
     experts_on_disk,
     idle_share,
@@ -115,16 +116,16 @@ def place_on_gpu(
 ) -> Placement:
     """Places a model in a GPU's `memory`, and what does not fit there in `ram`."""
     context = context_bytes(model, config, memory, drafter_bytes)
-    split = choose_split(model, config, platform, memory - context)
+    split = choose_split(model, config, platform, memory, context)
     if not split.on_cpu:
         return place_model(model, config, platform, memory, drafter_bytes)
     weights, on_cpu = gpu_weight_bytes(model, split), sum(map(model.layout.bytes_of, split.on_cpu))
     experts = sum(model.layout.bytes_of(weight) for weight in split.on_cpu if weight.experts)
     paged = 0 if model.is_dummy else experts_on_disk(on_cpu, experts, ram)
-    if on_cpu - paged > ram:
+    if on_cpu - experts > ram * EXPERTS_SHARE:  # The rest is the process's own.
         raise ModelError(
             f"the GPU takes {machine.format_bytes(weights)} of the weights, and the other "
-            f"{machine.format_bytes(on_cpu - paged)} do not fit the {machine.format_bytes(ram)} of "
+            f"{machine.format_bytes(on_cpu - experts)} overfill the {machine.format_bytes(ram)} of "
             "RAM that is available. Choose a smaller model, or a smaller quantization such as q4_0."
         )
     working = platform.working_bytes(model.graph, model.layout.formats, config.step_tokens, split)

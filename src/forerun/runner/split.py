@@ -17,6 +17,7 @@ from forerun.runner.model import Model
 CONTEXT_SHARE, SHORT_CONTEXT, USEFUL_CONTEXT = 1 / 6, 4096, 32768
 MOST_CONTEXT_SHARE = 1 / 3  # of a card that is too small even for the short one
 STEP_SHARE, FEWEST_ROWS = 1 / 8, 32  # Steps shrink until they take no more of the card.
+USUAL_LORA_RANK, ADAPTER_SHARE = 64, 1 / 5
 STREAMED_ROWS = 2048  # A step that streams experts takes seconds, whatever its rows.
 
 
@@ -52,12 +53,21 @@ def fitted_steps(model: Model, config: EngineArgs, platform: Platform, memory: i
     return replace(config, max_num_batched_tokens=rows)
 
 
+def adapter_bytes(model: Model, config: EngineArgs, memory: int) -> int:
+    """Returns the room that a GPU keeps for LoRA adapters, which is that of one in float32."""
+    widths = sum(sum(weight.shape) for layer in movable_weights(model.graph) for weight in layer)
+    size = 4 * widths * (config.max_lora_rank or USUAL_LORA_RANK)
+    return min(size, int(memory * ADAPTER_SHARE)) if config.enable_lora else 0
+
+
 def gpu_weight_bytes(model: Model, split: Split) -> int:
     return model.layout.size - _size(model, split.on_cpu) + split.slots * _slot_bytes(model, split)
 
 
-def choose_split(model: Model, config: EngineArgs, platform: Platform, room: int) -> Split:
-    """Returns the split that leaves most on a GPU, where weights and steps may take `room` bytes.
+def choose_split(
+    model: Model, config: EngineArgs, platform: Platform, memory: int, context: int
+) -> Split:
+    """Returns the split that leaves most in a GPU's `memory`, beside the bytes of the `context`.
 
     Experts leave first, and what room remains is their cache. Then whole MLPs go, and then the rest
     of each layer.
@@ -68,7 +78,7 @@ def choose_split(model: Model, config: EngineArgs, platform: Platform, room: int
     by_hand = _by_hand(model, config, layers, [*experts, *mlps, *layers])
     groups = [[], [w for layer in experts for w in layer], *mlps, *layers]
     choices = list(accumulate(groups, frozenset.union, initial=by_hand))[1:]
-    cached, working = frozenset(groups[1]) - by_hand, 0
+    cached, working, room = frozenset(groups[1]) - by_hand, 0, memory - context
 
     def working_bytes(split: Split) -> int:
         return platform.working_bytes(model.graph, model.layout.formats, config.step_tokens, split)
@@ -83,10 +93,13 @@ def choose_split(model: Model, config: EngineArgs, platform: Platform, room: int
             slots = min([slots, *(weight.experts for weight in split.cached)])
             return split._replace(slots=slots) if slots else Split(on_cpu)
     least = model.layout.size - _size(model, choices[-1]) + working_bytes(Split(choices[-1]))
+    is_set = config.max_model_len or config.kv_cache_memory_bytes or config.num_gpu_blocks_override
+    if not is_set and least + context_bytes(model, replace(config, max_model_len=1), 0) <= memory:
+        return Split(choices[-1])  # The context gets what is left.
     raise ModelError(
-        f"the GPU has {format_bytes(max(0, room))} beside the context, but with all that can be on "
-        f"the CPU the model still needs {format_bytes(least)} there. Raise gpu_memory_bytes, lower "
-        "max_model_len or max_num_batched_tokens, or choose device='cpu'."
+        f"the GPU has {format_bytes(max(0, memory))} for the model. With all that can be on the "
+        f"CPU it still needs {format_bytes(least)} there, and {format_bytes(context)} for the "
+        "context. Raise gpu_memory_bytes, shorten the context, or choose device='cpu'."
     )
 
 

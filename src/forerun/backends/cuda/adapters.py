@@ -1,12 +1,14 @@
 """Keeps LoRA adapters on a GPU."""
 
 import struct
-from collections.abc import Mapping
+from collections.abc import Iterable
 
 import numpy as np
 
+from forerun.backends.cuda.device import DeviceFullError
 from forerun.backends.cuda.memory import DeviceMemory
 from forerun.backends.lora import entries
+from forerun.backends.step import Step
 from forerun.graph.lora import Adapter
 
 FACTORS = struct.Struct("5q?f")  # the LoraFactors of csrc/kernels/api.h
@@ -17,15 +19,27 @@ class Adapters:
 
     def __init__(self, memory: DeviceMemory) -> None:
         self._memory = memory
-        self.addresses: dict[bytes, int] = {}  # by digest
+        self._held: dict[bytes, Adapter] = {}  # by digest
+        self._addresses: dict[bytes, int] = {}  # of those that are there
 
-    def hold(self, wanted: Mapping[bytes, Adapter | None]) -> None:
-        """Keeps these and no others. None stands for one that it has."""
-        for digest in self.addresses.keys() - wanted.keys():
-            self._memory.free(self.addresses.pop(digest))
-        for digest, adapter in wanted.items():
-            if adapter and digest not in self.addresses:
-                self.addresses[digest] = self._upload(adapter)
+    def of(self, step: Step) -> list[int]:
+        """Returns the address of each span's adapter, or 0. Idle ones make way on a full GPU."""
+        if not step.adapters:
+            return [0] * len(step.spans)
+        self._held = {digest: new or self._held[digest] for digest, new in step.adapters.items()}
+        used = {span.adapter for span in step.spans if span.adapter}
+        self._keep(self._held)
+        for digest in used - self._addresses.keys():
+            try:
+                self._addresses[digest] = self._upload(self._held[digest])
+            except DeviceFullError:
+                self._keep(used)
+                self._addresses[digest] = self._upload(self._held[digest])
+        return [self._addresses[span.adapter] if span.adapter else 0 for span in step.spans]
+
+    def _keep(self, digests: Iterable[bytes]) -> None:
+        for digest in self._addresses.keys() - set(digests):
+            self._memory.free(self._addresses.pop(digest))
 
     def _upload(self, adapter: Adapter) -> int:
         memory, table, arrays = self._memory, bytearray(), []

@@ -64,9 +64,8 @@ class CudaBackend(Backend):
         self._loaded = kernels or KernelSet.of(graph, config.formats)
         self.kernels = device.load(self._loaded)
         lender = config.lender.memory if isinstance(config.lender, CudaBackend) else None
-        self.memory: DeviceMemory = DeviceMemory(
-            device, config, budget := budget or Budget(), lender
-        )
+        budget = budget or Budget()
+        self.memory: DeviceMemory = DeviceMemory(device, config, budget, lender)
         self._gather = device.gather_among(config.ranks) if config.ranks else None
         self.runs_multi_step = not graph.inputs  # Only the host knows those, such as positions.
         self._last: Job | None = None  # of the last single step
@@ -190,12 +189,10 @@ class CudaBackend(Backend):
             rows * chunks <= self._most_partials and chunks <= MOST_MERGED_CHUNKS
         )
         self._variant, memory = step.variant, self.memory
-        if step.adapters:
-            self._adapters.hold(step.adapters)
         program = self._program(rows if has_room else FEW_ROWS + 1, self._variant)
         for group, source, target in step.page_copies:
             self._copy(memory.page_runs(group, target)[:, 0], *memory.page_runs(group, source).T)
-        adapters = [self._adapters.addresses[s.adapter] if s.adapter else 0 for s in step.spans]
+        adapters = self._adapters.of(step)
         parts = self.kernels, self._limits, adapters, self._gather, bool(self.profile)
         return Job(step, rows, selected, program, memory, *parts)
 
@@ -206,9 +203,7 @@ class CudaBackend(Backend):
         program, scratch = job.program, self.memory.area("scratch")
 
         def put(upload: Upload) -> Launch:
-            blank = upload.put(
-                bytes(TABLES_BYTES)
-            )  # It needs no tables, and its result goes there.
+            blank = upload.put(bytes(TABLES_BYTES))  # as its tables, and then for its result
             rule = upload.put(pack_records([rule_of(pick, program.num_logits, upload)]))
             return program.common._replace(tables=blank, picked=blank, rules=rule, scratch=scratch)
 

@@ -11,7 +11,7 @@ from forerun.backends.cuda.device import Device, DeviceError
 from forerun.backends.cuda.emulated import emulated_device
 from forerun.backends.cuda.encoder import CudaEncoder
 from forerun.backends.cuda.memory import Budget
-from forerun.backends.cuda.records import COMMAND_BYTES
+from forerun.backends.cuda.records import COMMAND_BYTES, FEW_ROWS
 from forerun.backends.cuda.scratch import Scratch
 from forerun.backends.cuda.self_test import test_once
 from forerun.backends.cuda.split import SplitBackend
@@ -62,7 +62,7 @@ class CudaPlatform(Platform):
         graphs = [graph, split_graph(graph, split)] if split.on_cpu else [graph]
         scratches = [Scratch.of(each, split.with_slots(formats), rows) for each in graphs]
         commands = USUAL_PROGRAMS * COMMAND_BYTES * len(scratches[-1].lowered.instructions)
-        streamed = 2 * place_bytes(formats, split.on_cpu)
+        streamed = 2 * place_bytes(formats, split.on_cpu) * (rows > FEW_ROWS)
         return (
             max(each.size for each in scratches) + self.budget.partial_bytes + commands + streamed
         )
