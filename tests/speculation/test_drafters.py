@@ -81,6 +81,13 @@ def test_a_long_block_context_is_split_among_threads(pairs, drafts):
     pair.check(drafts)
 
 
+@pytest.mark.parametrize("name", ["eagle3", "dflash"])
+def test_a_step_with_more_rows_than_the_drafters_pass(pairs, name, drafts, monkeypatch):
+    monkeypatch.setattr("forerun.speculation.drafters.runner.MOST_ROWS", 8)
+    pairs(name).load().generate(ids(tiny.random_tokens(90)), greedy(4))
+    pairs(name).check(drafts)
+
+
 def test_pages_that_the_drafter_has_not_read_end_its_view(pairs, drafts):
     pair, prompt = pairs("eagle3"), tiny.random_tokens(50)
     llm = pair.load()

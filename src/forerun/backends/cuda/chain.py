@@ -1,7 +1,7 @@
 """Runs a chain of steps with one upload and one download. Most chains are a single step."""
 
 from collections.abc import Iterator, Sequence
-from itertools import accumulate
+from itertools import accumulate, pairwise, starmap
 
 import numpy as np
 
@@ -48,15 +48,13 @@ class Chain:
         if joined:
             device.launch(self._jobs[-1].kernels, *joined)
         device.download(self._memory.area("step"), found := np.empty(self._picks[-1], PICKED))
-        rows, results = found.tolist(), []
-        if any(counter < 0 for counter, *_ in rows[: self._counters[-1]]):
+        tokens, stops, logits, chances = (found[name].tolist() for name in PICKED.names or ())
+        if min(tokens[: self._counters[-1]], default=0) < 0:
             raise DeviceError("its blocks waited too long for each other")
-        for begin, end in zip(self._picks, self._picks[1:], strict=False):
-            tokens, stops, logits, chances = (
-                zip(*rows[begin:end], strict=True) if end > begin else [()] * 4
-            )
-            results.append(StepResult(list(tokens), outputs, (), logits, chances))
-            if any(stops):
+        results = []
+        for own in starmap(slice, pairwise(self._picks)):
+            results.append(StepResult(tokens[own], outputs, (), logits[own], chances[own]))
+            if any(stops[own]):
                 break
         return results
 

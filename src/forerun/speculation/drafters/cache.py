@@ -67,10 +67,7 @@ class DrafterCache:
             progress = self._ending_at(memory, start) or self._begin(memory, start, rows[:0])
             progress.states = np.concatenate([progress.states, rows])
             ends = range(start + size - start % size, memory.num_cached + 1, size)
-            while ends and progress.written < memory.num_cached:
-                end = max(progress.first, progress.written) + self._runner.max_rows
-                if not (pending := self.pending(memory, tokens, min(end, memory.num_cached), 0)):
-                    break
+            while ends and (pending := self.pending(memory, tokens, memory.num_cached, 0)):
                 work.append(pending)
             for end in ends:
                 if progress.first <= max(self._lag, end - size):
@@ -85,13 +82,15 @@ class DrafterCache:
     def pending(
         self, memory: SequenceMemory, tokens: Sequence[int], end: int, num_outputs: int
     ) -> Work | None:
-        """Returns the work that makes the entries before position `end`, which must then be run."""
+        """Returns the work that makes the entries before position `end`, or as many of them as a
+        pass holds. It must then be run.
+        """
         progress, size = memory.drafter_progress, self._pool.page_size
         # The target gives up the pages that lie behind its window.
         first_kept = self._pool.first_needed(memory.num_cached // size) * size
         progress.first = max(progress.first, first_kept)
         start = max(progress.first, progress.written)
-        if start >= end:
+        if start >= (end := min(end, start + self._runner.max_rows)):
             return None
         states = progress.states[start - progress.written : end - progress.written]
         progress.states, progress.written = progress.states[end - progress.written :].copy(), end

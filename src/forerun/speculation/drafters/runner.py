@@ -73,10 +73,8 @@ class DrafterRunner:
         for some in self._passes(work):
             step = self._step(graph, work[some])
             names = [name for name, op in graph.outputs.items() if op.width]
-            wants_outputs = any(span.num_outputs for span in step.spans)
-            ids, outputs, *_ = self.backends[graph].run(
-                step._replace(outputs=names * wants_outputs)
-            )
+            names = names if any(span.num_outputs for span in step.spans) else []
+            ids, outputs, *_ = self.backends[graph].run(step._replace(outputs=names))
             end = 0
             for span in step.spans:
                 rows, end = slice(end, end + span.num_outputs), end + span.num_outputs
@@ -89,10 +87,8 @@ class DrafterRunner:
         graphs, block = self.graphs, self.graphs.block
         filling, drafting = self.backends[graphs.filling], self.backends[graphs.drafting]
         for some in self._passes(work, drafting.kept_rows):
-            step, own = (
-                self._step(graphs.drafting if block else graphs.filling, work[some]),
-                lengths[some],
-            )
+            step = self._step(graphs.drafting if block else graphs.filling, work[some])
+            own = lengths[some]
             if not block:
                 yield from run_ahead(step, [filling] + [drafting] * (max(own) - 1), own)
             elif block.markov:
