@@ -1,4 +1,5 @@
 import csv
+import gc
 import json
 import shutil
 import subprocess
@@ -425,6 +426,7 @@ def test_ten_thousand_rows_take_flat_memory(llama, tmp_path, monkeypatch):
 
     def measured(self, entry, record):
         if entry.number in (1000, 9900):
+            gc.collect()  # It also empties Python's free lists, which earlier tests fill unevenly.
             sizes.append(tracemalloc.get_traced_memory()[0])
         add(self, entry, record)
 

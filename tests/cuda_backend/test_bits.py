@@ -12,8 +12,8 @@ from tiny import ON_GPU, logits_of, runner_of, same_bits
 
 from forerun import LLM
 from forerun.backends.cpu import CpuBackend
-from forerun.backends.cuda import backend as cuda
 from forerun.backends.cuda.emulated import EmulatedDevice
+from forerun.backends.cuda.memory import Budget
 from forerun.backends.cuda.platform import CudaPlatform
 from forerun.backends.step import Span, StateUse, Step
 from forerun.quantization.formats import FLOAT_FORMATS, FORMATS
@@ -124,7 +124,7 @@ def test_launches_for_each_op(llama):
 
 
 def test_a_step_whose_partials_find_no_room(llama, monkeypatch):
-    monkeypatch.setattr(cuda, "MOST_PARTIAL_BYTES", 2000)
+    monkeypatch.setattr(Budget, "partial_bytes", 2000)
     assert_as_on_the_cpu(llama, (256, 1, 3))
 
 

@@ -76,7 +76,7 @@ def test_auto_takes_the_card_and_needs_no_pytorch_or_compiler(run, expected):
         ({"MOCK_DEVICES": 0}, "CUDA_ERROR_NO_DEVICE"),
         ({"MOCK_CAPABILITY": 75}, "Mock GPU is older than Ampere"),
         ({"MOCK_CAPABILITY": 990}, "Mock GPU is newer than NVRTC"),
-        ({"MOCK_FREE": 300_000}, "is (free|available)"),
+        ({"MOCK_FREE": 300_000}, "300.0 kB (is free|for the model)"),
         ({"MOCK_VERSION": 13001, "MOCK_WRONG_BIT": 1}, "other bits than the CPU's"),
         ({"MOCK_VERSION": 13002, "MOCK_CRASH": 1}, "CUDA_ERROR_ILLEGAL_ADDRESS"),
     ],

@@ -224,7 +224,7 @@ def test_experts_that_do_not_fit_are_paged(tmp_path, monkeypatch, caplog, capsys
         float(re.search(rf"{n} +([\d.]+) MB", shown)[1]) for n in ("resident", "disk")
     )
     assert resident + on_disk == pytest.approx(size / 1e6, abs=0.1) and resident < size / 2e6
-    assert "yes, with a cache" in shown
+    assert "no, but it runs with experts on disk" in shown
     monkeypatch.setattr(machine, "available_memory", lambda: size // 1000)
     with pytest.raises(ValueError, match="memory is available"):
         LLM(folder)

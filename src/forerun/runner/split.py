@@ -48,7 +48,8 @@ def fitted_steps(model: Model, config: EngineArgs, platform: Platform, memory: i
     graph, formats, rows = model.graph, model.layout.formats, config.step_tokens
     if model.expert_bytes and model.layout.size > memory:
         rows = STREAMED_ROWS
-    while rows > FEWEST_ROWS and platform.working_bytes(graph, formats, rows) > memory * STEP_SHARE:
+    most = platform.working_bytes(graph, formats, 1) + memory * STEP_SHARE
+    while rows > FEWEST_ROWS and platform.working_bytes(graph, formats, rows) > most:
         rows //= 2
     return replace(config, max_num_batched_tokens=rows)
 
