@@ -67,14 +67,12 @@ def main() -> None:
     of_expert = max(of_core / CORES, size / RAM_BANDWIDTH)
     print(f"{placement.summary()}\n{hits:.0%} hit; an expert takes a core {1e6 * of_core:.0f} us")
     for drafts in range(4):
-        # No two rows share an expert here, and the CPU's work hides none of the card's.
-        misses = (1 + drafts) * model.config.size("num_experts_per_tok") * (1 - hits)
-        seconds = predicted.decode(1 + drafts, 256) + layers * (
-            misses * of_expert + CROSSING_SECONDS
-        )
-        seconds += (
-            HOST_OF_ROUND + drafts / 3 * drafting_seconds(deployment, RTX_3060) if drafts else HOST
-        )
+        # No two rows share an expert here. The card's time for experts overlaps the CPU's.
+        choices = (1 + drafts) * model.config.size("num_experts_per_tok")
+        waiting = max(0, choices * ((1 - hits) * of_expert - size / RTX_3060.bandwidth))
+        seconds = predicted.decode(1 + drafts, 256) + layers * (waiting + CROSSING_SECONDS)
+        drafting = drafts / 3 * drafting_seconds(deployment, RTX_3060)
+        seconds += HOST_OF_ROUND + drafting if drafts else HOST
         tokens = sum(ACCEPTANCE**depth for depth in range(1 + drafts))
         print(f"simulated, with {drafts} drafts: {tokens / seconds:.0f} tokens a second")
     rows, streaming = placement.max_rows, placement.cpu_weight_bytes / BUS_RATE
