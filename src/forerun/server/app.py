@@ -12,6 +12,7 @@ from starlette.exceptions import HTTPException
 from forerun import __version__
 from forerun.engine import Engine
 from forerun.graph.lora import Adapter
+from forerun.server import page
 from forerun.server.bodies import worst_fault
 from forerun.server.errors import AnthropicErrorBody, ApiError, ErrorBody
 from forerun.server.gate import Gate
@@ -93,6 +94,7 @@ def create_app(engine: Engine, options: Options) -> FastAPI:
     for path, handler in actions.items():
         errors = {"4XX": {"model": AnthropicErrorBody}} if "messages" in path else {}
         app.add_api_route(path, handler, methods=["POST"], responses=errors)  # type: ignore[arg-type]
+    page.add_routes(app)
     for kind in (ApiError, RequestValidationError, HTTPException, Exception):
         app.add_exception_handler(kind, _refuse)
     image_paths = CHAT_PATHS if engine.inputs.images.encoder else ()

@@ -6,6 +6,7 @@ import hmac
 import ipaddress
 import re
 from collections.abc import Collection, Sequence
+from fnmatch import fnmatchcase
 
 import numpy as np
 from starlette.datastructures import Headers
@@ -20,7 +21,6 @@ IMAGE_DATA = re.compile(rb'(;base64,|"data": ?")[\w+/=\\-]{1024,}+')
 MOST_HELD_BYTES = 256 << 20  # of all the bodies whose requests are under way
 MOST_NESTING = 64
 BODY_SECONDS = 30
-OPEN_PATHS = ("/health",)
 _STRING = re.compile(rb'"(?:[^"\\]++|\\.)*+"?', re.DOTALL)
 _DEPTH_CHANGES = np.zeros(256, np.int8)
 _DEPTH_CHANGES[list(b"[{")], _DEPTH_CHANGES[list(b"]}")] = 1, -1
@@ -90,7 +90,7 @@ class Gate:
     async def _serve(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
             most = MOST_BODY_BYTES + (MOST_IMAGE_BYTES if scope["path"] in self._image_paths else 0)
-            self._check(scope["path"], Headers(scope=scope), most)
+            self._check(scope, most)
             async with asyncio.timeout(BODY_SECONDS):
                 unread = [await _whole_body(receive, most)]
         except TimeoutError:
@@ -105,15 +105,16 @@ class Gate:
         if unread[0]["type"] == "http.request":
             await self._app(scope, replay, send)
 
-    def _check(self, path: str, headers: Headers, most: int) -> None:
+    def _check(self, scope: Scope, most: int) -> None:
         # A page whose name was made to lead here sends no Origin with a GET, but it sends its name.
+        headers = Headers(scope=scope)
         name = _host_name(headers.get("host", ""))
         if not _is_local(name) and not {"*", name} & self._hosts:
             raise ApiError(f"this server is not {name!r:.80}; see --allowed-hosts", 403)
         # CORS alone only hides the answer, and not from a page whose name leads to this address.
-        if "origin" in headers and not {"*", headers["origin"]}.intersection(self._origins):
-            raise ApiError("web pages may not call this server; see --allowed-origins", 403)
-        if self._digests and path not in OPEN_PATHS:
+        if "origin" in headers and not self._allows(headers["origin"], headers.get("host", "")):
+            raise ApiError("other sites' pages may not call this server; see --allowed-origins", 403)
+        if self._digests and not _is_open(scope):
             scheme, _, key = headers.get("authorization", "").partition(" ")
             keys = [key if scheme.lower() == "bearer" else "", headers.get("x-api-key", "")]
             given = [_digest(each.encode("latin-1")) for each in keys]
@@ -122,6 +123,25 @@ class Gate:
                 raise ApiError("the API key is missing or wrong", 401)
         if int(headers.get("content-length", 0)) > most:
             raise _too_large(most)
+
+    def _allows(self, origin: str, host: str) -> bool:
+        """Says whether a page may call. The server's own may, under a name that is surely its own,
+        or where a key must be shown anyway.
+        """
+        name = _host_name(host)
+        is_sure = _is_local(name) or name in self._hosts or bool(self._digests)
+        is_own = is_sure and origin.lower() in (f"http://{host}".lower(), f"https://{host}".lower())
+        return is_own or any(fnmatchcase(origin, each) or origin == each for each in self._origins)
+
+
+def wants_page(scope: Scope) -> bool:
+    return scope["path"] == "/" and "text/html" in Headers(scope=scope).get("accept", "")
+
+
+def _is_open(scope: Scope) -> bool:
+    """Says whether a request needs no key. The chat page must load before it can ask for one."""
+    is_page = wants_page(scope) or scope["path"].startswith("/page/")
+    return scope["path"] == "/health" or (is_page and scope["method"] in ("GET", "HEAD"))
 
 
 def _too_large(most: int, part: str = "") -> ApiError:

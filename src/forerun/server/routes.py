@@ -17,7 +17,7 @@ from forerun.engine import AsyncClient, Engine
 from forerun.engine import Request as EngineRequest
 from forerun.errors import ParameterError, PromptTooLongError
 from forerun.graph.lora import Adapter
-from forerun.server import preparing
+from forerun.server import page, preparing
 from forerun.server.answer import Answer
 from forerun.server.bodies import MOST_SEQUENCES, Body, Generation
 from forerun.server.chat.answer import ChatAnswer
@@ -25,7 +25,7 @@ from forerun.server.chat.request import ChatRequest, DetokenizeRequest, Tokenize
 from forerun.server.completions.answer import CompletionAnswer
 from forerun.server.completions.request import CompletionRequest
 from forerun.server.errors import ApiError, Json
-from forerun.server.gate import MOST_BODY_BYTES
+from forerun.server.gate import MOST_BODY_BYTES, wants_page
 from forerun.server.jobs import Job, Preparer, QueueSlots
 from forerun.server.messages.answer import MessagesAnswer
 from forerun.server.messages.request import MessagesRequest
@@ -60,6 +60,8 @@ class Routes:
         self._watchers: set[asyncio.Task[None]] = set()
 
     async def home(self, http: Request) -> Response:
+        if wants_page(http.scope):
+            return page.document()
         model = self._engine.model
         return Json(
             {

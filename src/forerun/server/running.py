@@ -116,7 +116,7 @@ def serve(engine: Engine, listener: socket.socket, options: Options) -> None:
     host, port = listener.getsockname()[:2]
     is_loopback = ipaddress.ip_address(host).is_loopback
     if options.api_keys or not is_loopback:  # Then a host's name proves nothing, or need not.
-        options = options._replace(hosts=["*"])
+        options = options._replace(hosts=[*options.hosts, "*"])
     config = uvicorn.Config(
         create_app(engine, options),
         http=_Protocol,
