@@ -25,8 +25,8 @@ from forerun.parallel.launcher import launched
 from forerun.parallel.world import import_mpi
 
 # Each command is the module of its name, which has `add_flags` and `run`.
-NAMES = """generate chat embed serve pull list rm info cache bench compare quantize train-speculator
-check-device"""
+NAMES = """generate chat embed serve launch pull list rm info cache bench compare quantize
+train-speculator check-device"""
 COMMANDS = {name: import_module(f"forerun.cli.{name.replace('-', '_')}") for name in NAMES.split()}
 
 

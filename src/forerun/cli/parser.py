@@ -55,8 +55,12 @@ class Parser(FlexibleArgumentParser):
         end = args.index("--") if "--" in args else len(args)
         words = _join_custom_ops(self._normalized(args[:end]))
         self._refuse_llama_cpp_flags(words)
-        if any(action.dest == "model" for action in self._actions):
+        if any(action.dest == "model" and not action.option_strings for action in self._actions):
             words = _with_model_first(words)
+        if self.get_default("passed_on") is not None:  # The rest belongs to another program.
+            parsed = super().parse_intermixed_args(words, namespace)
+            parsed.passed_on = args[end + 1 :]
+            return parsed
         return super().parse_intermixed_args(words + args[end:], namespace)
 
     def error(self, message: str) -> NoReturn:
