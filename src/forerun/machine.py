@@ -18,6 +18,7 @@ from numpy.typing import NDArray
 # Python has this constant only from 3.13 on.
 _NO_RESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000 if sys.platform == "linux" else 0)
 FAST_SHARE = 0.6  # of the fastest core's capacity, which a performance core has at least
+WEIGHTS_SHARE = 3 / 4  # The system and the caches need the rest.
 # A cgroup is killed at the first and throttled at the second. The third is version 1's.
 MEMORY_LIMITS = ("memory.max", "memory.high", "memory.limit_in_bytes")
 # Without swap, these parts of a cgroup's memory cannot be reclaimed: in version 2, and in 1.
@@ -151,6 +152,15 @@ def available_memory(root: Path = Path("/")) -> int:
             used = sum(int(usage.get(v1, usage.get(v2, 0))) for v2, v1 in UNRECLAIMABLE.items())
             available = min(available, min(limits) - used)
     return max(available, 0)
+
+
+def room_for_weights(root: Path = Path("/")) -> int:
+    """Returns the size of the largest model that suits this machine. It follows from the installed
+    memory and not from what is free, so that a choice by it is the same on every day.
+    """
+    groups = _cgroups("memory", root)
+    limits = [each for g in groups for name in MEMORY_LIMITS for each in _numbers(g / name)]
+    return int(min([psutil.virtual_memory().total, *limits]) * WEIGHTS_SHARE)
 
 
 def reservable_memory(mapped_bytes: int) -> int:
