@@ -280,9 +280,18 @@ def _to_json(
     )
 
 
+def check_syntax(template: str) -> None:
+    try:
+        _compile(template)
+    except Exception as error:  # Python's own compiler has limits too, such as that on nesting.
+        raise ValueError(f"the chat template cannot be compiled: {error}") from None
+
+
 @lru_cache(maxsize=16)
 def _compile(template: str) -> Any:
     from jinja2 import ext, parser, sandbox
+
+    from forerun.text.go_chat import GO_HELPERS
 
     class GenerationTag(ext.Extension):
         """Renders just the body of {% generation %}, which marks text for training masks."""
@@ -301,4 +310,4 @@ def _compile(template: str) -> Any:
         "raise_exception": _raise_exception,
         "strftime_now": lambda pattern: datetime.now().strftime(pattern),
     }
-    return environment.from_string(template, helpers)
+    return environment.from_string(template, helpers | GO_HELPERS)
