@@ -2,7 +2,10 @@
 
 import json
 import os
+import tomllib
 from collections.abc import Callable
+from itertools import takewhile
+from pathlib import Path
 from typing import Any, NamedTuple
 from urllib.parse import urlsplit
 
@@ -106,13 +109,31 @@ def _codex(endpoint: Endpoint, words: list[str]) -> Invocation:
         # Codex sends no limit for an answer, so its history is shortened while one still fits.
         "model_auto_compact_token_limit": endpoint.context - endpoint.output,
     }
-    overrides = [
-        word
-        for name, value in settings.items()
-        for word in ("-c", f"{name}={json.dumps(value, ensure_ascii=False)}")
-    ]
-    access = {KEY_VARIABLE: endpoint.key}
-    return [*overrides, *words], {**os.environ, **_without_proxy(endpoint), **access}
+    chosen = {"model": endpoint.model, "model_provider": PROVIDER}
+    if profiles := dict.fromkeys(_codex_profiles(), chosen):
+        settings["profiles"] = profiles
+    overrides = [word for name in settings for word in ("-c", f"{name}={_toml(settings[name])}")]
+    # In older versions, a subcommand's -c discards those before it, so ours go beside the last.
+    flags = takewhile(lambda word: word != "--", words)
+    own = [index for index, word in enumerate(flags) if word.startswith(("-c", "--config"))]
+    place = max(own, default=0)
+    environment = {**os.environ, **_without_proxy(endpoint), KEY_VARIABLE: endpoint.key}
+    return [*words[:place], *overrides, *words[place:]], environment
+
+
+def _codex_profiles() -> list[str]:
+    """Lists the profiles in Codex's own file. In older versions, the chosen one outranks -c."""
+    folder = Path(os.environ.get("CODEX_HOME") or Path.home() / ".codex")
+    try:
+        return list(tomllib.loads((folder / "config.toml").read_text("utf-8-sig"))["profiles"])
+    except (OSError, ValueError, KeyError, TypeError):  # Codex itself tells of a broken file.
+        return []
+
+
+def _toml(value: object) -> str:
+    if isinstance(value, dict):
+        return "{" + ",".join(f"{_toml(name)}={_toml(each)}" for name, each in value.items()) + "}"
+    return json.dumps(value, ensure_ascii=False)
 
 
 def _opencode(endpoint: Endpoint, words: list[str]) -> Invocation:
