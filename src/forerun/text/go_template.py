@@ -14,7 +14,7 @@ from typing import NoReturn
 from forerun.text.chat_template import check_syntax
 from forerun.text.go_values import FUNCTIONS, VERB
 
-MAX_CHARACTERS, MAX_TOKENS, MAX_DEPTH = 1 << 20, 20_000, 48
+MAX_CHARACTERS, MAX_TOKENS, MAX_DEPTH = 1 << 20, 5000, 48
 _SPACE = " \t\r\n"
 _COMMENT = re.compile(r"/\*(?:(?!\*/).)*\*/(?:[ \t\r\n]-)?}}", re.S)
 _TOKEN = re.compile(
@@ -77,11 +77,11 @@ def _pieces(source: str) -> Iterator[str | list[str]]:
                 tokens.append(match["token"])
                 at = match.end()
                 budget -= 1 if tokens[-1][0] in '"`' else 1 + tokens[-1].count(".")
-                if budget < 0:
-                    _refuse(f"more than {MAX_TOKENS} words in its actions")
             if not match or not tokens:
                 _refuse(f"the action {source[start : start + 60]!r}")
             yield tokens
+        if (budget := budget - 1) < 0:
+            _refuse(f"more than {MAX_TOKENS} actions and words in them")
         at, trims = match.end(), match[0].endswith("-}}")
 
 
