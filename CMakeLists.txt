@@ -1,23 +1,29 @@
 cmake_minimum_required(VERSION 3.18)
 project(forerun LANGUAGES NONE)
 
-if(WIN32)
-  message(FATAL_ERROR "On Windows, Forerun runs under WSL2: run `wsl --install`, and install there.")
+if(CMAKE_HOST_WIN32 AND NOT DEFINED ENV{CXX})
+  include(packaging/zig_on_windows.cmake)
 endif()
 include(CheckLanguage)
 check_language(CXX)
 if(NOT CMAKE_CXX_COMPILER)
   message(FATAL_ERROR "Forerun needs a C++17 compiler: run `sudo apt install g++` "
-                      "(Fedora: `sudo dnf install gcc-c++`; macOS: `xcode-select --install`).")
+                      "(Fedora: `sudo dnf install gcc-c++`; macOS: `xcode-select --install`). "
+                      "A wheel needs none.")
 endif()
 enable_language(CXX)
+if(MSVC)
+  message(FATAL_ERROR "Forerun's kernels need GCC's dialect of C++, which MSVC and clang-cl lack. "
+                      "Unset CXX, and the build uses the Clang that pip fetches with `ziglang`.")
+endif()
 
 set(CMAKE_CXX_STANDARD 17)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
 set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 
-find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
+find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module
+                                             ${SKBUILD_SABI_COMPONENT})
 find_package(nanobind CONFIG REQUIRED)
 find_package(Threads REQUIRED)
 
@@ -44,7 +50,7 @@ function(use_common_settings target)
 endfunction()
 
 nanobind_add_module(
-  _core NOMINSIZE
+  _core NOMINSIZE STABLE_ABI # From Python 3.12 on, one build serves every later version.
   csrc/bindings.cpp
   csrc/runtime/isa.cpp
   csrc/runtime/numa.cpp
@@ -52,6 +58,7 @@ nanobind_add_module(
   csrc/runtime/probes.cpp
   csrc/runtime/program.cpp
   csrc/runtime/steps.cpp
+  csrc/runtime/system.cpp
   csrc/runtime/validate.cpp
   csrc/sampling/sampler.cpp
   csrc/speculation/suffix_index.cpp
@@ -103,11 +110,11 @@ if(CMAKE_OSX_ARCHITECTURES)
 endif()
 declare_instruction_set(scalar "true" -O3)
 if(PROCESSOR MATCHES "^(x86_64|AMD64)$")
-  set(AVX2 "HAS(avx2) && HAS(fma)") # Every such CPU has F16C, and takes PREFETCHW.
-  declare_instruction_set(avx2 "${AVX2}" -mavx2 -mfma -mf16c -mprfchw)
-  declare_instruction_set(avxvnni "${AVX2} && cpuid_eax_has(7, 1, 4)" -mavx2 -mfma -mf16c -mprfchw -mavxvnni)
+  # Every CPU with AVX2 takes PREFETCHW.
+  declare_instruction_set(avx2 "has_avx2()" -mavx2 -mfma -mf16c -mprfchw)
+  declare_instruction_set(avxvnni "has_avx_vnni()" -mavx2 -mfma -mf16c -mprfchw -mavxvnni)
   declare_instruction_set(
-    avx512 "${AVX2} && HAS(avx512bw) && HAS(avx512dq) && HAS(avx512vl) && HAS(avx512vnni)"
+    avx512 "has_avx512_vnni()"
     -mavx512f -mavx512bw -mavx512dq -mavx512vl -mavx512vnni -mfma -mf16c -mprfchw)
 elseif(PROCESSOR MATCHES "^(aarch64|arm64)$")
   declare_instruction_set(neon "has_dot_product()" -march=armv8.2-a+dotprod)

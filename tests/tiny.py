@@ -13,10 +13,9 @@ import safetensors.torch
 import tokenizers
 import torch
 import transformers
+from bits import logits_of, runner_of, state_use  # noqa: F401  Tests take them from here.
 
 from forerun import SamplingParams
-from forerun.backends.step import Span, StateUse, Step
-from forerun.llm import engine_of
 from forerun.training.module import LstmSpeculator
 
 SMOL_135M = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -348,34 +347,6 @@ class HalfCache(torch.overrides.TorchFunctionMode):
         if function is torch.nn.functional.scaled_dot_product_attention:
             args = args[0], *(each.half().float() for each in args[1:3]), *args[3:]
         return function(*args, **kwargs or {})
-
-
-def runner_of(llm):
-    return engine_of(llm).runner
-
-
-def state_use(start, tokens, slot=0):
-    """It goes on in the same slot, with no draft and no snapshot."""
-    return StateUse(slot if start else -1, slot, start, start + len(tokens))
-
-
-def logits_of(llm, tokens, chunk=256, pages=None, is_long=None):
-    """Straight from the backend, past the scheduler: [tokens, vocabulary].
-
-    As in transformers, the number of tokens chooses LongRoPE's factors, unless `is_long` does.
-    """
-    runner = runner_of(llm)
-    if is_long is None:
-        is_long = len(tokens) > runner.short_rope_limit
-    pages = [list(pages or range(-(-len(tokens) // runner.config.block_size)))] * len(runner.pools)
-    rows = []
-    for start in range(0, len(tokens), chunk):
-        part = tuple(tokens[start : start + chunk])
-        step = Step(
-            (Span(part, start, pages, len(part), is_long, 0, state_use(start, part)),), ["logits"]
-        )
-        rows.append(runner.backend.run(step).logits.copy())
-    return np.concatenate(rows)
 
 
 def distance(found, expected):

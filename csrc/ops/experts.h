@@ -7,7 +7,7 @@
 
 #include "kernels/product.h"
 #include "ops/op.h"
-#include "runtime/paging.h"
+#include "runtime/system.h"
 
 namespace forerun::FORERUN_ISA::ops {
 

@@ -4,6 +4,8 @@
 #include <chrono>
 #include <thread>
 
+#include "runtime/system.h"
+
 namespace forerun {
 
 // Spins for a few microseconds, then offers its core to other threads: with more threads than
@@ -19,7 +21,7 @@ class Backoff {
       asm volatile("isb");
 #endif
     } else if (is_long()) {
-      std::this_thread::sleep_for(std::chrono::microseconds(50));
+      nap();
     } else {
       std::this_thread::yield();
     }

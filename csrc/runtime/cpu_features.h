@@ -15,12 +15,38 @@
 namespace forerun {
 
 #if defined(__x86_64__)
-#define HAS(feature) __builtin_cpu_supports(#feature)
+// These read CPUID themselves, since __builtin_cpu_supports finds nothing in a library for Windows.
+struct Cpuid {
+  unsigned eax = 0, ebx = 0, ecx = 0, edx = 0;
+  Cpuid(unsigned leaf, unsigned subleaf) {
+    __get_cpuid_count(leaf, subleaf, &eax, &ebx, &ecx, &edx);
+  }
+};
 
-// Tests a bit of CPUID's EAX, for features that older compilers have no name for.
-inline bool cpuid_eax_has(unsigned leaf, unsigned subleaf, int bit) {
-  unsigned a = 0, b, c, d;
-  return __get_cpuid_count(leaf, subleaf, &a, &b, &c, &d) && (a >> bit & 1);
+inline bool has_all(unsigned bits, unsigned wanted) { return (bits & wanted) == wanted; }
+
+// Says whether the system keeps these kinds of register, as bits of XCR0, when it switches threads.
+inline bool system_saves(unsigned registers) {
+  if (!has_all(Cpuid(1, 0).ecx, bit_OSXSAVE)) return false;
+  unsigned low, high;
+  asm volatile("xgetbv" : "=a"(low), "=d"(high) : "c"(0));
+#if defined(__APPLE__)
+  low |= 0xe0;  // macOS turns on AVX-512's registers when a thread first uses them.
+#endif
+  return has_all(low, registers);
+}
+
+inline bool has_avx2() {
+  return system_saves(0x06) && has_all(Cpuid(1, 0).ecx, bit_AVX | bit_FMA | bit_F16C) &&
+         has_all(Cpuid(7, 0).ebx, bit_AVX2);
+}
+
+inline bool has_avx_vnni() { return has_avx2() && has_all(Cpuid(7, 1).eax, 1 << 4); }
+
+inline bool has_avx512_vnni() {
+  const Cpuid features(7, 0);
+  return has_avx2() && system_saves(0xe0) && has_all(features.ecx, bit_AVX512VNNI) &&
+         has_all(features.ebx, bit_AVX512F | bit_AVX512BW | bit_AVX512DQ | bit_AVX512VL);
 }
 #elif defined(__aarch64__)
 inline bool has_dot_product() {

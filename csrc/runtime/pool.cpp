@@ -1,7 +1,5 @@
 #include "runtime/pool.h"
 
-#include <unistd.h>
-
 #include <atomic>
 #include <condition_variable>
 #include <mutex>
@@ -11,6 +9,7 @@
 
 #include "runtime/backoff.h"
 #include "runtime/float_mode.h"
+#include "runtime/system.h"
 
 namespace forerun {
 
@@ -85,7 +84,7 @@ class Pool::Crew {
   std::vector<std::thread> threads_;
 };
 
-Pool::Pool(int size, bool is_crowded) : size_(size), is_crowded_(is_crowded), owner_(getpid()) {
+Pool::Pool(int size, bool is_crowded) : size_(size), is_crowded_(is_crowded), owner_(process_id()) {
   if (size < 1 || size > 1024) throw std::invalid_argument("a pool has 1 to 1024 threads");
   crew_ = std::make_unique<Crew>(size - 1);
 }
@@ -95,9 +94,9 @@ Pool::~Pool() { leave_crew_if_forked(); }
 // Abandons the crew after a fork. A forked child has none of the threads, and their locks may be
 // held: it must not touch them.
 void Pool::leave_crew_if_forked() {
-  if (owner_ == getpid()) return;
+  if (owner_ == process_id()) return;
   static_cast<void>(crew_.release());
-  owner_ = getpid();
+  owner_ = process_id();
 }
 
 void Pool::run(const Work& work) {

@@ -1,8 +1,7 @@
 // Defines a pool of persistent worker threads.
 #pragma once
 
-#include <sys/types.h>
-
+#include <cstdint>
 #include <functional>
 #include <memory>
 
@@ -30,7 +29,7 @@ class Pool {
 
   int size_;
   bool is_crowded_;
-  pid_t owner_;
+  int64_t owner_;
   std::unique_ptr<Crew> crew_;
 };
 

@@ -2,7 +2,6 @@
 
 import codecs
 import errno
-import fcntl
 import json
 import os
 from collections.abc import Iterator
@@ -11,6 +10,8 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 from filelock import FileLock
+
+from forerun.system import system
 
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)  # A write's error does not name its file.
 # UTF-32 comes first, since its little-endian mark begins with UTF-16's.
@@ -44,8 +45,13 @@ def decode_text(data: bytes, source: object) -> str:
     raise ValueError(f"{source} is not UTF-8 text ({problem}). Save it as UTF-8.")
 
 
+def open_to_read(path: str | Path) -> BinaryIO:
+    """Opens a file in a way that keeps no other process from replacing or removing it."""
+    return open(path, "rb", opener=system.open_shared)
+
+
 def read_text(path: Path) -> str:
-    data = path.read_bytes()
+    data = system.any_length(path).read_bytes()
     refuse_lfs_pointer(path, data)
     return decode_text(data, path)
 
@@ -108,6 +114,7 @@ def replacing(path: Path, writer: str = "") -> Iterator[BinaryIO]:
     second writer is refused, unless each names itself as `writer`; those that should wait their
     turn hold `lock_for(path)`. A file that appears at `path` meanwhile is not replaced.
     """
+    path = system.any_length(path)
     partial = partial_of(path.with_name(f"{path.name}.{writer}") if writer else path)
     try:
         with open(partial, "wb", opener=_untruncated) as file:
@@ -123,9 +130,9 @@ def replacing(path: Path, writer: str = "") -> Iterator[BinaryIO]:
                     raise FileExistsError(
                         f"{path} was made by another program meanwhile, and is not replaced"
                     )
-                partial.replace(path)
+                system.replace(partial, path)
             except BaseException:
-                partial.unlink(missing_ok=True)
+                system.remove(partial)
                 raise
     except (OSError, RuntimeError) as error:
         cause = error.__context__ if isinstance(error, RuntimeError) else error  # as torch.save's
@@ -135,15 +142,16 @@ def replacing(path: Path, writer: str = "") -> Iterator[BinaryIO]:
 
 
 def _untruncated(path: str, flags: int) -> int:
-    return os.open(path, flags & ~os.O_TRUNC, 0o666)
+    return system.open_shared(path, flags & ~os.O_TRUNC)
 
 
 def claim(file: BinaryIO, path: Path) -> bool:
     """Locks an open file without waiting, and says whether this process may write `path`."""
     try:
-        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        if not system.try_lock(file.fileno()):
+            return False
         return os.path.samestat(os.fstat(file.fileno()), path.stat())  # not yet renamed by another
-    except (BlockingIOError, FileNotFoundError):
+    except FileNotFoundError:
         return False
     except OSError:  # This file system has no locks.
         return True

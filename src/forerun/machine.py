@@ -7,16 +7,16 @@ import shutil
 import subprocess
 import sys
 from collections.abc import Iterator
-from contextlib import suppress
 from itertools import pairwise
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import psutil
 from numpy.typing import NDArray
 
-# Python has this constant only from 3.13 on.
-_NO_RESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000 if sys.platform == "linux" else 0)
+from forerun.system import system
+
 FAST_SHARE = 0.6  # of the fastest core's capacity, which a performance core has at least
 WEIGHTS_SHARE = 3 / 4  # The system and the caches need the rest.
 # A cgroup is killed at the first and throttled at the second. The third is version 1's.
@@ -77,14 +77,14 @@ def divide_cores(count: int, root: Path = Path("/")) -> list[set[int]]:
 
     A share is empty if there are too few cores.
     """
-    system, cpus = root / "sys/devices/system", affinity()
-    nodes = [_cpu_list(system / f"node/node{n}/cpulist") & cpus for n in memory_nodes(root)]
+    devices, cpus = root / "sys/devices/system", affinity()
+    nodes = [_cpu_list(devices / f"node/node{n}/cpulist") & cpus for n in memory_nodes(root)]
     nodes = nodes or [cpus]
     if count <= len(nodes):
         return [set().union(*nodes[share::count]) for share in range(count)]
     shares: list[set[int]] = []
     for index, node in enumerate(nodes):
-        lists = {cpu: system / f"cpu/cpu{cpu}/topology/thread_siblings_list" for cpu in node}
+        lists = {cpu: devices / f"cpu/cpu{cpu}/topology/thread_siblings_list" for cpu in node}
         siblings = (_cpu_list(path) | {cpu} for cpu, path in lists.items())
         cores = sorted({tuple(sorted(each & node)) for each in siblings})
         ranks = len(range(index, count, len(nodes)))
@@ -107,7 +107,8 @@ def _performance_cores(root: Path) -> int:
     share its arithmetic.
     """
     if not hasattr(os, "sched_getaffinity"):
-        return _apple_performance_cores() or int(psutil.cpu_count(logical=False) or 1)
+        found = system.performance_cores() or _apple_performance_cores()
+        return found or int(psutil.cpu_count(logical=False) or 1)
     cpus = os.sched_getaffinity(0)
     cpus = cpus & _cpu_list(root / "sys/devices/cpu_core/cpus") or cpus  # Intel's hybrid CPUs
     folders = {cpu: root / f"sys/devices/system/cpu/cpu{cpu}" for cpu in cpus}
@@ -178,26 +179,35 @@ def reservable_memory(mapped_bytes: int) -> int:
     return max(room, 0)
 
 
-def reserve_memory(size: int, *, huge_pages: bool = False) -> NDArray[np.uint8]:
-    """Returns page-aligned zeros that take no memory until they are touched."""
+def reserve_memory(
+    size: int, *, huge_pages: bool = False, is_committed: bool = True
+) -> NDArray[np.uint8]:
+    """Returns page-aligned zeros that take no memory until they are touched.
+
+    Unless it `is_committed`, each part needs `commit_memory` before its first use.
+    """
     try:
-        mapping = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _NO_RESERVE)
+        memory = system.reserve(size, huge_pages)
     except (OSError, OverflowError) as error:
         raise MemoryError(f"could not reserve {format_bytes(size)} of memory: {error}") from None
-    if huge_pages:
-        ask_for_huge_pages(mapping)
-    return np.frombuffer(mapping, np.uint8)
+    if is_committed:
+        commit_memory(memory)
+    return memory
 
 
-def ask_for_huge_pages(mapping: mmap.mmap) -> None:
-    with suppress(AttributeError, OSError):  # Only some systems have them.
-        mapping.madvise(mmap.MADV_HUGEPAGE)
+def commit_memory(part: NDArray[Any]) -> None:
+    """Has the system promise memory for a contiguous part of what `reserve_memory` gave."""
+    try:
+        system.commit(part)
+    except OSError as error:
+        raise MemoryError(f"could not get {format_bytes(part.nbytes)} of memory: {error}") from None
 
 
 def cache_folder() -> Path:
     if chosen := os.environ.get("FORERUN_CACHE"):
-        return Path(os.path.expanduser(chosen))
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "forerun"
+        return system.any_length(Path(os.path.expanduser(chosen)))
+    home = os.environ.get("XDG_CACHE_HOME")
+    return system.any_length(Path(home, "forerun") if home else system.default_cache_folder())
 
 
 def require_disk_space(folder: Path, size: int, purpose: str, remedy: str) -> None:

@@ -26,6 +26,7 @@ from forerun.graph.op import UnsupportedOpError
 from forerun.graph.splitting import movable_weights
 from forerun.graph.variants import Variant
 from forerun.machine import format_bytes
+from forerun.system import system
 
 PERSISTENT: dict[str, type[Platform]] = {
     "cpu": CpuPlatform,
@@ -33,7 +34,7 @@ PERSISTENT: dict[str, type[Platform]] = {
     "triton": TritonPlatform,
 }
 BACKENDS = tuple(sorted([*PERSISTENT, "eager"]))
-NVIDIA_DRIVERS = ("/dev/nvidiactl", "/usr/lib/wsl/lib/libcuda.so.1")
+NVIDIA_DRIVERS = system.NVIDIA_DRIVERS
 GPU_DRIVERS = (*NVIDIA_DRIVERS, "/dev/kfd", "/dev/dxg")  # also AMD's, and any under WSL
 LEAST_CONTEXT = 2048  # A GPU that leaves a model fewer tokens is not chosen for it.
 

@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from forerun import native
 from forerun.backends.backend import Backend, BackendConfig, Encoder
 from forerun.backends.caches import place_caches
+from forerun.backends.commitment import Commitment
 from forerun.backends.lora import bind
 from forerun.backends.platform import Platform
 from forerun.backends.step import Step, StepResult
@@ -30,6 +31,7 @@ from forerun.graph.verifier import dump
 from forerun.graph.weights import Operand, Weight
 from forerun.machine import reserve_memory
 from forerun.quantization.grids import NO_GRID
+from forerun.system import system
 
 if TYPE_CHECKING:
     from forerun._core import Adapter, Program
@@ -75,6 +77,7 @@ class CpuBackend(Backend):
     """Runs steps on the native core, with one plan for each row bucket."""
 
     has_plans = True
+    commits_as_used = system.CHARGES_UNTOUCHED_MEMORY
 
     def __init__(self, config: BackendConfig) -> None:
         self.config = config
@@ -85,15 +88,20 @@ class CpuBackend(Backend):
         self._variant = PLAIN  # of the last step
         self._adapters: dict[bytes, tuple[lora.Adapter, dict[ImageRules | None, Adapter]]] = {}
         self._placement = place_caches(config)
+        reserve = partial(reserve_memory, is_committed=not self.commits_as_used)
         if config.shares_cache:
             assert isinstance(config.lender, CpuBackend)
             self.cache: NDArray[np.uint16] = config.lender.cache
         else:
-            self.cache = reserve_memory(max(2, 2 * self._placement.size)).view(np.uint16)
+            self.cache = reserve(max(2, 2 * self._placement.size)).view(np.uint16)
         shape = config.num_states, config.graph.state_floats
         self.states = None
         if all(shape):
-            self.states = reserve_memory(4 * shape[0] * shape[1]).view(np.float32).reshape(shape)
+            self.states = reserve(4 * shape[0] * shape[1]).view(np.float32).reshape(shape)
+        self._commitment = None
+        if self.commits_as_used:
+            states = [] if self.states is None else [self.states[None]]
+            self._commitment = Commitment({None: states, **dict(enumerate(self._pages_by_group))})
         self.scratch: NDArray[np.uint8] = np.empty(0, np.uint8)
         self._lowered(Variant(config.takes_adapters))
 
@@ -125,6 +133,8 @@ class CpuBackend(Backend):
         program, plan, inputs, outputs = self._installed(row_bucket(rows), self._variant)
         for name, place in inputs.items():
             place[:rows] = step.input(name, place.shape[1])[:rows]
+        if self._commitment:
+            self._commitment.reach_all_of(step)
         for group, source, target in step.page_copies:
             for pages in self._pages_by_group[group]:
                 pages[:, target] = pages[:, source]
@@ -156,6 +166,8 @@ class CpuBackend(Backend):
         return tuple(self._adapters[s.adapter][1][rules] if s.adapter else None for s in step.spans)
 
     def cache_parts(self, group: int | None, index: int) -> list[NDArray[Any]]:
+        if self._commitment:
+            self._commitment.reach(group, index)
         if group is None:
             return [] if self.states is None else [self.states[index]]
         return [pages[:, index] for pages in self._pages_by_group[group]]

@@ -30,6 +30,8 @@ def whole_span(rows: int, config: BackendConfig) -> Span:
 class SlicedBackend(CpuBackend, Encoder):
     """Runs one block of up to `max_rows` rows at a time."""
 
+    commits_as_used = False  # A block may fill its cache.
+
     def __init__(self, config: BackendConfig) -> None:
         super().__init__(config)
         self._plan = self.plan(row_bucket(config.max_rows))

@@ -10,6 +10,7 @@ from forerun.batch.entries import Entry, Record
 from forerun.batch.fingerprints import VERSION, Fingerprints
 from forerun.errors import logger
 from forerun.files import check_output, claim
+from forerun.system import system
 
 SYNC_SECONDS = 5
 
@@ -32,9 +33,9 @@ class Results:
     """Appends results to the output file in order, and resumes from those that it has."""
 
     def __init__(self, path: Path, fingerprints: Fingerprints) -> None:
-        check_output(path)
+        check_output(path := system.any_length(path))
         self._path, self._fingerprints, self._synced = path, fingerprints, time.monotonic()
-        self._file = path.open("a+b")
+        self._file = open(path, "a+b", opener=system.open_shared)  # noqa: SIM115  See `close`.
         self._waiting: dict[int, Record] = {}  # for an earlier row
         self.count = self.failures = 0
         self.first_error = ""

@@ -16,6 +16,8 @@ from pathlib import Path
 from xxhash import xxh3_128
 
 from forerun.errors import logger
+from forerun.files import open_to_read
+from forerun.system import system
 
 SUFFIX, JOURNAL = ".prefix", ".prefix-journal"
 # Only files with such a name and the suffix are entries. No other is ever counted or removed.
@@ -23,7 +25,7 @@ NAME = re.compile(r"[0-9a-f]{32}")
 CHECK_BYTES = 16
 LINE_BYTES = 50  # A line of the journal has an entry's name, a space, a random mark and its end.
 SPARE_LINES = 4096  # The journal is emptied once it has two lines an entry, and these.
-_owner_only = partial(os.open, mode=0o600)
+_owner_only = partial(system.open_shared, mode=0o600)
 
 
 def _check(name: str, data: bytes | memoryview) -> bytes:
@@ -53,7 +55,7 @@ class _Journal:
 
     def news(self) -> list[str] | None:
         """Returns the new names, or None if the journal has been emptied or removed meanwhile."""
-        with suppress(FileNotFoundError), self._path.open("rb") as file:
+        with suppress(FileNotFoundError), open_to_read(self._path) as file:
             file.seek(self._offset)
             if self._last_line and (text := file.read()).startswith(self._last_line):
                 names = NAME.findall(text[len(self._last_line) :].decode("latin-1"))
@@ -65,7 +67,8 @@ class _Journal:
     def follow(self) -> None:
         """Makes `news` tell of all that is written from now on."""
         self._last_line = self.add("")
-        self._offset = max(0, self._path.read_bytes().find(self._last_line))
+        with open_to_read(self._path) as file:
+            self._offset = max(0, file.read().find(self._last_line))
 
     def clear(self) -> None:
         self._path.unlink(missing_ok=True)
@@ -79,6 +82,7 @@ class EntryFolder:
     """
 
     def __init__(self, path: Path, limit: int) -> None:
+        path = system.any_length(path)
         self._path, self._limit, self._journal = path, limit, _Journal(path / JOURNAL)
         self._entries: list[tuple[int, str]] = []  # a heap by stamp
         self._sizes: dict[str, int] = {}
@@ -97,10 +101,9 @@ class EntryFolder:
 
     def read(self, name: str, size: int) -> memoryview | None:
         """Returns an entry's bytes. If it is damaged or another user's, it is removed."""
-        with suppress(OSError), open(self._file(name), "rb", buffering=0) as file:
+        with suppress(OSError), open(self._file(name), "rb", 0, opener=_owner_only) as file:
             data = memoryview(file.read(size + CHECK_BYTES + 1))
-            is_own = os.fstat(file.fileno()).st_uid == os.geteuid()
-            if is_own and data[size:] == _check(name, data[:size]):
+            if system.is_own(file.fileno()) and data[size:] == _check(name, data[:size]):
                 return data[:size]
         self._remove(name)
         return None
@@ -170,7 +173,7 @@ class EntryFolder:
             os.unlink(self._file(name))
 
     def _file(self, name: str) -> str:
-        return f"{self._path}/{name}{SUFFIX}"
+        return f"{self._path}{os.sep}{name}{SUFFIX}"
 
     def _warn(self, error: OSError) -> None:
         if not self._has_warned:

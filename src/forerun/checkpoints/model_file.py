@@ -3,7 +3,6 @@
 Caches are keyed by that identity, so bytes of any other version of the file must never be taken.
 """
 
-import os
 import threading
 import zlib
 from collections.abc import Iterator
@@ -15,6 +14,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from forerun.errors import ModelError
+from forerun.files import open_to_read
+from forerun.system import system
 
 SAMPLES, SAMPLE_BYTES = 8, 4096
 
@@ -32,8 +33,9 @@ class Version(NamedTuple):
     changed: int
 
     @classmethod
-    def of(cls, status: os.stat_result) -> "Version":
-        return cls(status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+    def of(cls, file: int | str | Path) -> "Version":
+        """Returns the version of the file with this descriptor or path."""
+        return cls(*system.status(file))
 
 
 class Identity(NamedTuple):
@@ -45,7 +47,7 @@ class Identity(NamedTuple):
 
 
 def _identity(path: str, handle: BinaryIO) -> Identity:
-    version, checksum = Version.of(os.fstat(handle.fileno())), 0
+    version, checksum = Version.of(handle.fileno()), 0
     for number in range(SAMPLES):
         handle.seek(version.size * number // SAMPLES)
         checksum = zlib.crc32(handle.read(SAMPLE_BYTES), checksum)
@@ -62,7 +64,7 @@ class ModelFile:
 
     def __init__(self, path: Path) -> None:
         self.path, resolved = path, str(path.resolve())
-        with path.open("rb") as handle:
+        with open_to_read(path) as handle:
             self.identity = _identity(resolved, handle)
         self._handle: BinaryIO | None = None
         self._users, self._lock = 0, threading.Lock()
@@ -108,7 +110,7 @@ class ModelFile:
     def require_current(self) -> None:
         """Raises if the path no longer leads to this version of the file."""
         try:
-            found = str(self.path.resolve()), Version.of(self.path.stat())
+            found = str(self.path.resolve()), Version.of(self.path)
         except (FileNotFoundError, NotADirectoryError):
             raise self._changed() from None
         if found != (self.identity.path, self.identity.version):
@@ -116,7 +118,7 @@ class ModelFile:
 
     def _reopened(self) -> BinaryIO:
         try:
-            handle = open(self.identity.path, "rb")  # noqa: SIM115  `opened` closes it.
+            handle = open_to_read(self.identity.path)  # `opened` closes it.
         except (FileNotFoundError, NotADirectoryError):
             raise self._changed() from None
         if _identity(self.identity.path, handle) != self.identity:
@@ -125,7 +127,7 @@ class ModelFile:
         return handle
 
     def _check(self, handle: BinaryIO) -> None:
-        if Version.of(os.fstat(handle.fileno())) != self.identity.version:
+        if Version.of(handle.fileno()) != self.identity.version:
             raise self._changed()
 
     def _changed(self) -> ModelError:

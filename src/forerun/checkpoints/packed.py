@@ -31,11 +31,12 @@ from forerun.checkpoints.source import Checkpoint
 from forerun.checkpoints.weight_cache import SUFFIX, make_room, remove_useless
 from forerun.checkpoints.weight_file_header import HEADER_BYTES, LAYOUT_VERSION, WeightFileHeader
 from forerun.errors import logger
-from forerun.files import lock_for, replacing
+from forerun.files import lock_for, open_to_read, replacing
 from forerun.graph.weights import Weight
-from forerun.machine import ask_for_huge_pages, cache_folder, require_disk_space, reserve_memory
+from forerun.machine import cache_folder, require_disk_space, reserve_memory
 from forerun.quantization.formats import Format, matrix_bytes, pack_matrix
 from forerun.quantization.ggml import write_rows
+from forerun.system import system
 
 ALIGNMENT = 64
 # Another writer counts as stopped if its file does not grow for these seconds, plus the time that a
@@ -123,7 +124,7 @@ class WeightFile:
                 logger.warning("%s Until then, loading is slower.", problem)
                 return self._in_memory(threads)
         if not is_paged:
-            ask_for_huge_pages(mapping)
+            system.ask_for_huge_pages(mapping)
         _mapped[self.path] = mapping
         return np.frombuffer(mapping, np.uint8)
 
@@ -132,7 +133,7 @@ class WeightFile:
 
         Only one that was written to or copied since it was made is read to its end.
         """
-        with suppress(OSError), self.path.open("rb") as file:
+        with suppress(OSError), open_to_read(self.path) as file:
             header = self._own_header(file)
             if header and (header.is_untouched(file) or header.is_intact(file)):
                 header.mark_untouched(file)  # This also tells when it was last used.
@@ -148,7 +149,7 @@ class WeightFile:
         with self._turn():
             if mapping := self._mapping():  # Another process wrote it while this one waited.
                 return mapping
-            with suppress(OSError), self.path.open("rb") as old:
+            with suppress(OSError), open_to_read(self.path) as old:
                 if self._own_header(old):
                     logger.warning("%s is damaged, and is made again", self.path)
             make_room(self._layout.size, self._source, list(_mapped))

@@ -15,8 +15,9 @@ from typing import NamedTuple
 from forerun.checkpoints.model_file import Version
 from forerun.checkpoints.weight_file_header import LAYOUT_VERSION, MAGIC, WeightFileHeader
 from forerun.errors import ParameterError
-from forerun.files import claim
+from forerun.files import claim, open_to_read
 from forerun.machine import cache_folder
+from forerun.system import system
 
 SUFFIX = ".weights"
 OWN_NAME = re.compile(r".*-[0-9a-f]{16}\.weights(?P<unfinished>(\.\w+\.forerun)?\.partial)?")
@@ -29,14 +30,14 @@ class CachedFile(NamedTuple):
 
     path: Path
     size: int
-    last_used: float  # Each load sets the file's time of change.
+    last_used: int  # Each load sets the file's time of change.
     header: WeightFileHeader | None  # unless it is unfinished or damaged
 
     @property
     def state(self) -> str:
         """Returns SOUND, BUSY, or else why no model can use it."""
         if self.path.suffix != SUFFIX:
-            with suppress(OSError), self.path.open("rb") as file:
+            with suppress(OSError), open_to_read(self.path) as file:
                 return "unfinished" if claim(file, self.path) else BUSY
             return BUSY
         if self.header is None:
@@ -46,7 +47,7 @@ class CachedFile(NamedTuple):
         if not self.header.source:
             return SOUND
         with suppress(OSError, ValueError):
-            if list(Version.of(os.stat(self.source))) == self.header.source[1:]:
+            if list(Version.of(self.source)) == self.header.source[1:]:
                 return SOUND
         return "its model is gone or changed"
 
@@ -57,7 +58,7 @@ class CachedFile(NamedTuple):
 
     def remove(self) -> int:
         """Removes it, and returns its size. A process that has it mapped keeps it until it ends."""
-        self.path.unlink(missing_ok=True)
+        system.remove(self.path)
         with suppress(OSError):
             if not (lock := Path(f"{self.path}.lock")).stat().st_size:
                 lock.unlink()
@@ -70,12 +71,12 @@ def cached_files() -> list[CachedFile]:
         names = [e.name for e in os.scandir(folder) if e.is_file(follow_symlinks=False)]
     for own in filter(None, map(OWN_NAME.fullmatch, sorted(names))):
         path = folder / own[0]
-        with suppress(OSError), path.open("rb") as file:
-            head, status = file.read(len(MAGIC)), os.fstat(file.fileno())
+        with suppress(OSError), open_to_read(path) as file:
+            head, version = file.read(len(MAGIC)), Version.of(file.fileno())
             # The header is written last, so an unfinished file may still have zeros there.
             if head == MAGIC or (own["unfinished"] and head == bytes(len(MAGIC))):
                 header = None if own["unfinished"] else WeightFileHeader.read(file)
-                found.append(CachedFile(path, status.st_size, status.st_ctime, header))
+                found.append(CachedFile(path, version.size, version.changed, header))
     return found
 
 

@@ -8,6 +8,8 @@ from contextlib import suppress
 from functools import partial
 from typing import BinaryIO, NamedTuple
 
+from forerun.system import system
+
 LAYOUT_VERSION = 5  # Raise it whenever the same checkpoint would give other bytes.
 HEADER_BYTES = 4096
 MAGIC = b"forerun weights\n"
@@ -49,7 +51,7 @@ class WeightFileHeader(NamedTuple):
 
     def mark_untouched(self, file: BinaryIO) -> None:
         with suppress(OSError, TypeError, OverflowError):
-            os.utime(file.fileno(), (self.modified, self.modified))
+            system.set_modified(file.fileno(), self.modified)
 
     def is_intact(self, file: BinaryIO) -> bool:
         """Reads the whole file, and says whether it has its checksum."""

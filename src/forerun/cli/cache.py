@@ -5,6 +5,7 @@ from contextlib import suppress
 
 from forerun.checkpoints.weight_cache import BUSY, SOUND, CachedFile, cached_files, size_limit
 from forerun.cli.terminal import print_out
+from forerun.files import open_to_read
 from forerun.machine import cache_folder, format_bytes
 
 
@@ -16,7 +17,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def _is_damaged(file: CachedFile) -> bool:
-    with suppress(FileNotFoundError), file.path.open("rb") as stream:
+    with suppress(FileNotFoundError), open_to_read(file.path) as stream:
         return file.header is not None and not file.header.is_intact(stream)
     return False
 

@@ -3,7 +3,10 @@
 import argparse
 import os
 import select
+import stat
 import sys
+from contextlib import suppress
+from typing import TextIO
 
 from forerun.chat.conversation import Conversation
 from forerun.cli import batch, beams, flags
@@ -72,11 +75,19 @@ def _prompt_text(args: argparse.Namespace) -> str:
     return "\n\n".join(filter(None, parts))
 
 
+def _is_file(stream: TextIO) -> bool:
+    """Tells a file from a pipe, which on Windows claims to be seekable too."""
+    with suppress(OSError):
+        if stat.S_ISFIFO(os.fstat(stream.fileno()).st_mode):
+            return False
+    return stream.seekable()
+
+
 def _may_have_piped_text() -> bool:
     """Tells whether standard input may hold text, without reading it or waiting for it."""
     if not sys.stdin or sys.stdin.isatty():
         return False
-    if sys.stdin.seekable():
+    if _is_file(sys.stdin):
         position, end = sys.stdin.tell(), sys.stdin.seek(0, os.SEEK_END)
         sys.stdin.seek(position)
         return position < end

@@ -122,7 +122,7 @@ class AsyncClient:
                     if update.output.finished:
                         stream.woken_at = 0
                         del self._streams[update.request]
-        now, pause = time.monotonic(), self._wake_seconds * len(self._unwoken)
+        now, pause = time.perf_counter(), self._wake_seconds * len(self._unwoken)
         due = {each for each in self._unwoken if not each.woken_at or each.woken_at + pause <= now}
         for stream in due:
             stream.woken_at = now

@@ -2,12 +2,13 @@
 
 # The `signal` module wraps these calls in enum conversions that take longer than the calls do.
 import _signal  # type: ignore[import-not-found]
-import os
 import threading
 import weakref
 from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any, TypeVar
+
+from forerun.system import system
 
 Result = TypeVar("Result")
 
@@ -68,4 +69,4 @@ def _after_fork() -> None:
     _held_for_fork.stack.close()
 
 
-os.register_at_fork(before=_before_fork, after_in_parent=_after_fork, after_in_child=_after_fork)
+system.around_fork(_before_fork, _after_fork)

@@ -7,11 +7,16 @@ from collections.abc import Mapping
 
 # Linux carries getrusage's peak over from the parent, so there it is read from /proc.
 REPORT = """
-import os, re, resource, time
+import os, re, time
 now, status = time.time(), "/proc/self/status"
-peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-if os.path.exists(status):
+if os.name == "nt":
+    import psutil
+    peak = psutil.Process().memory_info().peak_wset
+elif os.path.exists(status):
     peak = 1024 * int(re.search(r"VmHWM:\\s*(\\d+)", open(status).read())[1])
+else:
+    import resource
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
 print(now, peak, flush=True)
 os._exit(0)
 """

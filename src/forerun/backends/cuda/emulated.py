@@ -32,6 +32,7 @@ from forerun.backends.cuda.device import (
 from forerun.backends.cuda.records import Launch
 from forerun.backends.cuda.source import DEFINES, MAIN, Files, KernelSet, digest_of
 from forerun.graph.plan import pack_records
+from forerun.system import system
 
 OPTIONS = ["-std=c++17", "-fPIC", "-fvisibility=hidden", "-I.", *DEFINES]
 OPTIONS += ["-ffp-contract=off", "-fno-math-errno", "-fno-strict-aliasing", "-fno-exceptions"]
@@ -85,6 +86,8 @@ class EmulatedDevice:
     multiprocessors, num_devices, bandwidth = 3, 1, None
 
     def __init__(self) -> None:
+        if not system.HAS_GPU_EMULATOR:
+            raise DeviceError("the emulated GPU needs Linux or macOS; on Windows, use WSL2")
         self._lock = threading.RLock()  # A finalizer may free memory in the middle of a call.
 
     @cached_property
