@@ -9,7 +9,8 @@ BUILD_INPUTS := pyproject.toml CMakeLists.txt $(wildcard src/forerun/layout*.py)
   $(shell find csrc -type f -not -path 'csrc/gpu/*')
 CPP_FILES := $(shell find csrc tests -name '*.h' -o -name '*.cpp')
 
-.PHONY: run test test-full test-peer test-agents test-lowest test-newest gpu lint
+.PHONY: run test test-full test-peer test-agents test-lowest test-newest gpu lint \
+  wheels test-windows test-arm
 
 run: .venv/base-installed
 	$(BIN)/forerun generate "$(MODEL)" "$(PROMPT)" --chat -q q8_0 --temperature 0 --max-tokens 256
@@ -33,6 +34,19 @@ test-agents: .venv/dev-installed
 # Each builds and tests in an environment of its own, at one end of the versions that are allowed.
 test-lowest test-newest: test-%:
 	PYTHON=$(PYTHON) .ci/versions $* --full -n 2 --dist loadfile
+
+# These three need x86-64 Linux and micromamba. TARGETS may name some systems; see packaging/cross.py.
+wheels:
+	$(PYTHON) packaging/wheels.py $(TARGETS)
+
+# Each builds its wheels, and tests them under Wine or under qemu.
+test-windows: .venv/dev-installed
+	$(PYTHON) packaging/wheels.py windows
+	$(BIN)/python packaging/try_wheel.py windows
+
+test-arm: .venv/dev-installed
+	$(PYTHON) packaging/wheels.py linux-arm
+	$(BIN)/python packaging/try_wheel.py arm
 
 # On a machine with a GPU and the packages that docs/gpu.md lists. It fetches nothing, and builds the
 # native core only if that is missing. STAGE may name some of: smoke, bits, decode, long and peers.
