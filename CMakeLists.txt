@@ -64,6 +64,9 @@ nanobind_add_module(
   csrc/speculation/suffix_index.cpp
   csrc/split/relay.cpp)
 use_common_settings(_core)
+if(TARGET nanobind-static-abi3) # It counts on this header, which Python's limited API leaves out.
+  target_compile_options(nanobind-static-abi3 PUBLIC "SHELL:-include stdio.h")
+endif()
 target_link_libraries(_core PRIVATE Threads::Threads)
 
 # A wheel has the kernels of every CPU of its kind. A build for one machine is quicker with fewer.

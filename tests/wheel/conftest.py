@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 from pathlib import Path
 
 import pytest
@@ -25,6 +26,11 @@ def folder(tmp_path):
     """A folder with a space in its name, and letters that no one code page has."""
     (path := tmp_path / "Zoë's 模型 [1]").mkdir()
     return path
+
+
+@pytest.fixture
+def tiny(models, folder):
+    return shutil.copytree(models / "tiny", folder / "tiny")
 
 
 @pytest.fixture(autouse=True)

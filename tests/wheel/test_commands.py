@@ -26,11 +26,6 @@ OWN_GROUP = {"creationflags": subprocess.CREATE_NEW_PROCESS_GROUP} if IS_WINDOWS
 PATIENCE = 300  # seconds, for an emulated CPU
 
 
-@pytest.fixture
-def tiny(models, folder):
-    return shutil.copytree(models / "tiny", folder / "tiny")
-
-
 def forerun(*words, stdin="", status=0):
     command = [*FORERUN, *map(str, words)]
     done = subprocess.run(command, input=stdin.encode(), capture_output=True, timeout=PATIENCE)

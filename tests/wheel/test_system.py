@@ -11,9 +11,8 @@ from pathlib import Path
 import psutil
 import pytest
 
-from forerun import machine
+from forerun import LLM, machine
 from forerun.cache.entry_folder import EntryFolder
-from forerun.config.arguments import EngineArgs, checked
 from forerun.files import claim, open_to_read, replacing
 from forerun.system import system
 
@@ -143,6 +142,6 @@ def test_long_paths_are_literal_unless_the_system_takes_them(monkeypatch):
 
 
 @on_windows
-def test_ranks_are_refused():
-    with pytest.raises(ValueError, match="must be 1 on Windows"):
-        checked(EngineArgs("model", tensor_parallel_size=2))
+def test_ranks_are_refused(tiny):
+    with pytest.raises(ValueError, match="ranks need Linux or macOS"):
+        LLM(tiny, tensor_parallel_size=2)

@@ -14,7 +14,6 @@ from forerun.config.flags import json_object, size
 from forerun.config.vllm_arguments import ENGINE_ARGUMENTS, accepting, add_vllm_flags
 from forerun.errors import check_choice, check_flag, check_float, check_int
 from forerun.layout import SLAB_POSITIONS
-from forerun.system import system
 
 Parser = TypeVar("Parser", bound=argparse.ArgumentParser)
 MODEL_HELP = "a folder, a GGUF file, a hub id, or ID:Q4_K_M"
@@ -175,8 +174,6 @@ def checked(args: EngineArgs) -> EngineArgs:
         elif each.name != "seed":
             values[each.name] = each.default
     own = replace(args, **values)
-    if own.tensor_parallel_size > 1 and not system.HAS_RANKS:
-        raise ValueError("tensor_parallel_size must be 1 on Windows. For several ranks, use WSL2")
     if own.prefix_cache_dir and (not own.enable_prefix_caching or own.tensor_parallel_size > 1):
         raise ValueError(
             "prefix_cache_dir needs enable_prefix_caching, and a tensor_parallel_size of 1"

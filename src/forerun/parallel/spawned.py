@@ -34,6 +34,7 @@ from forerun.config.arguments import EngineArgs
 from forerun.errors import ModelError, missing_extra
 from forerun.parallel.ranks import LaunchedTeam
 from forerun.parallel.team import Team
+from forerun.parallel.world import import_mpi, require_ranks
 from forerun.runner.model import Model
 from forerun.runner.placement import Placement
 from forerun.runner.runner import Runner
@@ -153,6 +154,7 @@ class SpawnedTeam(Team):
     """
 
     def __init__(self, config: EngineArgs) -> None:
+        require_ranks()
         super().__init__(config)
         self._threads = config.num_threads  # for each rank, if the user has set them
 
@@ -192,8 +194,6 @@ def _exit_when_closed(connection: Connection, is_loaded: threading.Event) -> Non
 
 
 def _serve(address: str) -> None:
-    from forerun.parallel.world import import_mpi
-
     comm, connection, is_loaded = import_mpi().COMM_WORLD, None, threading.Event()
     if not comm.rank:
         client = socket.socket(socket.AF_UNIX)

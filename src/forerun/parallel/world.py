@@ -14,13 +14,20 @@ import numpy as np
 from forerun import machine
 from forerun.errors import ModelError, import_extra
 from forerun.parallel.launcher import launched
+from forerun.system import system
 
 Result = TypeVar("Result")
 # MPI's own waits spin. Ours do for about as long as a step's bookkeeping takes, and then sleep.
 SPIN_SECONDS, LONGEST_SLEEP = 0.002, 0.01
 
 
+def require_ranks() -> None:
+    if not system.HAS_RANKS:
+        raise ValueError("several ranks need Linux or macOS; on Windows, use WSL2")
+
+
 def import_mpi() -> Any:
+    require_ranks()
     try:
         return import_extra("mpi4py.MPI", "mpi")
     except RuntimeError as error:  # It found no MPI library.
