@@ -26,10 +26,11 @@ test-peer: .venv/dev-installed
 	CMAKE_ARGS=-DLLAVA_BUILD=OFF $(BIN)/pip install --quiet 'llama-cpp-python>=0.3.38'
 	$(BIN)/pytest -q -s tests/test_llama_cpp.py
 
-# Installs three agent frameworks, and has each finish a tool loop against the server.
+# Installs four agent frameworks, and has each finish a tool loop against the server.
 test-agents: .venv/dev-installed
-	$(BIN)/pip install --quiet openai-agents 'pydantic-ai-slim[openai,anthropic]' langchain langchain-openai langchain-anthropic
-	$(BIN)/pytest -q tests/test_agent_frameworks.py
+	$(BIN)/pip install --quiet openai-agents 'pydantic-ai-slim[openai,anthropic]' langchain langchain-openai langchain-anthropic \
+	  langchain-ollama llama-index-llms-ollama
+	$(BIN)/pytest -q tests/test_agent_frameworks.py tests/server/test_ollama.py
 
 # Each builds and tests in an environment of its own, at one end of the versions that are allowed.
 test-lowest test-newest: test-%:

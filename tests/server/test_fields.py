@@ -70,7 +70,6 @@ def test_every_field_of_the_official_clients_is_decided(body, theirs):
     "fields",
     [
         {"lora": [{"id": 0, "scale": 1}]},
-        {"repeat_last_n": 64, "repeat_penalty": 1.5},
         {"samplers": ["temperature"]},
         {"repetition_detection": {"min_count": 2}},
         {"options": {"mirostat": 2}},

@@ -285,7 +285,7 @@ def test_the_home_page_and_the_log(client, server):
 def test_models_tokens_and_metrics(client, server, llm):
     assert [each.id for each in client.models.list()] == ["tiny", "other/name"]
     assert client.models.retrieve("tiny").max_model_len == 1024
-    with pytest.raises(openai.NotFoundError, match="not served here"):
+    with pytest.raises(openai.NotFoundError, match="not found here"):
         client.completions.create(model="gpt-4", prompt="a")
 
     def post(path, **body):

@@ -26,7 +26,7 @@ def describe_job(engine: Engine, settings: JobSettings) -> dict[str, object]:
     """
     model, config, inputs = engine.model, engine.config, engine.inputs
     checkpoint, platform = model.checkpoint, engine.placement.platform
-    adapter = inputs.adapters.default
+    adapter, own = inputs.adapters.default, model.modelfile
     # A GGUF file's config is a part of the file, and so of that file's digest.
     values = checkpoint.config.values if checkpoint.path.is_dir() else {}
     # Free memory varies from run to run, so only a limit that the user has set counts.
@@ -55,6 +55,7 @@ def describe_job(engine: Engine, settings: JobSettings) -> dict[str, object]:
         "adapter": adapter and adapter.digest.hex(),
         "pooling": model.pooling and _describe_pooling(model.pooling),
         "image encoder": _describe_encoder(engine),
+        **({"Modelfile": [own.system, own.messages, own.parameters]} if own else {}),
     }
 
 

@@ -1,7 +1,7 @@
 """Defines the conversation, which every front end and protocol makes of what it is given."""
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, get_args
 
@@ -27,6 +27,7 @@ class Conversation:
     continue_final_message: bool = False
     variables: Json = field(default_factory=dict)  # for the template
     may_shorten: bool = False  # If it is too long, its oldest messages are dropped.
+    context: Sequence[int] = ()  # These tokens of an earlier exchange go before the prompt.
     chat_template: str | None = None  # if not the model's
     chat_template_content_format: str = "auto"
 

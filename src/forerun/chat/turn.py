@@ -2,7 +2,7 @@
 
 import hashlib
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from enum import Enum
 from itertools import groupby
@@ -48,6 +48,10 @@ class Change(NamedTuple):
     stage: Stage
     block: ContentBlock
     text: str = ""
+
+
+def text_in(changes: Iterable[Change], kind: Kind) -> str:
+    return "".join([change.text for change in changes if change.block.kind is kind])
 
 
 class Turn:

@@ -23,7 +23,7 @@ from forerun.checkpoints.vision import PROCESSOR_FILES
 from forerun.checkpoints.weight_files import INDEX_FILES, WEIGHT_FILES, shard_names
 from forerun.config.arguments import EngineArgs
 from forerun.errors import ModelError
-from forerun.machine import require_disk_space
+from forerun.machine import require_disk_space, room_for_weights
 
 # A folder that has one of these can serve as a tokenizer's, or as that of dummy weights.
 DEFINING_FILES = (CONFIG_FILE, "tokenizer.json", "tokenizer.model", "vocab.json")
@@ -112,7 +112,10 @@ def _means_gguf(spec: DownloadSpec, names: Collection[str]) -> bool:
 def _download_gguf(
     repository: "_Repository", spec: DownloadSpec, access: HubAccess
 ) -> tuple[Path, list[str]]:
-    parts = choose_in_repository(spec.repo, gguf_names(repository.sizes), spec.tag or "")
+    def fits(parts: list[str]) -> bool:
+        return sum(repository.sizes[each] for each in parts) <= room_for_weights()
+
+    parts = choose_in_repository(spec.repo, gguf_names(repository.sizes), spec.tag or "", fits)
     fetch = repository.download
     if (preview_dir := access.preview_dir) and not all(map(repository.is_cached, parts)):
         fetch = partial(repository.preview, preview_dir)

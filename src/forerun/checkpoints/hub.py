@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import sys
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
@@ -59,6 +60,27 @@ def fetch(spec: DownloadSpec, access: HubAccess, vet: Vet | None = None) -> Path
     return receipt.path_in(snapshot.absolute())
 
 
+def stay_offline() -> None:
+    """Keeps this process from the hub, as HF_HUB_OFFLINE does."""
+    os.environ["HF_HUB_OFFLINE"] = "1"
+    if constants := sys.modules.get("huggingface_hub.constants"):
+        constants.HF_HUB_OFFLINE = True  # type: ignore[attr-defined]
+
+
+def local_copy(name: str, access: HubAccess) -> Path | None:
+    """Returns the cache's folder or GGUF file for an id and any tag, and never asks the hub."""
+    repo, has_tag, tag = name.partition(":")
+    spec = DownloadSpec(repo, None, True, tag if has_tag else None)
+    repository = _repository_of(spec, access)
+    snapshots = _snapshot_of(repository, "main"), *_earlier_snapshots(repository)
+    named = repository.glob("snapshots/*")
+    return next(filter(None, (_copy_in(each, spec) for each in (*snapshots, *named))), None)
+
+
+def _repository_of(spec: DownloadSpec, access: HubAccess) -> Path:
+    return access.cache() / f"models--{spec.repo.replace('/', '--')}"
+
+
 def _receipt_path(spec: DownloadSpec, access: HubAccess) -> Path:
     homes = [os.environ.get(name) for name in ("HF_HOME", "HF_HUB_CACHE", "HF_ENDPOINT")]
     if access.download_dir:
@@ -90,7 +112,7 @@ def _snapshot_of(repository: Path, revision: str) -> Path:
 
 def _cached_copy(spec: DownloadSpec, access: HubAccess) -> Path | None:
     """Returns what another program, such as `hf download`, has left in the cache, if it will do."""
-    repository = access.cache() / f"models--{spec.repo.replace('/', '--')}"
+    repository = _repository_of(spec, access)
     latest = _snapshot_of(repository, spec.revision or "main")
     if path := _copy_in(latest, spec):
         _note_cached_copy(spec.repo)

@@ -10,12 +10,20 @@ from urllib.parse import unquote
 
 from forerun.checkpoints import hub
 from forerun.checkpoints.adapter import ADAPTER_WEIGHTS
-from forerun.checkpoints.download import DEFINING_FILES, DownloadSpec, HubAccess, Vet
+from forerun.checkpoints.download import (
+    DEFINING_FILES,
+    DownloadSpec,
+    HubAccess,
+    HubRefusalError,
+    Vet,
+)
 from forerun.checkpoints.folder import ConfigOnly, Folder
 from forerun.checkpoints.gguf.checkpoint import GgufCheckpoint
 from forerun.checkpoints.gguf.choices import choose_in_folder, names_in
 from forerun.checkpoints.presharded import Presharded, rank_files
 from forerun.checkpoints.source import Checkpoint
+from forerun.checkpoints.stores import catalog
+from forerun.checkpoints.stores.ollama import modelfile_of
 from forerun.checkpoints.weight_files import WEIGHT_FILES, weight_files
 from forerun.errors import ModelError
 from forerun.models import family_of
@@ -28,6 +36,7 @@ HUB_LINK = re.compile(
     r"(?:[?#].*)?",
     re.IGNORECASE,
 )
+OLLAMA_ADVICE = " An id there is OWNER/NAME. For a model of Ollama's library, use `ollama pull`."
 
 
 def locate(
@@ -40,15 +49,17 @@ def locate(
 ) -> Path:
     """Returns a folder, or a file that should be GGUF.
 
-    `name` is a path, a hub id or a link to the hub. `:TAG` after a folder or an id picks one of its
-    GGUF files. `hub.fetch` explains the rest.
+    `name` is a path, a name in Ollama's store, a hub id or a link to the hub. `:TAG` after a folder
+    or an id picks one of its GGUF files. `hub.fetch` explains the rest.
     """
     if not name.strip():
         raise ModelError("the model's name is empty")
-    tag = None
+    if modelfile := modelfile_of(name, revision):
+        return modelfile.weights
+    tag, access = None, access or HubAccess()
     if not os.path.exists(os.path.expanduser(name)):
         if link := HUB_LINK.fullmatch(name.strip()):
-            return hub.fetch(_linked(link, revision, weights), access or HubAccess(), vet)
+            return _of_hub(_linked(link, revision, weights), access, vet)
         if "://" in name:
             raise ModelError(
                 f"{name} is no model's address on the Hugging Face hub. Give an id such as "
@@ -72,7 +83,30 @@ def locate(
     is_path = name.startswith(("/", ".", "~")) or name.count("/") > 1
     if is_path or name.lower().endswith(".gguf"):
         raise ModelError(f"the file or folder {name} does not exist")
-    return hub.fetch(DownloadSpec(name, revision, weights, tag), access or HubAccess(), vet)
+    return _of_hub(DownloadSpec(name, revision, weights, tag), access, vet)
+
+
+def _of_hub(spec: DownloadSpec, access: HubAccess, vet: Vet | None) -> Path:
+    """Returns a repository's model. LM Studio's copy saves a download."""
+    name = f"{spec.repo}:{spec.tag}" if spec.tag else spec.repo
+    studio = None if spec.revision else catalog.find(name, list(catalog.in_lm_studio()))
+    if studio and studio.path and not hub.local_copy(name, access):
+        return studio.path
+    try:
+        return hub.fetch(spec, access, vet)
+    except (HubRefusalError, ConnectionError) as error:
+        names = [each.name for each in catalog.on_this_machine(access) if each.path]
+        advice = catalog.suggestion(name, names) or ("" if "/" in spec.repo else OLLAMA_ADVICE)
+        error.args = (f"{str(error).rstrip('.')}.{advice}" if advice else str(error),)
+        raise
+
+
+def pull(name: str, access: HubAccess) -> Path:
+    """Downloads a model of the hub. The name is never taken for a path."""
+    link = HUB_LINK.fullmatch(name) or HUB_LINK.fullmatch(f"hf.co/{name}")
+    if not link or "/" not in link["repo"]:
+        raise ModelError(f"{name!r:.80} is no id on the Hugging Face hub.{OLLAMA_ADVICE}")
+    return hub.fetch(_linked(link, None, True), access, lambda p: family_of(ConfigOnly(p).config))
 
 
 def _linked(link: re.Match[str], revision: str | None, weights: bool) -> DownloadSpec:

@@ -5,16 +5,20 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
+from forerun.checkpoints.download import HubAccess
 from forerun.cli import flags
+from forerun.cli.choosing import choose_model
 from forerun.cli.reply import ChatReply
 from forerun.cli.terminal import print_err
+from forerun.config.checks import FIT
 from forerun.engine import BlockingClient, Engine
 
 KEYS = "Alt-Enter adds a line; Ctrl-C stops a reply; /clear starts over; /exit or Ctrl-D leaves."
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
-    flags.add_model(parser)
+    flags.add_model(parser, optional=True)
+    parser.add_argument("prompt", nargs="*", metavar="PROMPT", help="answer this, and leave")
     parser.add_argument(
         "--history",
         action=argparse.BooleanOptionalAction,
@@ -70,9 +74,15 @@ def run(args: argparse.Namespace) -> int:
     if not sys.stdin:
         raise ValueError("a chat needs standard input, which is closed")
     images = flags.image_parts(args)
+    args.model = choose_model(HubAccess(args.download_dir)) if args.model is None else args.model
+    args.quantization = args.quantization or FIT
     chat = Chat(flags.load_engine(args, "auto"), args)
     chat.images = images
     chat.length([flags.user_message("Hello", images)])  # A bad template fails now.
+    if args.prompt:  # As in Ollama, what is piped in goes before it.
+        piped = "" if sys.stdin.isatty() else sys.stdin.read()
+        chat.answer(f"{piped.rstrip()}\n\n{' '.join(args.prompt)}".lstrip("\n"))
+        return 0
     interactive = sys.stdin.isatty()
     read: Callable[[], str] = input
     if interactive:
@@ -90,7 +100,7 @@ def run(args: argparse.Namespace) -> int:
                 raise
             print("\n[/exit or Ctrl-D leaves]", file=sys.stderr)
             continue
-        if message in ("/exit", "/quit"):
+        if message in ("/exit", "/quit", "/bye"):
             return 0
         if message == "/clear":
             chat.messages.clear()

@@ -34,6 +34,7 @@ SAMPLING_FLAGS: Flags = {
     "presence_penalty": (float, "taken off the logit of each token in the output"),
     "frequency_penalty": (float, "taken off for each time that it is there"),
     "repetition_penalty": (float, "above 1, discourages tokens of the prompt and output"),
+    "repeat_last_n": (int, "the penalties count only so many of the latest tokens"),
     "max_tokens": (int, "without it, output runs to EOS or a full context"),
     "min_tokens": (int, "do not stop before this many tokens"),
     "stop": (list, "a string that ends the output; may be repeated"),
@@ -135,7 +136,8 @@ def refuse_adapter(llm: LLM, what: str) -> None:
 
 def sampling_params(args: argparse.Namespace, engine: Engine | None = None) -> SamplingParams:
     """Returns the flags over the model's defaults. Without a model, it only checks them."""
-    fields: dict[str, Any] = {"max_tokens": None} | given(args, SAMPLING_FLAGS)
+    limit = engine and engine.model.modelfile and engine.inputs.model_defaults.get("max_tokens")
+    fields: dict[str, Any] = {"max_tokens": limit} | given(args, SAMPLING_FLAGS)
     return SamplingParams(**engine.inputs.with_defaults(fields) if engine else fields)
 
 

@@ -9,7 +9,6 @@ from typing import Any
 
 from forerun import __version__, machine, native
 from forerun.backends.choice import chosen_platform
-from forerun.backends.cpu import ON_CPU
 from forerun.cache.sizing import sequence_bytes
 from forerun.checkpoints.download import HubAccess
 from forerun.checkpoints.locate import has_weights, locate
@@ -18,7 +17,7 @@ from forerun.checkpoints.weight_cache import cached_files
 from forerun.cli import flags
 from forerun.cli.terminal import print_err, print_out
 from forerun.config.arguments import EngineArgs, checked
-from forerun.engine import Deployment, describe, place
+from forerun.engine import Deployment, describe, footprint_of, place
 from forerun.errors import ModelError
 from forerun.evaluation.expected import tokens_per_second
 from forerun.graph.ops.experts import Route
@@ -85,28 +84,11 @@ def _described(config: EngineArgs, is_strict: bool, previews: Path) -> Deploymen
 
 
 def _summary(deployment: Deployment, placement: Placement) -> dict[str, Any]:
-    config, proposers, draft = placement.config, deployment.proposers, placement.draft
-    model, platform, ranks = placement.model, placement.platform, config.tensor_parallel_size
-    caches, rows = placement.cache_bytes + (draft.cache_bytes if draft else 0), config.step_tokens
-    working = platform.working_bytes(model.graph, model.layout.formats, rows, placement.split)
-    own = ranks * (placement.weight_bytes + working) + caches
-    parts = [(platform, own + (proposers.weight_bytes if proposers else 0))]
-    parts.append((ON_CPU, placement.cpu_weight_bytes - ranks * placement.disk_bytes))
-    if proposers and (drafter := proposers.drafter) and placement.has_drafter:
-        cache = drafter.position_bytes * placement.size.num_pages[0] * config.block_size
-        where = placement.drafter_platform
-        parts.append((where, drafter.bytes_on(where, model, rows) + cache))
-    if not isinstance(deployment.vision, str):
-        where = placement.encoder_platform
-        parts.append((where, deployment.vision.bytes_on(where)))
     return {
         "backend": placement.platform.label,
         "quantization": placement.model.format_name,
         "max_model_len": placement.size.max_model_len,
-        "gpu_bytes": sum(size for platform, size in parts if not platform.is_on_host),
-        "cpu_bytes": sum(size for platform, size in parts if platform.is_on_host),
-        "disk_bytes": ranks * placement.disk_bytes,
-        "cache_bytes": caches,
+        **footprint_of(deployment, placement)._asdict(),
     }
 
 

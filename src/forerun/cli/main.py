@@ -28,6 +28,7 @@ from forerun.parallel.world import import_mpi
 NAMES = """generate chat embed serve launch pull list rm info cache bench compare quantize
 train-speculator check-device"""
 COMMANDS = {name: import_module(f"forerun.cli.{name.replace('-', '_')}") for name in NAMES.split()}
+ALIASES = {"run": "chat", "ls": "list"}  # Ollama's names
 
 
 def build_parser() -> tuple[Parser, dict[str, Parser]]:
@@ -37,7 +38,10 @@ def build_parser() -> tuple[Parser, dict[str, Parser]]:
     commands = {}
     for name, module in COMMANDS.items():
         summary = module.__doc__
-        commands[name] = subparsers.add_parser(name, help=summary, description=summary)
+        others = [alias for alias, meant in ALIASES.items() if meant == name]
+        commands[name] = subparsers.add_parser(
+            name, aliases=others, help=summary, description=summary
+        )
         module.add_flags(commands[name])
     return parser, commands
 
@@ -89,6 +93,7 @@ def _cause(error: Exception) -> str:
 
 def main(argv: Sequence[str] | None = None) -> int:
     words = list(sys.argv[1:] if argv is None else argv)
+    words[:1] = [ALIASES.get(word, word) for word in words[:1]]
     parser, commands = build_parser()
     if not words or words[0] not in commands:
         parser.parse_args(words or ["--help"])  # Prints help, the version or an error, and exits.

@@ -1,22 +1,30 @@
-"""Serve a model over HTTP, as OpenAI's and Anthropic's APIs."""
+"""Serve models over HTTP, as OpenAI's, Anthropic's and Ollama's APIs, with a chat page."""
 
 import argparse
 import os
+from functools import partial
 
 from forerun.cli import flags
-from forerun.errors import check_int, import_extra
-from forerun.files import parse_json
-from forerun.prompts import LoRARequest
+from forerun.config.checks import FIT
+from forerun.errors import check_int
 
 API_KEY_VARIABLE = "FORERUN_API_KEY"
 LOG_LEVELS = ("critical", "error", "warning", "info", "debug", "trace")
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
-    flags.add_model(parser)
+    flags.add_model(parser, optional=True)
+    others = "further models; without any, it serves all that `forerun list` shows"
+    parser.add_argument("others", metavar="MODEL", nargs="*", help=others)
+    add = parser.add_argument_group("several models").add_argument
+    add("--models-dir", type=flags.path, metavar="DIR", help="serve the models in this folder")
+    add("--keep-alive", metavar="TIME", help="unload an idle model after this; -1 for never (5m)")
+    add("--max-models", type=flags.positive, metavar="N", help="the most to have loaded at once")
+    add("--allow-pull", action="store_true", help="let requests download and remove models")
     add = parser.add_argument_group("server").add_argument
-    add("--host", default="127.0.0.1", help="the address to listen on (127.0.0.1)")
-    add("--port", type=int, default=8000, metavar="N", help="0 takes any free one (8000)")
+    add("--ollama", action="store_true", help="take Ollama's port, and its OLLAMA_ settings")
+    add("--host", help="the address to listen on (127.0.0.1)")
+    add("--port", type=int, metavar="N", help="0 takes any free one (8000)")
     add("--served-model-name", nargs="+", metavar="NAME", help="by default, MODEL as it is typed")
     served = "adapters to serve too"
     add("--lora-modules", nargs="+", action="extend", metavar="NAME=PATH", help=served)
@@ -39,49 +47,27 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    check_int("--port", args.port, 0, 65535)
-    keys = args.api_key or [os.environ[name] for name in [API_KEY_VARIABLE] if name in os.environ]
-    if not all(keys):
-        raise ValueError("an API key is empty, which would let anyone in")
-    for module in ("fastapi", "uvicorn", "prometheus_client", "llguidance"):
-        import_extra(module, "serve")
+    from forerun.cli import serve_settings  # These are slow to import.
     from forerun.server import running
-    from forerun.server.app import Options
+    from forerun.server.app import create_app
+    from forerun.server.router.dispatch import create_router
 
-    origins = args.allowed_origins or []
-    if origins and origins[0].startswith("["):  # as vLLM takes them
-        origins = parse_json(" ".join(origins), "--allowed-origins")
-    origins = [str(origin).rstrip("/") for origin in origins]
-    logs = args.uvicorn_log_level, not args.disable_uvicorn_access_log
-    names, hosts = args.served_model_name or [args.model], [args.host, *(args.allowed_hosts or ())]
-    logs_requests = args.enable_log_requests and not args.disable_log_requests
-    options = Options(names, keys, origins, args.max_queue, *logs, hosts, {}, logs_requests)
-    requests = _lora_requests(args.lora_modules or [], names)
-    args.enable_lora = True if requests else args.enable_lora
-    with running.bound_socket(args.host, args.port) as listener:  # A taken port shows at once.
-        engine = flags.load_engine(args, "auto", seed=args.seed, capability=None)
-        adapters = {each.lora_name: engine.inputs.adapters.read(each) for each in requests}
-        truncation = args.truncate_prompt_tokens
-        if truncation is not None and not engine.model.pooling:
-            raise ValueError("--truncate-prompt-tokens is for a model that embeds or scores")
-        if truncation not in (None, -1):
-            label = "unless it is -1, --truncate-prompt-tokens"
-            check_int(label, truncation, 1, engine.max_model_len)
-        running.serve(engine, listener, options._replace(adapters=adapters, truncation=truncation))
+    args.models = [] if args.model is None else [args.model, *args.others]
+    if args.ollama:
+        serve_settings.take_ollamas(args)
+    args.host = args.host or "127.0.0.1"
+    port = check_int("--port", 8000 if args.port is None else args.port, 0, 65535)
+    args.quantization = args.quantization or FIT
+    routes = args.models_dir or args.keep_alive or args.max_models or args.allow_pull
+    is_alone = len(args.models) == 1 and not routes
+    options = serve_settings.options_of(args, os.environ.get(API_KEY_VARIABLE))
+    with running.bound_socket(args.host, port) as listener:  # A taken port shows at once.
+        if is_alone:
+            args.enable_lora = bool(options.adapters) or args.enable_lora
+            engine = flags.load_engine(args, "auto", seed=args.seed, capability=None)
+            running.serve(partial(create_app, engine), listener, options)
+        else:
+            running.serve(
+                partial(create_router, serve_settings.routing_of(args)), listener, options
+            )
     return 0
-
-
-def _lora_requests(modules: list[str], taken: list[str]) -> list[LoRARequest]:
-    """Reads each NAME=PATH, or vLLM's JSON object that has a name and a path."""
-    requests: list[LoRARequest] = []
-    for text in modules:
-        name, _, path = text.partition("=")
-        if text.startswith("{"):
-            given = parse_json(text, "--lora-modules")
-            name, path = (str(given.get(key) or "") for key in ("name", "path"))
-        if not name or not path:
-            raise ValueError(f"--lora-modules takes NAME=PATH, got {text!r:.80}")
-        if name in (*taken, *(each.lora_name for each in requests)):
-            raise ValueError(f"--lora-modules has the name {name!r:.80}, which is taken")
-        requests.append(LoRARequest(name, len(requests) + 1, path))
-    return requests

@@ -16,7 +16,7 @@ from forerun.errors import check_choice, check_flag, check_float, check_int
 from forerun.layout import SLAB_POSITIONS
 
 Parser = TypeVar("Parser", bound=argparse.ArgumentParser)
-MODEL_HELP = "a folder, a GGUF file, a hub id, or ID:Q4_K_M"
+MODEL_HELP = "a folder, a GGUF file, a hub id, ID:Q4_K_M, or a name that `forerun list` shows"
 USUAL_STEP_TOKENS = 256
 
 
@@ -60,7 +60,7 @@ class EngineArgs:
     chat_template: str | Path | None = _argument(str, "a Jinja template, or a file that holds one")
     seed: int | None = _argument(int, "seeds the requests that have no seed", checks.seed, 0)
     dtype: Any = _argument(str, "weight storage: float16, bfloat16, float32", checks.dtype, "auto")
-    quantization: str | None = _argument(str, "q8_0 or q4_0, if not as stored", checks.quantization)
+    quantization: str | None = _argument(str, "q8_0, q4_0, fit or none", checks.quantization)
     load_format: str = _choice("dummy needs only a config", *checks.LOAD_FORMATS)
     runner: str = _choice("pooling makes a decoder embed", "auto", "generate", "pooling")
     max_model_len: int | None = _argument(

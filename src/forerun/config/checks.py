@@ -25,6 +25,7 @@ LOAD_FORMATS = ("auto", "safetensors", "gguf", "dummy", "hf", "pt", "fastsafeten
 STORED_QUANTIZATIONS = {"awq", "awq_marlin", "gptq", "gptq_marlin", "moe_wna16", "fp8", "mxfp4"}
 STORED_QUANTIZATIONS |= {"auto-round", "compressed-tensors", "fbgemm_fp8"}
 STORED_QUANTIZATIONS |= {"modelopt", "modelopt_fp4"}
+FIT = "fit"  # As a quantization, it is none at all unless the model is too large for the machine.
 
 
 def dtype(label: str, value: object) -> str:
@@ -35,7 +36,7 @@ def dtype(label: str, value: object) -> str:
 def quantization(label: str, value: object) -> str | None:
     if str(value).lower() in ("none", "gguf"):
         return None
-    if str(value).lower() in STORED_QUANTIZATIONS:
+    if str(value).lower() in (*STORED_QUANTIZATIONS, FIT):
         return str(value).lower()
     return check_choice(label, value, QUANTIZATIONS)
 

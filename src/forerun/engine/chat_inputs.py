@@ -10,6 +10,7 @@ from forerun.capabilities import Capability
 from forerun.chat.answering import AnswerPlan
 from forerun.chat.conversation import Conversation
 from forerun.chat.prompting import ChatRenderer, Rendered, final_text
+from forerun.checkpoints.stores.ollama import Modelfile
 from forerun.engine.inputs import CheckedParams, InputProcessor
 from forerun.engine.request import Prompt, Request
 from forerun.errors import ParameterError, PromptTooLongError
@@ -22,9 +23,13 @@ class ChatInputs:
     """Renders conversations, and plans their answers. Any thread may call it."""
 
     def __init__(
-        self, inputs: InputProcessor, tokenizer: Tokenizer, splits_special_tokens: bool
+        self,
+        inputs: InputProcessor,
+        tokenizer: Tokenizer,
+        splits_special_tokens: bool,
+        modelfile: Modelfile | None,
     ) -> None:
-        self._inputs, self._tokenizer = inputs, tokenizer
+        self._inputs, self._tokenizer, self._modelfile = inputs, tokenizer, modelfile
         self.renderer = ChatRenderer(tokenizer, splits_special_tokens, inputs.images.marker)
 
     def rendered(self, conversation: Conversation) -> Rendered:
@@ -32,7 +37,10 @@ class ChatInputs:
         names = "add_generation_prompt", "continue_final_message", "chat_template_content_format"
         options = {name: getattr(conversation, name) for name in (*names, "chat_template", "tools")}
         variables = conversation.answer.template_variables() | conversation.variables
-        return self.renderer.render(conversation.messages, **options | variables)
+        messages = conversation.messages
+        if self._modelfile and isinstance(messages, list | tuple) and messages:
+            messages = messages if conversation.context else self._modelfile.opened(list(messages))
+        return self.renderer.render(messages, **options | variables)
 
     def tokens(self, rendered: Rendered) -> list[int]:
         """Returns a prompt's ids, however many they are."""
@@ -42,7 +50,11 @@ class ChatInputs:
     def prompt(self, conversation: Conversation, salt: str | None = None) -> Prompt:
         rendered = self.rendered(conversation)
         self._inputs.refuse_long_text(text := unmarked(rendered.text))
-        prompt = Prompt(text, rendered.encode(rendered.text), salt)
+        tokens = rendered.encode(rendered.text)
+        if context := self._inputs.token_ids("context", conversation.context):
+            has_bos = self._tokenizer.chat_adds_bos or tokens[:1] == self._tokenizer.encode("")[:1]
+            tokens = context + tokens[has_bos:]
+        prompt = Prompt(text, tokens, salt)
         return self._inputs.with_images(prompt, rendered.images)
 
     def request(

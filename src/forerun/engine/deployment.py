@@ -4,20 +4,25 @@ So a fault in any file shows before the weights are packed.
 """
 
 import os
+import sys
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from forerun import machine
 from forerun.backends.choice import able_platform, chosen_platform, planned_platform
 from forerun.backends.platform import Platform
 from forerun.checkpoints.download import HubAccess
 from forerun.checkpoints.gguf.checkpoint import GgufCheckpoint
 from forerun.checkpoints.locate import locate
+from forerun.checkpoints.stores.ollama import Modelfile
 from forerun.config.arguments import EngineArgs, checked
+from forerun.config.checks import FIT
 from forerun.config.speculative import SpeculativeConfig
 from forerun.engine.adapters import Adapters, model_and_adapter
 from forerun.engine.images import find_vision
 from forerun.engine.inputs import generation_of
-from forerun.errors import logger
+from forerun.errors import ModelError, logger
 from forerun.parallel.launcher import launched
 from forerun.parallel.team import Team
 from forerun.runner.model import Model
@@ -27,6 +32,10 @@ from forerun.text.loading import byte_tokenizer, has_tokenizer, load_tokenizer
 from forerun.text.tokenizer import Tokenizer
 
 ENCODER_ROWS = 512  # Whole texts fill a step of this size well.
+OVERFULL = 1.2  # times the room for weights, which is nearly all memory
+# Each pair shows tools or reasoning in a Jinja template, and the same in a Go template. Ollama's
+# own code writes a part of gpt-oss's prompts.
+GO_MARKS = {"tools": ".Tools", "<think>": ".Think", "<|channel|>": "\0"}
 
 
 @dataclass(frozen=True)
@@ -43,10 +52,16 @@ class Deployment:
     tokenizer: Tokenizer | None
     proposers: ProposerFactory | None
     has_fixed_rows: bool = True  # If not, placing may change the size of a step.
+    most_ram: int = sys.maxsize  # Other models' mapped weights and empty caches look like free RAM.
+
+    def free_ram(self) -> int:
+        return min(machine.available_memory(), self.most_ram)
 
     def free_memory(self) -> int:
         """Returns what each of its ranks may take now, on its platform's device."""
-        return self.team.memory(self.platform)
+        free = self.team.memory(self.platform)
+        share = self.most_ram // self.config.tensor_parallel_size
+        return min(free, share) if self.platform.is_on_host else free
 
 
 def hosts_all(platform: Platform, config: EngineArgs) -> bool:
@@ -77,7 +92,12 @@ def _describe(team: Team, only_plans: bool) -> Deployment:
     chosen = (only_plans and planned_platform(config)) or chosen_platform(config, team.local_rank)
     speculative = None if team.rank else SpeculativeConfig.of(config.speculative_config)
     method = speculative and method_of(speculative, HubAccess.of(config))
+    must_fit = config.quantization == FIT
+    config = replace(config, quantization=None) if must_fit else config
     model, adapter = model_and_adapter(config)
+    if must_fit and (quantization := _fitting_quantization(model, config, chosen)):
+        model = model.converted(config.dtype, quantization)
+        config = replace(config, quantization=quantization)
     generation_of(model, config)  # It raises if the model asks for what is not supported.
     config = replace(config, enable_lora=bool(config.enable_lora or adapter))
     config = _fitted_to_pooling(config, model) if model.pooling else config
@@ -115,6 +135,24 @@ def _describe(team: Team, only_plans: bool) -> Deployment:
     )
 
 
+def _fitting_quantization(model: Model, config: EngineArgs, platform: Platform) -> str | None:
+    """Returns the best quantization that suits the machine, for plain weights that overfill it."""
+    room = machine.room_for_weights()
+    room += 0 if platform.is_on_host else platform.available_memory(1)
+    if (
+        model.is_quantized
+        or config.tensor_parallel_size > 1
+        or model.layout.size <= OVERFULL * room
+    ):
+        return None
+    chosen = "q8_0" if model.converted(config.dtype, "q8_0").layout.size <= room else "q4_0"
+    size = machine.format_bytes(model.layout.size)
+    logger.warning(
+        "%s takes %s, which is too much here, so it runs as %s", model.name, size, chosen
+    )
+    return chosen
+
+
 def _fitted_to_pooling(config: EngineArgs, model: Model) -> EngineArgs:
     if config.tensor_parallel_size > 1:
         raise ValueError("a model that pools needs a tensor_parallel_size of 1")
@@ -139,4 +177,23 @@ def tokenizer_of(
     if model.is_dummy and not has_tokenizer(model.checkpoint.path):
         return byte_tokenizer(model.vocabulary, chat_template)
     metadata = model.checkpoint.metadata if isinstance(model.checkpoint, GgufCheckpoint) else None
-    return load_tokenizer(model.checkpoint.path, chat_template, metadata)
+    tokenizer = load_tokenizer(model.checkpoint.path, chat_template, metadata)
+    if model.modelfile and chat_template is None:
+        tokenizer.templates = _ollamas_templates(model.modelfile, tokenizer.templates)
+    return tokenizer
+
+
+def _ollamas_templates(modelfile: Modelfile, own: Mapping[str, str]) -> Mapping[str, str]:
+    """Returns Ollama's choice of template: the Modelfile's, unless the file's `own` know more."""
+    from forerun.text.go_template import jinja_of
+
+    given, jinja = modelfile.template, "".join(own.values())
+    knows_more = any(ours in jinja and theirs not in given for ours, theirs in GO_MARKS.items())
+    if not given or modelfile.has_renderer or knows_more:
+        return own
+    try:
+        return {"default": jinja_of(given)}
+    except ValueError as error:
+        raise ModelError(
+            f"the template of {modelfile.name}: {error}. Give another as chat_template."
+        ) from None

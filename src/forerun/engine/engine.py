@@ -27,6 +27,7 @@ from forerun.graph.lora import Adapter
 from forerun.runner.layer_states import StateReader
 from forerun.runner.runner import Runner
 from forerun.speculation.protocol import Verdict
+from forerun.text.infill import Infill
 from forerun.text.spelling import Speller
 from forerun.text.tokenizer import Tokenizer
 
@@ -59,7 +60,9 @@ class Engine:
         self.tokenizer, self.speller = tokenizer, Speller(tokenizer)
         self.max_model_len, self.speculates = runner.max_model_len, speculation is not None
         self.inputs = InputProcessor(runner, tokenizer, adapters, images, self.speculates)
-        self.chat_inputs = ChatInputs(self.inputs, tokenizer, self.config.split_special_tokens)
+        splits = self.config.split_special_tokens
+        self.chat_inputs = ChatInputs(self.inputs, tokenizer, splits, self.model.modelfile)
+        self.infill = Infill(tokenizer, splits)
         self.pooling_inputs = PoolingInputs(runner, tokenizer, self.inputs)
         self._speculation, self._reader = speculation, speculation.reader if speculation else reader
         self._scheduler = Scheduler(runner.config.max_num_seqs, runner.max_rows)

@@ -15,7 +15,7 @@ from forerun.engine.request import Prompt, Request
 from forerun.errors import ParameterError, PromptTooLongError, check_int
 from forerun.runner.model import Model
 from forerun.runner.runner import Runner
-from forerun.sampling.generation_config import Generation, read_generation
+from forerun.sampling.generation_config import Generation, read_generation, valid_defaults
 from forerun.sampling.grammar import GrammarCompiler
 from forerun.sampling.guide import Continuation, Guide, Rules
 from forerun.sampling.params import SamplingParams
@@ -39,7 +39,11 @@ def generation_of(model: Model, config: EngineArgs) -> Generation:
     takes_defaults = config.generation_config == "auto" and not model.pooling
     dropped = {key for key, value in (config.hf_overrides or {}).items() if value is None}
     stated = {k: v for k, v in model.checkpoint.generation_config.items() if k not in dropped}
-    return read_generation(stated, model.config, model.vocabulary, takes_defaults)
+    generation = read_generation(stated, model.config, model.vocabulary, takes_defaults)
+    if not (model.modelfile and takes_defaults):
+        return generation
+    stored = valid_defaults(model.modelfile.sampling(), model.name)
+    return generation._replace(defaults=generation.defaults | stored)
 
 
 class CheckedParams(NamedTuple):
@@ -66,7 +70,8 @@ class InputProcessor:
         self._seeds, self._seeded_process = random.Random(config.seed), os.getpid()
         self._ids, self._capability = itertools.count(), model.capability
         self.model_defaults, self.bans = generation_of(model, config)
-        self.eos_tokens = frozenset(model.eos_tokens(tokenizer.eos_token_id))
+        stops = self.special_among(model.modelfile.stops if model.modelfile else ())
+        self.eos_tokens = frozenset([*model.eos_tokens(tokenizer.eos_token_id), *stops])
         self._grammars = GrammarCompiler(tokenizer.backend, model.vocabulary, self.eos_tokens)
         self.images = images
 
@@ -82,6 +87,12 @@ class InputProcessor:
         if isinstance(limit, int) and 0 < limit < defaults.get("min_tokens", 0):
             defaults["min_tokens"] = limit
         return defaults | dict(fields)
+
+    def special_among(self, stops: Iterable[str]) -> list[int]:
+        """Returns the stop strings that are special tokens, which never show in the text."""
+        tokenizer = self._tokenizer
+        ids = [tokenizer.backend.token_to_id(each) for each in stops if each.isprintable()]
+        return [t for t in ids if t in tokenizer.special_token_ids and t < self._vocabulary]
 
     @staticmethod
     def salt(given: object) -> str | None:

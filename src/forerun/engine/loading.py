@@ -3,7 +3,6 @@
 import gc
 from dataclasses import replace
 
-from forerun import machine
 from forerun.backends.cpu import ON_CPU
 from forerun.backends.cuda.device import DeviceFullError
 from forerun.config.arguments import EngineArgs
@@ -20,8 +19,11 @@ DRAFTER_SHARE = 1 / 5  # of a card that its model does not fit anyway. Drafts th
 
 
 def load_engine(args: EngineArgs) -> Engine:
+    return place_and_load(describe(args))
+
+
+def place_and_load(deployment: Deployment) -> Engine:
     """Places the model again if another program has taken the GPU's memory meanwhile."""
-    deployment = describe(args)
     tries = PLACINGS if may_split(deployment.platform, deployment.config) else 1
     while True:
         placement = deployment.team.together(lambda: place(deployment, deployment.free_memory()))
@@ -84,7 +86,7 @@ def place(deployment: Deployment, memory: int) -> Placement:
     sizes = model, config, platform, memory - others, position_bytes
     on_cpu = vision.layout.size if vision and encoder_platform.is_on_host else 0
     if splits:
-        placement = place_on_gpu(*sizes, machine.available_memory() - on_cpu)
+        placement = place_on_gpu(*sizes, deployment.free_ram() - on_cpu)
     else:
         placement = place_model(*sizes)
     draft = proposers and proposers.draft and place_draft(placement, proposers.draft, memory)

@@ -19,6 +19,7 @@ from forerun.checkpoints.packed import PackedLayout
 from forerun.checkpoints.pooling import read_pooling
 from forerun.checkpoints.quantization_config import refuse_unknown_quantization
 from forerun.checkpoints.quantized import IRREGULAR
+from forerun.checkpoints.stores.ollama import Modelfile, modelfile_of
 from forerun.config.arguments import EngineArgs, checked
 from forerun.errors import logger
 from forerun.graph.graph import HIDDEN_STATE, LOGITS, Graph
@@ -55,6 +56,7 @@ class Model(Component):
     stored: dict[Weight, str]  # the format that each weight has in the checkpoint
     access: HubAccess  # Its tokenizer and any model that drafts are fetched likewise.
     pooling: Pooling | None  # if it does not generate
+    modelfile: Modelfile | None = None  # if it lies in Ollama's store
 
     @classmethod
     def of(cls, args: EngineArgs) -> "Model":
@@ -97,6 +99,8 @@ class Model(Component):
                 name, checkpoint, layout, is_dummy, family, config, graph, stored, access, pooling
             )
 
+        if modelfile := modelfile_of(name, args.revision):
+            return replace(describe(modelfile.weights, is_dummy), modelfile=modelfile)
         path = locate(name, args.revision, weights=not is_dummy, vet=describe, access=access)
         model = describe(path, is_dummy)
         if not is_dummy and (args.enable_lora is False or not adapter_weights(path)):

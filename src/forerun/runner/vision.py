@@ -44,7 +44,8 @@ class VisionModel(Component):
 
         `spell` gives the text of a token, from any id that the config states and its usual text.
         """
-        if not (found := open_vision(model.checkpoint, config.mmproj)):
+        mmproj = config.mmproj or (model.modelfile.projector if model.modelfile else None)
+        if not (found := open_vision(model.checkpoint, mmproj)):
             return None
         checkpoint, processor = found
         whole, kind = checkpoint.config, str(checkpoint.config.get("model_type"))

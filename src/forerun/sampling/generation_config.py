@@ -93,16 +93,18 @@ def read_generation(
     kept = [[end] for end in (ends if isinstance(ends, list) else [ends])]  # as in transformers
     runs = [run for run in runs if run and max(run) < vocabulary and list(run) not in kept]
     bans = Bans(bans.always, of_vocabulary("begin_suppress_tokens"), tuple(runs))
-    return Generation(_defaults(config), bans)
+    fields = {field: config.get(key) for key, field in FIELDS.items()}
+    return Generation(valid_defaults(fields, config.source), bans)
 
 
-def _defaults(config: ModelConfig) -> dict[str, Any]:
+def valid_defaults(given: Mapping[str, Any], source: str) -> dict[str, Any]:
+    """Returns those fields of SamplingParams that have valid values, and warns of the others."""
     defaults = {}
-    for key, field in FIELDS.items():
-        if (value := config.get(key)) is not None:
+    for field, value in given.items():
+        if value is not None:
             try:
                 fields: dict[str, Any] = {"max_tokens": None, field: value}
                 defaults[field] = getattr(SamplingParams(**fields), field)
             except ValueError as error:
-                logger.warning("%s: %s; ignored", config.source, error)
+                logger.warning("%s: %s; ignored", source, error)
     return defaults

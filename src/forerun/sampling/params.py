@@ -70,6 +70,7 @@ class SamplingParams:
     presence_penalty: float = 0.0
     frequency_penalty: float = 0.0
     repetition_penalty: float = 1.0
+    repeat_last_n: int = -1
     max_tokens: int | None = 16
     min_tokens: int = 0
     stop: str | list[str] | None = None
@@ -134,6 +135,7 @@ class SamplingParams:
         self.repetition_penalty = check_float(
             "repetition_penalty", self.repetition_penalty, 1e-6, 1e6
         )
+        self.repeat_last_n = check_int("repeat_last_n", self.repeat_last_n, -1)
         optional = {
             "seed": (-(1 << 63), (1 << 64) - 1),
             "max_tokens": (1, None),

@@ -132,11 +132,13 @@ class Sampler:
             yield Edit(Change.BAN, np.array(banned, np.intp))
         if len(self._biased):
             yield Edit(Change.ADD, self._biased, self._biases)
+        if not (last := params.repeat_last_n):
+            return
         if params.repetition_penalty != 1:
-            penalty = np.float32(params.repetition_penalty)
-            yield Edit(Change.PENALIZE, np.array(tokens, np.intp), penalty)
-        if self._counts_tokens and num_output:
-            seen, counts = np.unique(np.array(tokens[self._num_prompt :]), return_counts=True)
+            penalty, latest = np.float32(params.repetition_penalty), tokens[-last:]
+            yield Edit(Change.PENALIZE, np.array(latest if last > 0 else tokens, np.intp), penalty)
+        if self._counts_tokens and (counted := last if last > 0 else num_output):
+            seen, counts = np.unique(np.array(tokens[-counted:]), return_counts=True)
             if penalty := np.float32(params.frequency_penalty):
                 yield Edit(Change.ADD, seen, counts.astype(np.float32) * -penalty)
             if penalty := np.float32(params.presence_penalty):

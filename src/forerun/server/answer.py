@@ -6,6 +6,8 @@ from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Iterable
 from typing import Any
 
+from starlette.responses import Response, StreamingResponse
+
 from forerun.engine import Update
 from forerun.server.errors import ApiError
 from forerun.server.jobs import QUIET_SECONDS, Job
@@ -24,8 +26,20 @@ def named_events(events: Iterable[Json]) -> str:
 class Answer(ABC):
     """An Answer writes a job's outputs in one protocol."""
 
+    stream_type = "text/event-stream"
+
     def __init__(self, job: Job) -> None:
         self.job = job
+
+    @property
+    def is_streamed(self) -> bool:
+        return self.job.is_streamed
+
+    async def response(self) -> Response:
+        if self.is_streamed:
+            headers = {"Cache-Control": "no-cache"}
+            return StreamingResponse(self.events(), headers=headers, media_type=self.stream_type)
+        return Response(await self.whole(), media_type="application/json")
 
     @abstractmethod
     async def whole(self) -> str:

@@ -94,6 +94,7 @@ class Sampling(Open):
     presence_penalty: float | None = None
     frequency_penalty: float | None = None
     repetition_penalty: float | None = None
+    repeat_last_n: int | None = None
     max_tokens: int | None = None
     min_tokens: int | None = None
     stop: Phrase | Phrases | None = None
@@ -112,7 +113,6 @@ class Generation(Body, Sampling):
     unsupported: ClassVar = GENERATION_FIELDS
     stream: bool | None = None
     cache_salt: Phrase | None = None
-    repeat_last_n: Annotated[int, Field(ge=-1)] | None = None  # the tokens that penalties count
 
     @model_validator(mode="before")
     @classmethod

@@ -13,6 +13,7 @@ from forerun.server.answer import Answer, Json, compact
 from forerun.server.completions.request import ChoicesRequest, StreamOptions
 from forerun.server.errors import ApiError
 from forerun.server.jobs import Job
+from forerun.text.spelling import Speller
 
 LEAST_LOGPROB = -9999.0  # JSON has no infinity.
 FEW_SCORES = 128  # This number of positions takes a few milliseconds to write.
@@ -20,6 +21,17 @@ FEW_SCORES = 128  # This number of positions takes a few milliseconds to write.
 
 def finite(entry: Logprob) -> float:
     return max(entry.logprob, LEAST_LOGPROB)
+
+
+def scored_position(speller: Speller, token: int, entries: dict[int, Logprob], top: int) -> Json:
+    """Returns a token's logprob with the `top` best beside it, in the form of chat completions."""
+
+    def scored(each: int) -> Json:
+        entry, utf8 = entries[each], speller.utf8(each)
+        return {"token": entry.decoded_token, "logprob": finite(entry), "bytes": list(utf8)}
+
+    best = sorted(entries, key=lambda each: entries[each].rank)[:top]
+    return scored(token) | {"top_logprobs": list(map(scored, best))}
 
 
 class ChoicesAnswer(Answer):

@@ -1,10 +1,13 @@
-"""Defines the server's errors, in OpenAI's form and in Anthropic's."""
+"""Defines the server's errors, in OpenAI's, Anthropic's and Ollama's forms."""
 
 import json
+from collections.abc import Iterable
 from typing import Any
 
 from pydantic import BaseModel
 from starlette.responses import JSONResponse
+
+from forerun.checkpoints.stores.catalog import suggestion
 
 TYPES = {
     401: "authentication_error",
@@ -37,6 +40,10 @@ class AnthropicErrorBody(BaseModel):
     error: AnthropicErrorDetail
 
 
+class OllamaErrorBody(BaseModel):
+    error: str
+
+
 class Json(JSONResponse):
     def render(self, content: Any) -> bytes:
         """Writes JSON in ASCII: a request may hold half of a surrogate pair, which UTF-8 cannot."""
@@ -65,7 +72,24 @@ class ApiError(Exception):
         body: dict[str, Any] = self.body
         if path.startswith("/v1/messages"):
             body = self.anthropic_body()
+        elif path.startswith("/api/"):
+            body = {"error": self.message}
         elif path.startswith("/v1/responses") and self._is_overflow:
             body = {"error": body["error"] | {"code": "context_length_exceeded"}}
         headers = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
         return Json(body, self.status, headers.get(self.status))
+
+    def event(self, path: str) -> str:
+        """Returns the error as the last event of a stream whose model is gone."""
+        body = bytes(self.response(path).body).decode()
+        if path.startswith("/api/"):
+            return f"{body}\n"
+        if path.startswith("/v1/responses"):
+            body = json.dumps({"type": "error", **self.body, "message": self.message})
+        is_named = path.startswith(("/v1/messages", "/v1/responses"))
+        return f"event: error\ndata: {body}\n\n" if is_named else f"data: {body}\n\n"
+
+
+def unknown_model(name: str, known: Iterable[str]) -> ApiError:
+    message = f"the model {name!r:.80} is not found here; see /v1/models.{suggestion(name, known)}"
+    return ApiError(message, 404, "model")

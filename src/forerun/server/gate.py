@@ -9,7 +9,7 @@ from collections.abc import Collection, Sequence
 from fnmatch import fnmatchcase
 
 import numpy as np
-from starlette.datastructures import Headers
+from starlette.datastructures import Headers, MutableHeaders
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from forerun.server.errors import ApiError
@@ -17,10 +17,15 @@ from forerun.server.jobs import SMALL_BODY_BYTES
 
 MOST_BODY_BYTES = 4 << 20
 MOST_IMAGE_BYTES = 32 << 20  # of a body's base64 images, which come on top if the model reads any
-IMAGE_DATA = re.compile(rb'(;base64,|"data": ?")[\w+/=\\-]{1024,}+')
+IMAGE_DATA = re.compile(rb'(;base64,|"data": ?"|[\[,]\s?")[\w+/=\\-]{1024,}+')
 MOST_HELD_BYTES = 256 << 20  # of all the bodies whose requests are under way
 MOST_NESTING = 64
 BODY_SECONDS = 30
+UNTYPED_PATHS = ("/api/", "/infill")  # Their clients, such as a plain `curl -d`, name no JSON.
+FOREIGN_PAGE = (
+    "other sites' pages may not call this server; see --allowed-origins, "
+    "or --allowed-hosts if this is the server's own name"
+)
 _STRING = re.compile(rb'"(?:[^"\\]++|\\.)*+"?', re.DOTALL)
 _DEPTH_CHANGES = np.zeros(256, np.int8)
 _DEPTH_CHANGES[list(b"[{")], _DEPTH_CHANGES[list(b"]}")] = 1, -1
@@ -102,6 +107,8 @@ class Gate:
         async def replay() -> Message:
             return unread.pop() if unread else await receive()
 
+        if scope["path"].startswith(UNTYPED_PATHS):
+            MutableHeaders(scope=scope)["content-type"] = "application/json"
         if unread[0]["type"] == "http.request":
             await self._app(scope, replay, send)
 
@@ -113,7 +120,7 @@ class Gate:
             raise ApiError(f"this server is not {name!r:.80}; see --allowed-hosts", 403)
         # CORS alone only hides the answer, and not from a page whose name leads to this address.
         if "origin" in headers and not self._allows(headers["origin"], headers.get("host", "")):
-            raise ApiError("other sites' pages may not call this server; see --allowed-origins", 403)
+            raise ApiError(FOREIGN_PAGE, 403)
         if self._digests and not _is_open(scope):
             scheme, _, key = headers.get("authorization", "").partition(" ")
             keys = [key if scheme.lower() == "bearer" else "", headers.get("x-api-key", "")]

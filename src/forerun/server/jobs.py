@@ -19,8 +19,10 @@ MOST_BYTES_IN_PREPARATION = 3 << 20
 PREPARING_THREADS = 8  # in each lane
 # A small body can stand for seconds of work if it has one of these.
 SLOW_CONTENTS = {
-    "images": re.compile(rb';base64,|"base64"'),
-    "grammars": re.compile(rb'"(?:grammar|structured_outputs|(?:json_)?schema|tools|guided_\w+)"'),
+    "images": re.compile(rb';base64,|"base64"|"images":\s?\[\s*"'),
+    "grammars": re.compile(
+        rb'"(?:grammar|structured_outputs|(?:json_)?schema|tools|format|guided_\w+)"'
+    ),
 }
 
 

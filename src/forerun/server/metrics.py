@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector
+from prometheus_client import CollectorRegistry, Counter, Histogram
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
@@ -23,7 +23,6 @@ class Metrics(Collector):
     def __init__(self, engine: Engine, model: str) -> None:
         self._engine, self._model, self.registry = engine, model, CollectorRegistry()
         self.registry.register(self)
-        ProcessCollector(registry=self.registry)
         self._histograms = [
             Histogram(
                 f"forerun:{name}", name, ["model_name"], registry=self.registry, buckets=buckets

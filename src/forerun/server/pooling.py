@@ -5,7 +5,7 @@ import itertools
 import secrets
 import time
 from abc import abstractmethod
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import AliasChoices, Discriminator, Field, StrictInt, Tag
@@ -141,6 +141,27 @@ def _require_own_ids(engine: Engine, lists: Sequence[list[int]]) -> None:
     for index, ids in enumerate(lists):
         if ids and not is_own(ids):
             raise ParameterError(f"text {index}: {FOREIGN_IDS}", "input")
+
+
+class ClassifyRequest(PoolingRequest):
+    input: Texts
+    _labels: Mapping[str, Any] = {}
+
+    @property
+    def texts(self) -> list[str]:
+        return [self.input] if isinstance(self.input, str) else self.input
+
+    def _requests(self, engine: Engine, truncation: int | None) -> list[Request]:
+        self._labels = engine.model.config.section("id2label").values
+        return engine.pooling_inputs.classifications(self.texts, truncation, self.use_activation)
+
+    def answer(self, requests: list[Request], model: str) -> dict[str, Any]:
+        data = [
+            {"index": index, "label": self._labels.get(str(probs.argmax()))}
+            | {"probs": probs.tolist(), "num_classes": len(probs)}
+            for index, probs in enumerate(each.pooled() for each in requests)
+        ]
+        return _listing("classify", model, data, requests)
 
 
 class Document(Open):

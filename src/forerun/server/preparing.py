@@ -1,7 +1,7 @@
 """Turns a body into the engine's requests, for the server and for a batch job's OpenAI rows."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from forerun.chat.conversation import Conversation, Json
@@ -11,18 +11,15 @@ from forerun.graph.lora import Adapter
 from forerun.sampling.params import SamplingParams
 from forerun.server import bodies
 from forerun.server.bodies import Generation
-from forerun.server.chat.request import ChatRequest
 from forerun.server.completions.request import CompletionRequest
-from forerun.server.messages.request import MessagesRequest
-from forerun.server.responses.request import ResponsesRequest
+from forerun.text.infill import File
 
 LEAST_TOP_P = 1e-9  # It keeps only the likeliest token, as OpenAI's top_p of 0 does.
-NO_PENALTIES = {"repetition_penalty": 1.0, "frequency_penalty": 0.0, "presence_penalty": 0.0}
 
 
 def chat_request(
     engine: Engine,
-    body: ChatRequest | ResponsesRequest | MessagesRequest,
+    body: Generation,
     conversation: Conversation,
     adapter: Adapter | None = None,
     defaults: Json | None = None,
@@ -30,7 +27,7 @@ def chat_request(
 ) -> Request:
     """Returns the request for a body's conversation. `defaults` are fields of SamplingParams."""
     answer = conversation.answer
-    params = _params(engine, body, conversation.sampling, defaults or {})
+    params = sampling_params(engine, body, conversation.sampling, defaults or {})
     enforced = [each for each in answer.functions if each.is_strict or answer.must_call]
     _limit_schemas([vars(each) for each in (answer.structure, params.structured_outputs) if each])
     _limit_schemas([each.parameters for each in enforced])
@@ -53,20 +50,51 @@ def completion_requests(
     adapter: Adapter | None = None,
     defaults: Json | None = None,
 ) -> list[Request]:
-    inputs, salt = engine.inputs, body.cache_salt
-    params = _params(engine, body, body.sampling(), defaults or {}, max_tokens=16)
+    inputs, own = engine.inputs, body.sampling()
+    if body.suffix:
+        if not all(isinstance(each, str) for each in body.prompts):
+            raise ParameterError("suffix needs a prompt of text", "suffix")
+        own["stop_token_ids"] = [*(body.stop_token_ids or ()), *engine.infill.endings]
+    params = sampling_params(engine, body, own, defaults or {}, max_tokens=16)
+
+    def prompt(given: Any) -> Prompt:
+        if body.suffix:
+            return infill_prompt(engine, params, given, body.suffix)._replace(text=given)
+        if isinstance(given, str):
+            return inputs.text_prompt(given, body.add_special_tokens)
+        return inputs.prompt({"prompt_token_ids": given})
+
+    return raw_requests(engine, body, params, map(prompt, body.prompts), adapter, bool(body.stream))
+
+
+def raw_requests(
+    engine: Engine,
+    body: Generation,
+    params: SamplingParams,
+    given: Iterable[Prompt],
+    adapter: Adapter | None,
+    is_streamed: bool,
+) -> list[Request]:
+    """Returns the requests for prompts that no chat template has written."""
     _limit_schemas([vars(params.structured_outputs)] if params.structured_outputs else [])
-    checked = inputs.check(params)
-    prompts = [
-        inputs.text_prompt(given, body.add_special_tokens, salt)
-        if isinstance(given, str)
-        else inputs.prompt({"prompt_token_ids": given, "cache_salt": salt})
-        for given in body.prompts
-    ]
+    checked, caller = engine.inputs.check(params), object()
+    prompts = [each._replace(adapter=adapter, salt=body.cache_salt) for each in given]
     _limit_repeated_scores(checked.params, prompts)
-    caller, is_streamed = object(), bool(body.stream)
-    adapted = (each._replace(adapter=adapter) for each in prompts)
-    return [inputs.request(each, checked, caller, is_streamed=is_streamed) for each in adapted]
+    return [engine.inputs.request(p, checked, caller, is_streamed=is_streamed) for p in prompts]
+
+
+def infill_prompt(
+    engine: Engine,
+    params: SamplingParams,
+    prefix: str,
+    suffix: str,
+    begun: str = "",
+    files: Sequence[File] = (),
+) -> Prompt:
+    """Returns as much of the text round a gap as leaves room to fill it."""
+    context = engine.max_model_len
+    room = context - min(params.max_tokens or context // 8, context // 4)
+    return Prompt(None, engine.infill.tokens(prefix, suffix, room, begun, files))
 
 
 def _limit_schemas(schemas: list[Any]) -> None:
@@ -93,7 +121,7 @@ def _limit_repeated_scores(params: SamplingParams, prompts: Sequence[Prompt]) ->
             )
 
 
-def _params(
+def sampling_params(
     engine: Engine, body: Generation, own: Json, defaults: Json, max_tokens: int | None = None
 ) -> SamplingParams:
     """Returns the route's `own` fields, over the body's, over `defaults`, over the model's."""
@@ -106,14 +134,5 @@ def _params(
         fields["top_p"] = LEAST_TOP_P
     if fields["max_tokens"] == -1:  # That is no limit, to llama-server and Ollama.
         fields["max_tokens"] = None
-    if body.repeat_last_n == 0:
-        fields |= NO_PENALTIES
-    has_penalty = any(fields.get(name, off) != off for name, off in NO_PENALTIES.items())
-    if has_penalty and 0 < (body.repeat_last_n or 0) < engine.max_model_len:
-        raise ParameterError(
-            "repeat_last_n is not supported beside a penalty, be it the request's or the model's "
-            "default, unless it is -1 for all tokens or 0 for none",
-            "repeat_last_n",
-        )
     engine.inputs.check_lengths(fields)
     return SamplingParams(**fields)

@@ -13,6 +13,7 @@ from forerun.engine import Request
 from forerun.errors import logger
 
 REQUESTS = "forerun.requests"  # the key under which a route leaves the engine's, in its scope
+FIGURES = "forerun.figures"  # The router leaves there what another process has made of those.
 
 
 class RequestLog:
@@ -22,7 +23,7 @@ class RequestLog:
         self._app, self._routes = app, routes
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope.get("method") != "POST":
+        if scope.get("method") != "POST" or scope["path"].startswith("/page/"):
             return await self._app(scope, receive, send)
         began, status = time.perf_counter(), "unanswered"
 
@@ -35,12 +36,13 @@ class RequestLog:
             await self._app(scope, receive, noting)
         finally:
             route = scope["path"] if scope["path"] in self._routes else "an unknown route"
-            figures = [*_figures(scope.get(REQUESTS, ())), f"{time.perf_counter() - began:.2f} s"]
+            own = scope.get(FIGURES) or figures_of(scope.get(REQUESTS, ()))
+            figures = [*own, f"{time.perf_counter() - began:.2f} s"]
             if _log_has_room():
                 logger.info("%s %s: %s", route, status, ", ".join(figures))
 
 
-def _figures(requests: Sequence[Request]) -> list[str]:
+def figures_of(requests: Sequence[Request]) -> list[str]:
     if not requests:
         return []
     prompt = sum(len(each.prompt.tokens) for each in requests)

@@ -6,19 +6,22 @@ import logging
 import signal
 import socket
 import sys
+from collections.abc import Callable
 from typing import Any
 
 import uvicorn
+from fastapi import FastAPI
 from uvicorn.protocols.http.auto import AutoHTTPProtocol
 
-from forerun.engine import Engine
 from forerun.errors import logger
-from forerun.server.app import Options, create_app
+from forerun.server.host import Host
+from forerun.server.options import Options
 
 # Between steps the engine needs the interpreter, which a busy event loop would keep for 5 ms.
 SWITCH_SECONDS = 0.0005
 DRAIN_SECONDS = 300  # After SIGTERM, the requests under way have this long to end.
 HEADER_SECONDS = 30
+OLLAMA_PORT = 11434
 UNREAD_SECONDS = 30  # An unread answer holds its memory, and its places in the queue.
 OPEN_FILES = 10240  # macOS grants this many to any process that asks.
 
@@ -105,20 +108,26 @@ def bound_socket(host: str, port: int) -> socket.socket:
     try:
         family, kind, _, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
         listener = socket.socket(family, kind, socket.IPPROTO_TCP)  # by which asyncio sets NODELAY
-        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        if sys.platform != "win32":  # There it would let two servers share a port.
+            listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         listener.bind(address)
     except (OSError, UnicodeError) as error:
-        raise OSError(f"cannot listen on {host}, port {port}: {error}") from None
+        advice = ". Stop Ollama first" if port == OLLAMA_PORT else ""
+        raise OSError(f"cannot listen on {host}, port {port}: {error}{advice}") from None
     return listener
 
 
-def serve(engine: Engine, listener: socket.socket, options: Options) -> None:
+def serve(
+    make_app: Callable[[Options], FastAPI], listener: socket.socket, options: Options
+) -> None:
     host, port = listener.getsockname()[:2]
     is_loopback = ipaddress.ip_address(host).is_loopback
     if options.api_keys or not is_loopback:  # Then a host's name proves nothing, or need not.
         options = options._replace(hosts=[*options.hosts, "*"])
+    app = make_app(options)
+    models: Host = app.state.host
     config = uvicorn.Config(
-        create_app(engine, options),
+        app,
         http=_Protocol,
         log_level=options.log_level,
         access_log=options.logs_access,
@@ -129,7 +138,7 @@ def serve(engine: Engine, listener: socket.socket, options: Options) -> None:
     class Server(uvicorn.Server):
         async def on_tick(self, counter: int) -> bool:
             try:
-                engine.check()
+                models.check()
             except OSError:
                 return True
             return await super().on_tick(counter)
@@ -144,6 +153,7 @@ def serve(engine: Engine, listener: socket.socket, options: Options) -> None:
     if not options.api_keys and not is_loopback:
         logger.warning("anyone who can reach %s can use this server; see --api-key", host)
     address = f"[{host}]" if ":" in host else host
-    logger.info("serving %s at http://%s:%d/v1", options.names[0], address, port)
+    logger.info("serving %s at http://%s:%d/v1", models.title, address, port)
+    logger.info("the chat page is at http://%s:%d", address, port)
     server.run([listener])
-    engine.check()
+    models.check()

@@ -1,7 +1,7 @@
 """Picks one model, which may be a set of parts, from the GGUF files of a folder or repository."""
 
 import re
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable
 from pathlib import Path
 
 from forerun.errors import ModelError, logger
@@ -11,9 +11,10 @@ QUANTIZATION = re.compile(
     r"(?<![a-z\d])(UD-)?([IT]?Q\d\w*|B?FP?16|FP?32|(MX|NV)FP4\w*)$", re.IGNORECASE
 )
 NO_MODEL = re.compile(r"mmproj[^/]*$|(^|/)imatrix[^/]*$|imatrix\.gguf$", re.IGNORECASE)
-# These two are llama.cpp's: the names of drafters, and the tags that it tries when none is given.
-DRAFTER = re.compile(r"(mtp|dflash|eagle3|dspark)-[^/]*$")
-DEFAULT_TAGS = ("Q4_K_M", "Q8_0")
+DRAFTER = re.compile(r"(mtp|dflash|eagle3|dspark)-[^/]*$")  # as llama.cpp names them
+# With no tag, the first of these that fits is taken. llama.cpp tries only the first two.
+DEFAULT_TAGS = """Q4_K_M Q8_0 Q4_K_XL Q4_K_S Q5_K_M Q6_K IQ4_XS IQ4_NL MXFP4 Q4_0 Q5_K_S Q3_K_XL
+Q3_K_M IQ3_M Q3_K_S IQ3_XXS Q2_K_XL Q2_K""".split()  # noqa: SIM905
 
 Models = dict[str, list[str]]  # each model's parts, in order, by the stem of their names
 
@@ -50,15 +51,17 @@ def by_label(names: list[str]) -> Models:
     return labelled
 
 
-def choose_in_repository(repo: str, names: list[str], tag: str) -> list[str]:
-    """Returns the parts of the model that llama.cpp takes for a tag, which may be empty.
-
-    A repository holds forms of one model, so the first that fits will do.
+def choose_in_repository(
+    repo: str, names: list[str], tag: str, fits: Callable[[list[str]], bool] = lambda _: True
+) -> list[str]:
+    """Returns the parts of the model that llama.cpp takes for a tag. With an empty one, it is the
+    soundest quantization whose parts fit, or the usual one if none does.
     """
     models = _models(names)
     found = _candidates(models, tag)
     if not tag:
-        found = next(filter(None, (_candidates(models, each) for each in DEFAULT_TAGS)), found)
+        sound = [stem for each in DEFAULT_TAGS for stem in _candidates(models, each)]
+        found = [stem for stem in sound if fits(models[stem])] or sound or found
     if not found:
         raise _no_choice(repo, names, tag)
     if len(_candidates(models, tag)) > 1:

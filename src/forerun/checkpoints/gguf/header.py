@@ -136,6 +136,22 @@ def read_part(path: Path) -> Header:
         return _parse(file)
 
 
+def leading_keys(path: Path) -> dict[str, Any]:
+    """Returns the keys before the vocabulary, which is nearly all of a header's bytes."""
+    file, values = ModelFile(path), {}
+    with file.opened():
+        reader = _Reader(file)
+        if file.read(0, len(MAGIC)).tobytes() != MAGIC:
+            raise reader.error("is not GGUF's")
+        reader.take(12)  # These are the version and the number of tensors.
+        for _ in range(reader.number("Q", MOST_ENTRIES)):
+            name = reader.text(most=65535)
+            if name.startswith("tokenizer.") and "general.architecture" in values:
+                break
+            values[name] = reader.value()
+    return values
+
+
 def _parse(file: ModelFile) -> Header:
     reader = _Reader(file)
     version = reader.number("I")

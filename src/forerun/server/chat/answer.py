@@ -4,12 +4,12 @@ from collections import defaultdict
 from typing import ClassVar
 
 from forerun.chat.calls import Kind
-from forerun.chat.turn import Change, ContentBlock, Stage, Turn, function_call
+from forerun.chat.turn import Change, ContentBlock, Stage, Turn, function_call, text_in
 from forerun.engine import Engine
-from forerun.outputs import CompletionOutput, Logprob, RequestOutput
+from forerun.outputs import CompletionOutput, RequestOutput
 from forerun.server.answer import Json
 from forerun.server.chat.request import ChatRequest
-from forerun.server.choices import ChoicesAnswer, finite
+from forerun.server.choices import ChoicesAnswer, scored_position
 from forerun.server.jobs import Job
 from forerun.server.tools import custom_input
 
@@ -30,18 +30,19 @@ class ChatAnswer(ChoicesAnswer):
         body, is_streamed, turn = self._chat, self.job.is_streamed, self._turns[index]
         changes = turn.feed(output._raw_text, output.finish_reason)
         changes = [each for each in changes if is_streamed or not each.block.has_failed]
-        content, last = _text(changes, Kind.CONTENT), body.messages[-1]
+        content, last = text_in(changes, Kind.CONTENT), body.messages[-1]
         if is_first and body.echo and last.role == "assistant" and isinstance(last.content, str):
             content = last.content + content
         message: Json = {} if is_streamed else {"role": "assistant"}
-        if reasoning := _text(changes, Kind.REASONING):  # vLLM has had both names.
+        if reasoning := text_in(changes, Kind.REASONING):  # vLLM has had both names.
             message |= dict.fromkeys(("reasoning", "reasoning_content"), reasoning)
         if calls := self._calls(changes, turn):
             message["tool_calls"] = calls
         message["content"] = content or (None if turn.has_calls else "")
         choice: Json = {"delta" if is_streamed else "message": message, "logprobs": None}
         if output.logprobs is not None:
-            positions = list(map(self._position, output.token_ids, output.logprobs))
+            pairs, top = zip(output.token_ids, output.logprobs, strict=True), body.top_logprobs or 0
+            positions = [scored_position(self._speller, *pair, top) for pair in pairs]
             choice["logprobs"] = {"content": positions}
         if turn.has_calls and output.finish_reason == "stop":
             choice["finish_reason"] = "tool_calls"
@@ -73,15 +74,3 @@ class ChatAnswer(ChoicesAnswer):
             if block.kind is Kind.CALL and not (block.has_failed and block.name in self._custom)
         ]
         return [{"index": sent.index(block)} | call for block, call in calls.items()]
-
-    def _position(self, token: int, entries: dict[int, Logprob]) -> Json:
-        def scored(each: int) -> Json:
-            entry, utf8 = entries[each], self._speller.utf8(each)
-            return {"token": entry.decoded_token, "logprob": finite(entry), "bytes": list(utf8)}
-
-        best = sorted(entries, key=lambda each: entries[each].rank)[: self._chat.top_logprobs or 0]
-        return scored(token) | {"top_logprobs": list(map(scored, best))}
-
-
-def _text(changes: list[Change], kind: Kind) -> str:
-    return "".join([change.text for change in changes if change.block.kind is kind])

@@ -43,6 +43,7 @@ class CompletionRequest(ChoicesRequest):
     prompt: str | TokenIds | Annotated[list[str], InPieces] | Annotated[list[TokenIds], InPieces]
     logprobs: Alternatives | None = None
     add_special_tokens: bool = True
+    suffix: str | None = None
 
     @model_validator(mode="after")
     def _take_n_probs(self) -> "CompletionRequest":

@@ -1,0 +1,1 @@
+"""Finds the models that lie on this machine, in its own cache and in other programs' stores."""
