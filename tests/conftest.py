@@ -42,6 +42,7 @@ def pytest_collection_modifyitems(config, items):
 @pytest.fixture(scope="session", autouse=True)
 def own_weight_cache(tmp_path_factory):
     os.environ["FORERUN_CACHE"] = str(tmp_path_factory.mktemp("weight-cache"))
+    os.environ["OLLAMA_MODELS"] = str(tmp_path_factory.mktemp("ollama"))
 
 
 @pytest.fixture(autouse=True)

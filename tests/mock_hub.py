@@ -112,6 +112,7 @@ class MockHub:
         settings = {
             "HF_ENDPOINT": self.endpoint,
             "HF_HOME": str(self.home / "hub"),
+            "HOME": str(self.home),
             "FORERUN_CACHE": str(self.home / "cache"),
         }
         program = f"{prelude}\nfrom forerun.cli.main import main\nraise SystemExit(main())"

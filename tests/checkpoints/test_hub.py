@@ -8,7 +8,7 @@ import tiny
 from mock_hub import MockHub
 
 from forerun.checkpoints.download import DownloadSpec, HubAccess
-from forerun.checkpoints.downloaded import downloads, remove
+from forerun.checkpoints.stores.downloaded import downloads, remove
 from forerun.checkpoints.hub import _note_cached_copy, fetch
 from forerun.checkpoints.locate import locate
 

@@ -116,8 +116,8 @@ PROMPTS_WITH_TOOLS = [
     ),
     (
         "{{ range .Tools }}{{ .Function }}{{ end }}",
-        '{f a<b {object <nil> <nil> [z] {"a":{"type":["integer","null"]},"z":{"type":"string",'
-        '"enum":[1,"é"]}}}}',
+        '{"name":"f","description":"a\\u003cb","parameters":{"type":"object","required":["z"],'
+        '"properties":{"a":{"type":["integer","null"]},"z":{"type":"string","enum":[1,"é"]}}}}',
     ),
     (
         "{{ range .Tools }}{{ range $k, $p := .Function.Parameters.Properties }}{{ $k }}"

@@ -125,7 +125,9 @@ def _tools(tools: list[Any] | None) -> Any:
 
 
 def _tool(tool: Mapping[str, Any]) -> Any:
-    """Keeps only what Ollama knows of a tool. It prints a tool as JSON, but not its function."""
+    """Keeps only what Ollama knows of a tool. Templates that print a tool's function mean JSON, so
+    they get that, though Ollama gives them Go's form of a struct.
+    """
     function = tool.get("function", tool)
     schema = function.get("parameters") or {}
     known = _properties(schema)
@@ -142,6 +144,7 @@ def _tool(tool: Mapping[str, Any]) -> Any:
     )
     named = {key: function.get(key) or "" for key in ("name", "description")}
     described = _struct(named | {"parameters": parameters}, needed=tuple(named))
+    described = _dressed(described, described.as_json, described.as_json)
     result = _struct(
         {"type": tool.get("type", ""), "items": _decoded(tool.get("items")), "function": described},
         needed=("type",),

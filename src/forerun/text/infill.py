@@ -58,8 +58,8 @@ class Infill:
         step = max(1, room // CUTS)
         room -= len(bos) + len(self.spelling) + len(middle)
         after = after[: max(2 * step, (room - len(before)) // step * step)]
-        before = _last(before, room - len(after), step)
         others = _last(self._others(files), room - len(after) - len(before), step)
+        before = _last(before, room - len(after), step)
         if not closing:
             return bos + others + turn + after + opening + before + middle
         return bos + others + opening + before + turn + after + closing[0] + middle
