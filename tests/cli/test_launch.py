@@ -279,3 +279,10 @@ def test_a_windows_shim_gets_nothing_that_its_shell_would_run(name):
     for prompt in ("a&b", 'say "a & b"', "one\ntwo", "%PATH%"):
         with pytest.raises(ValueError, match=r"cmd\.exe"):
             launch._command("agent.CMD", [*words, prompt])
+
+
+def test_without_a_terminal_a_model_must_be_named(forerun, report):
+    run = forerun("launch", "claude", "--port=0")
+    assert run.status == 1
+    assert "name a model" in run.err
+    assert not report.exists()

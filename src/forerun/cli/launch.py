@@ -14,6 +14,7 @@ from typing import Any
 from urllib.parse import quote
 
 from forerun import machine
+from forerun.checkpoints.download import HubAccess
 from forerun.cli import flags
 from forerun.cli.agents import AGENTS, Agent, Endpoint, Invocation
 from forerun.cli.private_server import PrivateServer
@@ -55,7 +56,7 @@ def run(args: argparse.Namespace) -> int:
     if args.model is None:
         from forerun.cli.choosing import choose_model
 
-        args.model = choose_model()
+        args.model = choose_model(HubAccess(args.download_dir))
     # What is wrong with the arguments or the environment shows before a model loads.
     _command(program, agent.invocation(Endpoint("", "", args.model, 0), args.passed_on)[0])
     with _endpoint(args) as endpoint:

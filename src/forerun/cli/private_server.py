@@ -23,6 +23,9 @@ from forerun import machine
 from forerun.errors import logger
 
 STOP_SECONDS = 30  # The server has this long to write its pending prefixes.
+# With -P, no file of the person's project is imported. A load that is stopped leaves the lock of
+# its progress bar, which Python removes with a needless warning.
+_PYTHON_FLAGS = ("-P", "-Wignore:resource_tracker")
 _CHILD = f"""from forerun.cli.main import main
 from {__name__} import join_parent
 raise SystemExit(main(join_parent()))"""
@@ -34,7 +37,7 @@ class PrivateServer:
     def __init__(self) -> None:
         # Ctrl-C reaches the terminal's whole group of processes, but is meant for the agent.
         self._process = subprocess.Popen(
-            [sys.executable, "-P", "-c", _CHILD],  # With -P, no file of the project is imported.
+            [sys.executable, *_PYTHON_FLAGS, "-c", _CHILD],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             start_new_session=True,
@@ -94,7 +97,8 @@ def join_parent() -> list[str]:
     def tell_address(record: logging.LogRecord) -> bool:
         if found := re.match(r"serving .* at (http://\S+)/v1", record.getMessage()):
             print(found[1], file=answers, flush=True)
-        return not found
+        # The page would ask for a key that the person does not have.
+        return not (found or record.getMessage().startswith("the chat page"))
 
     if not (line := orders.readline()):
         sys.exit()
