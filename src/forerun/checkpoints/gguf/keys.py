@@ -68,9 +68,10 @@ def check_keys(metadata: ModelConfig, name: str) -> None:
             refuse_if_set(sampling, key)
     for key, value in metadata.values.items():
         group = key.partition(".")[0]
+        if group in OTHER_GROUPS or group in GGUF_ARCHITECTURES:
+            continue
         # Publishers add notes under names of their own, and those are always text.
-        is_note = group not in COMPUTING_GROUPS and all(isinstance(v, str) for v in _items(value))
-        if not (is_note or group in OTHER_GROUPS or group in GGUF_ARCHITECTURES):
+        if group in COMPUTING_GROUPS or not all(isinstance(v, str) for v in _items(value)):
             refuse_if_set(metadata, key)
 
 

@@ -20,7 +20,7 @@ from forerun.server.router.channel import Channel, ChannelClosedError
 
 # A fork of a process that has imported these is ready in milliseconds. Only Linux forks safely.
 START_METHOD = "forkserver" if sys.platform == "linux" else "spawn"
-PRELOADED = [worker.__name__]
+PRELOADED = [worker.__name__, "jinja2"]
 SCOPE_KEYS = ("type", "method", "path", "query_string", "headers")
 EXIT_SECONDS = 60  # A worker may take this long to write its prefixes to disk.
 

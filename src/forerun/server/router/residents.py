@@ -151,7 +151,7 @@ class Residents:
             fit, footprint = await resident.worker.call("fit", left, not others)
             if others != self._admitted:
                 continue
-            alike = [e for e in others if e.capability is resident.capability or e.is_retired]
+            alike = [e for e in others if e.capability == resident.capability or e.is_retired]
             must_evict = fit is Fit.NO or len(others) >= self._most
             if not must_evict and (fit is Fit.WELL or not alike):
                 resident.footprint = footprint

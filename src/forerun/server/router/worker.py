@@ -1,6 +1,7 @@
 """Runs in a worker process: loads one model when the router says so, and answers its requests."""
 
 import asyncio
+import gc
 import logging
 import os
 import signal
@@ -191,4 +192,5 @@ def main(end: socket.socket, level: int, formatter: logging.Formatter | None) ->
     logging.basicConfig(handlers=[handler])
     logger.setLevel(level)
     sys.setswitchinterval(SWITCH_SECONDS)
+    gc.freeze()  # A vocabulary's many objects would have the collector walk all modules' too.
     asyncio.run(_serve(end, Methods()))
