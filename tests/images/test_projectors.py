@@ -4,6 +4,7 @@ import json
 import re
 
 import gguf
+import ggufs
 import numpy as np
 import pytest
 import safetensors.numpy
@@ -86,6 +87,50 @@ def test_a_projector_beside_the_model_gives_the_folders_rows(seer, tmp_path):
         seeing.logprobs_of(each.chat(question, params)[0])[1][:-1] for each in (llm, LLM(folder))
     )
     assert np.median(abs(found - wanted)) < 0.03 and abs(found - wanted).max() < 0.3
+
+
+OLLAMAS_QWEN = {
+    "v.position_embd": "v.pos_embed",
+    "v.post_ln": "v.merger.norm",
+    "mm.0": "v.merger.linear_fc1",
+    "mm.2": "v.merger.linear_fc2",
+    "ffn_up": "mlp.linear_fc1",
+    "ffn_down": "mlp.linear_fc2",
+    ".ln": ".norm",
+    "v.patch_embd": "v.patch_embed",
+}
+
+
+@pytest.mark.sweep("qwen", "small")
+def test_an_encoder_inside_ollamas_file(seer, tmp_path):
+    """The file is laid out as Ollama 0.24's converter writes these checkpoints."""
+    name, folder = seer
+    if name == "smolvlm":
+        pytest.skip("Ollama has no converter for it")
+    keys, _ = ggufs.contents(write_model(folder, tmp_path / "m.gguf"))
+    tensors = {
+        t.name: (t.data, t.tensor_type) for t in gguf.GGUFReader(tmp_path / "m.gguf").tensors
+    }
+    seen_keys, seen = ggufs.contents(write_projector(folder, tmp_path / "eyes.gguf"))
+    own = f"{keys['general.architecture']}.vision."
+    for key, value in seen_keys.items():
+        if key.startswith("clip.vision.") and "project" not in key:
+            keys[key.replace("clip.vision.", own)] = value
+    if name == "qwen3_5":
+        frames = np.stack([seen["v.patch_embd.weight"], seen.pop("v.patch_embd.weight.1")], axis=2)
+        seen["v.patch_embd.weight"] = frames.reshape(-1, *frames.shape[2:])
+        for fused in [each for each in seen if "qkv" in each]:
+            parts = zip("qkv", np.split(seen.pop(fused), 3), strict=True)
+            seen |= {fused.replace("qkv", part): rows for part, rows in parts}
+        for usual, theirs in OLLAMAS_QWEN.items():
+            seen = {key.replace(usual, theirs): value for key, value in seen.items()}
+    else:
+        seen["v.clamp_data"] = np.zeros(60, np.float32)
+    limits = {"min_pixels": 1024, "max_pixels": 4096, "max_soft_tokens": 70}
+    llm = LLM(ggufs.write(tmp_path / "blob", keys, tensors | seen), mm_processor_kwargs=limits)
+    assert tiny.same_bits(rows_of(llm), rows_of(LLM(folder)))
+    answers = (each.generate("a", tiny.greedy(4)) for each in (llm, LLM(tmp_path / "m.gguf")))
+    assert tiny.answers(next(answers)) == tiny.answers(next(answers))
 
 
 def test_a_missing_or_foreign_projector_leaves_text_working(smolvlm, tmp_path):

@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from forerun.checkpoints.gguf.checkpoint import GgufCheckpoint
+from forerun.checkpoints.gguf.header import read_header
 from forerun.checkpoints.gguf.pairing import projector_beside
 from forerun.checkpoints.gguf.projector import Projector, may_read_images
 from forerun.checkpoints.source import Checkpoint
@@ -18,13 +19,9 @@ def open_vision(model: Checkpoint, mmproj: Path | None) -> tuple[Checkpoint, Mod
     if isinstance(model, GgufCheckpoint):
         if not mmproj and not may_read_images(model.metadata):
             return None
-        if not mmproj and model.holds_encoder:
-            raise ModelError(
-                f"{model.path} holds its image encoder in Ollama's layout, which is not supported; "
-                "name llama.cpp's projector file of this model as mmproj"
-            )
-        path = mmproj or projector_beside(model.path, model.metadata)
-        projector = Projector(path, model.metadata, model.config.size("hidden_size"))
+        own = None if mmproj else model.own_projector()
+        file = own or read_header(mmproj or projector_beside(model.path, model.metadata))
+        projector = Projector(file, model.metadata, model.config.size("hidden_size"))
         return projector, projector.processor
     if mmproj:
         raise ModelError(f"mmproj is for a GGUF file, and {model.path} is a folder")

@@ -12,7 +12,7 @@ from forerun.checkpoints.gguf import naming, ollama
 from forerun.checkpoints.gguf.config import config_of
 from forerun.checkpoints.gguf.fused import with_qkv_apart
 from forerun.checkpoints.gguf.generation import generation_config_of
-from forerun.checkpoints.gguf.header import Tensor, read_header
+from forerun.checkpoints.gguf.header import Header, Tensor, read_header
 from forerun.checkpoints.source import RowReader, expert_count_fault, has_shape
 from forerun.checkpoints.tensor_names import is_spare
 from forerun.errors import ModelError
@@ -66,7 +66,8 @@ class GgufCheckpoint:
         self._tensors = with_qkv_apart(tensors, self._architecture)
         divisors = {n: self._divisors(n) for n in naming.FREQUENCY_TENSORS if n in self._tensors}
         vocabulary = self._tensor("token_embd.weight").shape[0]
-        self.config = config_of(metadata, self._tensors, vocabulary, divisors)
+        own = {n: t for n, t in self._tensors.items() if not ollama.ENCODER_TENSORS.match(n)}
+        self.config = config_of(metadata, own, vocabulary, divisors)
         self.generation_config = generation_config_of(metadata)
         # Only these three are looked for: the config says what else there is.
         mtp = f"model.layers.{self.config.size('num_hidden_layers')}.eh_proj.weight"
@@ -81,10 +82,11 @@ class GgufCheckpoint:
         has_mtp = any(name.endswith(".eh_proj.weight") for name in self.names)
         return has_mtp and not any(name.startswith("blk.0.") for name in self._tensors)
 
-    @property
-    def holds_encoder(self) -> bool:
-        """Says whether an encoder of images or sound lies in the file, as in Ollama's."""
-        return any(map(ollama.ENCODER_TENSORS.match, self._tensors))
+    def own_projector(self) -> Header | None:
+        """Returns the image encoder, if it lies in the model's file, as in Ollama's."""
+        if not any(name.startswith("v.") for name in self._tensors):
+            return None
+        return ollama.projector_in(Header(self.files, self.metadata, self._tensors))
 
     def stored_format(self, weight: Weight) -> str:
         name, weight = self._place(weight)

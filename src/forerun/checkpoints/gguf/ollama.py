@@ -12,6 +12,17 @@ from forerun.models import FAMILIES
 from forerun.models.gguf import ARCHITECTURE, OLLAMA_MARKS, Dialect, has, own_keys
 
 ENCODER_TENSORS = re.compile(r"(v|a|mm|model\.vision_tower)\.")
+PROJECTOR_NAMES = {
+    "v.pos_embed.": "v.position_embd.",
+    "v.patch_embed.": "v.patch_embd.",
+    "v.merger.norm.": "v.post_ln.",
+    "v.merger.linear_fc1.": "mm.0.",
+    "v.merger.linear_fc2.": "mm.2.",
+    ".mlp.linear_fc1.": ".ffn_up.",
+    ".mlp.linear_fc2.": ".ffn_down.",
+    ".norm1.": ".ln1.",
+    ".norm2.": ".ln2.",
+}
 DIALECTS = [
     Dialect(
         ".*",
@@ -45,6 +56,25 @@ def translated(file: Header) -> Header:
             )
     is_same = usual.metadata.values == file.metadata.values and usual.tensors == file.tensors
     return file if is_same and not has(OLLAMA_MARKS)(file) else usual
+
+
+def projector_in(file: Header) -> Header:
+    """Returns the image encoder that lies in a model's own file, as a projector's header."""
+    own = own_keys(file)
+    prefix = f"{own.prefix}vision."
+    values = {
+        f"clip.vision.{key.removeprefix(prefix)}": value
+        for key, value in file.metadata.values.items()
+        if key.startswith(prefix)
+    }
+    values |= {ARCHITECTURE: "clip", "clip.vision.projection_dim": own.get("embedding_length")}
+    tensors = {}
+    for name, tensor in file.tensors.items():
+        for theirs, usual in PROJECTOR_NAMES.items():
+            name = name.replace(theirs, usual)
+        if name.startswith(("v.", "mm.")) and name != "v.clamp_data":  # That repeats other tensors.
+            tensors[name] = tensor
+    return Header(file.files, ModelConfig(values, file.metadata.source), tensors)
 
 
 def _usual_metadata(dialect: Dialect, file: Header) -> ModelConfig:

@@ -4,14 +4,13 @@ import math
 import re
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from forerun.checkpoints.gguf.checkpoint import floats_in, rows_in
-from forerun.checkpoints.gguf.header import Tensor, read_header
+from forerun.checkpoints.gguf.header import Header, Tensor
 from forerun.checkpoints.source import RowReader, has_shape
 from forerun.errors import ModelError
 from forerun.graph.weights import Weight
@@ -69,15 +68,21 @@ def may_read_images(metadata: ModelConfig) -> bool:
 class Projector:
     """Presents a projector's config, preprocessing and tensors under Hugging Face's names."""
 
-    def __init__(self, path: Path, decoder: ModelConfig, text_width: int) -> None:
+    def __init__(self, file: Header, decoder: ModelConfig, text_width: int) -> None:
         """Raises unless it fits the model that has the metadata `decoder`."""
-        self.files, metadata, self._tensors = read_header(path)
-        self.path, self.generation_config = path, dict[str, Any]()
+        self.files, metadata, self._tensors = file
+        self.path, self.generation_config = self.files[0].path, dict[str, Any]()
         metadata.choice("general.architecture", ["clip"], None)
         own = metadata.prefixed("clip.vision.")
-        self._kind = own.choice("projector_type", KINDS, metadata.get("clip.projector_type"))
+        architecture, stated = (
+            decoder.get("general.architecture"),
+            metadata.get("clip.projector_type"),
+        )
+        if metadata.source == decoder.source:  # An encoder in the model's own file has no type.
+            stated = next(name for name, kind in KINDS.items() if architecture in kind.decoders)
+        self._kind = own.choice("projector_type", KINDS, stated)
         kind = KINDS[self._kind]
-        is_of_family = decoder.get("general.architecture") in kind.decoders
+        is_of_family = architecture in kind.decoders
         if not is_of_family or own.size("projection_dim") != text_width:
             raise own.error(f"it is the projector of another model than {decoder.source}")
         # Early converters gave the two matrices of the MLP each other's names.
@@ -96,7 +101,8 @@ class Projector:
         return ()
 
     def stored_format(self, weight: Weight) -> str:
-        tensor = self._tensor(name := self._name(weight))
+        name, weight = self._place(weight)
+        tensor = self._tensor(name)
         shape = (2, *tensor.shape) if self._has_two_frames(name) else tensor.shape
         if not has_shape(shape, weight.stored_shape, weight.is_reshaped):
             raise ModelError(
@@ -106,13 +112,14 @@ class Projector:
         return "float32" if weight.is_reshaped else tensor.type.name
 
     def check_unused(self, used: Collection[Weight]) -> None:
-        known = {*map(self._name, used), SECOND_KERNEL}
+        known = {*(self._place(weight)[0] for weight in used), SECOND_KERNEL}
         if unknown := [name for name in self._tensors if name[:2] == "v." and name not in known]:
             raise ModelError(f"{self.path}: the tensor {unknown[0]:.80} is not supported")
 
     @contextmanager
     def reading(self, weight: Weight) -> Iterator[RowReader]:
-        name, first = self._name(weight), weight.first_row
+        name, weight = self._place(weight)
+        first = weight.first_row
         if weight.is_reshaped or len(weight.shape) == 1:
             values = self._whole(name).reshape(weight.stored_shape)
             yield lambda begin, end: values[first + begin : first + end]
@@ -131,6 +138,16 @@ class Projector:
     def _has_two_frames(self, name: str) -> bool:
         second = self._tensors.get(SECOND_KERNEL) if name == KERNEL else None
         return second is not None and second.shape == self._tensors[KERNEL].shape
+
+    def _place(self, weight: Weight) -> tuple[str, Weight]:
+        """Returns the name of a weight's tensor, and the weight as a part of that. Ollama has the
+        queries, keys and values apart.
+        """
+        name = self._name(weight)
+        if ".attn_qkv." not in name or name in self._tensors:
+            return name, weight
+        part = "qkv"[weight.first_row // weight.shape[0]]
+        return name.replace("qkv", part), weight._replace(first_row=0, stacked_rows=0)
 
     def _name(self, weight: Weight) -> str:
         name = weight.name.replace(".linear.", ".")
