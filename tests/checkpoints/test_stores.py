@@ -9,6 +9,7 @@ import stores
 import tiny
 
 from forerun import LLM, SamplingParams, machine
+from forerun.chat.conversation import Conversation
 from forerun.checkpoints.download import HubAccess
 from forerun.checkpoints.gguf.choices import choose_in_repository
 from forerun.checkpoints.locate import locate
@@ -109,6 +110,19 @@ def test_a_modelfile_holds_in_a_chat(store, weights, capsys):
     assert main(["generate", "otter", "Hi", "--chat"]) == 0
     assert capsys.readouterr().out.strip() == result.outputs[0].text.strip()
     assert LLM("otter", generation_config="vllm").get_default_sampling_params().top_k == 0
+
+
+def test_a_context_keeps_its_bos_and_the_system_message(store, weights, tmp_path):
+    keys, tensors = ggufs.contents(weights)
+    keys |= {"tokenizer.ggml.add_bos_token": True, "forerun.exact_tokenizer": True}
+    own = ggufs.write(tmp_path / "bos.gguf", keys, tensors)
+    stores.in_ollama(store, "otter/latest", own, template=GO, system="Be brief.")
+    engine, context = engine_of(LLM("otter", max_model_len=256)), [7, 8]
+    for _ in range(12):
+        prompt = engine.chat_inputs.prompt(Conversation(HI, context=context, may_shorten=True))
+        context, bos = prompt.tokens, engine.tokenizer.bos_token_id
+        assert context[0] == bos and context.count(bos) == 1 and len(context) <= 192
+        assert engine.tokenizer.decode(context).endswith("Be brief.[user]Hi[assistant]")
 
 
 @pytest.mark.parametrize(

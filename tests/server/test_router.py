@@ -5,6 +5,7 @@ import contextlib
 import json
 import os
 import shutil
+import signal
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -62,7 +63,7 @@ def expected(folder):
 
 @pytest.fixture(scope="module")
 def router(folder):
-    with serving(f"--models-dir={folder}", "--num-threads=1") as running:
+    with serving(f"--models-dir={folder}", "--num-threads=1", "--max-model-len=16K") as running:
         yield running
         assert "Traceback" not in running.log.read_text()
 
@@ -182,6 +183,9 @@ def test_a_request_names_nothing_outside_the_stores(router, client, folder, llam
         assert httpx.post(f"{router.url}/api/chat", content=body).status_code == 400
     headers = {"Origin": "https://example.com"}
     assert httpx.post(f"{router.url}/api/chat", json={}, headers=headers).status_code == 403
+    image = {"Sec-Fetch-Site": "cross-site"}
+    assert httpx.get(f"{router.url}/props?model=one", headers=image).status_code == 403
+    assert httpx.get(router.url, headers=image | {"Accept": "text/html"}).status_code == 200
     assert not loaded(client)
 
 
@@ -214,6 +218,23 @@ def test_swaps_under_load_lose_no_request_and_no_process(folder, expected):
         assert list(answers) == [expected[name] for name in names] and max(counts) == 1
         family = psutil.Process(server.process.pid).children(recursive=True)
         server.process.kill()
+        until(lambda: not any(p.is_running() and p.status() != "zombie" for p in family))
+
+
+@pytest.mark.parametrize("presses", [1, 2])
+@pytest.mark.sweep("2")
+def test_ctrl_c_ends_every_process(folder, presses):
+    body = LONG | {"model": "two", "max_tokens": 16000 if presses == 2 else 300}
+    with serving(f"--models-dir={folder}", "--num-threads=1") as server:
+        with httpx.stream("POST", f"{server.url}/v1/completions", json=body) as long:
+            events = long.iter_lines()
+            next(events)
+            family = psutil.Process(server.process.pid).children(recursive=True)
+            for _ in range(presses):
+                server.process.send_signal(signal.SIGINT)
+                time.sleep(0.3)
+            assert presses == 2 or "data: [DONE]" in events
+            assert server.process.wait(30) == 130
         until(lambda: not any(p.is_running() and p.status() != "zombie" for p in family))
 
 
@@ -285,6 +306,17 @@ def test_who_makes_way(monkeypatch):
             await asyncio.sleep(0.05)
             assert not large.done()
         assert await large == {"chat-95"}
+        async with using("chat-50"):
+            async with using("chat-20"):
+                waiting = asyncio.create_task(after("chat-40"))
+                gone = asyncio.create_task(after("chat-90"))
+                await asyncio.sleep(0.05)
+                gone.cancel()
+                assert "embed-5" in await after("embed-5")  # It fits, and need not wait.
+                assert residents.holding("chat-50") and not waiting.done()
+            await asyncio.sleep(0.05)
+            assert not residents.holding("chat-20")
+        assert "chat-40" in await waiting and not residents.holding("chat-90")
         with pytest.raises(ApiError, match="too large"):
             await after("chat-999")
         await residents.close()

@@ -109,13 +109,11 @@ def routing_of(args: argparse.Namespace) -> Routing:
 
 def _chosen_models(paths: dict[str, Path], folder: Path | None) -> list[Listed]:
     """Lists the named models, as they are now, and those in a folder."""
-    found = []
+    found, of_ollama = [], list(catalog.in_ollama()) if paths else []
     for name, path in paths.items():
         with suppress(OSError, ValueError):
-            own = modelfile_of(name)
-            found.append(
-                Listed.at(name, catalog.OLLAMA if own else "", own.weights if own else path)
-            )
+            own = catalog.find(name, of_ollama) if modelfile_of(name) else None
+            found.append(own._replace(name=name) if own else Listed.at(name, "", path))
     with suppress(OSError):
         found += catalog.in_folder(folder.absolute()) if folder else []
     return found

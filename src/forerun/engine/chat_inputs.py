@@ -39,7 +39,7 @@ class ChatInputs:
         variables = conversation.answer.template_variables() | conversation.variables
         messages = conversation.messages
         if self._modelfile and isinstance(messages, list | tuple) and messages:
-            messages = messages if conversation.context else self._modelfile.opened(list(messages))
+            messages = self._modelfile.opened(list(messages), is_new=not conversation.context)
         return self.renderer.render(messages, **options | variables)
 
     def tokens(self, rendered: Rendered) -> list[int]:
@@ -51,9 +51,8 @@ class ChatInputs:
         rendered = self.rendered(conversation)
         self._inputs.refuse_long_text(text := unmarked(rendered.text))
         tokens = rendered.encode(rendered.text)
-        if context := self._inputs.token_ids("context", conversation.context):
-            has_bos = self._tokenizer.chat_adds_bos or tokens[:1] == self._tokenizer.encode("")[:1]
-            tokens = context + tokens[has_bos:]
+        if conversation.context:
+            tokens = self._after_context(conversation, tokens)
         prompt = Prompt(text, tokens, salt)
         return self._inputs.with_images(prompt, rendered.images)
 
@@ -88,6 +87,20 @@ class ChatInputs:
         begun = final_text(conversation.messages) if conversation.continue_final_message else ""
         plan = AnswerPlan(self._tokenizer, style, answer, prompt.text or "", begun)
         return make(plan.rules(), is_streamed=is_streamed, plan=plan, wants_message=wants_message)
+
+    def _after_context(self, conversation: Conversation, tokens: list[int]) -> list[int]:
+        """Puts the tokens of an earlier exchange between a prompt's BOS and the rest of it."""
+        tokenizer, context = (
+            self._tokenizer,
+            self._inputs.token_ids("context", conversation.context),
+        )
+        has_bos = tokenizer.chat_adds_bos or tokens[:1] == tokenizer.encode("")[:1]
+        bos = tokens[:has_bos]
+        context = context[context[:1] == bos :]
+        room = self._inputs.max_model_len * 3 // 4 - len(tokens)
+        if conversation.may_shorten and len(context) > room:
+            context = context[len(context) - room // 2 :]  # The next turns then need no cut.
+        return bos + context + tokens[has_bos:]
 
     def _shortened(
         self, conversation: Conversation, salt: str | None, max_tokens: int | None

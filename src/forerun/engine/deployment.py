@@ -5,7 +5,6 @@ So a fault in any file shows before the weights are packed.
 
 import os
 import sys
-from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -15,27 +14,24 @@ from forerun.backends.platform import Platform
 from forerun.checkpoints.download import HubAccess
 from forerun.checkpoints.gguf.checkpoint import GgufCheckpoint
 from forerun.checkpoints.locate import locate
-from forerun.checkpoints.stores.ollama import Modelfile
 from forerun.config.arguments import EngineArgs, checked
 from forerun.config.checks import FIT
 from forerun.config.speculative import SpeculativeConfig
 from forerun.engine.adapters import Adapters, model_and_adapter
 from forerun.engine.images import find_vision
 from forerun.engine.inputs import generation_of
-from forerun.errors import ModelError, logger
+from forerun.errors import logger
 from forerun.parallel.launcher import launched
 from forerun.parallel.team import Team
 from forerun.runner.model import Model
 from forerun.runner.vision import VisionModel
 from forerun.speculation.methods import ProposerFactory, Target, method_of
 from forerun.text.loading import byte_tokenizer, has_tokenizer, load_tokenizer
+from forerun.text.modelfile import take_template
 from forerun.text.tokenizer import Tokenizer
 
 ENCODER_ROWS = 512  # Whole texts fill a step of this size well.
 OVERFULL = 1.2  # times the room for weights, which is nearly all memory
-# Each pair shows tools or reasoning in a Jinja template, and the same in a Go template. Ollama's
-# own code writes a part of gpt-oss's prompts.
-GO_MARKS = {"tools": ".Tools", "<think>": ".Think", "<|channel|>": "\0"}
 
 
 @dataclass(frozen=True)
@@ -179,21 +175,5 @@ def tokenizer_of(
     metadata = model.checkpoint.metadata if isinstance(model.checkpoint, GgufCheckpoint) else None
     tokenizer = load_tokenizer(model.checkpoint.path, chat_template, metadata)
     if model.modelfile and chat_template is None:
-        tokenizer.templates = _ollamas_templates(model.modelfile, tokenizer.templates)
+        take_template(tokenizer, model.modelfile)
     return tokenizer
-
-
-def _ollamas_templates(modelfile: Modelfile, own: Mapping[str, str]) -> Mapping[str, str]:
-    """Returns Ollama's choice of template: the Modelfile's, unless the file's `own` know more."""
-    from forerun.text.go_template import jinja_of
-
-    given, jinja = modelfile.template, "".join(own.values())
-    knows_more = any(ours in jinja and theirs not in given for ours, theirs in GO_MARKS.items())
-    if not given or modelfile.has_renderer or knows_more:
-        return own
-    try:
-        return {"default": jinja_of(given)}
-    except ValueError as error:
-        raise ModelError(
-            f"the template of {modelfile.name}: {error}. Give another as chat_template."
-        ) from None

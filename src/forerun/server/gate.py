@@ -121,6 +121,10 @@ class Gate:
         # CORS alone only hides the answer, and not from a page whose name leads to this address.
         if "origin" in headers and not self._allows(headers["origin"], headers.get("host", "")):
             raise ApiError(FOREIGN_PAGE, 403)
+        # An image or a frame sends no Origin, and a GET can load a model.
+        is_foreign = headers.get("sec-fetch-site") in ("cross-site", "same-site")
+        if is_foreign and "origin" not in headers and not _is_open(scope):
+            raise ApiError(FOREIGN_PAGE, 403)
         if self._digests and not _is_open(scope):
             scheme, _, key = headers.get("authorization", "").partition(" ")
             keys = [key if scheme.lower() == "bearer" else "", headers.get("x-api-key", "")]

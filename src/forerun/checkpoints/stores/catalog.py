@@ -57,7 +57,7 @@ class Listed(NamedTuple):
 def on_this_machine(access: HubAccess) -> list[Listed]:
     """Returns the models of all stores. Of those that share a name, it has the one that runs."""
     found: dict[str, Listed] = {}
-    for each in (*_in_ollama(), *_in_hub_cache(access), *in_lm_studio()):
+    for each in (*in_ollama(), *_in_hub_cache(access), *in_lm_studio()):
         key = ollama.usual_name(each.name)
         if key not in found or (each.path and not found[key].path):
             found[key] = each
@@ -104,7 +104,7 @@ def _in_hub_cache(access: HubAccess) -> Iterator[Listed]:
         yield Listed(name, HUB, local_copy(name, access), size, modified)
 
 
-def _in_ollama() -> Iterator[Listed]:
+def in_ollama() -> Iterator[Listed]:
     for path in ollama.manifest_paths():
         with suppress(OSError, ValueError):  # Other files may lie there too.
             manifest = ollama.Manifest(path)

@@ -67,13 +67,16 @@ class Modelfile:
             if given.get(key) is not None
         }
 
-    def opened(self, messages: list[Any]) -> list[Any]:
-        """Returns a chat with the stored messages before it. Its own system message comes first."""
+    def opened(self, messages: list[Any], is_new: bool) -> list[Any]:
+        """Returns a chat with the system message before it, unless it has its own. A new one gets
+        the stored messages too.
+        """
+        stored = self.messages if is_new else []
         match messages:
             case [{"role": "system" | "developer"} as own, *rest]:
-                return [own, *self.messages, *rest]
+                return [own, *stored, *rest]
         system = [{"role": "system", "content": self.system}] if self.system else []
-        return [*system, *self.messages, *messages]
+        return [*system, *stored, *messages]
 
 
 class Manifest:

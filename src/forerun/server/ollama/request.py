@@ -102,8 +102,11 @@ class OllamaRequest(Generation, Steering):
         if not isinstance(given, dict):
             return given
         fields = with_usual_names(given | {"format": None}, cls.model_fields)
-        if fields.get("max_tokens") in (0, -2):  # Ollama has no limit then.
+        if isinstance(limit := fields.get("max_tokens"), int) and limit <= 0:
             fields["max_tokens"] = -1
+        if fields.get("repetition_penalty") == 0:
+            fields["repetition_penalty"] = 1
+        fields.pop("penalize_newline", None)  # Ollama has dropped it.
         if isinstance(stops := fields.get("stop"), list):
             fields["stop"] = [each for each in stops if each != ""]
         return fields | {"format": given.get("format")}
@@ -179,10 +182,7 @@ class GenerateRequest(OllamaRequest):
     def request(self, engine: Engine, adapter: Adapter | None) -> Request:
         if engine.tokenizer.templates and not (self.raw or self.suffix):
             turn = Message(role="user", content=self.prompt, images=self.images).as_turn()
-            context = self.context or []
-            if self.truncate is not False and len(context) > engine.max_model_len * 3 // 4:
-                context = context[-engine.max_model_len // 2 :]
-            return self._chat_request(engine, adapter, [turn], context=context)
+            return self._chat_request(engine, adapter, [turn], context=self.context or ())
         unread = ["images", *(["system", "context"] if not self.suffix else [])]
         if given := [name for name in unread if getattr(self, name)]:
             raise ParameterError(

@@ -38,14 +38,14 @@ class Channel:
     def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         self._reader, self._writer = reader, writer
         self._exchanges: dict[int, Exchange] = {}
-        self._numbers, self._is_closed = itertools.count(), False
+        self._numbers, self._is_finished, self._is_closed = itertools.count(), False, False
 
     @classmethod
     async def over(cls, end: socket.socket) -> "Channel":
         return cls(*await asyncio.open_connection(sock=end))
 
     def write(self, message: object) -> None:
-        if not self._writer.is_closing():
+        if not (self._is_finished or self._writer.is_closing()):
             data = pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
             self._writer.write(len(data).to_bytes(8) + data)
 
@@ -62,7 +62,7 @@ class Channel:
         del self._exchanges[exchange.number]
 
     async def run(self, on_opening: Callable[[Exchange], None] = lambda _: None) -> None:
-        """Hands each message to its exchange, until either end closes."""
+        """Hands each message to its exchange, until the other end has finished."""
         with suppress(asyncio.IncompleteReadError, OSError):
             while True:
                 size = int.from_bytes(await self._reader.readexactly(8))
@@ -72,13 +72,18 @@ class Channel:
                 if exchange := self._exchanges.get(number):
                     exchange.inbox.put_nowait(message)
                 del message  # It may be a large body.
-        self.close()
-
-    def close(self) -> None:
         self._is_closed = True
-        self._writer.close()
         for exchange in self._exchanges.values():
             exchange.inbox.put_nowait(_CLOSED)
+
+    def finish(self) -> None:
+        """Tells the other end that no message follows. Its own still come."""
+        self._is_finished = True
+        with suppress(OSError):
+            self._writer.write_eof()
+
+    def close(self) -> None:
+        self._writer.close()
 
     def _added(self, number: int) -> Exchange:
         exchange = self._exchanges[number] = Exchange(self, number)

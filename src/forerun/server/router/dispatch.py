@@ -1,12 +1,15 @@
 """Hands each request to the worker of the model that it names."""
 
+import asyncio
 import json
 import time
-from contextlib import AsyncExitStack
+from collections.abc import AsyncIterator
+from contextlib import AsyncExitStack, asynccontextmanager
 
 from fastapi import FastAPI, Request
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from forerun.capabilities import Capability
 from forerun.server.app import MODEL_ROUTES, guarded, hosting_app
 from forerun.server.errors import ApiError
 from forerun.server.jobs import QueueSlots
@@ -37,7 +40,11 @@ class Dispatcher:
     async def _dispatch(self, http: Request, send: Send) -> None:
         scope, body, began = http.scope, await http.body(), time.monotonic()
         name, keep_alive, is_empty = _routing_fields(http, body)
-        listed, residents = (await self._host.card(name)).listed, self._host.residents
+        residents = self._host.residents
+        if not name and scope["path"] == "/infill":  # Editors that speak llama-server name none.
+            own = [n for n, e in residents.by_name.items() if e.capability is Capability.GENERATE]
+            name = own[0] if len(own) == 1 else None
+        listed = (await self._host.card(name)).listed
         if is_empty and keep_alive == 0:
             if resident := residents.by_name.get(listed.name):
                 residents.retire(resident)
@@ -46,7 +53,8 @@ class Dispatcher:
         async with AsyncExitStack() as stack:
             self._waiting.take(1)
             try:
-                resident = await stack.enter_async_context(residents.using(listed, keep_alive))
+                async with _while_client_waits(http.receive):
+                    resident = await stack.enter_async_context(residents.using(listed, keep_alive))
             finally:
                 self._waiting.give_back(1)
             facts = {ROUTED: True, LOAD_SECONDS: time.monotonic() - began}
@@ -55,10 +63,31 @@ class Dispatcher:
             scope[FIGURES] = [listed.name, *scope.get(FIGURES, ())]
 
 
+@asynccontextmanager
+async def _while_client_waits(receive: Receive) -> AsyncIterator[None]:
+    """Breaks off the block if the client leaves. Its request's body must have been read."""
+
+    async def watch() -> None:
+        await receive()
+        deadline.reschedule(0)
+
+    try:
+        async with asyncio.timeout(None) as deadline:
+            watcher = asyncio.create_task(watch())
+            try:
+                yield
+            finally:
+                watcher.cancel()
+    except TimeoutError:
+        raise ApiError("the request was cancelled", 499) from None
+
+
 def _routing_fields(http: Request, body: bytes) -> tuple[str | None, float | None, bool]:
     """Returns a request's model and keep_alive, and whether it asks for no answer."""
     try:
-        fields = dict(http.query_params) if http.method == "GET" else json.loads(body)
+        fields = (
+            json.loads(body) if http.method == "POST" else {"model": http.query_params.get("model")}
+        )
     except ValueError:
         fields = None
     if not isinstance(fields, dict):

@@ -72,7 +72,7 @@ class ManyModels(Host):
 
     async def shown(self, card: Card) -> dict[str, Any]:
         listed = card.listed
-        if card.loaded and (resident := self.residents.by_name.get(listed.name)):
+        if resident := self.residents.holding(listed.name):
             with suppress(WorkerError):
                 return dict(await resident.worker.call("show"))
         async with self._inspecting:
@@ -124,7 +124,7 @@ class ManyModels(Host):
         return [each for each in self._listed if not _outline(each).fault]
 
     def _card(self, listed: Listed) -> Card:
-        resident, outline = self.residents.by_name.get(listed.name), _outline(listed)
+        resident, outline = self.residents.holding(listed.name), _outline(listed)
         if resident and resident.capability:
             outline = outline._replace(capability=resident.capability)
         return Card(listed, outline, resident.loaded() if resident else None)

@@ -29,7 +29,7 @@ class Worker:
     """A Worker is the router's end of one process."""
 
     def __init__(self, process: BaseProcess, channel: Channel) -> None:
-        self._process, self._channel = process, channel
+        self._process, self._channel, self._is_stopping = process, channel, False
         self.on_exit: Callable[[], None] = lambda: None
         self._running = asyncio.create_task(self._run())
 
@@ -96,19 +96,23 @@ class Worker:
 
     async def stop(self) -> None:
         """Returns once the process has ended, and all its memory is free."""
-        self._channel.close()
-        await asyncio.shield(self._running)
+        self._is_stopping = True
+        self._channel.finish()
+        if (await asyncio.wait([self._running], timeout=EXIT_SECONDS))[1]:
+            self._process.kill()
+            await asyncio.wait([self._running])
 
     async def _run(self) -> None:
-        await self._channel.run()
+        """Reads the socket, which the worker closes only by ending."""
+        try:
+            await self._channel.run()
+        finally:
+            self._channel.close()
+        has_crashed = not self._is_stopping
         self.on_exit()
         await asyncio.to_thread(self._process.join, EXIT_SECONDS)
-        if self._process.exitcode is None:
-            self._process.kill()
-            await asyncio.to_thread(self._process.join)
-        if self._process.exitcode:
+        if has_crashed:
             logger.warning("a model's process ended with the status %s", self._process.exitcode)
-        self._process.close()
 
 
 class WorkerError(Exception):
@@ -133,6 +137,6 @@ class Spare:
             raise WorkerError(f"no process could be started: {error}") from None
 
     async def close(self) -> None:
-        if self._next:
+        if self._next and not self._next.cancelled():
             with suppress(WorkerError):
                 await (await self.take()).stop()

@@ -4,7 +4,7 @@ import asyncio
 import math
 import time
 from collections.abc import AsyncIterator, Callable
-from contextlib import AsyncExitStack, asynccontextmanager
+from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
 
 from forerun import machine
@@ -62,6 +62,12 @@ class Residents:
         self.by_name: dict[str, Resident] = {}  # those that take requests
         self._admitted: list[Resident] = []  # those that hold memory
         self._admitting, self._ram, self.spare = asyncio.Lock(), 0, Spare()
+        self._changed = asyncio.Event()  # A model has become idle, or has ended.
+
+    def holding(self, name: str) -> Resident | None:
+        """Returns a model that is loaded, also if it only finishes its last answers."""
+        own = (e for e in self._admitted if e.listed.name == name and e.context and not e.ending)
+        return next(own, None)
 
     @asynccontextmanager
     async def using(self, listed: Listed, keep_alive: float | None) -> AsyncIterator[Resident]:
@@ -72,6 +78,7 @@ class Residents:
         if not resident or resident.is_retired:
             resident = self.by_name[listed.name] = Resident(listed, self._keep_alive)
             resident.loading = asyncio.create_task(self._load(resident))
+            resident.loading.add_done_callback(_take_error)
         resident.keep_alive = resident.keep_alive if keep_alive is None else keep_alive
         resident.users += 1
         if resident.timer:
@@ -81,6 +88,8 @@ class Residents:
             yield resident
         finally:
             resident.users, resident.last_used = resident.users - 1, time.monotonic()
+            if not resident.users:
+                self._note_change()
             if not resident.users and (resident.is_retired or not resident.keep_alive):
                 self.retire(resident)
             elif not resident.users and resident.keep_alive < math.inf:
@@ -96,6 +105,7 @@ class Residents:
             resident.timer.cancel()
         if not resident.users and not resident.ending:
             resident.ending = asyncio.create_task(self._end(resident))
+            resident.ending.add_done_callback(lambda _: resident.has_ended.set())
 
     async def close(self) -> None:
         for resident in {*self.by_name.values(), *self._admitted}:
@@ -113,24 +123,25 @@ class Residents:
             self._admitted.remove(resident)
         if resident.context:
             logger.info("unloaded %s", resident.listed.name)
-        resident.has_ended.set()
+        self._note_change()
+
+    def _note_change(self) -> None:
+        self._changed.set()
+        self._changed = asyncio.Event()
 
     async def _load(self, resident: Resident) -> None:
         name, began = resident.listed.name, time.monotonic()
         try:
-            async with AsyncExitStack() as turn:
-                await turn.enter_async_context(self._admitting)
-                worker = resident.worker = await self.spare.take()
-                worker.on_exit = lambda: self.retire(resident)
-                resident.capability = await worker.call(
-                    "describe", *self._describe(resident.listed)
-                )
-                await self._admit(resident)
-                if not resident.footprint.gpu_bytes:  # A card shows only what has been taken.
-                    await turn.aclose()
-                loaded = await worker.call("load", self._options._replace(names=[name]))
-            resident.context, resident.weights = loaded
-            logger.info("loaded %s in %.2f s", name, time.monotonic() - began)
+            while resident.users and resident not in self._admitted:
+                async with self._admitting:
+                    changed = await self._admit(resident) if resident.users else None
+                    if resident.footprint.gpu_bytes:  # A card shows only what has been taken.
+                        await self._map(resident)
+                if changed:
+                    await changed.wait()
+            if resident in self._admitted:
+                await self._map(resident)
+                logger.info("loaded %s in %.2f s", name, time.monotonic() - began)
         except WorkerError as error:
             logger.warning("%s does not load: %s", name, error)
             raise ApiError(f"{name} does not load: {error}", 500) from None
@@ -139,26 +150,43 @@ class Residents:
                 self.retire(resident)
             self.spare.refill()
 
-    async def _admit(self, resident: Resident) -> None:
-        """Unloads other models until this one fits. Only one of its own kind makes way for its
-        comfort, so a chat model, an embedder and a reranker stay together wherever they can.
+    async def _map(self, resident: Resident) -> None:
+        if not resident.context:
+            options = self._options._replace(names=[resident.listed.name])
+            resident.context, resident.weights = await resident.worker.call("load", options)
+
+    async def _admit(self, resident: Resident) -> asyncio.Event | None:
+        """Lets a model in if it fits. Otherwise it has another make way, and returns what to wait
+        for. Only one of its own kind makes way for its comfort, so a chat model, an embedder and a
+        reranker stay together wherever they can.
         """
-        while True:
-            others = list(self._admitted)
-            if not others:
-                self._ram = machine.available_memory()
-            left = max(0, self._ram - sum(each.footprint.cpu_bytes for each in others))
-            fit, footprint = await resident.worker.call("fit", left, not others)
-            if others != self._admitted:
-                continue
-            alike = [e for e in others if e.capability == resident.capability or e.is_retired]
-            must_evict = fit is Fit.NO or len(others) >= self._most
-            if not must_evict and (fit is Fit.WELL or not alike):
-                resident.footprint = footprint
-                return self._admitted.append(resident)
-            victim = min(
-                others if must_evict else alike,
-                key=lambda e: (bool(e.users), not e.is_retired, e not in alike, e.last_used),
-            )
-            self.retire(victim)
-            await victim.has_ended.wait()
+        if not resident.capability:
+            worker = resident.worker = await self.spare.take()
+            worker.on_exit = lambda: self.retire(resident)
+            resident.capability = await worker.call("describe", *self._describe(resident.listed))
+        if not (others := list(self._admitted)):
+            self._ram = machine.available_memory()
+        left = max(0, self._ram - sum(each.footprint.cpu_bytes for each in others))
+        fit, footprint = await resident.worker.call("fit", left, not others)
+        if others != self._admitted:
+            return None
+        alike = [e for e in others if e.capability == resident.capability or e.is_retired]
+        must_evict = fit is Fit.NO or len(others) >= self._most
+        if not must_evict and (fit is Fit.WELL or not alike):
+            resident.footprint = footprint
+            self._admitted.append(resident)
+            return None
+        if not resident.users:  # Its clients have left.
+            return None
+        victim = min(
+            others if must_evict else alike,
+            key=lambda e: (bool(e.users), not e.is_retired, e not in alike, e.last_used),
+        )
+        self.retire(victim)
+        return self._changed
+
+
+def _take_error(task: "asyncio.Task[None]") -> None:
+    """Keeps asyncio from reporting a failure that is logged already, if no client waits for it."""
+    if not task.cancelled():
+        task.exception()

@@ -54,7 +54,13 @@ class Methods:
         if not may_download:
             stay_offline()
         self._args, self._deployment = args, describe(args)
-        return self._deployment.model.capability
+        model = self._deployment.model
+        longest = (model.pooling and model.pooling.max_length) or model.context_length
+        longest = min(longest, model.context_length)
+        if args.max_model_len and (self._deployment.config.max_model_len or 0) > longest:
+            # Among many models, that flag is only a limit.
+            return self.describe(replace(args, max_model_len=None), may_download)
+        return model.capability
 
     def fit(self, most_ram: int, is_alone: bool) -> tuple[Fit, Footprint | None]:
         """Tries a placement. An embedder rather takes the CPU than another model's GPU."""
