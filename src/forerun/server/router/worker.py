@@ -7,6 +7,7 @@ import os
 import signal
 import socket
 import sys
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
@@ -15,6 +16,7 @@ from typing import Any
 
 from prometheus_client.core import Metric
 from starlette.types import Message, Scope
+from tqdm import tqdm
 
 from forerun.capabilities import Capability
 from forerun.checkpoints.download import HubAccess
@@ -198,5 +200,6 @@ def main(end: socket.socket, level: int, formatter: logging.Formatter | None) ->
     logging.basicConfig(handlers=[handler])
     logger.setLevel(level)
     sys.setswitchinterval(SWITCH_SECONDS)
+    tqdm.set_lock(threading.RLock())  # Its own is a semaphore, which would outlive the process.
     gc.freeze()  # A vocabulary's many objects would have the collector walk all modules' too.
     asyncio.run(_serve(end, Methods()))
