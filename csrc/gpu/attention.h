@@ -91,9 +91,11 @@ class Attention {
 
   FORERUN_INLINE Query query_of(int row, int head) const {
     const Row& place = token_at(row);
-    const int end = place.position + 1, window = int(cache_.window);
+    const int end = place.position + 1, sides = int(op_.depth);
+    const int window = sides ? sides : int(cache_.window);
+    const int ahead = op_.size ? place.span_end - end : 0;
     const Range visible = {greater(place.first_seen, window ? end - window : 0),
-                           op_.size ? place.span_end : end};
+                           end + (sides ? lesser(ahead, sides - 1) : ahead)};
     const bool has_sink = op_.weight != kAbsent;
     const float peak = has_sink ? frame_.weights[op_.weight].vector()[head] : -kInfinity;
     return {row, head, visible, peak, float(has_sink), 0, 0};

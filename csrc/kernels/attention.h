@@ -28,9 +28,11 @@ class Attention {
     for (int row = int(task_.row_begin); row < row_end; ++row) {
       const Row& place = token_at(row);
       const bool ends_sequence = row + 1 == row_end || token_at(row + 1).slabs != place.slabs;
-      const int end = place.position + 1, window = int(cache_.window);
+      const int end = place.position + 1, sides = int(op_.depth);
+      const int window = sides ? sides : int(cache_.window);
+      const int ahead = op_.size ? place.span_end - end : 0;
       const Range visible = {greater(place.first_seen, window ? end - window : 0),
-                             op_.size ? place.span_end : end};
+                             end + (sides ? lesser(ahead, sides - 1) : ahead)};
       for (int member = 0; member < group; ++member) {
         queries_[count_++] = {row, kv_head_ * group + member, visible, 0, 0};
         prefetch_head(frame_, cache_, op_.input, row, kv_head_ * group + member);

@@ -1,5 +1,6 @@
 // ATTEND is attention over a cache. It is causal, unless `size` is set: then a row of a block sees
-// all of that. kernels/attention.h has the arithmetic.
+// all of that. Any `depth` is a window on both sides, which counts the row itself on each.
+// kernels/attention.h has the arithmetic.
 #pragma once
 
 #include "kernels/attention.h"
@@ -14,6 +15,8 @@ struct Attend {
     is.same_shape(is.plain(op.input), is.plain(op.output));
     is.that(is.plain(op.input).width % (cache.heads * cache.head_dim) == 0,
             "not whole groups of heads");
+    is.that(op.depth == 0 || (op.depth > 0 && op.depth <= INT32_MAX && cache.window == 0),
+            "a window on both sides is out of range, or its cache has a window too");
     if (op.weight != kAbsent) {
       is.has_width(is.plain(op.input), is.vector(op.weight).columns * cache.head_dim);
     }

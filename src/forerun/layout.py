@@ -136,7 +136,7 @@ class Opcode(IntEnum):
     # cache = keys from input (rotated by angles), values from second
     STORE_KV = Access(Columns.KV_HEADS, writes_cache=True)
     # output = softmax(scalar * input . keys) . values, with input rotated by angles. A head's value
-    # in any weight is one more score, which has no value.
+    # in any weight is one more score, which has no value. `depth` is any window on both sides.
     ATTEND = Access(Columns.KV_HEADS, reads_cache=True)
     # output = activation(input)
     ACTIVATE = Access()

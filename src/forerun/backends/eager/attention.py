@@ -27,7 +27,7 @@ class PagedAttention:
     def __init__(self, arrays: Arrays, config: BackendConfig, op: Attention) -> None:
         self._arrays, self._page_size = arrays, config.page_size
         self.scale, self._window, self._group = op.scale, op.cache.window, op.group
-        self._is_causal = op.is_causal
+        self._is_causal, self._reach = op.is_causal, op.reach
         self._sinks = op.sinks and arrays.put(config.weights[op.sinks].view(np.float32))
         slots = config.num_pages[op.group] * config.page_size
         # [slot, key or value, head, feature]
@@ -41,7 +41,7 @@ class PagedAttention:
             pages[copy] = pages[original]
         entries = cast(xp.stack([keys, values], axis=1), xp.float32)
         entries = cast(entries.clip(-LARGEST_HALF, LARGEST_HALF), xp.float16)
-        key = self._arrays.name, self._group, self._is_causal
+        key = self._arrays.name, self._group, self._is_causal, self._reach
         views = rows.once(key, lambda: [self._view(span) for span in rows.step.spans])
         results, begin = [], 0
         for slots, visible in views:
@@ -79,4 +79,5 @@ class PagedAttention:
         distance = np.arange(span.start, end)[:, None] - seen
         sees_ahead = span.is_bidirectional and not self._is_causal
         visible = ((distance >= 0) | sees_ahead) & (distance < window)
+        visible &= abs(distance) < (self._reach or end)
         return _View(self._arrays.put(slots + seen % self._page_size), self._arrays.put(visible))

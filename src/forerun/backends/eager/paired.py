@@ -1,6 +1,6 @@
 """Defines the ops that plug-ins and PyTorch run as one kernel, where a model's graph has two."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from forerun.graph.caches import KvCache
@@ -47,6 +47,7 @@ class Attention(Op):
     scale: float
     sinks: Weight | None = None
     is_causal: bool = True
+    reach: int = 0
 
     custom_op = "Attention"
 
@@ -60,7 +61,7 @@ def paired(graph: Graph) -> Graph:
                 return Gated(gate.x, op.y, gate.activation)
             case Attend(stored=StoreKv(keys=keys, values=values, cache=cache)):
                 group, options = graph.group_of(cache), (op.scale, op.sinks, op.is_causal)
-                return Attention(op.queries, keys, values, cache, group, *options)
+                return Attention(op.queries, keys, values, cache, group, *options, reach=op.reach)
         return op
 
     return graph.rewritten(rule)
@@ -73,5 +74,6 @@ def unpaired(op: Op) -> Op:
             return Multiply(Activate(op.gate, op.activation), op.up)
         case Attention():
             stored = StoreKv(op.keys, op.values, op.cache)
-            return Attend(op.queries, stored, op.scale, sinks=op.sinks, is_causal=op.is_causal)
+            plain = Attend(op.queries, stored, op.scale, sinks=op.sinks, is_causal=op.is_causal)
+            return replace(plain, reach=op.reach)
     return op

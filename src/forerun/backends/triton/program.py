@@ -19,6 +19,7 @@ from forerun.backends.triton.records import Heads, Kind, Recurrence, RowOp, Tabl
 from forerun.graph.graph import LOGITS, Graph
 from forerun.graph.lowering import LoweredGraph, lower
 from forerun.graph.op import UnsupportedOpError
+from forerun.graph.ops.attention import Attend
 from forerun.graph.ops.experts import first_expert
 from forerun.graph.ops.norm import LayerNorm
 from forerun.graph.ops.rope import RopeCosSin
@@ -77,6 +78,8 @@ def lacking(graph: Graph, variant: Variant = PLAIN) -> str:
     graph = variant.of(graph)
     if variant.is_adapted:
         return "LoRA adapters"
+    if any(isinstance(op, Attend) and op.reach for op in graph.ops):
+        return "attention with a window on both sides"
     if graph.is_encoder:
         return "attention that sees later rows, as an encoder's does"
     if any(isinstance(op, RopeCosSin) and op.positions for op in graph.ops):

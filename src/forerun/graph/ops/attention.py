@@ -53,6 +53,8 @@ class Attend(Op):
     angles: Op | None = None  # Fusion has it rotate the queries as it reads them.
     sinks: Weight | None = None  # for each head, one more score, which has no value
     is_causal: bool = True  # Otherwise the rows of a bidirectional span all see each other.
+    # A row sees only those that are less than so far from it, on either side. It is 0 for all.
+    reach: int = 0
 
     row_use = RowUse.OWN_PLACE
 
@@ -73,6 +75,7 @@ class Attend(Op):
             weight=self.sinks,
             scalar=self.scale,
             size=int(not self.is_causal),
+            depth=self.reach,
         )
 
     def split(self, ranks: int, *units: int) -> list[Range]:
