@@ -45,3 +45,32 @@ def check_gguf(folder, **conversion):
     expected = reference(folder)
     assert_matches(ggufs.convert(folder, folder / "theirs.gguf", **conversion), expected)
     assert_matches(exported(folder), expected, tokenizer=folder)
+
+
+def edited(path, keys=None, tensors=lambda each: each):
+    """A copy of a GGUF file with these keys of its architecture, and with its tensors changed."""
+    stored, values = ggufs.contents(path)
+    name = stored["general.architecture"]
+    for key, value in (keys or {}).items():
+        stored[key if key.startswith(("general.", "tokenizer.")) else f"{name}.{key}"] = value
+    target = path.with_name(f"edited-{len(list(path.parent.iterdir()))}.gguf")
+    return ggufs.write(target, stored, tensors(values))
+
+
+def check_everywhere(folder):
+    """The emulated GPU and preemption change no bit, and two ranks match transformers."""
+    expected = tiny.logits_of(LLM(folder), TOKENS)
+    assert tiny.same_bits(tiny.logits_of(LLM(folder, **tiny.ON_GPU), TOKENS), expected)
+    prompts = [tiny.ids(TOKENS[at : at + 60]) for at in range(0, 240, 60)]
+    params = tiny.greedy(40, logprobs=1)
+    answers = tiny.answers(LLM(folder).generate(prompts, params))
+    on_gpu = LLM(folder, **tiny.ON_GPU).generate(prompts[0], params)
+    assert tiny.answers(on_gpu) == answers[:1]
+    cramped = LLM(folder, max_model_len=128, block_size=16, num_gpu_blocks_override=16)
+    assert tiny.answers(cramped.generate(prompts, params)) == answers
+    assert tiny.metrics_of(cramped)["num_preemptions"] > 0
+    with LLM(folder, tensor_parallel_size=2) as ranks:
+        (found,) = ranks.generate(tiny.ids(TOKENS), tiny.greedy(1, prompt_logprobs=0))
+    logprobs = tiny.torch.tensor(reference(folder)).log_softmax(1).numpy()
+    own = [each[t].logprob for t, each in zip(TOKENS[1:], found.prompt_logprobs[1:], strict=True)]
+    np.testing.assert_allclose(own, logprobs[np.arange(len(own)), TOKENS[1:]], atol=0.03)

@@ -248,7 +248,11 @@ def byte_tokenizer(size=SIZES["vocab_size"], corpus=CORPUS, cuts=True):
 
 def is_centered(model, name):
     """Says whether a norm's weight is stored with 1 taken off."""
-    return type(model).__name__.startswith(("Gemma3", "Qwen3_5")) and "linear_attn" not in name
+    kind = type(model).__name__
+    if kind.startswith("MuseGlimmer"):
+        return "layernorm" in name
+    centered = "Gemma2", "Gemma3", "Qwen3_5", "Qwen3Next"
+    return kind.startswith(centered) and "linear_attn" not in name
 
 
 def randomize(model, seed):
@@ -297,6 +301,17 @@ def make_checkpoint(folder, kind="llama", seed=0, dtype=torch.float32, shard="1G
     return folder
 
 
+def make_wrapped(folder, kind, vision, outer=None, **settings):
+    """A checkpoint of a family that holds its text model beside an image encoder."""
+    needs_new_transformers()
+    parts = {"text_config": copy.deepcopy(SIZES | settings), "vision_config": dict(vision)}
+    config = transformers.AutoConfig.for_model(kind, **parts, **outer or {})
+    model = transformers.AutoModelForImageTextToText.from_config(config)
+    randomize(model, 0).save_pretrained(folder)
+    save_tokenizer(folder)
+    return folder
+
+
 def make_speculator(folder):
     """A random one for the default sizes. Its shortlist is every third token."""
     torch.manual_seed(0)
@@ -332,6 +347,11 @@ def greedy(max_tokens, **fields):
 
 def reference_model(folder):
     options = {"dtype": torch.float32, "experts_implementation": "eager"}  # for any sizes
+    config = json.loads((Path(folder) / "config.json").read_text())
+    if config.get("attn_logit_softcapping"):  # Its other kinds of attention may drop the cap.
+        options["attn_implementation"] = "eager"
+    if config.get("model_type") in ("mistral3", "muse_glimmer"):
+        return transformers.AutoModelForImageTextToText.from_pretrained(folder, **options).eval()
     return transformers.AutoModelForCausalLM.from_pretrained(folder, **options).eval()
 
 

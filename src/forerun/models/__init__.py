@@ -28,6 +28,7 @@ MODULES = [
     "qwen3",
     "qwen3_5",
     "qwen3_moe",
+    "qwen3_next",
     "smollm3",
 ]
 FAMILIES: list[Family] = [import_module(f"{__name__}.{name}").FAMILY for name in MODULES]

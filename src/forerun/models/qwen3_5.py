@@ -65,17 +65,21 @@ def decoder(config: ModelConfig, tensors: Collection[str]) -> tuple[Decoder, Op,
     return model, rotary_angles(config, model.head_dim, may_be_partial=True), experts
 
 
+def recurrent_layers(config: ModelConfig, count: int) -> list[int]:
+    period = config.size("full_attention_interval", 4)
+    usual = [RECURRENT if (layer + 1) % period else FULL for layer in range(count)]
+    kinds = layer_kinds(config, {RECURRENT: RECURRENT, FULL: FULL}, usual)
+    return [layer for layer, kind in enumerate(kinds) if kind == RECURRENT]
+
+
 def build(config: ModelConfig, tensors: Collection[str]) -> Graph:
     model, angles, experts = decoder(config, tensors)
-    period = config.size("full_attention_interval", 4)
-    usual = [RECURRENT if (layer + 1) % period else FULL for layer in range(model.num_layers)]
-    kinds = layer_kinds(config, {RECURRENT: RECURRENT, FULL: FULL}, usual)
     mixer = GatedDeltaNet(
         ScanSizes.read(config, SCAN_KEYS),
         config.flag("heads_take_turns", False),
         GATES[config.choice("output_gate_type", GATES, "silu")],
     )
-    mixers = {layer: mixer for layer, kind in enumerate(kinds) if kind == RECURRENT}
+    mixers = dict.fromkeys(recurrent_layers(config, model.num_layers), mixer)
     return model.head(model.layers(model.embed(), angles, mlp=experts, mixers=mixers))
 
 

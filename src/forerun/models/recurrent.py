@@ -81,12 +81,21 @@ class GatedDeltaNet:
     heads_take_turns: bool  # in their keys, as GGUF files order them. If not, neighbours share one.
     gate: Activation
 
+    def features(self, x: Op, name: str) -> list[Op]:
+        """Returns the queries, the keys, the values and the output's gate."""
+        value_width, key_width = self.sizes.widths
+        widths = [key_width, key_width, value_width]
+        parts = blocks.stacked_linears(x, f"{name}.in_proj_qkv", widths)
+        return [*parts, blocks.linear(x, f"{name}.in_proj_z", value_width)]
+
+    def rates(self, x: Op, name: str) -> list[Op]:
+        """Returns each head's strength of writing, and its step."""
+        heads = self.sizes.heads
+        return [blocks.sensitive_linear(x, f"{name}.in_proj_{part}", heads) for part in "ba"]
+
     def __call__(self, model: blocks.Decoder, x: Op, layer: int) -> Op:
         name, sizes = f"model.layers.{layer}.linear_attn", self.sizes
-        value_width, key_width = sizes.widths
-        parts = blocks.stacked_linears(
-            x, f"{name}.in_proj_qkv", [key_width, key_width, value_width]
-        )
+        (*parts, gate), (strengths, steps) = self.features(x, name), self.rates(x, name)
         queries, keys, values = convolved(
             parts, f"{name}.conv1d", sizes.taps, False, model.activation
         )
@@ -94,15 +103,15 @@ class GatedDeltaNet:
             values,
             queries,
             keys,
-            blocks.sensitive_linear(x, f"{name}.in_proj_a", sizes.heads),
+            steps,
             sizes.key_dim,
             sizes.key_head_of(self.heads_take_turns),
             Weight(f"{name}.A_log", (sizes.heads,), is_rate=True),
             Weight(f"{name}.dt_bias", (sizes.heads,)),
-            strengths=blocks.sensitive_linear(x, f"{name}.in_proj_b", sizes.heads),
+            strengths=strengths,
         )
         normed = RmsNorm(mixed, Weight(f"{name}.norm.weight", (sizes.value_dim,)), model.epsilon)
-        gate = Activate(blocks.linear(x, f"{name}.in_proj_z", value_width), self.gate)
+        gate = Activate(gate, self.gate)
         return blocks.linear(Multiply(normed, gate), f"{name}.out_proj", x.width, row_parallel=True)
 
 
