@@ -53,7 +53,7 @@ def random_model(shape: str, mixture: str) -> Model:
 
 def write_gguf(model: Model, path: Path) -> None:
     """Writes a model with no tokenizer. Its scales are small, so all stays finite."""
-    name, values, _ = metadata.describe(model)
+    name, values, *_ = metadata.describe(model)
     writer, generator = gguf.GGUFWriter(path, name), np.random.default_rng(0)
     for key, value in (values | {"tokenizer.ggml.model": "none"}).items():
         writer.add_key_value(key, value, gguf_file.value_type(key, value))

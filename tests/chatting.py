@@ -38,6 +38,7 @@ TEMPLATES = [
     "meta-llama-Llama-3.2-3B-Instruct",
     "mistralai-Ministral-3-14B-Reasoning-2512",
     "mistralai-Mistral-Nemo-Instruct-2407",
+    "muse-glimmer",
     "openai-gpt-oss-120b",
     "trl-qwen3_5_nothink",
     "trl-qwen3_6",

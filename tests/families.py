@@ -58,7 +58,7 @@ def edited(path, keys=None, tensors=lambda each: each):
 
 
 def check_everywhere(folder):
-    """The emulated GPU and preemption change no bit, and two ranks match transformers."""
+    """The emulated GPU and preemption change no bit."""
     expected = tiny.logits_of(LLM(folder), TOKENS)
     assert tiny.same_bits(tiny.logits_of(LLM(folder, **tiny.ON_GPU), TOKENS), expected)
     prompts = [tiny.ids(TOKENS[at : at + 60]) for at in range(0, 240, 60)]
@@ -69,6 +69,10 @@ def check_everywhere(folder):
     cramped = LLM(folder, max_model_len=128, block_size=16, num_gpu_blocks_override=16)
     assert tiny.answers(cramped.generate(prompts, params)) == answers
     assert tiny.metrics_of(cramped)["num_preemptions"] > 0
+
+
+def check_ranks(folder):
+    """Two ranks match transformers."""
     with LLM(folder, tensor_parallel_size=2) as ranks:
         (found,) = ranks.generate(tiny.ids(TOKENS), tiny.greedy(1, prompt_logprobs=0))
     logprobs = tiny.torch.tensor(reference(folder)).log_softmax(1).numpy()

@@ -4,7 +4,15 @@ import ggufs
 import numpy as np
 import pytest
 import tiny
-from families import assert_matches, check_everywhere, check_folder, edited, exported, reference
+from families import (
+    assert_matches,
+    check_everywhere,
+    check_folder,
+    check_ranks,
+    edited,
+    exported,
+    reference,
+)
 
 from forerun import LLM
 
@@ -56,8 +64,9 @@ def test_dense_layers_unnormed_routes_and_the_usual_period(tmp_path):
 
 
 @pytest.mark.sweep
-def test_everywhere(folder):
-    check_everywhere(folder)
+@pytest.mark.parametrize("check", [check_everywhere, check_ranks])
+def test_on_other_hardware(folder, check):
+    check(folder)
 
 
 def test_what_is_not_read_is_refused(folder):

@@ -118,7 +118,7 @@ class AnswerPlan:
     def _reasoning(self) -> ReasoningRules:
         style, markers = self._style, self._style.format.reasoning
         opener = self._tokens(markers.open)
-        is_token = opener[0] in (*style.special.values(), *style.tags.values())
+        is_token = not {*style.special.values(), *style.tags.values()}.isdisjoint(opener)
         return ReasoningRules(
             *markers,
             content_lead=style.format.content_lead,

@@ -58,7 +58,7 @@ def write_gguf(
     """Writes a model to `path`. `extra` is further metadata, such as the tokenizer's."""
     description = describe(model)
     architecture = GGUF_ARCHITECTURES[description.architecture]
-    tensors = tensors_of(model, format_name)
+    tensors, vectors = tensors_of(model, format_name), description.divisors | description.constants
     # Tied weights that go by the head's name are GGUF's embedding.
     is_tied = not any(each.weight.name == "model.embed_tokens.weight" for each in tensors)
     metadata = {
@@ -73,8 +73,8 @@ def write_gguf(
         writer = gguf.GGUFWriter(file.name, description.architecture)
         for key, value in metadata.items():
             writer.add_key_value(key, value, value_type(key, value))
-        for name, divisors in description.divisors.items():
-            writer.add_tensor_info(name, [len(divisors)], np.dtype("<f4"), 4 * len(divisors))
+        for name, vector in vectors.items():
+            writer.add_tensor_info(name, [len(vector)], np.dtype("<f4"), 4 * len(vector))
         for tensor in tensors:
             name = naming.tensor_name(architecture, tensor.weight.name)
             name = "token_embd.weight" if is_tied and name == "output.weight" else name
@@ -90,9 +90,9 @@ def write_gguf(
         def align() -> None:
             file.write(bytes(-file.seek(0, 2) % writer.data_alignment))
 
-        for divisors in description.divisors.values():
+        for vector in vectors.values():
             align()
-            file.write(np.array(divisors, "<f4").data)
+            file.write(np.array(vector, "<f4").data)
         with tqdm(total=total, desc="Quantizing", unit="B", unit_scale=True, delay=0.5) as progress:
             for tensor in tensors:
                 align()

@@ -15,7 +15,7 @@ from forerun.graph.graph import Graph
 from forerun.graph.op import Op
 from forerun.graph.ops.attention import Attend, StoreKv
 from forerun.graph.ops.experts import Route
-from forerun.graph.ops.norm import RmsNorm
+from forerun.graph.ops.norm import Normalize, RmsNorm
 from forerun.graph.ops.recurrent import Scan
 from forerun.graph.ops.rope import RopeCosSin
 from forerun.model_config import ModelConfig
@@ -36,6 +36,7 @@ class Description(NamedTuple):
     architecture: str
     metadata: dict[str, Any]
     divisors: dict[str, list[float]]  # of the rotary frequencies, by tensor
+    constants: dict[str, list[float]]  # other vectors that are no weights of the graph
 
 
 def describe(model: Model) -> Description:
@@ -80,7 +81,7 @@ def describe(model: Model) -> Description:
 
     metadata = {f"{name}.{key}": value for key, value in (own | rope_keys).items()}
     metadata |= _generation_keys(model.checkpoint.generation_config)
-    description = Description(name, metadata, divisors)
+    description = Description(name, metadata, divisors, architecture.constants(built))
     _require_same_model(model, description)
     return description
 
@@ -152,6 +153,8 @@ def _first_difference(ours: Op, theirs: Op) -> str | None:
         is_real = isinstance(value, float) or field.endswith("frequencies")
         if isinstance(value, Op | dict) or value == other or field == "key_heads":
             continue  # The file's heads are put in its own order.
+        if isinstance(ours, Normalize) and isinstance(theirs, RmsNorm) and field != "epsilon":
+            continue  # Its gain is among the file's constants.
         if (
             isinstance(ours, RopeCosSin)
             and not ours.long_frequencies

@@ -19,6 +19,7 @@ MODULES = [
     "llama",
     "mistral",
     "mixtral",
+    "muse_glimmer",
     "nemotron_h",
     "olmo3",
     "opt",

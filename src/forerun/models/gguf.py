@@ -109,6 +109,8 @@ class Architecture(NamedTuple):
     has_frequency_tensors: bool = False  # llama.cpp reads them only for these.
     # This gives the file's order of a weight's rows, or of out_proj's columns, if it has its own.
     head_order: Callable[[Graph, Weight], NDArray[np.intp] | None] = lambda *_: None
+    # This gives vectors that the file must have, by name, where the graph has only constants.
+    constants: Callable[[Built], dict[str, list[float]]] = lambda _: {}
 
     # These describe its keys, without the architecture's prefix.
     numbers: Mapping[str, str] = {}  # further keys, and the config's for them

@@ -110,6 +110,10 @@ class Guide:
             self.may_reason = not any(each.takes(first) for each in matchers)
             if self.may_reason:
                 self._branches = [*self._continuations, _Branch(reasoning.opener)]
+                for index, (lead, structure) in enumerate(rules.continuations):
+                    # Past such a lead, a grammar may follow some of the marker, and so be spent.
+                    if lead and reasoning.opener[: len(lead)] == lead:
+                        self._branches[index] = _Branch(lead, compiler.matcher(structure))
 
     @property
     def is_finished(self) -> bool:
@@ -247,18 +251,16 @@ class Guide:
 
     def _decide(self, reasoning: ReasoningRules) -> None:
         """Goes on to reasoning or to the answer, once the text shows which it is."""
-        text, lead = self._text, reasoning.content_lead
+        text, lead, opener = self._text, reasoning.content_lead.lstrip(), reasoning.open.lstrip()
         if self._offset:
             if reasoning.resume.startswith(text):
                 return
             text = text.removeprefix(reasoning.resume)
         text = text.lstrip() if reasoning.skips_space or self._offset else text
         may_reason = self.may_reason and not (self._offset and self._continuations)
-        if may_reason and text.startswith(reasoning.open):
-            self._begin_reasoning(reasoning, len(self._text) - len(text) + len(reasoning.open))
-        elif not any(
-            each.startswith(text) for each in (reasoning.open if may_reason else "", lead)
-        ):
+        if may_reason and text.startswith(opener):
+            self._begin_reasoning(reasoning, len(self._text) - len(text) + len(opener))
+        elif not any(each.startswith(text) for each in (opener if may_reason else "", lead)):
             text = text.removeprefix(lead) if self._offset or lead else self._text
             self._enter(_Phase.ANSWER, len(self._text) - len(text))
             self.answer_begin = self._offset

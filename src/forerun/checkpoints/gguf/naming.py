@@ -90,6 +90,6 @@ def stored_rows(
 ) -> NDArray[np.intp]:
     """Returns the file's row for each row of the tensor that has Hugging Face's `name`."""
     order = np.arange(rows)
-    if architecture.interleaves and re.search(r"\.[qk]_proj\.", name):
+    if architecture.interleaves and re.search(r"\.[qk]_(proj|norm)\.", name):
         return order.reshape(-1, head_dim // 2, 2).swapaxes(1, 2).reshape(-1)
     return order
