@@ -19,6 +19,8 @@ __declspec(dllexport) int ProcessPrng(void* buffer, unsigned long long size) {
   return SystemFunction036(buffer, size);
 }
 """
+# Wine 8 aborts in this function, and `shutil` does without it.
+SITE_CUSTOMIZE = "import _winapi\nvars(_winapi).pop('CopyFile2', None)\n"
 
 
 class Python(NamedTuple):
@@ -74,13 +76,14 @@ def under_wine(version: str = "3.12", *more: str) -> Python:
     folder = conda(f"wine-{version}", "win-64", f"python={version}")
     _fetch_packages(folder / "Lib/site-packages", "x86_64-pc-windows-msvc", version, more)
     (folder / "DLLs/_wmi.pyd").unlink(missing_ok=True)  # It aborts, and `platform` does without it.
+    (folder / "Lib/site-packages/sitecustomize.py").write_text(SITE_CUSTOMIZE)
     if not (library := folder / "bcryptprimitives.dll").exists():
         (source := folder / "bcryptprimitives.c").write_text(BCRYPT_PRIMITIVES)
         target = ["-target", TARGETS["windows"].zig, "-O3", "-g0"]
         run(zig(), "cc", *target, "-shared", source, "-ladvapi32", "-o", library, cwd=folder)
     variables = {
-        "KMP_AFFINITY": "disabled",  # PyTorch would ask for NUMA nodes, which Wine does not tell.
         "LC_ALL": "C.UTF-8",  # for the names of files. Windows's code page stays 1252.
+        "PYTHONDONTWRITEBYTECODE": "",  # Each process would compile all that it imports.
         "WINEDEBUG": os.environ.get("WINEDEBUG", "-all"),
         # NumPy needs Microsoft's own C library. Nothing needs .NET or a browser.
         "WINEDLLOVERRIDES": "ucrtbase=n,b;mscoree=;mshtml=;winedbg.exe=d",
@@ -106,4 +109,4 @@ def under_qemu(version: str = "3.12", cpu: str = "max,sve=off") -> Python:
     command = shlex.join(map(str, [*qemu, folder / f"bin/python{version}"]))
     script.write_text(f'#!/bin/sh\nexec {command} "$@"\n')
     script.chmod(0o755)
-    return Python([str(script)], {"QEMU_CPU": cpu})
+    return Python([str(script)], {"PYTHONDONTWRITEBYTECODE": "", "QEMU_CPU": cpu})
