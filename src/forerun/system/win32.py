@@ -17,6 +17,8 @@ FILE_BASIC_INFO, SE_FILE_OBJECT, OWNER_SECURITY_INFORMATION = 0, 1, 1
 LOCKFILE_FAIL_IMMEDIATELY, LOCKFILE_EXCLUSIVE_LOCK, ERROR_LOCK_VIOLATION = 1, 2, 33
 MEM_COMMIT, MEM_RESERVE, MEM_RELEASE, PAGE_READWRITE = 0x1000, 0x2000, 0x8000, 4
 RELATION_PROCESSOR_CORE = 0
+OWN_TOKEN, TOKEN_USER, TOKEN_OWNER = -4, 1, 4
+EVERYONE = bytes.fromhex("01 01 000000000001 00000000")  # the identifier S-1-1-0
 UNIX_EPOCH, TICKS_A_SECOND = 116444736000000000, 10**7  # Its times count ticks from 1601.
 
 
@@ -69,7 +71,10 @@ local_free = _function("kernel32", "LocalFree", LPVOID, LPVOID)
 security_info = _function(
     "advapi32", "GetSecurityInfo", DWORD, HANDLE, ctypes.c_int, DWORD, *[LPVOID] * 5
 )
-check_membership = _checked("advapi32", "CheckTokenMembership", BOOL, HANDLE, LPVOID, LPVOID)
+token_information = _checked(
+    "advapi32", "GetTokenInformation", BOOL, HANDLE, ctypes.c_int, LPVOID, DWORD, LPVOID
+)
+identifier_length = _function("advapi32", "GetLengthSid", DWORD, LPVOID)
 
 
 def are_long_paths_enabled() -> bool:

@@ -18,7 +18,8 @@ import weakref
 from collections.abc import Callable, Collection
 from contextlib import suppress
 from ctypes import byref
-from ctypes.wintypes import BOOL, DWORD, LPVOID
+from ctypes.wintypes import DWORD, LPVOID
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -126,14 +127,15 @@ def replace(source: Path, target: Path) -> None:
 
 
 def remove(path: Path) -> None:
-    """Removes a file. One that is mapped is only set aside, until a later sweep finds it free."""
+    """Sets a file aside, since one that is open may keep its name, and then removes it. One that is
+    mapped stays there until a later sweep finds it free.
+    """
 
     def attempt() -> None:
-        try:
-            path.unlink(missing_ok=True)
-        except PermissionError:
-            if not path.name.endswith(SET_ASIDE):
-                _set_aside(path)
+        with suppress(FileNotFoundError):
+            aside = path if path.name.endswith(SET_ASIDE) else _set_aside(path)
+            with suppress(PermissionError):
+                aside.unlink()
 
     _patiently(attempt)
 
@@ -164,19 +166,33 @@ def set_modified(descriptor: int, seconds: int) -> None:
             win32.close_handle(handle)
 
 
+def _identifier_at(address: int) -> bytes:
+    return ctypes.string_at(address, win32.identifier_length(address))
+
+
+@cache
+def _own_identifiers() -> set[bytes]:
+    """Returns the user, and the owner of its new files, which for an administrator is a group."""
+    found = set()
+    for kind in win32.TOKEN_USER, win32.TOKEN_OWNER:
+        record = (LPVOID * 32)()  # It begins with the identifier's address.
+        size = ctypes.sizeof(record)
+        win32.token_information(win32.OWN_TOKEN, kind, record, size, byref(DWORD()))
+        found.add(_identifier_at(record[0]))
+    return found
+
+
 def is_own(descriptor: int) -> bool:
-    """Also takes a group of the user's, since an administrator's files belong to that."""
-    owner, record, is_member = LPVOID(), LPVOID(), BOOL()
+    """Also takes any file of a file system without owners, which names everyone or no one."""
+    owner, record = LPVOID(), LPVOID()
     wanted = win32.SE_FILE_OBJECT, win32.OWNER_SECURITY_INFORMATION, byref(owner), None, None, None
     if code := win32.security_info(msvcrt.get_osfhandle(descriptor), *wanted, byref(record)):
         raise ctypes.WinError(code)
     try:
-        if not owner:  # This file system has no owners.
-            return True
-        win32.check_membership(None, owner, byref(is_member))
+        found = _identifier_at(owner.value) if owner.value else win32.EVERYONE
     finally:
         win32.local_free(record)
-    return bool(is_member)
+    return found == win32.EVERYONE or found in _own_identifiers()
 
 
 class _Reservation:
