@@ -37,19 +37,27 @@ TARGETS = {
         ".cpython-311-darwin.so",
     ),
 }
-# Zig spells Arm's versions in its own way. It builds its libraries, which takes minutes, for each
-# mode that it links in, so CMake's probes get the mode of a release too.
+# Zig spells Arm's versions in its own way. Without -g0 it adds debugging tables.
 COMPILER = """#!/usr/bin/env bash
 exec {zig} c++ -target {target} -O3 -g0 "${{@/-march=armv8.2-a/-mcpu=generic+v8_2a}}"
+"""
+# Zig's linker for macOS reads no list of the symbols that Python will supply; audit.py checks them.
+LINKER = """#!/usr/bin/env bash
+set -- "${@/#-Wl,@*.sym/-Wl,-undefined,dynamic_lookup}"
+exec "${@/#-bundle/-shared}"
 """
 TOOL = '#!/bin/sh\nexec {zig} {tool} "$@"\n'
 
 
 def toolchain(target: Target, zig: Path, folder: Path) -> dict[str, object]:
-    """Writes the target's compiler and archiver into `folder`, and returns CMake's settings."""
+    """Writes the target's compiler and archiver into `folder`, and returns CMake's settings.
+
+    CMake's probes do not link, since Zig would take minutes to build its libraries for them.
+    """
     quoted = shlex.quote(str(zig))
     scripts = {tool: TOOL.format(zig=quoted, tool=tool) for tool in ("ar", "ranlib")}
     scripts["clang++"] = COMPILER.format(zig=quoted, target=target.zig)
+    scripts["link"] = LINKER
     folder.mkdir(parents=True, exist_ok=True)
     for name, text in scripts.items():
         (folder / name).write_text(text)
@@ -57,6 +65,8 @@ def toolchain(target: Target, zig: Path, folder: Path) -> dict[str, object]:
     return {
         "CMAKE_AR": folder / "ar",
         "CMAKE_CXX_COMPILER": folder / "clang++",
+        "CMAKE_CXX_COMPILER_ID_TEST_FLAGS_FIRST": "-c",
+        "CMAKE_CXX_LINKER_LAUNCHER": folder / "link",
         "CMAKE_INSTALL_NAME_TOOL": "unused",
         "CMAKE_LINK_DEPENDS_USE_LINKER": "OFF",
         "CMAKE_RANLIB": folder / "ranlib",

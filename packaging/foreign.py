@@ -85,8 +85,9 @@ def under_wine(version: str = "3.12", *more: str) -> Python:
         "LC_ALL": "C.UTF-8",  # for the names of files. Windows's code page stays 1252.
         "PYTHONDONTWRITEBYTECODE": "",  # Each process would compile all that it imports.
         "WINEDEBUG": os.environ.get("WINEDEBUG", "-all"),
-        # NumPy needs Microsoft's own C library. Nothing needs .NET or a browser.
-        "WINEDLLOVERRIDES": "ucrtbase=n,b;mscoree=;mshtml=;winedbg.exe=d",
+        # NumPy needs Microsoft's own C library. Nothing needs .NET, a browser or a debugger, and
+        # the manager of drives makes each `stat` several times slower.
+        "WINEDLLOVERRIDES": "ucrtbase=n,b;mscoree=;mshtml=;winedbg.exe=d;mountmgr.sys=d",
         "WINEPATH": f"Z:{folder}/Library/bin",
         "WINEPREFIX": str(CACHE / "wine"),
     }
@@ -99,10 +100,10 @@ def under_wine(version: str = "3.12", *more: str) -> Python:
 def under_qemu(version: str = "3.12", cpu: str = "max,sve=off") -> Python:
     """Returns conda-forge's Python for Arm, behind a script that its child processes use too."""
     debian("qemu-aarch64", "qemu-user")
-    packages = f"python={version}", "sysroot_linux-aarch64=2.28", "libstdcxx"
+    packages = f"python={version}", "sysroot_linux-aarch64=2.34", "libstdcxx"
     folder = conda(f"qemu-{version}", "linux-aarch64", *packages)
     _fetch_packages(
-        folder / f"lib/python{version}/site-packages", "aarch64-manylinux_2_28", version, ()
+        folder / f"lib/python{version}/site-packages", "aarch64-manylinux_2_34", version, ()
     )
     script, libraries = folder / "bin/emulated-python", folder / "aarch64-conda-linux-gnu/sysroot"
     qemu = ["qemu-aarch64", "-L", libraries, "-E", f"LD_LIBRARY_PATH={folder}/lib", "-0", script]

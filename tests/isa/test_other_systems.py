@@ -34,10 +34,8 @@ def run(command, **options):
 
 def compile_commands(folder, target, wanted):
     """Returns what CMake would run for a target, with this machine's headers of Python."""
-    (folder / "python3.lib").touch()
     settings = toolchain(target, ZIG, folder) | {
         "CMAKE_BUILD_TYPE": "Release",
-        "CMAKE_CXX_FLAGS": "-c",  # With it, CMake's probes do not make Zig build libc++.
         "CMAKE_EXPORT_COMPILE_COMMANDS": "ON",
         "FORERUN_BUILD_ISAS": wanted,
         "Python_EXECUTABLE": sys.executable,

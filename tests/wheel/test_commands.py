@@ -1,5 +1,6 @@
 """The installed command chats, serves and runs batch jobs, in folders with awkward names."""
 
+import hashlib
 import json
 import os
 import re
@@ -8,6 +9,7 @@ import signal
 import subprocess
 import sys
 import time
+import urllib.request
 from contextlib import contextmanager
 
 import psutil
@@ -15,8 +17,6 @@ import pytest
 from bits import QUESTION
 
 from forerun import LLM, SamplingParams
-
-openai = pytest.importorskip("openai")
 
 FORERUN = [sys.executable, "-m", "forerun"]
 IS_WINDOWS = sys.platform == "win32"
@@ -52,6 +52,8 @@ def wait_until(is_done, process):
 
 @contextmanager
 def serving(folder, *words):
+    import openai  # It takes long to import, which the other tests are spared.
+
     log = folder / "server.log"
     with log.open("wb") as file, started("serve", *words, "--port=0", stderr=file) as process:
         found = wait_until(lambda: re.search(rb"http://[\d.]+:(\d+)", log.read_bytes()), process)
@@ -102,13 +104,29 @@ def test_the_server_answers_the_official_client(models, expected, folder):
         assert process.wait(PATIENCE) in (0, 130)
 
 
-def test_one_server_has_several_models(models, folder):
-    names = [str(shutil.copytree(models / name, folder / name)) for name in ("tiny", "other")]
-    params = {"temperature": 0, "max_tokens": 12}
-    texts = [LLM(n).generate("the", SamplingParams(**params))[0].outputs[0].text for n in names]
+def add_to_ollama(store, name, file):
+    digest = hashlib.sha256(file.read_bytes()).hexdigest()
+    manifest = store / "manifests/registry.ollama.ai/library" / name / "latest"
+    for each in manifest.parent, store / "blobs":
+        each.mkdir(parents=True, exist_ok=True)
+    shutil.copy(file, store / f"blobs/sha256-{digest}")
+    layer = {"mediaType": "application/vnd.ollama.image.model", "digest": f"sha256:{digest}"}
+    manifest.write_text(json.dumps({"layers": [layer]}))
+
+
+def test_one_server_has_the_models_of_ollamas_usual_store(models, folder, monkeypatch):
+    monkeypatch.setenv("USERPROFILE" if IS_WINDOWS else "HOME", str(folder))
+    monkeypatch.delenv("OLLAMA_MODELS", raising=False)
+    params, texts = {"temperature": 0, "max_tokens": 12}, {}
+    for name in "q4_k", "q6_k":
+        add_to_ollama(folder / ".ollama/models", name, file := models / f"llama3 {name}/model.gguf")
+        texts[name] = LLM(file).generate("the", SamplingParams(**params))[0].outputs[0].text
     with serving(folder) as (client, process):
-        found = [client.completions.create(model=n, prompt="the", **params) for n in names]
-        assert [each.choices[0].text for each in found] == texts and len(set(texts)) == 2
+        found = {n: client.completions.create(model=n, prompt="the", **params) for n in texts}
+        assert {name: each.choices[0].text for name, each in found.items()} == texts
+        assert len(set(texts.values())) == 2
+        with urllib.request.urlopen(str(client.base_url.join("/"))) as page:
+            assert page.headers.get_content_type() == "text/html"
         children = psutil.Process(process.pid).children(recursive=True)
         process.send_signal(INTERRUPT)
         assert process.wait(PATIENCE) in (0, 130)
