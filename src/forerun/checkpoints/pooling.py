@@ -35,6 +35,10 @@ def read_pooling(checkpoint: Checkpoint, is_encoder: bool, is_forced: bool) -> P
     return usual if is_encoder or is_forced or has_no_head else None
 
 
+def label_count(config: ModelConfig) -> int:
+    return len(config.section("id2label").values) or config.size("num_labels", 2, MOST_LABELS)
+
+
 def _embedding(files: SentenceFiles) -> Pooling:
     files.require_modules(["Transformer", "Pooling"], ["Transformer", "Pooling", "Normalize"])
     return Pooling(
@@ -48,7 +52,7 @@ def _embedding(files: SentenceFiles) -> Pooling:
 
 def _classifying(config: ModelConfig, path: Path, is_encoder: bool) -> Pooling:
     """Reads a classifier. One with a single label is a reranker too."""
-    labels = len(config.section("id2label").values) or config.size("num_labels", 2, MOST_LABELS)
+    labels = label_count(config)
     named = config.section("sentence_transformers").get("activation_fn")
     named = named or config.get("sbert_ce_default_activation_function")
     fields = {}

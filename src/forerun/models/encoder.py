@@ -1,13 +1,16 @@
 """Defines the parts that encoders of text and of images share."""
 
 import math
-from dataclasses import dataclass
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, replace
 from typing import Self
 
 from forerun.graph.caches import KvCache
+from forerun.graph.graph import Graph
 from forerun.graph.op import Op
 from forerun.graph.ops.attention import Attend, StoreKv
 from forerun.graph.ops.elementwise import Activate
+from forerun.graph.ops.rope import Rope
 from forerun.graph.weights import Weight
 from forerun.layout import MAX_HEAD_DIM, Activation
 from forerun.model_config import ModelConfig
@@ -45,14 +48,31 @@ class Encoder:
     def norm(self, x: Op, name: str) -> Op:
         return layer_norm(x, Weight(f"{name}.weight", (x.width,)), self.epsilon)
 
-    def attention(self, queries: Op, keys: Op, values: Op, scale: float | None = None) -> Op:
+    def attention(self, queries: Op, keys: Op, values: Op, scale: float | None = None) -> Attend:
         """Attends both ways. No later step reads the keys, so all layers use one cache in turn."""
         stored = StoreKv(keys, values, KvCache(0, keys.width // self.head_dim, self.head_dim))
         return Attend(queries, stored, scale or 1 / math.sqrt(self.head_dim), is_causal=False)
 
+    def rotary_attention(self, projected: Sequence[Op], angles: Op, reach: int = 0) -> Op:
+        """Attends with the `projected` queries, keys and values, once the first two are turned."""
+        queries, keys = (Rope(each, angles, self.head_dim) for each in projected[:2])
+        return replace(self.attention(queries, keys, projected[2]), reach=reach)
+
+    def mean(self, x: Op) -> Op:
+        """Gives each row the mean of its input's rows, as attention whose scores are all 0 does."""
+        return replace(self.attention(x, x, x), scale=0.0)
+
     def mlp(self, x: Op, up: str, down: str) -> Op:
         inner = Activate(linear(x, up, self.mlp_width, bias=True), self.activation)
         return linear(inner, down, self.width, bias=True)
+
+
+def refuse_unread(graph: Graph, config: ModelConfig, tensors: Collection[str]) -> Graph:
+    """Returns the graph, unless a layer has a weight or a bias that it would leave out."""
+    for name in sorted(set(tensors) - {weight.name for weight in graph.weights}):
+        if name.startswith("model.layers.") and name.endswith((".weight", ".bias")):
+            raise config.error(f"it has no use for the tensor {name:.80}")
+    return graph
 
 
 def table(name: str, rows: int, width: int) -> Weight:

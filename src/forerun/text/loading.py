@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import tokenizers
+from tokenizers.processors import BertProcessing, RobertaProcessing
 
 from forerun.checkpoints.gguf.origin import has_exact_tokenizer
 from forerun.errors import ModelError, logger
@@ -85,15 +86,20 @@ def _chosen_template(chat_template: str | Path | None) -> dict[str, str]:
 
 def _from_gguf(metadata: ModelConfig) -> tuple[tokenizers.Tokenizer, dict[str, str], bool]:
     """Returns a file's tokenizer, its special tokens by role, and whether a chat must get a BOS."""
-    is_encoder = metadata.get("general.architecture") == "bert"
-    if is_encoder and str(metadata.get("tokenizer.ggml.model")) in from_gguf.ENCODER_MODELS:
+    architecture = metadata.get("general.architecture")
+    is_bert = architecture in ("bert", "nomic-bert", "modern-bert")
+    if is_bert and str(metadata.get("tokenizer.ggml.model")) in from_gguf.ENCODER_MODELS:
         return *from_gguf.read_encoder_tokenizer(metadata), False
     vocabulary, roles = from_gguf.read_vocabulary(metadata)
+    if vocabulary.splitting == "modern-bert" and "[MASK]" in vocabulary.tokens:  # No key says so.
+        vocabulary.lstrip_tokens = {vocabulary.tokens.index("[MASK]")}
     backend = vocabulary.backend()
-    if is_encoder and vocabulary.prefix and vocabulary.suffix:  # RoBERTa frames pairs its own way.
+    if is_bert and vocabulary.prefix and vocabulary.suffix:
         ends = vocabulary.suffix[0], vocabulary.prefix[0]
         last, first = ((vocabulary.tokens[token], token) for token in ends)
-        backend.post_processor = tokenizers.processors.RobertaProcessing(last, first)
+        # RoBERTa puts two separators between the texts of a pair, and ModernBERT one.
+        framing = RobertaProcessing if architecture == "bert" else BertProcessing
+        backend.post_processor = framing(last, first)
     return backend, roles, bool(vocabulary.prefix) and not has_exact_tokenizer(metadata)
 
 

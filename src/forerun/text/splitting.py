@@ -46,7 +46,7 @@ SPLITTINGS = {
     name: splitting
     for names, splitting in {
         "gpt-2 phi-2 mellum gigachat trillion granite-docling": Splitting((_GPT2,)),
-        "mpt olmo": Splitting((_GPT2,), composes=True),
+        "mpt olmo modern-bert": Splitting((_GPT2,), composes=True),
         "a.x-4.0 exaone4": Splitting((_GPT2,)),
         "smollm starcoder refact command-r codeshell exaone minerva-7b": _DIGITS_FIRST,
         "llama-bpe llama3 llama-v3 falcon3 midm-2.0 lfm2": Splitting((_gpt4(3),), True, True),

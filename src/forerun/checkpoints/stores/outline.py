@@ -7,6 +7,7 @@ from forerun.capabilities import Capability
 from forerun.checkpoints.adapter import adapter_weights
 from forerun.checkpoints.folder import ConfigOnly
 from forerun.checkpoints.gguf.header import leading_keys
+from forerun.checkpoints.pooling import label_count
 from forerun.models import FAMILIES, GGUF_ARCHITECTURES, family_of
 
 RANK_POOLING = 4  # llama.cpp's number for a reranker
@@ -30,14 +31,23 @@ def outline_of(path: Path) -> Outline:
         return Outline(fault="is not a model that Forerun runs")
 
 
+def _of_classifier(labels: int) -> Capability:
+    return Capability.SCORE if labels == 1 else Capability.CLASSIFY
+
+
 def _of_gguf(path: Path) -> Outline:
     from gguf.constants import LlamaFileType  # It is slow to import.
 
     keys = leading_keys(path)
     family = str(keys.get("general.architecture"))
     pooling = keys.get(f"{family}.pooling_type")
-    capability = Capability.EMBED if pooling or family == "bert" else Capability.GENERATE
-    capability = Capability.SCORE if pooling == RANK_POOLING else capability
+    is_encoder = family in GGUF_ARCHITECTURES and GGUF_ARCHITECTURES[family].is_encoder
+    capability = Capability.EMBED if pooling or is_encoder else Capability.GENERATE
+    labels = keys.get(f"{family}.classifier.output_labels")
+    if is_encoder and isinstance(labels, list):
+        capability = _of_classifier(len(labels))
+    elif pooling == RANK_POOLING:
+        capability = Capability.SCORE
     kind = (each.name for each in LlamaFileType if each == keys.get("general.file_type"))
     quantization = next(kind, "").partition("_")[2]
     renamed = (d.architectures for f in FAMILIES for d in f.in_ollama if d.usual_architecture)
@@ -54,7 +64,7 @@ def _of_folder(path: Path) -> Outline:
     family, classes = str(config.get("model_type")), str(config.get("architectures"))
     capability = Capability.GENERATE
     if "SequenceClassification" in classes:
-        capability = Capability.SCORE
+        capability = _of_classifier(label_count(config))
     elif "bert" in family or (path / "modules.json").is_file():
         capability = Capability.EMBED
     return Outline("safetensors", family, capability)

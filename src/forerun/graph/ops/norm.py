@@ -108,11 +108,11 @@ class GroupRmsNorm(op.Op):
 
 @dataclass(eq=False)
 class LayerNorm(op.Op):
-    """Takes each row's mean off it, and then applies RMSNorm with a bias."""
+    """Takes each row's mean off it, and then applies RMSNorm with any bias."""
 
     x: op.Op
     weight: Weight
-    bias: Weight
+    bias: Weight | None
     epsilon: float
 
     row_use = op.RowUse.OWN
@@ -122,6 +122,7 @@ class LayerNorm(op.Op):
         return lambda rows, x: norm(rows, x - x.mean(axis=1, keepdims=True))
 
     def lower(self) -> op.Call:
+        bias = self.bias or (0.0,) * self.width
         return op.Call(
-            Opcode.LAYER_NORM, input=self.x, weight=self.weight, bias=self.bias, scalar=self.epsilon
+            Opcode.LAYER_NORM, input=self.x, weight=self.weight, bias=bias, scalar=self.epsilon
         )
