@@ -26,6 +26,16 @@ class Capability(Enum):
         raise ParameterError(message, "model")
 
 
+class Dense(NamedTuple):
+    """Describes one of the layers that an embedding goes through once it is pooled."""
+
+    name: str  # of its tensors
+    width: int
+    has_bias: bool = False
+    activation: str = "Identity"  # as PyTorch names it
+    folder: str = ""  # that holds its weights, within the model's
+
+
 class Pooling(NamedTuple):
     """Says how a text's rows become its one result."""
 
@@ -40,3 +50,4 @@ class Pooling(NamedTuple):
     truncate_dim: int = 0  # An embedding is cut to this length, and is not normalized again.
     labels: int = 0  # of a classifier
     activation: str = ""  # of a classification: identity, sigmoid or softmax
+    dense: tuple[Dense, ...] = ()

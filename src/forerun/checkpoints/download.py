@@ -150,6 +150,11 @@ def _download_folder(
         shards = shard_names(folder / weights[0])
         repository.download(shards)
         weights += shards
+    for module in sorted({name.partition("/")[0] for name in files if "_Dense/" in name}):
+        own = [f"{module}/{name}" for name in WEIGHT_FILES if f"{module}/{name}" in names][:1]
+        if own:
+            repository.download(own)
+            weights += own
     return folder, files + weights
 
 

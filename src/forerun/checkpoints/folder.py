@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from forerun.capabilities import Dense
 from forerun.checkpoints.adapter import refuse_lone_adapter
 from forerun.checkpoints.file_array import FileArray
 from forerun.checkpoints.model_file import ModelFile
@@ -228,6 +229,20 @@ class Folder(ConfigOnly):
         """Returns a view of the tensors that get a new name, under that."""
         view, entries = copy.copy(self), self._entries
         view._entries = {new: entries[name] for name in entries if (new := new_name(name))}
+        return view
+
+    def with_dense(self, layers: Collection[Dense]) -> "Folder":
+        """Returns a view that also has these layers' tensors, which lie in folders of their own."""
+        view = copy.copy(self)
+        view.files, view._entries = list(self.files), dict(self._entries)
+        for layer in layers:
+            wanted = ["linear.weight", "linear.bias"][: 1 + layer.has_bias]
+            for file in map(ModelFile, weight_files(self.path / layer.folder)):
+                view.files.append(file)
+                for name, entry in tensors_in(file).items():
+                    if name not in wanted:
+                        raise ModelError(f"{file}: the tensor {name:.80} is not supported")
+                    view._entries[layer.name + name.removeprefix("linear")] = entry
         return view
 
     def stored_shape(self, weight: Weight) -> tuple[int, ...]:

@@ -2,13 +2,14 @@
 
 from pathlib import Path
 
-from forerun.capabilities import IF_IT_FITS, Capability, Pooling
+from forerun.capabilities import IF_IT_FITS, Capability, Dense, Pooling
 from forerun.checkpoints.gguf.checkpoint import GgufCheckpoint
 from forerun.checkpoints.sentence_files import MODEL_FILE, MODULES_FILE, TEXT_FILES, SentenceFiles
 from forerun.checkpoints.source import Checkpoint
+from forerun.errors import logger
 from forerun.model_config import ModelConfig
 
-POOLING_FILES = (MODULES_FILE, *TEXT_FILES, MODEL_FILE, "1_Pooling/config.json")
+POOLING_FILES = (MODULES_FILE, *TEXT_FILES, MODEL_FILE, "1_Pooling/config.json", "*_Dense/*.json")
 GGUF_MODES = {1: "mean", 2: "cls", 3: "lasttoken"}  # by pooling_type
 MOST_LABELS = 1 << 16
 
@@ -20,7 +21,9 @@ def read_pooling(checkpoint: Checkpoint, is_encoder: bool, is_forced: bool) -> P
     config, folder = checkpoint.config, checkpoint.path
     named = config.architectures
     if any(name.endswith("ForSequenceClassification") for name in named):
-        return _classifying(config, folder, is_encoder)
+        # Gemma's classifier reads the last token, even where that sees both ways.
+        reads_first = is_encoder and not config.get("use_bidirectional_attention")
+        return _classifying(config, folder, reads_first)
     usual = Pooling(Capability.EMBED, "mean" if is_encoder else "lasttoken", not is_encoder)
     if isinstance(checkpoint, GgufCheckpoint):
         own = checkpoint.metadata.prefixed(f"{checkpoint.metadata.get('general.architecture')}.")
@@ -28,6 +31,8 @@ def read_pooling(checkpoint: Checkpoint, is_encoder: bool, is_forced: bool) -> P
         # Only Ollama's files say whether to normalize. llama.cpp's server always does.
         normalizes = own.flag("normalize_embeddings", True)
         usual = usual._replace(mode=mode or usual.mode, normalizes=normalizes)
+        if own.prefix == "gemma-embedding.":
+            usual = usual._replace(dense=_dense_in(checkpoint))
         return usual if mode or is_encoder or is_forced else None
     if (folder / MODULES_FILE).is_file():
         return _embedding(SentenceFiles(folder))
@@ -39,18 +44,32 @@ def label_count(config: ModelConfig) -> int:
     return len(config.section("id2label").values) or config.size("num_labels", 2, MOST_LABELS)
 
 
+def _dense_in(file: GgufCheckpoint) -> tuple[Dense, ...]:
+    rows = {name: file.rows_of(f"{name}.weight") for name in ("dense_2", "dense_3")}
+    if not any(rows.values()):
+        logger.warning(
+            "%s lacks EmbeddingGemma's dense layers, so its vectors are not the original model's. "
+            "llama.cpp's converter keeps them with --sentence-transformers-dense-modules.",
+            file.path,
+        )
+    return tuple(Dense(name, count) for name, count in rows.items() if count)
+
+
 def _embedding(files: SentenceFiles) -> Pooling:
-    files.require_modules(["Transformer", "Pooling"], ["Transformer", "Pooling", "Normalize"])
+    modules = ["Transformer", "Pooling", *["Dense"] * files.kinds.count("Dense")]
+    files.require_modules(modules, [*modules, "Normalize"])
+    mode = files.pooling_mode()
     return Pooling(
         Capability.EMBED,
-        files.pooling_mode(),
+        mode,
         "Normalize" in files.kinds,
         truncate_dim=files.model.size("truncate_dim", 0, least=0),
+        dense=files.dense_layers(mode),
         **files.input_fields("feature-extraction"),
     )
 
 
-def _classifying(config: ModelConfig, path: Path, is_encoder: bool) -> Pooling:
+def _classifying(config: ModelConfig, path: Path, reads_first: bool) -> Pooling:
     """Reads a classifier. One with a single label is a reranker too."""
     labels = label_count(config)
     named = config.section("sentence_transformers").get("activation_fn")
@@ -76,7 +95,7 @@ def _classifying(config: ModelConfig, path: Path, is_encoder: bool) -> Pooling:
     }
     return Pooling(
         Capability.SCORE if labels == 1 else Capability.CLASSIFY,
-        "cls" if is_encoder else "lasttoken",
+        "cls" if reads_first else "lasttoken",
         activation == "sigmoid",
         labels=labels,
         activation=by_problem[config.choice("problem_type", by_problem, "")],

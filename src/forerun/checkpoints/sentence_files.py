@@ -3,6 +3,7 @@
 from pathlib import Path
 from typing import Any
 
+from forerun.capabilities import Dense
 from forerun.errors import ModelError
 from forerun.files import parse_json, read_json_object, read_text
 from forerun.model_config import ANY_KEY, LARGEST_SIZE, Keys, ModelConfig
@@ -53,6 +54,16 @@ POOLING_KEYS = Keys(
 NORMALIZE_KEYS = Keys(
     only={key: ["sentence_embedding"] for key in ("module_input_name", "module_output_name")}
 )
+DENSE_KEYS = Keys(
+    NORMALIZE_KEYS,
+    read="out_features bias activation_function",
+    harmless="in_features",  # The tensor's shape is checked.
+)
+DENSE_ACTIVATIONS = {
+    f"torch.nn.{module}{name}": name
+    for name in ("Identity", "Tanh", "GELU", "ReLU", "SiLU", "Sigmoid")
+    for module in ("", "modules.linear." if name == "Identity" else "modules.activation.")
+}
 # By the module's task, these name the model's output that it takes, and what it passes that on as.
 OUTPUTS = {
     "feature-extraction": ("last_hidden_state", "token_embeddings"),
@@ -103,11 +114,11 @@ class SentenceFiles:
             )
 
     def pooling_mode(self) -> str:
-        file = self._folder / self._modules[1][1] / "config.json"
-        pooling = ModelConfig(read_json_object(file), str(file))
+        pooling = self._module_settings(1)
         POOLING_KEYS.check(pooling, ANY_KEY)
-        for _, place in self._modules[2:]:
-            NORMALIZE_KEYS.check(_settings(self._folder / place / "config.json"))
+        for kind, place in self._modules:
+            if kind == "Normalize":
+                NORMALIZE_KEYS.check(_settings(self._folder / place / "config.json"))
         if self.prompt and not self.message_format:
             pooling.choice("include_prompt", [True], True)
         flagged = [
@@ -116,6 +127,32 @@ class SentenceFiles:
         modes = pooling.get("pooling_mode", flagged or "mean")
         only = modes[0] if isinstance(modes, list) and len(modes) == 1 else modes
         return str(pooling.changed(pooling_mode=only).choice("pooling_mode", MODES, None))
+
+    def dense_layers(self, mode: str) -> tuple[Dense, ...]:
+        """Returns the Dense modules. Each row goes through them before it is pooled, so a layer is
+        refused if that would give another result in this `mode`.
+        """
+        layers = []
+        for index, (kind, place) in enumerate(self._modules):
+            if kind != "Dense":
+                continue
+            own = self._module_settings(index)
+            DENSE_KEYS.check(own, ANY_KEY)
+            named = own.choice("activation_function", DENSE_ACTIVATIONS, "torch.nn.Tanh")
+            activation, has_bias = DENSE_ACTIVATIONS[named], own.flag("bias", True)
+            is_average = mode in ("mean", "weightedmean") and activation == "Identity"
+            if mode not in ("cls", "lasttoken") and not is_average:
+                raise own.error(
+                    f"a Dense module with activation_function={named!r} is not supported after "
+                    f"pooling by {mode}"
+                )
+            width = own.size("out_features")
+            layers.append(Dense(f"dense_{index}", width, has_bias, activation, place))
+        return tuple(layers)
+
+    def _module_settings(self, index: int) -> ModelConfig:
+        file = self._folder / self._modules[index][1] / "config.json"
+        return ModelConfig(read_json_object(file), str(file))
 
     @property
     def prompt(self) -> str:

@@ -4,6 +4,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from forerun.capabilities import Pooling
 from forerun.graph.graph import HIDDEN_STATE, Graph
 from forerun.graph.op import Op
 from forerun.graph.ops.elementwise import Activate, concatenated
@@ -11,7 +12,7 @@ from forerun.layout import Activation
 from forerun.model_config import Keys, ModelConfig
 from forerun.models import gguf, rope
 from forerun.models.answers import AnswerFormat
-from forerun.models.blocks import Decoder, Sublayer, sensitive_linear
+from forerun.models.blocks import Decoder, Sublayer, linear, sensitive_linear
 from forerun.models.keys import check_keys, check_overrides
 
 MtpLayer = tuple[Decoder, Op | None, Sublayer | None]  # with its angles, and its MLP
@@ -50,13 +51,20 @@ class Family:
     def model_type(self) -> str:
         return self.architectures[self.architecture]
 
-    def for_pooling(self, graph: Graph, config: ModelConfig, labels: int) -> Graph:
+    def for_pooling(self, graph: Graph, config: ModelConfig, pooling: Pooling) -> Graph:
         """Returns the graph without its logits. A classifier's hidden state is the labels' logits,
         and then their sigmoids, so that each request can take either.
+
+        Each row goes through any dense layers by itself. `read_pooling` admits only those for which
+        that comes to the same as pooling first.
         """
         x = graph.outputs[HIDDEN_STATE]
-        if labels:
-            x = self.classify(config, x, labels)
+        for layer in pooling.dense:
+            x = linear(x, layer.name, layer.width, layer.has_bias)
+            if layer.activation != "Identity":
+                x = Activate(x, Activation[layer.activation.upper()])
+        if pooling.labels:
+            x = self.classify(config, x, pooling.labels)
             x = concatenated(x, Activate(x, Activation.SIGMOID))
         return Graph({HIDDEN_STATE: x})
 

@@ -1,10 +1,16 @@
-"""Builds Gemma 3's text model, with norms after blocks too, and local layers among global ones."""
+"""Builds Gemma 3's text model, with norms after blocks too, and local layers among global ones.
+
+EmbeddingGemma is the same model, with attention that sees both ways.
+"""
 
 import math
 from collections.abc import Collection
 from dataclasses import replace
 
+from forerun.graph.caches import KvCache
 from forerun.graph.graph import Graph
+from forerun.graph.op import Op
+from forerun.graph.ops.attention import Attend, StoreKv
 from forerun.model_config import Keys, ModelConfig
 from forerun.models import blocks, gguf
 from forerun.models.family import Family
@@ -68,7 +74,19 @@ def build(config: ModelConfig, tensors: Collection[str]) -> Graph:
         blocks.layer_windows(config, slides),
         blocks.scaled(model.embed(), math.sqrt(model.width)),
     )
-    return model.head(model.layers(x, [local if each else wide for each in windows], windows))
+    graph = model.head(model.layers(x, [local if each else wide for each in windows], windows))
+    is_encoder = config.flag("use_bidirectional_attention", False)
+    return graph.rewritten(_both_ways) if is_encoder else graph
+
+
+def _both_ways(original: Op, op: Op) -> Op:
+    """Puts half of a window on each side. As in any encoder, all layers use one cache in turn."""
+    if isinstance(op, StoreKv):
+        return replace(op, cache=KvCache(0, op.cache.heads, op.cache.head_dim))
+    if isinstance(op, Attend) and isinstance(original, Attend):
+        window = original.cache.window
+        return replace(op, is_causal=False, reach=window and window // 2 + 1)
+    return op
 
 
 def _from_gguf(file: gguf.Stored) -> gguf.Values:
@@ -117,6 +135,15 @@ GGUF = gguf.Architecture(
     write=to_gguf,
     global_rope=lambda config: rope_settings(config, blocks.FULL),
 )
+EMBEDDING_GGUF = GGUF._replace(
+    model_types=("gemma3_text",),
+    is_encoder=True,
+    tensors={**GGUF.tensors, "dense_2": "dense_2", "dense_3": "dense_3"},
+    settings={"use_bidirectional_attention": True},
+    # The dense layers' sizes say again what their tensors' shapes do.
+    read_keys=f"""{GGUF.read_keys} dense_2_feat_in dense_2_feat_out dense_3_feat_in
+    dense_3_feat_out""",
+)
 TEMPLATE = """{{- bos_token }}
 {%- set has_system = messages[0].role == 'system' %}
 {%- for message in (messages[1:] if has_system else messages) %}
@@ -132,6 +159,20 @@ OLLAMA_DEFAULTS = {
     "tokenizer.chat_template": TEMPLATE,
 }
 OLLAMA = [
+    # The library's embeddinggemma passes for Gemma 3, and only its dense layers tell it apart.
+    gguf.Dialect(
+        "gemma3",
+        gguf.has(r"dense\.0\.weight"),
+        usual_architecture="gemma-embedding",
+        keys={"attention.causal": None, gguf.WINDOW_PATTERN: None},
+        defaults={key: value for key, value in OLLAMA_DEFAULTS.items() if value != TEMPLATE},
+        tensors={
+            r"dense\.0\.weight": "dense_2.weight",
+            r"dense\.1\.weight": "dense_3.weight",
+            r"norm\.weight": "output_norm.weight",
+        },
+    ),
+    gguf.Dialect("gemma-embedding", defaults={"tokenizer.ggml.add_space_prefix": False}),
     gguf.Dialect("gemma3", _is_ollamas, defaults=OLLAMA_DEFAULTS),
     gguf.Dialect("gemma3", _is_scaled, defaults={"rope.scaling.factor": 8.0}),
     # Google's checkpoints have no cap: theirs is left over from Gemma 2.
@@ -139,10 +180,14 @@ OLLAMA = [
 ]
 
 FAMILY = Family(
-    {"Gemma3ForCausalLM": "gemma3_text", "Gemma3ForConditionalGeneration": "gemma3"},
+    {
+        "Gemma3ForCausalLM": "gemma3_text",
+        "Gemma3ForConditionalGeneration": "gemma3",
+        "Gemma3TextModel": "gemma3_text",
+    },
     build,
-    KEYS,
+    Keys(KEYS, read="use_bidirectional_attention"),
     DEFAULTS,
-    in_gguf={"gemma3": GGUF},
+    in_gguf={"gemma3": GGUF, "gemma-embedding": EMBEDDING_GGUF},
     in_ollama=OLLAMA,
 )

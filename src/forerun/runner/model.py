@@ -83,7 +83,9 @@ class Model(Component):
             if pooling:
                 if runner == "generate":
                     pooling.capability.require(Capability.GENERATE, name)
-                graph = family.for_pooling(graph, config, pooling.labels)
+                graph = family.for_pooling(graph, config, pooling)
+                if pooling.dense and isinstance(checkpoint, Folder):
+                    checkpoint = checkpoint.with_dense(pooling.dense)
             stored = stored_formats(checkpoint, graph.weights)
             has_head = unpruned.head and unpruned.head.name in checkpoint.names
             checkpoint.check_unused([*graph.weights, *(unpruned.weights if has_head else ())])

@@ -88,6 +88,10 @@ class GgufCheckpoint:
             return None
         return ollama.projector_in(Header(self.files, self.metadata, self._tensors))
 
+    def rows_of(self, name: str) -> int:
+        """Returns the rows of the tensor that has this name in the file, or 0 if there is none."""
+        return self._tensors[name].shape[0] if name in self._tensors else 0
+
     def stored_format(self, weight: Weight) -> str:
         name, weight = self._place(weight)
         tensor, shape = self._tensor(name), weight.stored_shape

@@ -62,9 +62,10 @@ def _of_folder(path: Path) -> Outline:
     config = ConfigOnly(path).config
     family_of(config)
     family, classes = str(config.get("model_type")), str(config.get("architectures"))
+    is_encoder = "bert" in family or config.get("use_bidirectional_attention") is True
     capability = Capability.GENERATE
     if "SequenceClassification" in classes:
         capability = _of_classifier(label_count(config))
-    elif "bert" in family or (path / "modules.json").is_file():
+    elif is_encoder or (path / "modules.json").is_file():
         capability = Capability.EMBED
     return Outline("safetensors", family, capability)
