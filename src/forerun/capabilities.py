@@ -51,3 +51,6 @@ class Pooling(NamedTuple):
     labels: int = 0  # of a classifier
     activation: str = ""  # of a classification: identity, sigmoid or softmax
     dense: tuple[Dense, ...] = ()
+    # A score is the logit in the first of these rows of the head, less that in any second.
+    verdicts: tuple[int, ...] = ()
+    head_rows: int = 0  # If it is not 0, the head is a matrix of its own that has only so many.

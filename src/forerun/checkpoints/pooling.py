@@ -4,12 +4,13 @@ from pathlib import Path
 
 from forerun.capabilities import IF_IT_FITS, Capability, Dense, Pooling
 from forerun.checkpoints.gguf.checkpoint import GgufCheckpoint
-from forerun.checkpoints.sentence_files import MODEL_FILE, MODULES_FILE, TEXT_FILES, SentenceFiles
+from forerun.checkpoints.gguf.config import RANKING
+from forerun.checkpoints.sentence_files import MODEL_FILE, MODULES_FILE, TEXT_FILES, SentenceFiles, scores_by_tokens
 from forerun.checkpoints.source import Checkpoint
 from forerun.errors import logger
 from forerun.model_config import ModelConfig
 
-POOLING_FILES = (MODULES_FILE, *TEXT_FILES, MODEL_FILE, "1_Pooling/config.json", "*_Dense/*.json")
+POOLING_FILES = (MODULES_FILE, *TEXT_FILES, MODEL_FILE, "1_Pooling/config.json", "*_Dense/*.json", "1_LogitScore/config.json")
 GGUF_MODES = {1: "mean", 2: "cls", 3: "lasttoken"}  # by pooling_type
 MOST_LABELS = 1 << 16
 
@@ -27,6 +28,9 @@ def read_pooling(checkpoint: Checkpoint, is_encoder: bool, is_forced: bool) -> P
     usual = Pooling(Capability.EMBED, "mean" if is_encoder else "lasttoken", not is_encoder)
     if isinstance(checkpoint, GgufCheckpoint):
         own = checkpoint.metadata.prefixed(f"{checkpoint.metadata.get('general.architecture')}.")
+        if own.get("pooling_type") == RANKING and not is_encoder:  # Its rows are for yes and no.
+            scoring = Pooling(Capability.SCORE, "lasttoken", True, labels=1, activation="sigmoid")
+            return scoring._replace(message_format="flat", verdicts=(0, 1), head_rows=2)
         mode = GGUF_MODES.get(own.choice("pooling_type", [0, *GGUF_MODES], 0))
         # Only Ollama's files say whether to normalize. llama.cpp's server always does.
         normalizes = own.flag("normalize_embeddings", True)
@@ -34,6 +38,8 @@ def read_pooling(checkpoint: Checkpoint, is_encoder: bool, is_forced: bool) -> P
         if own.prefix == "gemma-embedding.":
             usual = usual._replace(dense=_dense_in(checkpoint))
         return usual if mode or is_encoder or is_forced else None
+    if scores_by_tokens(folder):
+        return _classifying(config, folder, False, SentenceFiles(folder).verdicts())
     if (folder / MODULES_FILE).is_file():
         return _embedding(SentenceFiles(folder))
     has_no_head = bool(named) and all(name.endswith("Model") for name in named)
@@ -69,19 +75,19 @@ def _embedding(files: SentenceFiles) -> Pooling:
     )
 
 
-def _classifying(config: ModelConfig, path: Path, reads_first: bool) -> Pooling:
+def _classifying(config: ModelConfig, path: Path, reads_first: bool, verdicts: tuple[int, ...] = ()) -> Pooling:
     """Reads a classifier. One with a single label is a reranker too."""
-    labels = label_count(config)
+    labels = 1 if verdicts else label_count(config)
     named = config.section("sentence_transformers").get("activation_fn")
     named = named or config.get("sbert_ce_default_activation_function")
     fields = {}
     if path.is_dir():
         files = SentenceFiles(path)
         named = files.model.get("activation_fn", named)
-        fields = files.input_fields("sequence-classification")
+        fields = files.input_fields("text-generation" if verdicts else "sequence-classification")
         if not files.kinds:  # The library then takes any chat template that the tokenizer has.
             fields["message_format"] = IF_IT_FITS
-        elif files.model.get("model_type") == "CrossEncoder":
+        elif files.model.get("model_type") == "CrossEncoder" and not verdicts:
             files.require_modules(["Transformer"])
     usual = "softmax" if labels > 1 else "sigmoid"
     activation = str(named or usual).rpartition(".")[2].lower()
@@ -99,5 +105,6 @@ def _classifying(config: ModelConfig, path: Path, reads_first: bool) -> Pooling:
         activation == "sigmoid",
         labels=labels,
         activation=by_problem[config.choice("problem_type", by_problem, "")],
+        verdicts=verdicts,
         **fields,
     )

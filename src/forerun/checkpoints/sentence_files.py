@@ -64,10 +64,12 @@ DENSE_ACTIVATIONS = {
     for name in ("Identity", "Tanh", "GELU", "ReLU", "SiLU", "Sigmoid")
     for module in ("", "modules.linear." if name == "Identity" else "modules.activation.")
 }
+SCORE_KEYS = Keys(read="true_token_id false_token_id", only={"module_input_name": ["causal_logits"]})
 # By the module's task, these name the model's output that it takes, and what it passes that on as.
 OUTPUTS = {
     "feature-extraction": ("last_hidden_state", "token_embeddings"),
     "sequence-classification": ("logits", "scores"),
+    "text-generation": ("logits", "causal_logits"),
 }
 
 
@@ -86,6 +88,12 @@ def _modules(path: Path) -> list[tuple[str, str]]:
     return modules
 
 
+def scores_by_tokens(folder: Path) -> bool:
+    """Says whether a folder holds a reranker whose score comes from the logits of a token or two."""
+    path = folder / MODULES_FILE
+    return path.is_file() and any(kind == "LogitScore" for kind, _ in _modules(path))
+
+
 class SentenceFiles:
     """Holds sentence-transformers' settings for one model. Any of the files may be absent."""
 
@@ -101,12 +109,6 @@ class SentenceFiles:
 
     def require_modules(self, *supported: list[str]) -> None:
         path = self._folder / MODULES_FILE
-        if "LogitScore" in self.kinds:
-            raise ModelError(
-                f"{path} lists LogitScore: it is a reranker that is scored by the logits of two "
-                "tokens, as Qwen3-Reranker is, and that is not supported. Use a conversion of it "
-                "to ...ForSequenceClassification, or set runner to 'generate' to get its logprobs."
-            )
         if self.kinds not in supported:
             choices = " or ".join(f"[{', '.join(each)}]" for each in supported)
             raise ModelError(
@@ -149,6 +151,14 @@ class SentenceFiles:
             width = own.size("out_features")
             layers.append(Dense(f"dense_{index}", width, has_bias, activation, place))
         return tuple(layers)
+
+    def verdicts(self) -> tuple[int, ...]:
+        """Returns the LogitScore module's token for a match, and any for the opposite."""
+        self.require_modules(["Transformer", "LogitScore"])
+        own = self._module_settings(1)
+        SCORE_KEYS.check(own, ANY_KEY)
+        keys = ["true_token_id", "false_token_id"][: 1 + (own.get("false_token_id") is not None)]
+        return tuple(own.size(key, least=0) for key in keys)
 
     def _module_settings(self, index: int) -> ModelConfig:
         file = self._folder / self._modules[index][1] / "config.json"

@@ -5,9 +5,11 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from forerun.capabilities import Pooling
-from forerun.graph.graph import HIDDEN_STATE, Graph
+from forerun.graph.graph import HIDDEN_STATE, LOGITS, Graph
 from forerun.graph.op import Op
-from forerun.graph.ops.elementwise import Activate, concatenated
+from forerun.graph.ops.elementwise import Activate, Add, Scale, Slice, concatenated
+from forerun.graph.ops.linear import Linear
+from forerun.graph.weights import Weight
 from forerun.layout import Activation
 from forerun.model_config import Keys, ModelConfig
 from forerun.models import gguf, rope
@@ -58,13 +60,13 @@ class Family:
         Each row goes through any dense layers by itself. `read_pooling` admits only those for which
         that comes to the same as pooling first.
         """
-        x = graph.outputs[HIDDEN_STATE]
+        x = _verdict(graph, config, pooling) if pooling.verdicts else graph.outputs[HIDDEN_STATE]
         for layer in pooling.dense:
             x = linear(x, layer.name, layer.width, layer.has_bias)
             if layer.activation != "Identity":
                 x = Activate(x, Activation[layer.activation.upper()])
         if pooling.labels:
-            x = self.classify(config, x, pooling.labels)
+            x = x if pooling.verdicts else self.classify(config, x, pooling.labels)
             x = concatenated(x, Activate(x, Activation.SIGMOID))
         return Graph({HIDDEN_STATE: x})
 
@@ -81,3 +83,23 @@ class Family:
             check_overrides(self.keys, overrides, self.model_type)
         check_keys(self.keys, settings, config)
         return settings
+
+
+def _verdict(graph: Graph, config: ModelConfig, pooling: Pooling) -> Op:
+    """Returns a decoder's logit for yes, less any for no. The rest of its head is never read."""
+    if not (head := graph.head):
+        raise config.error("a score from tokens' logits needs a model that has a head for them")
+    name, count = ("score.weight", pooling.head_rows) if pooling.head_rows else (head.name, 0)
+    count, width = count or head.shape[0], head.shape[1]
+    if max(pooling.verdicts) >= count:
+        raise config.error(f"the score's token {max(pooling.verdicts)} is outside the vocabulary")
+    rows = [Weight(name, (1, width), row, count, is_sensitive=True) for row in pooling.verdicts]
+
+    def rule(_: Op, op: Op) -> Op:
+        is_head = isinstance(op, Linear) and op.weight == head
+        return concatenated(*(Linear(op.inputs()["x"], row) for row in rows)) if is_head else op
+
+    logits = graph.rewritten(rule).outputs[LOGITS]
+    if len(rows) == 1:
+        return logits
+    return Add(Slice(logits, 0, 1), Scale(Slice(logits, 1, 1), -1))

@@ -16,6 +16,11 @@ def build(config: ModelConfig, tensors: Collection[str]) -> Graph:
     return qwen2.graph_of(replace(llama.decoder(config, tensors), qk_norm="head"), config)
 
 
-GGUF = {"qwen3": gguf.Architecture(("qwen3",))}
+# Qwen3-Reranker's files have a head of two rows.
+GGUF = {
+    "qwen3": gguf.Architecture(
+        ("qwen3",), tensors={"score": "cls.output"}, read_keys="classifier.output_labels"
+    )
+}
 
 FAMILY = Family({"Qwen3ForCausalLM": "qwen3"}, build, KEYS, DEFAULTS, in_gguf=GGUF)

@@ -1,5 +1,6 @@
 """Reads the tokenizer and the chat templates from a GGUF file's metadata."""
 
+import json
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -10,6 +11,7 @@ from typing import Any
 import tokenizers
 
 from forerun.checkpoints.gguf import ollama
+from forerun.checkpoints.gguf.config import RANKING
 from forerun.checkpoints.gguf.header import read_header
 from forerun.checkpoints.gguf.keys import keys_under, refuse_if_set
 from forerun.checkpoints.gguf.naming import ENDING_TOKENS, INFILL_TOKENS, OTHER_ENDING_TOKENS
@@ -202,7 +204,18 @@ def _scores(own: ModelConfig, vocabulary: Vocabulary) -> list[float]:
     return scores_by_rank(tokens, map("".join, _merges(own)) if own.get("merges") else tokens)
 
 
+def _pair_template(text: str) -> str:
+    """Returns the chat template that stands for a reranker's text, which has two blanks."""
+    blanks = {"{query}": "messages[-2].content", "{document}": "messages[-1].content"}
+    pieces = re.split(r"(\{query\}|\{document\})", text)
+    terms = (blanks.get(piece) or json.dumps(piece, ensure_ascii=False) for piece in pieces)
+    return "".join(f"{{{{ {term} }}}}" for term in terms)
+
+
 def read_templates(metadata: ModelConfig) -> dict[str, str]:
+    is_reranker = metadata.get(f"{metadata.get('general.architecture')}.pooling_type") == RANKING
+    if is_reranker and metadata.get(f"{TEMPLATE_KEY}.rerank"):
+        return {"default": _pair_template(metadata.text(f"{TEMPLATE_KEY}.rerank"))}
     return {
         key.removeprefix(TEMPLATE_KEY).removeprefix(".") or "default": metadata.text(key)
         for key in metadata.values

@@ -24,10 +24,12 @@ def config_of(
     name = metadata.choice("general.architecture", GGUF_ARCHITECTURES, None)
     architecture, own = GGUF_ARCHITECTURES[name], metadata.prefixed(f"{name}.")
     is_causal = not architecture.is_encoder
-    if is_causal and (own.get("pooling_type") == RANKING or "cls.output.weight" in tensors):
+    signs = own.get("pooling_type") == RANKING, "cls.output.weight" in tensors
+    has_verdicts = all(signs) and own.get("classifier.output_labels") == ["yes", "no"]
+    if is_causal and any(signs) and not (has_verdicts and "score" in architecture.tensors):
         raise own.error(
-            f"it is a reranker or a classifier that is built on {name}, as Qwen3-Reranker is. "
-            "From GGUF, only those that are built on BERT are supported."
+            f"it is a reranker or a classifier that is built on {name}. From GGUF, only those that "
+            "are built on BERT are supported, and Qwen3-Reranker with its rows for yes and no."
         )
     check_keys(metadata, name)
     own.choice("attention.causal", [is_causal], is_causal)

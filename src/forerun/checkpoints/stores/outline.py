@@ -8,6 +8,7 @@ from forerun.checkpoints.adapter import adapter_weights
 from forerun.checkpoints.folder import ConfigOnly
 from forerun.checkpoints.gguf.header import leading_keys
 from forerun.checkpoints.pooling import label_count
+from forerun.checkpoints.sentence_files import scores_by_tokens
 from forerun.models import FAMILIES, GGUF_ARCHITECTURES, family_of
 
 RANK_POOLING = 4  # llama.cpp's number for a reranker
@@ -66,6 +67,8 @@ def _of_folder(path: Path) -> Outline:
     capability = Capability.GENERATE
     if "SequenceClassification" in classes:
         capability = _of_classifier(label_count(config))
+    elif scores_by_tokens(path):
+        capability = Capability.SCORE
     elif is_encoder or (path / "modules.json").is_file():
         capability = Capability.EMBED
     return Outline("safetensors", family, capability)
