@@ -5,12 +5,25 @@ from pathlib import Path
 from forerun.capabilities import IF_IT_FITS, Capability, Dense, Pooling
 from forerun.checkpoints.gguf.checkpoint import GgufCheckpoint
 from forerun.checkpoints.gguf.config import RANKING
-from forerun.checkpoints.sentence_files import MODEL_FILE, MODULES_FILE, TEXT_FILES, SentenceFiles, scores_by_tokens
+from forerun.checkpoints.sentence_files import (
+    MODEL_FILE,
+    MODULES_FILE,
+    TEXT_FILES,
+    SentenceFiles,
+    scores_by_tokens,
+)
 from forerun.checkpoints.source import Checkpoint
 from forerun.errors import logger
 from forerun.model_config import ModelConfig
 
-POOLING_FILES = (MODULES_FILE, *TEXT_FILES, MODEL_FILE, "1_Pooling/config.json", "*_Dense/*.json", "1_LogitScore/config.json")
+POOLING_FILES = (
+    MODULES_FILE,
+    *TEXT_FILES,
+    MODEL_FILE,
+    "1_Pooling/config.json",
+    "*_Dense/*.json",
+    "1_LogitScore/config.json",
+)
 GGUF_MODES = {1: "mean", 2: "cls", 3: "lasttoken"}  # by pooling_type
 MOST_LABELS = 1 << 16
 
@@ -75,7 +88,9 @@ def _embedding(files: SentenceFiles) -> Pooling:
     )
 
 
-def _classifying(config: ModelConfig, path: Path, reads_first: bool, verdicts: tuple[int, ...] = ()) -> Pooling:
+def _classifying(
+    config: ModelConfig, path: Path, reads_first: bool, verdicts: tuple[int, ...] = ()
+) -> Pooling:
     """Reads a classifier. One with a single label is a reranker too."""
     labels = 1 if verdicts else label_count(config)
     named = config.section("sentence_transformers").get("activation_fn")

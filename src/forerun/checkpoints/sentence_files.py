@@ -64,7 +64,9 @@ DENSE_ACTIVATIONS = {
     for name in ("Identity", "Tanh", "GELU", "ReLU", "SiLU", "Sigmoid")
     for module in ("", "modules.linear." if name == "Identity" else "modules.activation.")
 }
-SCORE_KEYS = Keys(read="true_token_id false_token_id", only={"module_input_name": ["causal_logits"]})
+SCORE_KEYS = Keys(
+    read="true_token_id false_token_id", only={"module_input_name": ["causal_logits"]}
+)
 # By the module's task, these name the model's output that it takes, and what it passes that on as.
 OUTPUTS = {
     "feature-extraction": ("last_hidden_state", "token_embeddings"),
@@ -89,7 +91,7 @@ def _modules(path: Path) -> list[tuple[str, str]]:
 
 
 def scores_by_tokens(folder: Path) -> bool:
-    """Says whether a folder holds a reranker whose score comes from the logits of a token or two."""
+    """Says whether a folder holds a reranker that is scored by the logits of a token or two."""
     path = folder / MODULES_FILE
     return path.is_file() and any(kind == "LogitScore" for kind, _ in _modules(path))
 

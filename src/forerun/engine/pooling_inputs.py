@@ -61,6 +61,10 @@ class PoolingInputs:
     ) -> list[Request]:
         """Returns a request for each text, whose result has a value for each label."""
         pooling = self._pooling(Capability.CLASSIFY)
+        if pooling.verdicts:
+            raise ParameterError(
+                "this model judges only pairs; use LLM.score or /v1/rerank", "model"
+            )
         if not _switch(use_activation, True):
             pooling = pooling._replace(activation="identity")
         read = partial(self._text, pooling, self._framer(pooling, 1, truncation))

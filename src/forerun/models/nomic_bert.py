@@ -48,7 +48,7 @@ def _respelled(config: ModelConfig) -> ModelConfig:
 
 
 def context_length(config: ModelConfig) -> int:
-    """Returns the context. Version 1's scaling begins only past the trained one, so it ends there."""
+    """Returns the context. It ends where version 1's scaling would begin."""
     context = _respelled(config).size("max_position_embeddings")
     if config.get("rotary_scaling_factor"):
         return min(context, config.size("max_trained_positions", 2048))

@@ -119,10 +119,12 @@ class Vocabulary:
         return backend
 
     def _added(self, token: int) -> AddedToken:
+        is_special = self.kinds[token] != Kind.USER_DEFINED
         return AddedToken(
             self.tokens[token],
-            special=self.kinds[token] != Kind.USER_DEFINED,
-            normalized=False,
+            special=is_special,
+            # ModernBERT's runs of spaces are found only after its special tokens.
+            normalized=self.splitting == "modern-bert" and not is_special,
             lstrip=token in self.lstrip_tokens,
             rstrip=token in self.rstrip_tokens,
         )
