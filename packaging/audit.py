@@ -46,7 +46,9 @@ def _check_macos(library: Any, tag: str) -> None:
     require(oldest == [int(major), int(minor)], f"it needs macOS {oldest}")
     needed = {each.name for each in library.libraries if each.command.name != "ID_DYLIB"}
     require(needed == {"/usr/lib/libSystem.B.dylib"}, f"it needs {needed}")
-    loose = [s.name for s in library.imported_symbols if s.library_ordinal != 1]
+    # A weak binding only lets another library override what this one has.
+    strong = [each for each in library.bindings if each.binding_class.name != "WEAK"]
+    loose = [each.symbol.name for each in strong if each.library_ordinal != 1]
     require(not (lost := [n for n in loose if not re.match("__?Py", n)]), f"nothing has {lost}")
     require(processor != "arm64" or library.has_code_signature, "Apple silicon needs a signature")
     exported = {each.name for each in library.exported_symbols}

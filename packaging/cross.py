@@ -42,8 +42,10 @@ COMPILER = """#!/usr/bin/env bash
 exec {zig} c++ -target {target} -O3 -g0 "${{@/-march=armv8.2-a/-mcpu=generic+v8_2a}}"
 """
 # Zig's linker for macOS reads no list of the symbols that Python will supply; audit.py checks them.
+# With -x, it leaves garbage in the table of indirect symbols.
 LINKER = """#!/usr/bin/env bash
 set -- "${@/#-Wl,@*.sym/-Wl,-undefined,dynamic_lookup}"
+set -- "${@/#-Wl,-x/-Wl,-S}"
 exec "${@/#-bundle/-shared}"
 """
 TOOL = '#!/bin/sh\nexec {zig} {tool} "$@"\n'

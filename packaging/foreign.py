@@ -2,6 +2,7 @@
 
 import os
 import shlex
+import shutil
 import sys
 import tomllib
 from pathlib import Path
@@ -19,8 +20,6 @@ __declspec(dllexport) int ProcessPrng(void* buffer, unsigned long long size) {
   return SystemFunction036(buffer, size);
 }
 """
-# Wine 8 aborts in this function, and `shutil` does without it.
-SITE_CUSTOMIZE = "import _winapi\nvars(_winapi).pop('CopyFile2', None)\n"
 
 
 class Python(NamedTuple):
@@ -71,12 +70,12 @@ def _fetch_packages(site: Path, platform: str, version: str, more: tuple[str, ..
 
 
 def under_wine(version: str = "3.12", *more: str) -> Python:
-    """Returns conda-forge's Python for Windows. Here alone are the gaps of Wine 8 filled."""
+    """Returns conda-forge's Python for Windows. The gaps of Wine 8 are filled here."""
     debian("wine", "wine", "wine64")
     folder = conda(f"wine-{version}", "win-64", f"python={version}")
     _fetch_packages(folder / "Lib/site-packages", "x86_64-pc-windows-msvc", version, more)
     (folder / "DLLs/_wmi.pyd").unlink(missing_ok=True)  # It aborts, and `platform` does without it.
-    (folder / "Lib/site-packages/sitecustomize.py").write_text(SITE_CUSTOMIZE)
+    shutil.copy(ROOT / "packaging/wine_gaps.py", folder / "Lib/site-packages/sitecustomize.py")
     if not (library := folder / "bcryptprimitives.dll").exists():
         (source := folder / "bcryptprimitives.c").write_text(BCRYPT_PRIMITIVES)
         target = ["-target", TARGETS["windows"].zig, "-O3", "-g0"]

@@ -9,8 +9,8 @@ import signal
 import subprocess
 import sys
 import time
-import urllib.request
 from contextlib import contextmanager
+from urllib.request import Request, urlopen
 
 import psutil
 import pytest
@@ -125,7 +125,8 @@ def test_one_server_has_the_models_of_ollamas_usual_store(models, folder, monkey
         found = {n: client.completions.create(model=n, prompt="the", **params) for n in texts}
         assert {name: each.choices[0].text for name, each in found.items()} == texts
         assert len(set(texts.values())) == 2
-        with urllib.request.urlopen(str(client.base_url.join("/"))) as page:
+        home = str(client.base_url.join("/"))
+        with urlopen(Request(home, headers={"Accept": "text/html"})) as page:
             assert page.headers.get_content_type() == "text/html"
         children = psutil.Process(process.pid).children(recursive=True)
         process.send_signal(INTERRUPT)
