@@ -27,6 +27,7 @@ from forerun.checkpoints.stores.ollama import modelfile_of
 from forerun.checkpoints.weight_files import WEIGHT_FILES, weight_files
 from forerun.errors import ModelError
 from forerun.models import family_of
+from forerun.system import system
 
 # This is the address of a repository's page, folder or file, or Ollama's name for a repository.
 HUB_LINK = re.compile(
@@ -57,7 +58,7 @@ def locate(
     if modelfile := modelfile_of(name, revision):
         return modelfile.weights
     tag, access = None, access or HubAccess()
-    if not os.path.exists(os.path.expanduser(name)):
+    if not os.path.exists(_path_of(name)):
         if link := HUB_LINK.fullmatch(name.strip()):
             return _of_hub(_linked(link, revision, weights), access, vet)
         if "://" in name:
@@ -67,7 +68,7 @@ def locate(
             )
         if ":" in os.path.splitdrive(name)[1]:
             name, _, tag = name.rpartition(":")
-    path = Path(os.path.expanduser(name))
+    path = _path_of(name)
     if path.is_file() and tag is None:
         return path
     if path.is_dir():
@@ -80,10 +81,14 @@ def locate(
         raise ModelError(
             f"{name} is not a {'folder or a regular file' if tag is None else 'folder'}"
         )
-    is_path = name.startswith(("/", ".", "~")) or name.count("/") > 1
-    if is_path or name.lower().endswith(".gguf"):
+    is_path = name.startswith(("/", ".", "~")) or name.count("/") > 1 or "\\" in name
+    if is_path or os.path.splitdrive(name)[0] or name.lower().endswith(".gguf"):
         raise ModelError(f"the file or folder {name} does not exist")
     return _of_hub(DownloadSpec(name, revision, weights, tag), access, vet)
+
+
+def _path_of(name: str) -> Path:
+    return system.any_length(Path(os.path.expanduser(name)))
 
 
 def _of_hub(spec: DownloadSpec, access: HubAccess, vet: Vet | None) -> Path:

@@ -23,6 +23,7 @@ from forerun.files import check_output
 from forerun.llm import LLM
 from forerun.parallel.launcher import launched
 from forerun.parallel.world import import_mpi
+from forerun.system import system
 
 # Each command is the module of its name, which has `add_flags` and `run`.
 NAMES = """generate chat embed serve launch pull list rm info cache bench compare quantize
@@ -92,6 +93,7 @@ def _cause(error: Exception) -> str:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    system.prepare_console()
     words = list(sys.argv[1:] if argv is None else argv)
     words[:1] = [ALIASES.get(word, word) for word in words[:1]]
     parser, commands = build_parser()
@@ -100,6 +102,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     vllm_flags.add(commands[words[0]], words[0])
     # Only this kind of parsing lets a prompt follow the flags, and it cannot have subcommands.
     args = commands[words[0]].parse_intermixed_args(words[1:])
+    paths = {name: value for name, value in vars(args).items() if isinstance(value, Path)}
+    vars(args).update({name: system.any_length(path) for name, path in paths.items()})
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # A model writes any character.
     _start_logging()
@@ -113,15 +117,16 @@ def main(argv: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         print(file=sys.stderr)
         return 130
-    except BrokenPipeError:
-        # The reader has all it wants. Python would complain again as it flushes at exit.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return 141
     except (ValueError, OSError, ImportError, MemoryError) as error:
+        if system.is_reader_gone(error):
+            # The reader has all it wants. Python would complain again as it flushes at exit.
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+            return 141
         if os.environ.get("FORERUN_TRACEBACK"):
             raise
         print_err(f"forerun: error: {_cause(error)}")
         if launched()[0] > 1 and "mpi4py.MPI" not in sys.modules and "tensor_parallel_size" in args:
-            with suppress(ImportError):  # A launcher takes no note of a rank that never joined.
+            # A launcher takes no note of a rank that never joined.
+            with suppress(ImportError, ValueError):
                 import_mpi().COMM_WORLD.Abort(1)
         return 1
