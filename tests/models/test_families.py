@@ -107,7 +107,7 @@ def test_the_text_half_of_multimodal_gemma(tmp_path):
     ("name", "settings", "message"),
     [
         ("gemma3", {"final_logit_softcapping": 30.0}, "final_logit_softcapping=30.0 is not"),
-        ("gemma3", {"use_bidirectional_attention": True}, "use_bidirectional_attention"),
+        ("qwen3", {"use_bidirectional_attention": True}, "use_bidirectional_attention"),
         ("gemma3", {"layer_types": ["linear_attention"] * 7}, "'linear_attention', which is not"),
         ("qwen2", {"dual_chunk_attention_config": {"chunk_size": 8}}, "dual_chunk_attention"),
         ("mistral", {"num_local_experts": 8}, "num_local_experts=8 is not"),
