@@ -25,6 +25,14 @@ CASES |= {f"{family} on two ranks": (family, "q4_0", 2) for family in ("llama3",
 CASES |= {
     f"{family} q4_0": (family, "q4_0", 1) for family in tiny.EXPERT_FAMILIES | tiny.HYBRID_FAMILIES
 }
+# These have arithmetic in their kernels that no other family reaches.
+RARE = {
+    "ministral3": {
+        "kind": "ministral3",
+        "rope_parameters": tiny.YARN["rope_parameters"] | {"llama_4_scaling_beta": 0.4},
+    },
+}
+CASES |= {f"{family} q4_0": (family, "q4_0", 1) for family in RARE}
 
 
 def hashed_bytes(name, count):
@@ -58,9 +66,8 @@ def make(folder, family, format, ranks):
     """Writes a case's checkpoint, and returns the arguments that load it."""
     is_made_at_load = format in (*FLOAT_FORMATS, *QUANTIZATIONS)
     sizes = {} if is_made_at_load else tiny.ROUND_SIZES
-    weights = (
-        tiny.make_checkpoint(folder, **tiny.ALL_FAMILIES[family] | sizes) / "model.safetensors"
-    )
+    settings = (tiny.ALL_FAMILIES | RARE)[family] | sizes
+    weights = tiny.make_checkpoint(folder, **settings) / "model.safetensors"
     shapes = {name: each.shape for name, each in safetensors.numpy.load_file(weights).items()}
     tensors = {name: hashed_values(name, shape, family) for name, shape in shapes.items()}
     safetensors.numpy.save_file(tensors, weights, {"format": "pt"})

@@ -18,6 +18,7 @@ MODULES = [
     "lfm2",
     "llama",
     "mistral",
+    "mistral3",
     "mixtral",
     "modernbert",
     "muse_glimmer",

@@ -145,6 +145,7 @@ class Decoder:
     has_sinks: bool = False
     gates_attention: bool = False  # Each head's query is followed by a gate for its output.
     is_mlp_gated: bool = True
+    query_angles: Op | None = None  # Queries turn by these, if not by the same as the keys.
 
     @classmethod
     def read(
@@ -191,7 +192,7 @@ class Decoder:
             keys, values = self.keys_and_values(x, layer)
         if self.gates_attention:
             queries, gate = (Slice(queries, at, head_dim, 2 * head_dim) for at in (0, head_dim))
-        queries = self._positioned(queries, f"{name}.q_norm", angles)
+        queries = self._positioned(queries, f"{name}.q_norm", self.query_angles or angles)
         stored = self.stored(keys, values, layer, angles, window)
         sinks = Weight(f"{name}.sinks.weight", (self.heads,)) if self.has_sinks else None
         mixed: Op = Attend(queries, stored, self.attention_scale, sinks=sinks, is_causal=is_causal)

@@ -82,6 +82,8 @@ def lacking(graph: Graph, variant: Variant = PLAIN) -> str:
         return "attention with a window on both sides"
     if graph.is_encoder:
         return "attention that sees later rows, as an encoder's does"
+    if any(isinstance(op, RopeCosSin) and op.growth_period for op in graph.ops):
+        return "queries that grow with their position"
     if any(isinstance(op, RopeCosSin) and op.positions for op in graph.ops):
         return "positions on several axes"
     if graph.has(Lookup) or graph.has(LayerNorm):

@@ -32,6 +32,9 @@ class RopeCosSin(Op):
     # With these, a row has a position on each of several axes, and each pair turns by one axis.
     positions: Op | None = None
     axes: tuple[int, ...] = ()
+    # The amplitude is also multiplied by 1 + growth * ln(1 + position // growth_period).
+    growth: float = 0.0
+    growth_period: int = 0
 
     row_use, custom_op = RowUse.EVERY_TOKEN, "RotaryEmbedding"
 
@@ -48,7 +51,11 @@ class RopeCosSin(Op):
                 named = rows.step.input(self.positions.name, self.positions.width)
                 places = named[: len(places), list(self.axes)]
             turns = on.put(places) * sets[on.put(rows.rope_sets)]
-            return xp.concatenate([xp.cos(turns), xp.sin(turns)], axis=1) * self.amplitude
+            result = xp.concatenate([xp.cos(turns), xp.sin(turns)], axis=1) * self.amplitude
+            if not self.growth_period:
+                return result
+            gains = 1 + self.growth * np.log1p(rows.positions // self.growth_period)
+            return result * on.put(gains.astype(np.float32)[:, None])
 
         return angles
 
@@ -59,6 +66,8 @@ class RopeCosSin(Op):
             weight=self._both_sets(),
             table=self.axes or None,
             scalar=self.amplitude,
+            bias=(self.growth,) if self.growth_period else None,
+            size=self.growth_period,
         )
 
     def _both_sets(self) -> tuple[float, ...]:
