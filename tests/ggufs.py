@@ -153,7 +153,7 @@ def convert(folder, path, encode=None, edit=None, arch=None, interleaves=False, 
         if interleaves and ("attn_q" in name or "attn_k" in name):
             halves = values.reshape(-1, 2, config.head_dim // 2, *values.shape[1:])
             values = halves.swapaxes(1, 2).reshape(values.shape)
-        if arch == "gemma3" and "norm" in name:
+        if arch in ("gemma2", "gemma3") and "norm" in name:
             values = values + 1
         data, kind = values, None
         if encode and values.ndim > 1 and name.endswith("weight") and "gate_inp" not in name:

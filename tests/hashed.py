@@ -27,6 +27,7 @@ CASES |= {
 }
 # These have arithmetic in their kernels that no other family reaches.
 RARE = {
+    "gemma2": {"kind": "gemma2", "sliding_window": 19, "attn_logit_softcapping": 0.5},
     "ministral3": {
         "kind": "ministral3",
         "rope_parameters": tiny.YARN["rope_parameters"] | {"llama_4_scaling_beta": 0.4},
@@ -42,7 +43,7 @@ def hashed_bytes(name, count):
 def hashed_values(name, shape, family):
     """Multiples of 2 ** -17 below 1/4, or that far from 1 for a norm's weight."""
     integers = hashed_bytes(name, 2 * int(np.prod(shape))).view("<i2").reshape(shape)
-    return np.float32(integers / 2**17 + ("norm" in name and family != "gemma3"))
+    return np.float32(integers / 2**17 + ("norm" in name and family not in ("gemma2", "gemma3")))
 
 
 def hashed_blocks(name, shape, format):

@@ -139,6 +139,10 @@ class Attention {
     for (int chunk = begin; chunk < end; ++chunk) {
       tile.score(cache_, table, kv_head, chunk);
       sync_block();
+      if (op_.table != kAbsent) {
+        tile.squash(chunk, frame_.weights[op_.table].vector()[0]);
+        sync_block();
+      }
       tile.softmax(chunk, float(op_.scalar), [&](Query& query, float peak, float mass) {
         if (part != kAbsent) return store(partial_of(query, chunk), Array<float, 2>{{peak, mass}});
         rescale(query, peak);

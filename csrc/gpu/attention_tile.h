@@ -109,6 +109,14 @@ struct AttentionTile {
     });
   }
 
+  // Replaces each score that a query sees by tanh(score * slope).
+  FORERUN_INLINE void squash(int chunk, float slope) const {
+    each_index(padded() * kChunkPositions, [&](int i) {
+      if (!queries[i / kChunkPositions].visible.in_chunk(chunk).has(i % kChunkPositions)) return;
+      weights[i] = activate(Activation::kTanh, weights[i] * slope);
+    });
+  }
+
   // Turns scores into weights, and has one thread call take(query, peak, mass) for each query that
   // sees the chunk. Half a warp takes each.
   template <class Take>

@@ -104,6 +104,7 @@ class Attention {
   void attend(int index, bool is_shared) {
     const Chunk chunk = locate(index);
     const int origin = index * kChunkPositions;
+    const float* slope = op_.table == kAbsent ? nullptr : frame_.weights[op_.table].vector();
     QueryTile tile;
     for (int first = 0; first < count_; first += kQueryTile) {
       const int size = lesser(kQueryTile, count_ - first);
@@ -114,8 +115,9 @@ class Attention {
       }
       if (tile.ranges[0].begin >= tile.ranges[size - 1].end) continue;
       tile.features = features_ + first * dim_;
-      with_constant<kQueryTile>(
-          size, [&](auto queries) { attend_chunk<Slab, queries>(chunk, tile, float(op_.scalar)); });
+      with_constant<kQueryTile>(size, [&](auto queries) {
+        attend_chunk<Slab, queries>(chunk, tile, float(op_.scalar), slope);
+      });
       for (int q = 0; q < size; ++q) {
         if (tile.ranges[q].empty()) continue;
         if (is_shared) {

@@ -101,6 +101,14 @@ void score(const Chunk& chunk, QueryTile& tile) {
   }
 }
 
+// Replaces each score that softmax() will read by tanh(score * slope).
+inline void squash(float* scores, Range range, float slope) {
+  const int end = int(round_up(range.end, kLogicalLanes));
+  for (int i = range.begin / kLogicalLanes * kLogicalLanes; i < end; i += kLanes) {
+    store(scores + i, activate(Activation::kTanh, load(scores + i) * slope));
+  }
+}
+
 // Turns one query's scores into weights.
 FORERUN_INLINE void softmax(float* weights, Range range, float scale, Partial& partial) {
   const int begin = range.begin / kLogicalLanes * kLogicalLanes;
@@ -173,9 +181,9 @@ void weigh_values(const Chunk& chunk, Range range, QueryTile& tile, int query) {
   }
 }
 
-// Fills in the partials of the queries that see any of the chunk.
+// Fills in the partials of the queries that see any of the chunk. Any `slope` is that of a cap.
 template <class Slab, int Queries>
-void attend_chunk(const Chunk& chunk, QueryTile& tile, float scale) {
+void attend_chunk(const Chunk& chunk, QueryTile& tile, float scale, const float* slope) {
   score<Slab, Queries>(chunk, tile);
   // What all queries see is weighed for all at once; the rest, before and after, one by one.
   const Range shared = {tile.ranges[Queries - 1].begin, tile.ranges[0].end};
@@ -186,6 +194,7 @@ void attend_chunk(const Chunk& chunk, QueryTile& tile, float scale) {
   for (int q = 0; q < Queries; ++q) {
     const Range range = tile.ranges[q];
     if (range.empty()) continue;
+    if (slope) squash(tile.weights[q], range, *slope);
     softmax(tile.weights[q], range, scale, tile.partials[q]);
     for (int i = 0; i < chunk.dim; i += kLanes) store(tile.partials[q].sum + i, F32{});
     weigh_alone(q, {range.begin, shared.empty() ? range.end : shared.begin});

@@ -1,5 +1,6 @@
 // ATTEND is attention over a cache. It is causal, unless `size` is set: then a row of a block sees
 // all of that. Any `depth` is a window on both sides, which counts the row itself on each.
+// With a `table`, tanh(score * table[0]) takes each score's place before the scale, which caps it.
 // kernels/attention.h has the arithmetic.
 #pragma once
 
@@ -17,6 +18,7 @@ struct Attend {
             "not whole groups of heads");
     is.that(op.depth == 0 || (op.depth > 0 && op.depth <= INT32_MAX && cache.window == 0),
             "a window on both sides is out of range, or its cache has a window too");
+    if (op.table != kAbsent) is.vector(op.table);
     if (op.weight != kAbsent) {
       is.has_width(is.plain(op.input), is.vector(op.weight).columns * cache.head_dim);
     }

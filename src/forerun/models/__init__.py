@@ -9,6 +9,7 @@ from forerun.models.family import Family
 
 MODULES = [
     "bert",
+    "gemma2",
     "gemma3",
     "gemma4",
     "gpt_oss",

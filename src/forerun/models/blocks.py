@@ -143,6 +143,7 @@ class Decoder:
     mlp_norms: Norms = Norms("post_attention_layernorm")  # noqa: RUF009
     residual_scale: float = 1
     has_sinks: bool = False
+    score_cap: float = 0.0
     gates_attention: bool = False  # Each head's query is followed by a gate for its output.
     is_mlp_gated: bool = True
     query_angles: Op | None = None  # Queries turn by these, if not by the same as the keys.
@@ -195,7 +196,9 @@ class Decoder:
         queries = self._positioned(queries, f"{name}.q_norm", self.query_angles or angles)
         stored = self.stored(keys, values, layer, angles, window)
         sinks = Weight(f"{name}.sinks.weight", (self.heads,)) if self.has_sinks else None
-        mixed: Op = Attend(queries, stored, self.attention_scale, sinks=sinks, is_causal=is_causal)
+        mixed: Op = Attend(
+            queries, stored, self.attention_scale, None, sinks, is_causal, cap=self.score_cap
+        )
         if self.gates_attention:
             mixed = Multiply(mixed, Activate(gate, Activation.SIGMOID))
         return linear(mixed, f"{name}.o_proj", self.width, self.output_bias, row_parallel=True)

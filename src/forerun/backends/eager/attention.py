@@ -27,7 +27,7 @@ class PagedAttention:
     def __init__(self, arrays: Arrays, config: BackendConfig, op: Attention) -> None:
         self._arrays, self._page_size = arrays, config.page_size
         self.scale, self._window, self._group = op.scale, op.cache.window, op.group
-        self._is_causal, self._reach = op.is_causal, op.reach
+        self._is_causal, self._reach, self._cap = op.is_causal, op.reach, op.cap
         self._sinks = op.sinks and arrays.put(config.weights[op.sinks].view(np.float32))
         slots = config.num_pages[op.group] * config.page_size
         # [slot, key or value, head, feature]
@@ -63,7 +63,9 @@ class PagedAttention:
         """Attends with queries [head, group, row, feature] over [head, slot, feature]."""
         xp = self._arrays.xp
         queries, keys, values = (cast(x, xp.float32) for x in (queries, keys, values))
-        scores = xp.where(visible, queries @ keys[:, None].swapaxes(2, 3) * self.scale, -np.inf)
+        scores = queries @ keys[:, None].swapaxes(2, 3) * self.scale
+        scores = xp.tanh(scores / self._cap) * self._cap if self._cap else scores
+        scores = xp.where(visible, scores, -np.inf)
         peaks = xp.amax(scores, axis=3, keepdims=True)
         weights = xp.exp(scores - peaks)
         mass = weights.sum(axis=3, keepdims=True)

@@ -48,6 +48,7 @@ class Attention(Op):
     sinks: Weight | None = None
     is_causal: bool = True
     reach: int = 0
+    cap: float = 0.0
 
     custom_op = "Attention"
 
@@ -61,7 +62,7 @@ def paired(graph: Graph) -> Graph:
                 return Gated(gate.x, op.y, gate.activation)
             case Attend(stored=StoreKv(keys=keys, values=values, cache=cache)):
                 group, options = graph.group_of(cache), (op.scale, op.sinks, op.is_causal)
-                return Attention(op.queries, keys, values, cache, group, *options, reach=op.reach)
+                return Attention(op.queries, keys, values, cache, group, *options, op.reach, op.cap)
         return op
 
     return graph.rewritten(rule)
@@ -75,5 +76,5 @@ def unpaired(op: Op) -> Op:
         case Attention():
             stored = StoreKv(op.keys, op.values, op.cache)
             plain = Attend(op.queries, stored, op.scale, sinks=op.sinks, is_causal=op.is_causal)
-            return replace(plain, reach=op.reach)
+            return replace(plain, reach=op.reach, cap=op.cap)
     return op

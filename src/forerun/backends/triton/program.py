@@ -80,6 +80,8 @@ def lacking(graph: Graph, variant: Variant = PLAIN) -> str:
         return "LoRA adapters"
     if any(isinstance(op, Attend) and op.reach for op in graph.ops):
         return "attention with a window on both sides"
+    if any(isinstance(op, Attend) and op.cap for op in graph.ops):
+        return "a cap on attention's scores"
     if graph.is_encoder:
         return "attention that sees later rows, as an encoder's does"
     if any(isinstance(op, RopeCosSin) and op.growth_period for op in graph.ops):

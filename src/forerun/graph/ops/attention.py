@@ -55,6 +55,7 @@ class Attend(Op):
     is_causal: bool = True  # Otherwise the rows of a bidirectional span all see each other.
     # A row sees only those that are less than so far from it, on either side. It is 0 for all.
     reach: int = 0
+    cap: float = 0.0  # If not 0, a scaled score becomes cap * tanh(score / cap).
 
     row_use = RowUse.OWN_PLACE
 
@@ -73,7 +74,8 @@ class Attend(Op):
             angles=self.angles,
             cache=self.cache,
             weight=self.sinks,
-            scalar=self.scale,
+            table=(self.scale / self.cap,) if self.cap else None,
+            scalar=self.cap or self.scale,
             size=int(not self.is_causal),
             depth=self.reach,
         )
