@@ -219,6 +219,10 @@ FORGE = {"eagle_config": {"eagle_aux_hidden_state_layer_ids": [0, 1, 0]}}
 KINDS = {
     "mtp": (tiny.QWEN3_5 | LAST, lambda target, _: QwenMtp(target)),
     "mtp experts": (tiny.HYBRID_FAMILIES["qwen3_5_moe"] | LAST, lambda to, _: QwenMtp(to)),
+    "mtp next": (
+        tiny.HYBRID_FAMILIES["qwen3_5_moe"] | LAST | {"kind": "qwen3_next"},
+        lambda target, _: QwenMtp(target),
+    ),
     "mtp nemotron": (NEMOTRON, lambda target, _: NemotronMtp(target, NEMOTRON)),
     "eagle3": ({}, lambda *at: Eagle3(*at, norm_before_residual=True, fc_norm=True)),
     "eagle3 deep": (

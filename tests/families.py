@@ -2,9 +2,10 @@
 
 import ggufs
 import numpy as np
+import pytest
 import tiny
 
-from forerun import LLM
+from forerun import LLM, native
 from forerun.export.gguf_file import write_gguf
 from forerun.runner.model import Model
 
@@ -58,8 +59,12 @@ def edited(path, keys=None, tensors=lambda each: each):
 
 
 def check_everywhere(folder):
-    """The emulated GPU and preemption change no bit."""
+    """The instruction set, the emulated GPU and preemption change no bit."""
     expected = tiny.logits_of(LLM(folder), TOKENS)
+    for isa in native.core().supported_isas():
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setenv("FORERUN_ISA", isa)
+            assert tiny.same_bits(tiny.logits_of(LLM(folder), TOKENS), expected)
     assert tiny.same_bits(tiny.logits_of(LLM(folder, **tiny.ON_GPU), TOKENS), expected)
     prompts = [tiny.ids(TOKENS[at : at + 60]) for at in range(0, 240, 60)]
     params = tiny.greedy(40, logprobs=1)

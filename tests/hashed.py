@@ -33,7 +33,7 @@ RARE = {
         "rope_parameters": tiny.YARN["rope_parameters"] | {"llama_4_scaling_beta": 0.4},
     },
 }
-CASES |= {f"{family} q4_0": (family, "q4_0", 1) for family in RARE}
+CASES |= {f"{family} q8_0": (family, "q8_0", 1) for family in RARE}
 
 
 def hashed_bytes(name, count):
