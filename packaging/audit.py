@@ -14,6 +14,7 @@ from typing import Any
 from zipfile import ZipFile
 
 import lief
+from cross import TARGETS
 
 WINDOWS_LIBRARIES = re.compile(r"(api-ms-win-[\w-]+|kernel32|ntdll|advapi32)\.dll")
 
@@ -67,10 +68,13 @@ def _check_windows(library: Any, python: str, abi: str) -> None:
 
 def check(wheel: Path) -> None:
     python, abi, tag = wheel.stem.split("-")[2:]
+    (suffix,) = (target.suffix for target in TARGETS.values() if target.tag == tag)
+    if abi == "abi3":
+        suffix = ".pyd" if suffix.endswith(".pyd") else ".abi3.so"
     with ZipFile(wheel) as archive, TemporaryDirectory() as folder:
         names = archive.namelist()
         (core,) = (name for name in names if name.endswith((".so", ".pyd")))
-        require((abi == "abi3") != ("311" in core), f"its library is named {core}")
+        require(core == f"forerun/_core{suffix}", f"Python does not look for {core}")
         require("forerun/csrc/gpu/kernels.cpp" in names, "it lacks the GPU's sources")
         library = lief.parse(archive.extract(core, folder))
     if tag.startswith("manylinux"):

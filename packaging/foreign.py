@@ -27,6 +27,7 @@ class Python(NamedTuple):
 
     command: list[str]
     variables: dict[str, str]
+    site: Path  # its packages
     drive: str = ""  # under which it sees this machine's files
 
     def path(self, path: Path) -> str:
@@ -39,8 +40,10 @@ class Python(NamedTuple):
 
     def install(self, wheel: Path) -> None:
         """Has its own pip install the wheel, and so judge the wheel's tags and requirements."""
+        # Under Wine, pip finds no file to uninstall, and would then keep an earlier build.
+        for earlier in self.site.glob("forerun*"):
+            shutil.rmtree(earlier)
         pip = ["-m", "pip", "--isolated", "--quiet", "--disable-pip-version-check"]
-        self.run(*pip, "uninstall", "--yes", "forerun")
         self.run(*pip, "install", "--no-index", "--no-warn-script-location", self.path(wheel))
 
 
@@ -93,7 +96,9 @@ def under_wine(version: str = "3.12", *more: str) -> Python:
     if not is_made(CACHE / "wine/made", "win10"):
         run("wine", "winecfg", "-v", "win10", env=variables)
         note_made(CACHE / "wine/made", "win10")
-    return Python(["wine", str(folder / "python.exe")], variables, "Z:")
+    return Python(
+        ["wine", str(folder / "python.exe")], variables, folder / "Lib/site-packages", "Z:"
+    )
 
 
 def under_qemu(version: str = "3.12", cpu: str = "max,sve=off") -> Python:
@@ -101,12 +106,11 @@ def under_qemu(version: str = "3.12", cpu: str = "max,sve=off") -> Python:
     debian("qemu-aarch64", "qemu-user")
     packages = f"python={version}", "sysroot_linux-aarch64=2.34", "libstdcxx"
     folder = conda(f"qemu-{version}", "linux-aarch64", *packages)
-    _fetch_packages(
-        folder / f"lib/python{version}/site-packages", "aarch64-manylinux_2_34", version, ()
-    )
+    site = folder / f"lib/python{version}/site-packages"
+    _fetch_packages(site, "aarch64-manylinux_2_34", version, ())
     script, libraries = folder / "bin/emulated-python", folder / "aarch64-conda-linux-gnu/sysroot"
     qemu = ["qemu-aarch64", "-L", libraries, "-E", f"LD_LIBRARY_PATH={folder}/lib", "-0", script]
     command = shlex.join(map(str, [*qemu, folder / f"bin/python{version}"]))
     script.write_text(f'#!/bin/sh\nexec {command} "$@"\n')
     script.chmod(0o755)
-    return Python([str(script)], {"PYTHONDONTWRITEBYTECODE": "", "QEMU_CPU": cpu})
+    return Python([str(script)], {"PYTHONDONTWRITEBYTECODE": "", "QEMU_CPU": cpu}, site)

@@ -71,7 +71,7 @@ def linux_python() -> Python:
     run(*uv, "venv", "--allow-existing", "--python", host_python("3.12"), folder)
     fresh = ["--system-certs", "--reinstall-package", "forerun", wheel_for("linux", "3.12")]
     run(*uv, "pip", "install", "--python", folder, *fresh)
-    return Python([str(folder / "bin/python")], {})
+    return Python([str(folder / "bin/python")], {}, folder / "lib/python3.12/site-packages")
 
 
 def wine_beside_linux(shape: Path, quantization: str, rounds: int) -> None:
