@@ -83,7 +83,8 @@ def wine_beside_linux(shape: Path, quantization: str, rounds: int) -> None:
             env=os.environ | python.variables,
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
-            text=True,
+            stderr=subprocess.STDOUT,  # Under Wine 8, it must not be a file.
+            errors="replace",
         )
         for python in (linux_python(), windows)
     ]
@@ -91,7 +92,11 @@ def wine_beside_linux(shape: Path, quantization: str, rounds: int) -> None:
     def turn(worker: subprocess.Popen[str]) -> list[float]:
         assert worker.stdin and worker.stdout
         print(file=worker.stdin, flush=True)
-        return list(json.loads(worker.stdout.readline()))
+        for line in worker.stdout:
+            if line.startswith("["):
+                return list(json.loads(line))
+            print(line, end="")
+        raise SystemExit("a worker has ended")
 
     results = [[turn(worker) for worker in workers] for _ in range(1 + rounds)][1:]
     for worker in workers:
