@@ -68,9 +68,8 @@ def _check_windows(library: Any, python: str, abi: str) -> None:
 
 def check(wheel: Path) -> None:
     python, abi, tag = wheel.stem.split("-")[2:]
-    (suffix,) = (target.suffix for target in TARGETS.values() if target.tag == tag)
-    if abi == "abi3":
-        suffix = ".pyd" if suffix.endswith(".pyd") else ".abi3.so"
+    (target,) = (each for each in TARGETS.values() if each.tag == tag)
+    suffix = target.stable_suffix if abi == "abi3" else target.suffix
     with ZipFile(wheel) as archive, TemporaryDirectory() as folder:
         names = archive.namelist()
         (core,) = (name for name in names if name.endswith((".so", ".pyd")))

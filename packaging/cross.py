@@ -15,6 +15,10 @@ class Target(NamedTuple):
     processor: str
     suffix: str  # of an extension for Python 3.11
 
+    @property
+    def stable_suffix(self) -> str:
+        return ".pyd" if self.system == "Windows" else ".abi3.so"
+
 
 TARGETS = {
     "windows": Target(

@@ -42,7 +42,8 @@ def build(target: Target, version: str) -> None:
     settings |= python_settings(target, version)
     # The kernels do not depend on Python, so with ccache a system's two wheels share them.
     settings["CMAKE_CXX_COMPILER_LAUNCHER"] = conda("ccache", "linux-64", "ccache") / "bin/ccache"
-    settings["NB_SUFFIX"] = target.suffix  # For Windows, nanobind would ask this machine's Python.
+    # Otherwise nanobind would ask this machine's Python for these.
+    settings |= {"NB_SUFFIX": target.suffix, "NB_SUFFIX_S": target.stable_suffix}
     options = {f"cmake.define.{name}": value for name, value in settings.items()}
     options["wheel.tags"] = f"{ABIS[version]}-{target.tag}"
     options["build-dir"] = f"build/wheels/{target.tag}-{version}"

@@ -8,9 +8,9 @@ import tiny
 from mock_hub import MockHub
 
 from forerun.checkpoints.download import DownloadSpec, HubAccess
-from forerun.checkpoints.stores.downloaded import downloads, remove
 from forerun.checkpoints.hub import _note_cached_copy, fetch
 from forerun.checkpoints.locate import locate
+from forerun.checkpoints.stores.downloaded import downloads, remove
 
 GENERATE = ("otter", "--temperature", "0", "--max-tokens", "5")
 
