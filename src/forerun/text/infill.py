@@ -51,7 +51,8 @@ class Infill:
         they are while a person types, so that the prefix cache still has the prompt's beginning.
         """
         if not self.spelling:
-            raise ParameterError("this model has no tokens for filling in the middle", "suffix")
+            cause = "this model has no tokens for filling in the middle"
+            raise ParameterError(f"a suffix is not supported: {cause}", "suffix")
         opening, turn, *closing = ([each] for each in self._ids(self.spelling))
         bos = [t for t in self._tokenizer.encode("")[:1] if t == self._tokenizer.bos_token_id]
         before, after, middle = self._encode(prefix), self._joined(suffix), self._joined(begun)
