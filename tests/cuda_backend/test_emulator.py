@@ -70,6 +70,7 @@ def models(tmp_path_factory):
             tmp_path_factory.mktemp("hybrid"),
             **tiny.ALL_FAMILIES["qwen3_5_moe"] | {"num_experts": 40, "num_experts_per_tok": 33},
         ),
+        tiny.make_checkpoint(tmp_path_factory.mktemp("capped"), "gemma2", num_hidden_layers=1),
     ]
     runners = [runner_of(LLM(path, device="emulated")) for path in paths]
     expected = [list(steps(runner_of(LLM(path)).backend)) for path in paths]
