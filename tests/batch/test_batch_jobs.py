@@ -420,6 +420,7 @@ def test_a_kill_and_data_parallelism_change_nothing(job, llama, tmp_path):
     assert run.returncode and "it differs from rank 0 in its flags" in run.stderr
 
 
+@pytest.mark.sweep()
 def test_ten_thousand_rows_take_flat_memory(llama, tmp_path, monkeypatch):
     (tmp_path / "in.txt").write_text("".join(f"row {number}\n" for number in range(10_000)))
     add, sizes = results.Results.add, []

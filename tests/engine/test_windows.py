@@ -90,6 +90,7 @@ def long_gemma(tmp_path_factory):
     return folder
 
 
+@pytest.mark.sweep()
 def test_gemma_at_32000_tokens_takes_under_a_quarter(long_gemma):
     llm, tokens = LLM(long_gemma, load_format="dummy"), random_tokens(32_000)
     first, again = (llm.generate(ids(tokens), greedy(3, logprobs=2)) for _ in range(2))

@@ -17,6 +17,7 @@ TOKENS = tiny.random_tokens(40 if IS_REHEARSAL else 700)
 WIDE = ["bfloat16", "q4_0", "experts and delta rule"]
 
 
+@pytest.mark.sweep()
 def test_segments_merge_alike_in_one_task_and_in_several(shallow, tuned):
     tuned(segment=64)
     tokens, llm = tiny.random_tokens(135), load(shallow)

@@ -43,7 +43,7 @@ def constants_of(storage, rows):
 
 @pytest.mark.parametrize("rows", [1, 256])
 @pytest.mark.parametrize("storage", ["both", "bf16", "q4_0"])
-@pytest.mark.sweep("both")
+@pytest.mark.sweep()
 def test_an_h100_gets_one_order_of_sums_and_tight_loops(storage, rows):
     constants = constants_of(storage, rows)
     kernel = compiling.compile_for("sm_90", constants)

@@ -112,7 +112,7 @@ def case(request, llama, tmp_path_factory):
 
 
 @pytest.mark.parametrize("isa", RUNS)
-@pytest.mark.sweep("neon", "q[468]_[0k].*i8mm")
+@pytest.mark.sweep()
 def test_the_same_bits(programs, case, isa):
     (build, emulator), (given, expected) = RUNS[isa], case
     run = subprocess.run([*emulator, programs(build)], input=given, capture_output=True)

@@ -87,6 +87,7 @@ def test_batching_and_every_proposer_change_nothing(llama, tmp_path):
             assert metrics_of(llm)["spec_decode_num_draft_tokens"]
 
 
+@pytest.mark.sweep()
 def test_a_real_model_whose_heads_do_not_divide(smol, empty_cache):
     prompt = "The capital of France is"
     with LLM(smol, tensor_parallel_size=2) as llm:

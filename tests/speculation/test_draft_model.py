@@ -30,6 +30,7 @@ def acceptance(llm):
 
 @settings(max_examples=40)
 @given(st.lists(requests(), min_size=1, max_size=5), engine_options())
+@pytest.mark.sweep()
 def test_a_copy_of_the_target_is_always_right(llama, mix, options):
     """So its cache is right after hits, preemption and cut drafts, and it shares the noise."""
     llm = with_draft(llama, llama, **options)
