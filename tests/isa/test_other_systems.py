@@ -55,7 +55,7 @@ def compile_commands(folder, target, wanted):
         ("windows", "all", X86),
     ],
 )
-@pytest.mark.sweep("arm", "avx2")
+@pytest.mark.sweep("avx2")
 def test_every_source_compiles(system, wanted, isas, tmp_path, monkeypatch):
     for variable in "ZIG_GLOBAL_CACHE_DIR", "ZIG_LOCAL_CACHE_DIR":
         monkeypatch.setenv(variable, str(tmp_path / "cache"))

@@ -48,7 +48,7 @@ def replay(request, tmp_path_factory):
         "nemotron_h moe",
     ],
 )
-@pytest.mark.sweep("address")
+@pytest.mark.sweep()
 def test_sound_plans(replay, name, llama, tmp_path):
     if name in tiny.ALL_FAMILIES:
         llm = LLM(tiny.make_checkpoint(tmp_path, **tiny.ALL_FAMILIES[name]), num_threads=3)
@@ -62,7 +62,7 @@ def test_sound_plans(replay, name, llama, tmp_path):
     assert len(run.stdout) > 4 * cuts[-1] * tiny.SIZES["vocab_size"]
 
 
-@pytest.mark.sweep("address")
+@pytest.mark.sweep()
 @pytest.mark.parametrize(
     "name", ["llama3", "qwen2_moe", "gpt_oss", "qwen3_5", "nemotron_h moe", "encoder"]
 )
