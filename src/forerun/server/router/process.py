@@ -113,6 +113,8 @@ class Worker:
         await asyncio.to_thread(self._process.join, EXIT_SECONDS)
         if has_crashed:
             logger.warning("a model's process ended with the status %s", self._process.exitcode)
+        if self._process.exitcode is not None:
+            self._process.close()
 
 
 class WorkerError(Exception):
