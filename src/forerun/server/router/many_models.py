@@ -64,9 +64,10 @@ class ManyModels(Host):
             if len(runnable := self._runnable()) == 1:
                 return self._card(runnable[0])
             raise ApiError("model must name one of those that /v1/models lists", param="model")
-        if not catalog.find(name, self._listed):
+        if not (listed := catalog.find(name, self._listed)):
             await self._refresh(0)
-        if listed := catalog.find(name, self._listed):
+            listed = catalog.find(name, self._listed)
+        if listed:
             return self._card(listed)
         raise unknown_model(name, [each.name for each in self._runnable()])
 

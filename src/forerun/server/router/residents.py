@@ -89,12 +89,15 @@ class Residents:
         finally:
             resident.users, resident.last_used = resident.users - 1, time.monotonic()
             if not resident.users:
-                self._note_change()
-            if not resident.users and (resident.is_retired or not resident.keep_alive):
-                self.retire(resident)
-            elif not resident.users and resident.keep_alive < math.inf:
-                loop = asyncio.get_running_loop()
-                resident.timer = loop.call_later(resident.keep_alive, self.retire, resident)
+                self._on_idle(resident)
+
+    def _on_idle(self, resident: Resident) -> None:
+        self._note_change()
+        if resident.is_retired or not resident.keep_alive:
+            self.retire(resident)
+        elif resident.keep_alive < math.inf:
+            loop = asyncio.get_running_loop()
+            resident.timer = loop.call_later(resident.keep_alive, self.retire, resident)
 
     def retire(self, resident: Resident) -> None:
         """Unloads a model once it has answered the requests that it has."""
