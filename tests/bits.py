@@ -37,9 +37,8 @@ def logits_of(llm, tokens, chunk=256, pages=None, is_long=None):
     rows = []
     for start in range(0, len(tokens), chunk):
         part = tuple(tokens[start : start + chunk])
-        step = Step(
-            (Span(part, start, pages, len(part), is_long, 0, state_use(start, part)),), ["logits"]
-        )
+        span = Span(part, start, pages, len(part), is_long, 0, state_use(start, part))
+        step = Step((span._replace(history=tokens[:start]),), ["logits"])
         rows.append(runner.backend.run(step).logits.copy())
     return np.concatenate(rows)
 

@@ -1,5 +1,7 @@
 """What every family must pass. A new family's test is a few calls of these."""
 
+from contextlib import nullcontext
+
 import ggufs
 import numpy as np
 import pytest
@@ -14,8 +16,12 @@ TOKENS = tiny.random_tokens(300)
 
 def reference(folder):
     """transformers' logits, with our float16 cache, whose rounding random layers magnify."""
-    with tiny.HalfCache():
-        return tiny.reference_logits(folder, TOKENS)
+    model = tiny.reference_model(folder)
+    latent = [each for each in model.modules() if hasattr(each, "expand_kv")]
+    for each in latent:  # There the cache holds what keys and values are made from.
+        each.expand_kv = lambda *parts, own=each.expand_kv: own(*(p.half().float() for p in parts))
+    with tiny.torch.inference_mode(), nullcontext() if latent else tiny.HalfCache():
+        return model(tiny.torch.tensor([TOKENS])).logits[0].numpy()
 
 
 def assert_matches(model, expected, **options):

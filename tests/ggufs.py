@@ -185,7 +185,9 @@ def write(path, keys, tensors):
     writer = gguf.GGUFWriter(path, keys["general.architecture"])
     for key, value in keys.items():
         if value is not None and key != "general.architecture":
-            writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
+            is_wide = key.endswith("layer_multipliers")
+            of_items = gguf.GGUFValueType.UINT64 if is_wide else None
+            writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value), of_items)
     for name, tensor in tensors.items():
         data, kind = tensor if isinstance(tensor, tuple) else (tensor, None)
         writer.add_tensor(name, data, raw_dtype=kind)

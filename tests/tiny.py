@@ -188,6 +188,53 @@ HYBRID_FAMILIES = {
         "routed_scaling_factor": 2.5,
     },
 }
+QWEN4 = QWEN3_5 | {
+    "kind": "qwen4_text",
+    "hidden_size": 80,
+    "layer_types": ["linear_attention", "full_attention", "full_attention"],
+    **rope("default", partial_rotary_factor=0.25),
+    "hc_count": 3,
+    "hc_lowrank": 21,
+    "indexer_n_heads": 3,
+    "indexer_kv_heads": 1,
+    "indexer_head_dim": 32,
+    "indexer_budget": 20,
+    "indexer_compress_ratio": 4,
+    "output_gate_type": "sigmoid",
+}
+FLASH_NEXT = (
+    QWEN4
+    | QWEN_EXPERTS
+    | {
+        "kind": "qwen4_exp_text",
+        "layer_types": ["linear_attention", "linear_attention", "full_attention"],
+        "shared_expert_intermediate_size": 53,
+        "ple_layer_ids": [2],
+        "ple_embed_dim": 192,
+        "heads_per_ngram": 3,
+        "ngram_vocab_size_base": 500,
+        "split_ngram_parts": 4,
+    }
+)
+DEEPSEEK = rope(
+    "yarn", factor=16.0, original_max_position_embeddings=64, mscale=0.7, mscale_all_dim=0.7
+) | {
+    "kind": "deepseek_v3",
+    "num_attention_heads": 3,
+    "num_key_value_heads": 3,
+    "head_dim": 10,
+    "qk_rope_head_dim": 10,
+    "qk_nope_head_dim": 32,
+    "v_head_dim": 64,
+    "kv_lora_rank": 96,
+    "q_lora_rank": 41,
+    "first_k_dense_replace": 1,
+    "n_routed_experts": 12,
+    "num_experts_per_tok": 3,
+    "n_group": 4,
+    "topk_group": 2,
+    "moe_intermediate_size": 45,
+}
 ALL_FAMILIES = FAMILIES | EXPERT_FAMILIES | HYBRID_FAMILIES
 # Whole blocks of every quantized format.
 ROUND_SIZES = {
@@ -251,7 +298,7 @@ def is_centered(model, name):
     kind = type(model).__name__
     if kind.startswith("MuseGlimmer"):
         return "layernorm" in name
-    centered = "Gemma2", "Gemma3", "Qwen3_5", "Qwen3Next"
+    centered = "Gemma2", "Gemma3", "Qwen3_5", "Qwen3Next", "Qwen4"
     return kind.startswith(centered) and "linear_attn" not in name
 
 

@@ -41,8 +41,8 @@ class Attention {
       int first = job / kv_heads % tiles * size;
       FORERUN_NO_UNROLL
       for (const int end = lesser(first + size, queries); first < end;) {
-        int row = first / group_ + 1;  // the first of the next sequence
-        while (row * group_ < end && token_at(row).slabs == token_at(row - 1).slabs) ++row;
+        int row = first / group_ + 1;  // the first that sees other positions
+        while (row * group_ < end && shares_positions(row)) ++row;
         const int count = lesser(row * group_, end) - first;
         attend(kv_head, first, count, reach > 1 ? part : kAbsent);
         first += count;
@@ -70,7 +70,7 @@ class Attention {
         kept[i] = next.kept, added[i] = next.added;
       });
       sync_block();
-      each_index(head_dim_, [&](int feature) {
+      each_index(value_dim(), [&](int feature) {
         float sum = 0, mass = query.mass;
         const auto read = [&](int i) {
           return Array<float, 2>{
@@ -89,13 +89,17 @@ class Attention {
  private:
   FORERUN_INLINE const Row& token_at(int row) const { return frame_.place_of(op_.input, row); }
 
+  FORERUN_INLINE int value_dim() const {
+    return kHasLatentCache ? int(cache_.value_dim()) : head_dim_;
+  }
+
+  // Says whether a row is of the sequence of the one before, and has chosen no blocks.
+  FORERUN_INLINE bool shares_positions(int row) const {
+    return token_at(row).slabs == token_at(row - 1).slabs && !ChosenBlocks(frame_, op_, row);
+  }
+
   FORERUN_INLINE Query query_of(int row, int head) const {
-    const Row& place = token_at(row);
-    const int end = place.position + 1, sides = int(op_.depth);
-    const int window = sides ? sides : int(cache_.window);
-    const int ahead = op_.size ? place.span_end - end : 0;
-    const Range visible = {greater(place.first_seen, window ? end - window : 0),
-                           end + (sides ? lesser(ahead, sides - 1) : ahead)};
+    const Range visible = visible_to<Range>(frame_, op_, row);
     const bool has_sink = op_.weight != kAbsent;
     const float peak = has_sink ? frame_.weights[op_.weight].vector()[head] : -kInfinity;
     return {row, head, visible, peak, float(has_sink), 0, 0};
@@ -107,7 +111,7 @@ class Attention {
   }
 
   FORERUN_INLINE float* output_of(const Query& query) const {
-    return frame_.row_of(op_.output, query.row) + query.head * head_dim_;
+    return frame_.row_of(op_.output, query.row) + query.head * value_dim();
   }
 
   // Moves a query on to the higher of its peak and a chunk's.
@@ -133,11 +137,12 @@ class Attention {
       tile.features[i] =
           Head(frame_, op_.input, op_.angles, row_of(q), head_of(q), head_dim_)[i % dim_];
     });
-    const int64_t* table = token_at(row_of(0)).slabs[cache_.group];
+    const SeenSlabs seen = {
+        cache_, token_at(row_of(0)).slabs[cache_.group], kv_head, {frame_, op_, row_of(0)}};
     sync_block();
     FORERUN_NO_UNROLL
     for (int chunk = begin; chunk < end; ++chunk) {
-      tile.score(cache_, table, kv_head, chunk);
+      tile.score(seen, chunk);
       sync_block();
       if (op_.table != kAbsent) {
         tile.squash(chunk, frame_.weights[op_.table].vector()[0]);
@@ -149,9 +154,9 @@ class Attention {
         query.mass = mass * query.added + query.mass * query.kept;
       });
       sync_block();
-      tile.weigh(chunk, [&](const Query& query, int feature, float sum) {
+      tile.weigh(seen, chunk, [&](const Query& query, int feature, float sum) {
         if (part != kAbsent) return store(partial_of(query, chunk) + kPartialHeader + feature, sum);
-        if (feature >= head_dim_) return;
+        if (feature >= value_dim()) return;
         float& output = output_of(query)[feature];  // It holds the sum so far.
         sum =
             fma(sum, query.added, (chunk == query.visible.first_chunk() ? 0 : output) * query.kept);

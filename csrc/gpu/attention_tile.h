@@ -3,6 +3,7 @@
 #pragma once
 
 #include "gpu/kv_slabs.h"
+#include "kernels/chosen_blocks.h"
 
 namespace forerun::gpu {
 
@@ -30,12 +31,28 @@ struct Query {
 };
 static_assert(sizeof(Query) <= kQueryBytes);
 
+// Says where the positions lie that some queries of one KV head see.
+struct SeenSlabs {
+  const KvCache& cache;
+  const int64_t* table;
+  int kv_head;
+  ChosenBlocks chosen;
+
+  FORERUN_INLINE bool is_sparse() const { return has_op(Opcode::kChooseBlocks) && chosen; }
+  FORERUN_INLINE bool is_latent() const { return kHasLatentCache && cache.latent_dim; }
+  // Returns where the keys of a pair of positions lie.
+  FORERUN_INLINE Slot pair_at(int index) const {
+    const int position = is_sparse() ? chosen.position_of(index) & -2 : index;
+    return {cache.slab(table[position / kSlabPositions], kv_head), position % kSlabPositions};
+  }
+};
+
 // A tile lies in the work area. Its queries are in order of position, and the last one is repeated
 // up to a multiple of `Own`.
 template <class Slab, int Own>
 struct AttentionTile {
   const int count, dim;
-  const uint8_t** const slabs;  // of the chunk, where its values begin
+  const uint8_t** const slabs;  // of the chunk, where its values begin, unless they are scattered
   Query* const queries;
   float *const weights, *const features;  // [query][position] and [query][feature]
 
@@ -79,25 +96,24 @@ struct AttentionTile {
   }
 
   // Computes the scores. Slots that were never written give garbage, which softmax() masks out.
-  FORERUN_INLINE void score(const KvCache& cache, const int64_t* table, int kv_head,
-                            int chunk) const {
+  FORERUN_INLINE void score(const SeenSlabs& seen, int chunk) const {
     constexpr int kPairs = kChunkPositions / 2, kSlabPairs = kSlabPositions / 2;
     const Range all =
         Range{queries[0].visible.begin, queries[count - 1].visible.end}.in_chunk(chunk);
-    const int part_bytes = int(cache.part_bytes());
+    const int part_bytes = int(seen.cache.part_bytes()), slab_bytes = int(seen.cache.slab_bytes());
     each_index(padded() / Own * kPairs, [&](int item) {
       const int query = item / kPairs * Own, position = item % kPairs * 2;
       const int slab = position / kSlabPositions, slot = position % kSlabPositions;
       if (slab < all.begin / kSlabPositions || slab * kSlabPositions >= all.end) return;
-      const uint8_t* keys = cache.slab(table[chunk * kChunkSlabs + slab], kv_head);
-      if (query == 0) {
-        if (slot == 0) slabs[slab] = keys + part_bytes;
-        for (int at = slot / 2 * 128; at < 2 * part_bytes; at += kSlabPairs * 128)
-          prefetch(keys + at);
+      const Slot place = seen.pair_at(chunk * kChunkPositions + position);
+      const uint8_t* keys = place.part;
+      if (query == 0 && !seen.is_sparse()) {
+        if (slot == 0) slabs[slab] = keys + slab_bytes - part_bytes;
+        for (int at = slot / 2 * 128; at < slab_bytes; at += kSlabPairs * 128) prefetch(keys + at);
       }
       float sums[Own][2] = {};
       each_run(
-          0, dim / kRun, [&](int i) { return Slab::keys(keys, dim, i * kRun, slot); },
+          0, dim / kRun, [&](int i) { return Slab::keys(keys, dim, i * kRun, place.index); },
           [&](int i, const Run& run) {
             add_run(run, features + query * dim + i * kRun, dim, sums,
                     [](int, int) { return true; });
@@ -144,9 +160,10 @@ struct AttentionTile {
 
   // Calls take(query, feature, the sum of weights * values) for each query that sees the chunk.
   template <class Take>
-  FORERUN_INLINE void weigh(int chunk, Take take) const {
-    each_index(padded() / Own * (dim / 2), [&](int item) {
-      const int query = item / (dim / 2) * Own, feature = item % (dim / 2) * 2;
+  FORERUN_INLINE void weigh(const SeenSlabs& seen, int chunk, Take take) const {
+    const int pairs = int(seen.is_latent() ? round_up(seen.cache.latent_dim, 16) : dim) / 2;
+    each_index(padded() / Own * pairs, [&](int item) {
+      const int query = item / pairs * Own, feature = item % pairs * 2;
       Range ranges[Own];
       unrolled<Own>([&](int q) { ranges[q] = queries[query + q].visible.in_chunk(chunk); });
       const Range any = {ranges[0].begin, ranges[Own - 1].end};
@@ -163,9 +180,16 @@ struct AttentionTile {
                   [&](int q, int place) { return ranges[q].has(first + place); });
         }
       };
-      each_run(
-          any.begin / kRun, int(divide_up(any.end, kRun)),
-          [&](int slab) { return Slab::values(slabs[slab], dim, feature); }, add);
+      const auto read = [&](int slab) {
+        if (seen.is_latent()) return Slab::latent(slabs[slab], dim, feature);
+        if (!seen.is_sparse()) return Slab::values(slabs[slab], dim, feature);
+        const auto slot_of = [&](int i) {
+          const Slot keys = seen.pair_at(chunk * kChunkPositions + slab * kRun + i);
+          return Slot{keys.part + seen.cache.part_bytes(), keys.index};
+        };
+        return Slab::scattered(slot_of, dim, feature);
+      };
+      each_run(any.begin / kRun, int(divide_up(any.end, kRun)), read, add);
       unrolled<2 * Own>([&](int i) {
         const int q = i / 2;
         if (query + q >= count || ranges[q].empty()) return;

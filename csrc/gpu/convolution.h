@@ -38,10 +38,9 @@ class Convolution {
     };
     in_batches<4>(begin, end, 1, read, [&](int position, float input) {
       float sum = bias_;
-      inputs_[kMaxTaps - 1] = input;
-      unrolled<kMaxTaps>(
-          [&](int i) { sum = i < first_ ? sum : fma(inputs_[i], weights_[i], sum); });
-      unrolled<kMaxTaps - 1>([&](int i) { inputs_[i] = inputs_[i + 1]; });
+      inputs_[kRows - 1] = input;
+      unrolled<kRows>([&](int i) { sum = i < first_ ? sum : fma(inputs_[i], weights_[i], sum); });
+      unrolled<kRows - 1>([&](int i) { inputs_[i] = inputs_[i + 1]; });
       const int row = own_.row_at(position);
       if (row < 0) return;
       if (logs) own_.logged(position)[channel_ % kChannels] = input;
@@ -51,7 +50,7 @@ class Convolution {
   }
 
  private:
-  static constexpr int kChannels = kConvolvedChannels;
+  static constexpr int kChannels = kConvolvedChannels, kRows = kMaxConvolvedRows;
 
   FORERUN_INLINE Convolution(const Frame& frame, const Instruction& op, const HeadSpan& own,
                              int channel)
@@ -59,16 +58,22 @@ class Convolution {
         op_(op),
         own_(own),
         channel_(channel),
-        first_(kMaxTaps - int(op.depth)),
+        first_(kRows - int(op.depth)),
         bias_(op.bias == kAbsent ? 0 : frame.weights[op.bias].vector()[channel]) {
-    const float* taps = frame.weights[op.weight].vector() + channel * op.depth;
-    unrolled<kMaxTaps>([&](int i) { weights_[i] = taps[greater(i - first_, 0)]; });
+    const int step = int(op.first) + 1;
+    const float* tap =
+        frame.weights[op.weight].vector() + channel * ((kRows - 1 - first_) / step + 1);
+    int next = first_;
+    unrolled<kRows>([&](int i) {
+      weights_[i] = i == next ? *tap : 0;
+      if (i == next) ++tap, next += step;
+    });
   }
 
   // Calls body(an earlier input, its place in a state) for each.
   template <class Body>
   FORERUN_INLINE void each_kept(Body body) {
-    unrolled<kMaxTaps - 1>([&](int i) {
+    unrolled<kRows - 1>([&](int i) {
       if (i >= first_) body(inputs_[i], (i - first_) * kChannels + channel_ % kChannels);
     });
   }
@@ -78,7 +83,7 @@ class Convolution {
   const HeadSpan& own_;
   const int channel_, first_;  // The taps are the last of these arrays, from `first_` on.
   const float bias_;
-  float weights_[kMaxTaps], inputs_[kMaxTaps] = {};
+  float weights_[kRows], inputs_[kRows] = {};
 };
 
 }  // namespace forerun::gpu

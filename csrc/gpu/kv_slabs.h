@@ -34,9 +34,16 @@ struct Head {
 constexpr int kRun = kSlabPositions;
 using Run = float[kRun][2];
 
+// A Slot says where one position lies in a slab's keys or values.
+struct Slot {
+  const uint8_t* part;
+  int index;
+};
+
 // In both kinds of slab, `part` is its keys or its values, and `dim` the padded size of a head.
-// A whole warp stores a block of features, and each lane that has one gives its `place` in the
-// part.
+// latent() reads values out of keys, and scattered() those of positions that lie at slot_of(i), two
+// at a time. A whole warp stores a block of features, and each lane that has one gives its `place`
+// in the part.
 struct Float16Slab {
   struct Stored {
     Array<uint16_t, 2> pairs[kRun];
@@ -58,6 +65,24 @@ struct Float16Slab {
   }
   static FORERUN_INLINE Stored values(const uint8_t* part, int dim, int feature) {
     return read(part, feature, dim);
+  }
+  static FORERUN_INLINE Stored latent(const uint8_t* part, int /*dim*/, int feature) {
+    const auto both = load<Array<uint16_t, 2 * kRun>>(part + 2 * feature * kSlabPositions);
+    Stored stored;
+    unrolled<kRun>([&](int i) { stored.pairs[i] = {{both[i], both[kRun + i]}}; });
+    return stored;
+  }
+  template <class SlotOf>
+  static FORERUN_INLINE Stored scattered(SlotOf slot_of, int dim, int feature) {
+    Stored stored;
+    unrolled<kRun / 2>([&](int pair) {
+      const Slot slot = slot_of(2 * pair);
+      unrolled<2>([&](int i) {
+        stored.pairs[2 * pair + i] =
+            load<Array<uint16_t, 2>>(slot.part + 2 * ((slot.index + i) * dim + feature));
+      });
+    });
+    return stored;
   }
   static FORERUN_INLINE void write(uint8_t* part, int dim, int feature, int /*slot*/, int place,
                                    float value) {
@@ -97,6 +122,25 @@ struct Int8Slab {
   }
   static FORERUN_INLINE Stored<kRun> values(const uint8_t* part, int dim, int feature) {
     return read<kRun>(part, feature, dim, scale_offset(dim, feature, 0));
+  }
+  static FORERUN_INLINE Stored<kRun> latent(const uint8_t* part, int dim, int feature) {
+    const auto both = load<Array<uint8_t, 2 * kRun>>(part + feature * kSlabPositions);
+    Stored<kRun> stored;
+    unrolled<kRun>([&](int i) { stored.pairs[i] = uint16_t(both[i] | both[kRun + i] << 8); });
+    stored.scales = load<Array<float, kRun>>(part + scale_offset(dim, feature, 0));
+    return stored;
+  }
+  template <class SlotOf>
+  static FORERUN_INLINE Stored<kRun> scattered(SlotOf slot_of, int dim, int feature) {
+    Stored<kRun> stored;
+    unrolled<kRun / 2>([&](int pair) {
+      const Slot slot = slot_of(2 * pair);
+      unrolled<2>([&](int i) {
+        stored.pairs[2 * pair + i] = load<uint16_t>(slot.part + (slot.index + i) * dim + feature);
+        stored.scales[2 * pair + i] = load(slot.part + scale_offset(dim, feature, slot.index + i));
+      });
+    });
+    return stored;
   }
   static FORERUN_INLINE void write(uint8_t* part, int dim, int feature, int slot, int place,
                                    float value) {

@@ -103,13 +103,23 @@ struct KvCache : Cache {
   int64_t slabs;  // of each head
 
   int64_t padded_dim() const { return round_up(head_dim, 16); }
-  // Returns the size of a slab's keys, which is that of its values too.
+  int64_t value_dim() const { return latent_dim ? latent_dim : head_dim; }
+  // Returns the size of a slab's keys, which is that of any values too.
   int64_t part_bytes() const {
     const int64_t scale_bytes = divide_up(head_dim, kBlockValues) * sizeof(float);
     return kSlabPositions * (is_int8 ? padded_dim() + scale_bytes : 2 * padded_dim());
   }
+  int64_t slab_bytes() const { return latent_dim ? part_bytes() : 2 * part_bytes(); }
   uint8_t* slab(int64_t index, int64_t head) const {
-    return data + (head * slabs + index) * 2 * part_bytes();
+    return data + (head * slabs + index) * slab_bytes();
+  }
+  // A pooled cache has one head, and a slab of it is the keys of a few blocks, one after another.
+  int64_t pooled_slab_floats() const { return kSlabPositions / pooling * padded_dim(); }
+  float* pooled_key(const int64_t* table, int block) const {
+    const int position = block * int(pooling);
+    return reinterpret_cast<float*>(data) +
+           table[position / kSlabPositions] * pooled_slab_floats() +
+           position % kSlabPositions / int(pooling) * padded_dim();
   }
 };
 
@@ -177,6 +187,7 @@ struct Frame : StepTables {
   bool pages_experts;   // They may be on disk, since they do not all fit in memory.
   States states;
   SharedAttention shared_attention;
+  uint8_t* staging = nullptr;  // A CPU's worker has room here for a chunk of any cache.
 
   float* row_of(int64_t buffer, int64_t row) const {
     return reinterpret_cast<float*>(scratch + buffers[buffer].offset +
@@ -207,7 +218,7 @@ struct Operands {
   const Buffer& per_token(int64_t index) const;
   const Weight& matrix(int64_t index) const;
   const Weight& vector(int64_t index) const;
-  const KvCache& cache(int64_t index) const;
+  const KvCache& cache(int64_t index, bool is_pooled = false) const;
   void same_shape(const Buffer& a, const Buffer& b) const;
   void has_width(const Buffer& buffer, int64_t width) const;
   void activation(int64_t activation) const;

@@ -3,7 +3,8 @@
 // nor on which thread took which chunk.
 #pragma once
 
-#include "kernels/attention_tile.h"
+#include "kernels/chosen_blocks.h"
+#include "kernels/staging.h"
 
 namespace forerun::FORERUN_ISA {
 
@@ -27,22 +28,20 @@ class Attention {
     const int capacity = lesser(kMostQueries, kMostFloats / dim_) / kQueryTile * kQueryTile;
     for (int row = int(task_.row_begin); row < row_end; ++row) {
       const Row& place = token_at(row);
-      const bool ends_sequence = row + 1 == row_end || token_at(row + 1).slabs != place.slabs;
-      const int end = place.position + 1, sides = int(op_.depth);
-      const int window = sides ? sides : int(cache_.window);
-      const int ahead = op_.size ? place.span_end - end : 0;
-      const Range visible = {greater(place.first_seen, window ? end - window : 0),
-                             end + (sides ? lesser(ahead, sides - 1) : ahead)};
+      // A row that chooses its blocks shares them with no other.
+      const bool is_last = row + 1 == row_end || token_at(row + 1).slabs != place.slabs ||
+                           ChosenBlocks(frame_, op_, row + 1);
+      const Range visible = visible_to<Range>(frame_, op_, row);
       for (int member = 0; member < group; ++member) {
         queries_[count_++] = {row, kv_head_ * group + member, visible, 0, 0};
         prefetch_head(frame_, cache_, op_.input, row, kv_head_ * group + member);
-        if (count_ == capacity || (ends_sequence && member + 1 == group)) flush();
+        if (count_ == capacity || (is_last && member + 1 == group)) flush();
       }
     }
   }
 
  private:
-  static constexpr int kMostQueries = 128, kMostFloats = 16 * kMaxHeadDim;
+  static constexpr int kMostQueries = 128, kMostFloats = 24 * kMaxCachedDim;
 
   struct Query {
     int row, head;
@@ -74,9 +73,9 @@ class Attention {
   void start() {
     for (int q = 0; q < count_; ++q) {
       Query& query = queries_[q];
-      float features[kMaxHeadDim];
+      float features[kMaxCachedDim];
       read_head(frame_, cache_, op_.input, op_.angles, query.row, query.head, features);
-      prefetch_bytes<true>(output_of(query), cache_.head_dim * sizeof(float));
+      prefetch_bytes<true>(output_of(query), cache_.value_dim() * sizeof(float));
       float* column = features_ + q / kQueryTile * kQueryTile * dim_ + q % kQueryTile;
       for (int i = 0; i < dim_; ++i) column[i * kQueryTile] = features[i];
       for (int i = 0; i < dim_; i += kLanes) store(sums_ + q * dim_ + i, F32{});
@@ -88,16 +87,29 @@ class Attention {
 
   Chunk locate(int index) const {
     const int64_t* table = token_at(queries_[0].row).slabs[cache_.group];
-    const int first = queries_[0].visible.begin / kSlabPositions;
-    const int last = (queries_[count_ - 1].visible.end - 1) / kSlabPositions;
+    const Range all = {queries_[0].visible.begin, queries_[count_ - 1].visible.end};
+    Chunk chunk = {{}, {}, {}, dim_, round_up(cache_.value_dim(), 16), cache_.part_bytes()};
+    const int origin = index * kChunkPositions;
+    const Range own = {greater(all.begin - origin, 0), lesser(all.end - origin, kChunkPositions)};
+    if (const ChosenBlocks chosen(frame_, op_, queries_[0].row); chosen) {
+      const auto place = [&](int i) {
+        const int position = chosen.position_of(origin + lesser(i, own.end - 1));
+        return Slot{cache_.slab(table[position / kSlabPositions], kv_head_),
+                    position % kSlabPositions};
+      };
+      stage_blocks<Slab>(chunk, own.end, chosen.size, place, frame_.staging);
+      return chunk;
+    }
+    const int first = all.begin / kSlabPositions, last = (all.end - 1) / kSlabPositions;
     const auto slab = [&](int i) {
       return cache_.slab(table[greater(first, lesser(last, index * kChunkSlabs + i))], kv_head_);
     };
-    Chunk chunk = {{}, {}, dim_, cache_.part_bytes()};
     for (int i = 0; i < kChunkSlabs; ++i) {
-      chunk.slabs[i] = slab(i);
+      chunk.keys[i] = slab(i);
+      chunk.values[i] = slab(i) + chunk.part_bytes;
       chunk.following[i] = slab(kChunkSlabs + i);
     }
+    if (cache_.latent_dim) stage_latent_values<Slab>(chunk, own, frame_.staging);
     return chunk;
   }
 
@@ -166,15 +178,15 @@ class Attention {
   }
 
   float* output_of(const Query& query) const {
-    return frame_.row_of(op_.output, query.row) + query.head * cache_.head_dim;
+    return frame_.row_of(op_.output, query.row) + query.head * cache_.value_dim();
   }
 
   void finish() const {
-    const int head_dim = int(cache_.head_dim);
+    const int size = int(cache_.value_dim());
     for (int q = 0; q < count_; ++q) {
       float* output = output_of(queries_[q]);
-      for (int i = 0; i < head_dim; i += kLanes) {
-        store_within(output, i, head_dim, load(sums_ + q * dim_ + i) / queries_[q].mass);
+      for (int i = 0; i < size; i += kLanes) {
+        store_within(output, i, size, load(sums_ + q * dim_ + i) / queries_[q].mass);
       }
     }
   }

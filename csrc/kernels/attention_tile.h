@@ -21,16 +21,16 @@ struct Range {
 
 // A Chunk says where one KV head's part of one chunk lies.
 struct Chunk {
-  const uint8_t* slabs[kChunkSlabs];
-  const uint8_t* following[kChunkSlabs];  // the next chunk's, to prefetch
-  int64_t dim, part_bytes;
+  const uint8_t *keys[kChunkSlabs], *values[kChunkSlabs];  // by slab
+  const uint8_t* following[kChunkSlabs];                   // the next chunk's keys, to prefetch
+  int64_t dim, value_dim, part_bytes;                      // The first two are padded.
 };
 
 // A Partial is a query's attention over one chunk. A copy of it is only as long as a head needs.
 struct Partial {
   float peak, mass;  // The mass and the sum are relative to exp(peak).
   float unused[kPartialHeader - 2];
-  float sum[kMaxHeadDim];  // of weights * values
+  float sum[kMaxCachedDim];  // of weights * values
 };
 
 // Holds the work of up to kQueryTile queries, which are in order of position, on one chunk.
@@ -74,8 +74,8 @@ void score(const Chunk& chunk, QueryTile& tile) {
     const Item* keys[kSlabs];
     for (int s = 0; s < kSlabs; ++s) {
       const int position = greater(lesser(first + s * kSlabPositions, last), begin);
-      keys[s] = reinterpret_cast<const Item*>(chunk.slabs[position / kSlabPositions]);
-      prefetch_scales<Slab>(chunk, chunk.slabs[position / kSlabPositions] + part_bytes);
+      keys[s] = reinterpret_cast<const Item*>(chunk.keys[position / kSlabPositions]);
+      prefetch_scales<Slab>(chunk, chunk.values[position / kSlabPositions]);
     }
     F32 scores[Queries][kVectors] = {};
     const float* features = tile.features;
@@ -148,7 +148,7 @@ FORERUN_INLINE void weigh_features(const Chunk& chunk, Range range, int64_t feat
   for (int i = 0; i < Queries * Vectors; ++i) sums[i / Vectors][i % Vectors] = load(place(i));
   for (int slab = range.begin / kSlabPositions; slab * kSlabPositions < range.end; ++slab) {
     const int origin = slab * kSlabPositions, end = lesser(range.end - origin, kSlabPositions);
-    const Item* values = reinterpret_cast<const Item*>(chunk.slabs[slab] + chunk.part_bytes);
+    const Item* values = reinterpret_cast<const Item*>(chunk.values[slab]);
     const Item* ahead = reinterpret_cast<const Item*>(chunk.following[slab]) + feature;
     const float* weights = tile.weights[query] + origin;
     prefetch_scales<Slab>(chunk, chunk.following[slab]);
@@ -173,10 +173,10 @@ template <class Slab, int Queries>
 void weigh_values(const Chunk& chunk, Range range, QueryTile& tile, int query) {
   constexpr int kVectors = vectors_for(Queries);
   int feature = 0;
-  for (; feature + kVectors * kLanes <= chunk.dim; feature += kVectors * kLanes) {
+  for (; feature + kVectors * kLanes <= chunk.value_dim; feature += kVectors * kLanes) {
     weigh_features<Slab, Queries, kVectors>(chunk, range, feature, tile, query);
   }
-  for (; feature < chunk.dim; feature += kLanes) {
+  for (; feature < chunk.value_dim; feature += kLanes) {
     weigh_features<Slab, Queries, 1>(chunk, range, feature, tile, query);
   }
 }

@@ -1,7 +1,7 @@
 // Defines how a slab of a KV cache stores its keys and values, and writes and reads them.
 //
 // A slab has keys [feature][position] and then values [position][feature]. In int8, each of the two
-// is followed by float32 scales [block of features][position].
+// is followed by float32 scales [block of features][position]. A latent cache has only the keys.
 #pragma once
 
 #include "kernels/packing.h"
@@ -86,11 +86,12 @@ void store_kv(const Frame& frame, const Instruction& op, int row, int head) {
   uint8_t* slab = slab_of(cache, frame.rows[row], head);
   Item* keys = reinterpret_cast<Item*>(slab);
   Item* values = reinterpret_cast<Item*>(slab + cache.part_bytes());
-  float features[kMaxHeadDim];
-  Item items[kMaxHeadDim];
+  float features[kMaxCachedDim];
+  Item items[kMaxCachedDim];
   read_head(frame, cache, op.input, op.angles, row, head, features);
   Slab::round(features, dim, items, keys, slot);
   for (int i = 0; i < dim; ++i) keys[i * kSlabPositions + slot] = items[i];
+  if (cache.latent_dim) return;
   read_head(frame, cache, op.second, kAbsent, row, head, features);
   Slab::round(features, dim, items, values, slot);
   std::memcpy(values + slot * dim, items, dim * sizeof(Item));

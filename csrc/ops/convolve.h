@@ -1,4 +1,5 @@
 // CONVOLVE is a causal convolution of each channel by itself. Its state is the last few inputs.
+// It spans `depth` rows, and has `first` rows between two taps, which meet zeros.
 #pragma once
 
 #include "kernels/recurrence.h"
@@ -18,8 +19,10 @@ struct Convolve {
   static void validate(const Operands& is, const Instruction& op) {
     const int64_t width = is.per_token(op.input).width;
     is.same_shape(is.plain(op.input), is.plain(op.output));
-    is.that(op.depth >= 1 && op.depth <= kMaxTaps && op.size == kChannels &&
-                is.vector(op.weight).columns == width * op.depth,
+    is.that(op.depth >= 1 && op.depth <= kMaxConvolvedRows && op.first >= 0 &&
+                op.first < op.depth && op.size == kChannels &&
+                (op.depth + op.first) % (op.first + 1) == 0 &&
+                is.vector(op.weight).columns * (op.first + 1) == width * (op.depth + op.first),
             "a convolution's taps do not fit its input");
     if (op.bias != kAbsent) is.has_width(is.plain(op.input), is.vector(op.bias).columns);
     if (op.activation != kAbsent) is.activation(op.activation);
@@ -40,23 +43,25 @@ struct Convolve {
   }
 
   void run(const Run& run, float* state, bool keeps) const {
-    const int taps = int(op.depth), kept = taps - 1;
+    const int rows = int(op.depth), kept = rows - 1, step = int(op.first) + 1,
+              taps = kept / step + 1;
     const float* weights = frame->weights[op.weight].vector() + int64_t(first) * taps;
     const float* bias = op.bias == kAbsent ? nullptr : frame->weights[op.bias].vector() + first;
-    alignas(kCacheLine) float by_tap[kMaxTaps][kChannels];
-    for (int tap = 0; tap < taps; ++tap) {
-      for (int i = 0; i < size; ++i) by_tap[tap][i] = weights[i * taps + tap];
-      for (int i = size; i < kChannels; ++i) by_tap[tap][i] = 0;
+    alignas(kCacheLine) float by_row[kMaxConvolvedRows][kChannels];
+    for (int row = 0; row < rows; ++row) {
+      const int weighted = row % step ? 0 : size, tap = row / step;
+      for (int i = 0; i < weighted; ++i) by_row[row][i] = weights[i * taps + tap];
+      for (int i = weighted; i < kChannels; ++i) by_row[row][i] = 0;
     }
-    const float* inputs[kMaxTaps + kMaxLogged];
+    const float* inputs[kMaxConvolvedRows + kMaxLogged];
     for (int t = 0; t < kept + run.count; ++t) {
       inputs[t] = t < kept ? state + t * kChannels : run.entries[t - kept];
     }
     for (int t = 0; t < run.count; ++t) {
       for (int i = 0; i < size && run.outputs[t]; i += kLanes) {
         F32 sum = bias ? load_within(bias, i, size, 0) : F32{};
-        for (int tap = 0; tap < taps; ++tap) {
-          sum = fma(load(inputs[t + tap] + i), load(by_tap[tap] + i), sum);
+        for (int row = 0; row < rows; ++row) {
+          sum = fma(load(inputs[t + row] + i), load(by_row[row] + i), sum);
         }
         store(run.outputs[t] + i, op.activation == kAbsent ? sum : activate(op.activation, sum));
       }

@@ -4,11 +4,11 @@
 // An expert's weight is exp(score) or, with an activation, that of its score. It is divided by the
 // sum for the chosen experts, plus epsilon, if `size` is set. If not, only exp(score) is divided,
 // by the sum for all. At last it is multiplied by scalar, and by the expert's value in any weight.
-// Any bias counts only for the choice.
+// Any bias counts only for the choice. With a `depth`, that is made in groups.
 #pragma once
 
+#include "kernels/expert_groups.h"
 #include "kernels/vector_math.h"
-#include "ops/op.h"
 
 namespace forerun::FORERUN_ISA::ops {
 
@@ -18,6 +18,8 @@ struct Route : Rowwise<Route> {
     is.that(scores.width <= kMaxExperts && routes.width % 2 == 0 &&
                 routes.width / 2 <= scores.width && routes.selected == scores.selected,
             "the routes do not fit their scores");
+    is.that(!op.depth || (op.depth > 0 && scores.width % op.depth == 0),
+            "the experts are not whole groups");
     if (op.activation != kAbsent) is.activation(op.activation);
     for (int64_t each : {op.weight, op.bias}) {
       if (each != kAbsent) is.has_width(scores, is.vector(each).columns);
@@ -55,6 +57,11 @@ struct Route : Rowwise<Route> {
       store(powers + i, score);
       if (op.bias != kAbsent) score += load_within(frame.weights[op.bias].vector(), i, experts, 0);
       store(ranked + i, score);
+    }
+    if (op.depth) {
+      float of_groups[kMaxExperts];
+      score_groups(op, ranked, experts, of_groups);
+      keep_best_groups(op, of_groups, experts, ranked);
     }
     int ids[kMaxExperts];
     const float peak = choose(ranked, experts, count, ids);

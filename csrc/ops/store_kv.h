@@ -11,7 +11,7 @@ struct StoreKv {
     const KvCache& cache = is.cache(op.cache);
     if (op.angles != kAbsent) is.angles(op, cache.head_dim);
     is.has_width(is.per_token(op.input), cache.heads * cache.head_dim);
-    is.has_width(is.per_token(op.second), cache.heads * cache.head_dim);
+    is.has_width(is.per_token(op.second), cache.heads * cache.value_dim());
     is.that(op.output == kAbsent, "STORE_KV has no output");
   }
 
@@ -40,6 +40,7 @@ struct StoreKv {
     if (is_first || slab != slab_of(cache, frame.rows[row - 1], head)) {
       prefetch_bytes<true>(slab, cache.part_bytes());
     }
+    if (cache.latent_dim) return;
     const int64_t bytes = cache.padded_dim() * (cache.is_int8 ? 1 : 2);
     prefetch_bytes<true>(
         slab + cache.part_bytes() + frame.rows[row].position % kSlabPositions * bytes, bytes);

@@ -18,6 +18,11 @@ Program::Program(const Kernels& kernels, Plan plan)
             "the caches of a group differ in their pages or their window");
   }
   for (const Instruction& op : plan_.instructions) {
+    if (op.opcode == Opcode::kAttend) {
+      const KvCache& cache = plan_.caches[op.cache];
+      const int64_t bytes = kChunkPositions / kSlabPositions * 2 * cache.part_bytes();
+      if (cache.latent_dim || op.routes != kAbsent) staging_bytes_ = greater(staging_bytes_, bytes);
+    }
     if (op.opcode == Opcode::kEmbed) {
       limits_.vocabulary = lesser(limits_.vocabulary, plan_.weights[op.weight].channels);
     }
@@ -101,11 +106,14 @@ std::vector<int32_t> Program::run(Pool& pool, const std::vector<Span>& spans, ui
                        plan_.states,
                        share_attention(tables)};
 
+  staging_.resize(greater(staging_.size(), size_t(pool.size() * staging_bytes_ / sizeof(Line))));
   for (Counter& event : events_) event.value.store(0, std::memory_order_relaxed);
   next_task_.value.store(0, std::memory_order_relaxed);
   pool.run([&](int worker) {
-    timings ? work<true>(frame, worker, pool.is_crowded(), timings)
-            : work<false>(frame, worker, pool.is_crowded(), nullptr);
+    Frame own = frame;
+    own.staging = reinterpret_cast<uint8_t*>(staging_.data()) + worker * staging_bytes_;
+    timings ? work<true>(own, worker, pool.is_crowded(), timings)
+            : work<false>(own, worker, pool.is_crowded(), nullptr);
   });
   if (std::exchange(has_gather_failed_, false)) throw std::runtime_error("MPI_Allgather failed");
   return argmax_ids;

@@ -29,6 +29,10 @@ class Program {
     std::atomic<int64_t> value{0};
   };
 
+  struct alignas(64) Line {
+    uint8_t bytes[64];
+  };
+
   void check_adapter(const Span& span) const;
   SharedAttention share_attention(const StepTables& tables);
   template <bool IsTimed>
@@ -45,6 +49,8 @@ class Program {
   int64_t shared_heads_ = 0, partial_floats_ = 0;  // the most of one row, and of its one chunk
   std::vector<float> partials_;
   std::vector<int32_t> arrivals_;
+  int64_t staging_bytes_ = 0;  // of each worker
+  std::vector<Line> staging_;
   std::vector<Counter> events_;
   Counter next_task_;
   std::mutex running_;

@@ -47,7 +47,7 @@ void validate_tile(const Plan& plan, const Task& task) {
           "a task's rows are out of range");
   int64_t columns = kMaxExtent;
   const int64_t kind = kAccessOf[op.opcode].columns;
-  if (kind == Columns::kKvHeads) columns = Operands{plan}.cache(op.cache).heads;
+  if (kind == Columns::kKvHeads) columns = plan.caches[op.cache].heads;
   if (kind == Columns::kChannels) columns = Operands{plan}.buffer(op.output).width;
   if (kind == Columns::kStateHeads) columns = divide_up(plan.buffers[op.output].width, op.size);
   if (kind == Columns::kChannels || kind == Columns::kExpertChannels) {
@@ -107,8 +107,10 @@ const Weight& Operands::vector(int64_t index) const {
   return weight;
 }
 
-const KvCache& Operands::cache(int64_t index) const {
-  return item_of(plan.caches, index, "an instruction names no cache");
+const KvCache& Operands::cache(int64_t index, bool is_pooled) const {
+  const KvCache& cache = item_of(plan.caches, index, "an instruction names no cache");
+  require(bool(cache.pooling) == is_pooled, "an instruction names a cache of another kind");
+  return cache;
 }
 
 void Operands::same_shape(const Buffer& a, const Buffer& b) const {
@@ -139,13 +141,17 @@ void bind_caches(Plan& plan, const std::vector<Cache>& records, int64_t page_siz
   check_page_size(page_size);
   plan.page_size = page_size;
   for (const Cache& record : records) {
-    require(within(record.heads, 1, 4096) && within(record.head_dim, 1, kMaxHeadDim) &&
+    require(within(record.heads, 1, 4096) && within(record.head_dim, 1, kMaxCachedDim) &&
+                within(record.latent_dim, 0, record.head_dim) &&
+                (!record.pooling || (record.heads == 1 && record.pooling > 0 &&
+                                     kSlabPositions % record.pooling == 0)) &&
                 within(record.window, 0, kMaxExtent) &&
                 within(record.group, 0, int64_t(records.size()) - 1),
             "a cache's shape is out of range");
     KvCache cache = {record, nullptr, 0};
     const int64_t page_slabs = page_size / kSlabPositions;
-    const int64_t page_halves = record.heads * page_slabs * cache.part_bytes();
+    const int64_t slab_bytes = record.pooling ? 4 * cache.pooled_slab_floats() : cache.slab_bytes();
+    const int64_t page_halves = record.heads * page_slabs * slab_bytes / 2;
     require(within(record.offset, 0, size) &&
                 within(record.pages, 1, (size - record.offset) / page_halves),
             "a cache lies outside its memory");

@@ -19,11 +19,15 @@ CHUNK_POSITIONS = 256  # Positions that have a softmax of their own.
 PARTIAL_HEADER = 16  # The floats before a chunk's sum of values.
 PACKED_INT8_BYTES = 48  # One packed block: its codes, scale, sum and zero-point offsets.
 MAX_HEAD_DIM = 512
+MAX_CACHED_DIM = 576  # A latent key is longer than a head.
+MAX_CHOSEN = 2048  # The most blocks of positions that a row of sparse attention chooses.
 MAX_PARTS = 64  # The most tasks that share the positions of one tile of attention.
 MAX_STATE_DIM = 256  # of a recurrent head's keys, and of its values
 MAX_TAPS = 8  # of a convolution
+MAX_CONVOLVED_ROWS = 10  # that its taps may span, if they have gaps between them
 CONVOLVED_CHANNELS = 128  # A convolution's channels are taken in heads of this size.
 MAX_LOGGED = 16  # The most rows that a recurrent layer runs without committing its state to them.
+MAX_NGRAM = 8  # The most tokens whose hash names a row of a table.
 MAX_EXPERTS = 1024
 MAX_LORA_RANK = 512
 
@@ -137,6 +141,7 @@ class Opcode(IntEnum):
     STORE_KV = Access(Columns.KV_HEADS, writes_cache=True)
     # output = softmax(scalar * input . keys) . values, with input rotated by angles. A head's value
     # in any weight is one more score, which has no value. `depth` is any window on both sides.
+    # With routes, a row sees only the blocks of `first` positions that they list.
     ATTEND = Access(Columns.KV_HEADS, reads_cache=True)
     # output = activation(input)
     ACTIVATE = Access()
@@ -180,6 +185,20 @@ class Opcode(IntEnum):
     LOOKUP = Access()
     # output = input, kept from weight up to bias, which have one value each
     CLAMP = Access()
+    # output = weight, in every row
+    CONSTANT = Access()
+    # output = for each of `size` heads, input's part of it and then second's
+    JOIN = Access()
+    # cache = input, for each block of positions that a row ends
+    STORE_POOLED = Access(Columns.KV_HEADS, writes_cache=True)
+    # output = the ids of the blocks whose keys in the cache score best with input's heads, rising
+    CHOOSE_BLOCKS = Access(Columns.KV_HEADS, reads_cache=True)
+    # output = the mean over the streams of input * sigmoid(second)
+    MIX_STREAMS = Access()
+    # output = second + scalar * sigmoid(a stream's value in strengths) * input, for each stream
+    SPREAD = Access()
+    # output = the signed root of scalar * (input . second), for each stream
+    AGREEMENT = Access()
 
 
 ACCESS_OF = tuple(opcode.access for opcode in Opcode)  # by an instruction's opcode
@@ -225,6 +244,8 @@ class Cache(NamedTuple):
     head_dim: int
     window: int  # positions that a query sees, itself included; 0 for all
     is_int8: int = 0  # and not float16
+    latent_dim: int = 0  # If not 0, it has no values: so many first features of a key serve.
+    pooling: int = 0  # If not 0, it has only a float32 key for each block of so many positions.
 
 
 class Instruction(NamedTuple):

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "gpu/row_sums.h"
+#include "kernels/expert_groups.h"
 
 namespace forerun::gpu::ops {
 
@@ -19,6 +20,13 @@ struct Route {
       ranked[id] = op.bias == kAbsent ? power : power + frame.weights[op.bias].vector()[id];
     });
     sync_block();
+    if (op.depth) {
+      float* of_groups = reinterpret_cast<float*>(ids);
+      score_groups(op, ranked, experts, of_groups);
+      sync_block();
+      keep_best_groups(op, of_groups, experts, ranked);
+      sync_block();
+    }
     // A NaN ranks first. The ids stay valid, and the peak makes every weight NaN.
     each_index(experts, [&](int id) {
       const float own = ranked[id];

@@ -15,8 +15,9 @@ struct StoreKv {
     const auto feature_of = [&](int item) { return item % blocks * kBlockValues + lane_index(); };
     const auto read = [&](int item) {
       const int head = item / blocks, feature = feature_of(item);
-      return Array<float, 2>{{Head(frame, op.input, op.angles, row, head, head_dim)[feature],
-                              Head(frame, op.second, kAbsent, row, head, head_dim)[feature]}};
+      return Array<float, 2>{
+          {Head(frame, op.input, op.angles, row, head, head_dim)[feature],
+           Head(frame, op.second, kAbsent, row, head, int(cache.value_dim()))[feature]}};
     };
     const auto write = [&](int item, const Array<float, 2>& both) {
       uint8_t *keys = cache.slab(slab, item / blocks), *values = keys + cache.part_bytes();
@@ -24,6 +25,7 @@ struct StoreKv {
       with_slab(cache, [&](auto kind) {
         kind.write(keys, dim, feature, slot, feature * kSlabPositions + slot,
                    within_float16(both[0]));
+        if (cache.latent_dim) return;
         kind.write(values, dim, feature, slot, slot * dim + feature, within_float16(both[1]));
       });
     };

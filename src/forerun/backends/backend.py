@@ -1,7 +1,7 @@
 """Defines what a backend is made from, and all that its callers may ask of it."""
 
 from collections.abc import Callable, Generator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol, TypeVar
 
@@ -58,6 +58,12 @@ class BackendConfig:
     # It shares the weights that this one has too, if both are on one device, and perhaps its cache.
     lender: "Backend | None" = None
     shares_cache: bool = False
+    # These give the inputs that follow from a step's tokens, by name.
+    tables: Mapping[str, Callable[[Step], NDArray[np.float32]]] = field(default_factory=dict)
+
+    def input(self, step: Step, name: str, width: int) -> NDArray[np.float32]:
+        """Returns the rows of one of the graph's inputs."""
+        return self.tables[name](step) if name in self.tables else step.input(name, width)
 
 
 class EarlierRows(NamedTuple):

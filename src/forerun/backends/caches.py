@@ -22,8 +22,6 @@ def place_caches(config: BackendConfig) -> CachePlacement:
     for cache in sorted(config.graph.caches):
         group = config.graph.group_of(cache)
         pages = config.num_pages[group]
-        records[cache] = Cache(
-            end, group, pages, cache.heads, cache.head_dim, cache.window, cache.is_int8
-        )
+        records[cache] = Cache(end, group, pages, *cache[1:])
         end += pages * config.page_size * cache.position_bytes // 2
     return CachePlacement(records, end)

@@ -132,7 +132,7 @@ class CpuBackend(Backend):
         self._variant = step.variant
         program, plan, inputs, outputs = self._installed(row_bucket(rows), self._variant)
         for name, place in inputs.items():
-            place[:rows] = step.input(name, place.shape[1])[:rows]
+            place[:rows] = self.config.input(step, name, place.shape[1])[:rows]
         if self._commitment:
             self._commitment.reach_all_of(step)
         for group, source, target in step.page_copies:

@@ -3,15 +3,16 @@
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
-from forerun.graph.graph import Graph
+from forerun.graph.graph import POSITIONS, Graph
 from forerun.graph.op import Op
-from forerun.graph.ops.attention import Attend
+from forerun.graph.ops.attention import Attend, ChooseBlocks
 from forerun.graph.ops.linear import Linear
-from forerun.graph.ops.rows import Embed
+from forerun.graph.ops.rows import Embed, Input, NgramRows
 from forerun.graph.weights import Weight
 from forerun.quantization.formats import Format
 
 VOCABULARY = 2048
+CHOSEN_BLOCKS = 3  # A short test then has more than a row may choose.
 
 
 def formats_of(miniature: Graph, formats: Mapping[Weight, Format]) -> dict[Weight, Format]:
@@ -31,6 +32,10 @@ def miniatures(graph: Graph) -> Iterator[Graph]:
             return replace(op, table=cut(op.table))
         if isinstance(op, Attend):  # Gemma 4's scale, with random norms, would magnify rounding.
             return replace(op, scale=min(op.scale, op.cache.head_dim**-0.5))
+        if isinstance(op, ChooseBlocks):
+            return replace(op, count=CHOSEN_BLOCKS)
+        if isinstance(op, NgramRows):  # Any rows that differ will do, and need no file.
+            return Input(POSITIONS, op.width)
         if isinstance(op, Linear) and op.weight == graph.head:
             return replace(op, weight=cut(op.weight))
         return op

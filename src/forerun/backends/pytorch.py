@@ -162,7 +162,7 @@ class TorchKernels(Reference):
 
     def bind(self, op: Op) -> Kernel | None:
         match op:
-            case Attention(sinks=None, cap=0) | RmsNorm() | Rope() | Gated():
+            case Attention(is_plain=True) | RmsNorm() | Rope() | Gated():
                 return super().bind(op)
         return None
 

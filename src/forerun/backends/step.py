@@ -48,6 +48,7 @@ class Span(NamedTuple):
     # are none, it takes the argmax.
     picks: Sequence[Pick] | None = None
     stops: Collection[int] = ()  # If it picks one of these, the chain that it is in ends.
+    history: Sequence[int] = ()  # the tokens before `start`, as many as an n-gram may need
 
 
 class PageCopy(NamedTuple):
@@ -129,7 +130,7 @@ class StepResult(NamedTuple):
         if step.multi_step:
             return self.multi_step
         by_span, row = [], 0
-        for tokens, start, _, num_outputs, _, num_drafted, _, _, _, _, _, _ in step.spans:
+        for tokens, start, _, num_outputs, _, num_drafted, *_ in step.spans:
             ids, size = self.argmax_ids[row : row + num_outputs], len(tokens)
             draft = tokens[size - num_drafted :]
             by_span.append([Iteration(start + size - num_outputs, ids, row, draft, num_drafted)])

@@ -17,7 +17,7 @@ from forerun.cache.pages import (
 )
 from forerun.cache.prefix_store import PrefixStore
 from forerun.cache.states import SequenceState
-from forerun.layout import ABSENT, MAX_LOGGED
+from forerun.layout import ABSENT, MAX_LOGGED, MAX_NGRAM
 from forerun.model_config import LARGEST_SIZE
 
 # A chat's next turn may differ from this one a little before its prompt's end.
@@ -176,15 +176,22 @@ class SequenceMemory:
         return True
 
     def span(
-        self, tokens: tuple[int, ...], start: int, num_outputs: int, sure: int, num_drafted: int = 0
+        self,
+        known: Sequence[int],
+        tokens: tuple[int, ...],
+        start: int,
+        num_outputs: int,
+        sure: int,
+        num_drafted: int = 0,
     ) -> Span:
-        """Returns the sequence's next span. Its tokens before position `sure` are no guesses.
+        """Returns the sequence's next span. Its tokens before position `sure` are no guesses, and
+        `known` has at least those before `start`.
 
         Once it has run, `commit` must come before the next.
         """
         state = self._state.use(sure) if self._state else None
-        tables, is_long = self.page_tables, self.uses_long_rope
-        return Span(tokens, start, tables, num_outputs, is_long, num_drafted, state, self._adapter)
+        own = self.page_tables, num_outputs, self.uses_long_rope, num_drafted, state, self._adapter
+        return Span(tokens, start, *own, history=known[max(0, start + 1 - MAX_NGRAM) : start])
 
     def reserve(self, length: int) -> bool:
         """Makes room for `length` tokens, or else changes nothing.

@@ -48,6 +48,10 @@ DEEPSEEK = answers.AnswerFormat(
         ),
     ),
 )
+# From V3.1 on, a call has neither its kind nor a fence.
+_BARE = DEEPSEEK.syntaxes[0]._replace(
+    heads=(f"{_CALL}NAME{_SEPARATOR}",), tail=_CALL_END, separator=""
+)
 
 _OF_FAMILIES = {marker: each for f in FAMILIES for marker, each in f.answer_formats.items()}
 # The first row whose marker a model has gives its format.
@@ -56,6 +60,7 @@ FORMATS = {
     "</arg_key>\n": _glm("\n"),
     "<arg_key>": _glm(""),
     "<tool_call>": answers.HERMES,
+    f"['name'] + '{_SEPARATOR}": replace(DEEPSEEK, syntaxes=(_BARE,)),
     _CALLS: DEEPSEEK,
 } | _OF_FAMILIES
 

@@ -47,6 +47,13 @@ class FileArray:
         is_in_order = np.array_equal(numbers, np.arange(first, end))
         return values if is_in_order else values[numbers - first]
 
+    def scattered(self, numbers: NDArray[np.int64]) -> NDArray[Any]:
+        """Returns these rows, and reads none between them. Its values must be in order."""
+        assert not self.strides
+        size = self._offset_of(1) - self.offset
+        data = self.file.gather((self.offset + size * numbers).tolist(), size)
+        return data.view(self.dtype).reshape(-1, *self.shape[1:])
+
     def at(self, *indices: int) -> "FileArray":
         """Returns one entry of its first axes, such as an expert's matrix, without reading it."""
         part = self

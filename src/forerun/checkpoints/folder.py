@@ -248,6 +248,9 @@ class Folder(ConfigOnly):
     def stored_shape(self, weight: Weight) -> tuple[int, ...]:
         return self._entry(weight.name).shape
 
+    def tensor(self, name: str) -> SavedTensor:
+        return self._entry(name)
+
     def whole(self, name: str) -> NDArray[Any]:
         """Returns all of a small tensor, in its own type."""
         return self._entries[name].values.read()

@@ -5,7 +5,7 @@ Caches are keyed by that identity, so bytes of any other version of the file mus
 
 import threading
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
@@ -105,6 +105,16 @@ class ModelFile:
             handle.seek(offset)
             if handle.readinto(data.data) != data.size:  # type: ignore[attr-defined]
                 raise self._changed()
+        return data
+
+    def gather(self, offsets: Sequence[int], size: int) -> NDArray[np.uint8]:
+        """Returns `size` bytes from each of these places: [place, byte]."""
+        data = np.empty((len(offsets), size), np.uint8)
+        with self.opened() as handle, self._lock:
+            for offset, target in zip(offsets, data, strict=True):
+                handle.seek(offset)
+                if handle.readinto(target.data) != size:  # type: ignore[attr-defined]
+                    raise self._changed()
         return data
 
     def require_current(self) -> None:

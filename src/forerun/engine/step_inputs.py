@@ -25,7 +25,7 @@ def step_for(
         begin = memory.num_cached
         tokens = (*sequence.tokens[begin : begin + rows], *draft)
         wanted = max(0, begin + len(tokens) - max(begin, sequence.first_wanted()))
-        span = memory.span(tokens, begin, wanted, begin + rows, len(draft))
+        span = memory.span(sequence.tokens, tokens, begin, wanted, begin + rows, len(draft))
         if sequence.request.prompt.bidirectional_spans:
             span = span._replace(is_bidirectional=sequence.is_at_bidirectional_span())
         if sequence.is_picked and wanted:

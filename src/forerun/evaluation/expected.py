@@ -6,7 +6,7 @@ import numpy as np
 
 from forerun import native
 from forerun.graph.ops.experts import ExpertLinear
-from forerun.graph.ops.linear import Linear
+from forerun.graph.ops.linear import HeadLinear, Linear
 from forerun.runner.placement import Placement
 
 PROBE_BYTES = 256 << 20
@@ -33,7 +33,9 @@ def tokens_per_second(placement: Placement, gpu_bandwidth: float) -> float:
     model, split, is_on_host = placement.model, placement.split, placement.platform.is_on_host
     on_cpu = 0.0
     for op in model.graph.ops:
-        if isinstance(op, Linear | ExpertLinear) and (is_on_host or op.weight in split.on_cpu):
+        if not isinstance(op, Linear | ExpertLinear | HeadLinear):
+            continue
+        if is_on_host or op.weight in split.on_cpu:
             share = op.expected_share(1) if isinstance(op, ExpertLinear) else 1
             hits = hit_rate(split.slots / op.weight.experts) if op.weight in split.cached else 0
             on_cpu += model.layout.bytes_of(op.weight) * share * (1 - hits)

@@ -10,7 +10,7 @@ from forerun.graph.fusion import select_early
 from forerun.graph.op import Op
 from forerun.graph.ops.attention import Attend
 from forerun.graph.ops.experts import ExpertLinear
-from forerun.graph.ops.linear import Linear
+from forerun.graph.ops.linear import HeadLinear, Linear
 from forerun.graph.ops.recurrent import Scan
 from forerun.quantization.blocks import SCHEMES
 from forerun.runner.model import Model
@@ -95,7 +95,7 @@ class Demand(NamedTuple):
         rows, outputs = sequences * new_tokens, sequences
         graph = select_early(model.graph, knows_places=True)
         sizes: dict[Op, int] = {
-            op: math.prod(op.weight.shape) for op in graph.ops if isinstance(op, Linear)
+            op: op.weight.num_values for op in graph.ops if isinstance(op, Linear | HeadLinear)
         }
         for op in graph.ops:
             if isinstance(op, ExpertLinear):
@@ -104,9 +104,10 @@ class Demand(NamedTuple):
         for op in graph.ops:
             if isinstance(op, Attend):
                 window = op.cache.window or cached + new_tokens
+                window = (op.blocks.width + 1) * op.block_size if op.blocks else window
                 queries = range(new_tokens)[-1 if op.selected else 0 :]
                 seen = sum(min(cached + row + 1, window) for row in queries)
-                attention += sequences * seen * 2 * op.width
+                attention += sequences * seen * (op.queries.width + op.width)
                 cache_bytes += sequences * min(cached, window) * op.cache.position_bytes
         scans = [op for op in graph.ops if isinstance(op, Scan)]
         cache_bytes += outputs * sum(4 * op.width * op.key_dim for op in scans)

@@ -59,7 +59,7 @@ def scorer_of(runner: Runner) -> Scorer:
                 part = tuple(tokens[start : start + runner.max_rows])
                 outputs = max(0, min(len(part), start + len(part) - first))
                 memory.reserve(start + len(part))
-                span = memory.span(part, start, outputs, start + len(part))
+                span = memory.span(tokens, part, start, outputs, start + len(part))
                 yield runner.backend.run(Step((span,), [LOGITS])).logits.copy()
                 memory.commit(tokens, start + len(part))
         finally:

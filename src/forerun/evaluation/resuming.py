@@ -42,7 +42,7 @@ def rejected_drafts(llm: LLM, _: int, rng: random.Random) -> float:
                 start = number * kept
                 memory.reserve(start + rows)
                 part = tuple(tokens[start : start + rows])
-                step = Step((memory.span(part, start, rows, start + 1, DRAFT_TOKENS),))
+                step = Step((memory.span(tokens, part, start, rows, start + 1, DRAFT_TOKENS),))
                 began = time.perf_counter()
                 runner.backend.run(step)
                 seconds[kept] += (time.perf_counter() - began) * (number > 0)  # One builds a plan.

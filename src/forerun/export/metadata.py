@@ -18,6 +18,7 @@ from forerun.graph.ops.experts import Route
 from forerun.graph.ops.norm import Normalize, RmsNorm
 from forerun.graph.ops.recurrent import Scan
 from forerun.graph.ops.rope import RopeCosSin
+from forerun.graph.weights import Weight
 from forerun.model_config import ModelConfig
 from forerun.models import GGUF_ARCHITECTURES, family_of, gguf
 from forerun.models.rope import SCALINGS, Rotary
@@ -75,11 +76,12 @@ def describe(model: Model) -> Description:
             own["attention.sliding_window_pattern"] = pattern
     own |= architecture.write(built)
     rope = Rotary.read(architecture.global_rope(config))
-    rope_keys, divisors = _rope(rope, own["attention.key_length"])
+    rope_keys, divisors = _rope(rope, own.get("rope.dimension_count", own["attention.key_length"]))
     if divisors and not architecture.has_frequency_tensors:
         raise config.error(f"GGUF's {name} has no place for this RoPE scaling")
 
-    metadata = {f"{name}.{key}": value for key, value in (own | rope_keys).items()}
+    stated = (rope_keys | own).items()
+    metadata = {f"{name}.{key}": value for key, value in stated if value is not None}
     metadata |= _generation_keys(model.checkpoint.generation_config)
     description = Description(name, metadata, divisors, architecture.constants(built))
     _require_same_model(model, description)
@@ -151,6 +153,8 @@ def _first_difference(ours: Op, theirs: Op) -> str | None:
     for field, value in vars(ours).items():
         other = getattr(theirs, field, None)
         is_real = isinstance(value, float) or field.endswith("frequencies")
+        if isinstance(value, Weight):
+            value = value._replace(cut=None)  # The file has it as a tensor of its own.
         if isinstance(value, Op | dict) or value == other or field == "key_heads":
             continue  # The file's heads are put in its own order.
         if isinstance(ours, Normalize) and isinstance(theirs, RmsNorm) and field != "epsilon":

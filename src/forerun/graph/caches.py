@@ -14,6 +14,12 @@ class KvCache(NamedTuple):
     head_dim: int
     window: int = 0  # positions that a query sees, itself included; 0 for all
     is_int8: bool = False  # with a float32 scale for each block of features, and not float16
+    latent_dim: int = 0  # If not 0, it has no values: so many first features of a key serve.
+    pooling: int = 0  # If not 0, it has only a float32 key for each block of so many positions.
+
+    @property
+    def value_dim(self) -> int:
+        return self.latent_dim or self.head_dim
 
     @property
     def padded_dim(self) -> int:
@@ -23,7 +29,10 @@ class KvCache(NamedTuple):
     @property
     def position_bytes(self) -> int:
         padded, blocks = self.padded_dim, ceil_div(self.head_dim, BLOCK_VALUES)
-        return self.heads * 2 * (padded + 4 * blocks if self.is_int8 else 2 * padded)
+        if self.pooling:
+            return 4 * padded // self.pooling
+        parts = 1 if self.latent_dim else 2
+        return self.heads * parts * (padded + 4 * blocks if self.is_int8 else 2 * padded)
 
 
 class CacheGroup(NamedTuple):

@@ -84,6 +84,8 @@ class CpuTiler:
             # Rows of one sequence share a pass over its cache; those of different ones are uneven.
             row_tiles = ceil_div(4 * self._workers, column_tiles * self._bands)
             return max(1, min(32, band_rows // row_tiles))
+        if op.opcode == layout.Opcode.CHOOSE_BLOCKS:  # Each row reads its whole context.
+            return max(1, min(8, band_rows // row_tiles))
         return max(4, band_rows // row_tiles)
 
     def parts(self, op: layout.Instruction, column_tiles: int) -> int:

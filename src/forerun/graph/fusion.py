@@ -3,16 +3,17 @@
 from collections import Counter
 from collections.abc import Callable, Mapping
 from dataclasses import replace
+from functools import cache
 
 from forerun.graph.graph import Graph
 from forerun.graph.op import Op
 from forerun.graph.ops.attention import Attend, StoreKv
 from forerun.graph.ops.elementwise import Activate, Add, Multiply, Scale
 from forerun.graph.ops.experts import Combine, ExpertLinear
-from forerun.graph.ops.linear import FusedLinear, Linear, PackActivations
+from forerun.graph.ops.linear import FusedLinear, HeadLinear, Linear, PackActivations
 from forerun.graph.ops.norm import RmsNorm
 from forerun.graph.ops.rope import Rope
-from forerun.graph.ops.rows import Select
+from forerun.graph.ops.rows import Constant, Select
 from forerun.graph.weights import Weight
 from forerun.layout import Activation, Encoding
 from forerun.quantization.formats import Format
@@ -45,12 +46,18 @@ def pack_activations(graph: Graph, packing_of: Callable[[Weight], tuple[Encoding
     """Splits each Linear into PackActivations and FusedLinear. Q, K and V share the first."""
     packs: dict[tuple[Op, tuple[Encoding, int]], PackActivations] = {}
 
+    @cache
+    def constant(values: tuple[float, ...], is_selected: bool) -> Op:
+        return Select(constant(values, False)) if is_selected else Constant(values)
+
     def rule(_: Op, op: Op) -> Op:
-        if not isinstance(op, Linear | ExpertLinear):
+        if not isinstance(op, Linear | ExpertLinear | HeadLinear):
             return op
         key = op.x, packing_of(op.weight)
         if key not in packs:
             packs[key] = PackActivations(*key)
+        if isinstance(op, HeadLinear):
+            return FusedLinear(packs[key], op.weight, routes=constant(op.routes, op.selected))
         return FusedLinear(packs[key], op.weight, op.bias, routes=op.inputs().get("routes"))
 
     return graph.rewritten(rule)

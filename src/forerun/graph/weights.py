@@ -18,6 +18,15 @@ class Shard(NamedTuple):
     first_expert: int = 0
 
 
+class Cut(NamedTuple):
+    """A Cut says where each head's matrix lies in a larger one, which has a run of rows a head."""
+
+    name: str
+    shape: tuple[int, int]
+    first_row: int  # within a head's run
+    is_transposed: bool = False
+
+
 class Weight(NamedTuple):
     """A Weight names a tensor of the checkpoint: a matrix [channels, inputs] or a vector."""
 
@@ -36,6 +45,12 @@ class Weight(NamedTuple):
     is_sorted: bool = False  # Its columns are in the order of their groups, which act-order mixes.
     is_reshaped: bool = False  # Files store its values in this order, but in another shape.
     is_bound: bool = False  # It may be infinite, and then the largest float stands for that.
+    cut: Cut | None = None  # if the checkpoint has no tensor of its name
+
+    @property
+    def source(self) -> Weight:
+        """Returns the weight that the checkpoint has for it."""
+        return Weight(self.cut.name, self.cut.shape) if self.cut else self
 
     @property
     def whole(self) -> Weight:

@@ -9,6 +9,7 @@ from forerun.models.family import Family
 
 MODULES = [
     "bert",
+    "deepseek",
     "gemma2",
     "gemma3",
     "gemma4",
@@ -34,6 +35,7 @@ MODULES = [
     "qwen3_5",
     "qwen3_moe",
     "qwen3_next",
+    "qwen4",
     "smollm3",
 ]
 FAMILIES: list[Family] = [import_module(f"{__name__}.{name}").FAMILY for name in MODULES]

@@ -10,7 +10,7 @@ from typing import Literal, NamedTuple
 from forerun.graph.caches import KvCache
 from forerun.graph.graph import HIDDEN_STATE, LOGITS, Graph
 from forerun.graph.op import Op
-from forerun.graph.ops.attention import Attend, StoreKv
+from forerun.graph.ops.attention import Attend, ChooseBlocks, StoreKv
 from forerun.graph.ops.elementwise import Activate, Add, Multiply, Scale, Slice
 from forerun.graph.ops.linear import Linear
 from forerun.graph.ops.norm import LayerNorm, RmsNorm
@@ -182,7 +182,13 @@ class Decoder:
         return self.normalization(x, Weight(f"{name}.weight", (size or x.width,)), self.epsilon)
 
     def attention(
-        self, x: Op, layer: int, angles: Op | None, window: int, is_causal: bool = True
+        self,
+        x: Op,
+        layer: int,
+        angles: Op | None,
+        window: int,
+        is_causal: bool = True,
+        chosen: ChooseBlocks | None = None,
     ) -> Op:
         name, kv_heads, head_dim = f"model.layers.{layer}.self_attn", self.kv_heads, self.head_dim
         widths = [self.heads * head_dim * (1 + self.gates_attention), *[kv_heads * head_dim] * 2]
@@ -196,9 +202,10 @@ class Decoder:
         queries = self._positioned(queries, f"{name}.q_norm", self.query_angles or angles)
         stored = self.stored(keys, values, layer, angles, window)
         sinks = Weight(f"{name}.sinks.weight", (self.heads,)) if self.has_sinks else None
-        mixed: Op = Attend(
+        attention = Attend(
             queries, stored, self.attention_scale, None, sinks, is_causal, cap=self.score_cap
         )
+        mixed: Op = attention.within(chosen) if chosen else attention
         if self.gates_attention:
             mixed = Multiply(mixed, Activate(gate, Activation.SIGMOID))
         return linear(mixed, f"{name}.o_proj", self.width, self.output_bias, row_parallel=True)
@@ -262,10 +269,14 @@ class Decoder:
         return residuals
 
     def head(
-        self, residuals: Sequence[Op], logit_scale: float = 1, cap: float | None = None
+        self, residuals: Sequence[Op], logit_scale: float = 1, cap: float | None = None, final: Callable[[Op], Op] | None = None
     ) -> Graph:
-        """Returns the graph that ends in the logits, which any `cap` softly keeps within itself."""
-        hidden = self.norm(Select(residuals[-1]), "model.norm")
+        """Returns the graph that ends in the logits, which any `cap` softly keeps within itself.
+
+        `final` takes the place of the last norm.
+        """
+        last = Select(residuals[-1])
+        hidden = final(last) if final else self.norm(last, "model.norm")
         head = Weight(self.head_name, (self.vocabulary, self.width))
         logits = soft_capped(Linear(hidden, head), logit_scale, cap)
         return Graph({LOGITS: logits, HIDDEN_STATE: hidden}, head, tuple(residuals))

@@ -39,6 +39,8 @@ class Experts:
     epsilon: float = 0.0
     factor: float = 1.0
     has_expert_factors: bool = False
+    groups: int = 0
+    kept_groups: int = 0
 
     @classmethod
     def read(cls, config: ModelConfig, default_count: int, width_key: str) -> "Experts":
@@ -90,6 +92,8 @@ class Experts:
             self.epsilon,
             self.factor,
             vector("gate.per_expert_scale", self.has_expert_factors),
+            self.groups,
+            self.kept_groups,
         )
 
     def mixed(self, model: Decoder, x: Op, routes: Op, name: str) -> Op:

@@ -121,7 +121,7 @@ class Architecture(NamedTuple):
     window_period: int = 0  # llama.cpp's own. A model with another has its pattern written.
     read: Callable[[Stored], Values] = lambda _: {}  # It gives any other values of the config.
     read_keys: str = ""  # those that only `read` takes, with spaces between them
-    write: Callable[[Built], Values] = lambda _: {}  # It gives any other keys.
+    write: Callable[[Built], Values] = lambda _: {}  # It gives any other keys, or None to omit one.
     # This gives the config as the global layers see it, where the others have their own RoPE.
     global_rope: Callable[[ModelConfig], ModelConfig] = lambda config: config
 

@@ -65,21 +65,25 @@ def decoder(config: ModelConfig, tensors: Collection[str]) -> tuple[Decoder, Op,
     return model, rotary_angles(config, model.head_dim, may_be_partial=True), experts
 
 
-def recurrent_layers(config: ModelConfig, count: int) -> list[int]:
+def recurrent_layers(config: ModelConfig, count: int, other_name: str = FULL) -> list[int]:
+    """`other_name` is one more by which a config may call a layer of attention."""
     period = config.size("full_attention_interval", 4)
     usual = [RECURRENT if (layer + 1) % period else FULL for layer in range(count)]
-    kinds = layer_kinds(config, {RECURRENT: RECURRENT, FULL: FULL}, usual)
+    kinds = layer_kinds(config, {RECURRENT: RECURRENT, FULL: FULL, other_name: FULL}, usual)
     return [layer for layer, kind in enumerate(kinds) if kind == RECURRENT]
 
 
-def build(config: ModelConfig, tensors: Collection[str]) -> Graph:
-    model, angles, experts = decoder(config, tensors)
-    mixer = GatedDeltaNet(
+def delta_net(config: ModelConfig) -> GatedDeltaNet:
+    return GatedDeltaNet(
         ScanSizes.read(config, SCAN_KEYS),
         config.flag("heads_take_turns", False),
         GATES[config.choice("output_gate_type", GATES, "silu")],
     )
-    mixers = dict.fromkeys(recurrent_layers(config, model.num_layers), mixer)
+
+
+def build(config: ModelConfig, tensors: Collection[str]) -> Graph:
+    model, angles, experts = decoder(config, tensors)
+    mixers = dict.fromkeys(recurrent_layers(config, model.num_layers), delta_net(config))
     return model.head(model.layers(model.embed(), angles, mlp=experts, mixers=mixers))
 
 

@@ -61,6 +61,10 @@ class Rotary:
             rope,
         )
 
+    def gain(self, slope: float) -> float:
+        """Returns the factor with which YaRN makes up for a longer context."""
+        return 1 + 0.1 * slope * _log(max(self.stretch, 1))
+
     def frequencies(self, head_dim: int) -> list[float]:
         """Returns the frequency of each pair of features, before any scaling."""
         width = head_dim if self.kind == "proportional" else int(head_dim * self.share + 1e-6)
@@ -98,17 +102,16 @@ def _yarn(rope: Rotary, frequencies: list[float]) -> RopeCosSin:
     def pair_with(turns: float) -> float:
         return pairs * _log(rope.trained / (turns * math.tau)) / _log(rope.base)
 
-    def gain(slope: float) -> float:
-        return 1 + 0.1 * slope * _log(max(rope.stretch, 1))
-
     first = pair_with(settings.number("beta_fast", 32))
     last = pair_with(settings.number("beta_slow", 1))
     if settings.flag("truncate", True):
         first, last = math.floor(first), math.ceil(last)
     first, last = max(first, 0), min(last, 2 * pairs - 1)
-    amplitude = gain(1)
+    amplitude = rope.gain(1)
     if settings.get("mscale") and settings.get("mscale_all_dim"):
-        amplitude = gain(settings.number("mscale")) / gain(settings.number("mscale_all_dim"))
+        amplitude = rope.gain(settings.number("mscale")) / rope.gain(
+            settings.number("mscale_all_dim")
+        )
     blended = (
         _blend(rope, frequency, 1 - (pair - first) / (last - first or 0.001))
         for pair, frequency in enumerate(frequencies)

@@ -18,7 +18,7 @@ def weights_digest(model: Model) -> str:
     digest = hashlib.sha256()
     for weight in () if model.is_dummy else model.graph.weights:
         if "norm" in weight.name or not isinstance(model.checkpoint, Presharded):
-            with model.checkpoint.reading(weight.parts()[0]) as read:
+            with model.checkpoint.reading(weight.source.parts()[0]) as read:
                 rows = 1 if weight.shape[1:] else weight.shape[0]
                 digest.update(floats_of(read(0, rows)).tobytes())
     return digest.hexdigest()

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from forerun.checkpoints.dummy import random_weights
 from forerun.checkpoints.packed import PackedLayout, WeightFile
+from forerun.checkpoints.slices import stored_format
 from forerun.checkpoints.source import Checkpoint
 from forerun.graph.weights import Weight
 from forerun.quantization.choice import choose_format
@@ -40,7 +41,7 @@ class Component:
 
 def stored_formats(checkpoint: Checkpoint, weights: Iterable[Weight]) -> dict[Weight, str]:
     """Returns each weight's format in a checkpoint, and raises if one is missing or misshapen."""
-    return {weight: checkpoint.stored_format(weight) for weight in weights}
+    return {weight: stored_format(checkpoint, weight) for weight in weights}
 
 
 def choose_layout(

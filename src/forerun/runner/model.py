@@ -15,6 +15,7 @@ from forerun.checkpoints.adapter import adapter_weights, warn_of_adapter
 from forerun.checkpoints.download import HubAccess
 from forerun.checkpoints.folder import Folder
 from forerun.checkpoints.locate import locate, open_checkpoint
+from forerun.checkpoints.ngram_table import NgramTable, open_table
 from forerun.checkpoints.packed import PackedLayout
 from forerun.checkpoints.pooling import read_pooling
 from forerun.checkpoints.quantization_config import refuse_unknown_quantization
@@ -27,8 +28,8 @@ from forerun.graph.op import Op
 from forerun.graph.ops.attention import StoreKv
 from forerun.graph.ops.elementwise import Gather
 from forerun.graph.ops.experts import ExpertLinear
-from forerun.graph.ops.linear import Linear
-from forerun.graph.ops.rows import Embed
+from forerun.graph.ops.linear import HeadLinear, Linear
+from forerun.graph.ops.rows import Embed, NgramRows
 from forerun.graph.sharding import shard
 from forerun.graph.weights import Weight
 from forerun.machine import format_bytes
@@ -56,6 +57,7 @@ class Model(Component):
     stored: dict[Weight, str]  # the format that each weight has in the checkpoint
     access: HubAccess  # Its tokenizer and any model that drafts are fetched likewise.
     pooling: Pooling | None  # if it does not generate
+    tables: list[NgramTable]  # These stay in the checkpoint's files.
     modelfile: Modelfile | None = None  # if it lies in Ollama's store
 
     @classmethod
@@ -88,7 +90,10 @@ class Model(Component):
                     checkpoint = checkpoint.with_dense(pooling.dense)
             stored = stored_formats(checkpoint, graph.weights)
             has_head = unpruned.head and unpruned.head.name in checkpoint.names
-            checkpoint.check_unused([*graph.weights, *(unpruned.weights if has_head else ())])
+            tables = [open_table(op, checkpoint) for op in graph.ops if isinstance(op, NgramRows)]
+            used = [*graph.weights, *(unpruned.weights if has_head else ())]
+            used += [tensor for table in tables for tensor in table.tensors]
+            checkpoint.check_unused([weight.source for weight in used])
             is_plain = all(format in FLOAT_FORMATS for format in stored.values())
             if is_plain and quantization not in (None, *QUANTIZATIONS):
                 raise config.error(
@@ -98,7 +103,17 @@ class Model(Component):
             layout = choose_layout(stored, args.dtype, quantization, graph.head)
             graph = graph.rewritten(_with_int8_cache) if args.kv_cache_dtype == "int8" else graph
             return cls(
-                name, checkpoint, layout, is_dummy, family, config, graph, stored, access, pooling
+                name,
+                checkpoint,
+                layout,
+                is_dummy,
+                family,
+                config,
+                graph,
+                stored,
+                access,
+                pooling,
+                tables,
             )
 
         if modelfile := modelfile_of(name, args.revision):
@@ -191,7 +206,8 @@ class Model(Component):
 
     @property
     def expert_bytes(self) -> int:
-        return sum(self.layout.bytes_of(weight) for weight in self.layout.formats if weight.experts)
+        routed = (op.weight for op in self._products if isinstance(op, ExpertLinear))
+        return sum(map(self.layout.bytes_of, routed))
 
     def bytes_read(self, rows: float) -> float:
         """Returns the bytes of matrices that a step reads, if its rows choose experts at random."""
@@ -202,8 +218,8 @@ class Model(Component):
         )
 
     @cached_property
-    def _products(self) -> list[Linear | ExpertLinear]:
-        return [op for op in self.graph.ops if isinstance(op, Linear | ExpertLinear)]
+    def _products(self) -> list[Linear | ExpertLinear | HeadLinear]:
+        return [op for op in self.graph.ops if isinstance(op, Linear | ExpertLinear | HeadLinear)]
 
     def eos_tokens(self, of_tokenizer: int | None) -> list[int]:
         generation = self.checkpoint.generation_config

@@ -3,7 +3,7 @@
 import hashlib
 import json
 from collections.abc import Iterable, Sequence
-from functools import cache, cached_property
+from functools import cache, cached_property, partial
 from pathlib import Path
 
 import numpy as np
@@ -19,6 +19,7 @@ from forerun.cache.pages import PagePool, Pool, StatePool
 from forerun.cache.prefix_store import PrefixStore
 from forerun.cache.sizing import USUAL_STATES, most_held
 from forerun.checkpoints.digest import file_digest
+from forerun.checkpoints.ngram_table import NgramTable
 from forerun.config.significant import significant_settings
 from forerun.errors import logger
 from forerun.graph.lora import Adapter
@@ -41,6 +42,7 @@ def build_backend(
             "%s of the experts do not fit in memory, and are read from disk as they are chosen",
             machine.format_bytes(placement.disk_bytes),
         )
+    tables = {table.op.name: partial(_looked_up, table) for table in model.tables}
     packed = model.packed_weights(config.num_threads or 1, is_paged)
     if placement.platform.maps_weights and not (is_paged or ranks):  # This touches every page.
         native.spread_over_nodes(packed, machine.memory_nodes())
@@ -59,8 +61,14 @@ def build_backend(
         takes_adapters=bool(config.enable_lora),
         image_rules=placement.image_rules,
         split=placement.split,
+        tables=tables,
     )
     return placement.platform.build(parts), packed
+
+
+def _looked_up(table: NgramTable, step: Step) -> NDArray[np.float32]:
+    ids = [table.ids_of(span.history, span.tokens, span.start) for span in step.spans]
+    return table.rows(np.concatenate(ids))
 
 
 class Runner:

@@ -53,7 +53,10 @@ class _Follower:
         # An id past our vocabulary is the target's padding; any token can stand in for it.
         part = tuple([token % vocabulary for token in pending])
         sure = min(end, len(tokens) - 1)  # The last token may be run again.
-        return memory.span(part, start, int(is_complete), sure)
+        guesses = self.draft.tokens[: max(0, start - self.num_committed)]
+        return memory.span(
+            tokens + guesses if guesses else tokens, part, start, int(is_complete), sure
+        )
 
 
 class DraftModelProposer(Proposer):
@@ -96,7 +99,7 @@ class DraftModelProposer(Proposer):
             memory = runner.new_memory()
             memory.open(memory.find_prefix(tokens, 0), len(tokens))
             began = clock()
-            runner.backend.run(Step((memory.span(tokens, 0, 0, len(tokens)),)))
+            runner.backend.run(Step((memory.span((), tokens, 0, 0, len(tokens)),)))
             timings.append(clock() - began)
             memory.release()
         return max(min(timings), 1e-9) / len(tokens)

@@ -40,6 +40,18 @@ def _cased(digits: int, ending: str = "") -> str:
 _DIGITS_FIRST = Splitting((r"\p{N}", _GPT2))
 _CLAUSES = r" ?[^(\s|.,!?\u2026\u3002\uff0c\u3001\u0964\u06d4\u060c)]+"
 _ASIAN = r"[\u4e00-\u9fa5\u0800-\u4e00\uac00-\ud7ff]+"
+# DeepSeek's first tokenizers list the letters that have a case, and leave these out.
+_UNLISTED = (
+    r"\u0560-\u0588\u10c7-\u10ff\u1c80-\u1c8f\u2d00-\u2d2d\ua790-\ua7ff\uab30-\uab68"
+    r"\x{10570}-\x{105bf}\x{10d40}-\x{10d8f}\x{16e40}-\x{1dfff}"
+)
+_CASED_WORDS = rf"\s?[\p{{Lu}}\p{{Ll}}\p{{Lt}}&&[^{_UNLISTED}]]+"
+_WIDE_SIGNS = r"\s?[!-/:-~\uff01-\uff0f\uff1a-\uff5e\u2018-\u201f\u3000-\u3002]+"
+_CHINESE_AND_KANA = r"[\u4e00-\u9fa5\u3040-\u30ff]+"
+_SIGNED_WORDS = (
+    r"[!-/:-@\[-`{-~][A-Za-z]+|[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+"
+    rf"| ?[\p{{P}}\p{{S}}]+[\r\n]*|\s*[\r\n]+|{_SPACES}"
+)
 
 # The first name of each is the one that is written.
 SPLITTINGS = {
@@ -57,6 +69,11 @@ SPLITTINGS = {
         "tekken pixtral": Splitting((_cased(1),), True, True),
         "gpt-4o llama4 kanana2": Splitting((_cased(3, f"(?i:{_CONTRACTION})?"),)),
         "deepseek-coder": Splitting((r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", _ASIAN, r"\p{N}")),
+        "deepseek-llm": Splitting(
+            (r"[\r\n]", _CASED_WORDS, _WIDE_SIGNS, r"\s+$", _ASIAN, r"\p{N}+")
+        ),
+        "deepseek-v3": Splitting((r"\p{N}{1,3}", _CHINESE_AND_KANA, _SIGNED_WORDS)),
+        "glm4": Splitting((_gpt4(3),), True),
         "poro-chat": Splitting((_CLAUSES,)),
         "viking": Splitting((_CLAUSES, r"\p{N}")),
     }.items()

@@ -62,7 +62,8 @@ class Job:
         for name, index in self.program.plan.inputs.items():
             buffer = self.program.plan.buffers[index]
             padded = np.zeros((self.rows, buffer.stride // 4), np.float32)
-            padded[:, : buffer.width] = self.step.input(name, buffer.width)[: self.rows]
+            given = self.memory.config.input(self.step, name, buffer.width)
+            padded[:, : buffer.width] = given[: self.rows]
             self.memory.device.upload(common.scratch + buffer.offset, padded)
 
     def launches(self, common: Launch, part: Pass) -> Iterator[str]:

@@ -57,7 +57,7 @@ def phases_of(instructions: Sequence[Instruction], lowered: LoweredGraph) -> lis
     readers: defaultdict[object, list[tuple[int, bool]]] = defaultdict(list)
     for op in instructions:
         access = ACCESS_OF[op.opcode]
-        is_own = op.opcode not in SPREAD and not access.reads_all_rows
+        is_own = op.opcode not in SPREAD and not (access.reads_all_rows or access.reads_cache)
         reads: list[object] = [lowered.buffers[each].offset for each in sources_of(op)]
         writes: list[object] = [] if op.output == ABSENT else [lowered.buffers[op.output].offset]
         reads += [("cache", op.cache)] * access.reads_cache

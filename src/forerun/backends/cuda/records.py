@@ -14,10 +14,10 @@ FEW_ROWS = 16  # A step of up to so many rows is one persistent kernel.
 MOST_SHARED_BYTES = 99 << 10  # Gaming cards give a block no more, so no card is asked for more.
 
 COMMAND_BUFFERS, COMMAND_WEIGHTS = 6, 4
-COMMAND_BYTES = 936
+COMMAND_BYTES = 952
 TABLES_BYTES, ROW_BYTES = 48, 40  # A step's tables have their rows next, each with its token first.
 COPY_BYTES, RULE_BYTES, PICKED_BYTES = 24, 104, 16
-CONTEXT_BYTES = 1280  # for a block's command, frame and launch
+CONTEXT_BYTES = 1408  # for a block's command, frame and launch
 LARGEST_SMALL_PIECE = 4736  # a unit of q4_k
 LARGEST_PIECE = 6720  # a unit of q6_k
 RING_BYTES = 2 * LARGEST_SMALL_PIECE  # of each warp

@@ -47,16 +47,18 @@ class KernelSet(NamedTuple):
     int8_caches: frozenset[bool] = frozenset([False, True])
     expert_formats: frozenset[str] = frozenset(KERNEL_FORMATS)
     state_depth: int = layout.MAX_STATE_DIM  # the most features of a recurrent head's keys
+    has_latent_cache: bool = True
 
     @classmethod
     def of(cls, graph: Graph, formats: Mapping[Weight, Format]) -> "KernelSet":
         names = frozenset(format.name for format in formats.values())
         calls = filter(None, (op.lower() for op in fully_fused(graph, formats).ops))
         opcodes = ALWAYS.union(call.opcode for call in calls)
-        caches = frozenset(bool(cache.is_int8) for cache in graph.caches)
+        caches = frozenset(bool(cache.is_int8) for cache in graph.caches if not cache.pooling)
         experts = frozenset(format.name for weight, format in formats.items() if weight.experts)
         depth = max((op.key_dim for op in graph.ops if isinstance(op, Scan)), default=1)
-        return cls(names, opcodes, caches, experts, depth + -depth % 16)
+        is_latent = any(cache.latent_dim for cache in graph.caches)
+        return cls(names, opcodes, caches, experts, depth + -depth % 16, is_latent)
 
     @property
     def kernels(self) -> list[str]:
@@ -85,6 +87,7 @@ class KernelSet(NamedTuple):
             f"#pragma once\n#define FORERUN_GPU_FORMATS(ROW) {rows}\n"
             f"#define FORERUN_EXPERT_FORMATS(ROW) {experts}\n"
             f"constexpr bool kHasInt8Cache = {has_int8}, kHasFloat16Cache = {has_float16};\n"
+            f"constexpr bool kHasLatentCache = {int(self.has_latent_cache)};\n"
             f"constexpr uint64_t kOpcodes = {sum(1 << opcode for opcode in self.opcodes)}ull;\n"
             f"constexpr int kStateDepth = {self.state_depth};\n"
         )

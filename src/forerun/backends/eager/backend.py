@@ -55,7 +55,8 @@ class EagerBackend(Backend):
     def _place(self, op: Op, choices: Mapping[str, Sequence[Kernels]]) -> tuple[Kernel, Space]:
         arrays = self._arrays
         if isinstance(op, Input):
-            return lambda rows: rows.step.input(op.name, op.width)[: len(rows.tokens)], HOST
+            given = self._config.input
+            return lambda rows: given(rows.step, op.name, op.width)[: len(rows.tokens)], HOST
         if isinstance(op, Select):
             return lambda rows, x: x[arrays.put(rows.selected)], arrays
         for kernels in choices[op.custom_op]:

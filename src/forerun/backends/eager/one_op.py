@@ -6,7 +6,7 @@ from typing import Any
 
 from forerun.backends.backend import Backend, BackendConfig
 from forerun.backends.eager.kernels import Rows, Space
-from forerun.backends.eager.paired import Attention, unpaired
+from forerun.backends.eager.paired import Attention, Choice, unpaired
 from forerun.backends.step import PageCopy, Span, Step
 from forerun.graph.graph import Graph
 from forerun.graph.op import Kernel, Op, Tensor
@@ -46,7 +46,7 @@ class OneOpPlans:
     def bind(self, op: Op) -> Kernel:
         inputs: dict[str, Any] = {name: Input(name, x.width) for name, x in op.inputs().items()}
         graph = Graph({RESULT: unpaired(replace(op, **inputs))})
-        groups = (op.group,) if isinstance(op, Attention) else ()
+        groups = (op.group,) if isinstance(op, Attention | Choice) else ()
         pages = tuple(self._config.num_pages[group] for group in groups)
         config = replace(self._config, graph=graph, num_pages=pages, takes_adapters=False)
         backend = self._build(config)

@@ -6,7 +6,7 @@ from typing import Any
 from forerun.graph.caches import KvCache
 from forerun.graph.graph import Graph
 from forerun.graph.op import Kernel, Op, ReferenceContext, Tensor
-from forerun.graph.ops.attention import Attend, StoreKv
+from forerun.graph.ops.attention import Attend, ChooseBlocks, StoreKv, StorePooled
 from forerun.graph.ops.elementwise import Activate, Multiply, activate
 from forerun.graph.weights import Weight
 from forerun.layout import Activation
@@ -49,8 +49,34 @@ class Attention(Op):
     is_causal: bool = True
     reach: int = 0
     cap: float = 0.0
+    blocks: Op | None = None
+    block_size: int = 0
 
     custom_op = "Attention"
+
+    @property
+    def is_plain(self) -> bool:
+        """Says whether it is the attention that every library has."""
+        return not (self.sinks or self.cap or self.blocks or self.cache.latent_dim)
+
+    def result_width(self) -> int:
+        return self.queries.width // self.cache.head_dim * self.cache.value_dim
+
+
+@dataclass(eq=False)
+class Choice(Op):
+    """Stores pooled keys, and chooses blocks of positions by them."""
+
+    queries: Op
+    keys: Op
+    cache: KvCache
+    group: int
+    count: int
+
+    custom_op = "Attention"
+
+    def result_width(self) -> int:
+        return self.count
 
 
 def paired(graph: Graph) -> Graph:
@@ -62,7 +88,10 @@ def paired(graph: Graph) -> Graph:
                 return Gated(gate.x, op.y, gate.activation)
             case Attend(stored=StoreKv(keys=keys, values=values, cache=cache)):
                 group, options = graph.group_of(cache), (op.scale, op.sinks, op.is_causal)
-                return Attention(op.queries, keys, values, cache, group, *options, op.reach, op.cap)
+                own = Attention(op.queries, keys, values, cache, group, *options, op.reach, op.cap)
+                return replace(own, blocks=op.blocks, block_size=op.block_size)
+            case ChooseBlocks(stored=StorePooled(keys=keys, cache=cache)):
+                return Choice(op.queries, keys, cache, graph.group_of(cache), op.count)
         return op
 
     return graph.rewritten(rule)
@@ -76,5 +105,8 @@ def unpaired(op: Op) -> Op:
         case Attention():
             stored = StoreKv(op.keys, op.values, op.cache)
             plain = Attend(op.queries, stored, op.scale, sinks=op.sinks, is_causal=op.is_causal)
+            plain = replace(plain, blocks=op.blocks, block_size=op.block_size)
             return replace(plain, reach=op.reach, cap=op.cap)
+        case Choice():
+            return ChooseBlocks(op.queries, StorePooled(op.keys, op.cache), op.count)
     return op

@@ -95,7 +95,7 @@ class PluginKernels:
                 return lambda _, gate, up: function(gate, up)
             case Add() | Multiply():
                 return lambda _, x, y: function(type(op).__name__.lower(), x, y)
-            case Attention(sinks=None, is_causal=True, reach=0, cap=0) if not op.cache.is_int8:
+            case Attention(is_plain=True, is_causal=True, reach=0) if not op.cache.is_int8:
                 return self._attention(function, op)
         return None
 

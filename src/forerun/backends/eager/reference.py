@@ -11,8 +11,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from forerun.backends.backend import BackendConfig
-from forerun.backends.eager.attention import PagedAttention
-from forerun.backends.eager.paired import Attention
+from forerun.backends.eager.attention import PagedAttention, PagedChoice
+from forerun.backends.eager.paired import Attention, Choice
 from forerun.backends.eager.spaces import Arrays
 from forerun.graph.op import Kernel, Op, Tensor, cast
 from forerun.graph.weights import Weight
@@ -70,6 +70,8 @@ class Reference:
     def bind(self, op: Op) -> Kernel | None:
         if isinstance(op, Attention):
             return self.attention(self.space, self._config, op)
+        if isinstance(op, Choice):
+            return PagedChoice(self.space, self._config, op)
         return op.reference(self)
 
     def compiled(self, function: Callable[..., Tensor]) -> Callable[..., Tensor]:

@@ -24,6 +24,7 @@ from forerun.graph.ops.experts import first_expert
 from forerun.graph.ops.norm import LayerNorm
 from forerun.graph.ops.rope import RopeCosSin
 from forerun.graph.ops.rows import Lookup
+from forerun.graph.ops.streams import MixStreams
 from forerun.graph.plan import Plan
 from forerun.graph.planner import build_plan, cut
 from forerun.graph.variants import PLAIN, Variant
@@ -82,6 +83,10 @@ def lacking(graph: Graph, variant: Variant = PLAIN) -> str:
         return "attention with a window on both sides"
     if any(isinstance(op, Attend) and op.cap for op in graph.ops):
         return "a cap on attention's scores"
+    if any(cache.latent_dim or cache.pooling for cache in graph.caches):
+        return "latent or sparse attention"
+    if graph.has(MixStreams):
+        return "several residual streams"
     if graph.is_encoder:
         return "attention that sees later rows, as an encoder's does"
     if any(isinstance(op, RopeCosSin) and op.growth_period for op in graph.ops):

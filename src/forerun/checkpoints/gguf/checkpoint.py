@@ -27,7 +27,7 @@ SCALED_TYPES = ("nvfp4", FP8)
 SCALE_ENDINGS = ("scale", "input_scale", "k_scale", "v_scale")
 
 
-def _decoded(name: str, tensor: Tensor, data: NDArray[np.uint8]) -> Rows:
+def decoded(name: str, tensor: Tensor, data: NDArray[np.uint8]) -> Rows:
     if tensor.type.read is None:
         raise _unreadable(name, tensor)
     with np.errstate(all="ignore"):  # Values that are not finite are refused later, by name.
@@ -47,11 +47,11 @@ def floats_in(name: str, tensor: Tensor) -> NDArray[np.float32]:
 
 
 def rows_in(name: str, tensor: Tensor, begin: int, end: int) -> Rows:
-    return _decoded(name, tensor, tensor.stored_bytes[begin:end])
+    return decoded(name, tensor, tensor.stored_bytes[begin:end])
 
 
 def _vector(name: str, tensor: Tensor, data: NDArray[np.uint8]) -> NDArray[np.float32]:
-    return floats_of(_decoded(name, tensor, data)).reshape(-1)
+    return floats_of(decoded(name, tensor, data)).reshape(-1)
 
 
 class GgufCheckpoint:
@@ -65,7 +65,7 @@ class GgufCheckpoint:
         self._architecture = GGUF_ARCHITECTURES[name]
         self._tensors = with_qkv_apart(tensors, self._architecture)
         divisors = {n: self._divisors(n) for n in naming.FREQUENCY_TENSORS if n in self._tensors}
-        vocabulary = self._tensor("token_embd.weight").shape[0]
+        vocabulary = self.tensor("token_embd.weight").shape[0]
         own = {n: t for n, t in self._tensors.items() if not ollama.ENCODER_TENSORS.match(n)}
         self.config = config_of(metadata, own, vocabulary, divisors)
         self.generation_config = generation_config_of(metadata)
@@ -94,7 +94,7 @@ class GgufCheckpoint:
 
     def stored_format(self, weight: Weight) -> str:
         name, weight = self._place(weight)
-        tensor, shape = self._tensor(name), weight.stored_shape
+        tensor, shape = self.tensor(name), weight.stored_shape
         if not has_shape(tensor.shape, shape):
             raise self.metadata.error(
                 f"the tensor {name} has the shape {list(tensor.shape)}, "
@@ -106,7 +106,7 @@ class GgufCheckpoint:
 
     def check_unused(self, used: Collection[Weight]) -> None:
         names = {self._place(weight)[0] for weight in used}
-        for name in [each for each in names if self._tensor(each).type.name in SCALED_TYPES]:
+        for name in [each for each in names if self.tensor(each).type.name in SCALED_TYPES]:
             names |= {name.removesuffix("weight") + ending for ending in SCALE_ENDINGS}
         blocks = self.metadata.size(f"{self.metadata.get('general.architecture')}.block_count")
         drafting_layers = range(self.config.size("num_hidden_layers"), blocks)
@@ -121,7 +121,7 @@ class GgufCheckpoint:
     @contextmanager
     def reading(self, weight: Weight) -> Iterator[RowReader]:
         name, weight = self._place(weight)
-        tensor, head_dim = self._tensor(name), self.config.size("head_dim")
+        tensor, head_dim = self.tensor(name), self.config.size("head_dim")
         count = weight.stacked_rows or weight.shape[0]
         order = naming.stored_rows(self._architecture, weight.name, count, head_dim)
         rows, data = order[weight.first_row :], tensor.stored_bytes
@@ -132,7 +132,7 @@ class GgufCheckpoint:
             return
         scale = self._scale(name, weight)
         with tensor.file.opened():
-            yield lambda begin, end: scaled(_decoded(name, tensor, data[rows[begin:end]]), scale)
+            yield lambda begin, end: scaled(decoded(name, tensor, data[rows[begin:end]]), scale)
 
     def _scale(self, name: str, weight: Weight) -> float:
         """Returns the factor of a whole matrix, which a tensor beside it may hold."""
@@ -159,7 +159,7 @@ class GgufCheckpoint:
                     return fused, weight._replace(first_row=first, stacked_rows=rows)
         return name, weight
 
-    def _tensor(self, name: str) -> Tensor:
+    def tensor(self, name: str) -> Tensor:
         if name not in self._tensors:
             raise ModelError(f"the tensor {name} is missing from {self.metadata.source}")
         return self._tensors[name]

@@ -35,7 +35,8 @@ def config_of(
     own.choice("attention.causal", [is_causal], is_causal)
     width, heads = own.size("embedding_length"), size_of_layers(own, "attention.head_count")
     head_dim = own.size("attention.key_length", width // heads)
-    own.choice("attention.value_length", [head_dim], head_dim)
+    if "attention.value_length" not in architecture.read_keys.split():
+        own.choice("attention.value_length", [head_dim], head_dim)
     layers = own.size("block_count") - own.size("nextn_predict_layers", 0, least=0)
     window = own.size("attention.sliding_window", 0, least=0)
     of_layer_norm = own.get("attention.layer_norm_epsilon")

@@ -32,6 +32,8 @@ FUSED_TENSORS = {
     ("ffn_gate_exps", "ffn_up_exps"): "ffn_gate_up_exps",
     ("attn_qkv", "attn_gate"): "attn_qkv_gate",
     ("ssm_beta", "ssm_alpha"): "ssm_beta_alpha",
+    ("hc_attn_down", "hc_attn_inject"): "hc_attn_down_inject",
+    ("hc_ffn_down", "hc_ffn_inject"): "hc_ffn_down_inject",
 }
 # These tensors hold divisors of the rotary frequencies: one list, or longrope's two.
 SHORT_FREQUENCIES, LONG_FREQUENCIES = "rope_factors_short.weight", "rope_factors_long.weight"

@@ -1,6 +1,6 @@
 """Defines the ops in which each value comes from the same place of their inputs."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import reduce
 from itertools import accumulate
 from typing import Any
@@ -192,6 +192,12 @@ class Gather(Op):
     def lower(self) -> Call:
         return Call(Opcode.GATHER, input=self.x, weight=self.order)
 
+    def sharded(self, columns: Range, narrow: Narrow) -> Op:
+        own = self.order[slice(*columns)]
+        if sorted(own) != list(range(*columns)):
+            raise self.lacks("sharding rule for a cut inside the columns that it mixes")
+        return replace(self, x=narrow(self.x, columns), order=tuple(i - columns[0] for i in own))
+
 
 @dataclass(eq=False)
 class Slice(Op):
@@ -222,6 +228,38 @@ class Slice(Op):
             raise self.lacks("sharding rule for a cut inside a period")
         begin, end = (bound // self.size * self.period for bound in columns)
         return self.with_inputs(lambda x: narrow(x, (begin, end)))
+
+
+@dataclass(eq=False)
+class Join(Op):
+    """Puts together each of some heads, from its part of `x` and then its part of `y`."""
+
+    x: Op
+    y: Op
+    heads: int = 1
+
+    row_use = RowUse.OWN
+
+    def result_width(self) -> int:
+        return self.x.width + self.y.width
+
+    def reference(self, on: ReferenceContext) -> Kernel:
+        def join(_: object, *parts: Tensor) -> Tensor:
+            by_head = [part.reshape(len(part), self.heads, -1) for part in parts]
+            return on.xp.concatenate(by_head, axis=2).reshape(-1, self.width)
+
+        return join
+
+    def lower(self) -> Call:
+        return Call(Opcode.JOIN, input=self.x, second=self.y, size=self.heads)
+
+    def sharded(self, columns: Range, narrow: Narrow) -> Op:
+        first, end = (bound * self.heads // self.width for bound in columns)
+        x, y = (
+            narrow(part, (part.width // self.heads * first, part.width // self.heads * end))
+            for part in (self.x, self.y)
+        )
+        return Join(x, y, end - first)
 
 
 def concatenated(*parts: Op) -> Op:

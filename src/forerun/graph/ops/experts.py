@@ -8,6 +8,7 @@ import math
 from dataclasses import dataclass, replace
 
 import numpy as np
+from numpy.typing import NDArray
 
 from forerun.graph.op import Call, Kernel, Narrow, Op, ReferenceContext, RowUse, Tensor, cast
 from forerun.graph.weights import Range, Weight
@@ -30,6 +31,10 @@ class Route(Op):
     epsilon: float = 0.0  # It is added to the sum that normalizes.
     factor: float = 1.0
     expert_factors: Weight | None = None
+    # With groups, only the experts of the best few may be chosen. A group's score is its best
+    # expert's or, with sigmoids, the sum for its best two.
+    groups: int = 0
+    kept_groups: int = 0
 
     row_use, custom_op = RowUse.OWN, "Linear"
 
@@ -48,7 +53,7 @@ class Route(Op):
             powers /= powers.sum(axis=1, keepdims=True)
             if self.is_sigmoid:
                 powers = scores = 1 / (1 + np.exp(-scores))
-            best = np.argsort(-scores - correction, axis=1, kind="stable")
+            best = np.argsort(-self._in_best_groups(scores + correction), axis=1, kind="stable")
             ids = np.sort(best[:, : self.choices], axis=1)
             weights = np.take_along_axis(powers, ids, axis=1)
             if self.normalizes:
@@ -57,6 +62,14 @@ class Route(Op):
             return on.put(np.concatenate([ids, weights], axis=1, dtype=np.float32))
 
         return route
+
+    def _in_best_groups(self, scores: NDArray[np.float64]) -> NDArray[np.float64]:
+        if not self.groups:
+            return scores
+        by_group = scores.reshape(len(scores), self.groups, -1)
+        of_groups = np.sort(by_group)[..., -1 - self.is_sigmoid :].sum(axis=2)
+        ranks = np.argsort(np.argsort(-of_groups, kind="stable"))[..., None]
+        return np.where(ranks < self.kept_groups, by_group, -np.inf).reshape(scores.shape)
 
     def lower(self) -> Call:
         return Call(
@@ -68,6 +81,8 @@ class Route(Op):
             weight=self.expert_factors,
             epsilon=self.epsilon,
             scalar=self.factor,
+            depth=self.groups,
+            first=self.kept_groups,
         )
 
 

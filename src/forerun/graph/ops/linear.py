@@ -2,7 +2,17 @@
 
 from dataclasses import dataclass
 
-from forerun.graph.op import Call, Kernel, Narrow, Op, ReferenceContext, RowUse, with_bias
+from forerun.graph.op import (
+    Call,
+    Kernel,
+    Narrow,
+    Op,
+    ReferenceContext,
+    RowUse,
+    Tensor,
+    shares,
+    with_bias,
+)
 from forerun.graph.ops.experts import first_expert, padded
 from forerun.graph.weights import Range, Weight
 from forerun.layout import MAX_LORA_RANK, Activation, Encoding, Opcode
@@ -29,6 +39,48 @@ class Linear(Op):
 
     def sharded(self, columns: Range, narrow: Narrow) -> Op:
         return Linear(self.x, self.weight.sliced(columns), self.bias and self.bias.sliced(columns))
+
+
+@dataclass(eq=False)
+class HeadLinear(Op):
+    """Multiplies each head of `x` with a matrix of its own, whose sizes must be whole blocks.
+
+    The weight holds those as experts, and a plan runs it as experts that every row chooses.
+    """
+
+    x: Op
+    weight: Weight
+
+    row_use, custom_op = RowUse.OWN, "Linear"
+
+    @property
+    def routes(self) -> tuple[float, ...]:
+        """Returns the routes that choose every head. Nothing reads their weights."""
+        first = first_expert(self.weight)
+        return tuple(map(float, range(first, first + self.weight.experts))) * 2
+
+    def result_width(self) -> int:
+        return self.weight.experts * self.weight.shape[0]
+
+    def reference(self, on: ReferenceContext) -> Kernel:
+        matrices = [on.matrix(part) for part in self.weight.parts()]
+
+        def multiply(_: object, x: Tensor) -> Tensor:
+            heads = x.reshape(len(x), len(matrices), -1)
+            return on.xp.concatenate([m.times(heads[:, i]) for i, m in enumerate(matrices)], axis=1)
+
+        return multiply
+
+    def split(self, ranks: int, *units: int) -> list[Range]:
+        if ranks > (heads := self.weight.experts):
+            raise ValueError(f"a model of {heads} attention heads is too small for {ranks} ranks")
+        return shares(self.width, ranks, self.weight.shape[0])
+
+    def sharded(self, columns: Range, narrow: Narrow) -> Op:
+        channels, inputs = self.weight.shape
+        first, end = (bound // channels for bound in columns)
+        x = narrow(self.x, (first * inputs, end * inputs))
+        return HeadLinear(x, self.weight.of_experts((first, end)))
 
 
 @dataclass(eq=False)
@@ -78,7 +130,7 @@ class FusedLinear(Op):
     residual: Op | None = None
     norm_weight: Weight | None = None  # It norms `x` itself, where that is not packed.
     epsilon: float = 0.0
-    routes: Op | None = None  # With these, it stands for an ExpertLinear.
+    routes: Op | None = None  # With these, it stands for an ExpertLinear or a HeadLinear.
     packing: tuple[Encoding, int] = Encoding.ROWS, 0  # of its result, for the next product
     shrunk: Op | None = None  # An adapter adds B @ shrunk to the weight's product.
     shrunk_gate: Op | None = None

@@ -12,7 +12,7 @@ import numpy as np
 from forerun.graph import op
 from forerun.graph.op import Call, Kernel, Narrow, Op, ReferenceContext, RowUse, Tensor
 from forerun.graph.ops.elementwise import activate
-from forerun.graph.weights import Range, Weight
+from forerun.graph.weights import Operand, Range, Weight
 from forerun.layout import ABSENT, CONVOLVED_CHANNELS, MAX_LOGGED, Activation, Opcode
 
 Rule = Callable[..., tuple[Tensor, Tensor]]  # From a state and a token's inputs, to both results.
@@ -72,30 +72,43 @@ class Convolve(Recurrent):
     """Convolves each channel with its own taps, of which the last meets the newest token."""
 
     x: Op
-    weight: Weight  # [channel * tap]
+    weight: Operand  # [channel * tap]
     bias: Weight | None = None
     activation: Activation | None = None
+    dilation: int = 1  # the distance between the tokens that two taps meet
 
     @property
     def taps(self) -> int:
-        return self.weight.shape[0] // self.width
+        weight = self.weight
+        return (weight.shape[0] if isinstance(weight, Weight) else len(weight)) // self.width
+
+    @property
+    def kept(self) -> int:
+        """Returns how many earlier tokens its state holds."""
+        return (self.taps - 1) * self.dilation
 
     @property
     def state_floats(self) -> int:
-        return (self.width + -self.width % CONVOLVED_CHANNELS) * (self.taps - 1 + MAX_LOGGED)
+        return (self.width + -self.width % CONVOLVED_CHANNELS) * (self.kept + MAX_LOGGED)
 
     def rule(self, on: ReferenceContext) -> tuple[Tensor, Rule]:
-        taps = on.vector(self.weight).reshape(self.width, -1).T
+        weight = self.weight
+        values = (
+            on.vector(weight)
+            if isinstance(weight, Weight)
+            else on.put(np.array(weight, np.float32))
+        )
+        taps = values.reshape(self.width, -1).T
         bias = on.vector(self.bias) if self.bias else 0
 
         def convolve(earlier: Tensor, x: Tensor) -> tuple[Tensor, Tensor]:
             window = on.xp.concatenate([earlier, x[None]])
-            total = (window * taps).sum(axis=0) + bias
+            total = (window[:: self.dilation] * taps).sum(axis=0) + bias
             if self.activation is not None:
                 total = activate(on.xp, total, self.activation, on.erf)
             return window[1:], total
 
-        return on.put(np.zeros((self.taps - 1, self.width), np.float32)), convolve
+        return on.put(np.zeros((self.kept, self.width), np.float32)), convolve
 
     def lower(self) -> Call:
         return Call(
@@ -105,10 +118,13 @@ class Convolve(Recurrent):
             bias=self.bias,
             activation=self.activation,
             size=CONVOLVED_CHANNELS,
-            depth=self.taps,
+            depth=self.kept + 1,
+            first=self.dilation - 1,
         )
 
     def sharded(self, columns: Range, narrow: Narrow) -> Op:
+        if not isinstance(self.weight, Weight):
+            raise self.lacks("sharding rule for constant taps")
         weight = self.weight.sliced((columns[0] * self.taps, columns[1] * self.taps))
         bias = self.bias and self.bias.sliced(columns)
         return replace(self, x=narrow(self.x, columns), weight=weight, bias=bias)

@@ -27,6 +27,34 @@ class Input(Op):
 
 
 @dataclass(eq=False)
+class NgramRows(Input):
+    """Stands for the rows of a table that hashes of each token and those before it name.
+
+    The table is too large to pack or to upload, so the host reads those rows from its file. Its
+    `name` is that of the module that holds it.
+    """
+
+    longest: int  # It hashes the last 2 tokens, the last 3, and so on up to so many.
+    heads: int  # the rows that each of those hashes names
+    filler: int  # This token ends a text, and stands for all that come before one.
+
+
+@dataclass(eq=False)
+class Constant(Op):
+    """Gives every row these values."""
+
+    values: tuple[float, ...]
+
+    row_use = RowUse.EVERY_TOKEN
+
+    def result_width(self) -> int:
+        return len(self.values)
+
+    def lower(self) -> Call:
+        return Call(Opcode.CONSTANT, weight=self.values)
+
+
+@dataclass(eq=False)
 class Embed(Op):
     """Looks up each token's row of the table."""
 
