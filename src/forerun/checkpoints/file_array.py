@@ -67,6 +67,11 @@ class FileArray:
         assert not self.strides
         return replace(self, shape=np.broadcast_to(0, self.shape).reshape(shape).shape)
 
+    def transposed(self) -> "FileArray":
+        """Returns a matrix with its rows as columns, without reading it."""
+        strides = self.strides or (self.shape[1] * self.dtype.itemsize, self.dtype.itemsize)
+        return replace(self, shape=self.shape[::-1], strides=strides[::-1])
+
     def _offset_of(self, row: int) -> int:
         in_order = math.prod(self.shape[1:]) * self.dtype.itemsize
         return self.offset + row * (self.strides[0] if self.strides else in_order)

@@ -16,7 +16,7 @@ from forerun.capabilities import Dense
 from forerun.checkpoints.adapter import refuse_lone_adapter
 from forerun.checkpoints.file_array import FileArray
 from forerun.checkpoints.model_file import ModelFile
-from forerun.checkpoints.places import BLOCKS, SCALES, Place, place_of
+from forerun.checkpoints.places import BLOCKS, SCALES, Place, as_saved, place_of
 from forerun.checkpoints.quantization_config import claimed_format, with_side_files
 from forerun.checkpoints.quantized import (
     COMPANIONS,
@@ -138,13 +138,15 @@ class ConfigOnly:
                 return None
             tensor = self._entries[name].values
             is_stacked = place.expert and tensor.shape[:1] == (weight.experts,)
-            return tensor.at(*place.expert) if is_stacked else tensor
+            tensor = tensor.at(*place.expert) if is_stacked else tensor
+            return tensor.transposed() if place.is_transposed and len(tensor.shape) == 2 else tensor
 
         label = f"{entry.file}: {place.name.removesuffix('.weight')}"
-        if place.is_transposed or place.step > 1:
+        if self._naming.interleaves_experts and place.expert:
             raise ModelError(f"{label} is {entry.dtype}, but gpt-oss's experts must be MXFP4")
         settings = self.config.section("quantization_config")
-        shape = place.shape[-2], place.shape[-1]
+        rows, columns = place.shape[-2:]
+        shape = (columns, rows) if place.is_transposed else (rows, columns)
         matrix = quantized(Module(label, shape, find, settings, self._has_scales))
         return matrix.sorted if matrix and weight.is_sorted else matrix
 
@@ -154,7 +156,7 @@ class ConfigOnly:
         return any(name.endswith(endings) for name in self.names)
 
     def _place(self, weight: Weight) -> Place:
-        return place_of(weight, self._entries, self._naming)
+        return as_saved(place_of(weight, self._entries, self._naming), self._entries)
 
     def _entry(self, name: str) -> SavedTensor:
         if name not in self._entries:

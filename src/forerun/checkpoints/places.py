@@ -5,10 +5,11 @@ for each expert, or one for all of them, in which gate and up are fused.
 """
 
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
 from forerun.arithmetic import ceil_div
+from forerun.checkpoints.saved_tensors import SavedTensor
 from forerun.graph.weights import Weight
 from forerun.models.family import Naming
 
@@ -66,3 +67,16 @@ def place_of(weight: Weight, names: Collection[str], naming: Naming) -> Place:
     if f"{module}.{part}_proj" in names:
         return Place(f"{module}.{part}_proj", weight.stored_shape, expert=expert)
     return Place(f"{module}.{weight.expert}.{part}_proj.{kind}", weight.shape)
+
+
+def as_saved(place: Place, tensors: Mapping[str, SavedTensor]) -> Place:
+    """Returns the place transposed if its fused experts are stored by input, as Qwen3-VL's are in
+    the published files. One of the two tensors may be square, so it takes both to tell.
+    """
+    module, _, part = place.name.rpartition(".")
+    if part not in ("gate_up_proj", "down_proj") or place.is_transposed:
+        return place
+    first, second = (tensors.get(f"{module}.{each}_proj") for each in ("gate_up", "down"))
+    if first and second and first.shape[2:] == tuple(2 * size for size in second.shape[1:2]):
+        return place._replace(shape=(place.shape[0], *place.shape[:0:-1]), is_transposed=True)
+    return place
