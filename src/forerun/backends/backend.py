@@ -157,7 +157,7 @@ class Encoder(Backend):
     config: BackendConfig
 
     def encode(self, inputs: NamedRows) -> Generator[None, None, NDArray[np.float32]]:
-        """Yields after each slice, and returns the rows' hidden states."""
+        """Yields after each slice, and returns the rows of the graph's outputs, side by side."""
         raise NotImplementedError
 
 

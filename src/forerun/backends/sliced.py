@@ -12,7 +12,6 @@ from numpy.typing import NDArray
 from forerun.backends.backend import BackendConfig, Encoder
 from forerun.backends.cpu import CpuBackend
 from forerun.backends.step import NamedRows, Span
-from forerun.graph.graph import HIDDEN_STATE
 from forerun.graph.plan import pack_records
 from forerun.graph.planner import row_bucket
 from forerun.graph.weights import Weight
@@ -48,7 +47,7 @@ class SlicedBackend(CpuBackend, Encoder):
             program = self._make_program(tasks=pack_records(tasks), event_sizes=sizes)
             program.run(self._pool, spans, self.scratch, None, ())
             yield
-        return self._view(plan, plan.outputs[HIDDEN_STATE])[:rows].copy()
+        return np.hstack([self._view(plan, buffer)[:rows] for buffer in plan.outputs.values()])
 
     def _slices(self, rows: int) -> Iterator[list[Task]]:
         tasks, products = list[Task](), 0

@@ -13,7 +13,6 @@ from forerun.backends.cuda.picks import PICKED
 from forerun.backends.cuda.upload import uploaded
 from forerun.backends.sliced import whole_span
 from forerun.backends.step import NamedRows, Step
-from forerun.graph.graph import HIDDEN_STATE
 
 
 class CudaEncoder(CudaBackend, Encoder):
@@ -24,7 +23,7 @@ class CudaEncoder(CudaBackend, Encoder):
         self.memory.area("step", 256 * config.max_rows + 4096)  # So nothing is left to fail later.
 
     def encode(self, inputs: NamedRows) -> Generator[None, None, NDArray[np.float32]]:
-        """Yields once each attention has ended, and returns the rows' hidden states."""
+        """Yields once each attention has ended, and returns the outputs side by side."""
         rows = len(next(iter(inputs.values())))
         job = self._job(Step((whole_span(rows, self.config),), inputs=inputs))
         common = uploaded(self.memory, lambda upload: job.put(upload, 0, 0))
@@ -33,7 +32,9 @@ class CudaEncoder(CudaBackend, Encoder):
             if kernel == "attend":
                 self.device.download(common.tables, np.empty(1, PICKED))
                 yield
-        buffer = job.program.plan.buffers[job.program.plan.outputs[HIDDEN_STATE]]
-        found = np.empty((rows, buffer.stride // 4), np.float32)
-        self.device.download(common.scratch + buffer.offset, found)
-        return found[:, : buffer.width].copy()
+        plan, outputs = job.program.plan, []
+        for buffer in (plan.buffers[index] for index in plan.outputs.values()):
+            found = np.empty((rows, buffer.stride // 4), np.float32)
+            self.device.download(common.scratch + buffer.offset, found)
+            outputs.append(found[:, : buffer.width])
+        return np.hstack(outputs)
