@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from forerun.backends.picks import Pick
 from forerun.graph.graph import LOGITS, POSITIONS
-from forerun.graph.images import OF_TEXT, ImageRules
+from forerun.graph.images import ImageRules, of_text
 from forerun.graph.lora import Adapter
 from forerun.graph.variants import Variant
 
@@ -98,7 +98,7 @@ class Step(NamedTuple):
             return self.inputs[name]
         runs = [span.start + np.arange(len(span.tokens), dtype=np.float32) for span in self.spans]
         positions = np.concatenate(runs)[:, None].repeat(width, axis=1)
-        return positions if name == POSITIONS else np.full_like(positions, OF_TEXT[name])
+        return positions if name == POSITIONS else np.full_like(positions, of_text(name))
 
 
 class Iteration(NamedTuple):

@@ -12,7 +12,7 @@ from forerun.engine.images import PlacedPiece
 from forerun.engine.scheduler import Batch
 from forerun.engine.sequence import Sequence
 from forerun.graph.graph import LOGITS, POSITIONS, TOKEN_TYPES
-from forerun.graph.images import IMAGE_ROWS, IS_TEXT, NUM_AXES
+from forerun.graph.images import IS_TEXT, NUM_AXES
 
 
 def step_for(
@@ -61,7 +61,8 @@ def needs_images(batch: Batch, encoder: ImageEncoder) -> bool:
 def with_image_inputs(step: Step, batch: Batch, encoder: ImageEncoder) -> Step:
     """Adds the rows of the images that the step's spans touch."""
     vision, total = encoder.vision, sum(len(span.tokens) for span in step.spans)
-    rows = np.zeros((total, vision.text_width), np.float32)
+    names = vision.rules.row_inputs
+    rows = np.zeros((total, len(names) * vision.text_width), np.float32)
     is_text = np.ones((total, 1), np.float32)
     spans, positions, first_row = [], [], 0
     for sequence, span in zip(batch.rows, step.spans, strict=True):
@@ -77,7 +78,8 @@ def with_image_inputs(step: Step, batch: Batch, encoder: ImageEncoder) -> Step:
         spans.append(span._replace(tokens=tuple(tokens.tolist())))
         positions.append(_rotary_positions(span, pieces if vision.rules.sections else ()))
         first_row += len(tokens)
-    inputs = {IMAGE_ROWS: rows, IS_TEXT: is_text, POSITIONS: np.concatenate(positions)}
+    inputs = {IS_TEXT: is_text, POSITIONS: np.concatenate(positions)}
+    inputs |= zip(names, np.hsplit(rows, len(names)), strict=True)
     return step._replace(spans=tuple(spans), inputs=inputs, image_rules=vision.rules)
 
 
