@@ -23,6 +23,8 @@ class ImageCache(Generic[Value]):
             return self._entries[key][0]
 
     def put(self, key: Hashable, value: Value, size: int) -> None:
+        if size > self._most_bytes:  # It would push out all others, and then itself.
+            return
         with self._lock:
             if key in self._entries:
                 self._bytes -= self._entries.pop(key)[1]

@@ -10,7 +10,7 @@ from functools import partial
 
 from forerun.background import Background
 from forerun.engine.image_cache import ImageCache
-from forerun.engine.images import Piece, PieceKey, PlacedPiece
+from forerun.engine.images import ROW_BYTES, Piece, PieceKey, PlacedPiece
 from forerun.engine.sequence import Sequence
 from forerun.errors import ParameterError
 from forerun.models.vision.parts import Rows
@@ -61,7 +61,7 @@ class ImageEncoder:
 
     def _run_a_slice(self, missing: dict[Sequence, list[PlacedPiece]]) -> bool:
         """Encodes one slice, and says whether any piece was decoded and ready for that."""
-        self._choose(list(missing.values()))
+        self._choose(missing)
         key = next((key for key, job in self._under_way.items() if job.is_done), None)
         if key is None:
             return False
@@ -79,19 +79,35 @@ class ImageEncoder:
             return False
         return True
 
-    def _choose(self, missing: list[list[PlacedPiece]]) -> None:
+    def _choose(self, missing: dict[Sequence, list[PlacedPiece]]) -> None:
         """Begins the oldest sequence's next piece, and that of any with much less left to do."""
-        wanted = {piece.key for pieces in missing for _, piece in pieces}
+        wanted = {piece.key for pieces in missing.values() for _, piece in pieces}
         self._under_way = {key: job for key, job in self._under_way.items() if key in wanted}
-        oldest, shortest = missing[0], min(missing, key=_num_tokens)
+        if not (due := self._due(missing)):
+            return
+        oldest, shortest = due[0], min(due, key=_num_tokens)
         may_pass = 2 * _num_tokens(shortest) <= _num_tokens(oldest)
         for pieces in [oldest, shortest] if may_pass else [oldest]:
             piece = pieces[0].piece
             if piece.key not in self._under_way and len(self._under_way) < MOST_UNDER_WAY:
                 self._under_way[piece.key] = Background(partial(self._begin, piece))
 
+    def _due(self, missing: dict[Sequence, list[PlacedPiece]]) -> list[list[PlacedPiece]]:
+        """Once many rows wait to be run, a sequence must run its own before it gets any more."""
+        has_room = sum(rows.nbytes for rows in self.rows.values()) < ROW_BYTES
+        return [
+            pieces
+            for sequence, pieces in missing.items()
+            if has_room or not _has_rows_before(sequence, pieces[0])
+        ]
+
     def _begin(self, piece: Piece) -> Encoding:
         return self._runner.begin(piece.pixels())
+
+
+def _has_rows_before(sequence: Sequence, placed: PlacedPiece) -> bool:
+    ends = (mark.end for mark, _ in sequence.request.prompt.images)
+    return any(sequence.memory.num_cached < end <= placed.mark.begin for end in ends)
 
 
 def _num_tokens(pieces: list[PlacedPiece]) -> int:
