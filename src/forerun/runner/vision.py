@@ -15,11 +15,14 @@ from forerun.backends.cuda.device import DeviceFullError
 from forerun.backends.platform import Platform
 from forerun.backends.step import NamedRows
 from forerun.checkpoints.gguf.projector import Projector
+from forerun.checkpoints.source import Checkpoint
 from forerun.checkpoints.vision import open_vision
 from forerun.config.arguments import EngineArgs
 from forerun.errors import ModelError, logger
 from forerun.graph.graph import Graph
+from forerun.graph.images import with_images
 from forerun.graph.planner import row_bucket
+from forerun.graph.weights import Weight
 from forerun.layout import SLAB_POSITIONS
 from forerun.models.vision import VISIONS
 from forerun.models.vision.parts import SQUARES, Pixels, Rows, Vision, VisionSettings
@@ -59,6 +62,8 @@ class VisionModel(Component):
         stored = stored_formats(checkpoint, weights)
         if isinstance(checkpoint, Projector):
             checkpoint.check_unused(weights)
+        elif vision.ROOT:
+            _refuse_unread(checkpoint, vision.ROOT, weights)
         # At 4 bits an encoder loses much and gains little, since arithmetic bounds it.
         quantization = "q8_0" if config.quantization == "q4_0" else config.quantization
         layout = choose_layout(stored, config.dtype, quantization)
@@ -71,6 +76,18 @@ class VisionModel(Component):
         working = sum(platform.working_bytes(each, self.layout.formats, n) for each, n in graphs)
         cache = 0 if platform.is_on_host else rows * vision.trunk.cache_groups[0].position_bytes
         return self.layout.size + working + cache
+
+    def input_bytes(self, platform: Platform, model: Model, rows: int) -> int:
+        """Returns how much more the decoder's steps take when they have an image's rows."""
+        graphs = model.graph, with_images(model.graph, self.vision.rules)
+        less, more = (platform.working_bytes(each, model.layout.formats, rows) for each in graphs)
+        return max(0, more - less)
+
+
+def _refuse_unread(checkpoint: Checkpoint, root: str, weights: list[Weight]) -> None:
+    for name in sorted(set(checkpoint.names) - {weight.name for weight in weights}):
+        if name.startswith(f"{root}.") and name.endswith((".weight", ".bias")):
+            raise checkpoint.config.error(f"it has no use for the tensor {name:.80}")
 
 
 class VisionRunner:

@@ -4,7 +4,7 @@ import math
 import re
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,6 +17,7 @@ from forerun.graph.weights import Weight
 from forerun.model_config import ModelConfig
 
 KERNEL, SECOND_KERNEL = "v.patch_embd.weight", "v.patch_embd.weight.1"
+PIXEL_LIMITS = {"shortest_edge": "image_min_pixels", "longest_edge": "image_max_pixels"}
 # This leads from the last parts of Hugging Face's name for a module to the file's.
 LAYER_MODULES = {
     **{f"self_attn.{part}_proj": f"attn_{part}" for part in "qkv"},
@@ -41,19 +42,15 @@ MODULES = {
     "embedding_projection": "mm.input_projection",
     "vision_tower": "v",
 }
-
-
-class Kind(NamedTuple):
-    """Ties one of llama.cpp's projector types to its decoders and to Hugging Face's model type."""
-
-    decoders: tuple[str, ...]  # GGUF's architectures
-    model_type: str
-
-
+# Each of llama.cpp's projector types leads from its decoders' architectures to Hugging Face's
+# model types.
 KINDS = {
-    "idefics3": Kind(("llama",), "idefics3"),
-    "qwen3vl_merger": Kind(("qwen35", "qwen35moe"), "qwen3_5"),
-    "gemma4v": Kind(("gemma4",), "gemma4"),
+    "idefics3": {"llama": "idefics3"},
+    "qwen3vl_merger": {
+        **dict.fromkeys(("qwen35", "qwen35moe"), "qwen3_5"),
+        **dict.fromkeys(("qwen3vl", "qwen3vlmoe"), "qwen3_vl"),
+    },
+    "gemma4v": {"gemma4": "gemma4"},
 }
 
 
@@ -62,7 +59,7 @@ def may_read_images(metadata: ModelConfig) -> bool:
     architecture = metadata.get("general.architecture")
     if architecture == "llama":
         return "<fake_token_around_image>" in metadata.get("tokenizer.ggml.tokens", ())
-    return any(architecture in kind.decoders for kind in KINDS.values())
+    return any(architecture in decoders for decoders in KINDS.values())
 
 
 class Projector:
@@ -79,17 +76,20 @@ class Projector:
             metadata.get("clip.projector_type"),
         )
         if metadata.source == decoder.source:  # An encoder in the model's own file has no type.
-            stated = next(name for name, kind in KINDS.items() if architecture in kind.decoders)
+            stated = next(name for name, decoders in KINDS.items() if architecture in decoders)
         self._kind = own.choice("projector_type", KINDS, stated)
-        kind = KINDS[self._kind]
-        is_of_family = architecture in kind.decoders
-        if not is_of_family or own.size("projection_dim") != text_width:
+        model_type = KINDS[self._kind].get(architecture)
+        # Qwen3.5's projectors have Qwen3-VL's type, and some its width too, but no deep features.
+        self._deep_blocks = _deep_blocks(own, self._tensors)
+        count = len(self._deep_blocks)
+        wanted = decoder.get(f"{architecture}.n_deepstack_layers", count)
+        if not model_type or own.size("projection_dim") != text_width or count != wanted:
             raise own.error(f"it is the projector of another model than {decoder.source}")
         # Early converters gave the two matrices of the MLP each other's names.
         width, down = own.size("embedding_length"), self._tensor("v.blk.0.ffn_down.weight").shape
         self._is_swapped = down[-1] == width != down[0]
         values = {
-            "model_type": kind.model_type,
+            "model_type": model_type,
             "scale_factor": own.get("projector.scale_factor"),
             "vision_config": self._vision_config(own),
         }
@@ -156,6 +156,8 @@ class Projector:
         if layer := re.search(r"\.(?:layers|blocks)\.(\d+)\.(.+)", module):
             own, swaps = LAYER_MODULES[layer[2]], {"ffn_up": "ffn_down", "ffn_down": "ffn_up"}
             return f"v.blk.{layer[1]}.{swaps.get(own, own) if self._is_swapped else own}.{ending}"
+        if merger := re.search(r"\.deepstack_merger_list\.(\d+)\.(?:linear_)?(.+)", name):
+            return f"v.deepstack.{self._deep_blocks[int(merger[1])]}.{merger[2]}"
         return next(f"{own}.{ending}" for key, own in MODULES.items() if module.endswith(key))
 
     def _tensor(self, name: str) -> Tensor:
@@ -183,8 +185,21 @@ class Projector:
             "pooling_kernel_size": own.get("projector.scale_factor"),
             "use_clipped_linears": "v.blk.0.attn_q.input_max" in self._tensors,
             "standardize": "v.std_scale" in self._tensors,
+            "deepstack_visual_indexes": self._deep_blocks,
+            "rope_parameters": {"rope_theta": own.get("rope.freq_base")},
         }
 
     def _preprocessing(self, own: ModelConfig) -> Mapping[str, Any]:
         colours = {key: own.get(key) for key in ("image_mean", "image_std")}
+        if self._deep_blocks:  # Ollama's files state the processor's limits.
+            limits = {key: own.get(theirs) or None for key, theirs in PIXEL_LIMITS.items()}
+            return colours | {"size": limits}
         return colours | {"size": {"longest_edge": own.get("preproc_image_size")}}
+
+
+def _deep_blocks(own: ModelConfig, tensors: Collection[str]) -> list[int]:
+    """Returns the blocks that give deep features: those that are marked, or have a merger."""
+    marks = own.get("is_deepstack_layers")
+    marked = [block for block, mark in enumerate(marks) if mark] if isinstance(marks, list) else []
+    mergers = (re.match(r"v\.deepstack\.(\d{1,9})\.", name) for name in tensors)
+    return sorted({*marked, *(int(merger[1]) for merger in mergers if merger)})

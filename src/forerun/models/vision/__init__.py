@@ -3,6 +3,7 @@
 from forerun.models.vision.gemma4 import Gemma4
 from forerun.models.vision.parts import Vision
 from forerun.models.vision.qwen3_5 import Qwen35
+from forerun.models.vision.qwen3_vl import Qwen3Vl
 from forerun.models.vision.smolvlm import SmolVlm
 
 VISIONS: dict[str, type[Vision]] = {
@@ -10,5 +11,7 @@ VISIONS: dict[str, type[Vision]] = {
     "smolvlm": SmolVlm,
     "qwen3_5": Qwen35,
     "qwen3_5_moe": Qwen35,
+    "qwen3_vl": Qwen3Vl,
+    "qwen3_vl_moe": Qwen3Vl,
     "gemma4": Gemma4,
 }

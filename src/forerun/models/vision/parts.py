@@ -2,7 +2,8 @@
 
 An image is resized, and cut into pieces that are each encoded alone. A piece is cut into patches,
 one for each row of the `trunk`. The rows of each square of patches are then laid side by side, and
-the `head` turns them into what the decoder takes for one token.
+the `head` turns them into what the decoder takes for one token. A graph's result is all of its
+outputs, side by side.
 """
 
 from abc import ABC, abstractmethod
@@ -63,6 +64,7 @@ class Vision(ABC):
     PROCESSOR_DEFAULTS: ClassVar[Mapping[str, Any]]
     # By the config's key for their ids, these are its tokens' usual texts.
     TOKENS: ClassVar[Mapping[str, str]]
+    ROOT: ClassVar[str | None] = None  # A weight whose name begins with this must have a use.
     merge: int  # patches along the side of a square
     most_patches: int  # of a piece
     rules = ImageRules()

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from functools import reduce
+from functools import cached_property, reduce
 from itertools import product
 from typing import ClassVar
 
@@ -16,7 +16,7 @@ from forerun.graph.ops.elementwise import Activate, Add, ScaleRows, Slice
 from forerun.graph.ops.rope import Rope
 from forerun.graph.ops.rows import Input, Lookup
 from forerun.layout import Activation
-from forerun.model_config import Keys
+from forerun.model_config import Keys, ModelConfig
 from forerun.models.blocks import linear, stacked_linears
 from forerun.models.encoder import table
 from forerun.models.vision import parts
@@ -26,6 +26,17 @@ CORNERS, SHARES = "corners", "shares"
 MOST_ASPECT = 200
 # This is llama.cpp's limit. The checkpoints allow four times as many, which takes 16 times as long.
 USUAL_MOST_TOKENS = 4096
+TOWER = "model.visual"
+
+
+def mrope_sections(text: ModelConfig) -> tuple[int, ...]:
+    """Returns the decoder's rotary pairs of each axis."""
+    sections = _rope_of(text).over({"mrope_section": text.get("mrope_section", [11, 11, 10])})
+    return tuple(map(int, sections.numbers("mrope_section", NUM_AXES)))
+
+
+def _rope_of(text: ModelConfig) -> ModelConfig:
+    return text.section("rope_scaling" if text.get("rope_scaling") else "rope_parameters")
 
 
 class Qwen35(parts.Vision):
@@ -66,11 +77,8 @@ class Qwen35(parts.Vision):
         self._least = min(self.processor.size("min_pixels", size.get("shortest_edge", 65536)), most)
         # Rounding a thin or a small image up to whole squares may pass the limit.
         self.most_patches = 4 * self._most // area + MOST_ASPECT * self.merge**2
-        text = settings.text
-        rope = text.section("rope_scaling" if text.get("rope_scaling") else "rope_parameters")
-        rope.choice("mrope_interleaved", [True], True)
-        sections = rope.over({"mrope_section": text.get("mrope_section", [11, 11, 10])})
-        self.rules = ImageRules(tuple(map(int, sections.numbers("mrope_section", NUM_AXES))))
+        _rope_of(settings.text).choice("mrope_interleaved", [True], True)
+        self.rules = ImageRules(mrope_sections(settings.text))
 
     @property
     def marker(self) -> str:
@@ -108,8 +116,9 @@ class Qwen35(parts.Vision):
             SHARES: np.stack(shares, axis=1),
         }
 
-    def encoded(self) -> Op:
-        model, root = self.model, "model.visual"
+    @cached_property
+    def block_results(self) -> list[Op]:
+        model, root, results = self.model, TOWER, list[Op]()
         places = table(f"{root}.pos_embed.weight", self._table_side**2, model.width)
         corners, shares = Input(CORNERS, 4), Input(SHARES, 4)
         blend: list[Op] = [
@@ -126,9 +135,16 @@ class Qwen35(parts.Vision):
             x = Add(x, linear(mixed, f"{name}.attn.proj", model.width, bias=True))
             normed = model.norm(x, f"{name}.norm2")
             x = Add(x, model.mlp(normed, f"{name}.mlp.linear_fc1", f"{name}.mlp.linear_fc2"))
-        return model.norm(x, f"{root}.merger.norm")
+            results.append(x)
+        return results
+
+    def encoded(self) -> Op:
+        return self.model.norm(self.block_results[-1], f"{TOWER}.merger.norm")
 
     def projected(self, squares: Op) -> Op:
-        inner = linear(squares, "model.visual.merger.linear_fc1", squares.width, bias=True)
+        return self.merged(squares, f"{TOWER}.merger")
+
+    def merged(self, squares: Op, name: str) -> Op:
+        inner = linear(squares, f"{name}.linear_fc1", squares.width, bias=True)
         inner = Activate(inner, Activation.GELU)
-        return linear(inner, "model.visual.merger.linear_fc2", self.text_width, bias=True)
+        return linear(inner, f"{name}.linear_fc2", self.text_width, bias=True)
