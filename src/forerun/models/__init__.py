@@ -35,6 +35,8 @@ MODULES = [
     "qwen3_5",
     "qwen3_moe",
     "qwen3_next",
+    "qwen3_vl",
+    "qwen3_vl_moe",
     "qwen4",
     "smollm3",
 ]
