@@ -23,6 +23,7 @@ PROJECTOR_NAMES = {
     ".norm1.": ".ln1.",
     ".norm2.": ".ln2.",
 }
+PROJECTOR_KEYS = {"shortest_edge": "image_min_pixels", "longest_edge": "image_max_pixels"}
 DIALECTS = [
     Dialect(
         ".*",
@@ -68,13 +69,25 @@ def projector_in(file: Header) -> Header:
         if key.startswith(prefix)
     }
     values |= {ARCHITECTURE: "clip", "clip.vision.projection_dim": own.get("embedding_length")}
-    tensors = {}
+    for theirs, usual in PROJECTOR_KEYS.items():
+        values.setdefault(f"clip.vision.{usual}", own.get(f"vision.{theirs}"))
+    tensors, names = {}, PROJECTOR_NAMES | _merger_names(own)
     for name, tensor in file.tensors.items():
-        for theirs, usual in PROJECTOR_NAMES.items():
+        for theirs, usual in names.items():
             name = name.replace(theirs, usual)
         if name.startswith(("v.", "mm.")) and name != "v.clamp_data":  # That repeats other tensors.
             tensors[name] = tensor
     return Header(file.files, ModelConfig(values, file.metadata.source), tensors)
+
+
+def _merger_names(own: ModelConfig) -> dict[str, str]:
+    """Ollama counts Qwen3-VL's further mergers from 0, and llama.cpp names each by its block."""
+    blocks = own.get("vision.deepstack_visual_indexes")
+    return {
+        f"v.deepstack_merger.{number}.{theirs}": f"v.deepstack.{block}.{usual}"
+        for number, block in enumerate(blocks if isinstance(blocks, list) else ())
+        for theirs, usual in (("linear_fc", "fc"), ("norm", "norm"))
+    }
 
 
 def _usual_metadata(dialect: Dialect, file: Header) -> ModelConfig:
