@@ -31,6 +31,7 @@ def footprint_of(deployment: Deployment, placement: Placement) -> Footprint:
     if not isinstance(deployment.vision, str):
         where = placement.encoder_platform
         parts.append((where, deployment.vision.bytes_on(where)))
+        parts.append((platform, ranks * deployment.vision.input_bytes(platform, model, rows)))
     on_gpu = sum(size for platform, size in parts if not platform.is_on_host)
     on_cpu = sum(size for platform, size in parts if platform.is_on_host)
     return Footprint(on_gpu, on_cpu, ranks * placement.disk_bytes, caches)

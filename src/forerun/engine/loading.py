@@ -62,6 +62,7 @@ def place(deployment: Deployment, memory: int) -> Placement:
     rows = config.step_tokens
     others, position_bytes = _drafting_bytes(deployment, rows)
     others += adapter_bytes(model, config, memory) if platform.splits else 0
+    others += vision.input_bytes(platform, model, rows) if vision else 0
 
     def has_room(size: int, more: int = 0) -> bool:
         """Says whether the model fits whole beside so many bytes, and `more` for each position."""
