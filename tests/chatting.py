@@ -42,6 +42,7 @@ TEMPLATES = [
     "openai-gpt-oss-120b",
     "trl-qwen3_5_nothink",
     "trl-qwen3_6",
+    "trl-qwen3_vl",
     "unsloth-mistral-Devstral-Small-2507",
 ]
 CHATML = (

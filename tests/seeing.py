@@ -13,13 +13,14 @@ from PIL import Image
 
 VISION = {"hidden_size": 40, "intermediate_size": 53, "patch_size": 4}
 LAYERS = {"num_hidden_layers": 2, "num_attention_heads": 2}
+QWEN_MARKS = {
+    "image_token_id": "<|image_pad|>",
+    "vision_start_token_id": "<|vision_start|>",
+    "vision_end_token_id": "<|vision_end|>",
+}
 MARKS = {
     "idefics3": {"image_token_id": "<image>", "a": "<fake_token_around_image>"},
-    "qwen3_5": {
-        "image_token_id": "<|image_pad|>",
-        "vision_start_token_id": "<|vision_start|>",
-        "vision_end_token_id": "<|vision_end|>",
-    },
+    **dict.fromkeys(("qwen3_5", "qwen3_vl", "qwen3_vl_moe"), QWEN_MARKS),
     "gemma4": {
         "image_token_id": "<|image|>",
         "boi_token_id": "<|image>",
@@ -30,6 +31,9 @@ GEMMA_VISION = VISION | LAYERS | {"num_key_value_heads": 2, "head_dim": 12}
 GEMMA_VISION |= {"position_embedding_size": 64}
 GEMMA_PROCESSOR = "Gemma4ImageProcessorPil", {"patch_size": 4, "max_soft_tokens": 70}
 MROPE = tiny.rope("default", mrope_section=[3, 2, 1], partial_rotary_factor=0.5)
+QWEN_VISION = VISION | {"num_heads": 2, "out_hidden_size": 72, "num_position_embeddings": 49}
+QWEN_PIXELS = {"min_pixels": 1024, "max_pixels": 4096}
+QWEN_PROCESSOR = "Qwen2VLImageProcessorPil", {"patch_size": 4, **QWEN_PIXELS}
 # Each has its model type, its text and vision settings, and its image processor.
 FAMILIES = {
     "smolvlm": (
@@ -41,11 +45,21 @@ FAMILIES = {
             {"size": {"longest_edge": 96}, "max_image_size": {"longest_edge": 32}},
         ),
     ),
-    "qwen3_5": (
-        "qwen3_5",
-        tiny.QWEN3_5 | MROPE,
-        VISION | {"depth": 2, "num_heads": 2, "out_hidden_size": 72, "num_position_embeddings": 49},
-        ("Qwen2VLImageProcessorPil", {"patch_size": 4, "min_pixels": 1024, "max_pixels": 4096}),
+    "qwen3_5": ("qwen3_5", tiny.QWEN3_5 | MROPE, QWEN_VISION | {"depth": 2}, QWEN_PROCESSOR),
+    "deepstack": (
+        "qwen3_vl",
+        {"kind": "qwen3_vl_text", "num_hidden_layers": 4}
+        | tiny.rope("default", mrope_section=[5, 3, 2], mrope_interleaved=True),
+        QWEN_VISION | {"depth": 4, "deepstack_visual_indexes": [0, 1, 2]},
+        QWEN_PROCESSOR,
+    ),
+    # Its mergers are out of order, one reads the last block, and one feeds the last layer's result.
+    "deepstack moe": (
+        "qwen3_vl_moe",
+        {"kind": "qwen3_vl_moe_text", **tiny.QWEN_EXPERTS}
+        | {"rope_parameters": tiny.YARN["rope_parameters"] | {"mrope_section": [4, 3, 3]}},
+        QWEN_VISION | {"depth": 3, "deepstack_visual_indexes": [2, 0]},
+        QWEN_PROCESSOR,
     ),
     "gemma4 small": (
         "gemma4",
@@ -67,7 +81,7 @@ TEMPLATE = """{{ bos_token }}{% for m in messages %}[{{ m.role }}] {% if m.conte
 
 def marker_of(kind):
     image, *others = MARKS[kind].values()
-    return others[0] + image + others[1] if kind == "qwen3_5" else image
+    return others[0] + image + others[1] if kind.startswith("qwen") else image
 
 
 def make_checkpoint(folder, name):
@@ -131,9 +145,10 @@ def encoded(encoder, pixels):
         return end.value
 
 
-def reference_logprobs(folder, name, tokens, images):
-    """Returns transformers' logprob of each token but the first."""
-    model = transformers.AutoModelForImageTextToText.from_pretrained(folder, dtype=torch.float32)
+def reference_rows(folder, name, tokens, images):
+    """Returns transformers' logprobs, as [position, token]."""
+    options = {"dtype": torch.float32, "experts_implementation": "eager"}  # for any sizes
+    model = transformers.AutoModelForImageTextToText.from_pretrained(folder, **options)
     processor = getattr(transformers, FAMILIES[name][3][0]).from_pretrained(folder)
     inputs = dict(processor([images] if name == "smolvlm" else images, return_tensors="pt"))
     inputs.pop("num_soft_tokens_per_image", None)
@@ -143,7 +158,12 @@ def reference_logprobs(folder, name, tokens, images):
         inputs["mm_token_type_ids"] = (ids == wanted).int()
     with torch.inference_mode():
         logits = model(input_ids=ids, **inputs).logits[0]
-    return logits.log_softmax(-1)[range(len(tokens) - 1), tokens[1:]].numpy()
+    return logits.log_softmax(-1).numpy()
+
+
+def reference_logprobs(folder, name, tokens, images):
+    """Returns transformers' logprob of each token but the first."""
+    return reference_rows(folder, name, tokens, images)[range(len(tokens) - 1), tokens[1:]]
 
 
 def logprobs_of(result):

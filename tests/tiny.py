@@ -397,7 +397,7 @@ def reference_model(folder):
     config = json.loads((Path(folder) / "config.json").read_text())
     if config.get("attn_logit_softcapping"):  # Its other kinds of attention may drop the cap.
         options["attn_implementation"] = "eager"
-    if config.get("model_type") in ("mistral3", "muse_glimmer"):
+    if config.get("model_type") in ("mistral3", "muse_glimmer", "qwen3_vl", "qwen3_vl_moe"):
         return transformers.AutoModelForImageTextToText.from_pretrained(folder, **options).eval()
     return transformers.AutoModelForCausalLM.from_pretrained(folder, **options).eval()
 

@@ -36,7 +36,7 @@ def assert_alike(found, expected, backend):
     assert tokens == wanted and abs(ours - theirs).max() < 0.03
 
 
-@pytest.mark.parametrize("name", ["smolvlm", "qwen3_5", "gemma4 dense"])
+@pytest.mark.parametrize("name", ["smolvlm", "qwen3_5", "gemma4 dense", "deepstack"])
 @pytest.mark.sweep("smolvlm-(?!triton)", "qwen3_5-(numpy|triton)", "dense-numpy")
 def test_images(name, backend, tmp_path):
     folder = seeing.make_checkpoint(tmp_path, name)

@@ -1,68 +1,18 @@
-"""GGUF models with their projector files, which are written as llama.cpp's converter does."""
-
-import json
-import re
+"""GGUF models with their projector files."""
 
 import gguf
 import ggufs
 import numpy as np
 import pytest
-import safetensors.numpy
 import seeing
 import tiny
-from encoders import finish
 from mock_hub import MockHub
+from projectors import ollamas_encoder, write_projector
 from seeing import asking, picture
 
 from forerun import LLM
 from forerun.cli.main import main
 from forerun.llm import engine_of
-
-TYPES = {"idefics3": "idefics3", "qwen3_5": "qwen3vl_merger", "gemma4": "gemma4v"}
-RENAMINGS = {
-    r"^model\.visual\.merger\.norm": "v.post_ln",
-    r"^model\.visual\.merger\.linear_fc1": "mm.0",
-    r"^model\.visual\.merger\.linear_fc2": "mm.2",
-    r"^model\.visual\.": "visual.",
-    r"^model\.vision_tower\.encoder\.": "vision_model.model.",
-    r"\.linear\.weight": ".weight",
-    r"_table$": "_table.weight",
-}
-ENDINGS = [".weight", ".bias", ".input_min", ".input_max", ".output_min", ".output_max"]
-
-
-def write_projector(folder, path, swaps=False, width=72):
-    config = json.loads((folder / "config.json").read_text())
-    kind, vision = config["model_type"], config["vision_config"]
-    processor = json.loads((folder / "preprocessor_config.json").read_text())
-    writer = gguf.GGUFWriter(path, "clip")
-    writer.add_string(f"clip.{'vision.' * (kind == 'gemma4')}projector_type", TYPES[kind])
-    sizes = {"projection_dim": width, "embedding_length": 40, "patch_size": 4, "block_count": 2}
-    sizes |= {"attention.head_count": 2, "image_size": vision.get("image_size", 224)}
-    sizes |= {"preproc_image_size": 96, "projector.scale_factor": 2} if kind == "idefics3" else {}
-    for key, value in sizes.items():
-        writer.add_uint32(f"clip.vision.{key}", value)
-    writer.add_vision_attention_layernorm_eps(1e-6)
-    writer.add_vision_image_mean(processor["image_mean"])
-    writer.add_vision_image_std(processor["image_std"])
-    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.MMPROJ, 2)
-    for name, tensor in safetensors.numpy.load_file(folder / "model.safetensors").items():
-        if not re.search("vis|connector", name):
-            continue
-        name = "model." + name.removeprefix("model.").removeprefix("language_model.")
-        for pattern, replacement in RENAMINGS.items():
-            name = re.sub(pattern, replacement, name)
-        name = names.get_name(name, ENDINGS) or name
-        if swaps:
-            name = re.sub("ffn_(up|down)", lambda m: "ffn_down" if m[1] == "up" else "ffn_up", name)
-        if tensor.ndim == 5:
-            writer.add_tensor(f"{name}.1", tensor[:, :, 1].copy())
-            tensor = tensor[:, :, 0]
-        elif (name, kind) == ("v.patch_embd.weight", "gemma4"):
-            tensor = tensor.reshape(-1, 4, 4, 3).transpose(0, 3, 1, 2)
-        writer.add_tensor(name, np.ascontiguousarray(tensor))
-    finish(writer)
-    return path
 
 
 def write_model(folder, path):
@@ -89,18 +39,6 @@ def test_a_projector_beside_the_model_gives_the_folders_rows(seer, tmp_path):
     assert np.median(abs(found - wanted)) < 0.03 and abs(found - wanted).max() < 0.3
 
 
-OLLAMAS_QWEN = {
-    "v.position_embd": "v.pos_embed",
-    "v.post_ln": "v.merger.norm",
-    "mm.0": "v.merger.linear_fc1",
-    "mm.2": "v.merger.linear_fc2",
-    "ffn_up": "mlp.linear_fc1",
-    "ffn_down": "mlp.linear_fc2",
-    ".ln": ".norm",
-    "v.patch_embd": "v.patch_embed",
-}
-
-
 @pytest.mark.sweep("qwen", "small")
 def test_an_encoder_inside_ollamas_file(seer, tmp_path):
     """The file is laid out as Ollama 0.24's converter writes these checkpoints."""
@@ -111,23 +49,10 @@ def test_an_encoder_inside_ollamas_file(seer, tmp_path):
     tensors = {
         t.name: (t.data, t.tensor_type) for t in gguf.GGUFReader(tmp_path / "m.gguf").tensors
     }
-    seen_keys, seen = ggufs.contents(write_projector(folder, tmp_path / "eyes.gguf"))
-    own = f"{keys['general.architecture']}.vision."
-    for key, value in seen_keys.items():
-        if key.startswith("clip.vision.") and "project" not in key:
-            keys[key.replace("clip.vision.", own)] = value
-    if name == "qwen3_5":
-        frames = np.stack([seen["v.patch_embd.weight"], seen.pop("v.patch_embd.weight.1")], axis=2)
-        seen["v.patch_embd.weight"] = frames.reshape(-1, *frames.shape[2:])
-        for fused in [each for each in seen if "qkv" in each]:
-            parts = zip("qkv", np.split(seen.pop(fused), 3), strict=True)
-            seen |= {fused.replace("qkv", part): rows for part, rows in parts}
-        for usual, theirs in OLLAMAS_QWEN.items():
-            seen = {key.replace(usual, theirs): value for key, value in seen.items()}
-    else:
-        seen["v.clamp_data"] = np.zeros(60, np.float32)
+    seen_keys, seen = ollamas_encoder(folder, keys["general.architecture"], tmp_path)
     limits = {"min_pixels": 1024, "max_pixels": 4096, "max_soft_tokens": 70}
-    llm = LLM(ggufs.write(tmp_path / "blob", keys, tensors | seen), mm_processor_kwargs=limits)
+    blob = ggufs.write(tmp_path / "blob", keys | seen_keys, tensors | seen)
+    llm = LLM(blob, mm_processor_kwargs=limits)
     assert tiny.same_bits(rows_of(llm), rows_of(LLM(folder)))
     answers = (each.generate("a", tiny.greedy(4)) for each in (llm, LLM(tmp_path / "m.gguf")))
     assert tiny.answers(next(answers)) == tiny.answers(next(answers))
