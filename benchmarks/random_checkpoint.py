@@ -26,7 +26,7 @@ def main(shape: str, folder: str) -> None:
         shutil.copy(hf_hub_download(TOKENIZER, name), folder)
     noise = np.random.default_rng(0).standard_normal(1_000_003)  # Its length is prime.
     model, tensors = Model.to_generate(shape, load_format="dummy"), {}
-    weights = list(model.graph.weights)
+    weights = [weight.source for weight in model.graph.weights]
     if encoder := VisionModel.of(model, EngineArgs(shape), lambda _, usual: usual):
         weights += encoder.layout.extents
         tokenizer = Tokenizer.from_file(path := str(Path(folder, "tokenizer.json")))

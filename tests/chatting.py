@@ -31,6 +31,7 @@ TEMPLATES = [
     "Qwen3-Coder",
     "Qwen3.5-4B",
     "deepseek-ai-DeepSeek-R1-Distill-Llama-8B",
+    "deepseek-ai-DeepSeek-V3.1",
     "google-gemma-4-31B-it",
     "ibm-granite-granite-3.3-2B-Instruct",
     "ibm-granite-granite-4.0",

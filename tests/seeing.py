@@ -20,7 +20,7 @@ QWEN_MARKS = {
 }
 MARKS = {
     "idefics3": {"image_token_id": "<image>", "a": "<fake_token_around_image>"},
-    **dict.fromkeys(("qwen3_5", "qwen3_vl", "qwen3_vl_moe"), QWEN_MARKS),
+    **dict.fromkeys(("qwen3_5", "qwen4_exp", "qwen3_vl", "qwen3_vl_moe"), QWEN_MARKS),
     "gemma4": {
         "image_token_id": "<|image|>",
         "boi_token_id": "<|image>",
@@ -46,6 +46,12 @@ FAMILIES = {
         ),
     ),
     "qwen3_5": ("qwen3_5", tiny.QWEN3_5 | MROPE, QWEN_VISION | {"depth": 2}, QWEN_PROCESSOR),
+    "qwen4": (
+        "qwen4_exp",
+        tiny.FLASH_NEXT | MROPE | {"indexer_n_heads": 24},  # So many leave no tie at zero.
+        QWEN_VISION | {"depth": 2, "out_hidden_size": 80},
+        QWEN_PROCESSOR,
+    ),
     "deepstack": (
         "qwen3_vl",
         {"kind": "qwen3_vl_text", "num_hidden_layers": 4}

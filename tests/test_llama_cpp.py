@@ -71,7 +71,7 @@ def test_pre_tokenizers_agree(tmp_path, llama, splitting):
     # llama.cpp knows the case of ASCII letters only; we follow the original tokenizers.
     goes_by_case = "Lu" in splitting.patterns[0]
     pieces = [each for each in PIECES if each.isascii() or not goes_by_case]
-    if splitting == SPLITTINGS["deepseek-coder"]:
+    if splitting in (SPLITTINGS["deepseek-coder"], SPLITTINGS["deepseek-llm"]):
         pieces.remove("\u3000")  # llama.cpp leaves this space out of the Asian range.
     texts = ["".join(rng.choices(pieces, k=rng.randint(1, 14))) for _ in range(1500)]
     tiny.byte_tokenizer(4000, texts, cuts=False).save(str(tmp_path / "tokenizer.json"))

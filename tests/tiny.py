@@ -236,6 +236,8 @@ DEEPSEEK = rope(
     "moe_intermediate_size": 45,
 }
 ALL_FAMILIES = FAMILIES | EXPERT_FAMILIES | HYBRID_FAMILIES
+# The kernels in csrc run these too.
+NATIVE_FAMILIES = ALL_FAMILIES | {"deepseek": DEEPSEEK, "qwen4": QWEN4}
 # Whole blocks of every quantized format.
 ROUND_SIZES = {
     "hidden_size": 256,

@@ -32,6 +32,7 @@ TOKENS = tiny.random_tokens(300)  # Past the first chunk of attention.
         "qwen3_5",
         "gemma4 small",
         "nemotron_h moe",
+        *(pytest.param(name, marks=pytest.mark.sweep()) for name in ("deepseek", "qwen4")),
         "int8 cache",
     ],
 )
@@ -39,8 +40,8 @@ def load(request, llama, tmp_path_factory):
     """Llama in each format, and each family with all that sets it apart."""
     name, folder = request.param, tmp_path_factory.mktemp("model")
     model, storage = llama, {"dtype" if name in FLOAT_FORMATS else "quantization": name}
-    if name in tiny.ALL_FAMILIES:
-        model = tiny.make_checkpoint(folder, **tiny.ALL_FAMILIES[name])
+    if name in tiny.NATIVE_FAMILIES:
+        model = tiny.make_checkpoint(folder, **tiny.NATIVE_FAMILIES[name])
         storage = {"quantization": "q8_0"}
     elif name == "int8 cache":
         model = tiny.make_checkpoint(folder, **tiny.FAMILIES["qwen2"] | {"head_dim": 44})

@@ -198,12 +198,12 @@ def test_whatever_a_model_writes_can_be_sent_back(name, tmp_path):
 
 
 def test_calls_are_in_the_templates_own_words(name, tmp_path):
-    """DeepSeek's wants the turn as OpenAI's API has it, and the others want parsed arguments."""
+    """DeepSeek R1's wants the turn as OpenAI's API has it, and the others want parsed arguments."""
     renderer, sent = renderer_of(name, tmp_path), call("clock", {"key": "Word"}, "a1b2c3d4e")
     turn = {"role": "assistant", "content": None, "tool_calls": [sent]}
     messages = [USER, turn, result("Result", sent["id"]) | {"name": "clock"}]
     ours = unmarked(renderer.render(messages).text)
-    if "DeepSeek" not in name:
+    if "DeepSeek-R1" not in name:
         turn["content"], sent["function"]["arguments"] = "", {"key": "Word"}
     variables = {"bos_token": "<s>", "eos_token": "</s>", "add_generation_prompt": True}
     ((theirs,), _) = render_jinja_template(

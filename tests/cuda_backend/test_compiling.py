@@ -9,7 +9,7 @@ from forerun.backends.cuda.device import DeviceError
 from forerun.backends.cuda.nvrtc import compile_files
 from forerun.backends.cuda.source import MAIN, KernelSet
 from forerun.graph.caches import KvCache
-from forerun.layout import MAX_HEAD_DIM
+from forerun.layout import MAX_CACHED_DIM
 from forerun.quantization.formats import KERNEL_FORMATS
 
 pytest.importorskip("cuda.bindings")
@@ -54,7 +54,7 @@ def test_every_launch_fits_the_least_shared_memory():
     for pieces in map(sizes.Pieces.of, KERNEL_FORMATS.values()):
         needs += [pieces.shared_bytes(pieces.tile_rows), pieces.expert_bytes]
         assert pieces.bytes % 16 == 0 and pieces.bytes <= records.LARGEST_PIECE
-    for cache in (KvCache(0, 1, size) for size in range(1, MAX_HEAD_DIM + 1)):
+    for cache in (KvCache(0, 1, size) for size in range(1, MAX_CACHED_DIM + 1)):
         few, many = (sizes.attention_bytes(cache, sizes.tile_queries(cache, f)) for f in (1, 0))
         needs.append(records.CONTEXT_BYTES + many)
         assert few <= records.WORK_BYTES

@@ -60,9 +60,13 @@ def steps(backend):
 
 
 @pytest.fixture(scope="module")
-def models(tmp_path_factory):
+def models(request, tmp_path_factory):
     """Each with its platform, its backend's config and the CPU's results."""
     sizes = {"intermediate_size": 13 * 256, "num_hidden_layers": 1}
+    grouped = {"num_hidden_layers": 1, "first_k_dense_replace": 0, "n_routed_experts": 80}
+    grouped |= {"n_group": 40, "moe_intermediate_size": 8}
+    sparse = {"num_hidden_layers": 1, "layer_types": ["full_attention"]}
+    sparse |= {"indexer_compress_ratio": 2, "indexer_budget": 68}
     paths = [
         tiny.make_checkpoint(tmp_path_factory.mktemp("small"), "qwen3", vocab_size=2500),
         ggufs.with_random_blocks(tmp_path_factory.mktemp("wide"), "q6_k", **sizes),
@@ -72,6 +76,9 @@ def models(tmp_path_factory):
         ),
         tiny.make_checkpoint(tmp_path_factory.mktemp("capped"), "gemma2", num_hidden_layers=1),
     ]
+    if request.config.getoption("--full"):
+        for settings in tiny.DEEPSEEK | grouped, tiny.QWEN4 | sparse:
+            paths.append(tiny.make_checkpoint(tmp_path_factory.mktemp("rarer"), **settings))
     runners = [runner_of(LLM(path, device="emulated")) for path in paths]
     expected = [list(steps(runner_of(LLM(path)).backend)) for path in paths]
     return [(r.platform, r.backend.config, e) for r, e in zip(runners, expected, strict=True)]
@@ -91,6 +98,7 @@ def test_the_kernels_as_they_are(models):
 
 
 @pytest.mark.parametrize(("file", "line"), SITES)
+@pytest.mark.sweep(r"^(?!gpu/ops/(choose_blocks|route))")
 def test_no_wait_barrier_or_fence_can_be_left_out(models, file, line):
     emulated_device().call("omit", file.encode(), line)
     try:

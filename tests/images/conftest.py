@@ -1,9 +1,10 @@
 import pytest
 import seeing
 
-# Qwen3-VL has test_qwen3_vl.py, so only the full run takes it here too, and without experts.
-SEERS = [name for name in seeing.FAMILIES if not name.startswith("deepstack")]
-SEERS.append(pytest.param("deepstack", marks=pytest.mark.sweep()))
+# Only the full run takes the rarer ones. Qwen3-VL also has test_qwen3_vl.py, with experts.
+RARER = ["deepstack", "qwen4"]
+SEERS = [name for name in seeing.FAMILIES if not name.startswith(tuple(RARER))]
+SEERS += [pytest.param(name, marks=pytest.mark.sweep()) for name in RARER]
 
 
 @pytest.fixture(scope="package", params=SEERS)

@@ -16,6 +16,8 @@ from forerun.llm import engine_of
 
 
 def write_model(folder, path):
+    if "qwen4" in (folder / "config.json").read_text():
+        pytest.skip("Forerun does not write its GGUF files")
     assert main(["quantize", str(folder), "-o", str(path), "-q", "q8_0"]) == 0
     return path
 

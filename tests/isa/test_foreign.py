@@ -84,6 +84,8 @@ def programs(tmp_path_factory):
         "qwen3_5",
         "gemma4 small",
         "nemotron_h moe",
+        "deepseek",
+        "qwen4",
         "encoder",
     ],
 )
@@ -92,8 +94,10 @@ def case(request, llama, tmp_path_factory):
     name, folder = request.param, tmp_path_factory.mktemp("model")
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("FORERUN_ISA", "scalar")
-        if name in tiny.ALL_FAMILIES:
-            llm = LLM(tiny.make_checkpoint(folder, **tiny.ALL_FAMILIES[name]), quantization="q4_0")
+        if name in tiny.NATIVE_FAMILIES:
+            llm = LLM(
+                tiny.make_checkpoint(folder, **tiny.NATIVE_FAMILIES[name]), quantization="q4_0"
+            )
         elif name == "encoder":
             llm = replaying.with_encoder_ops(LLM(llama, quantization="q8_0"))
         elif name in FLOAT_FORMATS:

@@ -46,12 +46,14 @@ def replay(request, tmp_path_factory):
         "qwen3_5",
         "gemma4 small",
         "nemotron_h moe",
+        "deepseek",
+        "qwen4",
     ],
 )
 @pytest.mark.sweep()
 def test_sound_plans(replay, name, llama, tmp_path):
-    if name in tiny.ALL_FAMILIES:
-        llm = LLM(tiny.make_checkpoint(tmp_path, **tiny.ALL_FAMILIES[name]), num_threads=3)
+    if name in tiny.NATIVE_FAMILIES:
+        llm = LLM(tiny.make_checkpoint(tmp_path, **tiny.NATIVE_FAMILIES[name]), num_threads=3)
     elif name in FLOAT_FORMATS:
         llm = LLM(llama, dtype=name, num_threads=3)
     else:
@@ -64,12 +66,13 @@ def test_sound_plans(replay, name, llama, tmp_path):
 
 @pytest.mark.sweep()
 @pytest.mark.parametrize(
-    "name", ["llama3", "qwen2_moe", "gpt_oss", "qwen3_5", "nemotron_h moe", "encoder"]
+    "name",
+    ["llama3", "qwen2_moe", "gpt_oss", "qwen3_5", "nemotron_h moe", "deepseek", "qwen4", "encoder"],
 )
 def test_damaged_plans(replay, name, tmp_path, request):
     if "thread" in request.node.name:
         pytest.skip("a damaged plan may race, within its own memory")
-    folder = tiny.make_checkpoint(tmp_path, **tiny.ALL_FAMILIES.get(name, {}))
+    folder = tiny.make_checkpoint(tmp_path, **tiny.NATIVE_FAMILIES.get(name, {}))
     llm, rng, statuses = LLM(folder, quantization="q4_0"), random.Random(0), []
     llm = replaying.with_encoder_ops(llm) if name == "encoder" else llm
     plan = tiny.runner_of(llm).backend.plan(64)

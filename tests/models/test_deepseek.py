@@ -18,6 +18,7 @@ from gguf import GGMLQuantizationType as Type
 from gguf import dequantize, quantize
 
 from forerun import LLM
+from forerun.evaluation.reference import Reference
 
 V2 = {"kind": "deepseek_v2", "topk_method": "group_limited_greedy", "routed_scaling_factor": 2.0}
 VARIANTS = {
@@ -132,3 +133,13 @@ def test_a_position_takes_one_latent(folder):
 def test_what_is_not_read_is_refused(folder, setting):
     with pytest.raises(ValueError, match="{}={!r}".format(*next(iter(setting.items())))):
         LLM(folder, hf_overrides=setting)
+
+
+@pytest.mark.sweep
+def test_compare_gives_transformers_the_rounded_matrices(tmp_path):
+    folder = made(tmp_path, moe_intermediate_size=48)  # Its quick experts need whole vectors.
+    llm = LLM(folder, quantization="q4_0", backend="eager")
+    found, expected = tiny.logits_of(llm, TOKENS), Reference(tiny.runner_of(llm)).logits(TOKENS)
+    assert np.median(list(map(tiny.distance, found, expected))) < 0.005
+    with pytest.raises(ValueError, match="only from a folder"):
+        Reference(tiny.runner_of(LLM(exported(folder), tokenizer=folder)))

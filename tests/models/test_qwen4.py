@@ -143,7 +143,9 @@ def test_from_a_folder_and_from_llama_cpps_file(folder):
     [
         tiny.QWEN4,
         tiny.QWEN4 | {"indexer_compress_ratio": 2, "indexer_budget": 270, "output_gate_type": None},
-        tiny.QWEN4 | {"indexer_compress_ratio": 8, "indexer_budget": 8, "indexer_n_heads": 1} | tiny.rope("default"),
+        tiny.QWEN4
+        | {"indexer_compress_ratio": 8, "indexer_budget": 8, "indexer_n_heads": 1}
+        | tiny.rope("default"),
         tiny.FLASH_NEXT
         | {"kind": "qwen4_moe_text", "ple_layer_ids": [1, 2], "norm_topk_prob": False}
         | {
@@ -200,7 +202,7 @@ def test_an_int8_cache_has_the_same_bits_on_a_gpu(folder):
 def test_a_draft_model_and_a_saved_prefix_change_no_bit(folder, tmp_path):
     prompt, params = tiny.ids(families.TOKENS[:100]), tiny.greedy(24, logprobs=1)
     expected = tiny.answers(LLM(folder).generate(prompt, params))
-    drafts = {"model": str(folder), "num_speculative_tokens": 5, "adaptive": False}
+    drafts = {"model": str(folder), "quantization": "none", "adaptive": False}
     llm = LLM(folder, speculative_config=drafts)
     assert tiny.answers(llm.generate(prompt, params)) == expected
     metrics = tiny.metrics_of(llm)

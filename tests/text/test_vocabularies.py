@@ -17,7 +17,9 @@ from forerun.text.loading import load_tokenizer
 TEXTS = ["the otter", "a  weir\n\n and 12 mills ", "héron 🙂", "<s>the</s> water", "x<extra> y"]
 
 
-@pytest.mark.parametrize("name", ["gemma-4", "gpt-2", "llama-spm", "phi-3", "qwen35", "starcoder"])
+@pytest.mark.parametrize(
+    "name", ["deepseek-llm", "gemma-4", "gpt-2", "llama-spm", "phi-3", "qwen35", "starcoder"]
+)
 def test_the_cases_of_llama_cpp(name):
     path = tiny.public_data(f"vocab/ggml-vocab-{name}.gguf")
     separator, cases = (

@@ -9,7 +9,9 @@ from numpy.typing import NDArray
 from forerun.checkpoints.folder import Folder
 from forerun.checkpoints.places import place_of
 from forerun.checkpoints.tensor_names import text_name
-from forerun.errors import import_extra
+from forerun.errors import ModelError, import_extra
+from forerun.graph.weights import Weight
+from forerun.models.family import Naming
 from forerun.quantization.formats import FLOAT_FORMATS, panel_bytes
 from forerun.runner.model import Model
 from forerun.runner.runner import Runner
@@ -32,12 +34,33 @@ def import_transformers() -> Any:
     return transformers
 
 
+def _generates(config_class: type) -> bool:
+    """Says whether transformers has a model for such a config that takes only text."""
+    return config_class in import_transformers().MODEL_FOR_CAUSAL_LM_MAPPING
+
+
+def _target(part: Weight, parameters: dict[str, Any], naming: Naming) -> Any:
+    """Returns a view of the place where transformers has a vector, or one matrix of a weight."""
+    place = place_of(part.source, parameters, naming)
+    whole = place.rows(parameters[place.name].view(place.shape), 0, part.source.shape[0])
+    if not part.cut:
+        return whole
+    own = whole.view(part.experts, -1, whole.shape[1])[part.expert, part.cut.first_row :]
+    return own[: part.shape[1]].T if part.cut.is_transposed else own[: part.shape[0]]
+
+
 def _config_of(model: Model, transformers: Any) -> Any:
     """Builds transformers' config for a model that it cannot load from its files."""
     values = {key: value for key, value in model.config.values.items() if value is not None}
     kind = model.family.model_type
     if model.family.architecture.endswith("ForConditionalGeneration"):
         kind += "_text"
+    is_known = kind in transformers.CONFIG_MAPPING and _generates(transformers.CONFIG_MAPPING[kind])
+    if not is_known or any(cache.latent_dim or cache.pooling for cache in model.graph.caches):
+        raise ModelError(
+            f"{model.name} can be compared with transformers only from a folder of unquantized "
+            "weights. To see what quantization changes, give that folder and -q."
+        )
     unwanted = ["model_type", "text_config", "vision_config", "architectures", "eos_token_id"]
     unwanted += ("quantization_config",)
     kept = {key: value for key, value in values.items() if key not in unwanted}
@@ -77,6 +100,8 @@ class Reference:
             config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
         else:
             config = _config_of(model, transformers)
+        if not _generates(type(config)):
+            loader = transformers.AutoModelForImageTextToText
         self._short_rope_limit = runner.short_rope_limit
         options = {"config": config, "dtype": getattr(torch, dtype), "trust_remote_code": False}
         if is_loaded:
@@ -102,10 +127,8 @@ class Reference:
                 else:
                     lowered = own.view(np.float32) - np.float32(weight.zero_centered)
                     values = torch.from_numpy(lowered)
-                place = place_of(part, parameters, naming)
-                target = parameters[place.name].view(place.shape)
                 stored = (-values).log() if weight.is_rate else values
-                place.rows(target, 0, len(values)).copy_(stored)
+                _target(part, parameters, naming).copy_(stored)
         if model.config.get("heads_take_turns"):
             _group_heads(model, parameters)
 

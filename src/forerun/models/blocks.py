@@ -269,7 +269,11 @@ class Decoder:
         return residuals
 
     def head(
-        self, residuals: Sequence[Op], logit_scale: float = 1, cap: float | None = None, final: Callable[[Op], Op] | None = None
+        self,
+        residuals: Sequence[Op],
+        logit_scale: float = 1,
+        cap: float | None = None,
+        final: Callable[[Op], Op] | None = None,
     ) -> Graph:
         """Returns the graph that ends in the logits, which any `cap` softly keeps within itself.
 

@@ -5,7 +5,7 @@ add embeddings of each token's n-grams, before some layers.
 """
 
 from collections.abc import Collection
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
 
 from forerun.errors import ModelError
 from forerun.graph.caches import KvCache
@@ -145,7 +145,9 @@ def _with_ngrams(config: ModelConfig, streams: Streams, x: Op, layer: int) -> Op
     taps = config.size("ple_conv_kernel_size", most=(MAX_CONVOLVED_ROWS - 1) // longest + 1)
     rows = NgramRows(f"{name}.ple_embedding", width, longest, heads, _filler(config))
     keys = streams.normed(linear(rows, f"{name}.key_proj", x.width), f"{name}.norm_key")
-    gates = Agreement(keys, streams.normed(x, f"{name}.norm_query"), streams.count, model.width**-0.5)
+    gates = Agreement(
+        keys, streams.normed(x, f"{name}.norm_query"), streams.count, model.width**-0.5
+    )
     values = Spread(linear(rows, f"{name}.value_proj", model.width), gates)
     weight = Weight(f"{name}.conv1d.weight", (x.width * taps,), run=taps)
     local = Convolve(
@@ -178,7 +180,10 @@ def _from_gguf(file: gguf.Stored) -> gguf.Values:
     own, values = file.own, qwen3_5.GGUF.read(file)
     ratios = {str(each): each for each in file.by_layer("attention.compress_ratios") if each}
     if len(ratios) != 1:
-        raise own.error(f"{own.prefix}attention.compress_ratios must have one size of block")
+        raise own.error(
+            f"{own.prefix}attention.compress_ratios must give one size of block, and gives "
+            f"{len(ratios)}. Use another conversion of the model."
+        )
     values["indexer_compress_ratio"] = ratios.popitem()[1]
     match own.get("ple.layers", []):
         case []:

@@ -47,7 +47,7 @@ MODULES = {
 KINDS = {
     "idefics3": {"llama": "idefics3"},
     "qwen3vl_merger": {
-        **dict.fromkeys(("qwen35", "qwen35moe"), "qwen3_5"),
+        **dict.fromkeys(("qwen35", "qwen35moe", "qwen4exp"), "qwen3_5"),
         **dict.fromkeys(("qwen3vl", "qwen3vlmoe"), "qwen3_vl"),
     },
     "gemma4v": {"gemma4": "gemma4"},

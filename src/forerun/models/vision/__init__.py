@@ -9,8 +9,7 @@ from forerun.models.vision.smolvlm import SmolVlm
 VISIONS: dict[str, type[Vision]] = {
     "idefics3": SmolVlm,
     "smolvlm": SmolVlm,
-    "qwen3_5": Qwen35,
-    "qwen3_5_moe": Qwen35,
+    **dict.fromkeys(("qwen3_5", "qwen3_5_moe", "qwen4", "qwen4_exp", "qwen4_moe"), Qwen35),
     "qwen3_vl": Qwen3Vl,
     "qwen3_vl_moe": Qwen3Vl,
     "gemma4": Gemma4,
