@@ -44,6 +44,7 @@ class Presharded(ConfigOnly):
         return self._any.names
 
     def check_unused(self, used: Collection[Weight]) -> None:
+        self._any.config = self.config  # Only this one has the user's overrides.
         self._any.check_unused(used)
 
     def stored_format(self, weight: Weight) -> str:

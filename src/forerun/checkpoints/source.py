@@ -32,7 +32,7 @@ class Checkpoint(Protocol):
         """Returns a weight's stored format, and raises if it is missing or has another shape."""
 
     def check_unused(self, used: Collection[Weight]) -> None:
-        """Warns of, or refuses, tensors that the model has no place for."""
+        """Refuses tensors that the model has no place for, unless they are harmless."""
 
     def reading(self, weight: Weight) -> AbstractContextManager[RowReader]:
         """Opens a reader of the rows of one of a weight's `parts`.

@@ -14,7 +14,8 @@ ANY_MODEL = Keys(
     read="""architectures model_type dtype torch_dtype quantization_config tokenizer_class
     vocab_size hidden_size intermediate_size num_hidden_layers num_attention_heads head_dim
     hidden_act max_position_embeddings tie_word_embeddings eos_token_id pad_token_id id2label
-    num_labels problem_type sentence_transformers sbert_ce_default_activation_function""",
+    num_labels problem_type sentence_transformers sbert_ce_default_activation_function
+    ignored_tensors""",
     harmless="""transformers_version auto_map bos_token_id label2id initializer_range use_cache
     attention_dropout chunk_size_feed_forward output_attentions output_hidden_states return_dict""",
     only={"is_matryoshka": [False, True]},  # Any embedder takes `dimensions`.
