@@ -60,8 +60,3 @@ def test_tied_weights_stored_under_the_name_of_the_head(tmp_path):
 def test_a_config_that_cannot_be_run(llama, tmp_path, settings, message):
     with pytest.raises(ValueError, match=message):
         LLM(tiny.copy_checkpoint(llama, tmp_path / "model", **settings))
-
-
-def test_tensors_that_the_config_leaves_out(llama, tmp_path, caplog):
-    LLM(tiny.copy_checkpoint(llama, tmp_path / "model", num_hidden_layers=1))
-    assert "no use for 9 tensors, such as model.layers.1." in caplog.text

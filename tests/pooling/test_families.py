@@ -195,7 +195,7 @@ def test_nomics_own_config_and_its_gguf_file(tmp_path, monkeypatch):
     for key in "prenorm", "moe_every_n_layers", "qkv_proj_bias":
         with pytest.raises(ModelError, match=f"{key}=2 is not supported"):
             LLM(folder, hf_overrides={key: 2})
-    with pytest.raises(ModelError, match=r"no use for the tensor model\.layers\.1\."):
+    with pytest.raises(ModelError, match=r"no use for the tensor encoder\.layers\.1\."):
         LLM(folder, hf_overrides={"num_hidden_layers": 1})
 
 

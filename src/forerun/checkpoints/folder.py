@@ -19,7 +19,6 @@ from forerun.checkpoints.model_file import ModelFile
 from forerun.checkpoints.places import BLOCKS, SCALES, Place, as_saved, place_of
 from forerun.checkpoints.quantization_config import claimed_format, with_side_files
 from forerun.checkpoints.quantized import (
-    COMPANIONS,
     PACKED_ENDINGS,
     Module,
     Quantized,
@@ -28,9 +27,10 @@ from forerun.checkpoints.quantized import (
 )
 from forerun.checkpoints.saved_tensors import SavedTensor
 from forerun.checkpoints.source import RowReader, expert_count_fault, has_shape
-from forerun.checkpoints.tensor_names import is_spare, saved_names
+from forerun.checkpoints.tensor_names import saved_names
+from forerun.checkpoints.unread import IGNORED_KEY, is_ignored, telling
 from forerun.checkpoints.weight_files import INDEX_FILES, tensors_in, weight_files
-from forerun.errors import ModelError, logger
+from forerun.errors import ModelError
 from forerun.files import read_json_object
 from forerun.graph.weights import Weight
 from forerun.model_config import ModelConfig
@@ -84,19 +84,21 @@ class ConfigOnly:
 
     def check_unused(self, used: Collection[Weight]) -> None:
         parts = (part for weight in used for part in weight.parts()) if self._entries else ()
-        spare = self._entries.keys() - {self._place(part).name for part in parts}
-        if unused := [name for name in spare if self._matters(name)]:
-            logger.warning(
-                "%s: the config has no use for %d tensors, such as %s, so answers may be wrong",
-                *(self.path, len(unused), self._entries[min(unused)].name),
+        unread = telling(self.names, {self._place(part).name for part in parts}, self.config)
+        if found := [self._entries[name].name for name in unread if self._matters(name)]:
+            others = f" and {len(set(found)) - 1} more" if len(set(found)) > 1 else ""
+            raise self.config.error(
+                f"the model that it describes has no use for the tensor {found[0]:.200}{others}, "
+                f"so its answers could be wrong. To run without some tensors, list their names "
+                f"or patterns as {IGNORED_KEY} in hf_overrides."
             )
 
     def _matters(self, name: str) -> bool:
-        if not name.startswith("model.layers.") or name.endswith((SCALES, *COMPANIONS)):
+        entry = self._entries[name]
+        if is_ignored(entry.name, self.config):
             return False
-        if name.endswith(".bias") and name.removesuffix("bias") + "qweight" in self._entries:
-            return bool(self._entries[name].values.read().any())  # GPTQ writes zeros for none.
-        return not is_spare(name, self.config)
+        # GPTQ and others write zeros for a bias that is not there.
+        return not name.endswith(".bias") or bool(entry.values.read().any())
 
     @contextmanager
     def reading(self, weight: Weight) -> Iterator[RowReader]:

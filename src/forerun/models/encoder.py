@@ -1,12 +1,11 @@
 """Defines the parts that encoders of text and of images share."""
 
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Self
 
 from forerun.graph.caches import KvCache
-from forerun.graph.graph import Graph
 from forerun.graph.op import Op
 from forerun.graph.ops.attention import Attend, StoreKv
 from forerun.graph.ops.elementwise import Activate
@@ -65,14 +64,6 @@ class Encoder:
     def mlp(self, x: Op, up: str, down: str) -> Op:
         inner = Activate(linear(x, up, self.mlp_width, bias=True), self.activation)
         return linear(inner, down, self.width, bias=True)
-
-
-def refuse_unread(graph: Graph, config: ModelConfig, tensors: Collection[str]) -> Graph:
-    """Returns the graph, unless a layer has a weight or a bias that it would leave out."""
-    for name in sorted(set(tensors) - {weight.name for weight in graph.weights}):
-        if name.startswith("model.layers.") and name.endswith((".weight", ".bias")):
-            raise config.error(f"it has no use for the tensor {name:.80}")
-    return graph
 
 
 def table(name: str, rows: int, width: int) -> Weight:

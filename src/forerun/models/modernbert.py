@@ -19,7 +19,7 @@ from forerun.models.blocks import (
     sensitive_linear,
     stacked_linears,
 )
-from forerun.models.encoder import ACTIVATIONS, Encoder, refuse_unread
+from forerun.models.encoder import ACTIVATIONS, Encoder
 from forerun.models.family import Family, Naming
 from forerun.models.keys import ANY_MODEL
 from forerun.models.rope import rope_of_kind, rotary_angles
@@ -88,8 +88,7 @@ def build(config: ModelConfig, tensors: Collection[str]) -> Graph:
         gate, up = stacked_linears(y, f"{name}.mlp.Wi", [model.mlp_width] * 2, mlp_bias)
         inner = Multiply(Activate(gate, model.activation), up)
         x = Add(x, linear(inner, f"{name}.mlp.Wo", model.width, mlp_bias))
-    hidden = Select(_norm(config, x, "final_norm"))
-    return refuse_unread(Graph({HIDDEN_STATE: hidden}), config, tensors)
+    return Graph({HIDDEN_STATE: Select(_norm(config, x, "final_norm"))})
 
 
 def classified(config: ModelConfig, hidden: Op, labels: int) -> Op:

@@ -10,7 +10,7 @@ from forerun.graph.weights import Weight
 from forerun.model_config import Keys, ModelConfig
 from forerun.models import bert, gguf
 from forerun.models.blocks import linear, stacked_linears
-from forerun.models.encoder import Encoder, refuse_unread, table
+from forerun.models.encoder import Encoder, table
 from forerun.models.family import Family, Naming
 from forerun.models.rope import rotary_angles
 
@@ -80,7 +80,7 @@ def build(config: ModelConfig, tensors: Collection[str]) -> Graph:
         inner = Multiply(Activate(gate, model.activation), up)
         x = Add(x, linear(inner, f"{name}.mlp.down_proj", model.width))
         x = model.norm(x, f"{name}.post_mlp_layernorm")
-    return refuse_unread(Graph({HIDDEN_STATE: Select(x)}), config, tensors)
+    return Graph({HIDDEN_STATE: Select(x)})
 
 
 def _from_gguf(file: gguf.Stored) -> gguf.Values:
