@@ -247,16 +247,20 @@ def test_a_classifier_matches_on_each_backend_and_in_the_server(tmp_path, kind):
     assert outline_of(folder).capability is Capability.CLASSIFY
 
 
-def test_embeddinggemma_from_its_folder_and_from_both_kinds_of_gguf(tmp_path, caplog):
+def test_embeddinggemma_from_its_folder_and_from_both_kinds_of_gguf(tmp_path):
     folder, expected = with_dense(make(tmp_path, "gemma3_text", layer_types=None))
     found = vectors(LLM(folder), TEXTS)
     assert found.shape[1] == 40 and tiny.distance(found, expected) < 2e-3
     keys, tensors = as_gguf(folder, "gemma-embedding")
     keys["gemma-embedding.pooling_type"] = 1
-    assert vectors(LLM(ggufs.write(tmp_path / "a.gguf", keys, tensors)), "a").shape == (1, 72)
-    assert "lacks EmbeddingGemma's dense layers" in caplog.text
+    bare = ggufs.write(tmp_path / "a.gguf", keys, tensors)
+    with pytest.raises(ModelError, match=r"lacks EmbeddingGemma's dense layers .* convert it again"):
+        LLM(bare)
+    unprojected = vectors(LLM(bare, hf_overrides={"has_dense_layers": False}), TEXTS)
     files = (folder / f"{index}_Dense/model.safetensors" for index in (2, 3))
     first, second = (safetensors.numpy.load_file(file)["linear.weight"] for file in files)
+    projected = unprojected @ first.T @ second.T
+    assert tiny.distance(projected / np.linalg.norm(projected, axis=1)[:, None], expected) < 2e-3
     usual = tensors | {"dense_2.weight": first, "dense_3.weight": second}
     file = ggufs.write(tmp_path / "b.gguf", keys | {"gemma-embedding.dense_2_feat_in": 72}, usual)
     assert tiny.same_bits(vectors(LLM(file), TEXTS), found)

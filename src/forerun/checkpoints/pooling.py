@@ -13,7 +13,6 @@ from forerun.checkpoints.sentence_files import (
     scores_by_tokens,
 )
 from forerun.checkpoints.source import Checkpoint
-from forerun.errors import logger
 from forerun.model_config import ModelConfig
 
 POOLING_FILES = (
@@ -64,14 +63,18 @@ def label_count(config: ModelConfig) -> int:
 
 
 def _dense_in(file: GgufCheckpoint) -> tuple[Dense, ...]:
+    """Returns EmbeddingGemma's dense layers, which llama.cpp's converter drops unless asked."""
+    if not file.config.flag("has_dense_layers", True):
+        return ()
     rows = {name: file.rows_of(f"{name}.weight") for name in ("dense_2", "dense_3")}
-    if not any(rows.values()):
-        logger.warning(
-            "%s lacks EmbeddingGemma's dense layers, so its vectors are not the original model's. "
-            "llama.cpp's converter keeps them with --sentence-transformers-dense-modules.",
-            file.path,
+    if missing := [name for name, count in rows.items() if not count]:
+        raise file.metadata.error(
+            f"it lacks EmbeddingGemma's dense layers ({', '.join(missing)}), so its vectors would "
+            "not be the original model's. Use that model, or convert it again with llama.cpp's "
+            "--sentence-transformers-dense-modules. If it has no such layers, or you want the "
+            "vectors that llama.cpp gives, set has_dense_layers to false in hf_overrides."
         )
-    return tuple(Dense(name, count) for name, count in rows.items() if count)
+    return tuple(Dense(name, count) for name, count in rows.items())
 
 
 def _embedding(files: SentenceFiles) -> Pooling:

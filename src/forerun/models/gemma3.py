@@ -186,7 +186,7 @@ FAMILY = Family(
         "Gemma3TextModel": "gemma3_text",
     },
     build,
-    Keys(KEYS, read="use_bidirectional_attention"),
+    Keys(KEYS, read="use_bidirectional_attention has_dense_layers"),
     DEFAULTS,
     in_gguf={"gemma3": GGUF, "gemma-embedding": EMBEDDING_GGUF},
     in_ollama=OLLAMA,
