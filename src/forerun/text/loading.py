@@ -87,7 +87,7 @@ def _chosen_template(chat_template: str | Path | None) -> dict[str, str]:
 def _from_gguf(metadata: ModelConfig) -> tuple[tokenizers.Tokenizer, dict[str, str], bool]:
     """Returns a file's tokenizer, its special tokens by role, and whether a chat must get a BOS."""
     architecture = metadata.get("general.architecture")
-    is_bert = architecture in ("bert", "nomic-bert", "modern-bert")
+    is_bert = architecture in ("bert", "nomic-bert", "nomic-bert-moe", "modern-bert")
     if is_bert and str(metadata.get("tokenizer.ggml.model")) in from_gguf.ENCODER_MODELS:
         return *from_gguf.read_encoder_tokenizer(metadata), False
     vocabulary, roles = from_gguf.read_vocabulary(metadata)
