@@ -4,12 +4,16 @@ import json
 
 import gguf
 import numpy as np
+import pytest
 import safetensors.numpy
 import tiny
 import tokenizers
 import torch
 import transformers
 from tokenizers import models, normalizers, pre_tokenizers, processors
+
+from forerun import LLM
+from forerun.engine.pooler import Pooler
 
 SIZES = {
     "vocab_size": 200,
@@ -20,6 +24,7 @@ SIZES = {
     "max_position_embeddings": 320,
 }
 TEXTS = [*tiny.CORPUS, "The Otter!", "a", "Héron 東京", " ".join(tiny.CORPUS * 2)]
+TOKENS = tiny.random_tokens(300, vocabulary=200)  # They fill more than a chunk of attention.
 WORDS = sorted({word.strip(",") for line in tiny.CORPUS for word in line.split()})
 LETTERS = list("abcdefghijklmnopqrstuvwxyz,!")
 
@@ -79,6 +84,14 @@ def vectors(llm, texts, **options):
     return np.array([each.outputs.embedding for each in results], np.float32)
 
 
+def rows_of(model, **options):
+    rows, add = [], Pooler.add
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Pooler, "add", lambda *given: rows.append(given[2].copy()) or add(*given))
+        LLM(model, **options).embed(tiny.ids(TOKENS))
+    return np.concatenate(rows)
+
+
 def to_gguf(folder, path, pooling=gguf.PoolingType.MEAN):
     """Writes what llama.cpp's converter does, under the names that the gguf package gives."""
     config = json.loads((folder / "config.json").read_text())
@@ -95,7 +108,7 @@ def to_gguf(folder, path, pooling=gguf.PoolingType.MEAN):
     writer.add_token_type_count(config["type_vocab_size"])
     if pooling:
         writer.add_pooling_type(pooling)
-    _add_vocabulary(writer, json.loads((folder / "tokenizer.json").read_text()), is_bert)
+    add_vocabulary(writer, json.loads((folder / "tokenizer.json").read_text()), is_bert)
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.BERT, config["num_hidden_layers"])
     for name, tensor in safetensors.numpy.load_file(folder / "model.safetensors").items():
         name = name.removeprefix("bert.").removeprefix("roberta.")
@@ -115,7 +128,7 @@ def finish(writer):
     writer.close()
 
 
-def _add_vocabulary(writer, definition, is_bert):
+def add_vocabulary(writer, definition, is_bert):
     stored, marks = definition["model"]["vocab"], len(definition["added_tokens"])
     if is_bert:
         tokens = sorted(stored, key=stored.get)
