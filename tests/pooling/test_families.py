@@ -14,7 +14,7 @@ import tiny
 import tokenizers
 import torch
 import transformers
-from encoders import TEXTS, vectors
+from encoders import TEXTS, TOKENS, rows_of, vectors
 from loopback import serving
 from mock_hub import MockHub
 from sentence_transformers import CrossEncoder, SentenceTransformer
@@ -22,11 +22,9 @@ from sentence_transformers import CrossEncoder, SentenceTransformer
 from forerun import LLM, PoolingParams, native
 from forerun.capabilities import Capability
 from forerun.checkpoints.stores.outline import outline_of
-from forerun.engine.pooler import Pooler
 from forerun.errors import ModelError
 from forerun.text.loading import load_tokenizer
 
-TOKENS = tiny.random_tokens(300, vocabulary=200)  # They fill more than a chunk of attention.
 PAIRS = [(tiny.CORPUS[0], text) for text in TEXTS]
 MARKS = {"pad_token_id": 0, "bos_token_id": 0, "eos_token_id": 1}
 SETTINGS = {
@@ -76,14 +74,6 @@ def with_dense(folder, mode="mean", **options):
     return folder / "saved", model.encode(TEXTS, batch_size=1)
 
 
-def rows_of(model, **options):
-    rows, add = [], Pooler.add
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(Pooler, "add", lambda *given: rows.append(given[2].copy()) or add(*given))
-        LLM(model, **options).embed(tiny.ids(TOKENS))
-    return np.concatenate(rows)
-
-
 def reference_rows(folder):
     with torch.inference_mode():
         model = transformers.AutoModel.from_pretrained(folder)
@@ -99,7 +89,7 @@ def as_gguf(folder, architecture):
     config, writer = json.loads((folder / "config.json").read_text()), gguf.GGUFWriter(None, "")
     if architecture == "nomic-bert":
         definition = json.loads((folder / "tokenizer.json").read_text())
-        encoders._add_vocabulary(writer, definition, is_bert=True)
+        encoders.add_vocabulary(writer, definition, is_bert=True)
     else:
         ggufs.add_tokenizer(writer, folder)
         writer.add_add_eos_token(True)
@@ -192,7 +182,7 @@ def test_nomics_own_config_and_its_gguf_file(tmp_path, monkeypatch):
     stores.in_ollama(tmp_path / "store", "nomic-embed-text/latest", file, **layers)
     assert tiny.same_bits(vectors(LLM("nomic-embed-text"), TEXTS), vectors(usual, TEXTS))
     assert outline_of(file).capability is Capability.EMBED
-    for key in "prenorm", "moe_every_n_layers", "qkv_proj_bias":
+    for key in "prenorm", "use_rms_norm", "activation_function":
         with pytest.raises(ModelError, match=f"{key}=2 is not supported"):
             LLM(folder, hf_overrides={key: 2})
     with pytest.raises(ModelError, match=r"no use for the tensor encoder\.layers\.1\."):
@@ -254,7 +244,9 @@ def test_embeddinggemma_from_its_folder_and_from_both_kinds_of_gguf(tmp_path):
     keys, tensors = as_gguf(folder, "gemma-embedding")
     keys["gemma-embedding.pooling_type"] = 1
     bare = ggufs.write(tmp_path / "a.gguf", keys, tensors)
-    with pytest.raises(ModelError, match=r"lacks EmbeddingGemma's dense layers .* convert it again"):
+    with pytest.raises(
+        ModelError, match=r"lacks EmbeddingGemma's dense layers .* convert it again"
+    ):
         LLM(bare)
     unprojected = vectors(LLM(bare, hf_overrides={"has_dense_layers": False}), TEXTS)
     files = (folder / f"{index}_Dense/model.safetensors" for index in (2, 3))

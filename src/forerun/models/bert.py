@@ -117,6 +117,7 @@ GGUF = gguf.Architecture(
     read=_from_gguf,
     read_keys="classifier.output_labels",
 )
+OLLAMA = gguf.Dialect("bert", values={"tokenizer.ggml.precompiled_charsmap": _from_base64})
 RENAMINGS = {
     r"^(bert|roberta)\.": "",
     r"LayerNorm\.gamma$": "LayerNorm.weight",
@@ -130,7 +131,7 @@ FAMILY = Family(
     DEFAULTS,
     Naming(RENAMINGS),
     in_gguf={"bert": GGUF},
-    in_ollama=[gguf.Dialect("bert", values={"tokenizer.ggml.precompiled_charsmap": _from_base64})],
+    in_ollama=[OLLAMA],
     context_length=context_length,
     classify=classified,
 )
