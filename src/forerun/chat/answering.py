@@ -21,6 +21,7 @@ NO_ARGUMENTS = {"additionalProperties": False}
 EFFORT_BUDGETS = {"none": 0, "minimal": 256, "low": 1024, "medium": 4096}
 # Templates that know efforts know only low, medium and high.
 TEMPLATE_EFFORTS = {"none": "low", "minimal": "low", "xhigh": "high", "max": "high"}
+EFFORT_VARIABLES = ("reasoning_effort", "reasoning_strength")  # The second is Muse Glimmer's.
 
 
 class Function(NamedTuple):
@@ -52,13 +53,14 @@ class AnswerOptions:
         if thinks is not None:
             variables = {"enable_thinking": thinks, "thinking": thinks}
         if self.effort:
-            variables["reasoning_effort"] = TEMPLATE_EFFORTS.get(self.effort, self.effort)
+            effort = TEMPLATE_EFFORTS.get(self.effort, self.effort)
+            variables |= dict.fromkeys(EFFORT_VARIABLES, effort)
         return variables
 
     def reasoning_budget(self, template: str) -> int | None:
         if self.thinks is False or self.effort == "none":
             return 0
-        if self.budget is not None or "reasoning_effort" in template:
+        if self.budget is not None or any(name in template for name in EFFORT_VARIABLES):
             return self.budget
         return EFFORT_BUDGETS.get(self.effort or "")
 

@@ -15,7 +15,7 @@ from forerun.text.infill import Infill
 from forerun.text.tokenizer import Tokenizer
 
 CAPABILITIES = {Capability.GENERATE: "completion", Capability.EMBED: "embedding"}
-THINKING_MARKS = ("<think>", "[THINK]", "enable_thinking", "reasoning_effort", ".Think")
+THINKING_MARKS = ("<think>", "[THINK]", "enable_thinking", "reasoning_effort", ".Think", "to=self")
 
 
 def details(outline: Outline) -> Json:
