@@ -87,9 +87,8 @@ GGUF = gguf.Architecture(
     read_keys=f"{SCORE_CAP} {LOGIT_CAP} rope.freq_base_swa",
     write=_to_gguf,
 )
-OLLAMA = gguf.Dialect(
-    "gemma2", gguf.has(gguf.OLLAMA_MARKS), defaults={"tokenizer.ggml.add_space_prefix": False}
-)
+# Only Ollama's converter leaves this out, and its files need have no other mark.
+OLLAMA = gguf.Dialect("gemma2", defaults={"tokenizer.ggml.add_space_prefix": False})
 
 FAMILY = Family(
     {"Gemma2ForCausalLM": "gemma2"},

@@ -86,6 +86,13 @@ def _to_gguf(model: gguf.Built) -> gguf.Values:
     return {"attention.temperature_scale": growth, "rope.scaling.original_context_length": period}
 
 
+def _is_ollamas(file: gguf.Header) -> bool:
+    """Knows its files by their keys, or by a byte-level tokenizer that has no known name."""
+    keys = r"mistral3\.rope\.scaling(_beta|\.beta_fast|\.mscale_all_dim)"
+    tokenizer = file.metadata.get("tokenizer.ggml.model"), file.metadata.get(gguf.PRE)
+    return tokenizer == ("gpt2", "default") or gguf.has(f"{gguf.OLLAMA_MARKS}|{keys}")(file)
+
+
 GGUF = gguf.Architecture(
     ("mistral3", "ministral3"),
     interleaves=True,
@@ -96,12 +103,9 @@ GGUF = gguf.Architecture(
     write=_to_gguf,
     global_rope=lambda config: _completed(config)[0],
 )
-_IS_OLLAMAS = gguf.has(
-    rf"{gguf.OLLAMA_MARKS}|mistral3\.rope\.scaling(_beta|\.beta_fast|\.mscale_all_dim)"
-)
 OLLAMA = gguf.Dialect(
     "mistral3",
-    _IS_OLLAMAS,
+    _is_ollamas,
     keys={
         "rope.scaling.mscale_all_dim": "rope.scaling.yarn_log_multiplier",
         "rope.scaling_beta": "attention.temperature_scale",

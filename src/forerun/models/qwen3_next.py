@@ -107,8 +107,13 @@ GGUF = gguf.Architecture(
     write=lambda model: {"attention.recurrent_layers": [not each for each in model.kv_heads]},
 )
 OLLAMA = [
-    # Its later converters write Qwen3.5's name, but keep this family's tensors.
-    gguf.Dialect("qwen35moe", gguf.has(r"blk\.\d+\.ssm_ba\.weight"), "qwen3next"),
+    # Its later converters name Qwen3.5 and its pre-tokenizer, but keep this family's tensors.
+    gguf.Dialect(
+        "qwen35moe",
+        gguf.has(r"blk\.\d+\.ssm_ba\.weight"),
+        "qwen3next",
+        values={gguf.PRE: gguf.instead_of("qwen35", "qwen2")},
+    ),
     qwen3_5.OLLAMA._replace(architectures="qwen3next"),
 ]
 
