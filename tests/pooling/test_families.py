@@ -237,6 +237,19 @@ def test_a_classifier_matches_on_each_backend_and_in_the_server(tmp_path, kind):
     assert outline_of(folder).capability is Capability.CLASSIFY
 
 
+@pytest.mark.sweep
+def test_the_server_names_the_labels_of_a_folder_and_of_a_file(tmp_path):
+    folder = make(tmp_path, "modernbert", 2)  # Its config has no names for two labels.
+    keys, tensors = as_gguf(folder, "modern-bert")
+    own = {"modern-bert.classifier.output_labels": ["ebb", "flood"]}
+    file = ggufs.write(tmp_path / "m.gguf", own | keys, tensors)
+    for model, names in (folder, ["LABEL_0", "LABEL_1"]), (file, ["ebb", "flood"]):
+        with serving(model) as server:
+            address = server.url.removesuffix("/v1") + "/classify"
+            (served,) = httpx.post(address, json={"input": "a"}, timeout=60).json()["data"]
+        assert served["label"] == names[np.argmax(served["probs"])]
+
+
 def test_embeddinggemma_from_its_folder_and_from_both_kinds_of_gguf(tmp_path):
     folder, expected = with_dense(make(tmp_path, "gemma3_text", layer_types=None))
     found = vectors(LLM(folder), TEXTS)

@@ -74,6 +74,14 @@ def classified(config: ModelConfig, hidden: Op, labels: int) -> Op:
     return sensitive_linear(Activate(pooled, Activation.TANH), name, labels, bias=True)
 
 
+def labels_in(file: gguf.Stored) -> gguf.Values:
+    """Returns a classifier's labels. A file that names none has one."""
+    labels = file.own.get("classifier.output_labels")
+    if not isinstance(labels, list):
+        return {"num_labels": 1}
+    return {"num_labels": len(labels), "id2label": {str(i): str(x) for i, x in enumerate(labels)}}
+
+
 def _from_gguf(file: gguf.Stored) -> gguf.Values:
     values = {"layer_norm_eps": file.config["rms_norm_eps"]}
     values["type_vocab_size"] = file.own.values.get("tokenizer.ggml.token_type_count")
@@ -85,9 +93,7 @@ def _from_gguf(file: gguf.Stored) -> gguf.Values:
             "it lacks one of the two matrices of a reranker's head, so its scores would be wrong. "
             "llama.cpp's converter leaves out BERT's pooler; use the original model."
         )
-    labels = file.own.get("classifier.output_labels")
-    values["num_labels"] = len(labels) if isinstance(labels, list) else 1
-    return values | {"architectures": ["BertForSequenceClassification"]}
+    return values | labels_in(file) | {"architectures": ["BertForSequenceClassification"]}
 
 
 def _from_base64(value: Any) -> Any:

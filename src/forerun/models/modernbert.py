@@ -10,7 +10,7 @@ from forerun.graph.ops.rows import Embed, Select
 from forerun.graph.weights import Weight
 from forerun.layout import Activation
 from forerun.model_config import Keys, ModelConfig
-from forerun.models import gguf
+from forerun.models import bert, gguf
 from forerun.models.blocks import (
     FULL,
     SLIDING,
@@ -117,12 +117,11 @@ def _from_gguf(file: gguf.Stored) -> gguf.Values:
     }
     if "cls.output.weight" not in file.tensors:
         return values
-    labels = own.get("classifier.output_labels")
     # Early files do not say how they pool, and llama.cpp then takes the mean.
     pooling = own.choice("classifier.pooling_type", GGUF_POOLINGS, 1)
     return values | {
         "architectures": ["ModernBertForSequenceClassification"],
-        "num_labels": len(labels) if isinstance(labels, list) else 1,
+        **bert.labels_in(file),
         "classifier_pooling": GGUF_POOLINGS[pooling],
         "classifier_activation": own.get("classifier.activation"),
         "classifier_bias": "cls.bias" in file.tensors,

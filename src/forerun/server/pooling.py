@@ -157,11 +157,15 @@ class ClassifyRequest(PoolingRequest):
 
     def answer(self, requests: list[Request], model: str) -> dict[str, Any]:
         data = [
-            {"index": index, "label": self._labels.get(str(probs.argmax()))}
+            {"index": index, "label": self._label(probs.argmax())}
             | {"probs": probs.tolist(), "num_classes": len(probs)}
             for index, probs in enumerate(each.pooled() for each in requests)
         ]
         return _listing("classify", model, data, requests)
+
+    def _label(self, index: object) -> object:
+        """Returns a label's name. transformers saves none that it has made up itself."""
+        return self._labels.get(str(index), f"LABEL_{index}")
 
 
 class Document(Open):
