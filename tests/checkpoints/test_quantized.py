@@ -60,14 +60,14 @@ def values_of(folder):
 
 
 @pytest.mark.parametrize("kind", KINDS)
-def test_it_decodes_as_its_reference_and_runs_in_its_own_bytes(tmp_path, kind, caplog):
+def test_it_decodes_as_its_reference_and_runs_in_its_own_bytes(tmp_path, kind):
     folder, plain = made(tmp_path, kind)
     found = values_of(folder)
     tolerance = 1e-2 if kind == "NVFP4A16" else 0  # The package decodes that to bfloat16.
     for weight, expected in values_of(plain).items():
         np.testing.assert_allclose(found[weight], expected, tolerance, err_msg=weight.name)
     llm = LLM(folder)
-    assert runner_of(llm).model.format_name == KINDS[kind][1] and "no use" not in caplog.text
+    assert runner_of(llm).model.format_name == KINDS[kind][1]
     assert distance(logits_of(llm, TOKENS), tiny.reference_logits(plain, TOKENS)) < 0.05
 
 

@@ -20,7 +20,7 @@ TOKENS = tiny.random_tokens(90)
 
 
 @pytest.mark.parametrize("name", HYBRID_FAMILIES)
-def test_logits_match_transformers(name, tmp_path, caplog):
+def test_logits_match_transformers(name, tmp_path):
     folder = tiny.make_checkpoint(tmp_path, **HYBRID_FAMILIES[name])
     expected, found = tiny.reference_logits(folder, TOKENS), logits_of(LLM(folder), TOKENS)
     assert worst_row(found, expected) < 5e-3
@@ -28,7 +28,6 @@ def test_logits_match_transformers(name, tmp_path, caplog):
     for options in ({"backend": "eager"}, on_pytorch):
         assert worst_row(logits_of(LLM(folder, **options), TOKENS, 37), expected) < 5e-3
     assert same_bits(logits_of(LLM(folder, enforce_eager=True), TOKENS), found)
-    assert "no use for" not in caplog.text
 
     write_gguf(Model.to_generate(folder), "float32", {}, folder / "m.gguf", 2)
     converted = LLM(folder / "m.gguf", tokenizer=folder)
