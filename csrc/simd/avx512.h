@@ -63,6 +63,11 @@ FORERUN_INLINE U32 look_up_pairs(const uint16_t* table, U32 indices) {
   }
 }
 
+inline void look_up_words(const uint16_t* table, U32 indices, U32 (&words)[2]) {
+  words[0] = (U32)_mm512_i32gather_epi32((__m512i)(indices & 0xffff), table, 4);
+  words[1] = (U32)_mm512_i32gather_epi32((__m512i)(indices >> 16), table, 4);
+}
+
 // Around intrinsics, GCC regroups these sums, and copies each to another register and back.
 #if defined(__AVX512VNNI__) && !defined(__clang__)
 inline I32 dot_quads(I32 sum, U32 a, I32 b) {

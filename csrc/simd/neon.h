@@ -56,6 +56,17 @@ U32 look_up_pairs(const uint16_t* table, U32 indices) {
   return U32{lane(0), lane(1), lane(2), lane(3)};
 }
 
+inline void look_up_words(const uint16_t* table, U32 indices, U32 (&words)[2]) {
+  for (int half = 0; half < 2; ++half) {
+    const auto lane = [&](int i) {
+      uint32_t word;
+      std::memcpy(&word, table + 2 * size_t(indices[i] >> 16 * half & 0xffff), sizeof word);
+      return word;
+    };
+    words[half] = U32{lane(0), lane(1), lane(2), lane(3)};
+  }
+}
+
 inline I32 dot_pairs(I32 sum, I32 a, I32 b) {
   const int16x8_t x = (int16x8_t)a, y = (int16x8_t)b;
   return sum + (I32)vpaddq_s32(vmull_s16(vget_low_s16(x), vget_low_s16(y)), vmull_high_s16(x, y));

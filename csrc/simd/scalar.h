@@ -77,6 +77,18 @@ U32 look_up_pairs(const uint16_t* table, U32 indices) {
   return U32{lane(0), lane(1), lane(2), lane(3)};
 }
 
+// Takes each lane for two uint16, and finds the word of `table` for each. A word is two entries.
+inline void look_up_words(const uint16_t* table, U32 indices, U32 (&words)[2]) {
+  for (int half = 0; half < 2; ++half) {
+    const auto lane = [&](int i) {
+      uint32_t word;
+      std::memcpy(&word, table + 2 * size_t(indices[i] >> 16 * half & 0xffff), sizeof word);
+      return word;
+    };
+    words[half] = U32{lane(0), lane(1), lane(2), lane(3)};
+  }
+}
+
 // Takes each lane for two int16, and adds their two products to the sum.
 inline I32 dot_pairs(I32 sum, I32 a, I32 b) {
   const auto low = [](I32 pair) { return (I32)((U32)pair << 16) >> 16; };

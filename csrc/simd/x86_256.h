@@ -50,6 +50,31 @@ FORERUN_INLINE U32 look_up_pairs(const uint16_t* table, U32 indices) {
   return (entries(indices & 0xffff) & 0xffff) | entries(indices >> 16) << 16;
 }
 
+// Broadcasts and blends take less time than the gather instruction does.
+FORERUN_INLINE void look_up_words(const uint16_t* table, U32 indices, U32 (&words)[2]) {
+  const auto word = [&](size_t index) FORERUN_ALWAYS {
+    int32_t found;
+    std::memcpy(&found, table + 2 * index, sizeof found);
+    return _mm256_set1_epi32(found);
+  };
+  const auto two_lanes = [&](uint64_t four, __m256i(&found)[2]) FORERUN_ALWAYS {
+    const uint32_t first = uint32_t(four), second = uint32_t(four >> 32);
+    found[0] = _mm256_blend_epi32(word(first & 0xffff), word(second & 0xffff), 0xaa);
+    found[1] = _mm256_blend_epi32(word(first >> 16), word(second >> 16), 0xaa);
+    asm volatile("" : "+x"(found[0]), "+x"(found[1]));  // GCC would spill indices, and load late.
+  };
+  const auto four_lanes = [&](__m128i eight, __m256i(&found)[2]) FORERUN_ALWAYS {
+    __m256i later[2];
+    two_lanes(_mm_cvtsi128_si64(eight), found);
+    two_lanes(_mm_extract_epi64(eight, 1), later);
+    for (int i = 0; i < 2; ++i) found[i] = _mm256_blend_epi32(found[i], later[i], 0xcc);
+  };
+  __m256i low[2], high[2];
+  four_lanes(low_half((I32)indices), low);
+  four_lanes(high_half((I32)indices), high);
+  for (int i = 0; i < 2; ++i) words[i] = (U32)_mm256_blend_epi32(low[i], high[i], 0xf0);
+}
+
 inline I32 dot_pairs(I32 sum, I32 a, I32 b) {
   return sum + (I32)_mm256_madd_epi16((__m256i)a, (__m256i)b);
 }

@@ -49,9 +49,17 @@ struct Lanes {
   }
 };
 
+inline simde__m512i i32gather_epi32(simde__m512i indices, const void* table, int scale) {
+  Lanes lanes(indices);
+  for (int32_t& lane : lanes.all)
+    std::memcpy(&lane, (const char*)table + scale * lane, sizeof lane);
+  return simde_mm512_loadu_si512(lanes.all);
+}
+
 }  // namespace emulated
 
 #undef _mm512_cvtps_ph
+#undef _mm512_i32gather_epi32
 #define __m512i simde__m512i
 #define _mm512_fmadd_ps simde_mm512_fmadd_ps
 #define _mm512_dpbusd_epi32 simde_mm512_dpbusd_epi32
@@ -65,6 +73,7 @@ struct Lanes {
 #define _mm512_shuffle_epi8 simde_mm512_shuffle_epi8
 #define _mm512_movepi32_mask simde_mm512_movepi32_mask
 #define _mm512_cvtepi8_epi32 emulated::cvtepi8_epi32
+#define _mm512_i32gather_epi32 emulated::i32gather_epi32
 #define _mm512_cvtph_ps emulated::cvtph_ps
 #define _mm512_cvtps_ph(values, rounding) emulated::cvtps_ph<rounding>(values)
 #define _mm512_cvtepi32_epi8(values) emulated::Lanes(values).low_bytes()
