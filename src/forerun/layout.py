@@ -43,6 +43,7 @@ class Header(IntEnum):
     BYTE_FACTORS = 4  # signed
     NIBBLE_FACTORS = 5
     ODD_FACTORS = 6  # 2 * nibble + 1
+    FLAGGED_FACTORS = 7  # the same of three bits, below the top bit of the group's indices
 
 
 # The integers that 4-bit codes stand for, in formats that look them up.
@@ -54,7 +55,7 @@ CODEBOOKS = [
     (8, 25, 43, 0, 0, 0, 0, 0, -8, -25, -43, 0, 0, 0, 0, 0),  # IQ2
 ]
 # The block formats that have kernels. The numbers are the fields of `Scheme`, in their order:
-# bits, zero point, groups, header, codebook, shift and index bits.
+# bits, zero point, groups, header, codebook, shift, index bits, step and span.
 BLOCK_FORMATS = {
     "q8_0": (8, 128),
     "q4_0": (4, 8),
@@ -77,6 +78,10 @@ BLOCK_FORMATS = {
     "iq2_xxs": (2, 64, 1, Header.ODD_FACTORS, 4, 3, 8),
     "iq2_xs": (2, 64, 2, Header.ODD_FACTORS, 4, 3, 9),
     "iq2_s": (2, 64, 2, Header.ODD_FACTORS, 4, 3, 10),
+    "iq1_s": (4, 9, 1, Header.FLAGGED_FACTORS, ABSENT, 3, 11, 2),
+    "iq1_m": (4, 9, 2, Header.ODD_FACTORS, ABSENT, 3, 12, 2),
+    "q1_0": (1, 1, 1, Header.HALVES, ABSENT, 0, 0, 2, 4),
+    "q2_0": (2, 1, 1, Header.HALVES, ABSENT, 0, 0, 1, 2),
 }
 
 
