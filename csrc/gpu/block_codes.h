@@ -89,6 +89,34 @@ FORERUN_INLINE Words grid_codes(const Piece& piece, int lines, int block, int g,
   return codes;
 }
 
+// Returns a quad of codes from the ternary grid, doubled. `lines` are the unit's.
+template <int IndexBits, class Piece>
+FORERUN_INLINE Words ternary_codes(const Piece& piece, int lines, int block, int g, int quad,
+                                   const uint16_t* grid) {
+  Words indices = {};
+  const auto add_field = [&](int lowest_bit, int width) {
+    const Plane plane(lowest_bit, width, block);
+    const auto words = piece.template at<Words>(lines + plane.line * kLineBytes, g * sizeof(Words));
+    const int shift = plane.shift + quad / 4 * 8 + quad / 2 % 2 * 16;
+    unrolled<kLaneChannels>(
+        [&](int c) { indices[c] |= (words[c] >> shift & ((1u << width) - 1)) << lowest_bit; });
+  };
+  add_field(0, 8);
+  if constexpr (IndexBits == kTernaryBits) {
+    add_field(8, 4);
+  } else {
+    add_field(8, 2), add_field(10, 1);
+    const int factors = lines - (kUnitBlocks / 2 - block / 2) * kPanelChannels;
+    const uint32_t flags = piece.template in_row<uint32_t, true>(factors, 4 * g) >> block % 2 * 4;
+    unrolled<kLaneChannels>([&](int c) { indices[c] |= (flags >> 8 * c & 8) << 8; });
+  }
+  Words codes;
+  unrolled<kLaneChannels>([&](int c) {
+    codes[c] = (load<uint32_t>(grid + 2 * indices[c]) >> quad % 2 * 4 & 15 * kEachByte) << 1;
+  });
+  return codes;
+}
+
 constexpr uint32_t codebook_word(int book, int word) {
   uint32_t bytes = 0;
   for (int i = 0; i < 4; ++i) bytes |= uint32_t(uint8_t(kCodebooks[book][4 * word + i])) << 8 * i;

@@ -10,17 +10,18 @@ namespace forerun::gpu {
 
 // Holds the kernels of one block format. The parameters are those of IntegerProduct.
 template <int Bits, int ZeroPoint, int Groups = 1, int Kind = Header::kHalves, int Book = kAbsent,
-          int Shift = 0, int IndexBits = 0>
+          int Shift = 0, int IndexBits = 0, int Step = 1, int Span = 1>
 struct IntegerFormat {
   static constexpr bool kHasMinimum = ZeroPoint == 0, kTakesNeighbours = Groups == 1 && Bits < 8;
   using Sizes = HeaderSizes<Kind, kHasMinimum, Groups>;
-  static constexpr int kBlocks = Sizes::kBlocks, kInputBytes = sizeof(Int8Block);
+  static constexpr bool kHasFactors = Sizes::kBlocks > 1;
+  static constexpr int kBlocks = Span * Sizes::kBlocks, kInputBytes = sizeof(Int8Block);
   static constexpr int kUnitBytes =
-      Sizes::kBytes + unit_lines(Bits, IndexBits, kBlocks) * kLineBytes;
-  // A code at the top of its byte loses its zero point by the flip of one bit, and is then so many
-  // bits too large.
-  static constexpr int kUp = Book == kAbsent && !kHasMinimum ? 8 - Bits : 0;
-  static_assert(Book != kAbsent || kHasMinimum || ZeroPoint == 1 << (Bits - 1));
+      Sizes::kBytes + unit_lines(Bits, Book, IndexBits, kBlocks) * kLineBytes;
+  // A code at the top of its byte loses a zero point in the middle of its range by the flip of one
+  // bit, and is then so many bits too large.
+  static constexpr bool kIsCentred = Book == kAbsent && Step == 1 && ZeroPoint == 1 << (Bits - 1);
+  static constexpr int kUp = kIsCentred ? 8 - Bits : 0;
   template <class Piece>
   using Scaling = UnitHeader<Piece, Kind, kHasMinimum, Groups, Shift>;
 
@@ -30,18 +31,21 @@ struct IntegerFormat {
                                     const uint16_t* grid) {
     const int lines = unit + Sizes::kBytes;
     Words words;
-    if constexpr (IndexBits > 0) {
-      const int quad = quad_of(kTakesNeighbours, t, Half);
+    [[maybe_unused]] const int quad = quad_of(kTakesNeighbours, t, Half);
+    if constexpr (has_ternary_grid(Book, IndexBits)) {
+      words = ternary_codes<IndexBits>(piece, lines, block, g, quad, grid);
+    } else if constexpr (IndexBits > 0) {
       words = grid_codes<Bits, IndexBits>(piece, lines, block, g, quad, grid);
     } else {
       const int first = lines + block * Bits * kLineBytes;
-      words = packed_codes<Bits, kTakesNeighbours, Half, kUp>(piece, first, g, t);
+      words = packed_codes<Bits, kTakesNeighbours, Half, kUp + Step - 1>(piece, first, g, t);
     }
     FORERUN_UNROLL
     for (uint32_t& word : words.items) {
       if constexpr (Book != kAbsent) {
         word = look_up<Book>(word);
       } else if constexpr (!kHasMinimum) {
+        if constexpr (!kIsCentred) word += (0x80 - ZeroPoint) * kEachByte;
         word ^= 0x80 * kEachByte;
       }
     }
@@ -81,13 +85,14 @@ struct IntegerFormat {
     });
   }
 
-  // Adds a unit that is one block. An integer sum that starts at the bits of kStart is that float
-  // plus the sum, so it needs no conversion, and the FMA that scales it takes kStart off again.
+  // Adds a block that has no factors. An integer sum that starts at the bits of kStart is that
+  // float plus the sum, so it needs no conversion, and the FMA that scales it takes kStart off
+  // again.
   template <int Tiles>
   static FORERUN_INLINE void add_block(const CopiedPiece& piece, int index, const LaneRows& rows,
                                        LaneSums<Tiles>& sums) {
     constexpr float kStart = kRounder / (1 << kUp);
-    const Scaling<CopiedPiece> header = {piece, index * kUnitBytes, rows.g};
+    const Scaling<CopiedPiece> header = {piece, index / kBlocks * kUnitBytes, rows.g};
     Scales scales[Groups];
     unrolled<Groups>([&](int group) { scales[group] = header.scales(group); });
     float of_rows[Tiles][2];
@@ -148,7 +153,7 @@ struct IntegerFormat {
   template <int Most, int Tiles>
   static FORERUN_INLINE void add(const CopiedPiece& piece, int blocks, const LaneRows& rows,
                                  const uint16_t* grid, LaneSums<Tiles>& sums) {
-    if constexpr (kBlocks > 1) {
+    if constexpr (kHasFactors) {
       add_unit(piece, rows, grid, sums);
     } else if (blocks == Most) {
       unrolled<Most>([&](int block) { add_block(piece, block, rows, sums); });
@@ -198,7 +203,7 @@ struct IntegerFormat {
       unrolled<2>([&](int half) {
         const int group = block * Groups + half % Groups;
         const auto scale = [&](bool is_minimum) {
-          if (kBlocks == 1) return own(header.scales(group + is_minimum));
+          if (!kHasFactors) return own(header.scales(half % Groups + is_minimum));
           const uint32_t factors = header.factors(group, is_minimum);
           return own(header.scales(is_minimum)) *
                  float(signed_byte(factors, channel % kLaneChannels));

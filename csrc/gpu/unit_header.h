@@ -41,8 +41,9 @@ struct UnitHeader {
   FORERUN_INLINE uint32_t factors(int group, bool of_minimum = false) const {
     const int index = group * (1 + HasMinimum) + of_minimum;
     if (Kind == Header::kByteFactors) return row(index);
-    const uint32_t nibbles = row(index / 2) >> index % 2 * 4 & 15 * kEachByte;
-    return Kind == Header::kOddFactors ? 2 * nibbles + kEachByte : nibbles;
+    constexpr uint32_t kMask = Kind == Header::kFlaggedFactors ? 7 : 15;
+    const uint32_t nibbles = row(index / 2) >> index % 2 * 4 & kMask * kEachByte;
+    return Kind >= Header::kOddFactors ? 2 * nibbles + kEachByte : nibbles;
   }
 
  private:

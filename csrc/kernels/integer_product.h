@@ -18,18 +18,26 @@ struct Codebook {
 // Holds the kernels of one block format. The parameters are those of Scheme in
 // quantization/blocks.py, and formats.py has the layout.
 template <int Bits, int ZeroPoint, int Groups = 1, int Kind = Header::kHalves, int Book = kAbsent,
-          int Shift = 0, int IndexBits = 0>
+          int Shift = 0, int IndexBits = 0, int Step = 1, int Span = 1>
 struct IntegerProduct {
   static constexpr bool kHasMinimum = ZeroPoint == 0;
   using Scales = UnitHeader<Kind, kHasMinimum, Groups, Shift>;
-  using Codes = std::conditional_t<IndexBits == 0, PackedCodes<Bits>, GridCodes<Bits, IndexBits>>;
+  static constexpr bool kIsTernary = has_ternary_grid(Book, IndexBits);
+  using FromGrid =
+      std::conditional_t<kIsTernary, TernaryCodes<IndexBits, Groups>, GridCodes<Bits, IndexBits>>;
+  using Codes = std::conditional_t<IndexBits == 0, PackedCodes<Bits, Step - 1>, FromGrid>;
+  // Blocks that share a header without factors each have their own scale of activations. So each
+  // counts as a unit here, with an equal share of the stored one's bytes.
   static constexpr int kBlocks = Scales::kBlocks;  // of a unit
-  static constexpr int kUnitBytes =
-      Scales::kBytes + unit_lines(Bits, IndexBits, kBlocks) * kLineBytes;
+  static constexpr int kStoredBlocks = Span * kBlocks;
+  static constexpr int kStoredBytes =
+      Scales::kBytes + unit_lines(Bits, Book, IndexBits, kStoredBlocks) * kLineBytes;
+  static constexpr int kUnitBytes = kStoredBytes / Span;
   static constexpr int kCacheLines = divide_up(kUnitBytes / kBlocks, kCacheLine);  // of a block
   static constexpr int kSliceBlocks = Bits > 5 ? 16 : 32;
   static constexpr Codebook kCodebook = {Book, ZeroPoint};
-  static constexpr int kDotBits = dot_bits(Book == kAbsent ? Bits : __builtin_ctz(2 * ZeroPoint));
+  static constexpr int kDotBits =
+      dot_bits(Book == kAbsent ? Bits + Step - 1 : __builtin_ctz(2 * ZeroPoint));
   using Arithmetic = IntegerTile<kDotBits, kHasMinimum, Groups, kBlocks>;
 
   // Reads a block's codes, and unpacks them on the way.
@@ -60,13 +68,18 @@ struct IntegerProduct {
     const uint16_t* grid;
     const uint8_t* const* targets;  // While it reads block i, it prefetches at targets[i] + ahead.
     int64_t ahead;
+    int64_t place;  // among the blocks that share its header
 
     FORERUN_INLINE Unit(const uint8_t* panel, const uint16_t* grid, int64_t index,
                         const uint8_t* const* targets = kNowhere, int64_t ahead = 0)
-        : Scales{{}, panel + index * kUnitBytes}, grid(grid), targets(targets), ahead(ahead) {}
+        : Scales{{}, panel + (index >> __builtin_ctz(Span)) * kStoredBytes},
+          grid(grid),
+          targets(targets),
+          ahead(ahead),
+          place(index & (Span - 1)) {}
 
     FORERUN_INLINE Block block(int64_t index) const {
-      return {{this->start + Scales::kBytes, index, grid}, targets[index] + ahead};
+      return {{this->start + Scales::kBytes, place + index, grid}, targets[index] + ahead};
     }
   };
 
@@ -187,8 +200,9 @@ struct IntegerProduct {
   static constexpr Format format(const char* name) {
     const int64_t encoding = kBlocks > 1 ? Encoding::kPackedUnits : Encoding::kPackedInt8;
     const int runs = Bits == 8 ? greater(2, kRuns / 2) : kRuns;  // A visit reads twice as much.
-    const int64_t grid_size = IndexBits ? 1 << IndexBits : 0;
-    return {name, encoding, ZeroPoint, kBlocks, kUnitBytes, grid_size, runs, multiply, decode};
+    const int64_t grid_size = kIsTernary ? 2 * kTernaryEntries : IndexBits ? 1 << IndexBits : 0;
+    return {name,      encoding, ZeroPoint, kStoredBlocks, kStoredBytes,
+            grid_size, runs,     multiply,  decode};
   }
 };
 

@@ -19,8 +19,9 @@ struct UnitHeader : HeaderSizes<Kind, HasMinimum, Groups> {
   FORERUN_INLINE I32 factor(int64_t group, int vector, bool of_minimum = false) const {
     const int64_t index = group * (1 + HasMinimum) + of_minimum;
     if constexpr (Kind == Header::kByteFactors) return bytes(index, vector);
-    const I32 nibbles = bytes(index >> 1, vector) >> int(index & 1) * 4 & 15;
-    return Kind == Header::kOddFactors ? nibbles + nibbles + 1 : nibbles;
+    constexpr int kMask = Kind == Header::kFlaggedFactors ? 7 : 15;
+    const I32 nibbles = bytes(index >> 1, vector) >> int(index & 1) * 4 & kMask;
+    return Kind >= Header::kOddFactors ? nibbles + nibbles + 1 : nibbles;
   }
   FORERUN_INLINE I32 minima(int64_t pair, int vector) const {
     const U32 low = (U32)factor(2 * pair, vector, true);

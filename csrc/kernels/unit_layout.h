@@ -1,5 +1,5 @@
 // Says where the parts of a quantized unit lie, for the kernels of every target.
-// quantization/formats.py and grids.py describe the layouts.
+// quantization/formats.py, grids.py and ternary_grid.py describe the layouts.
 #pragma once
 
 #include "kernels/api.h"
@@ -32,8 +32,23 @@ constexpr int grid_block_lines(int bits) { return 1 + bits / 2; }
 // Returns the bits that a block's indices have beyond their low bytes.
 constexpr int grid_high_bits(int bits, int index_bits) { return 2 * bits * (index_bits - 8); }
 
-constexpr int unit_lines(int bits, int index_bits, int blocks) {
+constexpr bool has_ternary_grid(int book, int index_bits) { return index_bits && book == kAbsent; }
+
+// An index into the ternary grid has so many bits, and an entry is two uint16.
+constexpr int kTernaryBits = 12, kTernaryEntries = 1 << kTernaryBits;
+
+// Says where one field of a block's indices into that grid lies.
+struct Plane {
+  int64_t line;
+  int shift;
+
+  FORERUN_INLINE constexpr Plane(int lowest_bit, int width, int64_t block)
+      : line(lowest_bit + (block * width >> 3)), shift(int(block * width & 7)) {}
+};
+
+constexpr int unit_lines(int bits, int book, int index_bits, int blocks) {
   if (!index_bits) return blocks * bits;
+  if (has_ternary_grid(book, index_bits)) return index_bits;
   return blocks * grid_block_lines(bits) + blocks * grid_high_bits(bits, index_bits) / 32;
 }
 

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from forerun.layout import ABSENT, BLOCK_FORMATS, BLOCK_VALUES, CODEBOOKS, UNIT_BLOCKS, Header
-from forerun.quantization import grids
+from forerun.quantization import grids, ternary_grid
 
 # The magnitude that each E4M3 byte stands for, whatever its sign. The last is NaN.
 E4M3 = [(i & 7 | 8 * (i > 7)) * 2.0 ** (max(i >> 3, 1) - 10) for i in range(127)] + [np.nan]
@@ -15,13 +15,14 @@ E4M3 = [(i & 7 | 8 * (i > 7)) * 2.0 ** (max(i >> 3, 1) - 10) for i in range(127)
 
 @dataclass(frozen=True)
 class Scheme:
-    """A Scheme is a block format in which weight = scale * (code - zero_point) + minimum.
+    """A Scheme is a block format in which weight = scale * (step * code - zero_point) + minimum.
 
     A scale belongs to a group, which is a block or half of one. The header gives the scales of a
     unit, which is one block or several.
 
     With a codebook, a code is the index of an integer there, which stands for code - zero_point.
-    With index bits, the codes themselves come from a grid, as grids.py describes.
+    With index bits, the codes themselves come from a grid. grids.py describes those that go with a
+    codebook, and ternary_grid.py the one that does not.
     """
 
     name: str
@@ -32,6 +33,8 @@ class Scheme:
     codebook: int = ABSENT  # an index into CODEBOOKS
     shift: int = 0  # The scale is divided by 2 ** shift.
     index_bits: int = 0
+    step: int = 1  # It is 1, or 2 where all weights are odd multiples of the scale.
+    span: int = 1  # the blocks that share a header without factors
 
     @property
     def has_minimum(self) -> bool:
@@ -43,8 +46,14 @@ class Scheme:
         return self.header >= Header.BYTE_FACTORS
 
     @property
+    def has_ternary_grid(self) -> bool:
+        return self.index_bits > 0 and self.codebook == ABSENT
+
+    @property
     def value_bits(self) -> int:
-        return self.bits if self.codebook == ABSENT else self.zero_point.bit_length()
+        return (
+            self.bits + self.step - 1 if self.codebook == ABSENT else self.zero_point.bit_length()
+        )
 
     @property
     def scale_type(self) -> str:
@@ -61,7 +70,7 @@ class Scheme:
 
     @property
     def unit_blocks(self) -> int:
-        return UNIT_BLOCKS if self.has_factors else 1
+        return UNIT_BLOCKS if self.has_factors else self.span
 
     @property
     def group_values(self) -> int:
@@ -99,16 +108,26 @@ class Blocks(NamedTuple):
             scales = xp.concat([scales, scales * -factors], axis=3)
         elif self.scheme.header == Header.FP8:
             scales = scales * _look_up(E4M3, xp.float32, factors, xp)
+        elif self.scheme.header == Header.FLAGGED_FACTORS:
+            scales = scales * (factors & 15)
         elif self.scheme.has_factors:
             scales = scales * factors
+        elif self.scheme.span > 1:
+            scales = xp.tile(scales, (1, 1, self.scheme.span, 1))
         shifted: NDArray[np.float32] = scales / (1 << self.scheme.shift)
         return shifted
 
     def plain_codes(self, xp: Any = np) -> Any:
-        """Returns the codes as they would be without a codebook or a grid."""
+        """Returns the codes as they would be without a codebook, a grid or a step."""
         scheme, codes = self.scheme, self.codes
+        if scheme.has_ternary_grid:
+            indices = ternary_grid.split(codes, scheme.index_bits, xp)
+            if scheme.header == Header.FLAGGED_FACTORS:
+                indices = xp.where(self.factors[..., None] > 15, indices + 2048, indices)
+            codes = _look_up(ternary_grid.codes(), xp.uint8, indices, xp)
+            codes = codes.reshape(*indices.shape[:2], -1)
         if scheme.codebook == ABSENT:
-            return codes
+            return codes if scheme.step == 1 else codes * scheme.step
         if scheme.index_bits:
             indices, signs = grids.split(codes, scheme.bits, scheme.index_bits, xp)
             magnitudes = _look_up(grids.magnitudes(scheme.name), xp.uint8, indices, xp)

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 
 from forerun.arithmetic import ceil_div
 from forerun.layout import BLOCK_VALUES, PANEL_CHANNELS, Encoding, Header
-from forerun.quantization import grids
+from forerun.quantization import grids, ternary_grid
 from forerun.quantization.blocks import SCHEMES, Blocks, Rows, Scheme, floats_of
 from forerun.quantization.rounding import float_type, narrow, round_to
 
@@ -39,7 +39,7 @@ class Format(Protocol):
 
     @property
     def grid(self) -> NDArray[np.uint16]:
-        """Returns the table that its kernels look magnitudes up in, which is mostly empty."""
+        """Returns the table that its kernels look codes up in, which is mostly empty."""
 
     @property
     def byte_channels(self) -> NDArray[np.intp]:
@@ -92,7 +92,7 @@ class BlockFormat:
 
         [scale, any minimum][channel], or four copies of the tensor's scale under an FP8 header
         int8  [factor][channel], where a byte holds two factors of four bits, the first low
-        uint8 [block][line][channel][4 consecutive inputs], or the lines that grids.py describes
+        uint8 [block][line][channel][4 consecutive inputs], or the lines of a grid's indices
 
     A block has as many lines as a code has bits, for its eight quads of inputs. The low bits of
     line i are quad 8i // bits, which takes one mask to unpack. The top bits of all lines, one after
@@ -120,6 +120,8 @@ class BlockFormat:
 
     @property
     def grid(self) -> NDArray[np.uint16]:
+        if self.scheme.has_ternary_grid:
+            return ternary_grid.entries()
         return grids.entries(self.name) if self.scheme.index_bits else grids.NO_GRID
 
     @property
@@ -142,7 +144,9 @@ class BlockFormat:
         scales = scheme.num_scales * np.dtype(scheme.scale_type).itemsize
         factors = scheme.num_factors >> (scheme.header >= Header.NIBBLE_FACTORS)
         codes = scheme.unit_values * scheme.bits // 8
-        if scheme.index_bits:
+        if scheme.has_ternary_grid:
+            codes = ternary_grid.unit_bytes(scheme.index_bits)
+        elif scheme.index_bits:
             codes = grids.unit_bytes(scheme.bits, scheme.index_bits)
         return [self._scale_channels * scales, PANEL_CHANNELS * factors, PANEL_CHANNELS * codes]
 
@@ -156,7 +160,7 @@ class BlockFormat:
             for quad, line, shift, mask in _pieces(scheme.bits):
                 lines[..., line] |= (quads[..., quad] & mask) << shift
         if scheme.header >= Header.NIBBLE_FACTORS:
-            nibbles = factors >> int(scheme.header == Header.ODD_FACTORS)
+            nibbles = factors >> int(scheme.header >= Header.ODD_FACTORS)
             factors = nibbles[..., ::2] | nibbles[..., 1::2] << 4
         fields: list[NDArray[Any]] = [scales, factors, lines]
         by_panel = [
@@ -190,7 +194,7 @@ class BlockFormat:
         if scheme.header >= Header.NIBBLE_FACTORS:
             factors = xp.stack([factors & 15, factors >> 4 & 15], axis=3)
             factors = factors.reshape(*factors.shape[:2], -1)
-            factors = 2 * factors + 1 if scheme.header == Header.ODD_FACTORS else factors
+            factors = 2 * factors + 1 if scheme.header >= Header.ODD_FACTORS else factors
         codes = units[..., factors_end:]
         if not scheme.index_bits:
             lines = codes.reshape(*shape, -1, scheme.bits, 4 * PANEL_CHANNELS)

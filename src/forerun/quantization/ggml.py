@@ -1,4 +1,4 @@
-"""Reads and writes GGUF's tensor types. The `gguf` package is the tests' oracle for them."""
+"""Reads and writes GGUF's tensor types. The `gguf` package is the tests' oracle for most."""
 
 from collections.abc import Callable
 from functools import cache
@@ -44,21 +44,21 @@ TYPES = {
     16: TensorType("iq2_xxs", 256, 66, blocks.read_xxs),
     17: TensorType("iq2_xs", 256, 74, blocks.read_iq2_xs),
     18: TensorType("iq3_xxs", 256, 98, blocks.read_xxs),
+    19: TensorType("iq1_s", 256, 50, blocks.read_iq1_s),
     20: TensorType("iq4_nl", 32, 18, blocks.read_small),
     21: TensorType("iq3_s", 256, 110, blocks.read_iq3_s),
     22: TensorType("iq2_s", 256, 82, blocks.read_iq2_s),
     23: TensorType("iq4_xs", 256, 136, blocks.read_iq4_xs),
+    29: TensorType("iq1_m", 256, 56, blocks.read_iq1_m),
     39: TensorType("mxfp4", 32, 17, blocks.read_mxfp4),
     40: TensorType("nvfp4", 64, 36, blocks.read_nvfp4),
+    41: TensorType("q1_0", 128, 18, blocks.read_in_order),
+    42: TensorType("q2_0", 64, 18, blocks.read_in_order),
     43: TensorType(FP8, 1, 1, lambda _, data: _read_floats("float8_e4m3fn", data)),
 }
 NUMBERS = {kind.name: number for number, kind in TYPES.items()}
 # The `gguf` package may not know these. They are listed so that a refusal can name them.
-OTHER_TYPES = {
-    4: TensorType("MXFP4 in Ollama's first layout", 32, 17, None),
-    41: TensorType("Q1_0", 128, 18, None),
-    42: TensorType("Q2_0", 64, 18, None),
-}
+OTHER_TYPES = {4: TensorType("MXFP4 in Ollama's first layout", 32, 17, None)}
 
 
 @cache

@@ -3,8 +3,8 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from forerun.quantization import grids
-from forerun.quantization.bit_fields import Bytes, fields
+from forerun.quantization import grids, ternary_grid
+from forerun.quantization.bit_fields import Bytes, fields, join_fields
 from forerun.quantization.blocks import SCHEMES, Blocks
 
 
@@ -23,6 +23,13 @@ def read_small(name: str, data: Bytes) -> Blocks:
     if scheme.bits == 5:
         codes |= np.unpackbits(data[..., header:-16], axis=2, bitorder="little") << 4
     return Blocks(scheme, codes, _halves(data[..., :header]), data[..., :0].view(np.int8))
+
+
+def read_in_order(name: str, data: Bytes) -> Blocks:
+    """Reads Q1_0 and Q2_0, which are a scale and then codes, from each byte's lowest bits up."""
+    scheme = SCHEMES[name]
+    codes = fields(data[..., 2:], scheme.bits, 1)
+    return Blocks(scheme, codes, _halves(data[..., :2]), data[..., :0].view(np.int8))
 
 
 def read_with_minimum(name: str, data: Bytes) -> Blocks:
@@ -130,3 +137,32 @@ def read_iq3_s(name: str, data: Bytes) -> Blocks:
     """Reads the indices' low bytes, their ninth bits, signs, and factors."""
     indices = data[..., 2:66] | fields(data[..., 66:74], 1, 1).astype(np.uint16) << 8
     return _from_grid(name, data, indices, data[..., 74:106], fields(data[..., 106:], 4, 1))
+
+
+def _triples(words: NDArray[np.uint16]) -> NDArray[np.uint16]:
+    """Unpacks the four fields of three bits at the bottom of each word."""
+    values = words[..., None] >> np.arange(0, 12, 3, dtype=np.uint16) & np.uint16(7)
+    return values.reshape(*words.shape[:2], -1)
+
+
+def read_iq1_s(name: str, data: Bytes) -> Blocks:
+    """Reads a scale, the indices' low bytes, and 16 bits for each block.
+
+    Those have the three high bits of its four indices, its factor, and the sign of its eighth.
+    """
+    scheme, words = SCHEMES[name], np.ascontiguousarray(data[..., 34:]).view(np.uint16)
+    indices = data[..., 2:34] | _triples(words) << 8
+    codes, factors = ternary_grid.join(indices, scheme.index_bits), 2 * (words >> 12) + 1
+    return Blocks(scheme, codes, _halves(data[..., :2]), factors.astype(np.int8))
+
+
+def read_iq1_m(name: str, data: Bytes) -> Blocks:
+    """Reads the indices' low bytes, their high nibbles, and four times 16 bits.
+
+    Each of those has four factors of three bits, and above them a quarter of the scale's bits.
+    """
+    scheme, words = SCHEMES[name], np.ascontiguousarray(data[..., 48:]).view(np.uint16)
+    indices = data[..., :32] | fields(data[..., 32:48], 4, 1).astype(np.uint16) << 8
+    factors = (2 * _triples(words) + 1).astype(np.int8)
+    scales = _halves(join_fields(data[..., 49::2] >> np.uint8(4), 4, 1))
+    return Blocks(scheme, ternary_grid.join(indices, scheme.index_bits), scales, factors)
