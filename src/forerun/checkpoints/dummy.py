@@ -9,7 +9,7 @@ from forerun.arithmetic import ceil_div
 from forerun.checkpoints.packed import PackedLayout
 from forerun.layout import PANEL_CHANNELS, Header
 from forerun.machine import reserve_memory
-from forerun.quantization import grids
+from forerun.quantization import grids, ternary_grid
 from forerun.quantization.blocks import SCHEMES, Blocks, Scheme
 from forerun.quantization.formats import KERNEL_FORMATS, pack_matrix
 
@@ -24,7 +24,13 @@ def _random_blocks(scheme: Scheme, columns: int, generator: np.random.Generator)
         scales = 128 + np.log2(scales)
     lowest: dict[int, int] = {Header.ZERO: 7, Header.FP8: 56}  # The last is 1 in E4M3.
     codes = generator.integers(1, levels, (*shape, scheme.unit_values), np.uint8)
-    if scheme.index_bits:
+    if scheme.has_ternary_grid:
+        codes = generator.integers(
+            0, 256, (*shape, ternary_grid.unit_bytes(scheme.index_bits)), np.uint8
+        )
+    elif scheme.zero_point == 1:  # These codes stand for -1 to 1.
+        codes = generator.integers(0, 2 // scheme.step + 1, codes.shape, np.uint8)
+    elif scheme.index_bits:
         indices = generator.integers(
             0, 1 << scheme.index_bits, (*shape, scheme.unit_values * scheme.bits // 16)
         )

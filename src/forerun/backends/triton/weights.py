@@ -26,7 +26,7 @@ from forerun.backends.triton import records as r
 from forerun.backends.triton.common import IS_INTERPRETED, widened
 from forerun.backends.triton.records import Kind
 from forerun.graph.weights import Operand, Weight
-from forerun.layout import ABSENT, PANEL_CHANNELS, Header
+from forerun.layout import PANEL_CHANNELS, Header
 from forerun.quantization.formats import BlockFormat, Format, panel_bytes
 
 PANEL = int(r.PANEL)
@@ -40,7 +40,7 @@ def kind_of(format: Format) -> Kind:
         size = PANEL * int(r.FLOAT_STEP) * getattr(torch, format.name).itemsize
         return Kind(int(getattr(r, format.name.upper())), step_bytes=size)
     scheme = format.scheme
-    planes = 1 if scheme.bits <= 4 and scheme.codebook == ABSENT else 2
+    planes = 1 if scheme.value_bits <= 4 else 2
     group, is_wide = scheme.group_values, scheme.header != Header.HALVES
     size = PANEL * (2 * planes * group + (16 if is_wide else 8) * (1 + scheme.has_minimum))
     storage = int(r.NIBBLES if planes == 1 else r.BYTES)
