@@ -12,6 +12,7 @@ from forerun.checkpoints.sentence_files import scores_by_tokens
 from forerun.models import FAMILIES, GGUF_ARCHITECTURES, family_of
 
 RANK_POOLING = 4  # llama.cpp's number for a reranker
+Q2_0_FILE = 41  # its number for a kind of file that the `gguf` package does not know
 
 
 class Outline(NamedTuple):
@@ -50,7 +51,8 @@ def _of_gguf(path: Path) -> Outline:
     elif pooling == RANK_POOLING:
         capability = Capability.SCORE
     kind = (each.name for each in LlamaFileType if each == keys.get("general.file_type"))
-    quantization = next(kind, "").partition("_")[2]
+    unknown = "MOSTLY_Q2_0" if keys.get("general.file_type") == Q2_0_FILE else ""
+    quantization = next(kind, unknown).partition("_")[2]
     renamed = (d.architectures for f in FAMILIES for d in f.in_ollama if d.usual_architecture)
     fault = "" if family in (*GGUF_ARCHITECTURES, *renamed) else f"{family:.40} is not supported"
     size = str(keys.get("general.size_label", ""))
