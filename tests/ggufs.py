@@ -12,13 +12,34 @@ ARCHITECTURES = {"mistral": "llama", "mixtral": "llama", "gemma3_text": "gemma3"
 ARCHITECTURES |= {"granitemoeshared": "granitemoe", "gpt_oss": "gpt-oss"}
 # Where each block keeps its float16 scales.
 SCALE_BYTES = {"q4_1": (0, 2), "q5_1": (0, 2), "q4_k": (0, 2), "q5_k": (0, 2), "q6_k": (208,)}
-SCALE_BYTES |= {"q2_k": (80, 82), "q3_k": (108,)}
+SCALE_BYTES |= {"q2_k": (80, 82), "q3_k": (108,), "tq2_0": (64,)}
+# The `gguf` package cannot decode these. Each has its number, and the weight of each of its codes.
+LOW_BIT_TYPES = {"q1_0": (41, [-1, 1]), "q2_0": (42, [-1, 0, 1, 2])}
+BLOCK_SIZES = gguf.GGML_QUANT_SIZES | {42: (64, 18)}
+
+
+def type_of(name):
+    return LOW_BIT_TYPES[name][0] if name in LOW_BIT_TYPES else Type[name.upper()]
+
+
+def dequantize(data, name):
+    if name not in LOW_BIT_TYPES:
+        return gguf.dequantize(data, type_of(name))
+    blocks, levels = data.reshape(-1, 18), np.float32(LOW_BIT_TYPES[name][1])
+    bits = np.unpackbits(blocks[:, 2:], axis=1, bitorder="little")
+    codes = bits if name == "q1_0" else bits[:, ::2] + 2 * bits[:, 1::2]
+    return (levels[codes] * blocks[:, :2].copy().view(np.float16)).reshape(*data.shape[:-1], -1)
+
+
+def set_iq1_m_scales(blocks, halves):
+    """Its scale is the top nibbles of its last four pairs of bytes."""
+    nibbles = halves.view(np.uint16) >> np.uint16([0, 4, 8, 12]) & 15
+    blocks[..., 49::2] = blocks[..., 49::2] & 15 | nibbles << 4
 
 
 def random_blocks(name, shape, seed=0):
     """Every code and factor at random, with scales that keep a product near 1: [row, byte]."""
-    kind, rng = Type[name.upper()], np.random.default_rng(seed)
-    values, size = gguf.GGML_QUANT_SIZES[kind]
+    (values, size), rng = BLOCK_SIZES[type_of(name)], np.random.default_rng(seed)
     blocks = rng.integers(0, 256, (shape[0], shape[1] // values, size), np.uint8)
     if name == "mxfp4":
         blocks[..., 0] = 126 - np.log2(shape[1]) // 2 - blocks[..., 0] % 3
@@ -29,11 +50,14 @@ def random_blocks(name, shape, seed=0):
     scales = rng.uniform(-1, 1, (2, *blocks.shape[:2], 1))
 
     def with_scales(gain):
+        if name == "iq1_m":
+            set_iq1_m_scales(blocks, (scales[0] * gain).astype(np.float16))
+            return blocks.reshape(shape[0], -1)
         for first, each in zip(SCALE_BYTES.get(name, (0,)), scales * gain, strict=False):
             blocks[..., first : first + 2] = each.astype(np.float16).view(np.uint8)
         return blocks.reshape(shape[0], -1)
 
-    return with_scales(1 / gguf.dequantize(with_scales(1), kind).std() / shape[1] ** 0.5)
+    return with_scales(1 / dequantize(with_scales(1), name).std() / shape[1] ** 0.5)
 
 
 def add_tokenizer(writer, folder):
@@ -159,7 +183,10 @@ def convert(folder, path, encode=None, edit=None, arch=None, interleaves=False, 
         if encode and values.ndim > 1 and name.endswith("weight") and "gate_inp" not in name:
             data, kind = encode(name, values.reshape(-1, values.shape[-1]))
             data = data.reshape(*values.shape[:-1], -1)
-        writer.add_tensor(name, data, raw_dtype=kind)
+        if kind in (41, 42):  # The writer would work out the shape of unsigned bytes by itself.
+            writer.add_tensor(name, data.view(np.int8), values.shape, kind)
+        else:
+            writer.add_tensor(name, data, raw_dtype=kind)
     if edit:
         edit(writer)
     return _written(writer, path)
@@ -196,7 +223,7 @@ def write(path, keys, tensors):
 
 def with_random_blocks(folder, name, **settings):
     def encode(tensor, matrix):
-        return random_blocks(name, matrix.shape, sum(tensor.encode())), Type[name.upper()]
+        return random_blocks(name, matrix.shape, sum(tensor.encode())), type_of(name)
 
     if name == "uint4":  # GGUF has no such type.
         quantized.awq(tiny.make_checkpoint(folder / "awq", **tiny.ROUND_SIZES | settings))

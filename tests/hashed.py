@@ -5,7 +5,6 @@ The weights come from a hash by integer arithmetic, since a library's random flo
 
 import hashlib
 
-import gguf
 import ggufs
 import numpy as np
 import quantized
@@ -47,8 +46,8 @@ def hashed_values(name, shape, family):
 
 
 def hashed_blocks(name, shape, format):
-    kind = gguf.GGMLQuantizationType[format.upper()]
-    values, size = gguf.GGML_QUANT_SIZES[kind]
+    kind = ggufs.type_of(format)
+    values, size = ggufs.BLOCK_SIZES[kind]
     blocks = hashed_bytes(name, shape[0] * shape[1] // values * size).reshape(-1, size).copy()
     if format == "mxfp4":
         blocks[:, 0] = blocks[:, 0] % 4 + 119
@@ -56,7 +55,11 @@ def hashed_blocks(name, shape, format):
     if format == "nvfp4":
         blocks[:, :4] %= 16
         return blocks.reshape(shape[0], -1), kind
+    if format == "iq1_m":
+        ggufs.set_iq1_m_scales(blocks, blocks[:, :2].copy().view("<u2") & 0x83FF | 0x1C00)
+        return blocks.reshape(shape[0], -1), kind
     exponents = {"q2_k": 0x1C, "q3_k": 0x18, "iq4_nl": 0x14, "iq4_xs": 0x04}
+    exponents |= {"iq1_s": 0x1C, "q1_0": 0x24, "q2_0": 0x24}
     exponent = exponents.get(format, 0x04 if "k" in format else 0x14 if "iq" in format else 0x1C)
     for first in ggufs.SCALE_BYTES.get(format, (0,)):  # A small scale, with any sign and fraction.
         blocks[:, first + 1] = blocks[:, first + 1] & 0x83 | exponent

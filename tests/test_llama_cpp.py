@@ -1,5 +1,6 @@
 """Against llama.cpp itself. `make test-peer` builds it; without it these are skipped."""
 
+import ctypes
 import random
 from functools import partial
 
@@ -14,6 +15,7 @@ from forerun.cli.main import main
 from forerun.evaluation import llama_cpp as peer
 from forerun.evaluation import quality
 from forerun.llm import engine_of
+from forerun.quantization.ggml import NUMBERS, TYPES
 from forerun.text.loading import load_tokenizer
 from forerun.text.splitting import SPLITTINGS
 
@@ -147,3 +149,13 @@ def test_our_int8_cache_costs_about_as_much_as_its_q8_0(original, windows):
     theirs = quality.measure(*caches, windows)
     print(ours, theirs)
     assert ours.kl_divergence <= 1.5 * theirs.kl_divergence
+
+
+@pytest.mark.parametrize("name", ["iq1_s", "iq1_m", "q1_0", "q2_0"])
+def test_its_lowest_types_decode_to_the_same_bits(name):
+    data, kind = ggufs.random_blocks(name, (64, 8192)), TYPES[NUMBERS[name]]
+    theirs, library = np.empty((64, 8192), np.float32), llama_cpp.llama_cpp._lib
+    if not (dequantize := getattr(library, f"dequantize_row_{name}", None)):
+        pytest.skip("this llama.cpp is older than the type")
+    dequantize(data.ctypes, theirs.ctypes, ctypes.c_int64(theirs.size))
+    assert tiny.same_bits(kind.read(name, data.reshape(64, -1, kind.unit_bytes)).values(), theirs)

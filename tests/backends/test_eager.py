@@ -38,7 +38,8 @@ def test_pytorch_matches_transformers(family, dtype, error, custom_ops):
 
 @pytest.mark.parametrize("name", [name for name in SCHEMES if name in FORMATS])
 def test_quantized_weights_stay_so_on_the_device(name, tmp_path):
-    path = ggufs.with_random_blocks(tmp_path, name)
+    sizes = {"intermediate_size": 1024} if name == "q1_0" else {}  # It must outweigh the cache.
+    path = ggufs.with_random_blocks(tmp_path, name, **sizes)
     llm = LLM(path, num_gpu_blocks_override=6, **ON_PYTORCH)
     assert distance(logits_of(llm, TOKENS), logits_of(LLM(path, backend="eager"), TOKENS)) < 2e-3
     assert 0.9 < metrics_of(llm)["device_memory_bytes"] / runner_of(llm).model.layout.size < 1.2

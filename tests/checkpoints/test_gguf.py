@@ -55,7 +55,7 @@ def test_a_file_is_known_by_its_bytes_and_brings_its_tokenizer(file, llm, tmp_pa
 
 
 def test_a_file_mixes_types_and_others_become_q8_0(tmp_path, caplog):
-    names = ["q4_k", "q6_k", "q5_0", "q8_0", "q4_1", "q5_k", "iq1_s", "iq2_xs", "q2_k", "q4_0"]
+    names = ["q4_k", "q6_k", "q5_0", "q8_0", "q4_1", "q5_k", "tq2_0", "iq2_xs", "q2_k", "q4_0"]
     folder, types = tiny.make_checkpoint(tmp_path, **tiny.ROUND_SIZES), iter(names * 2)
     stored = {}
 
@@ -69,9 +69,9 @@ def test_a_file_mixes_types_and_others_become_q8_0(tmp_path, caplog):
         folder, tmp_path / "f.gguf", lambda n, _: (gguf.dequantize(*stored[n]), None)
     )
     llm = LLM(mixed, dtype="float16")
-    assert "no kernel for IQ1_S, so 1 tensors run as q8_0 and take" in caplog.text
+    assert "no kernel for TQ2_0, so 1 tensors run as q8_0 and take" in caplog.text
     used = {format.name for format in runner_of(llm).model.layout.formats.values()}
-    assert used == set(names) - {"iq1_s"}
+    assert used == set(names) - {"tq2_0"}
     error = logits_of(llm, TOKENS) - logits_of(LLM(floats), TOKENS)
     assert np.sqrt(np.mean(error**2)) < 0.05
 

@@ -98,7 +98,7 @@ def test_a_reranker_that_is_built_on_a_decoder_is_refused(with_keys):
         LLM(with_keys(keys, head))
 
 
-@pytest.mark.parametrize(("number", "name"), [(41, "Q1_0"), (42, "Q2_0"), (4, "MXFP4 in Ollama")])
+@pytest.mark.parametrize(("number", "name"), [(15, "Q8_K"), (4, "MXFP4 in Ollama")])
 def test_a_type_that_cannot_be_decoded_is_refused_before_loading(tmp_path, caplog, number, name):
     folder = tiny.make_checkpoint(tmp_path, **tiny.ROUND_SIZES)
 

@@ -44,7 +44,7 @@ def weights(shape):
 def test_blocks_decode_exactly_as_in_the_gguf_package(name, isa, monkeypatch):
     monkeypatch.setenv("FORERUN_ISA", isa)
     data, kind = ggufs.random_blocks(name, (45, 768)), TYPES[NUMBERS[name]]
-    expected = gguf.dequantize(data, gguf.GGMLQuantizationType(NUMBERS[name]))
+    expected = ggufs.dequantize(data, name)
     blocks = kind.read(name, data.reshape(45, -1, kind.unit_bytes))
     assert np.array_equal(round_trip(name, blocks), expected)
     assert np.array_equal(decoded_by_the_kernels(name, blocks), expected)
@@ -93,13 +93,13 @@ def test_values_beyond_the_range(name):
 
 @pytest.mark.parametrize("name", [name for name in SCHEMES if name in NUMBERS])
 def test_any_bytes_are_refused_or_decode_as_in_the_gguf_package(name):
-    kind, rng, number = TYPES[NUMBERS[name]], np.random.default_rng(1), NUMBERS[name]
+    kind, rng = TYPES[NUMBERS[name]], np.random.default_rng(1)
     for fill in [0, 127, 128, 255, *[None] * 40]:
         data = rng.integers(0, 256, (1, 256 // kind.unit_values, kind.unit_bytes), np.uint8)
         data[:] = data if fill is None else fill
         with np.errstate(all="ignore"):
             blocks = kind.read(name, data)
-            expected = gguf.dequantize(data.reshape(1, -1), gguf.GGMLQuantizationType(number))
+            expected = ggufs.dequantize(data.reshape(1, -1), name)
         if not is_finite(blocks):
             assert name in ("mxfp4", "nvfp4") or not np.isfinite(expected).all()
         elif name not in ("mxfp4", "nvfp4"):  # At the ends of their scales, the package differs.
