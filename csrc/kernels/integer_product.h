@@ -36,8 +36,9 @@ struct IntegerProduct {
   static constexpr int kCacheLines = divide_up(kUnitBytes / kBlocks, kCacheLine);  // of a block
   static constexpr int kSliceBlocks = Bits > 5 ? 16 : 32;
   static constexpr Codebook kCodebook = {Book, ZeroPoint};
-  static constexpr int kDotBits =
-      dot_bits(Book == kAbsent ? Bits + Step - 1 : __builtin_ctz(2 * ZeroPoint));
+  static constexpr int kValueBits =
+      Book == kAbsent ? Bits + Step - 1 : __builtin_ctz(2 * ZeroPoint);
+  static constexpr int kDotBits = dot_bits(kIsTernary && Groups == 1 ? kEvenBits : kValueBits);
   using Arithmetic = IntegerTile<kDotBits, kHasMinimum, Groups, kBlocks>;
 
   // Reads a block's codes, and unpacks them on the way.

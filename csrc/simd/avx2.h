@@ -15,7 +15,7 @@ inline I32 widen_pairs(__m256i pairs) {
   return (I32)_mm256_madd_epi16(pairs, _mm256_set1_epi16(1));
 }
 
-constexpr int dot_bits(int bits) { return bits < 4 ? 4 : bits; }
+constexpr int dot_bits(int bits) { return bits < 4 && bits != kEvenBits ? 4 : bits; }
 
 template <int Bits>
 struct Dot {
@@ -42,6 +42,15 @@ struct Dot {
     pairs = sum;
   }
   I32 finish(I32 offset) const { return total + widen_pairs(pairs) + offset; }
+};
+
+// Sums halved codes, so that a block needs only one widening, which doubles them again.
+template <>
+struct Dot<kEvenBits> : Dot<4> {
+  static Codes prepare(U32 codes) { return (__m256i)(codes >> 1); }
+  I32 finish(I32 offset) const {
+    return (I32)_mm256_madd_epi16(pairs, _mm256_set1_epi16(2)) + offset;
+  }
 };
 
 // Sums 8-bit codes. Two full 8-bit products overflow an int16, so each half of a code has a sum of

@@ -14,7 +14,10 @@
 namespace forerun::FORERUN_ISA {
 template <int Bits, int Rows, int Vectors, class = void>
 struct DotTile;
-}
+
+// This takes the place of the bits for even codes below 32, which a layer may sum as their halves.
+constexpr int kEvenBits = 0;
+}  // namespace forerun::FORERUN_ISA
 
 #include FORERUN_SIMD_HEADER
 
