@@ -10,7 +10,7 @@ constexpr int32_t pair_of(int32_t low, int32_t high) {
 }
 
 struct alignas(16) Int8Block {
-  // These are -(the weights' zero point) * sum(codes).
+  // These are -(the weights' zero point) * sum(codes), in the form that the layer's Dot takes.
   struct Offsets {
     int32_t whole, halves[2];
   };

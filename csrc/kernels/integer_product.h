@@ -38,7 +38,8 @@ struct IntegerProduct {
   static constexpr Codebook kCodebook = {Book, ZeroPoint};
   static constexpr int kValueBits =
       Book == kAbsent ? Bits + Step - 1 : __builtin_ctz(2 * ZeroPoint);
-  static constexpr int kDotBits = dot_bits(kIsTernary && Groups == 1 ? kEvenBits : kValueBits);
+  static constexpr int kDotBits = dot_bits(kValueBits, ZeroPoint);
+  static_assert(ZeroPoint <= 16 * Groups || ZeroPoint >= 64, "a sum would overflow avx2.h's pairs");
   using Arithmetic = IntegerTile<kDotBits, kHasMinimum, Groups, kBlocks>;
 
   // Reads a block's codes, and unpacks them on the way.
@@ -49,8 +50,8 @@ struct IntegerProduct {
     // Has each quad read its lines anew: the compiler would keep more of them than registers hold.
     FORERUN_INLINE void pace() { asm volatile("" : "+r"(stored.lines), "+r"(ahead)); }
     // Prefetches a little before each quad: a burst would fill the core's miss buffers, and stall.
-    FORERUN_INLINE void prefetch(int quad) const {
-      prefetch_lines(ahead, quad * kCacheLines / kQuads, (quad + 1) * kCacheLines / kQuads);
+    FORERUN_INLINE void prefetch(int quad, int lines) const {
+      prefetch_lines(ahead, quad * lines / kQuads, (quad + 1) * lines / kQuads);
     }
     // Returns the integers that a quad's codes stand for, plus the zero point.
     FORERUN_INLINE U32 values(int quad, int vector) {
@@ -101,12 +102,17 @@ struct IntegerProduct {
     for (int i = 0; i < Rows; ++i)
       rows[i] = static_cast<const Int8Block*>(tile.rows[first_row + i]);
     const int64_t ahead = pass.ahead, stride = pass.stride;
+    // Where the rows take a panel's vectors in several turns, each turn prefetches its share.
+    constexpr int kLines = divide_up(kCacheLines * Arithmetic::vectors_for(Rows), kPanelVectors);
     const auto units_of = [&](int i) FORERUN_ALWAYS {
-      return [&, i, panel = group.panels[i]](int64_t index) FORERUN_ALWAYS {
-        return Unit(panel, group.grid, index, pass.targets + i * kBlocks, ahead + index * stride);
+      return [&, i, panel = group.panels[i]](int64_t index, int vector) FORERUN_ALWAYS {
+        const int64_t share = vector * (stride / (kBlocks * kPanelVectors));
+        return Unit(panel, group.grid, index, pass.targets + i * kBlocks,
+                    ahead + index * stride + share);
       };
     };
-    const auto prefetch = [](const Block& block, int quad) FORERUN_ALWAYS { block.prefetch(quad); };
+    const auto prefetch = [](const Block& block, int quad)
+                              FORERUN_ALWAYS { block.prefetch(quad, kLines); };
     if constexpr (Suspends) {
       for (int64_t first = pass.begin; first < pass.end; first += kUnitBlocks) {
         for (int64_t index = first; index < lesser(first + kUnitBlocks, pass.end); ++index) {
@@ -171,8 +177,9 @@ struct IntegerProduct {
   }
 
   static void multiply(const PanelGroup& group, const Tile& tile, PanelSums* sums) {
-    if constexpr (IndexBits > 0 || !Dot<kDotBits>::kUnpacksFreely) {
-      if (tile.count > kDotRows) return multiply_unpacked(group, tile, sums);
+    constexpr int kDirectRows = IndexBits > 0 ? kDotRows : Dot<kDotBits>::kDirectRows;
+    if constexpr (kDirectRows < kTileRows) {
+      if (tile.count > kDirectRows) return multiply_unpacked(group, tile, sums);
     }
     multiply_directly(group, tile, sums);
   }

@@ -17,14 +17,16 @@ constexpr int kPanelVectors = kPanelChannels / kLanes;
 // It reads weights through a unit, which is packed as in a panel, or Unpacked. That has:
 //
 //   block(index).codes(quad, vector)
-//   scale(which, vector)     a group's scale or, past those, the minimum; with factors, the unit's
-//   factor(group, vector)    what a group multiplies the unit's scale with
-//   minima(pair, vector)     the same for the minimum, as the int16 pair of two groups
+//   scale(which, vector)       a group's scale or, past those, the minimum; with factors, the
+//   unit's multiplier(group, vector)  the group's factor of the unit's scale, as the layer's Dot
+//   takes it minima(pair, vector)       the same for the minimum, as the int16 pair of two groups
 template <int Bits, bool HasMinimum, int Groups, int UnitBlocks>
 struct IntegerTile {
   using Codes = typename Dot<Bits>::Codes;
   static constexpr int kSegmentUnits = kUnitBlocks / UnitBlocks;
   static constexpr int kScales = UnitBlocks > 1 ? 1 : Groups, kUnitGroups = UnitBlocks * Groups;
+  // Pairs that meet factors need totals beside them, which leaves registers for fewer rows.
+  static constexpr int kSliceRows = kSumsPairs && UnitBlocks > 1 && Bits < 8 ? 4 : kDotRows;
 
   // Returns how many vectors of channels fit the registers, beside so many rows.
   static constexpr int vectors_for(int rows) {
@@ -32,7 +34,8 @@ struct IntegerTile {
     return lesser(kPanelVectors, fitting >= 4 ? 4 : fitting >= 2 ? 2 : 1);
   }
 
-  // Calls take(row, vector, the exact sum) for one group of a block, and between(quad) on the way.
+  // Sums a group of a block, with between(quad) on the way. It ends in take(row, vector, the
+  // DotTile, the offset) for each sum.
   template <int Rows, int Vectors, class Block, class Input, class Between, class Take>
   static FORERUN_INLINE void dot_group(Block& block, int first, int group, Input input,
                                        Between between, Take take) {
@@ -55,7 +58,7 @@ struct IntegerTile {
     block.pace();
     FORERUN_UNROLL
     for (int i = 0; i < Rows * Vectors; ++i) {
-      take(i / Vectors, i % Vectors, dots.finish(i / Vectors, i % Vectors, offset(i / Vectors)));
+      take(i / Vectors, i % Vectors, dots, offset(i / Vectors));
     }
   }
 
@@ -93,7 +96,9 @@ struct IntegerTile {
     if constexpr (UnitBlocks == 1) {
       FORERUN_UNROLL
       for (int group = 0; group < Groups; ++group) {
-        dot(0, group, [&](int row, int v, I32 total) FORERUN_ALWAYS { totals[row][v] = total; });
+        dot(0, group, [&](int row, int v, const auto& tile, I32 offset) FORERUN_ALWAYS {
+          totals[row][v] = tile.finish(row, v, offset);
+        });
         add(group, scaled_total);
       }
       if constexpr (!HasMinimum) return;
@@ -104,9 +109,14 @@ struct IntegerTile {
         FORERUN_UNROLL
         for (int group = 0; group < Groups; ++group) {
           I32 factors[Vectors];
-          dot(block, group, [&](int row, int v, I32 total) FORERUN_ALWAYS {
-            if (row == 0) factors[v] = unit.factor(block * Groups + group, first + v);
-            totals[row][v] = add_product(totals[row][v], total, factors[v]);
+          dot(block, group, [&](int row, int v, const auto& tile, I32 offset) FORERUN_ALWAYS {
+            if (row == 0) factors[v] = unit.multiplier(block * Groups + group, first + v);
+            I32& total = totals[row][v];
+            if constexpr (kSumsPairs) {
+              total = tile.dots[row][v].add_to(total, factors[v]);
+            } else {
+              total = add_product(total, tile.finish(row, v, offset), factors[v]);
+            }
           });
         }
       }
@@ -140,7 +150,7 @@ struct IntegerTile {
       each_sum_of(sums, totals + first * kLanes, before);
       FORERUN_NO_UNROLL
       for (int64_t index = begin; index < end; ++index) {
-        add_unit(unit_at(index), first, rows, index, sums, between);
+        add_unit(unit_at(index, first), first, rows, index, sums, between);
       }
       each_sum_of(sums, totals + first * kLanes, after);
     }
@@ -178,7 +188,7 @@ struct IntegerTile {
       FORERUN_UNROLL
       for (int v = 0; v < kPanelVectors; ++v) {
         for (int i = 0; i < kFloats; ++i) header[i][v] = (I32)packed.scale(i, v);
-        for (int i = 0; i < kFactors; ++i) header[kFloats + i][v] = packed.factor(i, v);
+        for (int i = 0; i < kFactors; ++i) header[kFloats + i][v] = packed.multiplier(i, v);
         for (int i = 0; i < kPairs; ++i) header[kFloats + kFactors + i][v] = packed.minima(i, v);
       }
       FORERUN_NO_UNROLL
@@ -196,7 +206,7 @@ struct IntegerTile {
     }
     FORERUN_INLINE const Block& block(int64_t index) const { return blocks[index]; }
     FORERUN_INLINE F32 scale(int which, int v) const { return (F32)header[which][v]; }
-    FORERUN_INLINE I32 factor(int64_t group, int v) const { return header[kFloats + group][v]; }
+    FORERUN_INLINE I32 multiplier(int64_t group, int v) const { return header[kFloats + group][v]; }
     FORERUN_INLINE I32 minima(int64_t pair, int v) const {
       return header[kFloats + kFactors + pair][v];
     }
@@ -214,18 +224,21 @@ struct IntegerTile {
                                                   PanelSums& sums, const uint8_t* next,
                                                   int64_t bytes) {
     const int64_t passes =
-        divide_up(tile.count, kDotRows) * (kPanelVectors / vectors_for(kDotRows));
-    Prefetcher ahead(next, bytes, passes * slice.count * UnitBlocks * kQuads);
-    each_group<kDotRows>(tile.count, [&](int first, auto size) FORERUN_ALWAYS {
+        divide_up(tile.count, kSliceRows) * (kPanelVectors / vectors_for(kSliceRows));
+    // Narrower vectors make more passes, so each prefetches less often.
+    Prefetcher ahead(next, bytes, passes * slice.count * UnitBlocks * kQuads / kPanelVectors);
+    each_group<kSliceRows>(tile.count, [&](int first, auto size) FORERUN_ALWAYS {
       Prefetcher own = ahead;  // A copy can stay in registers.
       const Int8Block* rows[size];
       FORERUN_UNROLL
       for (int i = 0; i < size.value; ++i) {
         rows[i] = static_cast<const Int8Block*>(tile.rows[first + i]) + slice.begin * UnitBlocks;
       }
-      add_segments<size>([&](int64_t i) FORERUN_ALWAYS -> auto& { return slice.units[i]; }, 0,
+      add_segments<size>([&](int64_t i, int) FORERUN_ALWAYS -> auto& { return slice.units[i]; }, 0,
                          slice.count, rows, sums[first],
-                         [&](auto&, int) FORERUN_ALWAYS { own.advance(); });
+                         [&](auto&, int quad) FORERUN_ALWAYS {
+                           if (quad % kPanelVectors == 0) own.advance();
+                         });
       ahead = own;
     });
   }

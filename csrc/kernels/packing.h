@@ -21,7 +21,16 @@ FORERUN_INLINE float largest_magnitude(const F32* values, int count) {
   return load<float>(&bits);
 }
 
-// Rounds a block of values so that `largest` is 127, and returns the sum of their codes.
+// Returns the offset for a Dot that sums pairs. Each lane of `sums` adds up codes at one place of a
+// quad.
+FORERUN_INLINE int32_t paired_offset(I32 sums, int32_t zero_point) {
+  const int32_t both = sum_lanes((lane_indices(0) & 2) != 0 ? sums * 65536 : sums);
+  const int32_t first = int16_t(both), factor = -offset_factor(zero_point);
+  return pair_of(factor * first, factor * ((both - first) / 65536));
+}
+
+// Rounds a block of values so that `largest` is 127. For weights with no zero point, it returns the
+// sum of the codes.
 FORERUN_INLINE int32_t encode(const F32* values, float largest, int32_t zero_point,
                               Int8Block& block) {
   block.scale = scale_for(largest);
@@ -35,6 +44,11 @@ FORERUN_INLINE int32_t encode(const F32* values, float largest, int32_t zero_poi
     const I32 codes = rounded_part(values[i] * (127.0f / largest) + kRounder);
     store_i8(block.codes + i * kLanes, codes);
     sums[2 * i / kBlockVectors] += codes;
+  }
+  if (kSumsPairs && zero_point) {
+    block.offsets = {paired_offset(sums[0] + sums[1], zero_point),
+                     {paired_offset(sums[0], zero_point), paired_offset(sums[1], zero_point)}};
+    return 0;
   }
   const int32_t both = sum_lanes(sums[0] + sums[1] * 65536);
   const int32_t first = int16_t(both), second = (both - first) / 65536;

@@ -23,14 +23,25 @@ struct UnitHeader : HeaderSizes<Kind, HasMinimum, Groups> {
     const I32 nibbles = bytes(index >> 1, vector) >> int(index & 1) * 4 & kMask;
     return Kind >= Header::kOddFactors ? nibbles + nibbles + 1 : nibbles;
   }
+  FORERUN_INLINE I32 multiplier(int64_t group, int vector) const {
+    return kSumsPairs ? factor_pair(group, group, vector, false) : factor(group, vector);
+  }
   FORERUN_INLINE I32 minima(int64_t pair, int vector) const {
-    const U32 low = (U32)factor(2 * pair, vector, true);
-    return (I32)((low & 0xffff) | (U32)factor(2 * pair + 1, vector, true) << 16);
+    return factor_pair(2 * pair, 2 * pair + 1, vector, true);
   }
 
  private:
-  FORERUN_INLINE I32 bytes(int64_t row, int vector) const {
-    return load_i8(start + kScaleBytes + row * kPanelChannels + vector * kLanes);
+  FORERUN_INLINE const uint8_t* row_at(int64_t row, int vector) const {
+    return start + kScaleBytes + row * kPanelChannels + vector * kLanes;
+  }
+  FORERUN_INLINE I32 bytes(int64_t row, int vector) const { return load_i8(row_at(row, vector)); }
+  // Returns the factors of two groups as a pair of int16.
+  FORERUN_INLINE I32 factor_pair(int64_t first, int64_t second, int vector, bool of_minimum) const {
+    if constexpr (Kind == Header::kByteFactors) {
+      return load_i8_pairs(row_at(first * (1 + HasMinimum) + of_minimum, vector),
+                           row_at(second * (1 + HasMinimum) + of_minimum, vector));
+    }
+    return factor(first, vector, of_minimum) | factor(second, vector, of_minimum) << 16;
   }
   FORERUN_INLINE F32 stored_scale(int which, int vector) const {
     if constexpr (Kind == Header::kExponent) {

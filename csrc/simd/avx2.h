@@ -6,51 +6,71 @@
 namespace forerun::avx2 {
 
 constexpr int kFloatRows = 4;
-constexpr int kDotRows = 4;
+constexpr int kDotRows = 6;
 constexpr int kRuns = 4;
 constexpr int kPrefetchDistance = 512;
 constexpr int kPrefetchLocality = 3;
 
-inline I32 widen_pairs(__m256i pairs) {
-  return (I32)_mm256_madd_epi16(pairs, _mm256_set1_epi16(1));
+// A lane's sum is a pair of int16: one for the first two codes of each quad, and one for the
+// others. The instruction that widens a pair also multiplies it, so a group's factor costs nothing.
+constexpr bool kSumsPairs = true;
+constexpr I32 kOnes = I32{} + 0x10001;
+
+// An int16 wraps, so only a finished sum must fit it. Codes with a zero point of up to 32 then
+// need no more room than those of 4 bits, if their sum starts at its offset.
+constexpr int dot_bits(int bits, int zero_point) {
+  return bits < 4 || (zero_point > 0 && zero_point <= 32) ? 4 : bits;
 }
 
-constexpr int dot_bits(int bits) { return bits < 4 && bits != kEvenBits ? 4 : bits; }
-
 template <int Bits>
-struct Dot {
+struct Dot;
+
+template <>
+struct Dot<4> {
   using Codes = __m256i;
   static Codes prepare(U32 codes) { return (__m256i)codes; }
+  static constexpr int kTileSums = 12;
+  static constexpr int kDirectRows = 15;
 
-  static constexpr int kTileSums = 8;
-  static constexpr bool kUnpacksFreely = true;
-  // Each quad adds two products of up to (2^Bits - 1) * 127 to an int16.
-  static constexpr int kQuadsPerWidening = 128 >> Bits;
-
-  I32 total;
   __m256i pairs;
-  void start(I32 /*offset*/) {
-    total = I32{};
-    pairs = _mm256_setzero_si256();
-  }
-  void add(int quad, Codes codes, const int8_t* activations) {
-    const __m256i products = _mm256_maddubs_epi16(codes, broadcast_quad(activations));
-    const bool is_first = quad % kQuadsPerWidening == 0;
-    if (is_first && quad > 0) total += widen_pairs(pairs);
-    __m256i sum = is_first ? products : _mm256_add_epi16(pairs, products);
+  void start(I32 offset) { pairs = (__m256i)offset; }
+  void add(int /*quad*/, Codes codes, const int8_t* activations) {
+    __m256i sum = _mm256_add_epi16(pairs, _mm256_maddubs_epi16(codes, broadcast_quad(activations)));
     asm volatile("" : "+x"(sum));  // Stops GCC from regrouping the sum, which spills every product.
     pairs = sum;
   }
-  I32 finish(I32 offset) const { return total + widen_pairs(pairs) + offset; }
+  // Returns sum + the result times a factor, which is in both halves of each lane.
+  I32 add_to(I32 sum, I32 factors) const { return dot_pairs(sum, (I32)pairs, factors); }
+  I32 finish(I32 /*offset*/) const { return add_to(I32{}, kOnes); }
 };
 
-// Sums halved codes, so that a block needs only one widening, which doubles them again.
+// Sums 5-bit codes that have no zero point, in a pair for each half of a block.
 template <>
-struct Dot<kEvenBits> : Dot<4> {
-  static Codes prepare(U32 codes) { return (__m256i)(codes >> 1); }
-  I32 finish(I32 offset) const {
-    return (I32)_mm256_madd_epi16(pairs, _mm256_set1_epi16(2)) + offset;
+struct Dot<5> : Dot<4> {
+  Dot<4> earlier;
+  void add(int quad, Codes codes, const int8_t* activations) {
+    if (quad == 4) {
+      earlier.pairs = pairs;
+      start(I32{});
+    }
+    Dot<4>::add(quad, codes, activations);
   }
+  I32 add_to(I32 sum, I32 factors) const {
+    return Dot<4>::add_to(earlier.add_to(sum, factors), factors);
+  }
+  I32 finish(I32 /*offset*/) const { return add_to(I32{}, kOnes); }
+};
+
+// Sums 7-bit codes, whose products fill an int16 and so are widened at each quad.
+template <>
+struct Dot<7> : Dot<4> {
+  I32 total;
+  void start(I32 offset) { total = dot_pairs(I32{}, offset, kOnes * (64 / offset_factor(64))); }
+  void add(int /*quad*/, Codes codes, const int8_t* activations) {
+    total = dot_pairs(total, (I32)_mm256_maddubs_epi16(codes, broadcast_quad(activations)), kOnes);
+  }
+  I32 add_to(I32 sum, I32 factors) const { return add_product(sum, total, factors >> 16); }
+  I32 finish(I32 /*offset*/) const { return total; }
 };
 
 // Sums 8-bit codes. Two full 8-bit products overflow an int16, so each half of a code has a sum of
@@ -64,21 +84,22 @@ struct Dot<8> {
   static Codes prepare(U32 codes) {
     return {(__m256i)(codes & 0x0f0f0f0f), (__m256i)(codes >> 4 & 0x0f0f0f0f)};
   }
-  static constexpr int kTileSums = 4;
-  static constexpr bool kUnpacksFreely = false;
+  static constexpr int kTileSums = 6;
+  static constexpr int kDirectRows = kDotRows;
 
   Dot<4> low, high;
   void start(I32 offset) {
-    low.start(offset);
+    low.start(I32{});
     high.start(offset);
   }
   void add(int quad, const Codes& codes, const int8_t* activations) {
     low.add(quad, codes.low, activations);
     high.add(quad, codes.high, activations);
   }
-  I32 finish(I32 offset) const {
-    return low.finish(offset) + (I32)_mm256_madd_epi16(high.pairs, _mm256_set1_epi16(16));
+  I32 add_to(I32 sum, I32 factors) const {
+    return high.add_to(low.add_to(sum, factors), (I32)_mm256_slli_epi16((__m256i)factors, 4));
   }
+  I32 finish(I32 /*offset*/) const { return add_to(I32{}, kOnes); }
 };
 
 }  // namespace forerun::avx2

@@ -96,14 +96,15 @@ inline bool any(I32 mask) { return _mm512_movepi32_mask((__m512i)mask) != 0; }
 inline int32_t sum_lanes(I32 values) { return _mm512_reduce_add_epi32((__m512i)values); }
 inline int32_t max_lanes(I32 values) { return _mm512_reduce_max_epi32((__m512i)values); }
 
-constexpr int dot_bits(int /*bits*/) { return 8; }
+constexpr bool kSumsPairs = false;
+constexpr int dot_bits(int /*bits*/, int /*zero_point*/) { return 8; }
 
 template <int Bits>
 struct Dot {
   using Codes = U32;
   static Codes prepare(U32 codes) { return codes; }
   static constexpr int kTileSums = 12;
-  static constexpr bool kUnpacksFreely = true;
+  static constexpr int kDirectRows = INT32_MAX;
 
   I32 total;
   void start(I32 offset) { total = offset; }

@@ -11,14 +11,15 @@ constexpr int kRuns = 4;
 constexpr int kPrefetchDistance = 512;
 constexpr int kPrefetchLocality = 3;
 
-constexpr int dot_bits(int /*bits*/) { return 8; }
+constexpr bool kSumsPairs = false;
+constexpr int dot_bits(int /*bits*/, int /*zero_point*/) { return 8; }
 
 template <int Bits>
 struct Dot {
   using Codes = __m256i;
   static Codes prepare(U32 codes) { return (__m256i)codes; }
   static constexpr int kTileSums = 8;
-  static constexpr bool kUnpacksFreely = false;
+  static constexpr int kDirectRows = kDotRows;
 
   I32 total;
   void start(I32 offset) { total = offset; }

@@ -78,7 +78,8 @@ inline bool any(I32 mask) { return vmaxvq_u32((uint32x4_t)mask) != 0; }
 inline int32_t sum_lanes(I32 values) { return vaddvq_s32((int32x4_t)values); }
 inline int32_t max_lanes(I32 values) { return vmaxvq_s32((int32x4_t)values); }
 
-constexpr int dot_bits(int bits) { return bits == 8 ? 8 : 7; }
+constexpr bool kSumsPairs = false;
+constexpr int dot_bits(int bits, int /*zero_point*/) { return bits == 8 ? 8 : 7; }
 
 // Sums with the signed dot-product instruction. Both operands are signed. Codes of 8 bits lose
 // their zero point (128) to fit, and need no offset.
@@ -87,7 +88,7 @@ struct Dot {
   using Codes = int8x16_t;
   static Codes prepare(U32 codes) { return (int8x16_t)(Bits == 8 ? codes ^ 0x80808080 : codes); }
   static constexpr int kTileSums = 16;
-  static constexpr bool kUnpacksFreely = false;
+  static constexpr int kDirectRows = kDotRows;
 
   int32x4_t total;
   void start(I32 offset) { total = Bits == 8 ? vdupq_n_s32(0) : (int32x4_t)offset; }

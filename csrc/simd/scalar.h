@@ -108,8 +108,11 @@ inline int32_t max_lanes(I32 values) {
   return largest;
 }
 
+// Says whether sums, offsets and factors are pairs of int16, as avx2.h describes.
+constexpr bool kSumsPairs = false;
+
 // Returns which Dot serves codes of so many bits. Formats that share one share their kernels.
-constexpr int dot_bits(int /*bits*/) { return 8; }
+constexpr int dot_bits(int /*bits*/, int /*zero_point*/) { return 8; }
 
 // A Dot computes, in each lane, the exact sum of (code - zero point) * activation over one scale
 // group. A lane of `codes` holds a quad: four unsigned codes of `Bits` bits, one in each byte.
@@ -120,8 +123,8 @@ struct Dot {
   using Codes = U32;
   static Codes prepare(U32 codes) { return codes; }
   static constexpr int kTileSums = 2;  // rows times vectors that fit the registers
-  // Says whether bit fields can be unpacked on units that the multiplications leave idle.
-  static constexpr bool kUnpacksFreely = true;
+  // For up to so many rows, weights are unpacked on the way. For more, they are unpacked once.
+  static constexpr int kDirectRows = INT32_MAX;
 
   I32 total;
   void start(I32 /*offset*/) { total = I32{}; }

@@ -15,8 +15,9 @@ namespace forerun::FORERUN_ISA {
 template <int Bits, int Rows, int Vectors, class = void>
 struct DotTile;
 
-// This takes the place of the bits for even codes below 32, which a layer may sum as their halves.
-constexpr int kEvenBits = 0;
+// Returns how much of a zero point the offsets carry where they are pairs of int16, in which a
+// larger one would overflow. The Dot multiplies them by the rest.
+constexpr int offset_factor(int zero_point) { return zero_point > 32 ? 8 : zero_point; }
 }  // namespace forerun::FORERUN_ISA
 
 #include FORERUN_SIMD_HEADER
@@ -132,6 +133,12 @@ FORERUN_INLINE float largest_lane(F32 values) {
   int32_t largest = max_lanes(bits ^ (bits >> 31 & 0x7fffffff));
   largest ^= largest >> 31 & 0x7fffffff;
   return load<float>(&largest);
+}
+
+// Loads two rows of signed bytes as a pair of int16 in each lane. A layer may overload this.
+template <class Byte>
+FORERUN_INLINE I32 load_i8_pairs(const Byte* first, const Byte* second) {
+  return (I32)(((U32)load_i8(first) & 0xffff) | (U32)load_i8(second) << 16);
 }
 
 // Holds a Dot for each of some rows and vectors. A layer with matrix instructions specializes it.

@@ -31,6 +31,11 @@ inline I32 load_i8(const void* source) {
   return (I32)_mm256_cvtepi8_epi32(_mm_loadl_epi64(static_cast<const __m128i*>(source)));
 }
 
+inline I32 load_i8_pairs(const uint8_t* first, const uint8_t* second) {
+  const auto row = [](const void* bytes) { return _mm_loadl_epi64((const __m128i*)bytes); };
+  return (I32)_mm256_cvtepi8_epi16(_mm_unpacklo_epi8(row(first), row(second)));
+}
+
 inline void store_i8(int8_t* target, I32 values) {
   const __m128i words = _mm_packs_epi32(low_half(values), high_half(values));
   _mm_storel_epi64(reinterpret_cast<__m128i*>(target), _mm_packs_epi16(words, words));
@@ -76,7 +81,9 @@ FORERUN_INLINE void look_up_words(const uint16_t* table, U32 indices, U32 (&word
 }
 
 inline I32 dot_pairs(I32 sum, I32 a, I32 b) {
-  return sum + (I32)_mm256_madd_epi16((__m256i)a, (__m256i)b);
+  sum += (I32)_mm256_madd_epi16((__m256i)a, (__m256i)b);
+  asm volatile("" : "+x"(sum));  // Stops GCC from regrouping the sums, which spills them.
+  return sum;
 }
 
 inline I32 add_product(I32 sum, I32 a, I32 b) { return sum + a * b; }
