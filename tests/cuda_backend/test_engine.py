@@ -1,6 +1,7 @@
 """The engine gives the CPU's answers on a GPU, with all that it does around a step."""
 
 import json
+from pathlib import Path
 
 import ggufs
 import peft
@@ -11,6 +12,7 @@ import torch
 from tiny import ON_GPU, answers, ids, runner_of
 
 from forerun import LLM, LoRARequest, SamplingParams
+from forerun.backends.cuda import self_test
 from forerun.backends.cuda.device import DeviceFullError
 from forerun.backends.cuda.emulated import EmulatedDevice
 from forerun.backends.cuda.memory import Budget
@@ -18,6 +20,7 @@ from forerun.backends.cuda.platform import device_named
 from forerun.backends.cuda.self_test import compare, miniature_of
 from forerun.backends.cuda.source import KernelSet
 from forerun.backends.step import Span, Step
+from forerun.checkpoints.packed import PackedLayout
 from forerun.cli.main import main
 from forerun.quantization.formats import COMPACT_FORMATS, FORMATS, bits_per_weight
 from forerun.quantization.ggml import TYPES
@@ -107,6 +110,31 @@ def test_the_self_test_has_each_format_in_few_layers(tmp_path):
     miniature, device = miniature_of(model.graph, formats), device_named(ON_GPU["device"])
     assert len(miniature.graph.caches) == 2 and {*miniature.formats.values()} == {*formats.values()}
     compare(miniature, KernelSet.of(model.graph, formats), device)
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("is_cut", [False, True])
+@pytest.mark.parametrize("name", ["flash_next", "deepseek", "gpt_oss"])
+def test_the_self_test_of_a_mixture(tmp_path, monkeypatch, name, is_cut):
+    tiny.needs_new_transformers()
+    settings = (tiny.NATIVE_FAMILIES | {"flash_next": tiny.FLASH_NEXT})[name]
+    model = Model.to_generate(tiny.make_checkpoint(tmp_path, **settings))
+    if is_cut:
+        monkeypatch.setattr(self_test, "MOST_EXPERT_VALUES", model.expert_bytes // 4 // 3)
+    graph, formats = model.graph, model.layout.formats
+    miniature = miniature_of(graph, formats)
+    assert any(weight.experts < weight.whole.experts for weight in miniature.formats) == is_cut
+    compare(miniature, KernelSet.of(graph, formats), device_named(ON_GPU["device"]))
+
+
+@pytest.mark.parametrize("shape", ["qwen3.8-flash-next-4-layers", "glm-4.7-flash-3-layers"])
+def test_the_self_test_of_a_large_mixture_fits_a_small_card(shape):
+    count = "n_routed_experts" if "glm" in shape else "num_experts"
+    folder = Path(__file__).parents[2] / "benchmarks" / "shapes" / shape
+    options = {"load_format": "dummy", "quantization": "q4_0", "hf_overrides": {count: 512}}
+    model = Model.to_generate(folder, **options)
+    miniature = miniature_of(model.graph, model.layout.formats)
+    assert PackedLayout.of(miniature.graph.weights, miniature.formats).size < 2e9
 
 
 def test_a_prefix_is_reused(llama, llm):

@@ -25,7 +25,9 @@ from forerun.backends.step import Span, StateUse, Step
 from forerun.checkpoints.dummy import random_weights
 from forerun.checkpoints.packed import PackedLayout
 from forerun.graph.graph import LOGITS, Graph
-from forerun.graph.ops.rows import Embed
+from forerun.graph.op import Op
+from forerun.graph.ops.experts import ExpertLinear
+from forerun.graph.ops.rows import Embed, Input
 from forerun.graph.weights import Weight
 from forerun.layout import CHUNK_POSITIONS, SLAB_POSITIONS
 from forerun.quantization.formats import Format
@@ -33,6 +35,7 @@ from forerun.quantization.formats import Format
 STEPS, CHAIN = (66, 1, 1, 2, 4, 9), 3  # the rows of each step, and the tokens that are drawn then
 FIRST = CHUNK_POSITIONS - 67  # Attention sees no earlier position, and soon has two chunks.
 PAGES = (FIRST + sum(STEPS) + CHAIN) // SLAB_POSITIONS + 1
+MOST_EXPERT_VALUES = 1 << 31  # A card that a model is split for must hold its miniature whole.
 
 
 def miniature_of(graph: Graph, formats: Mapping[Weight, Format]) -> BackendConfig:
@@ -42,9 +45,11 @@ def miniature_of(graph: Graph, formats: Mapping[Weight, Format]) -> BackendConfi
     """
 
     def kinds(each: Graph) -> set[object]:
-        return {*map(type, each.ops), *(cache[1:] for cache in each.caches)}
+        ops = (op for op in each.ops if not isinstance(op, Input))  # No kernel runs those.
+        return {*map(type, ops), *(cache[1:] for cache in each.caches)}
 
     small = next(each for each in miniatures(graph) if kinds(each) == kinds(graph))
+    small = _with_fewer_experts(small)
     own = formats_of(small, formats)
     for missing in sorted({*formats.values()} - {*own.values()}, key=lambda each: each.name):
         counts = Counter(own.values())
@@ -59,6 +64,20 @@ def miniature_of(graph: Graph, formats: Mapping[Weight, Format]) -> BackendConfi
     pages, threads = (PAGES,) * len(small.cache_groups), machine.usable_cores()
     sizes = pages, SLAB_POSITIONS, max(STEPS), threads
     return BackendConfig(small, own, {}, *sizes, num_states=1)
+
+
+def _with_fewer_experts(graph: Graph) -> Graph:
+    """Returns the graph with only as many experts as a small card holds. The others give zeros."""
+    total = sum(op.weight.num_values for op in graph.ops if isinstance(op, ExpertLinear))
+
+    def rule(_: Op, op: Op) -> Op:
+        if not isinstance(op, ExpertLinear):
+            return op
+        kept = 0, max(1, op.weight.experts * MOST_EXPERT_VALUES // total)
+        bias = op.bias and op.bias.of_experts(kept)
+        return replace(op, weight=op.weight.of_experts(kept), bias=bias)
+
+    return graph.rewritten(rule) if total > MOST_EXPERT_VALUES else graph
 
 
 def _results(backend: Backend, graph: Graph) -> Iterator[tuple[list[int], list[bytes]]]:
