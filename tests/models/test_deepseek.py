@@ -1,9 +1,13 @@
 """Latent attention against transformers, which expands each latent into keys and values."""
 
+import json
+
 import ggufs
 import numpy as np
 import pytest
+import safetensors.torch
 import tiny
+import torch
 from families import (
     TOKENS,
     assert_matches,
@@ -17,7 +21,7 @@ from families import (
 from gguf import GGMLQuantizationType as Type
 from gguf import dequantize, quantize
 
-from forerun import LLM
+from forerun import LLM, LoRARequest
 from forerun.evaluation.reference import Reference
 
 V2 = {"kind": "deepseek_v2", "topk_method": "group_limited_greedy", "routed_scaling_factor": 2.0}
@@ -143,3 +147,31 @@ def test_compare_gives_transformers_the_rounded_matrices(tmp_path):
     assert np.median(list(map(tiny.distance, found, expected))) < 0.005
     with pytest.raises(ValueError, match="only from a folder"):
         Reference(tiny.runner_of(LLM(exported(folder), tokenizer=folder)))
+
+
+def test_an_adapter_of_the_matrices_by_head_is_refused(folder, tmp_path):
+    name = "base_model.model.model.layers.0.self_attn.kv_b_proj.lora_{}.weight"
+    factors = {name.format("A"): torch.ones(2, 96), name.format("B"): torch.ones(288, 2)}
+    safetensors.torch.save_file(factors, tmp_path / "adapter_model.safetensors")
+    (tmp_path / "adapter_config.json").write_text(json.dumps({"peft_type": "LORA", "r": 2}))
+    llm, request = LLM(folder, enable_lora=True), LoRARequest("own", 1, str(tmp_path))
+    with pytest.raises(ValueError, match=r"kv_b_proj.* by head cannot be adapted\. Merge"):
+        llm.generate("the heron", lora_request=request)
+
+
+@pytest.mark.sweep
+def test_fp8_tiles_are_cut_by_head_and_an_mtp_layer_is_left_out(folder, tmp_path):
+    settings = {"quant_method": "fp8", "weight_block_size": [64, 64]}
+    own = tiny.copy_checkpoint(folder, tmp_path / "fp8", quantization_config=settings)
+    plain = tiny.copy_checkpoint(folder, tmp_path / "plain")
+    tensors = safetensors.torch.load_file(folder / "model.safetensors")
+    rounded = {"model.layers.2.eh_proj.weight": torch.ones(3, 3)}
+    scales = torch.arange(1.0, 11).reshape(5, 2) / 64
+    spread = scales.repeat_interleave(64, 0).repeat_interleave(64, 1)[:288, :96]
+    for name in [each for each in tensors if "kv_b_proj" in each]:
+        rounded[name] = (tensors[name] / spread).to(torch.float8_e4m3fn)
+        rounded[f"{name}_scale_inv"], tensors[name] = scales.clone(), rounded[name].float() * spread
+    safetensors.torch.save_file(tensors, plain / "model.safetensors")
+    safetensors.torch.save_file(tensors | rounded, own / "model.safetensors")
+    found = tiny.logits_of(LLM(own, dtype="float32", speculative_config={"method": "auto"}), TOKENS)
+    assert tiny.same_bits(found, tiny.logits_of(LLM(plain), TOKENS))

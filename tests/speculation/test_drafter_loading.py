@@ -103,7 +103,7 @@ def test_auto_takes_the_layer_with_suffix_drafts_where_it_can(qwen, llama, tmp_p
     assert kinds(broken) == ["SuffixProposer"] and "mtp.norm.weight has the shape" in caplog.text
     drafters.add_tensors(broken, {"mtp.norm.weight": torch.full([72], torch.nan)})
     assert kinds(broken) == ["SuffixProposer"]
-    with pytest.raises(ModelError, match=r"LlamaForCausalLM, which has no MTP layer"):
+    with pytest.raises(ModelError, match=r"LlamaForCausalLM, for which no MTP layer is supported"):
         LLM(llama, speculative_config={"method": "mtp"})
 
 

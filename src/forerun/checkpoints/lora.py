@@ -22,7 +22,7 @@ from forerun.checkpoints.weight_files import tensors_in
 from forerun.errors import ModelError, check_float
 from forerun.graph.graph import Graph
 from forerun.graph.lora import Adapter, Factors
-from forerun.graph.ops.linear import Linear
+from forerun.graph.ops.linear import HeadLinear, Linear
 from forerun.graph.weights import Weight
 from forerun.model_config import ModelConfig
 from forerun.models import GGUF_ARCHITECTURES
@@ -31,6 +31,7 @@ from forerun.models.family import Naming
 PEFT_FACTOR = re.compile(r"(.*)\.lora_([AB])(?:\.\w+)?\.weight")
 EMBEDDING_COPY = re.compile(r"\.(lm_head\.base_layer|embed_tokens|embeddings)\.weight$")
 OF_IMAGES = re.compile(r"vision|visual|multi_modal|\.connector\.")
+BY_HEAD = re.compile(r"[._](k|v|kv)_b(_proj)?\.weight$")
 NEVER_RUN = re.compile(r"audio|^mtp\.")  # Sound is refused, and a drafter changes no answer.
 
 
@@ -88,8 +89,7 @@ def read_adapter(path: Path, base: Base) -> Adapter:
         if OF_IMAGES.search(name):  # Training on text alone leaves such a B at zero.
             adapts_images |= bool(pairs[name].b.any())
         elif not NEVER_RUN.search(name) and not is_spare(name, base.config):
-            cause = "experts cannot be adapted" if "exp" in name else "the model has no such matrix"
-            raise ModelError(f"{path} adapts {name:.200}, but {cause}")
+            raise ModelError(f"{path} adapts {name:.200}, but {_why_not(name, base.graph)}")
     factors, digest = {}, hashlib.sha256()
     for weight, use in uses.items():
         if use.tensor not in pairs:
@@ -107,6 +107,13 @@ def read_adapter(path: Path, base: Base) -> Adapter:
     if not factors:
         raise ModelError(f"{path} adapts none of the model's matrices")
     return Adapter(factors, digest.digest(), adapts_images)
+
+
+def _why_not(name: str, graph: Graph) -> str:
+    """Says why the tensor of this name takes no adapter."""
+    if BY_HEAD.search(name) and graph.has(HeadLinear):
+        return f"latent attention's matrices by head cannot be adapted. {adapter.HOW_TO_MERGE}"
+    return "experts cannot be adapted" if "exp" in name else "the model has no such matrix"
 
 
 def _factors(label: str, pair: _Pair, use: _Use, weight: Weight, base: Base) -> Factors:

@@ -15,7 +15,9 @@ from forerun.models.family import Family
 
 def build(family: Family, config: ModelConfig, target: Target) -> DrafterGraphs:
     if not family.mtp_layer:
-        raise ModelError(f"{target.name} is a {family.architecture}, which has no MTP layer")
+        raise ModelError(
+            f"{target.name} is a {family.architecture}, for which no MTP layer is supported"
+        )
     config.refuse(["mtp_use_dedicated_embeddings"])
     model, angles, mlp = family.mtp_layer(config, ())
     last, name = target.num_layers, f"model.layers.{target.num_layers}"
