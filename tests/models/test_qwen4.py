@@ -1,6 +1,7 @@
 """Qwen4 and Qwen3.8-Flash-Next against transformers, far past the budget of their attention."""
 
 import functools
+import json
 import re
 
 import families
@@ -16,6 +17,7 @@ from gguf import dequantize, quantize
 
 from forerun import LLM
 from forerun.backends.step import Span, Step
+from forerun.cli.main import main
 
 TABLE = "model.layers.1.ple.ple_embedding"
 # These lead from a folder's names to those of llama.cpp's converter, in order.
@@ -257,3 +259,26 @@ def test_a_damaged_table_is_refused(folder, tmp_path, change, fault):
 def test_what_is_not_read_is_refused(folder, setting):
     with pytest.raises(ValueError, match="{}={!r}".format(*next(iter(setting.items())))):
         LLM(folder, hf_overrides=setting)
+
+
+@pytest.mark.sweep
+def test_a_convolution_of_one_tap(tmp_path):
+    folder = tiny.make_checkpoint(tmp_path, **tiny.FLASH_NEXT | {"ple_conv_kernel_size": 1})
+    plain = LLM(folder, backend="eager")  # transformers cannot run it.
+    assert_matches(folder, tiny.logits_of(plain, families.TOKENS[:20]))
+
+
+def test_a_drafter_that_reads_layers_is_refused(folder, tmp_path):
+    sizes = {"hidden_size": 80, "intermediate_size": 64, "num_attention_heads": 2}
+    config = tiny.SIZES | sizes | {"architectures": ["Eagle3"], "num_key_value_heads": 2}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    with pytest.raises(ValueError, match="several residual streams"):
+        LLM(folder, load_format="dummy", speculative_config={"model": str(tmp_path)})
+
+
+def test_info_names_the_table_and_the_text_models_type(folder, tmp_path, capsys):
+    text = json.loads((folder / "config.json").read_text()) | {"dtype": "bfloat16"}
+    config = {"architectures": text.pop("architectures"), "text_config": text}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    main(["info", str(tmp_path)])
+    assert re.search("as bfloat16,.*each token reads 6 rows", capsys.readouterr().out, re.DOTALL)

@@ -78,7 +78,9 @@ class ConfigOnly:
 
     def stored_format(self, weight: Weight) -> str:
         """Returns the format that the config claims, which the tensors need not bear out."""
-        named = self.config.get("dtype", self.config.get("torch_dtype"))
+        views = self.config, self.config.section("text_config")
+        stated = (view.get(key) for view in views for key in ("dtype", "torch_dtype"))
+        named = next(filter(None, stated), None)
         floats = named if named in ("float16", "bfloat16") else "float32"
         return claimed_format(self.config, weight) or floats
 

@@ -121,6 +121,9 @@ def _needs(deployment: Deployment) -> dict[str, object]:
             f"{format_bytes(model.expert_bytes - paged)} of the experts",
             "paged from disk": f"{format_bytes(paged)} of the experts" if paged else "nothing",
         }
+    if model.tables:
+        rows = sum(len(table.sizes) for table in model.tables)
+        lines["n-gram table"] = f"stays in the model's files; each token reads {rows} rows of it"
     per_token = format_bytes(sum(cache.position_bytes for cache in graph.caches))
     whole = format_bytes(sequence_bytes(graph.cache_groups, length, config))
     lines["KV cache"] = f"{per_token} a token; {whole} for a context of {length}"

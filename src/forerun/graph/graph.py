@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from itertools import pairwise
 
+from forerun.errors import ModelError
 from forerun.graph.caches import CacheGroup, KvCache
 from forerun.graph.op import Op
 from forerun.graph.ops.attention import Attend
@@ -110,8 +111,17 @@ class Graph:
         outputs = {name: replaced[op] for name, op in self.outputs.items()}
         return Graph(outputs, self.head, tuple(replaced[op] for op in self.layer_inputs))
 
+    def require_readable(self, layers: Sequence[int]) -> None:
+        """Raises unless these layers' inputs are as wide as the embedding, as drafters expect."""
+        if any(self.layer_inputs[layer].width != self.layer_inputs[0].width for layer in layers):
+            raise ModelError(
+                "EAGLE-3 and DFlash cannot read the layers of a model that has several residual "
+                "streams. Use suffix decoding, a draft model or an LSTM speculator."
+            )
+
     def with_layer_outputs(self, layers: Sequence[int]) -> Graph:
         """Returns the graph that also gives these layers' inputs, each under its number."""
+        self.require_readable(layers)
         # `ops` begins with the last output, so the order of the ops stays as it is.
         added = {str(layer): self.layer_inputs[layer] for layer in layers}
         return Graph({**added, **self.outputs}, self.head)

@@ -118,6 +118,7 @@ def train(
     prompts = [each for each in prompts if tuple(each.tokens) not in reserved]
     if not prompts:
         raise ValueError("no prompt is left to train on, once some are held out")
+    model.graph.require_readable(_layers(model, options))
     _require_memory(model, options)
     origin = {
         "model": _digest([weights_digest(model), model.format_name]),

@@ -119,7 +119,7 @@ class Convolve(Recurrent):
             activation=self.activation,
             size=CONVOLVED_CHANNELS,
             depth=self.kept + 1,
-            first=self.dilation - 1,
+            first=self.dilation - 1 if self.kept else 0,
         )
 
     def sharded(self, columns: Range, narrow: Narrow) -> Op:
