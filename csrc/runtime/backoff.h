@@ -1,6 +1,7 @@
 // Defines how a thread waits for another that is already working.
 #pragma once
 
+#include <atomic>
 #include <chrono>
 #include <thread>
 
@@ -23,7 +24,9 @@ class Backoff {
     } else if (is_long()) {
       nap();
     } else {
+      const Clock::time_point before = Clock::now();
       std::this_thread::yield();
+      if (const Clock::time_point now = Clock::now(); now - before > kTimeSlice) displaced_ = now;
     }
   }
 
@@ -32,9 +35,16 @@ class Backoff {
     return spins_ == kSpins && Clock::now() - yielding_since_ > std::chrono::milliseconds(2);
   }
 
+  // Says whether a busy thread, perhaps of another program, has lately taken an offered core.
+  static bool are_cores_shared() {
+    return Clock::now() - displaced_.load() < std::chrono::milliseconds(100);
+  }
+
  private:
   using Clock = std::chrono::steady_clock;
   static constexpr int kSpins = 256;
+  static constexpr std::chrono::microseconds kTimeSlice{500};  // less than any scheduler gives
+  static inline std::atomic<Clock::time_point> displaced_{};
   int spins_ = 0;
   Clock::time_point yielding_since_;
 };

@@ -91,6 +91,8 @@ Pool::Pool(int size, bool is_crowded) : size_(size), is_crowded_(is_crowded), ow
 
 Pool::~Pool() { leave_crew_if_forked(); }
 
+bool Pool::is_crowded() const { return is_crowded_ || Backoff::are_cores_shared(); }
+
 // Abandons the crew after a fork. A forked child has none of the threads, and their locks may be
 // held: it must not touch them.
 void Pool::leave_crew_if_forked() {

@@ -21,7 +21,8 @@ class Pool {
   void run(const Work& work);
 
   int size() const { return size_; }
-  bool is_crowded() const { return is_crowded_; }
+  // Says whether the workers share cores, with each other or for now with other threads.
+  bool is_crowded() const;
 
  private:
   class Crew;

@@ -109,11 +109,12 @@ std::vector<int32_t> Program::run(Pool& pool, const std::vector<Span>& spans, ui
   staging_.resize(greater(staging_.size(), size_t(pool.size() * staging_bytes_ / sizeof(Line))));
   for (Counter& event : events_) event.value.store(0, std::memory_order_relaxed);
   next_task_.value.store(0, std::memory_order_relaxed);
+  const bool is_crowded = pool.is_crowded();
   pool.run([&](int worker) {
     Frame own = frame;
     own.staging = reinterpret_cast<uint8_t*>(staging_.data()) + worker * staging_bytes_;
-    timings ? work<true>(own, worker, pool.is_crowded(), timings)
-            : work<false>(own, worker, pool.is_crowded(), nullptr);
+    timings ? work<true>(own, worker, is_crowded, timings)
+            : work<false>(own, worker, is_crowded, nullptr);
   });
   if (std::exchange(has_gather_failed_, false)) throw std::runtime_error("MPI_Allgather failed");
   return argmax_ids;
