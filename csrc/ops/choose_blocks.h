@@ -44,13 +44,25 @@ struct ChooseBlocks : Rowwise<ChooseBlocks> {
     }
   };
 
-  static float score_of(const float* queries, int width, const float* key, int dim) {
-    float score = 0;
+  // Scores several keys at once, since one ordered_sum alone would wait for its own additions.
+  static constexpr int kKeys = 4;
+  static void score(const float* queries, int width, const float* const* keys, int dim,
+                    float* scores) {
     for (const float* query = queries; query < queries + width; query += dim) {
-      const float dot = ordered_sum(0, dim, [&](int i) { return load(query + i) * load(key + i); });
-      score += dot > 0 ? dot : 0;
+      F32 parts[kKeys][kLogicalParts] = {};
+      for (int index = 0; index < dim; index += kLogicalLanes) {
+        FORERUN_UNROLL
+        for (int i = 0; i < kKeys * kLogicalParts; ++i) {
+          const int key = i % kKeys, part = i / kKeys, at = index + part * kLanes;
+          parts[key][part] += load(query + at) * load(keys[key] + at);
+        }
+      }
+      FORERUN_UNROLL
+      for (int key = 0; key < kKeys; ++key) {
+        const float dot = fold_lanes(parts[key]);
+        scores[key] += dot > 0 ? dot : 0;
+      }
     }
-    return score;
   }
 
   static void run_row(const Frame& frame, const Instruction& op, int row) {
@@ -63,13 +75,22 @@ struct ChooseBlocks : Rowwise<ChooseBlocks> {
     float* output = frame.row_of(op.output, row);
     if (whole.end - whole.begin <= wanted) return fill_each(output, wanted, [](int) { return 0; });
     Candidates best;
-    for (int block = whole.begin; block < whole.end; ++block) {
-      prefetch_bytes(cache.pooled_key(table, lesser(block + kAhead, whole.end - 1)),
-                     dim * sizeof(float));
-      const float score = score_of(frame.row_of(op.input, row), int(frame.buffers[op.input].width),
-                                   cache.pooled_key(table, block), dim);
-      best.scores[best.count] = bit_cast<int32_t>(score), best.ids[best.count++] = block;
-      if (best.count == Candidates::kRoom || block + 1 == whole.end) best.keep_best(wanted);
+    const auto key_of = [&](int block) {
+      return cache.pooled_key(table, lesser(block, whole.end - 1));
+    };
+    for (int first = whole.begin; first < whole.end; first += kKeys) {
+      const float* keys[kKeys];
+      float scores[kKeys] = {};
+      for (int i = 0; i < kKeys; ++i) {
+        keys[i] = key_of(first + i);
+        prefetch_bytes(key_of(first + i + kAhead), dim * sizeof(float));
+      }
+      score(frame.row_of(op.input, row), int(frame.buffers[op.input].width), keys, dim, scores);
+      for (int block = first; block < lesser(first + kKeys, whole.end); ++block) {
+        best.scores[best.count] = bit_cast<int32_t>(scores[block - first]);
+        best.ids[best.count++] = block;
+        if (best.count == Candidates::kRoom || block + 1 == whole.end) best.keep_best(wanted);
+      }
     }
     fill_each(output, wanted, [&](int i) { return float(best.ids[i]); });
   }

@@ -97,6 +97,15 @@ inline void copy_runs(float* target, int size, const float* source, int length, 
 constexpr int kLogicalLanes = 16;
 constexpr int kLogicalParts = kLogicalLanes / kLanes;
 
+// Adds the upper half of the logical lanes to the lower, until one is left.
+FORERUN_INLINE float fold_lanes(const F32 (&parts)[kLogicalParts]) {
+  typedef float Four __attribute__((vector_size(16)));
+  Four fours[kLogicalLanes / 4];
+  std::memcpy(fours, parts, sizeof fours);
+  const Four last = (fours[0] + fours[2]) + (fours[1] + fours[3]);
+  return (last[0] + last[2]) + (last[1] + last[3]);
+}
+
 // Returns the sum of term(index) for index in [begin, end), in one order on every instruction set.
 // `term` returns a vector, and is called up to the next multiple of 16 past `end`.
 template <class Term>
@@ -106,14 +115,7 @@ FORERUN_INLINE float ordered_sum(int begin, int end, Term term) {
     FORERUN_UNROLL
     for (int part = 0; part < kLogicalParts; ++part) parts[part] += term(index + part * kLanes);
   }
-  float lanes[kLogicalLanes];
-  std::memcpy(lanes, parts, sizeof lanes);
-  FORERUN_UNROLL
-  for (int half = kLogicalLanes / 2; half > 0; half /= 2) {
-    FORERUN_UNROLL
-    for (int i = 0; i < half; ++i) lanes[i] += lanes[i + half];
-  }
-  return lanes[0];
+  return fold_lanes(parts);
 }
 
 // Returns the sum over [0, size) of a row: each segment's ordered_sum, added in order.

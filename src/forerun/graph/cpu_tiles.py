@@ -14,6 +14,7 @@ from forerun.quantization.formats import Format, panel_bytes
 # Each run of weights that a task streams is long enough for the hardware's prefetcher.
 STREAM_BYTES = 64 << 10
 FEW_ROWS = 16  # Up to this number, attention is shared out by positions, and not by rows.
+EVEN_ENOUGH = 0.93  # the share of the workers' time that attention's parts must fill
 
 
 def _share_out(total: int, parts: int, unit: int = 1) -> list[Range]:
@@ -91,4 +92,9 @@ class CpuTiler:
     def parts(self, op: layout.Instruction, column_tiles: int) -> int:
         if op.opcode != layout.Opcode.ATTEND or self._rows > FEW_ROWS:
             return 1
-        return min(layout.MAX_PARTS, self._workers // gcd(column_tiles, self._workers))
+        # Workers claim tasks one at a time, so a wholly even share may cost more than it gains.
+        for parts in range(1, layout.MAX_PARTS):
+            tasks = parts * column_tiles
+            if tasks >= EVEN_ENOUGH * self._workers * ceil_div(tasks, self._workers):
+                return parts
+        return layout.MAX_PARTS
