@@ -21,12 +21,18 @@ FORERUN_INLINE float largest_magnitude(const F32* values, int count) {
   return load<float>(&bits);
 }
 
-// Returns the offset for a Dot that sums pairs. Each lane of `sums` adds up codes at one place of a
-// quad.
-FORERUN_INLINE int32_t paired_offset(I32 sums, int32_t zero_point) {
-  const int32_t both = sum_lanes((lane_indices(0) & 2) != 0 ? sums * 65536 : sums);
-  const int32_t first = int16_t(both), factor = -offset_factor(zero_point);
-  return pair_of(factor * first, factor * ((both - first) / 65536));
+// Returns the offsets for a Dot that sums pairs. Each lane of a half's `sums` adds up codes at one
+// place of a quad.
+FORERUN_INLINE Int8Block::Offsets paired_offsets(const I32 (&sums)[2], int32_t zero_point) {
+  const auto reduced = [](I32 half) {
+    return sum_lanes((lane_indices(0) & 2) != 0 ? half * 65536 : half);
+  };
+  const auto offset = [factor = -offset_factor(zero_point)](int32_t both) {
+    const int32_t low = int16_t(both);
+    return pair_of(factor * low, factor * ((both - low) / 65536));
+  };
+  const int32_t first = reduced(sums[0]), second = reduced(sums[1]);
+  return {offset(first + second), {offset(first), offset(second)}};
 }
 
 // Rounds a block of values so that `largest` is 127. For weights with no zero point, it returns the
@@ -46,8 +52,7 @@ FORERUN_INLINE int32_t encode(const F32* values, float largest, int32_t zero_poi
     sums[2 * i / kBlockVectors] += codes;
   }
   if (kSumsPairs && zero_point) {
-    block.offsets = {paired_offset(sums[0] + sums[1], zero_point),
-                     {paired_offset(sums[0], zero_point), paired_offset(sums[1], zero_point)}};
+    block.offsets = paired_offsets(sums, zero_point);
     return 0;
   }
   const int32_t both = sum_lanes(sums[0] + sums[1] * 65536);

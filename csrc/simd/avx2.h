@@ -30,7 +30,7 @@ struct Dot<4> {
   using Codes = __m256i;
   static Codes prepare(U32 codes) { return (__m256i)codes; }
   static constexpr int kTileSums = 12;
-  static constexpr int kDirectRows = 15;
+  static constexpr int kDirectRows = 11;
 
   __m256i pairs;
   void start(I32 offset) { pairs = (__m256i)offset; }
