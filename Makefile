@@ -49,8 +49,8 @@ test-arm: .venv/dev-installed
 	$(PYTHON) packaging/wheels.py linux-arm
 	$(BIN)/python packaging/try_wheel.py arm
 
-# On a machine with a GPU and the packages that docs/gpu.md lists. It fetches nothing, and builds the
-# native core only if that is missing. STAGE may name some of: smoke, bits, decode, long and peers.
+# On a machine with a GPU and the packages that docs/contributing.md lists. It fetches nothing, and
+# builds the native core only if that is missing. STAGE may name some of the stages there.
 GPU_PYTHON = PYTHONPATH="$(CURDIR)/build/gpu/site:$$PYTHONPATH" $(or $(wildcard $(BIN)/python),$(PYTHON))
 gpu:
 	$(GPU_PYTHON) -c 'import forerun._core' 2>/dev/null || FORERUN_BUILD_ISAS=native $(GPU_PYTHON) \

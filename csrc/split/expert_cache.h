@@ -9,7 +9,7 @@
 namespace forerun {
 
 // An ExpertCache keeps the experts with the most uses, of which recent ones count most. Keeping the
-// latest alone would hit no more often, and upload far more; docs/split.md has the figures.
+// latest alone would hit no more often, and upload far more; docs/kernels.md has figures.
 class ExpertCache {
  public:
   // A use counts half after so many tokens.

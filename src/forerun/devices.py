@@ -1,4 +1,4 @@
-"""Exports what a plug-in for a new device builds on. docs/plugins.md describes it."""
+"""Exports what a plug-in for a new device builds on. docs/devices.md describes it."""
 
 from forerun.backends.eager.plugin import Device
 

@@ -71,7 +71,7 @@ class Call:
 
 @dataclass(eq=False)
 class Op:
-    """An op stands for its result, float32 [rows, width]. docs/ops.md shows how to add one.
+    """An op stands for its result, float32 [rows, width]. docs/kernels.md shows how to add one.
 
     Ops compare by identity and never change: a pass makes new ones. The fields that hold ops,
     weights and caches are its inputs, weights and caches.

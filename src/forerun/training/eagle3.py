@@ -2,7 +2,7 @@
 
 Its state is the target's hidden state, in the whitened space of the target's head, and then short
 codes of the last two tokens. So it can start from two least-squares fits, and from heads that copy
-what followed the same two tokens before. docs/training.md says more.
+what followed the same two tokens before. docs/drafters.md says more.
 """
 
 import math

@@ -1,4 +1,4 @@
-"""Loads and calls the devices that other packages register. docs/plugins.md is the contract."""
+"""Loads and calls the devices that other packages register. docs/devices.md is the contract."""
 
 from collections.abc import Callable, Mapping
 from functools import cache
