@@ -37,10 +37,15 @@ def set_iq1_m_scales(blocks, halves):
     blocks[..., 49::2] = blocks[..., 49::2] & 15 | nibbles << 4
 
 
-def random_blocks(name, shape, seed=0):
-    """Every code and factor at random, with scales that keep a product near 1: [row, byte]."""
+def random_blocks(name, shape, seed=0, is_uniform=False):
+    """Every code and factor at random, with scales that keep a product near 1: [row, byte].
+
+    If it `is_uniform`, each row repeats the byte that is its number.
+    """
     (values, size), rng = BLOCK_SIZES[type_of(name)], np.random.default_rng(seed)
     blocks = rng.integers(0, 256, (shape[0], shape[1] // values, size), np.uint8)
+    if is_uniform:
+        blocks[:] = np.arange(shape[0])[:, None, None] % 256
     if name == "mxfp4":
         blocks[..., 0] = 126 - np.log2(shape[1]) // 2 - blocks[..., 0] % 3
         return blocks.reshape(shape[0], -1)
@@ -183,13 +188,19 @@ def convert(folder, path, encode=None, edit=None, arch=None, interleaves=False, 
         if encode and values.ndim > 1 and name.endswith("weight") and "gate_inp" not in name:
             data, kind = encode(name, values.reshape(-1, values.shape[-1]))
             data = data.reshape(*values.shape[:-1], -1)
-        if kind in (41, 42):  # The writer would work out the shape of unsigned bytes by itself.
-            writer.add_tensor(name, data.view(np.int8), values.shape, kind)
-        else:
-            writer.add_tensor(name, data, raw_dtype=kind)
+        _add_tensor(writer, name, data, kind)
     if edit:
         edit(writer)
     return _written(writer, path)
+
+
+def _add_tensor(writer, name, data, kind):
+    if kind not in (41, 42):
+        return writer.add_tensor(name, data, raw_dtype=kind)
+    # The writer would work out the shape of unsigned bytes by itself, and lacks these types.
+    values, size = BLOCK_SIZES[kind]
+    shape = *data.shape[:-1], data.shape[-1] // size * values
+    return writer.add_tensor(name, data.view(np.int8), shape, kind)
 
 
 def _written(writer, path):
@@ -217,7 +228,7 @@ def write(path, keys, tensors):
             writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value), of_items)
     for name, tensor in tensors.items():
         data, kind = tensor if isinstance(tensor, tuple) else (tensor, None)
-        writer.add_tensor(name, data, raw_dtype=kind)
+        _add_tensor(writer, name, data, kind)
     return _written(writer, path)
 
 
