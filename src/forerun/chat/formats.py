@@ -60,7 +60,6 @@ FORMATS = {
     "</arg_key>\n": _glm("\n"),
     "<arg_key>": _glm(""),
     "<tool_call>": answers.HERMES,
-    f"['name'] + '{_SEPARATOR}": replace(DEEPSEEK, syntaxes=(_BARE,)),
     _CALLS: DEEPSEEK,
 } | _OF_FAMILIES
 
@@ -73,6 +72,8 @@ def family_format(template: str, added_tokens: Container[str]) -> answers.Answer
     sources = template, added_tokens
     known = (each for source in sources for marker, each in FORMATS.items() if marker in source)
     format = next(known, answers.HERMES)
+    if format is DEEPSEEK and _SEPARATOR in template and "```json" not in template:
+        format = replace(format, syntaxes=(_BARE,))
     format = replace(
         format, regions=tuple(dict.fromkeys([*format.regions, answers.HERMES.regions[0]]))
     )

@@ -80,7 +80,7 @@ def describe(model: Model) -> Description:
     if divisors and not architecture.has_frequency_tensors:
         raise config.error(f"GGUF's {name} has no place for this RoPE scaling")
 
-    stated = (rope_keys | own).items()
+    stated = (own | {key: value for key, value in rope_keys.items() if key not in own}).items()
     metadata = {f"{name}.{key}": value for key, value in stated if value is not None}
     metadata |= _generation_keys(model.checkpoint.generation_config)
     description = Description(name, metadata, divisors, architecture.constants(built))
