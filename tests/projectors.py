@@ -10,7 +10,7 @@ import safetensors.numpy
 from encoders import finish
 
 TYPES = {"idefics3": "idefics3", "gemma4": "gemma4v"}
-TYPES |= dict.fromkeys(("qwen3_5", "qwen3_vl", "qwen3_vl_moe"), "qwen3vl_merger")
+TYPES |= dict.fromkeys(("qwen3_5", "qwen4_exp", "qwen3_vl", "qwen3_vl_moe"), "qwen3vl_merger")
 RENAMINGS = {
     r"^model\.visual\.merger\.norm": "v.post_ln",
     r"^model\.visual\.merger\.linear_fc1": "mm.0",

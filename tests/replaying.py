@@ -93,9 +93,8 @@ def recording(llm, tokens, cuts, plan=None):
             backend.config.graph.state_floats,
         )
     ]
-    fields += map(
-        pack_records, ([*placement.records.values()], plan.buffers, plan.instructions, plan.tasks)
-    )
+    caches = [placement.records[cache] for cache in plan.caches]
+    fields += map(pack_records, (caches, plan.buffers, plan.instructions, plan.tasks))
     fields += numbers(*plan.waits), numbers(*plan.event_sizes)
     for data, format, *shape, grid in map(backend._native_weight, plan.operands):
         fields += data.tobytes(), (format or "").encode(), numbers(*shape), grid.tobytes()

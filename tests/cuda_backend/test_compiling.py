@@ -17,13 +17,13 @@ sass = pytest.importorskip("sass")
 
 # What a block may have on each, from the table of compute capabilities in CUDA's programming guide.
 SHARED_KIB = {80: 163, 86: 99, 89: 99, 90: 227, 120: 99}
-# A file has a few formats. Each architecture takes one share in a quick run, and all in turn.
+# A file has a few formats. Each architecture takes two shares, and a quick run only two cases.
 SHARES = [frozenset(list(KERNEL_FORMATS)[first::5]) for first in range(5)]
 
 
 @pytest.mark.parametrize("turn", range(2))
 @pytest.mark.parametrize("architecture", SHARED_KIB)
-@pytest.mark.sweep(r"-0\]")
+@pytest.mark.sweep("86-0", "90-0")
 def test_no_hot_loop_spills(architecture, turn):
     index = list(SHARED_KIB).index(architecture) + turn
     wanted = KernelSet(
