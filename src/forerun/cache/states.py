@@ -1,7 +1,7 @@
 """Keeps a sequence's recurrent state, and decides where to leave snapshots of it.
 
 A state cannot be wound back, so a later prompt can begin only at a snapshot. Each is taken at the
-end of a page, and published under that page's key. docs/families.md explains the places.
+end of a page, and published under that page's key. docs/kinds.md explains the places.
 """
 
 from collections.abc import Callable
