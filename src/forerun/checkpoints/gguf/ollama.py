@@ -23,7 +23,7 @@ PROJECTOR_NAMES = {
     ".norm1.": ".ln1.",
     ".norm2.": ".ln2.",
 }
-PROJECTOR_KEYS = {"shortest_edge": "image_min_pixels", "longest_edge": "image_max_pixels"}
+PIXEL_LIMITS = {"shortest_edge": "image_min_pixels", "longest_edge": "image_max_pixels"}
 DIALECTS = [
     Dialect(
         ".*",
@@ -69,7 +69,7 @@ def projector_in(file: Header) -> Header:
         if key.startswith(prefix)
     }
     values |= {ARCHITECTURE: "clip", "clip.vision.projection_dim": own.get("embedding_length")}
-    for theirs, usual in PROJECTOR_KEYS.items():
+    for theirs, usual in PIXEL_LIMITS.items():
         values.setdefault(f"clip.vision.{usual}", own.get(f"vision.{theirs}"))
     tensors, names = {}, PROJECTOR_NAMES | _merger_names(own)
     for name, tensor in file.tensors.items():

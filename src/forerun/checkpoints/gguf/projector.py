@@ -11,13 +11,13 @@ from numpy.typing import NDArray
 
 from forerun.checkpoints.gguf.checkpoint import floats_in, rows_in
 from forerun.checkpoints.gguf.header import Header, Tensor
+from forerun.checkpoints.gguf.ollama import PIXEL_LIMITS
 from forerun.checkpoints.source import RowReader, has_shape
 from forerun.errors import ModelError
 from forerun.graph.weights import Weight
 from forerun.model_config import ModelConfig
 
 KERNEL, SECOND_KERNEL = "v.patch_embd.weight", "v.patch_embd.weight.1"
-PIXEL_LIMITS = {"shortest_edge": "image_min_pixels", "longest_edge": "image_max_pixels"}
 # This leads from the last parts of Hugging Face's name for a module to the file's.
 LAYER_MODULES = {
     **{f"self_attn.{part}_proj": f"attn_{part}" for part in "qkv"},
