@@ -13,6 +13,7 @@ from forerun.llm import engine_of
 from forerun.quantization.formats import FORMATS, unpack_matrix
 from forerun.speculation.drafters.shortlist import Shortlist
 from forerun.speculation.prefill_budget import PrefillBudget
+from forerun.speculation.source import Source
 
 
 def timed(folder, prompt, answer, share, draft=None):
@@ -32,7 +33,9 @@ def timed(folder, prompt, answer, share, draft=None):
     charge(engine.backends[0], 1), charge(engine.backends[1], share)
     drafter = engine._speculation.coordinator
     drafter.clock = lambda: now[0]
-    drafter.sources[0].prefill = PrefillBudget(drafter.sources[0].proposer, drafter.clock)
+    proposer, vocabulary = drafter.sources[0].proposer, engine.runner.model.vocabulary
+    budget = PrefillBudget(proposer, drafter.clock)
+    drafter.sources = [Source(proposer, drafter.longest, vocabulary, True, budget)]
     now[0], longest[0], asked = 0, 0, (ids(tiny.random_tokens(prompt)), greedy(answer))
     assert answers(llm.generate(*asked)) == answers(LLM(folder).generate(*asked))
     plain = max(1, prompt / 10) + answer - 1
@@ -53,6 +56,17 @@ def test_a_long_prompts_end_is_read_first_and_all_of_it_once_that_is_affordable(
     assert 128 < timed(roomy, 800, 60, 0.1)[1] < 400
     speed_up, longest, accepted = timed(roomy, 300, 900, 0.1)
     assert speed_up > 1.3 and longest > 1100 and accepted > 300
+
+
+def test_a_short_prompt_gets_drafts_from_its_first_steps(roomy):
+    """Three percent of so short a request cover only a few tokens' reading."""
+    assert 0 < timed(roomy, 40, 8, 0.05)[1] < 40
+
+
+def test_time_that_drafts_have_saved_pays_for_reading(roomy, monkeypatch):
+    reinvesting = timed(roomy, 300, 300, 0.05)
+    monkeypatch.setattr("forerun.speculation.prefill_budget.REINVESTED_SHARE", 0)
+    assert reinvesting[0] > timed(roomy, 300, 300, 0.05)[0]
 
 
 def test_it_drafts_though_reading_could_never_catch_up(roomy):

@@ -24,14 +24,14 @@ MEMORY = 0.9  # the decay of the running averages, for each step
 class DraftBudget:
     """Decides how deep one proposer drafts. One that takes next to no time has no bound."""
 
-    def __init__(self, longest: int) -> None:
+    def __init__(self, longest: int, seconds_per_token: float) -> None:
         # By depth, a sequence and step: the tokens gained less their rows' price, and how often
         # the proposer goes that far.
         self._worth = [0.3 if depth < FIRST_LIMIT else 0.0 for depth in range(longest)]
         self._reach = [1.0] * longest
         # A median, since a call may include work that is done once, such as reading a prompt.
-        self._timings = deque([0.0], maxlen=5)
-        self._seconds_per_token = 0.0
+        self._timings = deque([seconds_per_token], maxlen=5)
+        self._seconds_per_token = seconds_per_token
         self._credit = 0.0  # seconds
         self._paying_depth = 0
 
@@ -130,8 +130,10 @@ class Controller:
             lengths[index] += 1
         return lengths
 
-    def end(self, draft_rows: int, drafting_seconds: float, tokens_per_sequence: float) -> None:
+    def end(self, draft_rows: int, drafting_seconds: float, tokens_per_sequence: float) -> float:
+        """Records a step's outcome, and returns how many plain steps it has taken the time of."""
         self._drafted_steps = self._drafted_steps + 1 if draft_rows else 0
         time = (self._seconds[draft_rows] + drafting_seconds) / self._seconds[0]
         self._tokens = MEMORY * self._tokens + (1 - MEMORY) * tokens_per_sequence
         self._time = MEMORY * self._time + (1 - MEMORY) * min(time, 4)
+        return time

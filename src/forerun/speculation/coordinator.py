@@ -12,7 +12,7 @@ from forerun.speculation.source import Source
 
 # A model is not asked where a cheaper draft is expected to give this number of tokens.
 GOOD_ENOUGH = 2.0
-NEXT_RATE = 0.65  # A model's next token is about this likely to be right, if those before it are.
+NEXT_RATE = 0.75  # A model's next token is about this likely to be right, if those before it are.
 
 
 class Outcome(NamedTuple):
@@ -124,7 +124,10 @@ class Coordinator:
             source.judge(context, draft, outcomes[context].committed)
         self._offers = []
         if self._drafting_seconds is not None:
-            self.controller.end(draft_rows, self._drafting_seconds, tokens / len(outcomes))
+            steps = self.controller.end(draft_rows, self._drafting_seconds, tokens / len(outcomes))
+            share = self.controller.step_seconds / len(outcomes)
+            for context, (committed, _) in outcomes.items():
+                context._saved_seconds += (len(committed) - steps) * share
         if seconds is not None:
             self.controller.costs.observe(rows, seconds)
             for source in self.sources:

@@ -7,10 +7,10 @@ from forerun.backends.chain import run_ahead
 from forerun.backends.step import Span, Step
 from forerun.cache.memory import SequenceMemory
 from forerun.graph.graph import LOGITS
+from forerun.layout import MAX_NGRAM
 from forerun.runner.runner import Runner
 from forerun.sampling.sampler import Logits
 from forerun.speculation.picking import GrowingDraft, Picker
-from forerun.speculation.prefill_budget import TIMED_TOKENS
 from forerun.speculation.protocol import Context, Draft, Proposer
 
 KEPT_START = 4  # These first tokens are never skipped, since they are attention's sinks.
@@ -53,10 +53,9 @@ class _Follower:
         # An id past our vocabulary is the target's padding; any token can stand in for it.
         part = tuple([token % vocabulary for token in pending])
         sure = min(end, len(tokens) - 1)  # The last token may be run again.
+        span = memory.span(tokens, part, start, int(is_complete), sure)
         guesses = self.draft.tokens[: max(0, start - self.num_committed)]
-        return memory.span(
-            tokens + guesses if guesses else tokens, part, start, int(is_complete), sure
-        )
+        return span._replace(history=[*span.history, *guesses][1 - MAX_NGRAM :])
 
 
 class DraftModelProposer(Proposer):
@@ -91,10 +90,10 @@ class DraftModelProposer(Proposer):
     def reset(self) -> None:
         self.runner.forget_prefixes()
 
-    def seconds_per_token(self, clock: Callable[[], float]) -> float:
-        """Times a short prefill. It runs twice, since the first step also maps the weights."""
+    def seconds_per_token(self, rows: int, clock: Callable[[], float]) -> float:
+        """Times a step. It runs twice, since a first step also plans, and maps the weights."""
         runner, timings = self.runner, []
-        tokens = (0,) * min(TIMED_TOKENS, runner.max_rows, runner.max_model_len)
+        tokens = (0,) * min(rows, runner.max_rows, runner.max_model_len)
         for _ in range(2):
             memory = runner.new_memory()
             memory.open(memory.find_prefix(tokens, 0), len(tokens))

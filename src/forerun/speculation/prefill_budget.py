@@ -1,7 +1,8 @@
 """Decides when a draft model prefills a sequence, and how much of it.
 
 No one knows how long an answer will be. So prefill may take only a small share of the time that the
-sequence has had so far, and even an answer that ends at once loses no more than that.
+sequence has had so far, and part of what its drafts have saved. Even an answer that ends at once
+then loses no more than that share.
 """
 
 from collections.abc import Callable
@@ -10,12 +11,15 @@ from typing import Protocol
 from forerun.speculation.protocol import Context
 
 PREFILL_SHARE = 0.03
+REINVESTED_SHARE = 0.5  # of the time that a sequence's drafts have saved
 FREE_ROWS = 16  # A backlog this short runs with the draft's first token, at little extra cost.
-SHORTEST_END, LONGEST_END = 24, 1024  # in tokens, where only a sequence's end is prefilled
+SHORTEST_END, LONGEST_END = 8, 1024  # in tokens, where only a sequence's end is prefilled
 TIMED_TOKENS = 64  # A shorter prefill is too noisy to price a token by.
 DOUBLING_LENGTH = 2048  # Attention doubles the cost of prefill for a text that is about this long.
 SHORTEST_ANSWER = 4  # With fewer tokens left, no prefill can pay for itself.
-HOPED_SAVING = 0.3  # the share of the remaining steps that drafts are expected to save
+# These shares of the remaining steps are expected to be saved: by drafting at all, and by drafting
+# from the whole text in place of its end.
+HOPED_SAVING, HOPED_REFINEMENT = 0.3, 0.08
 
 
 class Prefiller(Protocol):
@@ -23,7 +27,8 @@ class Prefiller(Protocol):
 
     longest: int  # text that it can hold
 
-    def seconds_per_token(self, clock: Callable[[], float]) -> float: ...
+    def seconds_per_token(self, rows: int, clock: Callable[[], float]) -> float:
+        """Times a step of up to so many rows."""
 
     def backlog(self, context: Context) -> tuple[int, int]:
         """Returns how many tokens it has yet to prefill, and how many others it has skipped."""
@@ -37,7 +42,8 @@ class PrefillBudget:
 
     def __init__(self, model: Prefiller, clock: Callable[[], float]) -> None:
         self._model, self._clock = model, clock
-        self._price = model.seconds_per_token(clock)
+        self._price = model.seconds_per_token(TIMED_TOKENS, clock)
+        self.pass_seconds = model.seconds_per_token(1, clock)
         self._spent: dict[Context, float] = {}
 
     def is_ready(self, context: Context, step_seconds: float) -> bool:
@@ -48,7 +54,9 @@ class PrefillBudget:
         if (left := context._max_length - length) < SHORTEST_ANSWER:
             return pending <= FREE_ROWS
         credit = PREFILL_SHARE * context._seconds - self._spent.get(context, 0)
-        credit = min(credit, HOPED_SAVING * step_seconds * left)
+        credit += REINVESTED_SHARE * max(0, context._saved_seconds)
+        hoped = HOPED_SAVING if pending > FREE_ROWS else HOPED_REFINEMENT
+        credit = min(credit, hoped * step_seconds * left)
         whole = length if skipped else pending  # Closing a gap moves every later position.
         if length < self._model.longest and self._cost(whole, length) <= credit:
             return self._prefill(context, 0, whole)

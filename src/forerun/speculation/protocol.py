@@ -22,6 +22,7 @@ class Context:
         self._hidden_state: Logits | None = None  # that gave the newest token, for a speculator
         self._memory: Any = None  # the target's, whose pages a drafter that reads states uses too
         self._seconds = 0.0  # that the target has spent on the sequence
+        self._saved_seconds = 0.0  # by its drafts; less than none if they have lost time
         self._max_length = len(tokens)
         # This says whether a draft that a model has made so far is worth a further pass.
         self._goes_on: Callable[[Context, Draft], bool] = lambda *_: True

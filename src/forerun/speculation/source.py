@@ -28,7 +28,8 @@ class Source:
         prefill: PrefillBudget | None = None,
     ) -> None:
         self.proposer, self._vocabulary = proposer, vocabulary
-        self.acceptance, self.budget = AcceptanceEstimator(), DraftBudget(longest)
+        self.acceptance = AcceptanceEstimator()
+        self.budget = DraftBudget(longest, prefill.pass_seconds if prefill else 0)
         self.has_failed = False
         self.is_a_model = is_a_model  # Its drafts take time, and it is a fault if none comes true.
         self._first_misses: int | None = 0  # until a draft comes true, or the misses are reported
