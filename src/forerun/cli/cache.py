@@ -12,7 +12,7 @@ from forerun.machine import cache_folder, format_bytes
 def add_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--prune", action="store_true", help="remove the files that no model can use")
-    add("--clear", action="store_true", help="remove all files that Forerun has written there")
+    add("--clear", action="store_true", help="remove all the cached weights")
     add("--verify", action="store_true", help="read each file, to find a disk's damage")
 
 

@@ -2,7 +2,10 @@
 
 Its state is the target's hidden state, in the whitened space of the target's head, and then short
 codes of the last two tokens. So it can start from two least-squares fits, and from heads that copy
-what followed the same two tokens before. docs/drafters.md says more.
+what followed the same two tokens before.
+
+It sees a token only through attention. So its other heads are fixed to see just their own position,
+and are trained as one plain matrix.
 """
 
 import math
