@@ -57,6 +57,14 @@ def test_slices_change_no_bit(seer, request):
     assert len(slices) > 20
 
 
+def test_a_reset_forgets_the_image_of_an_answer_that_ended_at_once(qwen, slices):
+    for _ in range(2):
+        qwen.reset_prefix_cache()
+        slices.clear()
+        qwen.chat(asking(picture(16, 16), "again"), tiny.greedy(1))
+        assert slices
+
+
 def test_text_and_a_small_image_pass_a_large_one_and_an_abort_ends_it(qwen, slices, monkeypatch):
     chats, engine = [asking("text"), asking(picture(16, 16), "small")], engine_of(qwen)
     wanted = tiny.answers(qwen.chat(chats, SCORED))

@@ -191,8 +191,6 @@ class Engine:
         self._scheduler.drop_finished()
         if self._speculation:
             self._speculation.release_finished()
-        if self._image_encoder and not self._scheduler.running:
-            self._image_encoder.advance((), 0)
 
     def _prepare(self) -> dict[Sequence, int]:
         """Works on the images and masks that the running sequences need. For each sequence that
@@ -286,5 +284,7 @@ class Engine:
             self._advanced[request] = dict.fromkeys(request.completions)
 
     def _updates(self) -> list[Update]:
+        if self._image_encoder and not self._scheduler.running:
+            self._image_encoder.advance((), 0)  # It lets go of the last requests' images.
         advanced, self._advanced = self._advanced, {}
         return [Update(request, request.take(each)) for request, each in advanced.items()]
