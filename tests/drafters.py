@@ -77,6 +77,7 @@ class Chain(Reference):
 class QwenMtp(Chain):
     def __init__(self, target):
         """Adds the layer to the target's folder. transformers loads it from there."""
+        tiny.needs_new_transformers()
         super().__init__(target)
         config = self.target.config
         config.num_mtp_layers, config.mtp_layer_types = 1, ["full_attention"]
