@@ -46,18 +46,18 @@ struct Slot {
 // in the part.
 struct Float16Slab {
   struct Stored {
-    Array<uint16_t, 2> pairs[kRun];
+    uint32_t pairs[kRun];  // As separate halves they would take twice the registers.
 
     FORERUN_INLINE void widen(Run& run) const {
-      unrolled<2 * kRun>([&](int i) { run[i / 2][i % 2] = from_half(pairs[i / 2][i % 2]); });
+      unrolled<2 * kRun>(
+          [&](int i) { run[i / 2][i % 2] = from_half(uint16_t(pairs[i / 2] >> i % 2 * 16)); });
     }
   };
 
   static FORERUN_INLINE Stored read(const uint8_t* part, int first, int stride) {
     Stored stored;
-    unrolled<kRun>([&](int i) {
-      stored.pairs[i] = load<Array<uint16_t, 2>>(part + 2 * first + 2 * i * stride);
-    });
+    unrolled<kRun>(
+        [&](int i) { stored.pairs[i] = load<uint32_t>(part + 2 * first + 2 * i * stride); });
     return stored;
   }
   static FORERUN_INLINE Stored keys(const uint8_t* part, int /*dim*/, int feature, int slot) {
@@ -69,7 +69,7 @@ struct Float16Slab {
   static FORERUN_INLINE Stored latent(const uint8_t* part, int /*dim*/, int feature) {
     const auto both = load<Array<uint16_t, 2 * kRun>>(part + 2 * feature * kSlabPositions);
     Stored stored;
-    unrolled<kRun>([&](int i) { stored.pairs[i] = {{both[i], both[kRun + i]}}; });
+    unrolled<kRun>([&](int i) { stored.pairs[i] = both[i] | uint32_t(both[kRun + i]) << 16; });
     return stored;
   }
   template <class SlotOf>
@@ -79,7 +79,7 @@ struct Float16Slab {
       const Slot slot = slot_of(2 * pair);
       unrolled<2>([&](int i) {
         stored.pairs[2 * pair + i] =
-            load<Array<uint16_t, 2>>(slot.part + 2 * ((slot.index + i) * dim + feature));
+            load<uint32_t>(slot.part + 2 * ((slot.index + i) * dim + feature));
       });
     });
     return stored;

@@ -21,7 +21,11 @@ from forerun import LLM, SamplingParams
 from forerun.backends import choice
 from forerun.llm import engine_of
 choice.NVIDIA_DRIVERS = [sys.executable]
-choice._triton_can_run = lambda: "MOCK_CRASH" in os.environ  # PyTorch then fails too.
+choice._triton_can_run = lambda: "MOCK_CRASH" in os.environ
+def refuse(device):  # After a crash PyTorch fails too. Its own CUDA needs more than the mock has.
+    raise ValueError(f"PyTorch cannot use the device {device}")
+if "MOCK_CRASH" in os.environ:
+    choice.pytorch().checked_device = refuse
 logging.basicConfig(format="%(levelname)s %(message)s")
 llm = LLM(sys.argv[1], **json.loads(sys.argv[2]))
 def answer():
@@ -104,7 +108,8 @@ llm.close()
 
 
 GATHERING = """
-import numpy as np, types
+import ctypes, numpy as np, types
+ctypes.CDLL("libnccl.so.2")  # The bindings take a loaded library before one that pip installed.
 card = engine_of(llm).runner.backend.device
 ranks = types.SimpleNamespace(rank=0, size=2, gathered=lambda value: [value, b""])
 gather, source, target = card.gather_among(ranks), card.allocate(64), card.allocate(64)

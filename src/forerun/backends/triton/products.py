@@ -54,7 +54,10 @@ def _activations(
     x = tl.load(starts[:, None] + columns[None, :], is_there, 0.0)
     if not TILE.is_large:
         if KIND.is_normed:
-            gains = tl.load(norm_weight + columns, columns < whole_lines(width), 0.0)
+            if KIND.is_ragged:
+                gains = tl.load(norm_weight + columns, columns < whole_lines(width), 0.0)
+            else:
+                gains = tl.load(norm_weight + columns)
             x = x * factors[:, None] * gains[None, :]
         if KIND.is_ragged:
             x = tl.where(columns[None, :] < width, x, 0.0)
