@@ -261,6 +261,15 @@ def test_an_encoder_that_would_misread_is_refused(made, tmp_path, blocks, interl
         llm.chat(QUESTION)
 
 
+def test_an_encoder_runs_without_a_tensor_that_the_user_names(made, tmp_path):
+    extra = {"model.visual.extra.weight": torch.ones(4)}
+    folder = with_tensors(made[DENSE], tmp_path / "m", lambda tensors: tensors | extra)
+    with pytest.raises(ValueError, match=r"no use for the tensor model\.visual\.extra"):
+        answer_of(folder)
+    overrides = {"ignored_tensors": ["model.visual.extra.*"]}
+    assert answer_of(folder, hf_overrides=overrides) == answer_of(made[DENSE])
+
+
 @pytest.mark.parametrize(
     ("name", "key", "value"),
     [

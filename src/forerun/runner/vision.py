@@ -16,6 +16,7 @@ from forerun.backends.platform import Platform
 from forerun.backends.step import NamedRows
 from forerun.checkpoints.gguf.projector import Projector
 from forerun.checkpoints.source import Checkpoint
+from forerun.checkpoints.unread import is_ignored
 from forerun.checkpoints.vision import open_vision
 from forerun.config.arguments import EngineArgs
 from forerun.errors import ModelError, logger
@@ -86,7 +87,8 @@ class VisionModel(Component):
 
 def _refuse_unread(checkpoint: Checkpoint, root: str, weights: list[Weight]) -> None:
     for name in sorted(set(checkpoint.names) - {weight.name for weight in weights}):
-        if name.startswith(f"{root}.") and name.endswith((".weight", ".bias")):
+        is_own = name.startswith(f"{root}.") and name.endswith((".weight", ".bias"))
+        if is_own and not is_ignored(name, checkpoint.config):
             raise checkpoint.config.error(f"it has no use for the tensor {name:.80}")
 
 
