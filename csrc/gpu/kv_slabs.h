@@ -135,9 +135,10 @@ struct Int8Slab {
     Stored<kRun> stored;
     unrolled<kRun / 2>([&](int pair) {
       const Slot slot = slot_of(2 * pair);
+      const auto scales = load<Array<float, 2>>(slot.part + scale_offset(dim, feature, slot.index));
       unrolled<2>([&](int i) {
         stored.pairs[2 * pair + i] = load<uint16_t>(slot.part + (slot.index + i) * dim + feature);
-        stored.scales[2 * pair + i] = load(slot.part + scale_offset(dim, feature, slot.index + i));
+        stored.scales[2 * pair + i] = scales[i];
       });
     });
     return stored;
