@@ -116,9 +116,9 @@ if(PROCESSOR MATCHES "^(x86_64|AMD64)$")
   # Every CPU with AVX2 takes PREFETCHW.
   declare_instruction_set(avx2 "has_avx2()" -mavx2 -mfma -mf16c -mprfchw)
   declare_instruction_set(avxvnni "has_avx_vnni()" -mavx2 -mfma -mf16c -mprfchw -mavxvnni)
-  declare_instruction_set(
-    avx512 "has_avx512_vnni()"
-    -mavx512f -mavx512bw -mavx512dq -mavx512vl -mavx512vnni -mfma -mf16c -mprfchw)
+  set(AVX512_FLAGS -mavx512f -mavx512bw -mavx512dq -mavx512vl -mfma -mf16c -mprfchw)
+  declare_instruction_set(avx512bw "has_avx512()" ${AVX512_FLAGS})
+  declare_instruction_set(avx512 "has_avx512_vnni()" ${AVX512_FLAGS} -mavx512vnni)
 elseif(PROCESSOR MATCHES "^(aarch64|arm64)$")
   declare_instruction_set(neon "has_dot_product()" -march=armv8.2-a+dotprod)
   if(NOT APPLE) # Apple's chips have not been shown to gain from it.

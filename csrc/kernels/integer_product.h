@@ -39,7 +39,7 @@ struct IntegerProduct {
   static constexpr int kValueBits =
       Book == kAbsent ? Bits + Step - 1 : __builtin_ctz(2 * ZeroPoint);
   static constexpr int kDotBits = dot_bits(kValueBits, ZeroPoint);
-  static_assert(ZeroPoint <= 16 * Groups || ZeroPoint >= 64, "a sum would overflow avx2.h's pairs");
+  static_assert(ZeroPoint <= 16 * Groups || ZeroPoint >= 64, "a sum would overflow its pair of int16");
   using Arithmetic = IntegerTile<kDotBits, kHasMinimum, Groups, kBlocks>;
 
   // Reads a block's codes, and unpacks them on the way.

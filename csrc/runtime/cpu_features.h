@@ -43,11 +43,12 @@ inline bool has_avx2() {
 
 inline bool has_avx_vnni() { return has_avx2() && has_all(Cpuid(7, 1).eax, 1 << 4); }
 
-inline bool has_avx512_vnni() {
-  const Cpuid features(7, 0);
-  return has_avx2() && system_saves(0xe0) && has_all(features.ecx, bit_AVX512VNNI) &&
-         has_all(features.ebx, bit_AVX512F | bit_AVX512BW | bit_AVX512DQ | bit_AVX512VL);
+inline bool has_avx512() {
+  return has_avx2() && system_saves(0xe0) &&
+         has_all(Cpuid(7, 0).ebx, bit_AVX512F | bit_AVX512BW | bit_AVX512DQ | bit_AVX512VL);
 }
+
+inline bool has_avx512_vnni() { return has_avx512() && has_all(Cpuid(7, 0).ecx, bit_AVX512VNNI); }
 #elif defined(__aarch64__)
 inline bool has_dot_product() {
 #if defined(__APPLE__)

@@ -108,7 +108,7 @@ inline int32_t max_lanes(I32 values) {
   return largest;
 }
 
-// Says whether sums, offsets and factors are pairs of int16, as avx2.h describes.
+// Says whether sums, offsets and factors are pairs of int16, as pair_sums.h describes.
 constexpr bool kSumsPairs = false;
 
 // Returns which Dot serves codes of so many bits. Formats that share one share their kernels.

@@ -36,6 +36,7 @@ BUILDS = {
     "arm": (ARM, {"neon": [NEON], "i8mm": [f"{NEON}+i8mm"]}),
     "old arm": (ARM, {"scalar": [], "neon": [NEON]}),
     "avx512": ("clang++", {"avx512": EMULATION}),
+    "avx512bw": ("clang++", {"avx512bw": EMULATION}),
     "avxvnni": ("clang++", {"avxvnni": EMULATION}),
 }
 # By instruction set: its build, and how that is run.
@@ -44,6 +45,7 @@ RUNS = {
     "i8mm": ("arm", ["qemu-aarch64", "-cpu", "max,sve=off"]),
     "scalar": ("old arm", ["qemu-aarch64", "-cpu", "cortex-a53"]),
     "avx512": ("avx512", []),
+    "avx512bw": ("avx512bw", []),
     "avxvnni": ("avxvnni", []),
 }
 

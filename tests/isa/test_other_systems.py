@@ -24,7 +24,7 @@ CMAKE = Path(cmake.CMAKE_BIN_DIR, "cmake")
 ZIG = Path(ziglang.__file__).with_name("zig")
 # Stop at LLVM's bitcode: optimizing takes most of the time, and finds no fault in a source.
 QUICKLY = "-Xclang -disable-llvm-passes -emit-llvm"
-X86 = {"scalar", "avx2", "avxvnni", "avx512"}
+X86 = {"scalar", "avx2", "avxvnni", "avx512bw", "avx512"}
 
 
 def run(command, **options):

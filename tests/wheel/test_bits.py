@@ -20,6 +20,7 @@ def test_the_kernels_are_those_that_the_cpu_has(models):
         assert ("neon" in found) == CPU["ASIMDDP"]
     else:
         assert ("avx2" in found) == (CPU["AVX2"] and CPU["FMA3"])
+        assert ("avx512bw" in found) == CPU["AVX512_SKX"]
         assert ("avx512" in found) == (CPU["AVX512_SKX"] and CPU["AVX512VNNI"])
     assert found[-1] == "scalar" and native.isa_name() == found[0]
     assert found[0] == os.environ.get("FORERUN_TEST_BEST_ISA", found[0])

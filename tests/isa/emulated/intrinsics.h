@@ -64,6 +64,8 @@ inline simde__m512i i32gather_epi32(simde__m512i indices, const void* table, int
 #define _mm512_fmadd_ps simde_mm512_fmadd_ps
 #define _mm512_dpbusd_epi32 simde_mm512_dpbusd_epi32
 #define _mm256_dpbusd_avx_epi32 simde_mm256_dpbusd_epi32
+#define _mm512_add_epi16 simde_mm512_add_epi16
+#define _mm512_maddubs_epi16 simde_mm512_maddubs_epi16
 #define _mm512_madd_epi16 simde_mm512_madd_epi16
 #define _mm512_loadu_si512 simde_mm512_loadu_si512
 #define _mm512_set1_epi16 simde_mm512_set1_epi16
