@@ -52,6 +52,7 @@ endfunction()
 nanobind_add_module(
   _core NOMINSIZE STABLE_ABI # From Python 3.12 on, one build serves every later version.
   csrc/bindings.cpp
+  csrc/runtime/cpu_features.cpp
   csrc/runtime/isa.cpp
   csrc/runtime/numa.cpp
   csrc/runtime/pool.cpp

@@ -21,7 +21,7 @@ from forerun.layout import Activation
 
 ROOT = Path(__file__).parents[1]
 CSRC = ROOT / "csrc"
-SOURCES = ["sampling/sampler", "speculation/suffix_index"]
+SOURCES = ["runtime/cpu_features", "sampling/sampler", "speculation/suffix_index"]
 SOURCES += [f"runtime/{name}" for name in ("pool", "program", "steps", "system", "validate")]
 FORMAT_UNITS = 3
 CUTS = [0, 1, 3, 6, 10, 15, 32, 45]  # Steps of every kind of tile.

@@ -89,7 +89,7 @@ struct PanelRuns {
 
   PanelRuns(int64_t first, int64_t end, bool is_gated, int rows, int most) : begin(int(first)) {
     // More rows take longer over each weight, and then further streams only crowd the cache.
-    const int streams = rows > most / 2 ? 2 : most;
+    const int streams = greater(rows > most / 2 ? lesser(2, most) : most, is_gated ? 2 : 1);
     const int64_t panels = divide_up(end - begin, kPanelChannels);
     channels = int(divide_up(panels, is_gated ? streams / 2 : streams)) * kPanelChannels;
   }

@@ -39,7 +39,8 @@ struct IntegerProduct {
   static constexpr int kValueBits =
       Book == kAbsent ? Bits + Step - 1 : __builtin_ctz(2 * ZeroPoint);
   static constexpr int kDotBits = dot_bits(kValueBits, ZeroPoint);
-  static_assert(ZeroPoint <= 16 * Groups || ZeroPoint >= 64, "a sum would overflow its pair of int16");
+  static_assert(ZeroPoint <= 16 * Groups || ZeroPoint >= 64,
+                "a sum would overflow its pair of int16");
   using Arithmetic = IntegerTile<kDotBits, kHasMinimum, Groups, kBlocks>;
 
   // Reads a block's codes, and unpacks them on the way.
@@ -205,9 +206,10 @@ struct IntegerProduct {
     }
   }
 
-  static constexpr Format format(const char* name) {
+  static Format format(const char* name) {
     const int64_t encoding = kBlocks > 1 ? Encoding::kPackedUnits : Encoding::kPackedInt8;
-    const int runs = Bits == 8 ? greater(2, kRuns / 2) : kRuns;  // A visit reads twice as much.
+    // With 8 bits, a visit to a run reads twice as much.
+    const int runs = reads_one_run() ? 1 : Bits == 8 ? greater(2, kRuns / 2) : kRuns;
     const int64_t grid_size = kIsTernary ? 2 * kTernaryEntries : IndexBits ? 1 << IndexBits : 0;
     return {name,      encoding, ZeroPoint, kStoredBlocks, kStoredBytes,
             grid_size, runs,     multiply,  decode};

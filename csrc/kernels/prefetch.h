@@ -2,9 +2,14 @@
 #pragma once
 
 #include "kernels/api.h"
+#include "runtime/cpu_features.h"
 #include "simd/vector.h"
 
 namespace forerun::FORERUN_ISA {
+
+// Says whether blocks are read as one run, and prefetched into the first cache level. With AVX-512,
+// Zen 5 decodes K-quants a third faster so, while Zen 4 loses a quarter by such prefetches.
+FORERUN_INLINE bool reads_one_run() { return kLanes == 16 && kIsZen5; }
 
 // Returns how many bytes ahead to prefetch. A product that waits for memory does best with few
 // lines in flight. One that is busy with more rows has few runs and slack, and looks further ahead.
@@ -15,8 +20,13 @@ constexpr int prefetch_distance(int rows) {
 // Prefetches lines [first, end) from `ahead`. That never faults, so they may lie past the weights.
 FORERUN_INLINE void prefetch_lines(const uint8_t* ahead, int first, int end) {
   FORERUN_UNROLL
-  for (int line = first; line < end; ++line)
-    __builtin_prefetch(ahead + line * kCacheLine, 0, kPrefetchLocality);
+  for (int line = first; line < end; ++line) {
+    if (reads_one_run()) {
+      __builtin_prefetch(ahead + line * kCacheLine, 0, 3);
+    } else {
+      __builtin_prefetch(ahead + line * kCacheLine, 0, kPrefetchLocality);
+    }
+  }
 }
 
 // Prefetches a line that is not needed soon, into the second cache level.

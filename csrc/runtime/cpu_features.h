@@ -14,6 +14,8 @@
 
 namespace forerun {
 
+extern const bool kIsZen5;
+
 #if defined(__x86_64__)
 // These read CPUID themselves, since __builtin_cpu_supports finds nothing in a library for Windows.
 struct Cpuid {

@@ -20,7 +20,7 @@ using U32 = uint32_t __attribute__((vector_size(64)));
 
 constexpr int kFloatRows = 8;
 constexpr int kDotRows = 6;
-// These were measured on Zen 4, where fetching far ahead into the first level loses a quarter.
+// These were measured on Zen 4. kernels/prefetch.h has what differs on Zen 5.
 constexpr int kRuns = 2;
 constexpr int kPrefetchDistance = 3072;
 constexpr int kPrefetchLocality = 2;
